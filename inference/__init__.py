@@ -1,0 +1,22 @@
+"""Inference algorithms, written with probprim's public names alone."""
+
+from .diagnostics import InferenceWarning
+from .hmc import hmc
+from .kernel import Kernel
+from .mala import mala
+from .mcmc import mcmc, resume
+from .nuts import nuts
+from .posterior import Posterior
+from .random_walk import random_walk
+
+__all__ = [
+    "InferenceWarning",
+    "Kernel",
+    "Posterior",
+    "hmc",
+    "mala",
+    "mcmc",
+    "nuts",
+    "random_walk",
+    "resume",
+]

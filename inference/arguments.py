@@ -1,0 +1,35 @@
+"""Checks of the arguments that all algorithms share."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probprim import ModelError
+
+
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ModelError(f"{name} is {value!r}.", None, f"Give an integer, at least {least}.")
+    return int(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ModelError(f"{name} is {value!r}.", None, "Give a number between 0 and 1.")
+    return float(value)
+
+
+def random_key(key: Any) -> jax.Array:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(key)
+    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
+        raise ModelError(
+            f"the first argument must be one random key, not {key!r:.80}.",
+            None,
+            "Pass jax.random.key(seed). To fit with several keys, use jax.vmap.",
+        )
+    return key

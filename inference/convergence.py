@@ -1,0 +1,95 @@
+"""R-hat, effective sample sizes and Monte Carlo errors (Vehtari et al. 2021).
+
+Each function takes draws shaped (quantity, chain, draw) and returns one number for each quantity.
+They run in NumPy: a summary should not have to wait for a compiler.
+"""
+
+import functools
+
+import numpy as np
+from scipy import fft, special
+
+MIN_DRAWS = 4
+
+
+def r_hat_and_bulk_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rank-normalised split R-hat, the worse of bulk and tails, and the ESS of the same ranks."""
+    halves = _split(draws)
+    scores = _normal_scores(halves)
+    folded = np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
+    return np.fmax(_r_hat(scores), _r_hat(_normal_scores(folded))), _ess(scores)
+
+
+def tail_ess(draws: np.ndarray) -> np.ndarray:
+    """The smaller effective sample size, of the 5% and the 95% quantile."""
+    low, high = np.quantile(draws, [0.05, 0.95], axis=(1, 2), keepdims=True)
+    return np.minimum(_ess(_split(draws <= low)), _ess(_split(draws <= high)))
+
+
+def mcse_mean(draws: np.ndarray) -> np.ndarray:
+    return draws.std((1, 2), ddof=1) / np.sqrt(_ess(_split(draws)))
+
+
+def mcse_sd(draws: np.ndarray) -> np.ndarray:
+    """By the delta method, from the error of the mean squared deviation."""
+    squares = (draws - draws.mean((1, 2), keepdims=True)) ** 2
+    variance = squares.mean((1, 2))
+    return np.sqrt(squares.var((1, 2)) / _ess(_split(squares)) / (4 * variance))
+
+
+def _split(draws: np.ndarray) -> np.ndarray:
+    half = draws.shape[2] // 2
+    return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1, dtype=float)
+
+
+def _normal_scores(draws: np.ndarray) -> np.ndarray:
+    flat = draws.reshape(len(draws), -1)
+    size = flat.shape[1]
+    order = np.argsort(flat)
+    ordered = np.take_along_axis(flat, order, axis=1)
+    # Ties share their mean rank: half the sum of the first and last places of their run.
+    starts = np.ones(flat.shape, bool)
+    starts[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    first = np.flatnonzero(starts)
+    lengths = np.diff(first, append=flat.size)
+    doubled = np.repeat(2 * (first % size) + lengths - 1, lengths).reshape(flat.shape)
+    scores = np.empty(flat.shape)
+    np.put_along_axis(scores, order, _score_table(size)[doubled], axis=1)
+    return scores.reshape(draws.shape)
+
+
+@functools.lru_cache(maxsize=4)
+def _score_table(size: int) -> np.ndarray:
+    ranks = 1 + np.arange(2 * size - 1) / 2
+    return special.ndtri((ranks - 3 / 8) / (size + 1 / 4))
+
+
+def _r_hat(draws: np.ndarray) -> np.ndarray:
+    length = draws.shape[2]
+    within = draws.var(2, ddof=1).mean(1)
+    return np.sqrt((length - 1) / length + draws.mean(2).var(1, ddof=1) / within)
+
+
+def _ess(draws: np.ndarray) -> np.ndarray:
+    _, num_chains, length = draws.shape
+    size = num_chains * length
+    means = draws.mean(2, keepdims=True)
+    padded = fft.next_fast_len(2 * length, real=True)
+    spectrum = fft.rfft(draws - means, padded)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(1)
+    covariance = fft.irfft(power, padded)[:, :length] / length
+    within = covariance[:, :1] * length / (length - 1)
+    total = covariance[:, :1] + means.var(1, ddof=1)
+    correlation = 1 - (within - covariance) / total
+    correlation[:, 0] = 1
+
+    # Geyer's initial sequence: sums of pairs, while they are positive, made non-increasing.
+    num_pairs = max((length - 1) // 2, 1)
+    even = correlation[:, 0 : 2 * num_pairs : 2]
+    pairs = even + correlation[:, 1 : 2 * num_pairs : 2]
+    kept = np.logical_and.accumulate(pairs > 0, axis=1)
+    kept[:, -1] = False
+    following = np.take_along_axis(even, kept.sum(1, keepdims=True), axis=1)[:, 0]
+    time = 2 * (np.minimum.accumulate(pairs, axis=1) * kept).sum(1) - 1 + np.maximum(following, 0)
+    is_constant = np.ptp(draws, axis=(1, 2)) == 0
+    return np.where(is_constant, size, size / np.maximum(time, 1 / np.log10(size)))

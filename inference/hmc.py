@@ -1,0 +1,54 @@
+"""Hamiltonian Monte Carlo."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from probprim import Target
+
+from . import arguments
+from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, init_point, metropolis
+from .leapfrog import MAX_ENERGY_ERROR, kick_off, leapfrog
+
+
+def hmc(*, num_steps: int = 8, target_acceptance: float = 0.8) -> Kernel:
+    """Hamiltonian Monte Carlo (Neal 2011).
+
+    Each trajectory takes from 1 to `2 * num_steps - 1` leapfrog steps, uniformly at random, since
+    a fixed length can come back to where it began.
+
+    >>> model = lambda: pp.sample("x", dist.Normal())
+    >>> inference.mcmc(model, inference.hmc(num_steps=4))(jax.random.key(0)).samples["x"].shape
+    (4, 1000)
+    """
+    step = _step_function(arguments.count("num_steps", num_steps))
+    return Kernel(init_point, step, target_acceptance, num_warmup=600)
+
+
+@functools.cache  # Equal kernels share their compiled code.
+def _step_function(mean_steps: int) -> functools.partial:
+    return functools.partial(_step, mean_steps)
+
+
+def _step(
+    mean_steps: int, key: jax.Array, target: Target, point: Point, tuning: Tuning
+) -> tuple[Point, Info]:
+    momentum_key, length_key, accept_key = jax.random.split(key, 3)
+    num_steps = jnp.minimum(jax.random.randint(length_key, (), 1, 2 * mean_steps), tuning.max_steps)
+    start = kick_off(momentum_key, point, tuning.metric)
+    end = jax.lax.fori_loop(
+        0,
+        num_steps,
+        lambda _, phase: leapfrog(target, tuning.metric, phase, tuning.step_size),
+        start,
+    )
+    log_ratio = finite_or_impossible(start.energy - end.energy)
+    chosen, acceptance = metropolis(accept_key, log_ratio, end, start)
+    return chosen.point, {
+        "lp": chosen.point.log_density,
+        "energy": chosen.energy,
+        "acceptance_rate": acceptance,
+        "diverging": log_ratio < -MAX_ENERGY_ERROR,
+        "n_steps": num_steps,
+    }

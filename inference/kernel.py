@@ -1,0 +1,89 @@
+"""The protocol between a Markov kernel and the rest of MCMC."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probprim import Target
+
+from . import arguments
+from .metric import Metric
+
+Info = dict[str, Any]
+
+
+class Tuning(NamedTuple):
+    """What warm-up has chosen so far.
+
+    Attributes:
+        step_size: In whitened coordinates, where the posterior is about standard normal.
+        metric: `metric.scale(z)` takes a whitened displacement to one of `x`, and
+            `metric.scale_gradient(g)` takes a gradient the other way.
+        max_steps: A kernel that chooses its own number of steps should take no more. It is low
+            only early in warm-up, when long trajectories are wasted on a poor metric.
+    """
+
+    step_size: jax.Array
+    metric: Metric
+    max_steps: jax.Array
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Kernel:
+    """A Markov kernel on a `Target`.
+
+    Attributes:
+        init: `init(key, target, x) -> state`, any pytree with a `.position`.
+        step: `step(key, target, state, tuning) -> (state, info)`. The dict `info` becomes
+            `Posterior.stats`, and its "n_steps", if any, counts the gradients used.
+        target_acceptance: If given, warm-up moves `tuning.step_size` until
+            `info["acceptance_rate"]` averages this. Otherwise the step size is 1.
+        num_warmup: The length of warm-up that the kernel needs on a small model.
+    """
+
+    init: Callable[[jax.Array, Target, jax.Array], Any]
+    step: Callable[[jax.Array, Target, Any, Tuning], tuple[Any, Info]]
+    target_acceptance: float | None = None
+    _: KW_ONLY
+    num_warmup: int = 1000
+
+    def __post_init__(self) -> None:
+        if self.target_acceptance is not None:
+            arguments.probability("target_acceptance", self.target_acceptance)
+
+
+class Point(NamedTuple):
+    """The state of the gradient-based kernels."""
+
+    position: jax.Array
+    log_density: jax.Array
+    gradient: jax.Array
+
+
+def evaluate(target: Target, x: jax.Array) -> Point:
+    return Point(x, *jax.value_and_grad(target.log_density)(x))
+
+
+def init_point(key: jax.Array, target: Target, x: jax.Array) -> Point:
+    return evaluate(target, x)
+
+
+def select(flag: jax.Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
+
+
+def metropolis(
+    key: jax.Array, log_ratio: jax.Array, proposed: Any, current: Any
+) -> tuple[Any, Any]:
+    """The next state, and the probability with which the proposal was accepted."""
+    probability = jnp.exp(jnp.minimum(finite_or_impossible(log_ratio), 0.0))
+    return select(jax.random.uniform(key) < probability, proposed, current), probability
+
+
+def finite_or_impossible(log_ratio: jax.Array) -> jax.Array:
+    """A point whose density is NaN or infinite is never moved to."""
+    return jnp.where(jnp.isfinite(log_ratio), log_ratio, -jnp.inf)

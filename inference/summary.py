@@ -1,0 +1,149 @@
+"""`Summary`: a table with one row for each scalar in a set of draws."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from . import convergence
+
+COLUMNS = (
+    "mean",
+    "sd",
+    "q5",
+    "q50",
+    "q95",
+    "mcse_mean",
+    "mcse_sd",
+    "ess_bulk",
+    "ess_tail",
+    "r_hat",
+)
+_ELEMENTS_AT_ONCE = 2**18
+_SHOWN_ROWS = 60
+
+
+class Summary(Mapping[str, dict[str, float]]):
+    """Statistics by row and then column, as in `summary["theta[0]"]["mean"]`."""
+
+    def __init__(self, labels: list[str], columns: dict[str, np.ndarray]):
+        self._rows = {label: i for i, label in enumerate(labels)}
+        self._columns = columns
+
+    def __getitem__(self, label: str) -> dict[str, float]:
+        return {name: float(column[self._rows[label]]) for name, column in self._columns.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def column(self, name: str) -> np.ndarray:
+        """One statistic, for all rows in order."""
+        return self._columns[name]
+
+    def __str__(self) -> str:
+        return self._format(list(self))
+
+    def __repr__(self) -> str:
+        labels = list(self)
+        hidden = len(labels) - _SHOWN_ROWS
+        note = f"\n... and {hidden} more rows, which print() shows" if hidden > 0 else ""
+        return self._format(labels[:_SHOWN_ROWS]) + note
+
+    def _format(self, labels: list[str]) -> str:
+        table = [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
+        widths = [max(map(len, column)) for column in zip(*table)]
+        return "\n".join(
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in table
+        )
+
+
+def _cells(row: dict[str, float]) -> list[str]:
+    # Three figures of the standard deviation set the precision of the whole row.
+    sd = row.get("sd", 0.0)
+    decimals = max(0, 2 - math.floor(math.log10(sd))) if 0 < sd < math.inf else 3
+    usual = f".{decimals}f" if decimals < 9 and not abs(row.get("mean", 0.0)) > 1e12 else ".4e"
+    formats = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+    return [format(value, formats.get(name, usual)) for name, value in row.items()]
+
+
+def summarize(
+    samples: dict[str, Any], active: dict[str, Any], num_run_axes: int, *, brief: bool = False
+) -> Summary:
+    """Arrays are shaped (runs..., chain, draw, ...). A `brief` table has only ESS and R-hat."""
+    labels: list[str] = []
+    blocks, flags = [], []
+    for name, tree in samples.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            leaf, is_active = np.asarray(leaf), np.asarray(active[name])
+            is_active = is_active.reshape(is_active.shape + (1,) * (leaf.ndim - is_active.ndim))
+            labels += _labels(name + _path_text(path), leaf.shape, num_run_axes)
+            blocks.append(_by_quantity(leaf, num_run_axes))
+            flags.append(_by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes))
+    names = COLUMNS[-3:] if brief else COLUMNS
+    with np.errstate(all="ignore"):
+        tables = [_table(*batch, names) for batch in _batches(blocks, flags)]
+    values = np.concatenate(tables, axis=1) if tables else np.zeros((len(names), 0))
+    return Summary(labels, dict(zip(names, values)))
+
+
+def _path_text(path: tuple) -> str:
+    return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _labels(name: str, shape: tuple[int, ...], num_run_axes: int) -> list[str]:
+    def text(index: tuple[int, ...]) -> str:
+        return ", ".join(map(str, index))
+
+    return [
+        (f"run {text(run)}: " if run else "") + name + (f"[{text(element)}]" if element else "")
+        for run in np.ndindex(shape[:num_run_axes])
+        for element in np.ndindex(shape[num_run_axes + 2 :])
+    ]
+
+
+def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:
+    moved = np.moveaxis(array, (num_run_axes, num_run_axes + 1), (-2, -1))
+    return moved.reshape(math.prod(moved.shape[:-2]), *moved.shape[-2:])
+
+
+def _batches(blocks: list[np.ndarray], flags: list[np.ndarray]) -> Iterator[tuple[np.ndarray, Any]]:
+    """Enough quantities at a time to vectorise, and few enough to stay in the CPU's cache."""
+    rows = [pair for block, flag in zip(blocks, flags) for pair in zip(block, flag)]
+    step = max(1, _ELEMENTS_AT_ONCE // rows[0][0].size) if rows else 1
+    for start in range(0, len(rows), step):
+        draws, active = zip(*rows[start : start + step])
+        yield np.array(draws, float), np.array(active)
+
+
+def _table(draws: np.ndarray, active: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+    table = _statistics(draws.reshape(len(draws), -1), draws, names)
+    for i in np.flatnonzero(~active.all((1, 2))):
+        # Diagnostics need chains of one length, so each gives as many draws as the shortest has.
+        chains = [chain[flags] for chain, flags in zip(draws[i], active[i])]
+        even = np.array([chain[: min(map(len, chains))] for chain in chains])
+        table[:, i] = _statistics(np.concatenate(chains)[None], even[None], names)[:, 0]
+    return table
+
+
+def _statistics(pooled: np.ndarray, chains: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+    found: dict[str, np.ndarray] = {}
+    if "mean" in names and pooled.size:
+        found["mean"] = pooled.mean(1)
+        found["q5"], found["q50"], found["q95"] = np.quantile(pooled, [0.05, 0.5, 0.95], axis=1)
+        if pooled.shape[1] > 1:
+            found["sd"] = pooled.std(1, ddof=1)
+    if chains.shape[2] >= convergence.MIN_DRAWS:
+        r_hat, bulk_ess = convergence.r_hat_and_bulk_ess(chains)
+        measures = {"r_hat": r_hat, "ess_bulk": bulk_ess, "ess_tail": convergence.tail_ess(chains)}
+        if "mcse_mean" in names:
+            measures["mcse_mean"] = convergence.mcse_mean(chains)
+            measures["mcse_sd"] = convergence.mcse_sd(chains)
+        is_finite = np.isfinite(chains).all((1, 2))
+        found |= {name: np.where(is_finite, x, np.nan) for name, x in measures.items()}
+    return np.array([found.get(name, np.full(len(pooled), np.nan)) for name in names])

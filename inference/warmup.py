@@ -1,0 +1,128 @@
+"""Warm-up, shared by all kernels: the step size by dual averaging, the metric at intervals.
+
+The metric is fitted again whenever the run has grown by a third, each time to the later part of
+the draws so far. The last stretch tunes only the step size.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from . import metric
+from .kernel import Tuning, select
+
+_MEMORY = 256
+_SHORTEST_WINDOW = 5
+_EARLY_MAX_STEPS = 31
+_NEVER = 2**31 - 1
+
+
+def early_length(length: Any) -> Any:
+    """For this many iterations a chain is finding its way, and takes short trajectories."""
+    return length // 4
+
+
+class DualAveraging(NamedTuple):
+    """Nesterov's scheme, with the constants of Hoffman and Gelman (2014)."""
+
+    centre: jax.Array
+    error: jax.Array
+    count: jax.Array
+    log_step: jax.Array
+    log_average: jax.Array
+    num_averaged: jax.Array
+
+    @staticmethod
+    def around(log_step: jax.Array) -> "DualAveraging":
+        zero = jnp.zeros(())
+        return DualAveraging(log_step, zero, zero, log_step, log_step, zero)
+
+    def update(self, shortfall: jax.Array) -> "DualAveraging":
+        count, num_averaged = self.count + 1, self.num_averaged + 1
+        error = self.error + (shortfall - self.error) / (count + 10)
+        log_step = jnp.clip(self.centre - error * jnp.sqrt(count) / 0.05, -60.0, 5.0)
+        log_average = self.log_average + num_averaged**-0.75 * (log_step - self.log_average)
+        return DualAveraging(self.centre, error, count, log_step, log_average, num_averaged)
+
+
+class Warmup(NamedTuple):
+    length: jax.Array
+    next_fit: jax.Array
+    metric: metric.Metric
+    step: DualAveraging
+    # The latest distinct draws and their gradients, in a ring, and how many there have been.
+    draws: jax.Array
+    gradients: jax.Array
+    count: jax.Array
+
+    def tuning(self, iteration: jax.Array) -> Tuning:
+        log_step = jnp.where(iteration < self.length, self.step.log_step, self.step.log_average)
+        max_steps = jnp.where(iteration < early_length(self.length), _EARLY_MAX_STEPS, _NEVER)
+        return Tuning(jnp.exp(log_step), self.metric, max_steps.astype(jnp.int32))
+
+
+def begin(length: jax.Array, x: jax.Array, gradient: jax.Array, adapts_step: bool) -> Warmup:
+    # Steep directions start with short steps. Flat ones start at 1, and grow as they are explored.
+    steepness = jnp.where(jnp.isfinite(gradient) & (length > 0), jnp.abs(gradient), 1.0)
+    ring = jnp.zeros((_MEMORY, x.size))
+    return Warmup(
+        length=length,
+        next_fit=_fit_after(jnp.zeros_like(length), length),
+        metric=metric.diagonal(jax.lax.rsqrt(jnp.maximum(steepness, 1.0))),
+        step=DualAveraging.around(
+            jnp.log(0.5 * x.size**-0.25 if adapts_step else 1.0) + jnp.zeros(())
+        ),
+        draws=ring.at[0].set(x),
+        gradients=ring.at[0].set(gradient),
+        count=jnp.ones((), jnp.int32),
+    )
+
+
+def observe(
+    warmup: Warmup, iteration: jax.Array, x: jax.Array, gradient: jax.Array, shortfall: Any
+) -> Warmup:
+    """Takes in one transition. `shortfall` is the wanted acceptance rate less the one seen."""
+    is_warming = iteration < warmup.length
+    if shortfall is not None:
+        warmup = warmup._replace(
+            step=select(is_warming, warmup.step.update(shortfall), warmup.step)
+        )
+    # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
+    slot = warmup.count % _MEMORY
+    has_moved = (x != warmup.draws[(warmup.count - 1) % _MEMORY]).any()
+    return warmup._replace(
+        draws=jax.lax.dynamic_update_index_in_dim(warmup.draws, x, slot, 0),
+        gradients=jax.lax.dynamic_update_index_in_dim(warmup.gradients, gradient, slot, 0),
+        count=warmup.count + (is_warming & has_moved),
+    )
+
+
+def refit(warmup: Warmup) -> Warmup:
+    """Fits the metric. It is due when the number of iterations reaches `next_fit`."""
+    next_fit = _fit_after(warmup.next_fit, warmup.length)
+    is_early = warmup.next_fit <= early_length(warmup.length)
+    count = jnp.where(
+        is_early,
+        warmup.count // 3,
+        jnp.where(next_fit == _NEVER, warmup.count * 2 // 3, warmup.count // 2),
+    )
+    count = jnp.clip(count, jnp.minimum(warmup.count, _SHORTEST_WINDOW), _MEMORY - 1)
+    newest_first = (warmup.count - 1 - jnp.arange(_MEMORY)) % _MEMORY
+    fitted = metric.fit(
+        warmup.draws[newest_first], warmup.gradients[newest_first], count, warmup.metric
+    )
+    # Early fits change the metric so much that what was learnt about the step size is void.
+    step = select(
+        is_early,
+        DualAveraging.around(warmup.step.log_average),
+        warmup.step._replace(num_averaged=jnp.minimum(warmup.step.num_averaged, 10.0)),
+    )
+    return warmup._replace(next_fit=next_fit, metric=fitted, step=step)
+
+
+def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:
+    last = length - jnp.maximum(length // 6, 10)
+    following = iteration + jnp.maximum(iteration // 3, _SHORTEST_WINDOW)
+    following = jnp.where(following + following // 6 > last, last, following)
+    return jnp.where(iteration < last, following, _NEVER).astype(jnp.int32)

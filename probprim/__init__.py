@@ -1,0 +1,39 @@
+"""Probabilistic programming as JAX transformations."""
+
+import os as _os
+
+from .core.errors import ModelError
+from .core.language import deterministic, factor, sample
+from .core.site import Site
+from .core.walker import interpret
+from .transformations.condition import condition
+from .transformations.intervene import intervene
+from .transformations.log_density import log_density
+from .transformations.predict import predict
+from .transformations.scope import scope
+from .transformations.substitute import substitute
+from .transformations.trace import Trace, trace
+from .transformations.unconstrain import Target, unconstrain
+
+# In a checkout, inference/ lies beside this package; in a wheel, inside it.
+if not _os.path.isdir(_os.path.join(__path__[0], "inference")):
+    __path__.append(_os.path.dirname(__path__[0]))
+
+__all__ = [
+    "ModelError",
+    "Site",
+    "Target",
+    "Trace",
+    "condition",
+    "deterministic",
+    "factor",
+    "interpret",
+    "intervene",
+    "log_density",
+    "predict",
+    "sample",
+    "scope",
+    "substitute",
+    "trace",
+    "unconstrain",
+]

@@ -1,0 +1,1 @@
+"""Sites, staging, and the one walker on which every transformation is written."""

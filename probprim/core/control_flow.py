@@ -1,0 +1,171 @@
+"""How keys and values enter `vmap`, `scan`, `cond` and the rest, and how results leave them.
+
+Each rule builds its construct again through JAX's public functions, around a walk of its body.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.extend.core import primitives as jax_primitives
+
+from . import compat
+from .compat import Equation
+from .errors import ModelError
+from .primitives import first_site, vmapped_p
+
+if TYPE_CHECKING:
+    from .walker import Walker
+
+Key = jax.Array | None
+Named = dict[str, Any]
+Rule = Callable[["Walker", Equation, list, Key, Named], tuple[list, Named]]
+
+RULES: dict[core.Primitive, Rule] = {}
+
+
+def rule_for(primitive: core.Primitive) -> Callable[[Rule], Rule]:
+    return lambda rule: RULES.setdefault(primitive, rule)
+
+
+@rule_for(jax_primitives.jit_p)
+def call_rule(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    return walker.walk(eqn.params["jaxpr"], operands, key, values)
+
+
+@rule_for(jax_primitives.remat_p)
+def _checkpoint(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    def body(*args: Any) -> Any:
+        return walker.walk(eqn.params["jaxpr"], *args)
+
+    options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
+    return jax.checkpoint(body, **options)(operands, key, values)
+
+
+@rule_for(vmapped_p)
+def _vmap(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    params = eqn.params
+    outs, results = jax.vmap(
+        lambda *args: walker.walk(params["body"], *args),
+        in_axes=(list(params["in_axes"]), 0, 0),
+        out_axes=(list(params["out_axes"]), 0),
+        axis_size=params["size"],
+        axis_name=params["axis_name"],
+    )(operands, _split(key, params["size"]), values)
+    return outs, jax.tree.map(lambda x: x.sum(0), results) if walker.summed else results
+
+
+@rule_for(jax_primitives.scan_p)
+def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    body = eqn.params["jaxpr"]
+    consts, init, xs = compat.split_scan_operands(eqn, operands)
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    inputs = (xs, _split(key, options["length"]), values)
+
+    def step(carry: list, step_inputs: Any) -> Any:
+        x, step_key, step_values = step_inputs
+        outs, results = walker.walk(body, [*consts, *carry, *x], step_key, step_values)
+        walker.require_own_size(compat.open_jaxpr(body)[0].outvars[: len(init)])
+        return outs[: len(init)], (outs[len(init) :], results)
+
+    if not walker.summed:
+        carry, (ys, results) = lax.scan(step, init, inputs, **options)
+        return [*carry, *ys], results
+
+    one_input = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
+    traced_step, (_, (_, result_types)) = _trace_once(step, init, one_input)
+
+    def summing_step(state: Any, step_inputs: Any) -> Any:
+        carry, (ys, results) = traced_step(state[0], step_inputs)
+        return (carry, jax.tree.map(jnp.add, state[1], results)), ys
+
+    (carry, totals), ys = lax.scan(summing_step, (init, _zeros(result_types)), inputs, **options)
+    return [*carry, *ys], totals
+
+
+@rule_for(jax_primitives.cond_p)
+def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    index, *args = operands
+    branches, result_types = [], {}
+    for jaxpr in eqn.params["branches"]:
+        branch, (_, types) = _trace_once(lambda *a, j=jaxpr: walker.walk(j, *a), args, key, values)
+        walker.require_own_size(compat.open_jaxpr(jaxpr)[0].outvars)
+        branches.append(branch)
+        for name, one in types.items():
+            if _outline(result_types.setdefault(name, one)) != _outline(one):
+                raise ModelError(
+                    f"branches share the name {name!r}, but give results of different shapes: "
+                    f"{_outline(result_types[name])[1]} and {_outline(one)[1]}.",
+                    walker.sites[name].spec.source,
+                    "Give the sites the same batch and event shapes, or each its own name.",
+                )
+
+    def padded(branch: Callable) -> Callable:
+        def run(*args: Any) -> Any:
+            outs, results = branch(*args)
+            idle = {name: one for name, one in result_types.items() if name not in results}
+            return outs, _zeros(idle) | results
+
+        return run
+
+    return lax.switch(index, [padded(branch) for branch in branches], args, key, values)
+
+
+@rule_for(jax_primitives.while_p)
+def _while(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    first, second = (
+        eqn.params["cond_nconsts"],
+        eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
+    )
+    test_consts, body_consts, init = operands[:first], operands[first:second], operands[second:]
+    if spec := first_site({"jaxpr": test}):
+        raise ModelError(
+            f"site {spec.name!r} is inside the condition of a while_loop.",
+            spec.source,
+            "Make it in the body, and carry its value to the condition.",
+        )
+
+    def step(count: jax.Array, carry: list) -> Any:
+        step_key = None if key is None else jax.random.fold_in(key, count)
+        return walker.walk(body, [*body_consts, *carry], step_key, {})
+
+    start = jnp.zeros((), jnp.uint32)
+    traced_step, (_, result_types) = _trace_once(step, start, init)
+    for name, one in result_types.items():
+        if jax.tree.leaves(one) and not walker.summed:
+            walker.sites[name].refuse_in_while()
+
+    def goes_on(state: Any) -> jax.Array:
+        return walker.walk(test, [*test_consts, *state[1]], None, {})[0][0]
+
+    def summing_step(state: Any) -> Any:
+        carry, results = traced_step(state[0], state[1])
+        return state[0] + 1, carry, jax.tree.map(jnp.add, state[2], results)
+
+    return lax.while_loop(goes_on, summing_step, (start, init, _zeros(result_types)))[1:]
+
+
+def _split(key: Key, count: int) -> Key:
+    return None if key is None else jax.random.split(key, count)
+
+
+def _zeros(types: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types)
+
+
+def _outline(types: Any) -> tuple:
+    leaves, tree = jax.tree.flatten(types)
+    return tree, [f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves]
+
+
+def _trace_once(fun: Callable, *examples: Any) -> tuple[Callable, Any]:
+    """`fun` and the types of its results. Tracing twice would be exponential in the nesting."""
+    jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(*examples)
+    evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
+    return lambda *args: tree.unflatten(evaluate(*jax.tree.leaves(args))), types

@@ -1,0 +1,67 @@
+"""`ModelError`, and the pieces from which its messages are made."""
+
+import difflib
+import linecache
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import jax
+import numpyro
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(jax.__file__) + os.sep,
+    os.path.dirname(numpyro.__file__) + os.sep,
+)
+
+
+class ModelError(Exception):
+    """A mistake in a model, its data or its arguments.
+
+    The message says what happened, at which line of the user's code, and what to do.
+    """
+
+    __module__ = "probprim"
+
+    def __init__(self, problem: str, source: str | None = None, remedy: str | None = None):
+        lines = [problem, source and f"  at {source}", remedy]
+        super().__init__("\n".join(line for line in lines if line))
+
+
+def is_library(filename: str) -> bool:
+    """Whether a file is part of probprim, JAX or NumPyro, and so not the user's."""
+    return filename.startswith(_LIBRARY_FOLDERS)
+
+
+def format_source(filename: str, line: int, function: str) -> str:
+    code = linecache.getline(filename, line).strip()
+    place = f"{os.path.basename(filename)}:{line} in {function}"
+    return f"{place}: {code}" if code else place
+
+
+def calling_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_source() -> str:
+    """The innermost line of the user's code that is now running."""
+    for frame in calling_frames():
+        if not is_library(frame.f_code.co_filename):
+            return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return "an unknown line"
+
+
+def nearest(name: object, names: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(str(name), list(names), n=1, cutoff=0.4)
+    return matches[0] if matches else None
+
+
+def listed(names: Iterable[object], most: int = 10) -> str:
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest

@@ -1,0 +1,186 @@
+"""Lists the sites of a jaxpr without running it, and holds names and values against that list."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import primitives as jax_primitives
+
+from ..distributions import shapes
+from . import compat
+from .compat import Equation, Jaxpr
+from .data import is_masked
+from .errors import ModelError, listed, nearest, user_source
+from .layout import PyTree
+from .primitives import SITE_PRIMITIVES, SiteSpec, refuse_derivative, site_effect, vmapped_p
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A site and its place: the axes that it gains, and what else encloses it."""
+
+    spec: SiteSpec
+    axes: tuple[int, ...] = ()
+    in_branch: bool = False
+    in_while: bool = False
+
+    @property
+    def role(self) -> str:
+        if self.spec.kind != "sample":
+            return self.spec.kind
+        return "observed" if self.spec.observed else "latent"
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.axes + leaf.shape for leaf in self.spec.leaves]
+
+    def arrays(self, value: PyTree) -> list[Any]:
+        return shapes.as_value(value, self.spec.tree, self.spec.name, self.spec.source)
+
+    def conform(self, value: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
+        """The value as arrays, which must have exactly the site's structure and shapes."""
+        name, source = self.spec.name, self.spec.source
+        value = self.spec.tree.unflatten(self.arrays(value))
+        found = jax.tree.leaves_with_path(value, is_leaf=is_masked)
+        for (path, leaf), shape in zip(found, self.shapes):
+            if is_masked(leaf):
+                raise ModelError(
+                    f"the value given for site {name!r} is a masked array.",
+                    source,
+                    "Only an observation can have missing entries: use obs= or pp.condition.",
+                )
+            if leaf.shape != leading + shape:
+                where = jax.tree_util.keystr(path)
+                raise shapes.shape_error(name, source, leaf.shape, leading + shape, where)
+        return value
+
+    def refuse_in_while(self) -> None:
+        if self.in_while:
+            raise ModelError(
+                f"site {self.spec.name!r} is inside a while_loop, so it has no fixed number of "
+                "values. It can be simulated, but not scored, recorded or given a value.",
+                self.spec.source,
+                "Use lax.scan up to a bound, with a lax.cond that skips the steps after the end. "
+                "(A fori_loop is a while_loop unless its bounds are Python integers.)",
+            )
+
+
+class Inventory(dict[str, Entry]):
+    """The sites by name, in program order."""
+
+    def __init__(self, jaxpr: Jaxpr):
+        self._inside: dict[int, dict[str, Entry]] = {}
+        super().__init__(self._of_jaxpr(jaxpr))
+
+    def inside(self, eqn: Equation) -> dict[str, Entry]:
+        return self._inside.get(id(eqn), {})
+
+    def names(self, *roles: str) -> list[str]:
+        return [name for name, entry in self.items() if entry.role in roles]
+
+    def require_fixed_size(self) -> None:
+        for entry in self.values():
+            entry.refuse_in_while()
+
+    def check_names(self, values: Any, caller: str, roles: Iterable[str]) -> None:
+        """Each name in `values` must be that of a site in one of these roles."""
+        if not isinstance(values, Mapping):
+            raise ModelError(
+                f"{caller} takes a dict of values by site name, not {values!r:.80}.",
+                user_source(),
+                "Pass {name: value}, before the model's own arguments.",
+            )
+        for name in values:
+            if name not in self:
+                match = nearest(name, self)
+                raise ModelError(
+                    f"{caller} was given {name!r}, but the model has no such site.",
+                    self[match].spec.source if match else user_source(),
+                    (f"Did you mean {match!r}? " if match else "")
+                    + f"The sites are: {listed(self) or 'none'}.",
+                )
+            if self[name].role not in roles:
+                raise ModelError(
+                    f"{caller} was given {name!r}, but that site is {_ROLES[self[name].role]}.",
+                    self[name].spec.source,
+                    f"Leave it out. {caller} takes: {listed(self.names(*roles)) or 'nothing'}.",
+                )
+            self[name].refuse_in_while()
+
+    def latent_values(
+        self, values: Any, caller: str, *, complete: bool = True
+    ) -> dict[str, PyTree]:
+        """The latents' values as arrays. Recorded values may be among them, and are dropped."""
+        self.check_names(values, caller, ("latent", "deterministic"))
+        latents = self.names("latent")
+        if complete and (absent := [name for name in latents if name not in values]):
+            raise ModelError(
+                f"{caller} was given no value for {listed(absent)}.",
+                self[absent[0]].spec.source,
+                "Give a value for every latent, or observe the site with obs= or pp.condition.",
+            )
+        return {name: self[name].conform(values[name]) for name in latents if name in values}
+
+    def _of_jaxpr(self, jaxpr: Jaxpr) -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        for eqn in jaxpr.eqns:
+            if site_effect not in eqn.effects:
+                continue
+            if compat.is_differentiated(eqn):
+                refuse_derivative(**eqn.params)
+            self._inside[id(eqn)] = self._of_equation(eqn)
+            for name, entry in self._inside[id(eqn)].items():
+                if name in found:
+                    raise ModelError(
+                        f"the name {name!r} is used twice: first at {found[name].spec.source}",
+                        entry.spec.source,
+                        "Give each site its own name: in a Python loop add the index, or use "
+                        "jax.vmap or lax.scan; around a sub-model, use pp.scope.",
+                    )
+                found[name] = entry
+        return found
+
+    def _of_equation(self, eqn: Equation) -> dict[str, Entry]:
+        if eqn.primitive in SITE_PRIMITIVES.values():
+            return {eqn.params["site"].name: Entry(eqn.params["site"])}
+        found: dict[str, Entry] = {}
+        for jaxpr in compat.inner_jaxprs(eqn):
+            for name, entry in self._of_jaxpr(jaxpr).items():
+                _require_alike(found.setdefault(name, entry), entry)
+        return {name: _enclosed(entry, eqn) for name, entry in found.items()}
+
+
+_ROLES = {
+    "latent": "a latent",
+    "observed": "observed",
+    "factor": "a factor",
+    "deterministic": "a deterministic value",
+}
+
+
+def _enclosed(entry: Entry, eqn: Equation) -> Entry:
+    if eqn.primitive is vmapped_p:
+        return dataclasses.replace(entry, axes=(eqn.params["size"], *entry.axes))
+    if eqn.primitive is jax_primitives.scan_p:
+        return dataclasses.replace(entry, axes=(eqn.params["length"], *entry.axes))
+    if eqn.primitive is jax_primitives.cond_p:
+        return dataclasses.replace(entry, in_branch=True)
+    if eqn.primitive is jax_primitives.while_p:
+        return dataclasses.replace(entry, in_while=True)
+    return entry
+
+
+def _require_alike(first: Entry, second: Entry) -> None:
+    def outline(entry: Entry) -> tuple:
+        dtypes = [str(leaf.dtype) for leaf in entry.spec.leaves]
+        return entry.role, entry.shapes, dtypes, entry.spec.tree, entry.in_while
+
+    if first is not second and outline(first) != outline(second):
+        one, other = ("{}, shapes {}, types {}".format(*outline(e)) for e in (first, second))
+        raise ModelError(
+            f"branches share the name {first.spec.name!r}, but its sites differ: ({one}) at "
+            f"{first.spec.source}, against ({other})",
+            second.spec.source,
+            "Make them alike in structure, shape and type, or give each its own name.",
+        )

@@ -1,0 +1,110 @@
+"""Flattens any pytree, NumPyro distributions included, into arrays and a hashable `Layout`.
+
+NumPyro's own flattening drops fields of some classes, keeps arrays of others as static data, and
+orders leaves by string hashes. So a distribution is taken apart here by its attributes instead.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import Distribution
+
+PyTree = Any
+ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """A leaf that is no array. It compares by value if it can be hashed, else by identity."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Fields:
+    cls: type
+    parameters: "Layout"
+    settings: "Layout"
+
+
+@dataclass(frozen=True)
+class Layout:
+    tree: Any
+    leaves: tuple[_Static | _Fields | None, ...]  # None stands for an array.
+
+    def build(self, arrays: Iterable[Any]) -> PyTree:
+        remaining = iter(arrays)
+        return self.tree.unflatten([_build_leaf(leaf, remaining) for leaf in self.leaves])
+
+    def classes(self) -> Iterator[type]:
+        """The classes of all custom nodes and distributions inside."""
+        nodes = [self.tree]
+        while nodes:
+            node = nodes.pop()
+            nodes.extend(node.children())
+            if node.node_data() is not None:
+                yield node.node_data()[0]
+        for leaf in self.leaves:
+            if isinstance(leaf, _Fields):
+                yield leaf.cls
+                yield from leaf.parameters.classes()
+                yield from leaf.settings.classes()
+
+
+def flatten(tree: PyTree, *, numbers: bool = True) -> tuple[list[Any], Layout]:
+    """Python numbers count as arrays only if `numbers`. Flags never do."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Distribution))
+    arrays: list[Any] = []
+    kinds: list[_Static | _Fields | None] = []
+    for leaf in leaves:
+        is_number = isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
+        if isinstance(leaf, Distribution):
+            kinds.append(_flatten_distribution(leaf, arrays))
+        elif isinstance(leaf, ARRAY_TYPES) or (numbers and is_number):
+            arrays.append(leaf)
+            kinds.append(None)
+        else:
+            key = leaf if isinstance(leaf, Hashable) else id(leaf)
+            kinds.append(_Static((type(leaf), key), leaf))
+    return arrays, Layout(treedef, tuple(kinds))
+
+
+def _flatten_distribution(distribution: Distribution, arrays: list[Any]) -> _Fields:
+    # Sites apply supports themselves, and the same way on every NumPyro.
+    settings = {**vars(distribution), "_validate_args": False}
+    names = distribution.gather_pytree_data_fields()
+    parameters = {name: settings.pop(name) for name in names if name in settings}
+    parameter_arrays, parameter_layout = flatten(parameters)
+    setting_arrays, setting_layout = flatten(settings, numbers=False)
+    arrays += parameter_arrays + setting_arrays
+    return _Fields(type(distribution), parameter_layout, setting_layout)
+
+
+def _build_leaf(leaf: _Static | _Fields | None, arrays: Iterator[Any]) -> Any:
+    if leaf is None:
+        return next(arrays)
+    if isinstance(leaf, _Static):
+        return leaf.value
+    distribution: Any = object.__new__(leaf.cls)
+    vars(distribution).update(leaf.parameters.build(arrays), **leaf.settings.build(arrays))
+    return distribution
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """Any pytree in a form that can cross `jit`, whatever its leaves are."""
+
+    arrays: list[Any]
+    layout: Layout = field(metadata={"static": True})
+
+    def unpack(self) -> PyTree:
+        return self.layout.build(self.arrays)
+
+
+def pack(tree: PyTree) -> Packed:
+    return Packed(*flatten(tree))

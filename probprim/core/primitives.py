@@ -1,0 +1,209 @@
+"""The JAX primitives behind sites, and how they behave under JAX's own transformations.
+
+`vmap` stays symbolic: batching a site, or a loop or branch that holds one, wraps the unbatched
+equation in `vmapped_p`. The walker opens that with a key and a value for each lane.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from . import compat
+from .compat import Jaxpr
+from .errors import ModelError
+from .layout import Layout
+
+
+@dataclass(frozen=True, repr=False)
+class SiteSpec:
+    """All that is static about a site. `tree` and `leaves` describe its value."""
+
+    name: str
+    kind: Literal["sample", "factor", "deterministic"]
+    observed: bool
+    fields: Layout
+    sample_shape: tuple[int, ...]
+    tree: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+    source: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return repr(self.name) + (" (observed)" if self.observed else "")
+
+
+class SiteEffect(core.Effect):
+    """Saves a site from removal as dead code, and marks every equation that holds one."""
+
+    def __repr__(self) -> str:
+        return "Site"
+
+
+site_effect = SiteEffect()
+compat.allow_effect(SiteEffect)
+
+SITE_PRIMITIVES = {kind: core.Primitive(kind) for kind in ("sample", "factor", "deterministic")}
+vmapped_p = core.Primitive("vmapped")
+
+# The name of the frame at which a search for `lax.map` stops.
+STAGING_FRAME = "<staging>"
+_bound: contextvars.ContextVar[dict[str, SiteSpec] | None] = contextvars.ContextVar(
+    "bound", default=None
+)
+
+
+@contextlib.contextmanager
+def recording_sites() -> Iterator[dict[str, SiteSpec]]:
+    """Notes each site that is made, so that staging can tell if JAX has dropped one."""
+    bound: dict[str, SiteSpec] = {}
+    token = _bound.set(bound)
+    try:
+        yield bound
+    finally:
+        _bound.reset(token)
+
+
+def bind_site(spec: SiteSpec, operands: Sequence[Any]) -> list[Any]:
+    if compat.is_under_batched_map(STAGING_FRAME):
+        raise ModelError(
+            f"site {spec.name!r} is inside lax.map with a batch_size, which splits its axis.",
+            spec.source,
+            "Use jax.vmap, or lax.map without batch_size.",
+        )
+    if (bound := _bound.get()) is not None:
+        bound[spec.name] = spec
+    return SITE_PRIMITIVES[spec.kind].bind(*operands, site=spec)
+
+
+def first_site(params: dict[str, Any]) -> SiteSpec | None:
+    """A site inside the equation that has these parameters, for an error to name."""
+    if isinstance(params.get("site"), SiteSpec):
+        return params["site"]
+    inner = (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns)
+    return next((first_site(eqn.params) for eqn in inner if site_effect in eqn.effects), None)
+
+
+def refuse_bare_call(*_: Any, **params: Any) -> NoReturn:
+    spec = first_site(params)
+    assert spec is not None
+    raise ModelError(
+        f"site {spec.name!r} was reached outside any probprim transformation.",
+        spec.source,
+        "A model is not called directly. To run it, use pp.trace(model)(key, *args).",
+    )
+
+
+def refuse_derivative(*_: Any, **params: Any) -> NoReturn:
+    spec = first_site(params)
+    assert spec is not None
+    raise ModelError(
+        f"site {spec.name!r} is inside a function that is differentiated.",
+        spec.source,
+        "Make the site outside grad or jvp and pass its value in, or differentiate "
+        "pp.log_density(model).",
+    )
+
+
+def _defer_vmap(
+    primitive: core.Primitive,
+    axis: Any,
+    operands: Sequence[Any],
+    in_axes: Sequence[int | None],
+    params: dict[str, Any],
+    batched_outputs: Sequence[bool] | None = None,
+) -> tuple[list[Any], list[int | None]]:
+    lanes = [core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, in_axes)]
+    body = jax.make_jaxpr(lambda *xs: primitive.bind(*xs, **params))(*lanes)
+    out_axes = [0 if b else None for b in batched_outputs or [True] * len(body.out_avals)]
+    outs = vmapped_p.bind(
+        *operands,
+        body=body,
+        size=axis.size,
+        axis_name=axis.name,
+        in_axes=tuple(in_axes),
+        out_axes=tuple(out_axes),
+    )
+    return outs, out_axes
+
+
+def _batch_site(
+    primitive: core.Primitive, axis: Any, operands: Any, dims: Any, **params: Any
+) -> Any:
+    # Each lane has its own value, even if no operand varies.
+    return _defer_vmap(primitive, axis, operands, dims, params)
+
+
+def _batch_vmapped(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    lanes = [core.mapped_aval(params["size"], dim, core.mapped_aval(axis.size, outer, jax.typeof(x)))
+             for x, outer, dim in zip(operands, dims, params["in_axes"])]  # fmt: skip
+    (inner,) = params["body"].eqns
+    stacked = [
+        aval if dim is None else core.unmapped_aval(axis.size, 0, aval)
+        for aval, dim in zip(lanes, dims)
+    ]
+    rule = batching.fancy_primitive_batchers[inner.primitive]
+    lane_dims = [None if dim is None else 0 for dim in dims]
+    batched = _batched_outputs(rule, axis, stacked, lane_dims, inner.params)
+    return _defer_vmap(vmapped_p, axis, operands, dims, params, batched)
+
+
+def _batched_outputs(
+    rule: Callable, axis: Any, operands: Any, dims: Any, params: Any
+) -> list[bool]:
+    """Asks a batching rule which outputs vary between lanes, so that `out_axes=None` works."""
+    batched: list[bool] = []
+
+    def ask(*xs: Any) -> None:
+        batched.extend(dim is not None for dim in rule(axis, xs, dims, **params)[1])
+
+    jax.make_jaxpr(ask, axis_env=[(axis.name, axis.size)])(*operands)
+    return batched
+
+
+def _defer_when_holding_sites(primitive: core.Primitive) -> None:
+    """Wraps JAX's own batching rule, which is left in charge of every program without sites.
+
+    With sites it would put a scan's axis before the vmap's, and run both branches of a cond.
+    """
+    original = batching.fancy_primitive_batchers[primitive]
+
+    def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        if not any(site_effect in jaxpr.effects for jaxpr in core.jaxprs_in_params(params)):
+            return original(axis, operands, dims, **params)
+        batched = _batched_outputs(original, axis, map(jax.typeof, operands), dims, params)
+        return _defer_vmap(primitive, axis, operands, dims, params, batched)
+
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+def _site_outputs(*_: Any, site: SiteSpec) -> Any:
+    return [jax.core.ShapedArray(leaf.shape, leaf.dtype) for leaf in site.leaves], {site_effect}
+
+
+def _vmapped_outputs(*_: Any, body: Jaxpr, size: int, out_axes: Any, **__: Any) -> Any:
+    avals = [core.unmapped_aval(size, dim, aval) for aval, dim in zip(body.out_avals, out_axes)]
+    return avals, {site_effect}
+
+
+def _define(primitive: core.Primitive, outputs: Callable, batch: Callable) -> None:
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(outputs)
+    primitive.def_impl(refuse_bare_call)
+    mlir.register_lowering(primitive, refuse_bare_call)
+    batching.fancy_primitive_batchers[primitive] = batch
+    ad.primitive_jvps[primitive] = refuse_derivative
+    # Differentiating a scan would otherwise hoist a site out of it, leaving one shared draw.
+    partial_eval.custom_partial_eval_rules[primitive] = refuse_derivative
+
+
+for _primitive in SITE_PRIMITIVES.values():
+    _define(_primitive, _site_outputs, functools.partial(_batch_site, _primitive))
+_define(vmapped_p, _vmapped_outputs, _batch_vmapped)
+for _primitive in (core.primitives.scan_p, core.primitives.cond_p, core.primitives.while_p):
+    _defer_when_holding_sites(_primitive)

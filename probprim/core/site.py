@@ -1,0 +1,174 @@
+"""`Site`: one random choice, factor or recorded value, as a handler sees it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from ..distributions import parts, scoring, shapes
+from ..distributions.parts import Shape
+from . import layout
+from .data import as_array, is_masked, refusing_cycles, unmasked
+from .errors import ModelError
+from .layout import PyTree
+from .primitives import SiteSpec, bind_site
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """One site, without the axes of any `vmap` or `scan` around it.
+
+    Attributes:
+        name: Its full name.
+        kind: "sample", "factor" or "deterministic".
+        source: The line of the user's code that made it.
+        dist: The distribution, enlarged to the site's shape. None unless the kind is "sample".
+        obs: The observation, the factor's log weight or the recorded value. None for a latent.
+        mask: The `mask=` of `sample`. It is already applied to `obs`.
+        substitute: The value that `substitute` gave to a latent, if any.
+    """
+
+    name: str
+    kind: Literal["sample", "factor", "deterministic"]
+    source: str
+    dist: PyTree = None
+    obs: PyTree = None
+    mask: Any = None
+    substitute: PyTree = None
+    _sample_shape: Shape = ()
+
+    def sample(self, key: jax.Array | None) -> PyTree:
+        """A fresh draw, or the substituted value. For the other kinds, `obs`."""
+        if self.kind != "sample":
+            return self.obs
+        if self.substitute is not None:
+            return self.substitute
+        if key is None:
+            raise ModelError(
+                f"site {self.name!r} cannot be drawn without a key.",
+                self.source,
+                "Pass a key to the interpreted model, or a value for this site.",
+            )
+        found, tree = parts.split(self.dist)
+        keys = [key] if len(found) == 1 else jax.random.split(key, len(found))
+        return tree.unflatten([self._draw(part, key) for part, key in zip(found, keys)])
+
+    def log_prob(self, value: PyTree) -> jax.Array:
+        """The log density of each draw in `value`: -inf outside the support, 0 where masked.
+
+        It is the log weight for a factor, and 0 for a recorded value.
+        """
+        if self.kind == "deterministic":
+            return jnp.zeros(())
+        if self.kind == "factor":
+            terms = jax.tree.leaves(self.obs)
+            return jnp.asarray(terms[0] if len(terms) == 1 else sum(map(jnp.sum, terms)), float)
+        return score(self, value, trusted=False)
+
+    def emit(self, **changes: Any) -> PyTree:
+        """Makes this site again in the surrounding model, with some attributes changed.
+
+        Returns the site's value there. This is how a handler turns a model into another model.
+        """
+        site = dataclasses.replace(self, **changes)
+        site = _checked_choice(site) if site.kind == "sample" else _checked_record(site)
+        if site.kind == "sample":
+            value_type = shapes.map_parts(parts.value_type, site.dist)
+        else:
+            value_type = site.obs if site.kind == "deterministic" else None
+        leaves, tree = jax.tree.flatten(value_type)
+        operands, fields = layout.flatten((site.dist, site.obs, site.mask, site.substitute))
+        spec = SiteSpec(
+            name=site.name,
+            kind=site.kind,
+            observed=site.kind == "sample" and site.obs is not None,
+            fields=fields,
+            sample_shape=site._sample_shape,
+            tree=tree,
+            leaves=tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves),
+            source=site.source,
+        )
+        return tree.unflatten(bind_site(spec, operands))
+
+    def _draw(self, part: parts.Part, key: jax.Array) -> PyTree:
+        try:
+            draw = part.sample(key)
+        except NotImplementedError as error:
+            raise ModelError(
+                f"site {self.name!r} cannot be simulated: its distribution is improper, or has "
+                "no sampler.",
+                self.source,
+                "Give it a proper prior, or a value with pp.substitute.",
+            ) from error
+        wanted = parts.value_type(part)
+        if isinstance(wanted, jax.ShapeDtypeStruct) and jnp.shape(draw) != wanted.shape:
+            raise shapes.stale_shape_error(part, f"site {self.name!r}", self.source)
+        return jax.tree.map(lambda x, like: jnp.asarray(x).astype(like.dtype), draw, wanted)
+
+
+def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
+    dist, obs, mask, substitute = spec.fields.build(map(jnp.asarray, operands))
+    return Site(spec.name, spec.kind, spec.source, dist, obs, mask, substitute, spec.sample_shape)
+
+
+def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
+    """`Site.log_prob` of a random choice. A `trusted` value skips the test of its support."""
+    found, tree = parts.split(site.dist)
+    terms = []
+    for part, part_value in zip(found, tree.flatten_up_to(value)):
+        term = scoring.score(part, part_value, trusted=trusted)
+        if term.shape != parts.batch_shape(part):
+            raise ModelError(
+                f"the log density of site {site.name!r} has shape {term.shape}, but its "
+                f"distribution has batch_shape {parts.batch_shape(part)}.",
+                site.source,
+                "Score a value of the site's own shape, and build the distribution beside "
+                "pp.sample, not outside the vmap or scan that holds it.",
+            )
+        terms.append(term)
+    if jax.tree_util.treedef_is_leaf(tree):
+        return terms[0]
+    rank = len(site._sample_shape)
+    return sum(term.sum(range(rank, term.ndim)) for term in terms)  # type: ignore[return-value]
+
+
+def _checked_choice(site: Site) -> Site:
+    name, source = site.name, site.source
+    shapes.check_distribution(site.dist, name, source)
+    if site.obs is None:
+        return site
+    tree = jax.tree.structure(shapes.map_parts(parts.value_type, site.dist))
+    obs = tree.unflatten(shapes.as_value(site.obs, tree, name, source))
+    dist = shapes.map_parts(
+        lambda part, value: shapes.fit_to_observation(part, value, name, source), site.dist, obs
+    )
+    if site.mask is not None:
+        obs = shapes.map_parts(
+            lambda part, value: shapes.apply_mask(part, value, site.mask, name, source), dist, obs
+        )
+    sample_shape = _grown_sample_shape(site, dist)
+    return dataclasses.replace(
+        site, dist=dist, obs=obs, substitute=None, _sample_shape=sample_shape
+    )
+
+
+def _grown_sample_shape(site: Site, enlarged: PyTree) -> Shape:
+    """Axes that an observation adds to every part count as further draws of the whole tree."""
+    before, after = (map(parts.batch_shape, parts.split(d)[0]) for d in (site.dist, enlarged))
+    added = len(site._sample_shape)
+    shared = {new[: len(new) - len(old) + added] for old, new in zip(before, after)}
+    return shared.pop() if len(shared) == 1 else ()
+
+
+def _checked_record(site: Site) -> Site:
+    what = f"the value of {site.kind} {site.name!r}"
+    with refusing_cycles(what, site.source):
+        leaves, tree = jax.tree.flatten(site.obs, is_leaf=is_masked)
+    arrays = [as_array(leaf, what, site.source) for leaf in leaves]
+    if any(map(is_masked, arrays)):
+        raise ModelError(
+            f"{what} is a masked array.", site.source, "Only an observation can have a mask."
+        )
+    return Site(site.name, site.kind, site.source, obs=unmasked(tree.unflatten(arrays)))

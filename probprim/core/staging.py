@@ -1,0 +1,131 @@
+"""`stage` turns a model and its arguments into a `Program`; `compiled` caches on its structure."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from . import compat, layout, structure
+from .compat import Jaxpr
+from .data import as_arguments, refusing_cycles
+from .errors import ModelError, user_source
+from .inventory import Inventory
+from .primitives import STAGING_FRAME, recording_sites
+
+Model = Callable[..., Any]
+_CACHED_PROGRAMS = 64
+
+
+class Code:
+    """The static half of a program. Two are equal if they differ only in their data."""
+
+    def __init__(self, jaxpr: Jaxpr, output: layout.Layout, data_ids: list[int]):
+        self.jaxpr = compat.without_constants(jaxpr)
+        self.output = output
+        self.slots = {atom_id: slot for slot, atom_id in enumerate(data_ids)}
+        self.sites = Inventory(jaxpr)
+
+    @functools.cached_property
+    def _key(self) -> tuple[int, Hashable]:
+        key = (structure.fingerprint(self.jaxpr, self.slots), self.output)
+        return hash(key), key
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Code) and self._key == other._key)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A staged model: a pytree whose leaves are all the data that the model touched."""
+
+    data: list[Any]
+    code: Code = field(metadata={"static": True})
+
+    @property
+    def sites(self) -> Inventory:
+        return self.code.sites
+
+
+def require_model(model: Any) -> None:
+    if not (callable(model) or isinstance(model, Program)):
+        raise ModelError(
+            f"a model must be a function, not {model!r:.80}.",
+            user_source(),
+            "Pass the function itself. Its arguments go in the second call.",
+        )
+
+
+def stage(model: Model | Program, args: tuple = (), kwargs: dict | None = None) -> Program:
+    """Runs the model's Python code, on every call, so that it sees today's globals."""
+    if isinstance(model, Program):
+        return model
+    require_model(model)
+    args = tuple(as_arguments(x, f"argument {i + 1} of the model") for i, x in enumerate(args))
+    kwargs = {k: as_arguments(x, f"argument {k!r} of the model") for k, x in (kwargs or {}).items()}
+    call = functools.partial(model, *args, **kwargs)
+    program, is_fresh = _trace(call)
+    if not is_fresh:
+        with compat.bypass_trace_caches():
+            program, _ = _trace(call)
+    return program
+
+
+def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:
+    """Also says whether every inner function was traced now.
+
+    JAX remembers the jaxpr of a function that outlives the model, such as a scan's step defined
+    at the top of a notebook, and with it the old values of any globals that it reads.
+    """
+    layouts = []
+
+    def run() -> list[Any]:
+        output = call()
+        with refusing_cycles("the model's output"):
+            arrays, output_layout = layout.flatten(output)
+        layouts.append(output_layout)
+        return arrays
+
+    # A code object of its own marks the tracebacks of the equations that this call makes.
+    marker = run.__code__.replace(co_name=STAGING_FRAME)
+    marked = types.FunctionType(marker, run.__globals__, closure=run.__closure__)
+    with recording_sites() as bound, jax.disable_jit(False):
+        jaxpr = jax.make_jaxpr(marked)()
+    data = structure.find_data(jaxpr)
+    program = Program(list(data.values()), Code(jaxpr, layouts[0], list(data)))
+    for name in bound.keys() - program.sites.keys():
+        raise ModelError(
+            f"site {name!r} was made, but is not in the model's jaxpr.",
+            bound[name].source,
+            "Move it out of the function that hid it, such as one under jax.eval_shape or with "
+            "a custom derivative.",
+        )
+    inner = list(structure.user_jaxprs(jaxpr))[1:]
+    is_fresh = all(compat.was_made_under(one.eqns[0], marker) for one in inner if one.eqns)
+    return program, is_fresh
+
+
+def compiled(fun: Callable) -> Callable:
+    """Like `jax.jit`, but with a bounded cache, and results that need not all be arrays."""
+
+    @functools.wraps(fun)
+    def call(*args: Any) -> Any:
+        return _jitted(fun, jax.tree.structure(args))(*args).unpack()
+
+    return call
+
+
+@functools.lru_cache(maxsize=_CACHED_PROGRAMS)
+def _jitted(fun: Callable, _structure: Hashable) -> Callable:
+    # JAX's own caches hold this closure weakly, so they forget it when this one does.
+    def run(*args: Any) -> layout.Packed:
+        return layout.pack(fun(*args))
+
+    run.__name__ = fun.__name__.lstrip("_")
+    return jax.jit(run)

@@ -1,0 +1,1 @@
+"""What a site needs from a distribution: its shape, draws, density and support."""

@@ -1,0 +1,61 @@
+"""Maps between a site's value and real coordinates, one array for each leaf of the value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.errors import ModelError
+from ..core.layout import PyTree
+from ..core.site import Site
+from . import parts, shapes, supports
+
+
+class Coordinates:
+    """The bijection onto the support of one latent."""
+
+    def __init__(self, site: Site):
+        value_type = shapes.map_parts(parts.value_type, site.dist)
+        self._types, self._tree = jax.tree.flatten(value_type)
+        found, tree = parts.split(site.dist)
+        self._supports = [
+            support
+            for part, part_type in zip(found, tree.flatten_up_to(value_type))
+            for support in parts.leaf_supports(part, part_type)
+        ]
+        self._maps = [_bijection(site, support) for support in self._supports]
+
+    def zeros(self) -> list[jax.Array]:
+        return [jnp.zeros(f.inverse_shape(like.shape)) for f, like in zip(self._maps, self._types)]
+
+    def constrain(self, coordinates: list[jax.Array]) -> tuple[PyTree, Any]:
+        """The value, and the log determinant of the Jacobian."""
+        leaves = [f(x) for f, x in zip(self._maps, coordinates)]
+        terms = (f.log_abs_det_jacobian(x, y) for f, x, y in zip(self._maps, coordinates, leaves))
+        return self._tree.unflatten(leaves), sum(map(jnp.sum, terms))
+
+    def unconstrain(self, value: PyTree) -> list[jax.Array]:
+        """NaN outside the support, where an inverse might return a finite, wrong point."""
+        leaves = [jnp.asarray(leaf, float) for leaf in jax.tree.leaves(value)]
+        return [
+            jnp.where(supports.contains(support, y).all(), f.inv(y), jnp.nan)
+            for f, support, y in zip(self._maps, self._supports, leaves)
+        ]
+
+
+def _bijection(site: Site, support: supports.Constraint) -> Any:
+    if support.is_discrete:
+        raise ModelError(
+            f"site {site.name!r} is a discrete latent, so it has no real coordinates.",
+            site.source,
+            "If it is data, observe it with obs= or pp.condition. Otherwise sum it out, and add "
+            "the log of the sum with pp.factor.",
+        )
+    if (found := supports.bijection(support)) is None:
+        raise ModelError(
+            f"site {site.name!r} has the support {support}, onto which there is no bijection.",
+            site.source,
+            "Draw a latent with a simpler support, and compute this value from it. For a "
+            "direction, divide a normal vector by its length.",
+        )
+    return found

@@ -1,0 +1,117 @@
+"""A site's distribution as a tree of parts, each a NumPyro distribution or a user's own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro import distributions as dist
+from numpyro.distributions import constraints
+
+from ..core.layout import PyTree
+from .supports import Constraint
+
+Shape = tuple[int, ...]
+Part = Any
+
+
+def is_part(node: Any) -> bool:
+    return isinstance(node, dist.Distribution) or (
+        hasattr(node, "log_prob") and hasattr(node, "sample") and not isinstance(node, type)
+    )
+
+
+def split(distribution: PyTree) -> tuple[list[Part], Any]:
+    return jax.tree.flatten(distribution, is_leaf=is_part)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Repeated:
+    """Independent draws from a user's distribution, along new leading axes."""
+
+    base: Part
+    batch_shape: Shape = field(metadata={"static": True})
+
+    @property
+    def support(self) -> PyTree:
+        return self.base.support
+
+    def vectorize(self, fun: Callable) -> Callable:
+        for size in reversed(self.batch_shape):
+            fun = jax.vmap(fun, axis_size=size)
+        return fun
+
+    def sample(self, key: jax.Array) -> PyTree:
+        keys = jax.random.split(key, math.prod(self.batch_shape)).reshape(self.batch_shape)
+        return self.vectorize(self.base.sample)(keys)
+
+    def log_prob(self, value: PyTree) -> jax.Array:
+        return self.vectorize(lambda one: jnp.sum(self.base.log_prob(one)))(value)
+
+
+def batch_shape(part: Part) -> Shape:
+    """The shape of the part's log density. A user's distribution is one event."""
+    return tuple(part.batch_shape) if isinstance(part, dist.Distribution | Repeated) else ()
+
+
+def repeat(part: Part, leading: Shape) -> Part:
+    if not leading:
+        return part
+    if isinstance(part, dist.Distribution):
+        return part.expand_by(leading)
+    base = part.base if isinstance(part, Repeated) else part
+    return Repeated(base, leading + batch_shape(part))
+
+
+def value_type(part: Part) -> PyTree:
+    """The shapes and types of one draw."""
+    if isinstance(part, dist.Distribution):
+        dtype = jnp.result_type(int if support(part).is_discrete else float)
+        return jax.ShapeDtypeStruct(tuple(part.shape()), dtype)
+    draw = jax.eval_shape(lambda: part.sample(jax.random.key(0)))
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), draw)
+
+
+def support(distribution: dist.Distribution) -> Constraint:
+    declared = distribution.support
+    return constraints.real if declared is None else declared
+
+
+def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
+    """One constraint for each leaf of the value. A user's may stand for a whole subtree."""
+    if isinstance(part, dist.Distribution):
+        return [support(part)]
+    supports, tree = jax.tree.flatten(
+        part.support, is_leaf=lambda node: isinstance(node, constraints.Constraint)
+    )
+    subtrees = tree.flatten_up_to(value)
+    return [one for one, subtree in zip(supports, subtrees) for _ in jax.tree.leaves(subtree)]
+
+
+def parameters(distribution: dist.Distribution) -> dict[str, tuple[Any, Constraint]]:
+    """The arrays that a distribution was built from, each with its constraint."""
+    stored = vars(distribution)
+    return {
+        name: (stored[name], constraint)
+        for name, constraint in distribution.arg_constraints.items()
+        if isinstance(stored.get(name), int | float) or hasattr(stored.get(name), "dtype")
+    }
+
+
+def has_stale_shape(distribution: dist.Distribution) -> bool:
+    """Whether `vmap` or `scan` changed the parameters' shapes behind `batch_shape`'s back."""
+    inner = [x for x in vars(distribution).values() if isinstance(x, dist.Distribution)]
+    if any(map(has_stale_shape, inner)):
+        return True
+    ranks = []
+    for value, constraint in parameters(distribution).values():
+        try:
+            ranks.append(jnp.ndim(value) - constraint.event_dim)
+        except NotImplementedError:
+            return False
+    if not ranks or inner or not type(distribution).__module__.startswith("numpyro."):
+        return False
+    return max(ranks) != len(distribution.batch_shape)

@@ -1,0 +1,142 @@
+"""The shape rules of a site: how a distribution, a value and a mask must fit together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+
+from ..core.data import Masked, as_array, is_masked, refusing_cycles
+from ..core.errors import ModelError
+from ..core.layout import PyTree
+from . import parts
+from .parts import Shape
+
+
+def check_distribution(distribution: PyTree, name: str, source: str) -> None:
+    with refusing_cycles(f"the distribution of site {name!r}", source):
+        found = jax.tree.leaves_with_path(distribution, is_leaf=parts.is_part)
+    for path, part in found or [((), distribution)]:
+        label = f"site {name!r}" + (f" at {jax.tree_util.keystr(path)}" if path else "")
+        if not parts.is_part(part):
+            raise ModelError(
+                f"{label} was given {part!r:.80}, which is not a distribution.",
+                source,
+                "Pass a NumPyro distribution such as dist.Normal(0, 1), a pytree of them, or a "
+                "pytree of your own with sample, log_prob and support.",
+            )
+        if isinstance(part, dist.Distribution):
+            if parts.has_stale_shape(part):
+                raise stale_shape_error(part, label, source)
+        elif jax.tree_util.all_leaves([part]) or not hasattr(part, "support"):
+            raise ModelError(
+                f"the distribution of {label}, a {type(part).__name__}, must be a pytree and have "
+                "a support.",
+                source,
+                "Register it, as with jax.tree_util.register_dataclass, and give it `support`: a "
+                "NumPyro constraint, or a pytree of them.",
+            )
+
+
+def stale_shape_error(part: parts.Part, label: str, source: str) -> ModelError:
+    return ModelError(
+        f"the distribution of {label} has batch_shape {parts.batch_shape(part)}, which does not "
+        "match its parameters. That happens when it passes in or out of vmap or scan.",
+        source,
+        "Pass the parameters instead, and build the distribution beside pp.sample.",
+    )
+
+
+def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
+    """The arrays of a value whose structure must be `tree`. What lies below that is data."""
+    what = f"the value of site {name!r}"
+    try:
+        leaves = tree.flatten_up_to(value)
+    except (ValueError, TypeError):
+        with refusing_cycles(what, source):
+            found = jax.tree.structure(value)
+        raise ModelError(
+            f"{what} has the structure {found!s:.300}, but the site has {tree!s:.300}.",
+            source,
+            "Give a value with the same containers and keys as the site.",
+        ) from None
+    return [as_array(leaf, what, source) for leaf in leaves]
+
+
+def shape_error(name: str, source: str, given: Shape, wanted: Shape, path: str = "") -> ModelError:
+    problem = (
+        f"the value given for site {name!r}{path} has shape {given}, "
+        f"but the site has shape {wanted}."
+    )
+    remedy = "Give them the same shape. Each enclosing vmap or scan adds a leading axis to a site."
+    if [n for n in given if n != 1] == [n for n in wanted if n != 1]:
+        remedy = f"Reshape the value to {wanted}, or give the distribution the value's shape."
+    joint = _broadcast(given, wanted)
+    if joint is not None and np.prod(joint) > np.prod(given):
+        problem += (
+            f"\nBroadcasting them would score {np.prod(joint, dtype=int):,} points "
+            f"instead of {np.prod(given, dtype=int):,}."
+        )
+    return ModelError(problem, source, remedy)
+
+
+def _broadcast(first: Shape, second: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(first, second)
+    except ValueError:
+        return None
+
+
+def fit_to_observation(part: parts.Part, obs: PyTree, name: str, source: str) -> parts.Part:
+    """The part, enlarged to the shape of its observation."""
+    wanted = [leaf.shape for leaf in jax.tree.leaves(parts.value_type(part))]
+    given = [leaf.shape for leaf in jax.tree.leaves(obs, is_leaf=is_masked)]
+    if given == wanted:
+        return part
+    if isinstance(part, dist.Distribution):
+        cut = max(len(given[0]) - part.event_dim, 0)
+        batch, event = given[0][:cut], given[0][cut:]
+        if event != part.event_shape or _broadcast(batch, part.batch_shape) != batch:
+            raise shape_error(name, source, given[0], wanted[0])
+        return part.expand(batch)
+    leading = given[0][: max(len(given[0]) - len(wanted[0]), 0)]
+    for one_given, one_wanted in zip(given, wanted):
+        if one_given != leading + one_wanted:
+            raise shape_error(name, source, one_given, leading + one_wanted)
+    return parts.repeat(part, leading)
+
+
+def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str) -> PyTree:
+    """The observation, with whole events marked as missing where `mask` is false."""
+    mask = as_array(mask, f"the mask of site {name!r}", source)
+    batch = parts.batch_shape(part)
+    if is_masked(mask) or jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise ModelError(
+            f"the mask of site {name!r} must be a plain array of booleans.",
+            source,
+            "Make it true where there is an observation. To weight observations, use pp.factor.",
+        )
+    if _broadcast(mask.shape, batch) != batch:
+        raise ModelError(
+            f"the mask of site {name!r} has shape {mask.shape}, but the site's independent draws "
+            f"have shape {batch}.",
+            source,
+            "Give one flag for each draw. One coordinate of a multivariate draw cannot be masked.",
+        )
+
+    def hide(leaf: Any) -> Masked:
+        xp: Any = np if isinstance(mask, np.ndarray) else jnp
+        flags = mask.astype(bool).reshape(mask.shape + (1,) * (len(leaf.shape) - len(batch)))
+        present = xp.broadcast_to(flags, leaf.shape)
+        if is_masked(leaf):
+            return Masked(leaf.data, leaf.present & present)
+        return Masked(leaf, present)
+
+    return jax.tree.map(hide, obs, is_leaf=is_masked)
+
+
+def map_parts(fun: Callable[..., Any], distribution: PyTree, *trees: PyTree) -> PyTree:
+    """`fun(part, *subtrees)` for each part, in the distribution's own structure."""
+    return jax.tree.map(fun, distribution, *trees, is_leaf=parts.is_part)

@@ -1,0 +1,1 @@
+"""One transformation a file, each a handler for `interpret`."""

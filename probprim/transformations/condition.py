@@ -1,0 +1,33 @@
+"""`condition`: observe sites from outside the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.layout import PyTree
+from ..core.site import Site
+from ..core.staging import Model, require_model, stage
+from ..core.walker import interpret
+
+
+def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
+    """The model with the named sites observed, exactly as with `obs=`.
+
+    A site that was observed already takes the new value.
+
+    >>> observed = pp.condition(lambda: pp.sample("y", dist.Normal()), {"y": [0.0, 0.0]})
+    >>> round(float(pp.log_density(observed)({})), 3)
+    -1.838
+    """
+    require_model(model)
+
+    def observe(site: Site, key: None, value: PyTree) -> tuple[PyTree, None]:
+        return site.emit() if value is None else site.emit(obs=value), None
+
+    def conditioned(*args: Any, **kwargs: Any) -> PyTree:
+        program = stage(model, args, kwargs)
+        sites = program.sites
+        sites.check_names(values, "condition", ("latent", "observed"))
+        data = {n: sites[n].spec.tree.unflatten(sites[n].arrays(v)) for n, v in values.items()}
+        return interpret(program, observe)(None, data)[0]
+
+    return conditioned

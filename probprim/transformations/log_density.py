@@ -1,0 +1,54 @@
+"""`log_density`: score given values."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.layout import PyTree
+from ..core.site import Site
+from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.walker import interpret
+
+
+def log_density(model: Model) -> Callable[..., jax.Array]:
+    """The joint log density, as a function `(values, *args)`.
+
+    `values` holds every latent by name. Deterministic values among them are ignored. A site in a
+    branch that is not taken adds nothing.
+
+    >>> def model(y):
+    ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)
+    >>> float(jax.grad(pp.log_density(model))({"m": 0.0}, 3.0)["m"])
+    3.0
+    """
+    require_model(model)
+
+    def scored(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> jax.Array:
+        program = stage(model, args, kwargs)
+        program.sites.require_fixed_size()
+        return _log_density(program, program.sites.latent_values(values, "log_density"))
+
+    return scored
+
+
+@compiled
+def _log_density(program: Program, latents: dict[str, PyTree]) -> jax.Array:
+    def score(site: Site, key: None, value: PyTree) -> tuple[PyTree, PyTree]:
+        value = site.obs if value is None else value
+        return value, tally(site.log_prob(value))
+
+    return total(interpret(program, score, summed=True)(None, latents)[1].values())
+
+
+def tally(log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return log_probs.sum(), (log_probs == -jnp.inf).any()
+
+
+def total(tallies: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """The sum, but -inf if any term is: a value outside its support often makes NaNs later."""
+    log_prob, num_impossible = jnp.zeros(()), jnp.zeros((), int)
+    for term, impossible in tallies:
+        log_prob, num_impossible = log_prob + term, num_impossible + impossible
+    return jnp.where(num_impossible > 0, -jnp.inf, log_prob)

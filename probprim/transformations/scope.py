@@ -1,0 +1,34 @@
+"""`scope`: use one sub-model several times."""
+
+from typing import Any
+
+from ..core.errors import ModelError, user_source
+from ..core.layout import PyTree
+from ..core.site import Site
+from ..core.staging import Model
+from ..core.walker import interpret
+
+
+def scope(model: Model, name: str) -> Model:
+    """The model with each site renamed to `name/site`.
+
+    >>> inner = pp.scope(lambda: pp.sample("x", dist.Normal()), "left")
+    >>> list(pp.trace(inner)(jax.random.key(0)).values)
+    ['left/x']
+    """
+    if not isinstance(name, str) or not name:
+        raise ModelError(
+            f"a scope's name must be a string, not {name!r:.80}.",
+            user_source(),
+            'Write pp.scope(model, "name").',
+        )
+
+    def rename(site: Site, key: None, value: None) -> tuple[PyTree, None]:
+        return site.emit(name=f"{name}/{site.name}"), None
+
+    renamed = interpret(model, rename)
+
+    def scoped(*args: Any, **kwargs: Any) -> PyTree:
+        return renamed(None, {}, *args, **kwargs)[0]
+
+    return scoped

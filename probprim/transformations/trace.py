@@ -1,0 +1,114 @@
+"""`trace`: simulate a model once, and record all that happened."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.control_flow import Key, Named
+from ..core.data import as_key, unmasked
+from ..core.inventory import Entry
+from ..core.layout import PyTree
+from ..core.site import Site
+from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.walker import interpret
+from .log_density import tally, total
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One run of a model. Each dict is by site name, with the site's leading axes.
+
+    Attributes:
+        values: The latents.
+        observed: The observations.
+        deterministic: The recorded values.
+        log_probs: The log density of each draw, and the log weights of factors.
+        active: Whether the site's branch was taken. Where it was not, its entries are zero.
+        output: What the model returned.
+    """
+
+    values: Named
+    observed: Named
+    deterministic: Named
+    log_probs: Named
+    active: Named
+    output: PyTree
+    _log_density: jax.Array = field(repr=False)
+    _unrecorded: tuple[Entry, ...] = field(repr=False, metadata={"static": True})
+
+    @property
+    def log_density(self) -> jax.Array:
+        """The sum of `log_probs`."""
+        for entry in self._unrecorded:
+            entry.refuse_in_while()
+        return self._log_density
+
+
+def trace(model: Model) -> Callable[..., Trace]:
+    """Simulates the model, as a function `(key, *args)` that returns a `Trace`.
+
+    Of the sites in a `while_loop`, only the effect on the rest of the model is seen.
+
+    >>> def model():
+    ...     return jax.vmap(lambda m: pp.sample("x", dist.Normal(m)))(jnp.zeros(3))
+    >>> pp.trace(model)(jax.random.key(0)).log_probs["x"].shape
+    (3,)
+    """
+    require_model(model)
+
+    def traced(key: jax.Array, /, *args: Any, **kwargs: Any) -> Trace:
+        return _simulate(as_key(key), stage(model, args, kwargs))
+
+    return traced
+
+
+@compiled
+def _simulate(key: jax.Array, program: Program) -> Trace:
+    def draw(site: Site, key: Key, _: None) -> tuple[PyTree, jax.Array]:
+        value = site.sample(key)
+        return value, site.log_prob(value)
+
+    return record(program, draw, key, {})
+
+
+def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace:
+    """The trace in which `choose(site, key, value)` gives each latent and its log density."""
+    sites = program.sites
+
+    def note(site: Site, key: Key, given: PyTree) -> tuple[PyTree, PyTree]:
+        entry = sites[site.name]
+        if entry.role == "latent":
+            value, log_prob = choose(site, key, given)
+        else:
+            value, log_prob = site.obs, site.log_prob(site.obs)
+        kept = None if site.kind == "factor" else with_site_types(entry, value)
+        return value, None if entry.in_while else (kept, log_prob, jnp.array(True))
+
+    output, notes = interpret(program, note)(key, values)
+
+    def column(index: int, *roles: str) -> Named:
+        return {name: notes[name][index] for name in sites.names(*roles) if notes[name]}
+
+    log_probs = column(1, "latent", "observed", "factor")
+    return Trace(
+        values=column(0, "latent"),
+        observed=column(0, "observed"),
+        deterministic=column(0, "deterministic"),
+        log_probs=log_probs,
+        active=column(2, "latent", "observed", "factor", "deterministic"),
+        output=output,
+        _log_density=total(map(tally, log_probs.values())),
+        _unrecorded=tuple(entry for entry in sites.values() if entry.in_while),
+    )
+
+
+def with_site_types(entry: Entry, value: PyTree) -> PyTree:
+    leaves = jax.tree.leaves(unmasked(value))
+    typed = [
+        x if x.dtype == to.dtype else x.astype(to.dtype) for x, to in zip(leaves, entry.spec.leaves)
+    ]
+    return entry.spec.tree.unflatten(typed)

@@ -1,0 +1,248 @@
+"""`unconstrain`: a model as a density over one flat real vector."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.stats import norm
+
+from ..core.control_flow import Key, Named
+from ..core.data import as_array, as_key
+from ..core.errors import ModelError, user_source
+from ..core.hoisting import hoist
+from ..core.layout import PyTree
+from ..core.site import Site, score
+from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.walker import interpret
+from ..distributions.coordinates import Coordinates
+from .trace import Trace, record
+
+Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Target:
+    """A model and its data as a density over a real vector `x`, the latents in program order.
+
+    It is a pytree whose leaves are the data, so a function compiled for one target serves any
+    other of the same structure. A latent in a branch that is not taken has a standard normal
+    density on its part of `x`.
+    """
+
+    _program: Program
+    _shapes: Shapes = dataclasses.field(metadata={"static": True})
+    _precomputed: Callable | None = None
+
+    def __repr__(self) -> str:
+        return f"Target(size={self.size}, latents={list(self.slices)})"
+
+    @property
+    def size(self) -> int:
+        """The length of `x`."""
+        return sum(math.prod(shape) for _, shapes in self._shapes for shape in shapes)
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Each latent's part of `x`."""
+        sizes = [sum(map(math.prod, shapes)) for _, shapes in self._shapes]
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return {name: slice(*ends) for (name, _), ends in zip(self._shapes, bounds)}
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The source line of every site, in program order."""
+        return {name: entry.spec.source for name, entry in self._program.sites.items()}
+
+    def log_density(self, x: jax.Array) -> jax.Array:
+        """`log_prior(x) + log_likelihood(x)`."""
+        x = self._vector(x)
+        return _log_density(self, x) if self._precomputed is None else self._precomputed(x)
+
+    def log_prior(self, x: jax.Array) -> jax.Array:
+        """The log density of the latents, with the Jacobian of the map from `x`."""
+        return _log_terms(self, self._vector(x))[0]
+
+    def log_likelihood(self, x: jax.Array) -> jax.Array:
+        """The log density of the observations, and the factors."""
+        return _log_terms(self, self._vector(x))[1]
+
+    def constrain(self, x: jax.Array) -> Named:
+        """The latents at `x`, by name."""
+        return _constrain(self, self._vector(x))
+
+    def trace(self, x: jax.Array) -> Trace:
+        """The whole run of the model at `x`. Its densities leave out the Jacobian."""
+        return _trace(self, self._vector(x))
+
+    def unconstrain(
+        self, values: Mapping[str, PyTree], *, fill: jax.Array | None = None
+    ) -> jax.Array:
+        """The `x` at which the latents have these values.
+
+        With `fill`, latents may be left out, and keep the coordinates that they have there.
+        """
+        sites = self._program.sites
+        latents = sites.latent_values(values, "unconstrain", complete=fill is None)
+        x = _unconstrain(self, latents, self._vector(np.zeros(self.size) if fill is None else fill))
+        for name, part in self.slices.items() if not isinstance(x, jax.core.Tracer) else ():
+            if name in latents and not np.isfinite(np.asarray(x)[part]).all():
+                raise ModelError(
+                    f"the value given for site {name!r} is not inside its support: "
+                    f"{values[name]!r:.200}.",
+                    sites[name].spec.source,
+                    "Give a value strictly inside it.",
+                )
+        return x
+
+    def sample_prior(self, key: jax.Array, fill: jax.Array) -> jax.Array:
+        """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
+        return _sample_prior(self, as_key(key), self._vector(fill))
+
+    def precompute(self) -> "Target":
+        """The same target, with all of `log_density` that depends only on the data done now.
+
+        Call it inside the compiled function, before the loop that evaluates the density.
+        """
+        example = jax.ShapeDtypeStruct((self.size,), jnp.result_type(float))
+        density = hoist(lambda x: sum(_terms(self, x)), example)
+        return dataclasses.replace(self, _precomputed=density)
+
+    def _vector(self, x: Any) -> jax.Array:
+        x = as_array(x, "x")
+        if x.shape != (self.size,):
+            raise ModelError(
+                f"this target takes a vector of shape ({self.size},), not {x.shape}.",
+                user_source(),
+                "For several points, use jax.vmap.",
+            )
+        return x.astype(jnp.result_type(float))
+
+    def _split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
+        sizes = [math.prod(shape) for _, shapes in self._shapes for shape in shapes]
+        pieces = iter(jax.lax.split(x, sizes) if sizes else ())
+        return {name: [next(pieces).reshape(s) for s in shapes] for name, shapes in self._shapes}
+
+    def _join(self, coordinates: Named) -> jax.Array:
+        pieces = [piece.ravel() for name, _ in self._shapes for piece in coordinates[name]]
+        return jnp.concatenate(pieces) if pieces else jnp.zeros(0)
+
+
+def unconstrain(model: Model) -> Callable[..., Target]:
+    """The model as a `Target`, from a function of the model's arguments.
+
+    >>> target = pp.unconstrain(lambda: pp.sample("p", dist.Dirichlet(jnp.ones(4))))()
+    >>> target.size, target.constrain(jnp.zeros(3))["p"].shape
+    (3, (4,))
+    """
+    require_model(model)
+
+    def targeted(*args: Any, **kwargs: Any) -> Target:
+        program = stage(model, args, kwargs)
+        program.sites.require_fixed_size()
+        return Target(program, _coordinate_shapes(program))
+
+    return targeted
+
+
+def _coordinate_shapes(program: Program) -> Shapes:
+    types = tuple(jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype) for x in program.data)
+    return _shapes_of(program.code, types)
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes_of(code: Any, data_types: tuple) -> Shapes:
+    def measure(site: Site, key: None, value: None) -> tuple[PyTree, PyTree]:
+        if code.sites[site.name].role != "latent":
+            return site.obs, None
+        coordinates = Coordinates(site)
+        zeros = coordinates.zeros()
+        return coordinates.constrain(zeros)[0], zeros
+
+    program = Program(list(data_types), code)
+    found = jax.eval_shape(lambda program: interpret(program, measure)(None, {})[1], program)
+    return tuple((name, tuple(x.shape for x in found[name])) for name in code.sites.names("latent"))
+
+
+def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def term(site: Site, key: None, coordinates: list | None) -> tuple[PyTree, jax.Array]:
+        if coordinates is None:
+            return site.obs, site.log_prob(site.obs).sum()
+        value, log_jacobian = Coordinates(site).constrain(coordinates)
+        return value, score(site, value, trusted=True).sum() + log_jacobian
+
+    sites, coordinates = target._program.sites, target._split(x)
+    _, terms = interpret(target._program, term, summed=True)(None, coordinates)
+    prior = [terms[name] for name in coordinates]
+    if branching := [name for name in coordinates if sites[name].in_branch]:
+        active = _run(target, x).active
+        prior += [_pseudo_prior(active[name], x) for name in branching for x in coordinates[name]]
+    likelihood = [terms[name] for name in sites.names("observed", "factor")]
+    return sum(prior, jnp.zeros(())), sum(likelihood, jnp.zeros(()))
+
+
+def _pseudo_prior(active: jax.Array, coordinates: jax.Array) -> jax.Array:
+    active = jnp.expand_dims(active, tuple(range(active.ndim, coordinates.ndim)))
+    return jnp.where(active, 0.0, norm.logpdf(coordinates)).sum()
+
+
+def _run(target: Target, x: jax.Array) -> Trace:
+    def choose(site: Site, key: None, coordinates: list) -> tuple[PyTree, jax.Array]:
+        value, _ = Coordinates(site).constrain(coordinates)
+        return value, score(site, value, trusted=True)
+
+    return record(target._program, choose, None, target._split(x))
+
+
+_log_terms = compiled(_terms)
+_trace = compiled(_run)
+
+
+@compiled
+def _log_density(target: Target, x: jax.Array) -> jax.Array:
+    prior, likelihood = _terms(target, x)
+    return prior + likelihood
+
+
+@compiled
+def _constrain(target: Target, x: jax.Array) -> Named:
+    return _run(target, x).values
+
+
+def _locate(
+    target: Target, choose: Callable, key: Key, values: Named, fill: jax.Array
+) -> jax.Array:
+    """The `x` of the values that `choose(site, key, value)` returns; `fill` where it has none."""
+
+    def place(site: Site, key: Key, given: Any) -> tuple[PyTree, PyTree]:
+        if given is None:
+            return site.obs, None
+        coordinates, value = Coordinates(site), choose(site, key, given[0])
+        if value is None:
+            return coordinates.constrain(given[1])[0], given[1]
+        return value, coordinates.unconstrain(value)
+
+    given = {name: (values.get(name), part) for name, part in target._split(fill).items()}
+    return target._join(interpret(target._program, place)(key, given)[1])
+
+
+@compiled
+def _unconstrain(target: Target, latents: Named, fill: jax.Array) -> jax.Array:
+    return _locate(target, lambda site, key, value: value, None, latents, fill)
+
+
+@compiled
+def _sample_prior(target: Target, key: jax.Array, fill: jax.Array) -> jax.Array:
+    def draw(site: Site, key: Key, _: None) -> PyTree:
+        try:
+            return site.sample(key)
+        except ModelError:
+            return None
+
+    return _locate(target, draw, key, {}, fill)
