@@ -1,7 +1,6 @@
 """One library on one posterior, in a process of its own, so that the first fit is really cold."""
 
 import functools
-import os
 import time
 import warnings
 from collections.abc import Callable
@@ -9,7 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import numpyro
 import posteriordb
+from models import MODELS
+from numpyro.infer import MCMC, NUTS
+from numpyro.infer.util import constrain_fn
+
+import probprim as pp
+from probprim import inference
 
 NUM_CHAINS = 4
 NUMPYRO_WARMUP = 1000
@@ -36,11 +43,6 @@ Fit = Callable[[int], tuple[dict[str, Any], Any]]
 
 
 def probprim_fits(model: Callable, data: dict, settings: Settings) -> tuple[Fit, Fit]:
-    import jax
-
-    import probprim as pp
-    from probprim import inference
-
     def fit(seed: int) -> tuple[dict[str, Any], Any]:
         kernel = inference.nuts(target_acceptance=settings.target_acceptance)
         run = inference.mcmc(
@@ -54,9 +56,6 @@ def probprim_fits(model: Callable, data: dict, settings: Settings) -> tuple[Fit,
 
 def numpyro_fits(model: Callable, data: dict, settings: Settings) -> tuple[Fit, Fit]:
     """`MCMC.run` compiles on every call, so once warm its kernel runs in one jitted loop."""
-    import jax
-    import numpyro
-    from numpyro.infer import MCMC, NUTS
 
     def kernel() -> NUTS:
         bound = functools.partial(model, numpyro, data)
@@ -85,7 +84,7 @@ def numpyro_fits(model: Callable, data: dict, settings: Settings) -> tuple[Fit, 
         start = nuts.init(key, NUMPYRO_WARMUP, None, (), {})
         _, path = jax.lax.scan(step, start, length=NUMPYRO_WARMUP + settings.num_samples)
         z, diverging = jax.tree.map(lambda x: x[NUMPYRO_WARMUP:], path)
-        return jax.vmap(nuts.postprocess_fn((), {}))(z), diverging
+        return jax.vmap(lambda one: constrain_fn(nuts.model, (), {}, one, True))(z), diverging
 
     executable = functools.cache(lambda: one_chain.lower(jax.random.key(0)).compile())
 
@@ -102,10 +101,7 @@ def measure(
     library: str, root: Path, posterior: str, settings: Settings, seeds: int
 ) -> Measurement:
     if library == "numpyro":  # Its parallel chains need a device each.
-        os.environ["JAX_NUM_CPU_DEVICES"] = str(NUM_CHAINS)
-    import jax
-    from models import MODELS
-
+        jax.config.update("jax_num_cpu_devices", NUM_CHAINS)
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     reference = posteriordb.load_reference(root, posterior)

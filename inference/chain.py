@@ -8,17 +8,13 @@ from jax import lax
 
 from probprim import ModelError, Target
 
-from . import warmup
-from .kernel import Kernel, Point
+from . import noise, warmup
+from .kernel import Kernel, Point, put_row
 from .warmup import Warmup
-
-# When the host collects the draws, it does so in blocks of at most this many, or this many numbers.
-_BLOCK_DRAWS = 1000
-_BLOCK_ELEMENTS = 2**20
 
 
 class Chain(NamedTuple):
-    key: jax.Array
+    seed: jax.Array
     iteration: jax.Array
     state: Any
     warmup: Warmup
@@ -27,15 +23,15 @@ class Chain(NamedTuple):
     num_gradients: jax.Array
 
 
-class Draws(NamedTuple):
-    samples: dict[str, Any]
-    active: dict[str, Any]
+class Rows(NamedTuple):
+    """The iterations after warm-up that one call of `advance` made, from the first row on."""
+
+    positions: jax.Array
     stats: dict[str, Any]
 
 
-def begin(kernel: Kernel, target: Target, key: jax.Array, x: jax.Array, num_warmup: Any) -> Chain:
-    init_key, key = jax.random.split(key)
-    state = kernel.init(init_key, target, x)
+def begin(kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_warmup: Any) -> Chain:
+    state = kernel.init(noise.key_of(noise.derive(seed, 0)), target, x)
     if not hasattr(state, "position"):
         raise ModelError(
             f"the kernel's state, a {type(state).__name__}, has no .position.",
@@ -48,52 +44,49 @@ def begin(kernel: Kernel, target: Target, key: jax.Array, x: jax.Array, num_warm
         is_started &= jnp.isfinite(gradient).all()
     adapts_step = kernel.target_acceptance is not None
     tuner = warmup.begin(jnp.asarray(num_warmup, jnp.int32), x, gradient, adapts_step)
-    return Chain(key, jnp.int32(0), state, tuner, log_density, is_started, jnp.ones((), int))
+    return Chain(noise.derive(seed, 1), jnp.int32(0), state, tuner, log_density, is_started, jnp.ones((), int))
 
 
 def advance(
-    kernel: Kernel, target: Target, chain: Chain, stop: Any, capacity: int | None = None
-) -> tuple[Chain, Draws]:
-    """Runs until iteration `stop`, or until there are `capacity` draws from after warm-up.
+    capacity: int, kernel: Kernel, target: Target, chain: Chain, stop: Any
+) -> tuple[Chain, Rows]:
+    """Runs until iteration `stop`, a due metric fit, or `capacity` rows, whichever comes first.
 
-    An iteration's key depends on its number alone, so stopping and going on changes no draw.
+    An iteration's key depends on its number alone, so stopping and going on changes no draw. The
+    loop holds no linear algebra, so on a CPU it can compile to a single kernel.
     """
     target = target.precompute()
-
-    @jax.jit
-    def transition(target: Target, chain: Chain) -> tuple[Chain, Draws]:
-        return _transition(kernel, target, chain)
-
-    one = jax.eval_shape(transition, target, chain)[1]
-    if capacity is None:
-        size = sum(leaf.size for leaf in jax.tree.leaves(one))
-        capacity = max(1, min(_BLOCK_DRAWS, _BLOCK_ELEMENTS // size))
     first_kept = jnp.maximum(chain.iteration, chain.warmup.length)
-    stop = jnp.where(chain.is_started, jnp.minimum(stop, first_kept + capacity), 0)
+    stop = jnp.minimum(jnp.minimum(stop, chain.warmup.next_fit), first_kept + capacity)
+    # The inner jit lets the shapes and the loop share one trace.
+    transition = jax.jit(lambda chain: _transition(kernel, target, chain), inline=True)
 
-    def step(carry: tuple[Chain, Draws]) -> tuple[Chain, Draws]:
-        row = jnp.maximum(carry[0].iteration - first_kept, 0)  # Warm-up overwrites the first row.
-        chain, draw = transition(target, carry[0])
-        write = lambda rows, x: lax.dynamic_update_index_in_dim(rows, x, row, 0)  # noqa: E731
-        return chain, jax.tree.map(write, carry[1], draw)
+    def step(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
+        place = jnp.maximum(carry[0].iteration - first_kept, 0)  # Warm-up reuses the first row.
+        chain, row = transition(carry[0])
+        return chain, jax.tree.map(lambda a, b: put_row(a, place, b), carry[1], row)
 
-    def run_to_next_fit(carry: tuple[Chain, Draws]) -> tuple[Chain, Draws]:
-        # The fit's linear algebra stays out of the inner loop, which can then be one CPU kernel.
-        until = jnp.minimum(stop, carry[0].warmup.next_fit)
-        chain, draws = lax.while_loop(lambda c: c[0].iteration < until, step, carry)
-        is_due = chain.iteration == chain.warmup.next_fit
-        return chain._replace(
-            warmup=lax.cond(is_due, warmup.refit, lambda w: w, chain.warmup)
-        ), draws
-
-    empty = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), one)
-    chain, draws = lax.while_loop(lambda c: c[0].iteration < stop, run_to_next_fit, (chain, empty))
-    return chain._replace(log_density=_log_density(target, chain.state)), draws
+    row_types = transition.eval_shape(chain)[1]
+    empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row_types)
+    chain, rows = lax.while_loop(lambda carry: carry[0].iteration < stop, step, (chain, empty))
+    return chain._replace(log_density=_log_density(target, chain.state)), rows
 
 
-def _transition(kernel: Kernel, target: Target, chain: Chain) -> tuple[Chain, Draws]:
+def constrain(target: Target, positions: jax.Array) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The latents and deterministic values at each position, and whether they are active."""
+
+    def at(x: jax.Array) -> tuple[dict[str, Any], dict[str, Any]]:
+        run = target.trace(x)
+        samples = run.values | run.deterministic
+        return samples, {name: run.active[name] for name in samples}
+
+    flat = lax.map(at, positions.reshape(-1, target.size))
+    return jax.tree.map(lambda x: x.reshape(positions.shape[:-1] + x.shape[1:]), flat)
+
+
+def _transition(kernel: Kernel, target: Target, chain: Chain) -> tuple[Chain, Rows]:
     tuning = chain.warmup.tuning(chain.iteration)
-    key = jax.random.fold_in(chain.key, chain.iteration)
+    key = noise.key_of(noise.derive(chain.seed, chain.iteration))
     state, info = kernel.step(key, target, chain.state, tuning)
     shortfall = None
     if kernel.target_acceptance is not None:
@@ -119,10 +112,8 @@ def _transition(kernel: Kernel, target: Target, chain: Chain) -> tuple[Chain, Dr
         warmup=warmup.observe(chain.warmup, chain.iteration, state.position, gradient, shortfall),
         num_gradients=num_gradients,
     )
-    run = target.trace(state.position)
-    samples = run.values | run.deterministic
     stats = jax.tree.map(jnp.asarray, {"step_size": tuning.step_size} | info)
-    return chain, Draws(samples, {name: run.active[name] for name in samples}, stats)
+    return chain, Rows(state.position, stats)
 
 
 def _log_density(target: Target, state: Any) -> jax.Array:

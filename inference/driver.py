@@ -8,15 +8,15 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace
 
-_CACHED_PROGRAMS = 48
+_CACHED_PROGRAMS = 64
 
 
 def on_host() -> bool:
@@ -24,6 +24,10 @@ def on_host() -> bool:
     with jax.core.eval_context():
         untraced = find_top_trace(())
     return find_top_trace(()) is untraced
+
+
+def is_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def namespace(array: Any) -> Any:
@@ -52,62 +56,96 @@ def either(flag: Any, if_true: Callable, if_false: Callable) -> Any:
     return if_true() if flag else if_false()
 
 
-def where_rows(flags: Any, if_true: Any, if_false: Any) -> Any:
-    def choose(a: Any, b: Any) -> Any:
-        return namespace(a).where(flags.reshape(flags.shape + (1,) * (a.ndim - 1)), a, b)
-
-    return jax.tree.map(choose, if_true, if_false)
+def read(array: Any) -> Any:
+    """The array, in a form that can be computed with here without compiling."""
+    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
-def each(fun: Callable, shared: Any, rows: Any) -> Any:
-    """`fun(shared, row)` for each row along the leading axis of `rows`, stacked.
+def each(fun: Callable, rows: Any) -> Any:
+    """`fun(row)` for each row along the leading axis of `rows`, stacked.
 
     A CPU is fastest with one row on each core, and an accelerator with all rows vectorised.
     """
-    is_cpu = jax.default_backend() == "cpu"
     if not on_host():
-        one = functools.partial(fun, shared)
-        return jax.lax.map(one, rows) if is_cpu else jax.vmap(one)(rows)
-    if not is_cpu:
-        return to_host(_compile(fun, True, (shared, rows))(shared, rows))
+        return jax.lax.map(fun, rows) if is_cpu() else jax.vmap(fun)(rows)
     leaves, tree = jax.tree.flatten(rows)
     split = [tree.unflatten([leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
-    executable = _compile(fun, False, (shared, split[0]))
-    has_x64 = jax.config.jax_enable_x64
+    has_x64, precision = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
 
     def run(row: Any) -> Any:
-        with jax.enable_x64(has_x64):  # Each thread has its own setting.
-            return to_host(executable(shared, row))
+        # Each thread has its own settings.
+        with jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
+            return to_host(fun(row))
 
-    # Two threads for each core keep the cores busy when some rows take longer than others.
-    with ThreadPoolExecutor(min(len(split), 2 * (os.cpu_count() or 1))) as threads:
+    with ThreadPoolExecutor(min(len(split), os.cpu_count() or 1)) as threads:
         results = list(threads.map(run, split))
     return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
 
 
 def to_host(tree: Any) -> Any:
     def is_key(leaf: Any) -> bool:
-        return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
 
     return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
 
 
-def _compile(fun: Callable, vectorized: bool, args: tuple) -> Callable:
-    leaves, tree = jax.tree.flatten(args)
-    types = tuple((aval.shape, aval.dtype) for aval in map(jax.typeof, leaves))
-    settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
-    return _compile_for(fun, vectorized, tree, types, settings)
+class Prepared:
+    """`fun(*static, *args)`, for arguments like the examples. `types` describes its results.
+
+    On the host it is traced now and compiled in the background, so that the next function can be
+    traced meanwhile. One that is not `hot` is compiled without optimisation, in half the time.
+    """
+
+    def __init__(self, fun: Callable, static: tuple, examples: tuple, *, hot: bool = False):
+        leaves, tree = jax.tree.flatten(examples)
+        types = tuple((x.shape, x.dtype) for x in map(_abstract, leaves))
+        settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
+        self._program = _trace(fun, static, tree, types, hot, on_host(), settings)
+        self.types = self._program.types
+
+    def __call__(self, *args: Any) -> Any:
+        program = self._program
+        return (program.jitted if program.executable is None else program.executable.result())(*args)
+
+    def zeros(self) -> Any:
+        """Stands for the results until there are some. Only a traced loop needs real ones."""
+        return self.types if on_host() else jax.tree.map(jnp.zeros_like, self.types)
+
+
+class _Program(NamedTuple):
+    jitted: Callable
+    types: Any
+    executable: Future | None
+
+
+def _abstract(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
 
 
 @functools.lru_cache(maxsize=_CACHED_PROGRAMS)
-def _compile_for(fun: Callable, vectorized: bool, tree: Any, types: tuple, _: Hashable) -> Callable:
-    def run(shared: Any, rows: Any) -> Any:
-        one = functools.partial(fun, shared)
-        return jax.vmap(one)(rows) if vectorized else one(rows)
+def _trace(
+    fun: Callable, static: tuple, tree: Any, types: tuple, hot: bool, is_host: bool, _: Hashable
+) -> _Program:
+    options: dict[str, Any] = {}
+    if is_host and is_cpu():
+        # Higher levels take far longer to compile, and the result is no faster.
+        options["xla_backend_optimization_level"] = int(os.environ.get("OL",1)) if hot else 0
+        if jax.config.jax_enable_x64:
+            # Plain sums are much faster than sums by blocks, but too inexact for float32.
+            options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
+    traced = jitted.trace(*tree.unflatten([jax.ShapeDtypeStruct(*one) for one in types]))
+    results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info)
+    if not is_host:
+        return _Program(jitted, results, None)
+    compiler = ThreadPoolExecutor(1)
+    executable = compiler.submit(traced.lower().compile)
+    compiler.shutdown(wait=False)
+    return _Program(jitted, results, executable)
 
-    options = {}
-    if jax.config.jax_enable_x64 and not vectorized:
-        # Plain sums are much faster than sums by blocks, but too inexact for float32.
-        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
-    args = tree.unflatten([jax.ShapeDtypeStruct(*one) for one in types])
-    return jax.jit(run, compiler_options=options).lower(*args).compile()
+
+def launch(algorithm: Callable, static: tuple, *args: Any) -> Any:
+    """Runs `algorithm(*static, *args)`. An accelerator gets all of it as one program."""
+    if on_host() and not is_cpu():
+        return Prepared(algorithm, static, args)(*args)
+    return algorithm(*static, *args)

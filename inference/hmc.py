@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from probprim import Target
 
-from . import arguments
+from . import arguments, noise
 from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, init_point, metropolis
 from .leapfrog import MAX_ENERGY_ERROR, kick_off, leapfrog
 
@@ -34,9 +34,10 @@ def _step_function(mean_steps: int) -> functools.partial:
 def _step(
     mean_steps: int, key: jax.Array, target: Target, point: Point, tuning: Tuning
 ) -> tuple[Point, Info]:
-    momentum_key, length_key, accept_key = jax.random.split(key, 3)
-    num_steps = jnp.minimum(jax.random.randint(length_key, (), 1, 2 * mean_steps), tuning.max_steps)
-    start = kick_off(momentum_key, point, tuning.metric)
+    seed = noise.seed_of(key)
+    length = 1 + (noise.uniform(seed, 1) * (2 * mean_steps - 1)).astype(jnp.int32)
+    num_steps = jnp.minimum(length, tuning.max_steps)
+    start = kick_off(seed, point, tuning.metric)
     end = jax.lax.fori_loop(
         0,
         num_steps,
@@ -44,7 +45,7 @@ def _step(
         start,
     )
     log_ratio = finite_or_impossible(start.energy - end.energy)
-    chosen, acceptance = metropolis(accept_key, log_ratio, end, start)
+    chosen, acceptance = metropolis(seed, log_ratio, end, start)
     return chosen.point, {
         "lp": chosen.point.log_density,
         "energy": chosen.energy,

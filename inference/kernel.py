@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from probprim import Target
 
-from . import arguments
+from . import arguments, noise
 from .metric import Metric
 
 Info = dict[str, Any]
@@ -76,12 +76,20 @@ def select(flag: jax.Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
 
 
+def get_row(rows: jax.Array, place: Any) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(rows, place, keepdims=False, allow_negative_indices=False)
+
+
+def put_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
+
+
 def metropolis(
-    key: jax.Array, log_ratio: jax.Array, proposed: Any, current: Any
+    seed: jax.Array, log_ratio: jax.Array, proposed: Any, current: Any
 ) -> tuple[Any, Any]:
     """The next state, and the probability with which the proposal was accepted."""
     probability = jnp.exp(jnp.minimum(finite_or_impossible(log_ratio), 0.0))
-    return select(jax.random.uniform(key) < probability, proposed, current), probability
+    return select(noise.uniform(seed, 0) < probability, proposed, current), probability
 
 
 def finite_or_impossible(log_ratio: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 
 from probprim import Target
 
+from . import noise
 from .kernel import Point, evaluate
 from .metric import Metric
 
@@ -23,8 +24,8 @@ class Phase(NamedTuple):
         return 0.5 * (self.momentum**2).sum() - self.point.log_density
 
 
-def kick_off(key: jax.Array, point: Point, metric: Metric) -> Phase:
-    momentum = jax.random.normal(key, point.position.shape, point.position.dtype)
+def kick_off(seed: jax.Array, point: Point, metric: Metric) -> Phase:
+    momentum = noise.normal(seed, point.position.size)
     return Phase(point, momentum, metric.scale_gradient(point.gradient))
 
 

@@ -4,6 +4,7 @@ import jax
 
 from probprim import Target
 
+from . import noise
 from .kernel import Info, Kernel, Point, Tuning, init_point, metropolis
 from .leapfrog import kick_off, leapfrog
 
@@ -22,8 +23,8 @@ def mala(*, target_acceptance: float = 0.574) -> Kernel:
 
 def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
     # The proposal is one leapfrog step, and the change in kinetic energy is its Hastings ratio.
-    noise_key, accept_key = jax.random.split(key)
-    start = kick_off(noise_key, point, tuning.metric)
+    seed = noise.seed_of(key)
+    start = kick_off(seed, point, tuning.metric)
     end = leapfrog(target, tuning.metric, start, tuning.step_size)
-    point, acceptance = metropolis(accept_key, start.energy - end.energy, end.point, point)
+    point, acceptance = metropolis(seed, start.energy - end.energy, end.point, point)
     return point, {"lp": point.log_density, "acceptance_rate": acceptance, "n_steps": 1}

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
 
-from . import arguments, chain, driver
-from .chain import Chain, Draws
+from . import arguments, driver
+from .chain import Chain
+from .faults import explain_failure
 from .kernel import Kernel
 from .nuts import nuts
 from .posterior import Posterior, State, review
-from .progress import Progress
-from .start import Search, advance_all, start_chains
+from .sampler import Sampler
+from .start import Search, given_values
 
 
 def mcmc(
@@ -61,12 +61,17 @@ def mcmc(
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Posterior:
         key = arguments.random_key(key)
         with driver.full_precision():
-            target = _require_latents(make_target(*args, **kwargs))
+            target = make_target(*args, **kwargs)
+            if not target.size:
+                raise pp.ModelError(
+                    "the model has no latent to sample.", None, "Leave at least one site unobserved."
+                )
             length = num_warmup
             if length is None:
-                length = max(chosen.num_warmup, min(1000, 400 + 2 * (target.size - 25)))
-            chains = start_chains(Search(chosen, target, key, np.int32(length)), num_chains, init)
-            return _sample(chosen, target, chains, num_samples, progress)
+                length = max(chosen.num_warmup, min(1000, 350 + 2 * target.size))
+            given = given_values(target, init, num_chains)
+            static = (chosen, length, (num_chains, num_samples), progress)
+            return _reviewed(driver.launch(_fit, static, target, key, given), target, given)
 
     return run
 
@@ -93,91 +98,80 @@ def resume(
             )
         with driver.full_precision():
             target = make_target(*args, **kwargs)
-            return _sample(state.kernel, target, _continued(state, target), num_samples, progress)
+            if state.latents != _latent_sizes(target):
+                raise _another_run()
+            static = (state.kernel, (len(state.chains.iteration), num_samples), progress)
+            return _reviewed(driver.launch(_continue, static, target, state.chains), target, None)
 
     return run
 
 
-def _require_latents(target: pp.Target) -> pp.Target:
-    if not target.size:
-        raise pp.ModelError(
-            "the model has no latent to sample.", None, "Leave at least one site unobserved."
-        )
-    return target
+def _fit(
+    kernel: Kernel,
+    length: int,
+    shape: tuple[int, int],
+    progress: bool | None,
+    target: pp.Target,
+    key: jax.Array,
+    given: dict,
+) -> Posterior:
+    search = Search(kernel, target, key, length, given)
+    sampler = Sampler(kernel, target, search.example, shape)
+    chains = search.start(sampler, shape[0])
+    _require_started(chains, target, given)
+    return _posterior(kernel, target, *sampler.sample(chains, progress))
 
 
-def _continued(state: State, target: pp.Target) -> Chain:
-    """The state's chains, if they belong to this target."""
-    error = pp.ModelError(
+def _continue(
+    kernel: Kernel, shape: tuple[int, int], progress: bool | None, target: pp.Target, chains: Chain
+) -> Posterior:
+    chains = driver.to_host(chains) if driver.on_host() else chains
+    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), chains)
+    sampler = Sampler(kernel, target, example, shape)
+    # Other data show as another density at the points where the chains stopped.
+    density = driver.Prepared(pp.Target.log_density, (), (target, example.state.position))
+    found = driver.each(lambda x: density(target, x), chains.state.position)
+    tolerance = 100 * np.finfo(found.dtype).eps * (target.size + abs(found)) + 1e-6
+    is_same = (abs(found - chains.log_density) <= tolerance).all()
+    chains = chains._replace(
+        is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
+    )
+    _require_started(chains, target, None)
+    return _posterior(kernel, target, *sampler.sample(chains, progress))
+
+
+def _posterior(
+    kernel: Kernel, target: pp.Target, chains: Chain, samples: dict, active: dict, stats: dict
+) -> Posterior:
+    state = State(chains, kernel, _latent_sizes(target), tuple(target.sources))
+    return Posterior(samples, stats, active, chains.num_gradients.sum(), state)
+
+
+def _latent_sizes(target: pp.Target) -> tuple[tuple[str, int], ...]:
+    return tuple((name, part.stop - part.start) for name, part in target.slices.items())
+
+
+def _reviewed(posterior: Posterior, target: pp.Target, given: dict | None) -> Posterior:
+    if driver.on_host():
+        _require_started(posterior.state.chains, target, given)
+        review(posterior, brief=True, stacklevel=4)
+        return jax.device_put(posterior)
+    return posterior
+
+
+def _require_started(chains: Chain, target: pp.Target, given: dict | None) -> None:
+    """`given` is None for a resumed run."""
+    if not driver.on_host() or np.all(chains.is_started):
+        return
+    if given is None:
+        raise _another_run()
+    points = np.asarray(chains.state.position)[~np.asarray(chains.is_started)]
+    raise explain_failure(target, points, given.keys() >= target.slices.keys())
+
+
+def _another_run() -> pp.ModelError:
+    return pp.ModelError(
         "resume was given another model or other data than those of the earlier run.",
         None,
         "Pass the same arguments as before, or start a new run with inference.mcmc.",
     )
-    chains = driver.to_host(state.chains) if driver.on_host() else state.chains
-    if state.latents != tuple(target.slices) or chains.state.position.shape[1:] != (target.size,):
-        raise error
-    log_density = driver.each(pp.Target.log_density, target, chains.state.position)
-    xp = driver.namespace(log_density)
-    tolerance = 100 * np.finfo(log_density.dtype).eps * (target.size + abs(log_density))
-    is_same = abs(log_density - chains.log_density) <= xp.maximum(tolerance, 1e-6)
-    if driver.on_host() and not is_same.all():
-        raise error
-    return chains._replace(
-        is_started=chains.is_started & is_same.all(),
-        num_gradients=xp.zeros_like(chains.num_gradients),
-    )
-
-
-def _sample(
-    kernel: Kernel, target: pp.Target, chains: Chain, num_samples: int, progress: bool | None
-) -> Posterior:
-    if driver.on_host():
-        chains, draws = _collect_on_host(kernel, target, chains, num_samples, progress)
-    else:
-        chains, draws = _collect_in_trace(kernel, target, chains, num_samples)
-    state = State(chains, kernel, tuple(target.slices), tuple(target.sources))
-    posterior = Posterior(
-        draws.samples, draws.stats, draws.active, chains.num_gradients.sum(), state
-    )
-    if driver.on_host():
-        posterior = jax.device_put(posterior)
-        review(posterior, brief=True, stacklevel=4)
-    return posterior
-
-
-def _collect_in_trace(
-    kernel: Kernel, target: pp.Target, chains: Chain, num_samples: int
-) -> tuple[Chain, Draws]:
-    def run(_: None, one: Chain) -> tuple[Chain, Draws]:
-        stop = jnp.maximum(one.iteration, one.warmup.length) + num_samples
-        one, draws = chain.advance(kernel, target, one, stop, num_samples)
-
-        # An error cannot be raised from here, so a chain that never ran must look like one.
-        def spoil(x: jax.Array) -> jax.Array:
-            return jnp.where(one.is_started, x, jnp.nan) if x.dtype.kind == "f" else x
-
-        return one, draws._replace(samples=jax.tree.map(spoil, draws.samples))
-
-    return driver.each(run, None, chains)
-
-
-def _collect_on_host(
-    kernel: Kernel, target: pp.Target, chains: Chain, num_samples: int, shown: bool | None
-) -> tuple[Chain, Draws]:
-    done = int(chains.iteration[0])
-    first = max(done, int(chains.warmup.length[0]))
-    draws = None
-    with Progress(done, first + num_samples, shown) as progress:
-        while done < first + num_samples:
-            chains, block = advance_all(kernel, target, chains, np.int32(progress.next_stop))
-            if draws is None:
-                draws = jax.tree.map(
-                    lambda x: np.empty((len(x), num_samples, *x.shape[2:]), x.dtype), block
-                )
-            begin, done = max(done - first, 0), int(chains.iteration[0])
-            end = max(done - first, 0)
-            for whole, part in zip(jax.tree.leaves(draws), jax.tree.leaves(block)):
-                whole[:, begin:end] = part[:, : end - begin]
-            progress.report(done, "warm-up" if done < first else "sampling")
-    assert draws is not None
-    return chains, draws

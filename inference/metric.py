@@ -16,6 +16,9 @@ DENSE_LIMIT = 128
 _MAX_RANK = 32
 # Up to this size, a product with a matrix costs less than asking whether it is needed.
 _ALWAYS_MULTIPLY = 32
+# Fewer draws than these fit only the scales.
+_DENSE_DRAWS = 40
+_LOW_RANK_DRAWS = 60
 _RIDGE = 1e-5
 
 
@@ -57,89 +60,74 @@ def diagonal(scales: jax.Array) -> Metric:
     return Metric(scales, rank, jnp.zeros(_MAX_RANK), jnp.zeros((_MAX_RANK, size)))
 
 
-def fit(draws: jax.Array, gradients: jax.Array, count: jax.Array, previous: Metric) -> Metric:
-    """The metric for the first `count` rows of draws and gradients."""
-    size = draws.shape[1]
-    used = jnp.arange(len(draws)) < count
-    x, g = _centred(draws, used), _centred(gradients, used)
-    x_spread, g_spread = _spread(x, count), _spread(g, count)
+def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
+    """The metric for the first `count` draws, `rows[0]`, and their gradients, `rows[1]`."""
+    size = rows.shape[2]
+    used = (jnp.arange(rows.shape[1]) < count)[:, None]
+    offsets = jnp.where(used, rows - rows[:, :1], 0.0)  # Exact, however far from the origin.
+    centred = jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0)
+    # Dividing by the largest entry keeps the squares within float32.
+    largest = jnp.abs(centred).max(1, keepdims=True) + jnp.finfo(rows.dtype).tiny
+    x_spread, g_spread = largest[:, 0] * jnp.sqrt(((centred / largest) ** 2).sum(1) / count)
     # A gradient is blind to hard walls and says nothing on a plateau. There the draws' own
     # spread is the limit, loosely at first so that a scale that is far too small can grow.
     reach = 2 + 200 / count
     scales = jnp.minimum(jnp.sqrt(x_spread) / jnp.sqrt(g_spread), reach * x_spread)
     scales = jnp.where(g_spread > 0, scales, x_spread)
     scales = jnp.where(jnp.isfinite(scales) & (scales > 0), scales, previous.scales)
-    plain = diagonal(scales)
     if size == 1:
-        return plain
+        return diagonal(scales)
 
-    def corrected() -> Metric:
-        white_x = x / scales
-        white_g = jnp.where((g_spread > 0).any(), g * scales, 0.0)
-        fit_directions = _all_directions if size <= DENSE_LIMIT else _strongest_directions
-        directions, stretches = fit_directions(white_x, white_g, count)
-        limit = jnp.maximum(1.0, reach * _spread(white_x @ directions.T, count))
-        excess = jnp.minimum(stretches, limit) - 1
-        is_sound = jnp.isfinite(excess).all() & jnp.isfinite(directions).all() & (excess > -1).all()
-        excess, directions = jnp.where(is_sound, excess, 0), jnp.where(is_sound, directions, 0)
-        rank = (excess != 0).sum(dtype=jnp.int32)
-        if size <= DENSE_LIMIT:
-            return Metric(scales, rank, directions.T @ (excess[:, None] * directions), None)
-        return Metric(scales, rank, excess, directions)
+    white = centred * jnp.stack([1 / scales, scales])[:, None]
+    if size <= DENSE_LIMIT:
+        directions, stretches = _all_directions(white, count)
+    else:
+        directions, stretches = lax.cond(
+            count >= _LOW_RANK_DRAWS,
+            lambda: _strongest_directions(white, count),
+            lambda: (jnp.zeros((_MAX_RANK, size)), jnp.ones(_MAX_RANK)),
+        )
+    spreads = jnp.sqrt(((white[0] @ directions.T) ** 2).sum(0) / count)
+    excess = jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1
+    is_sound = (excess > -1).all() & (count >= min(size + 2, _DENSE_DRAWS))  # NaN fails this too.
+    excess, directions = jnp.where(is_sound, excess, 0), jnp.where(is_sound, directions, 0)
+    rank = (excess != 0).sum(dtype=jnp.int32)
+    if size <= DENSE_LIMIT:
+        return Metric(scales, rank, directions.T @ (excess[:, None] * directions), None)
+    return Metric(scales, rank, excess, directions)
 
-    enough = min(size + 2, 40) if size <= DENSE_LIMIT else 60
-    return lax.cond(count >= enough, corrected, lambda: plain)
 
-
-def _all_directions(x: jax.Array, g: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _all_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Leaves alone the directions whose stretch could be noise."""
-    directions, stretches = solve_fisher(x, g)
-    noise = jnp.minimum(0.5 * jnp.log(2.0), jnp.sqrt(x.shape[1] / count))
+    directions, stretches = solve_fisher(rows)
+    noise = jnp.minimum(0.5 * jnp.log(2.0), jnp.sqrt(rows.shape[2] / count))
     return directions, jnp.where(jnp.abs(jnp.log(stretches)) > noise, stretches, 1.0)
 
 
-def _strongest_directions(
-    x: jax.Array, g: jax.Array, count: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """With fewer draws than dimensions, noise alone makes directions look stretched.
 
     So half of the draws propose directions, and the other half measure them.
     """
-    half = len(x) // 2
-    proposing = (jnp.arange(half) < count // 2)[:, None]
-    measuring = ((jnp.arange(len(x)) >= count // 2) & (jnp.arange(len(x)) < count))[:, None]
-    x_fit, g_fit = jnp.where(proposing, x[:half], 0), jnp.where(proposing, g[:half], 0)
-    basis, _ = jnp.linalg.qr(jnp.concatenate([x_fit, g_fit]).T)
-    directions = solve_fisher(x_fit @ basis, g_fit @ basis)[0] @ basis.T
-    x_size, g_size = (
-        jnp.linalg.norm(jnp.where(measuring, v @ directions.T, 0), axis=0) for v in (x, g)
-    )
+    proposes = (jnp.arange(rows.shape[1]) < count // 2)[:, None]
+    proposing = jnp.where(proposes, rows, 0)[:, : rows.shape[1] // 2]
+    basis, _ = jnp.linalg.qr(jnp.concatenate(proposing).T)
+    directions = solve_fisher(proposing @ basis)[0] @ basis.T
+    x_size, g_size = jnp.linalg.norm(jnp.where(proposes, 0, rows) @ directions.T, axis=1)
     log_stretches = jnp.nan_to_num(0.5 * jnp.log(x_size / g_size), posinf=0, neginf=0)
     strength, strongest = lax.top_k(jnp.abs(log_stretches), _MAX_RANK)
     stretches = jnp.where(strength > 0.5 * jnp.log(3.0), jnp.exp(log_stretches[strongest]), 1.0)
     return directions[strongest], stretches
 
 
-def solve_fisher(x: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def solve_fisher(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The eigenvectors of Σ, as rows, and the square roots of its eigenvalues.
 
     With C = AᵀA, G = BᵀB and ABᵀ = USVᵀ, Σ is LLᵀ for L = AᵀU/√S. No covariance is formed, so
     Σ is positive definite in float32 too.
     """
-    ridge = jnp.sqrt(_RIDGE) * jnp.eye(x.shape[1])
-    a, b = (jnp.linalg.qr(jnp.concatenate([rows, ridge]), mode="r") for rows in (x, g))
+    ridge = jnp.sqrt(_RIDGE) * jnp.eye(rows.shape[2])
+    a, b = jnp.linalg.qr(jnp.concatenate([rows, jnp.stack([ridge, ridge])], axis=1), mode="r")
     u, s, _ = jnp.linalg.svd(a @ b.T)
     vectors, stretches, _ = jnp.linalg.svd(a.T @ u / jnp.sqrt(s))
     return vectors.T, stretches
-
-
-def _centred(rows: jax.Array, used: jax.Array) -> jax.Array:
-    offsets = jnp.where(used[:, None], rows - rows[0], 0.0)  # Exact, however far from the origin.
-    return jnp.where(used[:, None], offsets - offsets.sum(0) / used.sum(), 0.0)
-
-
-def _spread(centred: jax.Array, count: jax.Array) -> jax.Array:
-    """Each column's standard deviation, without the squares that would overflow float32."""
-    largest = jnp.abs(centred).max(0)
-    unit = centred / jnp.where(largest > 0, largest, 1.0)
-    return largest * jnp.sqrt((unit**2).sum(0) / count)

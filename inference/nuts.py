@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from probprim import ModelError, Target
 
-from . import arguments
-from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, init_point, select
+from . import arguments, noise
+from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, get_row, init_point, put_row, select
 from .leapfrog import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
 
 _DEEPEST = 20
@@ -68,133 +67,116 @@ def turns(a: Span, b: Span) -> jax.Array:
     return ~(functools.reduce(jnp.minimum, progress) > 0)
 
 
-def push(stack: Span, index: jax.Array, momentum: jax.Array) -> tuple[Span, Span, jax.Array]:
-    """Adds leaf number `index` to a binary tree, whose finished subtrees are on the stack.
+def push(stack: Span, index: jax.Array, momentum: jax.Array) -> tuple[Span, jax.Array, jax.Array]:
+    """Adds point number `index` to a binary tree, whose finished subtrees are on the stack.
 
-    Like carrying in a binary counter, it merges once for each trailing one of `index`. Returns
-    the stack, the span now on top, and whether any merge turned.
+    Like carrying in a binary counter, it merges once for each trailing one of `index`, and stops
+    at a turn. Returns the stack, the place of its top, and whether there was a turn.
     """
 
     def merge(state: Any) -> Any:
-        bits, height, later, _ = state
-        earlier = Span(*(lax.dynamic_index_in_dim(x, height - 1, keepdims=False) for x in stack))
+        bits, top, later, _ = state
+        earlier = _read(stack, top - 1)
         merged = Span(earlier.first, later.last, earlier.total + later.total)
-        return bits >> 1, height - 1, merged, turns(earlier, later)
+        return bits >> 1, top - 1, merged, turns(earlier, later)
 
-    leaf = Span(momentum, momentum, momentum)
-    state = (index, lax.population_count(index), leaf, jnp.array(False))
-    _, height, top, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[3], merge, state)
-    stack = Span(*(lax.dynamic_update_index_in_dim(x, y, height, 0) for x, y in zip(stack, top)))
-    return stack, top, turned
+    state = (index, lax.population_count(index), Span(momentum, momentum, momentum), False)
+    _, top, span, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[3], merge, state)
+    return _write(stack, top, span), top, turned
 
 
-class _Tree(NamedTuple):
-    """Consecutive points of the trajectory, with a candidate drawn from among them."""
+def _read(stack: Span, place: Any) -> Span:
+    return Span(*(get_row(rows, place) for rows in stack))
 
-    end: Phase  # Where the integrator now is.
-    span: Span
-    candidate: Point
-    candidate_energy: jax.Array
+
+def _write(stack: Span, place: Any, span: Span) -> Span:
+    return Span(*(put_row(rows, place, row) for rows, row in zip(stack, span)))
+
+
+class _Draw(NamedTuple):
+    """One point, drawn from among several whose weights sum to exp(log_weight)."""
+
+    point: Point
+    energy: jax.Array
     log_weight: jax.Array
+
+
+class _Trajectory(NamedTuple):
+    end: Phase  # Where the integrator now is.
+    stack: Span
+    top: jax.Array  # It is 0 when the last doubling is complete.
     num_steps: jax.Array
     acceptance_sum: jax.Array
     turned: jax.Array
     diverged: jax.Array
 
+    @property
+    def has_stopped(self) -> jax.Array:
+        return self.turned | self.diverged
+
 
 def _step(
     max_depth: int, key: jax.Array, target: Target, point: Point, tuning: Tuning
 ) -> tuple[Point, Info]:
-    momentum_key, tree_key = jax.random.split(key)
-    seed = jax.random.key_data(tree_key)
-    start = kick_off(momentum_key, point, tuning.metric)
+    seed = noise.seed_of(key)
+    start = kick_off(seed, point, tuning.metric)
     start_energy = start.energy
     zero, no = jnp.zeros_like(start_energy), jnp.array(False)
-    leaf = Span(start.momentum, start.momentum, start.momentum)
-    root = _Tree(start, leaf, point, start_energy, zero, jnp.uint32(0), zero, no, no)
 
-    def grow(old: _Tree, stack: Span, size: jax.Array, step_size: jax.Array) -> tuple[_Tree, Span]:
-        """A new tree of `size` points beyond the end of `old`, unless it turns or diverges."""
+    def uniform(trajectory: _Trajectory, purpose: int) -> jax.Array:
+        return noise.uniform(seed, 3 * trajectory.num_steps + purpose)
 
-        def add_leaf(state: tuple[_Tree, Span]) -> tuple[_Tree, Span]:
-            tree, stack = state
-            end = leapfrog(target, tuning.metric, tree.end, step_size)
-            energy = end.energy
-            leaf_weight = finite_or_impossible(start_energy - energy)
-            log_weight = jnp.logaddexp(tree.log_weight, leaf_weight)
-            take = _uniform(seed, size + tree.num_steps) < jnp.exp(leaf_weight - log_weight)
-            stack, span, turned = push(stack, tree.num_steps, end.momentum)
-            return _Tree(
-                end,
-                span,
-                *select(take, (end.point, energy), (tree.candidate, tree.candidate_energy)),
-                log_weight,
-                tree.num_steps + 1,
-                tree.acceptance_sum + jnp.exp(jnp.minimum(leaf_weight, 0.0)),
-                turned,
-                leaf_weight < -MAX_ENERGY_ERROR,
-            ), stack
-
-        empty = root._replace(end=old.end, log_weight=zero - jnp.inf)
-        return lax.while_loop(lambda s: _is_open(s[0], size), add_leaf, (empty, stack))
+    def extend(step_size: jax.Array, state: tuple[_Trajectory, _Draw]) -> tuple[_Trajectory, _Draw]:
+        """One more point, which replaces the new half's draw in proportion to its weight."""
+        trajectory, draw = state
+        end = leapfrog(target, tuning.metric, trajectory.end, step_size)
+        new = _Draw(end.point, end.energy, finite_or_impossible(start_energy - end.energy))
+        total = jnp.logaddexp(draw.log_weight, new.log_weight)
+        draw = select(uniform(trajectory, 0) < jnp.exp(new.log_weight - total), new, draw)
+        num_steps = trajectory.num_steps + 1
+        stack, top, turned = push(trajectory.stack, num_steps, end.momentum)
+        acceptance_sum = trajectory.acceptance_sum + jnp.exp(jnp.minimum(new.log_weight, 0.0))
+        diverged = new.log_weight < -MAX_ENERGY_ERROR
+        trajectory = _Trajectory(end, stack, top, num_steps, acceptance_sum, turned, diverged)
+        return trajectory, draw._replace(log_weight=total)
 
     def double(state: Any) -> Any:
-        old, other_end, step_size, depth, stack = state
-        # The leaves use the counters below 2**_DEEPEST.
-        flip = _uniform(seed, depth + 2**_DEEPEST) < 0.5
-        reversed_span = Span(old.span.last, old.span.first, old.span.total)
+        trajectory, other_end, step_size, old = state
+        span = _read(trajectory.stack, 0)
         end, other_end, span, step_size = select(
-            flip,
-            (other_end, old.end, reversed_span, -step_size),
-            (old.end, other_end, old.span, step_size),
+            uniform(trajectory, 1) < 0.5,
+            (other_end, trajectory.end, Span(span.last, span.first, span.total), -step_size),
+            (trajectory.end, other_end, span, step_size),
         )
-        new, stack = grow(old._replace(end=end), stack, jnp.uint32(1) << depth, step_size)
-        is_valid = ~(new.turned | new.diverged)
-        # Favouring the new half, at this level only, moves further and is still reversible.
-        chance = jnp.exp(new.log_weight - old.log_weight)
-        take = is_valid & (_uniform(seed, depth + 2 ** (_DEEPEST + 1)) < chance)
-        merged = _Tree(
-            new.end,
-            Span(span.first, new.span.last, span.total + new.span.total),
-            *select(
-                take, (new.candidate, new.candidate_energy), (old.candidate, old.candidate_energy)
+        trajectory, new = lax.while_loop(
+            lambda s: (s[0].top > 0) & ~s[0].has_stopped,
+            functools.partial(extend, step_size),
+            (
+                trajectory._replace(end=end, stack=_write(trajectory.stack, 0, span), top=jnp.uint32(1)),
+                old._replace(log_weight=zero - jnp.inf),
             ),
-            jnp.logaddexp(old.log_weight, new.log_weight),
-            old.num_steps + new.num_steps,
-            old.acceptance_sum + new.acceptance_sum,
-            new.turned | turns(span, new.span),
-            new.diverged,
         )
-        return merged, other_end, step_size, depth + 1, stack
+        # A half that turned within itself, or diverged, is thrown away. A sound one is favoured
+        # over the old half, which moves further and is still reversible.
+        is_sound = (trajectory.top == 0) & ~trajectory.diverged
+        take = is_sound & (uniform(trajectory, 2) < jnp.exp(new.log_weight - old.log_weight))
+        total = jnp.logaddexp(old.log_weight, new.log_weight)
+        return trajectory, other_end, step_size, select(take, new, old)._replace(log_weight=total)
 
     max_steps = jnp.minimum(2**max_depth - 1, tuning.max_steps).astype(jnp.uint32)
-    stack = Span(*[jnp.zeros((max_depth, *point.position.shape), point.position.dtype)] * 3)
-    state = (root, start, tuning.step_size, jnp.uint32(0), stack)
-    tree, _, _, depth, _ = lax.while_loop(lambda s: _is_open(s[0], max_steps), double, state)
-    return tree.candidate, {
-        "lp": tree.candidate.log_density,
-        "energy": tree.candidate_energy,
-        "acceptance_rate": tree.acceptance_sum / tree.num_steps,
-        "diverging": tree.diverged,
-        "n_steps": tree.num_steps.astype(jnp.int32),
-        "tree_depth": depth.astype(jnp.int32),
-        "reached_max_treedepth": ~(tree.turned | tree.diverged),
+    stack = Span(*[jnp.tile(start.momentum, (max_depth, 1))] * 3)
+    root = _Trajectory(start, stack, jnp.uint32(0), jnp.uint32(0), zero, no, no)
+    trajectory, _, _, draw = lax.while_loop(
+        lambda s: (s[0].num_steps < max_steps) & ~s[0].has_stopped,
+        double,
+        (root, start, tuning.step_size, _Draw(point, start_energy, zero)),
+    )
+    return draw.point, {
+        "lp": draw.point.log_density,
+        "energy": draw.energy,
+        "acceptance_rate": trajectory.acceptance_sum / trajectory.num_steps,
+        "diverging": trajectory.diverged,
+        "n_steps": trajectory.num_steps.astype(jnp.int32),
+        "tree_depth": (32 - lax.clz(trajectory.num_steps)).astype(jnp.int32),
+        "reached_max_treedepth": ~trajectory.has_stopped,
     }
-
-
-def _is_open(tree: _Tree, size: jax.Array) -> jax.Array:
-    return (tree.num_steps < size) & ~(tree.turned | tree.diverged)
-
-
-def _uniform(seed: jax.Array, counter: jax.Array) -> jax.Array:
-    """A uniform number for each counter: two keyed rounds of MurmurHash3's finaliser.
-
-    On a small model, a draw from JAX's generator costs as much as the leapfrog step.
-    """
-    bits = counter * np.uint32(0x9E3779B9)
-    for word in (seed[0], seed[1]):
-        bits ^= word
-        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
-    return (bits >> 8).astype(jnp.float32) * 2.0**-24

@@ -21,7 +21,7 @@ class State:
 
     chains: Chain
     kernel: Kernel
-    latents: tuple[str, ...] = field(metadata={"static": True})
+    latents: tuple[tuple[str, int], ...] = field(metadata={"static": True})
     site_order: tuple[str, ...] = field(metadata={"static": True})
 
 

@@ -6,7 +6,7 @@ import time
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_REPORTS = 0.5
-_FIRST_STRIDE = 300
+_FIRST_STRIDE = 100
 
 
 class Progress:

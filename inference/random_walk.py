@@ -6,6 +6,7 @@ import jax
 
 from probprim import Target
 
+from . import noise
 from .kernel import Info, Kernel, Tuning, metropolis
 
 
@@ -32,9 +33,9 @@ def _init(key: jax.Array, target: Target, x: jax.Array) -> _State:
 
 
 def _step(key: jax.Array, target: Target, state: _State, tuning: Tuning) -> tuple[_State, Info]:
-    noise_key, accept_key = jax.random.split(key)
-    noise = jax.random.normal(noise_key, state.position.shape)
-    proposed = _init(key, target, state.position + tuning.step_size * tuning.metric.scale(noise))
+    seed = noise.seed_of(key)
+    direction = tuning.metric.scale(noise.normal(seed, state.position.size))
+    proposed = _init(key, target, state.position + tuning.step_size * direction)
     log_ratio = proposed.log_density - state.log_density
-    state, acceptance = metropolis(accept_key, log_ratio, proposed, state)
+    state, acceptance = metropolis(seed, log_ratio, proposed, state)
     return state, {"lp": state.log_density, "acceptance_rate": acceptance}

@@ -4,9 +4,8 @@ More chains than are needed run the early part of warm-up, as scouts. Any that e
 best is dropped. Modes of comparable mass are all kept, so that R-hat can see them.
 """
 
-import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,10 @@ import numpy as np
 
 from probprim import ModelError, Target
 
-from . import chain, driver, warmup
+from . import chain, driver, noise, warmup
 from .chain import Chain
 from .kernel import Kernel
+from .sampler import Sampler
 
 _SCOUTS = 8
 _SHORTEST_SCOUTING = 25
@@ -26,32 +26,74 @@ _BOX_ATTEMPTS = 10
 _MAX_ATTEMPTS = 200
 
 
-class Search(NamedTuple):
-    kernel: Kernel
-    target: Target
-    key: jax.Array
-    num_warmup: Any
-    attempt: Any = np.int32(0)
-    round: Any = np.int32(0)
+class Search:
+    """Begins chains at random points. `given` holds values for some latents, for each chain."""
+
+    def __init__(self, kernel: Kernel, target: Target, key: jax.Array, length: int, given: dict):
+        self._kernel, self._length, self._given = kernel, length, given
+        self._shared = (target, key, np.int32(length))
+        self._is_given = given.keys() >= target.slices.keys()
+        self._examples = (*self._shared, np.int32(0), np.int32(0), _take(given, 0))
+        self._in_box = driver.Prepared(_begin, (kernel, False), self._examples)
+        self.example: Chain = self._in_box.types
+
+    def start(self, sampler: Sampler, num_chains: int) -> Chain:
+        """The chains, stacked. They may be some way into warm-up already."""
+        stop = np.int32(warmup.early_length(self._length))
+        scouts = not self._is_given and stop >= _SHORTEST_SCOUTING
+        indices = np.arange(max(num_chains, _SCOUTS) if scouts else num_chains, dtype=np.int32)
+        rows = (indices * _MAX_ROUNDS, _take(self._given, indices % num_chains))
+        chains = driver.each(lambda row: self._find_finite(*row), rows)
+        if self._is_given:
+            return chains
+        if not scouts:
+            return _choose(chains, chains.is_started, num_chains)
+
+        def one_round(state: tuple[Any, Chain, Any]) -> tuple[Any, Chain, Any]:
+            count, chains, good = state
+
+            def scout(row: Any) -> Chain:
+                (serial, given), old, is_good = row
+                one = driver.either(is_good, lambda: old, lambda: self._again(old, serial + count, given))
+                return sampler.run(one, stop)[0]
+
+            chains = driver.each(scout, (rows, chains, good))
+            return count + np.int32(1), chains, _is_good(chains)
+
+        def needs_more(state: tuple[Any, Chain, Any]) -> Any:
+            count, chains, good = state
+            is_short = (good.sum() < num_chains) & (count < _MAX_ROUNDS)
+            return chains.is_started.any() & ((count == 0) | is_short)
+
+        first = (np.int32(0), chains, np.ones(len(indices), bool))
+        _, chains, good = driver.repeat_while(needs_more, one_round, first)
+        return _choose(chains, good, num_chains)
+
+    def _again(self, old: Chain, serial: Any, given: dict) -> Chain:
+        new = self._find_finite(serial, given)
+        return new._replace(num_gradients=driver.read(new.num_gradients) + old.num_gradients)
+
+    def _find_finite(self, serial: Any, given: dict) -> Chain:
+        def begin(attempt: Any) -> Chain:
+            args = (*self._shared, serial, attempt, given)
+            return driver.either(
+                (attempt >= _BOX_ATTEMPTS) & (attempt % 2 == 1),
+                lambda: driver.Prepared(_begin, (self._kernel, True), self._examples)(*args),
+                lambda: self._in_box(*args),
+            )
+
+        def goes_on(state: tuple[Any, Chain]) -> Any:
+            return ~driver.read(state[1].is_started) & (state[0] <= _MAX_ATTEMPTS)
+
+        def retry(state: tuple[Any, Chain]) -> tuple[Any, Chain]:
+            # The last attempt repeats the first, whose failure is the one to explain.
+            return state[0] + np.int32(1), begin(state[0] % np.int32(_MAX_ATTEMPTS))
+
+        first = self._in_box(*self._shared, serial, np.int32(0), given)
+        return first if self._is_given else driver.repeat_while(goes_on, retry, (np.int32(1), first))[1]
 
 
-def start_chains(search: Search, num_chains: int, init: Mapping | None) -> Chain:
-    """The chains, stacked. They may be some way into warm-up already."""
-    given = _given_values(search.target, init, num_chains)
-    is_given = given.keys() >= search.target.slices.keys()
-    scouts = not is_given and warmup.early_length(search.num_warmup) >= _SHORTEST_SCOUTING
-    size = max(num_chains, _SCOUTS) if scouts else num_chains
-    rows = (np.arange(size, dtype=np.int32), _take(given, np.arange(size) % num_chains))
-    chains = _find_finite(search, rows, 1 if is_given else _MAX_ATTEMPTS, None)
-    if driver.on_host() and not (chains.is_started.all() if is_given else chains.is_started.any()):
-        failed = chains.state.position[~chains.is_started]
-        raise _explain_failure(search.target, failed, is_given)
-    if scouts:
-        chains = _scout(search, rows, chains, num_chains)
-    return _choose(chains, _is_good(chains) if scouts else chains.is_started, num_chains)
-
-
-def _given_values(target: Target, init: Mapping | None, num_chains: int) -> dict[str, Any]:
+def given_values(target: Target, init: Any, num_chains: int) -> dict[str, Any]:
     """The latents in `init`, with a leading axis for the chains."""
     if init is None:
         return {}
@@ -74,85 +116,28 @@ def _given_values(target: Target, init: Mapping | None, num_chains: int) -> dict
     return jax.tree.map(lambda *xs: xp.stack(xs * (num_chains // len(xs))), *checked)
 
 
-def _find_finite(search: Search, rows: Any, max_attempts: int, kept: Any) -> Chain:
-    """Begins chains at random points until each has a finite density. `kept` rows may fail."""
-
-    def attempt(state: tuple[Any, Chain]) -> tuple[Any, Chain]:
-        count, chains = state
-        current = search._replace(attempt=count)
-        fresh = driver.either(
-            (count >= _BOX_ATTEMPTS) & (count % 2 == 0),
-            lambda: driver.each(_begin_in_prior, current, rows),
-            lambda: driver.each(_begin_in_box, current, rows),
-        )
-        # A chain that still fails keeps its first point, which is the one to explain.
-        return count + np.int32(1), driver.where_rows(
-            fresh.is_started & ~chains.is_started, fresh, chains
-        )
-
-    def is_unfinished(state: tuple[Any, Chain]) -> Any:
-        is_done = state[1].is_started if kept is None else state[1].is_started | kept
-        return ~is_done.all() & (state[0] < max_attempts)
-
-    first = driver.each(_begin_in_box, search, rows)
-    if max_attempts == 1:
-        return first
-    return driver.repeat_while(is_unfinished, attempt, (np.int32(1), first))[1]
-
-
-def _begin_in_box(search: Search, row: Any) -> Chain:
-    return _begin(search, row, from_prior=False)
-
-
-def _begin_in_prior(search: Search, row: Any) -> Chain:
-    return _begin(search, row, from_prior=True)
-
-
-def _begin(search: Search, row: Any, from_prior: bool) -> Chain:
-    (index, given), target = row, search.target
-    serial = (index * _MAX_ROUNDS + search.round) * _MAX_ATTEMPTS + search.attempt
-    box_key, chain_key = jax.random.split(jax.random.fold_in(search.key, serial))
-    direction, exponent = jax.random.uniform(box_key, (2, target.size))
-    # Each coordinate draws its own width, in the end from about 1e-3 to 1e7.
-    widening = jnp.clip((search.attempt - _BOX_ATTEMPTS) / 100, 0, 1)
-    x = (4 * direction - 2) * 10 ** (widening * (10 * exponent - 3))
+def _begin(
+    kernel: Kernel,
+    from_prior: bool,
+    target: Target,
+    key: jax.Array,
+    length: jax.Array,
+    serial: jax.Array,
+    attempt: jax.Array,
+    given: dict,
+) -> Chain:
+    seed = noise.derive(noise.seed_of(key), serial * _MAX_ATTEMPTS + attempt)
+    place, exponent = noise.uniform(seed, jnp.arange(2 * target.size)).reshape(2, -1).astype(float)
+    x = 4 * place - 2
     if from_prior:
-        drawn = target.sample_prior(jax.random.fold_in(box_key, 2**31), 4 * direction - 2)
-        x = jnp.where(jnp.isfinite(drawn), drawn, 4 * direction - 2)
+        drawn = target.sample_prior(noise.key_of(seed), x)
+        x = jnp.where(jnp.isfinite(drawn), drawn, x)
+    else:
+        # Each coordinate draws its own width, in the end from about 1e-3 to 1e7.
+        x *= 10 ** (jnp.clip((attempt - _BOX_ATTEMPTS) / 100, 0, 1) * (10 * exponent - 3))
     if given:
         x = target.unconstrain(given, fill=x)
-    return chain.begin(search.kernel, target, chain_key, x, search.num_warmup)
-
-
-def _scout(search: Search, rows: Any, chains: Chain, num_chains: int) -> Chain:
-    stop = np.int32(warmup.early_length(search.num_warmup))
-
-    def one_round(state: tuple[Any, Chain]) -> tuple[Any, Chain]:
-        count, chains = state
-
-        def restarted() -> Chain:
-            good = _is_good(chains)
-            fresh = _find_finite(search._replace(round=count), rows, _MAX_ATTEMPTS, good)
-            fresh = fresh._replace(num_gradients=fresh.num_gradients + chains.num_gradients)
-            return driver.where_rows(good | ~fresh.is_started, chains, fresh)
-
-        chains = driver.either(count > 0, restarted, lambda: chains)
-        return count + np.int32(1), advance_all(search.kernel, search.target, chains, stop)[0]
-
-    def needs_more(state: tuple[Any, Chain]) -> Any:
-        count, chains = state
-        is_short = (_is_good(chains).sum() < num_chains) & chains.is_started.any()
-        return (count == 0) | (is_short & (count < _MAX_ROUNDS))
-
-    return driver.repeat_while(needs_more, one_round, (np.int32(0), chains))[1]
-
-
-def advance_all(kernel: Kernel, target: Target, chains: Chain, stop: Any) -> tuple[Chain, Any]:
-    return driver.each(_advance, (kernel, target, stop), chains)
-
-
-def _advance(shared: tuple[Kernel, Target, Any], one: Chain) -> tuple[Chain, chain.Draws]:
-    return chain.advance(shared[0], shared[1], one, shared[2])
+    return chain.begin(kernel, target, seed, x, length)
 
 
 def _is_good(chains: Chain) -> Any:
@@ -167,46 +152,14 @@ def _choose(chains: Chain, good: Any, num_chains: int) -> Chain:
     """The first good chains. If there are too few they are repeated, each with its own key."""
     xp = driver.namespace(good)
     places = xp.arange(num_chains)
-    chosen = _take(chains, xp.argsort(~good, stable=True)[places % xp.maximum(good.sum(), 1)])
+    chosen = _take(chains, xp.argsort(~good, stable=True)[places % xp.where(good.any(), good.sum(), len(good))])
     # The work of the chains that are dropped still counts.
     dropped = chains.num_gradients.sum() - chosen.num_gradients.sum()
     num_gradients = chosen.num_gradients + (dropped * (places == 0)).astype(
         chosen.num_gradients.dtype
     )
-    return chosen._replace(key=chains.key[:num_chains], num_gradients=num_gradients)
+    return chosen._replace(seed=chains.seed[:num_chains], num_gradients=num_gradients)
 
 
 def _take(tree: Any, indices: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[indices], tree)
-
-
-def _explain_failure(target: Target, points: np.ndarray, is_given: bool) -> ModelError:
-    faults = collections.Counter(_first_fault(target, x) for x in points[:4])
-    name, what = faults.most_common(1)[0][0]
-    where = "at the values in init" if is_given else "at any point that was tried"
-    remedies = {
-        "log density": "Check that its data lie in its support and that its parameters are valid",
-        "gradient": "Look before it for sqrt, log, a norm or a power at 0, or a NaN that jnp.where hides",
-    }
-    if name is None:
-        return ModelError(
-            f"MCMC cannot start: the {what} is not finite {where}.", None, "Try another init=."
-        )
-    return ModelError(
-        f"MCMC cannot start: the {what} of site {name!r} is not finite {where}.",
-        target.sources[name],
-        f"{remedies[what]}. If only a small region is allowed, give a point in it as init=.",
-    )
-
-
-def _first_fault(target: Target, x: np.ndarray) -> tuple[str | None, str]:
-    log_probs = target.trace(x).log_probs
-    names = [name for name in target.sources if name in log_probs]
-    for name in names:
-        if not np.isfinite(log_probs[name]).all():
-            return name, "log density"
-    for name in names:
-        gradient = jax.grad(lambda x, name=name: target.trace(x).log_probs[name].sum())(x)
-        if not np.isfinite(gradient).all():
-            return name, "gradient"
-    return None, "log density"

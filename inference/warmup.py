@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from . import metric
-from .kernel import Tuning, select
+from .kernel import Tuning, get_row, put_row, select
 
-_MEMORY = 256
+_MEMORY = 256  # A power of two.
 _SHORTEST_WINDOW = 5
 _EARLY_MAX_STEPS = 31
 _NEVER = 2**31 - 1
@@ -20,7 +20,7 @@ _NEVER = 2**31 - 1
 
 def early_length(length: Any) -> Any:
     """For this many iterations a chain is finding its way, and takes short trajectories."""
-    return length // 4
+    return length >> 2
 
 
 class DualAveraging(NamedTuple):
@@ -89,11 +89,11 @@ def observe(
             step=select(is_warming, warmup.step.update(shortfall), warmup.step)
         )
     # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
-    slot = warmup.count % _MEMORY
-    has_moved = (x != warmup.draws[(warmup.count - 1) % _MEMORY]).any()
+    slot = warmup.count & (_MEMORY - 1)
+    has_moved = (x != get_row(warmup.draws, (slot - 1) & (_MEMORY - 1))).any()
     return warmup._replace(
-        draws=jax.lax.dynamic_update_index_in_dim(warmup.draws, x, slot, 0),
-        gradients=jax.lax.dynamic_update_index_in_dim(warmup.gradients, gradient, slot, 0),
+        draws=put_row(warmup.draws, slot, x),
+        gradients=put_row(warmup.gradients, slot, gradient),
         count=warmup.count + (is_warming & has_moved),
     )
 
@@ -102,27 +102,23 @@ def refit(warmup: Warmup) -> Warmup:
     """Fits the metric. It is due when the number of iterations reaches `next_fit`."""
     next_fit = _fit_after(warmup.next_fit, warmup.length)
     is_early = warmup.next_fit <= early_length(warmup.length)
-    count = jnp.where(
-        is_early,
-        warmup.count // 3,
-        jnp.where(next_fit == _NEVER, warmup.count * 2 // 3, warmup.count // 2),
-    )
-    count = jnp.clip(count, jnp.minimum(warmup.count, _SHORTEST_WINDOW), _MEMORY - 1)
-    newest_first = (warmup.count - 1 - jnp.arange(_MEMORY)) % _MEMORY
-    fitted = metric.fit(
-        warmup.draws[newest_first], warmup.gradients[newest_first], count, warmup.metric
-    )
+    share = jnp.where(is_early, 1 / 3, jnp.where(next_fit == _NEVER, 2 / 3, 1 / 2))
+    shortest = jnp.minimum(warmup.count, _SHORTEST_WINDOW)
+    count = jnp.clip((share * warmup.count).astype(jnp.int32), shortest, _MEMORY - 1)
+    newest_first = (warmup.count - 1 - jnp.arange(_MEMORY)) & (_MEMORY - 1)
+    rows = jnp.stack([warmup.draws, warmup.gradients]).take(newest_first, axis=1, mode="clip")
     # Early fits change the metric so much that what was learnt about the step size is void.
     step = select(
         is_early,
         DualAveraging.around(warmup.step.log_average),
         warmup.step._replace(num_averaged=jnp.minimum(warmup.step.num_averaged, 10.0)),
     )
-    return warmup._replace(next_fit=next_fit, metric=fitted, step=step)
+    return warmup._replace(next_fit=next_fit, metric=metric.fit(rows, count, warmup.metric), step=step)
 
 
 def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:
-    last = length - jnp.maximum(length // 6, 10)
-    following = iteration + jnp.maximum(iteration // 3, _SHORTEST_WINDOW)
-    following = jnp.where(following + following // 6 > last, last, following)
+    div = jax.lax.div
+    last = length - jnp.maximum(div(length, jnp.int32(6)), 10)
+    following = iteration + jnp.maximum(div(iteration, jnp.int32(3)), _SHORTEST_WINDOW)
+    following = jnp.where(7 * following > 6 * last, last, following)
     return jnp.where(iteration < last, following, _NEVER).astype(jnp.int32)

@@ -111,7 +111,7 @@ class Target:
         Call it inside the compiled function, before the loop that evaluates the density.
         """
         example = jax.ShapeDtypeStruct((self.size,), jnp.result_type(float))
-        density = hoist(lambda x: sum(_terms(self, x)), example)
+        density = hoist(lambda x: _log_density(self, x), example)
         return dataclasses.replace(self, _precomputed=density)
 
     def _vector(self, x: Any) -> jax.Array:

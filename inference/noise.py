@@ -1,0 +1,52 @@
+"""Cheap random numbers for inner loops: a keyed hash of a counter.
+
+Inside a CPU loop, each draw from JAX's generator takes over half a second to compile, and as long
+to run as a small model's leapfrog step. This is two keyed rounds of MurmurHash3's finaliser.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Counters from here up belong to `normal`, and from twice this up to `derive`.
+_RESERVED = np.uint32(2**30)
+
+
+def seed_of(key: jax.Array) -> jax.Array:
+    """Two words that stand for a key of any kind."""
+    words = jax.random.key_data(key)
+    return words if len(words) == 2 else words[:2] ^ _mix(words[-2:])
+
+
+def derive(seed: jax.Array, number: Any) -> jax.Array:
+    """An independent seed for each number below 2**31."""
+    halves = _bits(seed, 2 * _RESERVED + jnp.asarray(number).astype(jnp.uint32))
+    return _bits(seed[::-1], halves + np.arange(2, dtype=np.uint32))
+
+
+def key_of(seed: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def uniform(seed: jax.Array, counter: Any) -> jax.Array:
+    """A number strictly between 0 and 1 for each counter below 2**30, in float32."""
+    bits = _bits(seed, jnp.asarray(counter).astype(jnp.uint32))
+    return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def normal(seed: jax.Array, size: int) -> jax.Array:
+    """A standard normal vector, independent of every `uniform` of the same seed."""
+    centred = 2 * uniform(seed, _RESERVED + jnp.arange(size, dtype=jnp.uint32)) - 1
+    return (2**0.5 * jax.lax.erf_inv(centred)).astype(float)
+
+
+def _bits(seed: jax.Array, counter: jax.Array) -> jax.Array:
+    return _mix(_mix(counter * np.uint32(0x9E3779B9) ^ seed[0]) ^ seed[1])
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
