@@ -44,7 +44,15 @@ def begin(kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_war
         is_started &= jnp.isfinite(gradient).all()
     adapts_step = kernel.target_acceptance is not None
     tuner = warmup.begin(jnp.asarray(num_warmup, jnp.int32), x, gradient, adapts_step)
-    return Chain(noise.derive(seed, 1), jnp.int32(0), state, tuner, log_density, is_started, jnp.ones((), int))
+    return Chain(
+        noise.derive(seed, 1),
+        jnp.int32(0),
+        state,
+        tuner,
+        log_density,
+        is_started,
+        jnp.ones((), int),
+    )
 
 
 def advance(
@@ -86,7 +94,7 @@ def constrain(target: Target, positions: jax.Array) -> tuple[dict[str, Any], dic
 
 def _transition(kernel: Kernel, target: Target, chain: Chain) -> tuple[Chain, Rows]:
     tuning = chain.warmup.tuning(chain.iteration)
-    key = noise.key_of(noise.derive(chain.seed, chain.iteration))
+    key = noise.key_of(noise.nth(chain.seed, chain.iteration))
     state, info = kernel.step(key, target, chain.state, tuning)
     shortfall = None
     if kernel.target_acceptance is not None:

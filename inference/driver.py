@@ -105,7 +105,9 @@ class Prepared:
 
     def __call__(self, *args: Any) -> Any:
         program = self._program
-        return (program.jitted if program.executable is None else program.executable.result())(*args)
+        return (program.jitted if program.executable is None else program.executable.result())(
+            *args
+        )
 
     def zeros(self) -> Any:
         """Stands for the results until there are some. Only a traced loop needs real ones."""
@@ -129,7 +131,7 @@ def _trace(
     options: dict[str, Any] = {}
     if is_host and is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
-        options["xla_backend_optimization_level"] = int(os.environ.get("OL",1)) if hot else 0
+        options["xla_backend_optimization_level"] = 1 if hot else 0
         if jax.config.jax_enable_x64:
             # Plain sums are much faster than sums by blocks, but too inexact for float32.
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"

@@ -64,7 +64,9 @@ def mcmc(
             target = make_target(*args, **kwargs)
             if not target.size:
                 raise pp.ModelError(
-                    "the model has no latent to sample.", None, "Leave at least one site unobserved."
+                    "the model has no latent to sample.",
+                    None,
+                    "Leave at least one site unobserved.",
                 )
             length = num_warmup
             if length is None:

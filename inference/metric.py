@@ -82,11 +82,12 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
     if size <= DENSE_LIMIT:
         directions, stretches = _all_directions(white, count)
     else:
-        directions, stretches = lax.cond(
+        directions, stretches, common = lax.cond(
             count >= _LOW_RANK_DRAWS,
             lambda: _strongest_directions(white, count),
-            lambda: (jnp.zeros((_MAX_RANK, size)), jnp.ones(_MAX_RANK)),
+            lambda: (jnp.zeros((_MAX_RANK, size)), jnp.ones(_MAX_RANK), jnp.ones(())),
         )
+        scales, white = scales * common, white / common
     spreads = jnp.sqrt(((white[0] @ directions.T) ** 2).sum(0) / count)
     excess = jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1
     is_sound = (excess > -1).all() & (count >= min(size + 2, _DENSE_DRAWS))  # NaN fails this too.
@@ -104,10 +105,11 @@ def _all_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.A
     return directions, jnp.where(jnp.abs(jnp.log(stretches)) > noise, stretches, 1.0)
 
 
-def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """With fewer draws than dimensions, noise alone makes directions look stretched.
+def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
+    """The most stretched directions, their stretches, and the stretch common to all the rest.
 
-    So half of the draws propose directions, and the other half measure them.
+    With fewer draws than dimensions, noise alone makes directions look stretched. So half of the
+    draws propose directions, and the other half measure them.
     """
     proposes = (jnp.arange(rows.shape[1]) < count // 2)[:, None]
     proposing = jnp.where(proposes, rows, 0)[:, : rows.shape[1] // 2]
@@ -115,9 +117,11 @@ def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array,
     directions = solve_fisher(proposing @ basis)[0] @ basis.T
     x_size, g_size = jnp.linalg.norm(jnp.where(proposes, 0, rows) @ directions.T, axis=1)
     log_stretches = jnp.nan_to_num(0.5 * jnp.log(x_size / g_size), posinf=0, neginf=0)
+    common = jnp.minimum(jnp.median(log_stretches), 0.0)  # The scales have been capped already.
+    log_stretches -= common
     strength, strongest = lax.top_k(jnp.abs(log_stretches), _MAX_RANK)
     stretches = jnp.where(strength > 0.5 * jnp.log(3.0), jnp.exp(log_stretches[strongest]), 1.0)
-    return directions[strongest], stretches
+    return directions[strongest], stretches, jnp.exp(common)
 
 
 def solve_fisher(rows: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -26,6 +26,11 @@ def derive(seed: jax.Array, number: Any) -> jax.Array:
     return _bits(seed[::-1], halves + np.arange(2, dtype=np.uint32))
 
 
+def nth(seed: jax.Array, number: jax.Array) -> jax.Array:
+    """Like `derive` and cheaper, for a seed that is itself random."""
+    return seed + number.astype(jnp.uint32) * np.array([0x7F4A7C15, 0xBB67AE85], np.uint32)
+
+
 def key_of(seed: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
 

@@ -14,7 +14,17 @@ from jax import lax
 from probprim import ModelError, Target
 
 from . import arguments, noise
-from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, get_row, init_point, put_row, select
+from .kernel import (
+    Info,
+    Kernel,
+    Point,
+    Tuning,
+    finite_or_impossible,
+    get_row,
+    init_point,
+    put_row,
+    select,
+)
 from .leapfrog import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
 
 _DEEPEST = 20
@@ -152,7 +162,9 @@ def _step(
             lambda s: (s[0].top > 0) & ~s[0].has_stopped,
             functools.partial(extend, step_size),
             (
-                trajectory._replace(end=end, stack=_write(trajectory.stack, 0, span), top=jnp.uint32(1)),
+                trajectory._replace(
+                    end=end, stack=_write(trajectory.stack, 0, span), top=jnp.uint32(1)
+                ),
                 old._replace(log_weight=zero - jnp.inf),
             ),
         )

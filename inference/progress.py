@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 _FIRST_STRIDE = 100
+_DELAY = 0.5
 
 
 class Progress:
@@ -16,7 +17,7 @@ class Progress:
         if shown is None:
             shown = sys.stderr.isatty() or "ipykernel" in sys.modules
         # A quick run ends before its bar would appear.
-        self._bar = tqdm(initial=done, total=total, disable=not shown, delay=0.5, leave=False)
+        self._bar = tqdm(initial=done, total=total, disable=not shown, delay=_DELAY, leave=False)
         self._done, self._stride, self._time = done, _FIRST_STRIDE, time.perf_counter()
 
     def __enter__(self) -> "Progress":

@@ -67,7 +67,9 @@ class Sampler:
         done = int(chains.iteration[0])
         first = max(done, int(chains.warmup.length[0]))
         shape = (len(chains.iteration), self._num_samples)
-        rows = jax.tree.map(lambda x: np.empty(shape + x.shape[1:], x.dtype), self._advance.types[1])
+        rows = jax.tree.map(
+            lambda x: np.empty(shape + x.shape[1:], x.dtype), self._advance.types[1]
+        )
         with Progress(done, first + self._num_samples, shown) as progress:
             while done < first + self._num_samples:
                 stop = min(progress.next_stop, max(done, first) + self._capacity)

@@ -54,7 +54,9 @@ class Search:
 
             def scout(row: Any) -> Chain:
                 (serial, given), old, is_good = row
-                one = driver.either(is_good, lambda: old, lambda: self._again(old, serial + count, given))
+                one = driver.either(
+                    is_good, lambda: old, lambda: self._again(old, serial + count, given)
+                )
                 return sampler.run(one, stop)[0]
 
             chains = driver.each(scout, (rows, chains, good))
@@ -90,7 +92,11 @@ class Search:
             return state[0] + np.int32(1), begin(state[0] % np.int32(_MAX_ATTEMPTS))
 
         first = self._in_box(*self._shared, serial, np.int32(0), given)
-        return first if self._is_given else driver.repeat_while(goes_on, retry, (np.int32(1), first))[1]
+        return (
+            first
+            if self._is_given
+            else driver.repeat_while(goes_on, retry, (np.int32(1), first))[1]
+        )
 
 
 def given_values(target: Target, init: Any, num_chains: int) -> dict[str, Any]:
@@ -152,7 +158,9 @@ def _choose(chains: Chain, good: Any, num_chains: int) -> Chain:
     """The first good chains. If there are too few they are repeated, each with its own key."""
     xp = driver.namespace(good)
     places = xp.arange(num_chains)
-    chosen = _take(chains, xp.argsort(~good, stable=True)[places % xp.where(good.any(), good.sum(), len(good))])
+    chosen = _take(
+        chains, xp.argsort(~good, stable=True)[places % xp.where(good.any(), good.sum(), len(good))]
+    )
     # The work of the chains that are dropped still counts.
     dropped = chains.num_gradients.sum() - chosen.num_gradients.sum()
     num_gradients = chosen.num_gradients + (dropped * (places == 0)).astype(

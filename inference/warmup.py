@@ -1,6 +1,6 @@
 """Warm-up, shared by all kernels: the step size by dual averaging, the metric at intervals.
 
-The metric is fitted again whenever the run has grown by a third, each time to the later part of
+The metric is fitted again whenever the run has grown by 60%, each time to the later part of
 the draws so far. The last stretch tunes only the step size.
 """
 
@@ -113,12 +113,14 @@ def refit(warmup: Warmup) -> Warmup:
         DualAveraging.around(warmup.step.log_average),
         warmup.step._replace(num_averaged=jnp.minimum(warmup.step.num_averaged, 10.0)),
     )
-    return warmup._replace(next_fit=next_fit, metric=metric.fit(rows, count, warmup.metric), step=step)
+    return warmup._replace(
+        next_fit=next_fit, metric=metric.fit(rows, count, warmup.metric), step=step
+    )
 
 
 def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:
     div = jax.lax.div
     last = length - jnp.maximum(div(length, jnp.int32(6)), 10)
-    following = iteration + jnp.maximum(div(iteration, jnp.int32(3)), _SHORTEST_WINDOW)
-    following = jnp.where(7 * following > 6 * last, last, following)
+    following = iteration + jnp.maximum(div(3 * iteration, jnp.int32(5)), _SHORTEST_WINDOW)
+    following = jnp.where(4 * following > 3 * last, last, following)
     return jnp.where(iteration < last, following, _NEVER).astype(jnp.int32)

@@ -116,13 +116,16 @@ def compiled(fun: Callable) -> Callable:
 
     @functools.wraps(fun)
     def call(*args: Any) -> Any:
-        return _jitted(fun, jax.tree.structure(args))(*args).unpack()
+        # Hashing takes each fingerprint now, before a global that it reads can be rebound.
+        nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Program))
+        codes = tuple(node.code for node in nodes if isinstance(node, Program))
+        return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
 
     return call
 
 
 @functools.lru_cache(maxsize=_CACHED_PROGRAMS)
-def _jitted(fun: Callable, _structure: Hashable) -> Callable:
+def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
     # JAX's own caches hold this closure weakly, so they forget it when this one does.
     def run(*args: Any) -> layout.Packed:
         return layout.pack(fun(*args))

@@ -1,0 +1,29 @@
+# Each target sets up what it needs in .venv, given only Python 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: example test lint benchmark
+
+example: $(VENV)/.installed
+	$(BIN)/python examples/eight_schools.py
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy probprim inference
+
+benchmark: $(VENV)/.installed-test
+	$(BIN)/python benchmarks/reference.py --posteriordb "$(POSTERIORDB)"
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@

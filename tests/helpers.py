@@ -1,0 +1,78 @@
+import contextlib
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from probprim.inference import convergence
+
+import probprim as pp
+from probprim import inference
+
+KEY = jax.random.key(0)
+MAX_Z = 4.5
+
+
+def close(actual, expected, tolerance=2e-5):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected) or isinstance(expected, list)
+    pairs = (
+        [(actual, expected)]
+        if isinstance(expected, list) and not isinstance(actual, list)
+        else None
+    )
+    for a, b in pairs or zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def z_independent(draws, expected):
+    """How many standard errors the mean of independent draws is from the truth, at worst."""
+    draws = np.asarray(draws, float)
+    return np.max(np.abs(draws.mean(0) - expected) / (draws.std(0, ddof=1) / len(draws) ** 0.5))
+
+
+def z_chains(draws, expected):
+    """The same for draws shaped (chain, draw, ...), with their Monte Carlo error."""
+    draws = np.asarray(draws, float)
+    quantities = np.moveaxis(draws.reshape(*draws.shape[:2], -1), -1, 0)
+    errors = quantities.mean((1, 2)) - np.ravel(expected)
+    return np.max(np.abs(errors) / convergence.mcse_mean(quantities))
+
+
+def z_normal(draws, mean, sd):
+    """Tests the first two moments."""
+    white = (np.asarray(draws, float) - mean) / sd
+    return max(z_chains(white, 0.0), z_chains(white**2, 1.0))
+
+
+@contextlib.contextmanager
+def model_error(*fragments):
+    with pytest.raises(pp.ModelError) as caught:
+        yield
+    for fragment in fragments:
+        assert fragment in str(caught.value)
+
+
+@contextlib.contextmanager
+def doubts():
+    """Collects the texts of InferenceWarnings, which are otherwise errors in these tests."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", inference.InferenceWarning)
+        yield texts
+    texts += [str(w.message) for w in caught if w.category is inference.InferenceWarning]
+
+
+@contextlib.contextmanager
+def compilations():
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
