@@ -3,9 +3,11 @@
 import os as _os
 
 from .core.errors import ModelError
+from .core.interpret import interpret
 from .core.language import deterministic, factor, sample
 from .core.site import Site
-from .core.walker import interpret
+from .pytrees.lists import list_map, stack, unstack
+from .pytrees.primitive import primitive
 from .transformations.condition import condition
 from .transformations.intervene import intervene
 from .transformations.log_density import log_density
@@ -29,11 +31,15 @@ __all__ = [
     "factor",
     "interpret",
     "intervene",
+    "list_map",
     "log_density",
     "predict",
+    "primitive",
     "sample",
     "scope",
+    "stack",
     "substitute",
     "trace",
     "unconstrain",
+    "unstack",
 ]

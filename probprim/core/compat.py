@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,12 @@ _LAX_MAP = inspect.unwrap(jax.lax.map).__code__
 def allow_effect(effect: type) -> None:
     hijax.control_flow_allowed_effects.add_type(effect)
     mlir.lowerable_effects.add_type(effect)
+
+
+def is_eager() -> bool:
+    with jax.core.eval_context():
+        untraced = core.find_top_trace(())
+    return core.find_top_trace(()) is untraced
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -68,6 +74,12 @@ def rebind(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     with at_source(eqn), eqn.ctx.manager:
         out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def jit_params(fun: Callable, avals: Sequence[Any]) -> dict[str, Any]:
+    """The parameters of the equation that `jax.jit(fun)` makes."""
+    (eqn,) = jax.make_jaxpr(jax.jit(fun))(*avals).eqns
+    return eqn.params
 
 
 def at_source(eqn: Equation) -> contextlib.AbstractContextManager:

@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
-from . import compat
+from . import calls, compat, layout
 from .compat import Equation
 from .errors import ModelError
-from .primitives import first_site, vmapped_p
+from .primitives import first_site, recording_sites, site_effect, vmapped_p
 
 if TYPE_CHECKING:
     from .walker import Walker
@@ -26,15 +26,65 @@ Key = jax.Array | None
 Named = dict[str, Any]
 Rule = Callable[["Walker", Equation, list, Key, Named], tuple[list, Named]]
 
-RULES: dict[core.Primitive, Rule] = {}
+_RULES: dict[core.Primitive, Rule] = {}
 
 
 def rule_for(primitive: core.Primitive) -> Callable[[Rule], Rule]:
-    return lambda rule: RULES.setdefault(primitive, rule)
+    return lambda rule: _RULES.setdefault(primitive, rule)
+
+
+def find_rule(primitive: core.Primitive) -> Rule | None:
+    return _call if isinstance(primitive, calls.CallPrimitive) else _RULES.get(primitive)
+
+
+def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+    call, body = eqn.params["call"], eqn.params["jaxpr"]
+    if call.origin in walker.rules:
+        return _overridden(walker.rules[call.origin], eqn, operands), {}
+    if site_effect in eqn.effects:
+        return walker.walk(body, operands, key, values)
+    if walker.has_own_results:
+        return walker.walk(body, operands, None, {})
+    # It stays one equation, for the rules of a transformation further out.
+    return calls.trace_call(call, lambda *xs: walker.walk(body, xs, None, {})[0], operands), {}
+
+
+def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
+    call = eqn.params["call"]
+
+    def flat(*arrays: Any) -> list:
+        args, kwargs = call.arguments.build(arrays)
+        with recording_sites() as made:
+            outs, found = layout.flatten(rule(*args, **kwargs))
+        if spec := first_site(eqn.params) or next(iter(made.values()), None):
+            raise ModelError(
+                f"site {spec.name!r} is inside primitive {call.name!r} or the rule that replaces it.",
+                spec.source,
+                "Move the site out, or leave the primitive out of `rules`.",
+            )
+        if found.tree != call.result.tree:
+            raise mismatch(found.tree, call.result.tree)
+        return outs
+
+    def mismatch(found: Any, expected: Any) -> ModelError:
+        return ModelError(
+            f"the rule for primitive {call.name!r} returned {found}, not {expected}.",
+            compat.equation_source(eqn),
+            "Return the structure and shapes that the primitive itself does.",
+        )
+
+    for lanes in call.vmaps:
+        flat = lanes.apply(flat)
+    outs, avals = flat(*call.own(operands)), [var.aval for var in eqn.outvars]
+    if (shapes := list(map(jnp.shape, outs))) != [aval.shape for aval in avals]:
+        raise mismatch(f"shapes {shapes}", [aval.shape for aval in avals])
+    return [
+        x if jax.typeof(x) == a else jnp.asarray(x).astype(a.dtype) for x, a in zip(outs, avals)
+    ]
 
 
 @rule_for(jax_primitives.jit_p)
-def call_rule(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _jit(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
     return walker.walk(eqn.params["jaxpr"], operands, key, values)
 
 
@@ -91,7 +141,8 @@ def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
 @rule_for(jax_primitives.cond_p)
 def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
     index, *args = operands
-    branches, result_types = [], {}
+    branches = []
+    result_types: Named = {}
     for jaxpr in eqn.params["branches"]:
         branch, (_, types) = _trace_once(lambda *a, j=jaxpr: walker.walk(j, *a), args, key, values)
         walker.require_own_size(compat.open_jaxpr(jaxpr)[0].outvars)

@@ -1,7 +1,6 @@
 """The boundary: where data, as people pass them, become arrays."""
 
-import contextlib
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy as np
 
 from .errors import ModelError, user_source
 from .layout import PyTree
+
+_DEEPEST_TREE = 400
 
 
 @jax.tree_util.register_dataclass
@@ -38,25 +39,31 @@ def unmasked(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.data if is_masked(x) else x, tree, is_leaf=is_masked)
 
 
-@contextlib.contextmanager
-def refusing_cycles(what: str, source: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise ModelError(
-            f"{what} contains itself, or is nested too deeply to flatten.",
-            source or user_source(),
-            "A pytree must be finite: remove the reference back to a parent.",
-        ) from None
+def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
+    """Refuses a cycle. Once JAX has run into one, Python's count of its own depth stays wrong."""
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > _DEEPEST_TREE:
+            raise ModelError(
+                f"{what} contains itself, or is nested over {_DEEPEST_TREE} deep.",
+                source or user_source(),
+                "A pytree must be finite: remove the reference back to a parent.",
+            )
+        if not jax.tree_util.all_leaves([node]):
+            visits = itertools.count()
+            children = jax.tree.leaves(node, is_leaf=lambda _, visits=visits: next(visits) > 0)
+            if not jax.tree_util.all_leaves(children):
+                pending += [(child, depth + 1) for child in children]
 
 
 def as_array(value: Any, what: str, source: str | None = None) -> Any:
     """One array, from whatever holds its numbers. `what` names it in errors."""
     if isinstance(value, jax.Array | Masked):
         return value
-    with refusing_cycles(what, source):
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-            return jnp.asarray(value)
+    require_finite(value, what, source)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -89,8 +96,8 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
         with jax.core.eval_context():
             return jax.device_put(as_array(leaf, what))
 
-    with refusing_cycles(what):
-        leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
+    require_finite(tree, what)
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
     converted = [convert(leaf) for leaf in leaves]
     unchanged = all(new is old for new, old in zip(converted, leaves))
     return tree if unchanged else treedef.unflatten(converted)

@@ -36,12 +36,13 @@ def sample(
     """
     source = _checked_source(name)
     shape = _as_shape(sample_shape, name, source)
+    d, restore = shapes.set_constants_aside(d, name, source)
     if shape:
         shapes.check_distribution(d, name, source)
         d = shapes.map_parts(lambda part: parts.repeat(part, shape), d)
     if mask is not None:
         mask = as_array(mask, f"the mask of site {name!r}", source)
-    return Site(name, "sample", source, d, obs, mask, _sample_shape=shape).emit()
+    return restore(Site(name, "sample", source, d, obs, mask, _sample_shape=shape).emit())
 
 
 def factor(name: str, log_weight: PyTree) -> None:

@@ -20,7 +20,7 @@ ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 class _Static:
     """A leaf that is no array. It compares by value if it can be hashed, else by identity."""
 
-    key: Hashable
+    key: Any
     value: Any = field(compare=False)
 
 
@@ -55,16 +55,18 @@ class Layout:
                 yield from leaf.settings.classes()
 
 
-def flatten(tree: PyTree, *, numbers: bool = True) -> tuple[list[Any], Layout]:
-    """Python numbers count as arrays only if `numbers`. Flags never do."""
+def flatten(
+    tree: PyTree, *, numbers: tuple[type, ...] = (int, float, complex)
+) -> tuple[list[Any], Layout]:
+    """Python numbers of the types in `numbers` count as arrays. Flags never do."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Distribution))
     arrays: list[Any] = []
     kinds: list[_Static | _Fields | None] = []
     for leaf in leaves:
-        is_number = isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
+        is_number = isinstance(leaf, numbers) and not isinstance(leaf, bool)
         if isinstance(leaf, Distribution):
             kinds.append(_flatten_distribution(leaf, arrays))
-        elif isinstance(leaf, ARRAY_TYPES) or (numbers and is_number):
+        elif isinstance(leaf, ARRAY_TYPES) or is_number:
             arrays.append(leaf)
             kinds.append(None)
         else:
@@ -79,7 +81,7 @@ def _flatten_distribution(distribution: Distribution, arrays: list[Any]) -> _Fie
     names = distribution.gather_pytree_data_fields()
     parameters = {name: settings.pop(name) for name in names if name in settings}
     parameter_arrays, parameter_layout = flatten(parameters)
-    setting_arrays, setting_layout = flatten(settings, numbers=False)
+    setting_arrays, setting_layout = flatten(settings, numbers=())
     arrays += parameter_arrays + setting_arrays
     return _Fields(type(distribution), parameter_layout, setting_layout)
 

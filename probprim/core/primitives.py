@@ -149,13 +149,11 @@ def _batch_vmapped(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
     ]
     rule = batching.fancy_primitive_batchers[inner.primitive]
     lane_dims = [None if dim is None else 0 for dim in dims]
-    batched = _batched_outputs(rule, axis, stacked, lane_dims, inner.params)
+    batched = batched_outputs(rule, axis, stacked, lane_dims, inner.params)
     return _defer_vmap(vmapped_p, axis, operands, dims, params, batched)
 
 
-def _batched_outputs(
-    rule: Callable, axis: Any, operands: Any, dims: Any, params: Any
-) -> list[bool]:
+def batched_outputs(rule: Callable, axis: Any, operands: Any, dims: Any, params: Any) -> list[bool]:
     """Asks a batching rule which outputs vary between lanes, so that `out_axes=None` works."""
     batched: list[bool] = []
 
@@ -176,7 +174,7 @@ def _defer_when_holding_sites(primitive: core.Primitive) -> None:
     def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
         if not any(site_effect in jaxpr.effects for jaxpr in core.jaxprs_in_params(params)):
             return original(axis, operands, dims, **params)
-        batched = _batched_outputs(original, axis, map(jax.typeof, operands), dims, params)
+        batched = batched_outputs(original, axis, map(jax.typeof, operands), dims, params)
         return _defer_vmap(primitive, axis, operands, dims, params, batched)
 
     batching.fancy_primitive_batchers[primitive] = rule

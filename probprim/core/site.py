@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ..distributions import parts, scoring, shapes
 from ..distributions.parts import Shape
 from . import layout
-from .data import as_array, is_masked, refusing_cycles, unmasked
+from .data import as_array, is_masked, require_finite, unmasked
 from .errors import ModelError
 from .layout import PyTree
 from .primitives import SiteSpec, bind_site
@@ -164,8 +164,8 @@ def _grown_sample_shape(site: Site, enlarged: PyTree) -> Shape:
 
 def _checked_record(site: Site) -> Site:
     what = f"the value of {site.kind} {site.name!r}"
-    with refusing_cycles(what, site.source):
-        leaves, tree = jax.tree.flatten(site.obs, is_leaf=is_masked)
+    require_finite(site.obs, what, site.source)
+    leaves, tree = jax.tree.flatten(site.obs, is_leaf=is_masked)
     arrays = [as_array(leaf, what, site.source) for leaf in leaves]
     if any(map(is_masked, arrays)):
         raise ModelError(

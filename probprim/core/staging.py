@@ -1,8 +1,11 @@
 """`stage` turns a model and its arguments into a `Program`; `compiled` caches on its structure."""
 
+import contextlib
+import contextvars
 import functools
+import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +13,17 @@ import jax
 
 from . import compat, layout, structure
 from .compat import Jaxpr
-from .data import as_arguments, refusing_cycles
+from .data import as_arguments, require_finite
 from .errors import ModelError, user_source
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
 Model = Callable[..., Any]
 _CACHED_PROGRAMS = 64
+# XLA takes minutes over thousands of separate arrays. Such a model runs one operation at a time.
+_MOST_LEAVES_COMPILED = 200
+_ORDINARY_NESTING, _DEEPEST_NESTING, _FRAMES_PER_LEVEL = 10, 120, 40
+_depth = contextvars.ContextVar("depth", default=0)
 
 
 class Code:
@@ -27,6 +34,7 @@ class Code:
         self.output = output
         self.slots = {atom_id: slot for slot, atom_id in enumerate(data_ids)}
         self.sites = Inventory(jaxpr)
+        self.num_leaves = sum(len(entry.spec.leaves) for entry in self.sites.values())
 
     @functools.cached_property
     def _key(self) -> tuple[int, Hashable]:
@@ -87,15 +95,15 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:
 
     def run() -> list[Any]:
         output = call()
-        with refusing_cycles("the model's output"):
-            arrays, output_layout = layout.flatten(output)
+        require_finite(output, "the model's output")
+        arrays, output_layout = layout.flatten(output)
         layouts.append(output_layout)
         return arrays
 
     # A code object of its own marks the tracebacks of the equations that this call makes.
     marker = run.__code__.replace(co_name=STAGING_FRAME)
     marked = types.FunctionType(marker, run.__globals__, closure=run.__closure__)
-    with recording_sites() as bound, jax.disable_jit(False):
+    with _one_level_deeper(), recording_sites() as bound, jax.disable_jit(False):
         jaxpr = jax.make_jaxpr(marked)()
     data = structure.find_data(jaxpr)
     program = Program(list(data.values()), Code(jaxpr, layouts[0], list(data)))
@@ -111,6 +119,25 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:
     return program, is_fresh
 
 
+@contextlib.contextmanager
+def _one_level_deeper() -> Iterator[None]:
+    """Lets a model call itself under a transformation, without our frames using up its stack."""
+    depth = _depth.get()
+    if depth >= _DEEPEST_NESTING:
+        raise ModelError(
+            f"transformations are nested {depth} deep: the model calls itself without end.",
+            user_source(),
+            "End the recursion on a Python value, such as a depth or the shape of a tree.",
+        )
+    token, extra_frames = _depth.set(depth + 1), _FRAMES_PER_LEVEL * (depth >= _ORDINARY_NESTING)
+    sys.setrecursionlimit(sys.getrecursionlimit() + extra_frames)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(sys.getrecursionlimit() - extra_frames)
+        _depth.reset(token)
+
+
 def compiled(fun: Callable) -> Callable:
     """Like `jax.jit`, but with a bounded cache, and results that need not all be arrays."""
 
@@ -119,6 +146,8 @@ def compiled(fun: Callable) -> Callable:
         # Hashing takes each fingerprint now, before a global that it reads can be rebound.
         nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Program))
         codes = tuple(node.code for node in nodes if isinstance(node, Program))
+        if compat.is_eager() and any(code.num_leaves > _MOST_LEAVES_COMPILED for code in codes):
+            return fun(*args)
         return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
 
     return call

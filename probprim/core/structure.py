@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
 from . import compat, site
+from .calls import CallPrimitive
 from .compat import Equation, Jaxpr
 from .primitives import SITE_PRIMITIVES, site_effect
 
@@ -27,7 +28,7 @@ def may_hold_data(eqn: Equation) -> bool:
     if eqn.primitive is jax_primitives.jit_p and compat.is_users_function(eqn.params["jaxpr"]):
         return True
     is_control_flow = eqn.primitive in _CONTROL_FLOW and not eqn.params.get("branches_platforms")
-    return is_control_flow or site_effect in eqn.effects
+    return is_control_flow or isinstance(eqn.primitive, CallPrimitive) or site_effect in eqn.effects
 
 
 def user_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
@@ -53,7 +54,7 @@ def find_data(closed: Jaxpr) -> dict[int, Any]:
                 atoms += eqn.invars
             else:
                 atoms += filter(_is_float, eqn.invars)
-        literals = (atom for atom in atoms if isinstance(atom, core.Literal))
+        literals: Any = (atom for atom in atoms if isinstance(atom, core.Literal))
         data.update((id(atom), np.asarray(atom.val, atom.aval.dtype)) for atom in literals)
     return data
 
@@ -123,7 +124,7 @@ def _probe(use: Callable, eqn: Equation) -> Hashable:
     try:
         jaxpr = jax.make_jaxpr(lambda *xs: use(eqn, xs))(*(atom.aval for atom in eqn.invars))
     except Exception as error:  # It will be raised again, in its place, if this use is ever made.
-        return type(error)
+        return repr(type(error))
     return fingerprint(jaxpr, {}, probe=False)
 
 

@@ -1,4 +1,4 @@
-"""`interpret`: the one walker over a model's jaxpr."""
+"""The one walker over a model's jaxpr."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -9,70 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from . import compat, control_flow, site, structure
+from . import calls, compat, control_flow, site, structure
 from .compat import Equation, Jaxpr
 from .control_flow import Key, Named
-from .data import as_arguments, as_key, is_masked, unmasked
+from .data import unmasked
 from .errors import ModelError
 from .inventory import Entry
 from .layout import PyTree
 from .primitives import SITE_PRIMITIVES, SiteSpec, first_site
 from .site import Site
-from .staging import Model, Program, require_model, stage
+from .staging import Program
 
 Handler = Callable[[Site, Key, PyTree], tuple[PyTree, PyTree]]
-
-
-def interpret(
-    model: Model | Program, handler: Handler, *, summed: bool = False
-) -> Callable[..., tuple[PyTree, Named]]:
-    """Runs a model, asking `handler` what happens at each site.
-
-    Returns a function `(key, values, *args) -> (output, results)`.
-
-    `handler(site, key, value)` sees one unbatched `Site`, that site's own key (None if the
-    caller gave none), and this lane's and step's part of `values[site.name]` (None if absent).
-    It returns the site's value and any pytree. Those pytrees come back in `results`, by name,
-    with an axis for each enclosing `vmap` and `scan`, and zeros where a branch was not taken.
-
-    Args:
-        summed: Add the results up over those axes, which is faster than stacking them.
-
-    >>> def model():
-    ...     return jax.vmap(lambda m: pp.sample("x", dist.Normal(m)))(jnp.arange(3.0))
-    >>> def means(site, key, value):
-    ...     return site.dist.mean, 2 * site.dist.mean
-    >>> pp.interpret(model, means)(None, {})[1]["x"].tolist()
-    [0.0, 2.0, 4.0]
-    """
-    require_model(model)
-
-    def interpreted(key: Key, values: Mapping | None, /, *args: Any, **kwargs: Any) -> Any:
-        key = None if key is None else as_key(key)
-        program = stage(model, args, kwargs)
-        sites, values = program.sites, {} if values is None else values
-        sites.check_names(values, "interpret", ("latent", "observed", "factor", "deterministic"))
-        given = {name: _sliceable(sites[name], value) for name, value in values.items()}
-        outs, results = Walker(program, handler, summed).walk(program.code.jaxpr, [], key, given)
-        in_order = {name: results.get(name) for name in sites}
-        return program.code.output.build(outs), in_order
-
-    return interpreted
-
-
-def _sliceable(entry: Entry, value: PyTree) -> PyTree:
-    name = entry.spec.name
-    if jax.tree_util.treedef_is_leaf(entry.spec.tree):
-        value = as_arguments(value, f"the value of site {name!r}")
-    for leaf in jax.tree.leaves(value, is_leaf=is_masked):
-        if np.shape(leaf)[: len(entry.axes)] != entry.axes:
-            raise ModelError(
-                f"the value given for site {name!r} has shape {np.shape(leaf)}, but must start "
-                f"with {entry.axes}.",
-                entry.spec.source,
-                "Give it one leading axis for each enclosing vmap or scan, outermost first.",
-            )
-    return value
 
 
 def site_key(key: jax.Array, name: str) -> jax.Array:
@@ -86,7 +34,13 @@ def site_key(key: jax.Array, name: str) -> jax.Array:
 class Walker:
     """Evaluates jaxprs: sites go to the handler, and what encloses them to `control_flow`."""
 
-    def __init__(self, program: Program, handler: Handler, summed: bool):
+    # Whether equations other than sites have results too.
+    has_own_results = False
+
+    def __init__(
+        self, program: Program, handler: Handler, summed: bool, rules: Mapping | None = None
+    ):
+        self.rules = rules or {}
         self.sites = program.sites
         self.handler = handler
         self.summed = summed
@@ -112,9 +66,24 @@ class Walker:
                 outs, inner_results = self._enter(eqn, operands, key, values)
                 results.update(inner_results)
             else:
-                outs = compat.rebind(eqn, operands)
+                outs = self.apply(eqn, operands, results)
             env.update(zip(eqn.outvars, outs, strict=True))
         return [read(atom) for atom in jaxpr.outvars], results
+
+    def apply(self, eqn: Equation, operands: list, results: Named) -> list:
+        """Evaluates an equation that is not entered."""
+        self._require_no_hidden_call(eqn)
+        return compat.rebind(eqn, operands)
+
+    def _require_no_hidden_call(self, eqn: Equation) -> None:
+        for primitive in self.rules:
+            if calls.hides_call(eqn, primitive):
+                raise ModelError(
+                    f"the rule for {primitive!r} cannot be applied: the model differentiates it, "
+                    f"or calls it inside {eqn.primitive.name}.",
+                    compat.equation_source(eqn),
+                    "Call the primitive outside grad and functions with custom derivatives.",
+                )
 
     def require_own_size(self, atoms: Sequence[Any]) -> None:
         """A value larger than the one that the model was staged with may only be returned."""
@@ -130,7 +99,7 @@ class Walker:
 
     def _enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
         inside = self.sites.inside(eqn)
-        if eqn.primitive not in control_flow.RULES:
+        if (rule := control_flow.find_rule(eqn.primitive)) is None:
             spec = first_site(eqn.params)
             assert spec is not None
             raise ModelError(
@@ -140,7 +109,6 @@ class Walker:
                 "map, fori_loop, cond, switch, jit and checkpoint.",
             )
         own_values = {name: values[name] for name in inside if name in values}
-        rule = control_flow.RULES[eqn.primitive]
         outs, results = rule(self, eqn, operands, key if inside else None, own_values)
         for i, (var, out) in enumerate(zip(eqn.outvars, outs)):
             if self._enlarged and jnp.shape(out) != var.aval.shape:

@@ -8,16 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
-from ..core.data import Masked, as_array, is_masked, refusing_cycles
+from ..core.data import Masked, as_array, is_masked, require_finite
 from ..core.errors import ModelError
-from ..core.layout import PyTree
+from ..core.layout import ARRAY_TYPES, PyTree
 from . import parts
 from .parts import Shape
 
 
+def set_constants_aside(distribution: PyTree, name: str, source: str) -> tuple[PyTree, Callable]:
+    """The tree with None for leaves such as a network's activation, and a way to put them back."""
+    require_finite(distribution, f"the distribution of site {name!r}", source)
+    leaves, tree = parts.split(distribution)
+
+    def is_constant(leaf: Any) -> bool:
+        is_plain = callable(leaf) or isinstance(leaf, str | int | float)
+        return is_plain and not (parts.is_part(leaf) or isinstance(leaf, type))
+
+    constant = list(map(is_constant, leaves))
+    if not any(constant) or all(constant):
+        return distribution, lambda value: value
+
+    def restore(value: PyTree) -> PyTree:
+        found = tree.flatten_up_to(value)
+        return tree.unflatten([a if c else b for a, b, c in zip(leaves, found, constant)])
+
+    return tree.unflatten([None if c else leaf for leaf, c in zip(leaves, constant)]), restore
+
+
 def check_distribution(distribution: PyTree, name: str, source: str) -> None:
-    with refusing_cycles(f"the distribution of site {name!r}", source):
-        found = jax.tree.leaves_with_path(distribution, is_leaf=parts.is_part)
+    found = jax.tree.leaves_with_path(distribution, is_leaf=parts.is_part)
     for path, part in found or [((), distribution)]:
         label = f"site {name!r}" + (f" at {jax.tree_util.keystr(path)}" if path else "")
         if not parts.is_part(part):
@@ -52,17 +71,29 @@ def stale_shape_error(part: parts.Part, label: str, source: str) -> ModelError:
 def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
     """The arrays of a value whose structure must be `tree`. What lies below that is data."""
     what = f"the value of site {name!r}"
+    require_finite(value, what, source)
     try:
-        leaves = tree.flatten_up_to(value)
+        leaves = _flatten_up_to(tree, value)
     except (ValueError, TypeError):
-        with refusing_cycles(what, source):
-            found = jax.tree.structure(value)
+        found = jax.tree.structure(value)
         raise ModelError(
             f"{what} has the structure {found!s:.300}, but the site has {tree!s:.300}.",
             source,
             "Give a value with the same containers and keys as the site.",
         ) from None
     return [as_array(leaf, what, source) for leaf in leaves]
+
+
+def _flatten_up_to(tree: Any, value: PyTree) -> list[Any]:
+    try:
+        return tree.flatten_up_to(value)
+    except ValueError:  # The value may hold constants where the site has None.
+        template = tree.unflatten([True] * tree.num_leaves)
+        is_random, wider = jax.tree.flatten(template, is_leaf=lambda node: node is None)
+        found = wider.flatten_up_to(value)  # type: ignore[attr-defined]
+        if any(isinstance(x, ARRAY_TYPES) for x, kept in zip(found, is_random) if not kept):
+            raise
+        return [x for x, kept in zip(found, is_random) if kept]
 
 
 def shape_error(name: str, source: str, given: Shape, wanted: Shape, path: str = "") -> ModelError:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.control_flow import Key
+from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
-from ..core.walker import interpret
 
 
 def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
@@ -20,7 +21,7 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
     """
     require_model(model)
 
-    def observe(site: Site, key: None, value: PyTree) -> tuple[PyTree, None]:
+    def observe(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return site.emit() if value is None else site.emit(obs=value), None
 
     def conditioned(*args: Any, **kwargs: Any) -> PyTree:

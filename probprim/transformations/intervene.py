@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.control_flow import Key
+from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
-from ..core.walker import interpret
 
 
 def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:
@@ -21,7 +22,7 @@ def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:
     """
     require_model(model)
 
-    def force(site: Site, key: None, value: PyTree) -> tuple[PyTree, None]:
+    def force(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return site.emit() if value is None else site.emit(kind="deterministic", obs=value), None
 
     def intervened(*args: Any, **kwargs: Any) -> PyTree:

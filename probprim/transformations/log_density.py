@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..core.control_flow import Key
+from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, Program, compiled, require_model, stage
-from ..core.walker import interpret
 
 
 def log_density(model: Model) -> Callable[..., jax.Array]:
@@ -35,7 +36,7 @@ def log_density(model: Model) -> Callable[..., jax.Array]:
 
 @compiled
 def _log_density(program: Program, latents: dict[str, PyTree]) -> jax.Array:
-    def score(site: Site, key: None, value: PyTree) -> tuple[PyTree, PyTree]:
+    def score(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         value = site.obs if value is None else value
         return value, tally(site.log_prob(value))
 

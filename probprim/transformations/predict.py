@@ -11,11 +11,11 @@ import numpy as np
 from ..core.control_flow import Key, Named
 from ..core.data import as_key
 from ..core.errors import ModelError, user_source
+from ..core.interpret import interpret
 from ..core.inventory import Inventory
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, Program, compiled, require_model, stage
-from ..core.walker import interpret
 from .trace import with_site_types
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from ..core.control_flow import Key
 from ..core.errors import ModelError, user_source
+from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model
-from ..core.walker import interpret
 
 
 def scope(model: Model, name: str) -> Model:
@@ -23,7 +24,7 @@ def scope(model: Model, name: str) -> Model:
             'Write pp.scope(model, "name").',
         )
 
-    def rename(site: Site, key: None, value: None) -> tuple[PyTree, None]:
+    def rename(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return site.emit(name=f"{name}/{site.name}"), None
 
     renamed = interpret(model, rename)

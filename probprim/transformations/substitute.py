@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.control_flow import Key
+from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
-from ..core.walker import interpret
 
 
 def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
@@ -20,7 +21,7 @@ def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
     """
     require_model(model)
 
-    def fix(site: Site, key: None, value: PyTree) -> tuple[PyTree, None]:
+    def fix(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return site.emit() if value is None else site.emit(substitute=value), None
 
     def substituted(*args: Any, **kwargs: Any) -> PyTree:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from ..core.control_flow import Key, Named
 from ..core.data import as_key, unmasked
+from ..core.interpret import interpret
 from ..core.inventory import Entry
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, Program, compiled, require_model, stage
-from ..core.walker import interpret
 from .log_density import tally, total
 
 
@@ -68,7 +68,7 @@ def trace(model: Model) -> Callable[..., Trace]:
 
 @compiled
 def _simulate(key: jax.Array, program: Program) -> Trace:
-    def draw(site: Site, key: Key, _: None) -> tuple[PyTree, jax.Array]:
+    def draw(site: Site, key: Key, _: PyTree) -> tuple[PyTree, jax.Array]:
         value = site.sample(key)
         return value, site.log_prob(value)
 

@@ -16,10 +16,10 @@ from ..core.control_flow import Key, Named
 from ..core.data import as_array, as_key
 from ..core.errors import ModelError, user_source
 from ..core.hoisting import hoist
+from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site, score
 from ..core.staging import Model, Program, compiled, require_model, stage
-from ..core.walker import interpret
 from ..distributions.coordinates import Coordinates
 from .trace import Trace, record
 
@@ -158,7 +158,7 @@ def _coordinate_shapes(program: Program) -> Shapes:
 
 @functools.lru_cache(maxsize=16)
 def _shapes_of(code: Any, data_types: tuple) -> Shapes:
-    def measure(site: Site, key: None, value: None) -> tuple[PyTree, PyTree]:
+    def measure(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         if code.sites[site.name].role != "latent":
             return site.obs, None
         coordinates = Coordinates(site)
@@ -171,7 +171,7 @@ def _shapes_of(code: Any, data_types: tuple) -> Shapes:
 
 
 def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def term(site: Site, key: None, coordinates: list | None) -> tuple[PyTree, jax.Array]:
+    def term(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, jax.Array]:
         if coordinates is None:
             return site.obs, site.log_prob(site.obs).sum()
         value, log_jacobian = Coordinates(site).constrain(coordinates)
@@ -193,7 +193,7 @@ def _pseudo_prior(active: jax.Array, coordinates: jax.Array) -> jax.Array:
 
 
 def _run(target: Target, x: jax.Array) -> Trace:
-    def choose(site: Site, key: None, coordinates: list) -> tuple[PyTree, jax.Array]:
+    def choose(site: Site, key: Key, coordinates: list) -> tuple[PyTree, jax.Array]:
         value, _ = Coordinates(site).constrain(coordinates)
         return value, score(site, value, trusted=True)
 
@@ -239,7 +239,7 @@ def _unconstrain(target: Target, latents: Named, fill: jax.Array) -> jax.Array:
 
 @compiled
 def _sample_prior(target: Target, key: jax.Array, fill: jax.Array) -> jax.Array:
-    def draw(site: Site, key: Key, _: None) -> PyTree:
+    def draw(site: Site, key: Key, _: PyTree) -> PyTree:
         try:
             return site.sample(key)
         except ModelError:

@@ -141,17 +141,15 @@ def test_the_cache_keeps_no_data_and_no_tracer():
 
 
 def test_the_cache_is_bounded():
-    def model(name):
-        pp.factor(name, 1.0)
+    def score(name):
+        return pp.log_density(lambda: pp.factor(name, 1.0))({})
 
-    def structure_of(name):
-        return weakref.ref(pp.unconstrain(model)(name)._program.code)
-
-    first = structure_of("first")
     for i in range(70):
-        structure_of(f"other{i}")
-    gc.collect()
-    assert first() is None
+        score(f"site {i}")
+    with compilations() as again:
+        score("site 69")
+        score("site 0")
+    assert len(again) == 1
 
 
 def test_static_arguments_reach_the_model_as_they_are():

@@ -1,0 +1,67 @@
+"""Finds where two pytrees first differ, for an error to show."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.layout import ARRAY_TYPES, PyTree
+
+_NUMERIC = (*ARRAY_TYPES, jax.ShapeDtypeStruct, int, float, complex)
+
+
+def is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, _NUMERIC)
+
+
+def outline(tree: PyTree) -> str:
+    """The tree, with each array shown as its shape."""
+
+    def shown(leaf: Any) -> Any:
+        return _Text(f"array{list(np.shape(leaf))}") if is_numeric(leaf) else leaf
+
+    leaves, treedef = jax.tree.flatten(tree)
+    try:
+        return f"{jax.tree.unflatten(treedef, map(shown, leaves))!r:.400}"
+    except Exception:  # A class may refuse such leaves.
+        return f"{treedef!s:.400}"
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def first_difference(
+    expected: PyTree,
+    found: PyTree,
+    *,
+    ignore_static: bool = False,
+    is_wildcard: Callable[[Any], bool] = lambda _: False,
+) -> tuple[str, Any, Any] | None:
+    """The path at which structures, shapes or static parts first differ, and what each has there."""
+    pending: list[tuple[tuple, Any, Any]] = [((), expected, found)]
+    while pending:
+        path, a, b = pending.pop()
+        if is_wildcard(b):
+            continue
+        (a_children, a_node), (b_children, b_node) = _children(a), _children(b)
+        if is_numeric(a) or is_numeric(b):
+            is_alike = is_numeric(a) and is_numeric(b) and np.shape(a) == np.shape(b)
+        elif ignore_static:
+            is_alike = type(a) is type(b) and list(a_children) == list(b_children)
+        else:
+            is_alike = a_node == b_node
+        if not is_alike:
+            return jax.tree_util.keystr(path) or "the root", a, b
+        pairs = zip(a_children.items(), b_children.values())
+        pending += reversed([((*path, key), x, y) for (key, x), y in pairs])
+    return None
+
+
+def _children(node: Any) -> tuple[dict, Any]:
+    """The children by key, and all else about the node."""
+    children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if children and not children[0][0]:
+        return {}, node
+    return {path[0]: child for path, child in children}, treedef

@@ -1,0 +1,153 @@
+import dataclasses
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, MAX_Z, close, model_error, z_normal
+from jax import lax
+from scipy import stats
+
+import probprim as pp
+from probprim import inference
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Node:
+    value: object
+    children: dict[int, "Node"]
+
+
+def small(make):
+    return Node(make(0.0), {1: Node(make(1.0), {5: Node(make(5.0), {})}), 2: Node(make(2.0), {})})
+
+
+def deep(make, depth=100):
+    tree = Node(make(0.0), {})
+    for i in range(1, depth):
+        tree = Node(make(float(i)), {0: tree})
+    return tree
+
+
+def deep_dict(make, depth=100):
+    return {"leaf": make(float(depth))} | ({"more": deep_dict(make, depth - 1)} if depth else {})
+
+
+double = pp.primitive(lambda tree: jax.tree.map(lambda x: 2 * x, tree))
+
+
+def around(tree):
+    return jax.tree.map(dist.Normal, tree)
+
+
+def test_a_recursive_dataclass_goes_through_everything():
+    def model(start):
+        def step(tree, _):
+            return jax.jit(lambda tree: pp.sample("t", around(double(tree))))(tree), None
+
+        return jax.vmap(lambda _: lax.scan(step, start, length=2)[0])(jnp.arange(3))
+
+    run = pp.trace(model)(KEY, small(float))
+    assert run.values["t"].children[1].children[5].value.shape == (3, 2)
+    close(run.output, jax.tree.map(lambda x: x[:, 1], run.values["t"]))
+    expected = sum(
+        stats.norm.logpdf(x, 2 * np.stack([np.full(3, first), x[:, 0]], 1)).sum()
+        for x, first in zip(jax.tree.leaves(run.values), jax.tree.leaves(small(float)))
+    )
+    close(pp.log_density(model)(run.values, small(float)), expected)
+
+
+def test_mcmc_names_the_rows_of_a_tree_by_path():
+    posterior = inference.mcmc(lambda: pp.sample("t", small(dist.Normal)))(KEY)
+    assert z_normal(posterior.samples["t"].children[1].children[5].value, 5, 1) < MAX_Z
+    assert list(posterior.summary())[::2] == ["t.value", "t.children.1.children.5.value"]
+
+
+@pytest.mark.parametrize("shape", [deep, deep_dict])
+def test_depth_100(shape):
+    def model(tree):
+        return double(pp.sample("t", around(tree)))
+
+    size = len(jax.tree.leaves(shape(float)))
+    close(pp.log_density(model)({"t": shape(float)}, shape(float)), size * stats.norm.logpdf(0))
+
+
+def test_ten_thousand_leaves():
+    prior = {i: {j: dist.Normal(float(i), 2.0) for j in range(100)} for i in range(100)}
+    run = pp.trace(lambda: pp.sample("t", prior))(KEY)
+    noise = np.array(jax.tree.leaves(run.output)).reshape(100, 100) - np.arange(100)[:, None]
+    assert stats.kstest(noise.ravel() / 2, "norm").pvalue > 1e-3
+    close(run.log_density, stats.norm.logpdf(noise, 0, 2).sum(), 1e-4)
+
+
+def test_a_model_calls_itself_under_scope_to_depth_100():
+    def model(depth, parent=0.0):
+        x = pp.sample("x", dist.Normal(parent))
+        return pp.scope(model, "c")(depth - 1, x) if depth > 1 else x
+
+    values = {"c/" * i + "x": float(i) for i in range(100)}
+    close(pp.log_density(model)(values, 100), stats.norm.logpdf([0] + [1] * 99).sum())
+
+
+def test_a_model_that_never_stops_calling_itself_is_an_error():
+    def model():
+        return pp.scope(model, "c")()
+
+    with model_error("calls itself"):
+        pp.trace(model)(KEY)
+
+
+def cyclic():
+    node = Node(1.0, {})
+    node.children[0] = node
+    return node
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: pp.trace(lambda tree: None)(KEY, cyclic()),
+        lambda: pp.trace(cyclic)(KEY),
+        lambda: pp.trace(lambda: pp.sample("t", cyclic()))(KEY),
+        lambda: pp.trace(lambda: pp.deterministic("t", cyclic()))(KEY),
+        lambda: pp.log_density(lambda: pp.sample("t", small(dist.Normal)))({"t": cyclic()}),
+        lambda: double(cyclic()),
+        lambda: pp.stack([cyclic()]),
+    ],
+)
+def test_a_value_that_contains_itself_is_an_error(use):
+    with model_error("contains itself"):
+        use()
+
+
+def equinox_network():
+    network = eqx.nn.MLP(2, 1, 3, 1, key=KEY)
+    return network, lambda network, x: jax.vmap(network)(x)
+
+
+def flax_network():
+    network = nn.Sequential([nn.Dense(3), nn.relu, nn.Dense(1)])
+    return network.init(KEY, jnp.ones(2)), network.apply
+
+
+@pytest.mark.parametrize("make", [equinox_network, flax_network])
+def test_a_prior_over_a_whole_network_is_one_site(make):
+    network, apply = make()
+    prior = jax.tree.map(lambda w: dist.Normal(0, 2).expand(w.shape) if eqx.is_array(w) else w, network)
+
+    def model(x, y):
+        pp.sample("y", dist.Normal(apply(pp.sample("net", prior), x)[:, 0]), obs=y)
+
+    x, y = np.ones((4, 2)), np.arange(4.0)
+    weights = np.concatenate([w.ravel() for w in jax.tree.leaves(network) if eqx.is_array(w)])
+    expected = stats.norm.logpdf(weights, 0, 2).sum() + stats.norm.logpdf(y, apply(network, x)[:, 0]).sum()
+    close(pp.log_density(model)({"net": network}, x, y), expected)
+    target = pp.unconstrain(model)(x, y)
+    close(target.log_density(weights), expected)
+    drawn = pp.trace(model)(KEY, x, y).values["net"]
+    assert type(drawn) is type(network)
+    assert np.isfinite(apply(eqx.combine(drawn, network), x)).all()
