@@ -1,6 +1,7 @@
 """Inference algorithms, written with probprim's public names alone."""
 
-from .diagnostics import InferenceWarning
+from probprim import InferenceWarning
+
 from .hmc import hmc
 from .kernel import Kernel
 from .mala import mala

@@ -9,7 +9,7 @@ from jax import lax
 from probprim import ModelError, Target
 
 from . import noise, warmup
-from .kernel import Kernel, Point, put_row
+from .kernel import Kernel, Point, get_row, put_row
 from .warmup import Warmup
 
 
@@ -56,7 +56,7 @@ def begin(kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_war
 
 
 def advance(
-    capacity: int, kernel: Kernel, target: Target, chain: Chain, stop: Any
+    capacity: int, thin: int, kernel: Kernel, target: Target, chain: Chain, stop: Any
 ) -> tuple[Chain, Rows]:
     """Runs until iteration `stop`, a due metric fit, or `capacity` rows, whichever comes first.
 
@@ -65,14 +65,21 @@ def advance(
     """
     target = target.precompute()
     first_kept = jnp.maximum(chain.iteration, chain.warmup.length)
-    stop = jnp.minimum(jnp.minimum(stop, chain.warmup.next_fit), first_kept + capacity)
+    stop = jnp.minimum(jnp.minimum(stop, chain.warmup.next_fit), first_kept + capacity * thin)
     # The inner jit lets the shapes and the loop share one trace.
     transition = jax.jit(lambda chain: _transition(kernel, target, chain), inline=True)
 
     def step(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
-        place = jnp.maximum(carry[0].iteration - first_kept, 0)  # Warm-up reuses the first row.
+        made = jnp.maximum(carry[0].iteration - first_kept, 0)  # Warm-up reuses the first row.
+        place = made if thin == 1 else made // thin
         chain, row = transition(carry[0])
-        return chain, jax.tree.map(lambda a, b: put_row(a, place, b), carry[1], row)
+
+        def put(rows: jax.Array, x: jax.Array) -> jax.Array:
+            if thin > 1 and x.dtype == bool:  # A divergence between kept draws is still reported.
+                x |= get_row(rows, place) & (made % thin > 0)
+            return put_row(rows, place, x)
+
+        return chain, jax.tree.map(put, carry[1], row)
 
     row_types = transition.eval_shape(chain)[1]
     empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row_types)
@@ -80,12 +87,15 @@ def advance(
     return chain._replace(log_density=_log_density(target, chain.state)), rows
 
 
-def constrain(target: Target, positions: jax.Array) -> tuple[dict[str, Any], dict[str, Any]]:
+def constrain(
+    keep: tuple[str, ...] | None, target: Target, positions: jax.Array
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The latents and deterministic values at each position, and whether they are active."""
 
     def at(x: jax.Array) -> tuple[dict[str, Any], dict[str, Any]]:
         run = target.trace(x)
-        samples = run.values | run.deterministic
+        found = (run.values | run.deterministic).items()
+        samples = {name: value for name, value in found if keep is None or name in keep}
         return samples, {name: run.active[name] for name in samples}
 
     flat = lax.map(at, positions.reshape(-1, target.size))

@@ -14,12 +14,6 @@ _MIN_ESS = 400
 _MAX_ROUNDING = 0.1
 
 
-class InferenceWarning(UserWarning):
-    """A doubt about a result. The message says what was seen, and what to try."""
-
-    __module__ = "probprim.inference"
-
-
 def doubts(summary: Summary, stats: dict[str, Any], chains: Chain) -> Iterator[str]:
     if not np.all(chains.is_started):
         yield (

@@ -30,6 +30,16 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def memory_size() -> float:
+    """In bytes, of the device that holds results."""
+    if limit := (jax.devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows does not say.
+        return np.inf
+
+
 def namespace(array: Any) -> Any:
     return jnp if isinstance(array, jax.Array) else np
 

@@ -1,5 +1,6 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from .faults import explain_failure
 from .kernel import Kernel
 from .nuts import nuts
 from .posterior import Posterior, State, review
-from .sampler import Sampler
+from .sampler import Plan, Sampler
 from .start import Search, given_values
 
 
@@ -27,6 +28,9 @@ def mcmc(
     num_samples: int = 1000,
     init: Mapping | Sequence[Mapping] | None = None,
     progress: bool | None = None,
+    thin: int = 1,
+    keep: Sequence[str] | None = None,
+    check: bool = True,
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
 
@@ -38,6 +42,9 @@ def mcmc(
         num_warmup: By default it depends on the kernel and the number of latents.
         init: Values at which some or all latents start, or a list of such dicts, one a chain.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
+        thin: Each of the `num_samples` draws is the last of this many transitions.
+        keep: The latents and deterministic values to store. By default, all.
+        check: Whether to run `pp.check` first. It does nothing when the data are traced.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -53,8 +60,13 @@ def mcmc(
             None,
             "Pass a Kernel, such as inference.nuts(). The key and data go in the second call.",
         )
-    num_chains = arguments.count("num_chains", num_chains)
-    num_samples = arguments.count("num_samples", num_samples)
+    plan = Plan(
+        chosen,
+        arguments.count("num_chains", num_chains),
+        arguments.count("num_samples", num_samples),
+        arguments.count("thin", thin),
+        None if keep is None else (keep,) if isinstance(keep, str) else tuple(keep),
+    )
     if num_warmup is not None:
         num_warmup = arguments.count("num_warmup", num_warmup, least=0)
 
@@ -72,7 +84,12 @@ def mcmc(
             if length is None:
                 length = max(chosen.num_warmup, min(1000, 350 + 2 * target.size))
             given = given_values(target, init, num_chains)
-            static = (chosen, length, (num_chains, num_samples), progress)
+            _require_known(plan.keep, target)
+            # On a CPU the check can wait for the time when the host has nothing else to do.
+            is_deferred = check and driver.on_host() and driver.is_cpu()
+            if check and not is_deferred:
+                target.check()
+            static = (plan, length, is_deferred, progress)
             return _reviewed(driver.launch(_fit, static, target, key, given), target, given)
 
     return run
@@ -102,34 +119,49 @@ def resume(
             target = make_target(*args, **kwargs)
             if state.latents != _latent_sizes(target):
                 raise _another_run()
-            static = (state.kernel, (len(state.chains.iteration), num_samples), progress)
+            static = (state.plan._replace(num_samples=num_samples), progress)
             return _reviewed(driver.launch(_continue, static, target, state.chains), target, None)
 
     return run
 
 
+def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
+    if keep is None:
+        return
+    run = jax.eval_shape(
+        lambda x: (r := target.trace(x)).values | r.deterministic, np.zeros(target.size)
+    )
+    for name in set(keep) - set(run):
+        matches = difflib.get_close_matches(str(name), run, n=1, cutoff=0.4)
+        raise pp.ModelError(
+            f"keep has {name!r}, but the model has no such latent or deterministic value.",
+            None,
+            f"Did you mean {matches[0]!r}?" if matches else f"It has: {', '.join(run)}.",
+        )
+
+
 def _fit(
-    kernel: Kernel,
+    plan: Plan,
     length: int,
-    shape: tuple[int, int],
+    check: bool,
     progress: bool | None,
     target: pp.Target,
     key: jax.Array,
     given: dict,
 ) -> Posterior:
-    search = Search(kernel, target, key, length, given)
-    sampler = Sampler(kernel, target, search.example, shape)
-    chains = search.start(sampler, shape[0])
+    search = Search(plan.kernel, target, key, length, given)
+    sampler = Sampler(plan, target, search.example)
+    if check:
+        target.check()
+    chains = search.start(sampler, plan.num_chains)
     _require_started(chains, target, given)
-    return _posterior(kernel, target, *sampler.sample(chains, progress))
+    return _posterior(plan, target, *sampler.sample(chains, progress))
 
 
-def _continue(
-    kernel: Kernel, shape: tuple[int, int], progress: bool | None, target: pp.Target, chains: Chain
-) -> Posterior:
+def _continue(plan: Plan, progress: bool | None, target: pp.Target, chains: Chain) -> Posterior:
     chains = driver.to_host(chains) if driver.on_host() else chains
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), chains)
-    sampler = Sampler(kernel, target, example, shape)
+    sampler = Sampler(plan, target, example)
     # Other data show as another density at the points where the chains stopped.
     density = driver.Prepared(pp.Target.log_density, (), (target, example.state.position))
     found = driver.each(lambda x: density(target, x), chains.state.position)
@@ -139,13 +171,12 @@ def _continue(
         is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
     )
     _require_started(chains, target, None)
-    return _posterior(kernel, target, *sampler.sample(chains, progress))
+    return _posterior(plan, target, *sampler.sample(chains, progress))
 
 
-def _posterior(
-    kernel: Kernel, target: pp.Target, chains: Chain, samples: dict, active: dict, stats: dict
-) -> Posterior:
-    state = State(chains, kernel, _latent_sizes(target), tuple(target.sources))
+def _posterior(plan: Plan, target: pp.Target, chains: Chain, draws: tuple) -> Posterior:
+    samples, active, stats = draws
+    state = State(chains, plan, _latent_sizes(target), tuple(target.sources))
     return Posterior(samples, stats, active, chains.num_gradients.sum(), state)
 
 

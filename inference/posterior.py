@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from probprim import ModelError
+from probprim import InferenceWarning, ModelError
 
 from .chain import Chain
-from .diagnostics import InferenceWarning, doubts
-from .kernel import Kernel
+from .diagnostics import doubts
+from .sampler import Plan
 from .summary import Summary, summarize
 
 
@@ -20,7 +20,7 @@ class State:
     """All that `resume` needs, besides the model and its data."""
 
     chains: Chain
-    kernel: Kernel
+    plan: Plan = field(metadata={"static": True})
     latents: tuple[tuple[str, int], ...] = field(metadata={"static": True})
     site_order: tuple[str, ...] = field(metadata={"static": True})
 

@@ -1,5 +1,6 @@
 """`Summary`: a table with one row for each scalar in a set of draws."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -85,6 +86,9 @@ def summarize(
             labels += _labels(name + _path_text(path), leaf.shape, num_run_axes)
             blocks.append(_by_quantity(leaf, num_run_axes))
             flags.append(_by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes))
+    # What was never drawn, such as an entry that is not missing, has no row.
+    is_drawn = [flag.any((1, 2)) for flag in flags]
+    labels = list(itertools.compress(labels, itertools.chain(*is_drawn)))
     names = COLUMNS[-3:] if brief else COLUMNS
     with np.errstate(all="ignore"):
         tables = [_table(*batch, names) for batch in _batches(blocks, flags)]
@@ -114,7 +118,9 @@ def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:
 
 def _batches(blocks: list[np.ndarray], flags: list[np.ndarray]) -> Iterator[tuple[np.ndarray, Any]]:
     """Enough quantities at a time to vectorise, and few enough to stay in the CPU's cache."""
-    rows = [pair for block, flag in zip(blocks, flags) for pair in zip(block, flag)]
+    rows = [
+        pair for block, flag in zip(blocks, flags) for pair in zip(block, flag) if pair[1].any()
+    ]
     step = max(1, _ELEMENTS_AT_ONCE // rows[0][0].size) if rows else 1
     for start in range(0, len(rows), step):
         draws, active = zip(*rows[start : start + step])

@@ -2,12 +2,13 @@
 
 import os as _os
 
-from .core.errors import ModelError
+from .core.errors import InferenceWarning, ModelError
 from .core.interpret import interpret
 from .core.language import deterministic, factor, sample
 from .core.site import Site
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
+from .transformations.check import check
 from .transformations.condition import condition
 from .transformations.intervene import intervene
 from .transformations.log_density import log_density
@@ -22,10 +23,12 @@ if not _os.path.isdir(_os.path.join(__path__[0], "inference")):
     __path__.append(_os.path.dirname(__path__[0]))
 
 __all__ = [
+    "InferenceWarning",
     "ModelError",
     "Site",
     "Target",
     "Trace",
+    "check",
     "condition",
     "deterministic",
     "factor",

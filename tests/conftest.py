@@ -3,6 +3,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+# The tests spend their time compiling. MCMC sets its own level, and is not affected.
+jax.config.update("jax_disable_most_optimizations", True)
 settings.register_profile(
     "seeded",
     derandomize=True,

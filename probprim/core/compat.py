@@ -102,6 +102,22 @@ def was_made_under(eqn: Equation, code: object) -> bool:
     return traceback is not None and any(frame is code for frame in traceback.raw_frames()[0])
 
 
+def is_part_of_indexing(eqn: Equation) -> bool:
+    """Whether plain `x[i]` made the equation, or one that `vmap` turned into it."""
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.function_name == "_getitem":
+            return True
+        if not is_library(frame.file_name):
+            break
+    return False
+
+
+def is_batched(value: Any) -> bool:
+    """Whether a value varies along the `vmap` that is now being traced."""
+    return getattr(value, "batch_dim", None) is not None
+
+
 def is_differentiated(eqn: Equation) -> bool:
     entries = eqn.source_info.name_stack.stack
     return any(type(entry).__name__ == "Transform" and entry.name == "jvp" for entry in entries)

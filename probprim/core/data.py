@@ -1,42 +1,20 @@
 """The boundary: where data, as people pass them, become arrays."""
 
 import itertools
-from dataclasses import dataclass
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .errors import ModelError, user_source
+from .errors import InferenceWarning, ModelError, user_source
 from .layout import PyTree
+from .masked import Masked
+from .table import Table
 
 _DEEPEST_TREE = 400
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Masked:
-    """An array with missing entries. Unlike NumPy's, it can pass through `vmap` and `scan`."""
-
-    data: Any
-    present: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.data.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.data.dtype
-
-
-def is_masked(value: Any) -> bool:
-    return isinstance(value, Masked)
-
-
-def unmasked(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.data if is_masked(x) else x, tree, is_leaf=is_masked)
+TURN_ON_X64 = 'Call jax.config.update("jax_enable_x64", True) first, or centre and scale the data.'
 
 
 def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
@@ -61,26 +39,132 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
     """One array, from whatever holds its numbers. `what` names it in errors."""
     if isinstance(value, jax.Array | Masked):
         return value
-    require_finite(value, what, source)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        return jnp.asarray(value)
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.asarray(None)
+    if is_table(value):
+        table = as_table(value, what, source)
+        columns = [table[name] for name in table]
+        return (jnp if isinstance(value, Table) else np).stack(columns, axis=-1)
+    if isinstance(value, np.ma.MaskedArray):
+        data = as_array(value.filled(0), what, source)
+        return Masked(data, ~np.ma.getmaskarray(value)) if np.ma.is_masked(value) else data
+    if isinstance(value, list | tuple):
+        require_finite(value, what, source)
+        leaves = jax.tree.leaves(value)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jnp.asarray(value)
+        if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves):
+            return as_array(np.ma.stack(value), what, source)
+    if _package(value) == "pandas":
+        if getattr(value, "name", None) is not None and repr(value.name) not in what:
+            what = f"{what} (column {value.name!r})"
+        array = _from_pandas(value, what, source)
+    else:
+        array = _from_numpy(value)
     if array.dtype.kind not in "biufc":
         raise ModelError(
-            f"{what} is not an array of numbers: {value!r:.80}.",
+            f"{what} is not an array of numbers: {array if array.ndim else value!r:.80}.",
             source or user_source(),
-            "Pass numbers, in rows of equal length.",
+            'Pass numbers, in rows of equal length. For labels, use codes or .astype("category").',
         )
-    if isinstance(value, np.ma.MaskedArray):
-        return Masked(as_array(value.filled(0), what, source), ~np.ma.getmaskarray(value))
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    return _in_jax_precision(array, what, source)
+
+
+def _package(value: Any) -> str:
+    """Tells pandas' and xarray's objects apart without importing either."""
+    packages = [cls.__module__.partition(".")[0] for cls in type(value).__mro__]
+    return next((name for name in packages if name in ("pandas", "xarray")), "")
+
+
+def _from_numpy(value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim:  # None stands for a missing number.
+            return np.array([np.nan if x is None else x for x in array.flat]).reshape(array.shape)
+        return array
+    except ValueError:
+        return np.asarray(None)
+
+
+def _from_pandas(series: Any, what: str, source: str | None) -> np.ndarray:
+    """Missing numbers become NaN. Categories of text become their codes."""
+    if not hasattr(series, "isna"):
+        return np.asarray(None)
+    absent = np.asarray(series.isna())
+    categories = getattr(series.dtype, "categories", None)
+    if categories is not None and categories.dtype.kind not in "biuf":
+        if absent.any():
+            raise ModelError(
+                f"{what} has a missing category at index {absent.argmax()} ({absent.sum()} in all).",
+                source or user_source(),
+                "Drop those rows, or pass np.ma.masked_less(column.cat.codes, 0).",
+            )
+        return np.asarray(getattr(series, "cat", series).codes)
+    known = _from_numpy(series[~absent].to_numpy() if absent.any() else series.to_numpy())
+    if not absent.any() or known.dtype.kind not in "biuf":
+        return known
+    array = np.full(absent.shape, np.nan)
+    array[~absent] = known
+    return array
+
+
+def _in_jax_precision(array: np.ndarray, what: str, source: str | None) -> np.ndarray:
+    """Narrow types are widened too, since arithmetic on int8 or float16 would overflow."""
+    kind = {"b": bool, "i": int, "u": int, "f": float, "c": complex}[array.dtype.kind]
+    dtype = jax.dtypes.canonicalize_dtype(kind)
+    if array.dtype == dtype or not array.size:
+        return array.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        held = array.astype(dtype)
+    is_lost = held != array if kind is int else np.isinf(held) & np.isfinite(array)
+    if is_lost.any():
+        problem = f"{what} has {describe_first(is_lost, array)}, which {dtype} cannot hold."
+        raise ModelError(problem, source or user_source(), TURN_ON_X64)
+    # Past 2**24, float32 skips whole numbers. That matters if the values differ by little more.
+    if kind is float and dtype == np.float32 and (np.abs(held) > 2**24).any():
+        finite = np.isfinite(array)
+        errors = np.abs(np.where(finite, held, 0) - np.where(finite, array, 0))
+        is_blurred = (np.abs(held) > 2**24) & (
+            errors > 0.01 * array[finite].std() if finite.any() else False
+        )
+        if is_blurred.any() and (np.ptp(array[finite]) > 0 or np.abs(array[finite][0]) < 2**53):
+            message = f"{what} has {describe_first(is_blurred, array)}, which float32 rounds by {errors.max():g}."
+            warnings.warn(
+                f"{message}\n  at {source or user_source()}\n{TURN_ON_X64}",
+                InferenceWarning,
+                stacklevel=2,
+            )
+    return held
+
+
+def describe_first(is_bad: np.ndarray, values: np.ndarray) -> str:
+    """Such as "-0.5 at index 1 (2 of 10 values)". `values` may have more axes than `is_bad`."""
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(is_bad), is_bad.shape))
+    if not index:
+        return f"the value {values!s:.80}"
+    place = index[0] if len(index) == 1 else index
+    return f"{values[index]!s:.80} at index {place} ({is_bad.sum():,} of {is_bad.size:,} values)"
+
+
+def is_table(value: Any) -> bool:
+    is_foreign = (
+        hasattr(value, "columns") or hasattr(value, "data_vars") if _package(value) else False
+    )
+    return is_foreign or isinstance(value, Table)
+
+
+def as_table(frame: Any, what: str, source: str | None = None) -> Table:
+    if isinstance(frame, Table):
+        return frame
+    columns = {}
+    for name in frame:
+        try:
+            columns[name] = as_array(frame[name], f"column {name!r} of {what}", source)
+        except ModelError as error:
+            columns[name] = str(error)
+    return Table(columns)
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
+    if not isinstance(value, list):
         return False
     return all(isinstance(x, int | float | np.number | np.bool_) for x in value) or (
         all(map(_is_list_of_numbers, value)) and len({np.shape(x) for x in value}) == 1
@@ -88,19 +172,28 @@ def _is_list_of_numbers(value: Any) -> bool:
 
 
 def as_arguments(tree: PyTree, what: str) -> PyTree:
-    """Turns lists of numbers and NumPy arrays into JAX arrays, and leaves all else as it is."""
+    """Turns all holders of data into JAX arrays, and leaves everything else as it is."""
 
-    def convert(leaf: Any) -> Any:
-        if not (isinstance(leaf, np.ndarray) or _is_list_of_numbers(leaf)):
+    def convert(path: tuple, leaf: Any) -> Any:
+        label = f"{jax.tree_util.keystr(path)} of {what}" if path else what
+        if isinstance(leaf, np.generic) and leaf.dtype.kind in "biuf":
+            return leaf.item()
+        if is_table(leaf):
+            held = as_table(leaf, label)
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "US":
+            return leaf  # Labels, say.
+        elif isinstance(leaf, np.ndarray) or _package(leaf) or _is_list_of_numbers(leaf):
+            held = as_array(leaf, label)
+        else:
             return leaf
         with jax.core.eval_context():
-            return jax.device_put(as_array(leaf, what))
+            return jax.device_put(held)
 
     require_finite(tree, what)
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
-    converted = [convert(leaf) for leaf in leaves]
-    unchanged = all(new is old for new, old in zip(converted, leaves))
-    return tree if unchanged else treedef.unflatten(converted)
+    found, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_list_of_numbers)
+    converted = [convert(path, leaf) for path, leaf in found]
+    unchanged = all(new is old for new, (_, old) in zip(converted, found))
+    return tree if unchanged else jax.tree.unflatten(treedef, converted)
 
 
 def as_key(key: Any) -> jax.Array:

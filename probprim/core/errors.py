@@ -30,6 +30,12 @@ class ModelError(Exception):
         super().__init__("\n".join(line for line in lines if line))
 
 
+class InferenceWarning(UserWarning):
+    """A doubt about a result. The message says what was seen, and what to try."""
+
+    __module__ = "probprim"
+
+
 def is_library(filename: str) -> bool:
     """Whether a file is part of probprim, JAX or NumPyro, and so not the user's."""
     return filename.startswith(_LIBRARY_FOLDERS)

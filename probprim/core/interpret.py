@@ -7,11 +7,13 @@ import jax
 import numpy as np
 
 from .control_flow import Key, Named
-from .data import as_arguments, as_key, is_masked
+from .data import as_arguments, as_key
 from .errors import ModelError, user_source
 from .inventory import Entry
 from .layout import PyTree
-from .staging import Model, Program, require_model, stage
+from .masked import is_masked
+from .missing import stage_whole
+from .staging import Model, Program, require_model
 from .walker import Handler, Walker
 
 
@@ -54,7 +56,7 @@ def interpret(
 
     def interpreted(key: Key, values: Mapping | None, /, *args: Any, **kwargs: Any) -> Any:
         key = None if key is None else as_key(key)
-        program = stage(model, args, kwargs)
+        program = model if isinstance(model, Program) else stage_whole(model, args, kwargs)
         sites, values = program.sites, {} if values is None else values
         sites.check_names(values, "interpret", ("latent", "observed", "factor", "deterministic"))
         given = {name: _sliceable(sites[name], value) for name, value in values.items()}

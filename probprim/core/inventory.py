@@ -10,9 +10,9 @@ from jax.extend.core import primitives as jax_primitives
 from ..distributions import shapes
 from . import compat
 from .compat import Equation, Jaxpr
-from .data import is_masked
 from .errors import ModelError, listed, nearest, user_source
 from .layout import PyTree
+from .masked import is_masked
 from .primitives import SITE_PRIMITIVES, SiteSpec, refuse_derivative, site_effect, vmapped_p
 
 
@@ -30,6 +30,10 @@ class Entry:
         if self.spec.kind != "sample":
             return self.spec.kind
         return "observed" if self.spec.observed else "latent"
+
+    @property
+    def may_be_idle(self) -> bool:
+        return self.in_branch or self.spec.is_partial
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

@@ -28,6 +28,7 @@ class SiteSpec:
     name: str
     kind: Literal["sample", "factor", "deterministic"]
     observed: bool
+    is_partial: bool
     fields: Layout
     sample_shape: tuple[int, ...]
     tree: Any

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from ..distributions import parts, scoring, shapes
+from ..distributions import parts, repairs, scoring, shapes
 from ..distributions.parts import Shape
 from . import layout
-from .data import as_array, is_masked, require_finite, unmasked
+from .data import as_array, require_finite
 from .errors import ModelError
 from .layout import PyTree
+from .masked import Masked, is_masked, unmasked
 from .primitives import SiteSpec, bind_site
 
 
@@ -38,6 +39,8 @@ class Site:
     mask: Any = None
     substitute: PyTree = None
     _sample_shape: Shape = ()
+    # For the latent that stands for missing values: which of its draws do.
+    _needed: Any = None
 
     def sample(self, key: jax.Array | None) -> PyTree:
         """A fresh draw, or the substituted value. For the other kinds, `obs`."""
@@ -79,11 +82,14 @@ class Site:
         else:
             value_type = site.obs if site.kind == "deterministic" else None
         leaves, tree = jax.tree.flatten(value_type)
-        operands, fields = layout.flatten((site.dist, site.obs, site.mask, site.substitute))
+        operands, fields = layout.flatten(
+            (site.dist, site.obs, site.mask, site.substitute, site._needed)
+        )
         spec = SiteSpec(
             name=site.name,
             kind=site.kind,
             observed=site.kind == "sample" and site.obs is not None,
+            is_partial=site._needed is not None,
             fields=fields,
             sample_shape=site._sample_shape,
             tree=tree,
@@ -94,11 +100,11 @@ class Site:
 
     def _draw(self, part: parts.Part, key: jax.Array) -> PyTree:
         try:
-            draw = part.sample(key)
-        except NotImplementedError as error:
+            draw = repairs.sample(part, key)
+        except (NotImplementedError, ImportError) as error:
             raise ModelError(
                 f"site {self.name!r} cannot be simulated: its distribution is improper, or has "
-                "no sampler.",
+                f"no sampler. {error}".strip(),
                 self.source,
                 "Give it a proper prior, or a value with pp.substitute.",
             ) from error
@@ -109,12 +115,20 @@ class Site:
 
 
 def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
-    dist, obs, mask, substitute = spec.fields.build(map(jnp.asarray, operands))
-    return Site(spec.name, spec.kind, spec.source, dist, obs, mask, substitute, spec.sample_shape)
+    *public, needed = spec.fields.build(map(jnp.asarray, operands))
+    return Site(spec.name, spec.kind, spec.source, *public, spec.sample_shape, needed)  # type: ignore[call-arg]
+
+
+def activity(site: Site) -> jax.Array:
+    """Which of the site's draws count, given that its branch is taken."""
+    return jnp.array(True) if site._needed is None else site._needed
 
 
 def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
     """`Site.log_prob` of a random choice. A `trusted` value skips the test of its support."""
+    if site._needed is not None and not is_masked(value):
+        needed = jnp.expand_dims(site._needed, tuple(range(site._needed.ndim, jnp.ndim(value))))
+        value = Masked(value, jnp.broadcast_to(needed, jnp.shape(value)))
     found, tree = parts.split(site.dist)
     terms = []
     for part, part_value in zip(found, tree.flatten_up_to(value)):
@@ -148,6 +162,9 @@ def _checked_choice(site: Site) -> Site:
         obs = shapes.map_parts(
             lambda part, value: shapes.apply_mask(part, value, site.mask, name, source), dist, obs
         )
+    shapes.map_parts(
+        lambda part, value: scoring.refuse_partial_events(part, value, name, source), dist, obs
+    )
     sample_shape = _grown_sample_shape(site, dist)
     return dataclasses.replace(
         site, dist=dist, obs=obs, substitute=None, _sample_shape=sample_shape

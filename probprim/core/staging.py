@@ -4,17 +4,19 @@ import contextlib
 import contextvars
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from . import compat, layout, structure
 from .compat import Jaxpr
-from .data import as_arguments, require_finite
-from .errors import ModelError, user_source
+from .data import as_arguments, describe_first, require_finite
+from .errors import ModelError, format_source, is_library, user_source
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
@@ -60,6 +62,10 @@ class Program:
     def sites(self) -> Inventory:
         return self.code.sites
 
+    @property
+    def data_types(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.data)
+
 
 def require_model(model: Any) -> None:
     if not (callable(model) or isinstance(model, Program)):
@@ -70,19 +76,43 @@ def require_model(model: Any) -> None:
         )
 
 
-def stage(model: Model | Program, args: tuple = (), kwargs: dict | None = None) -> Program:
+def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program:
     """Runs the model's Python code, on every call, so that it sees today's globals."""
-    if isinstance(model, Program):
-        return model
     require_model(model)
     args = tuple(as_arguments(x, f"argument {i + 1} of the model") for i, x in enumerate(args))
     kwargs = {k: as_arguments(x, f"argument {k!r} of the model") for k, x in (kwargs or {}).items()}
     call = functools.partial(model, *args, **kwargs)
-    program, is_fresh = _trace(call)
+    try:
+        program, is_fresh = _trace(call)
+    except (TypeError, ValueError) as error:
+        _explain(error, (args, kwargs))
+        raise
     if not is_fresh:
         with compat.bypass_trace_caches():
             program, _ = _trace(call)
     return program
+
+
+def _explain(error: Exception, arguments: Any) -> None:
+    """Turns errors of JAX and NumPyro that come from bad data into ours."""
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not is_library(frame.filename)]
+    source = (
+        format_source(users[-1].filename, users[-1].lineno or 0, users[-1].name) if users else None
+    )
+    if "distribution got invalid" in str(error):
+        remedy = "Correct the parameter, or the data that it is computed from."
+        raise ModelError(str(error), source, remedy) from error
+    for path, leaf in jax.tree.leaves_with_path(arguments) if "Indexer" in str(error) else ():
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+            values = np.asarray(leaf)
+            if values.dtype.kind == "f" and np.isnan(values).any():
+                raise ModelError(
+                    f"an index is not of integers. The model's argument {jax.tree_util.keystr(path[1:])} "
+                    f"has a missing value: {describe_first(np.isnan(values), values)}.",
+                    source,
+                    "If that is the index, drop the rows in which it is missing.",
+                ) from error
 
 
 def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:

@@ -12,10 +12,10 @@ from jax.extend import core
 from . import calls, compat, control_flow, site, structure
 from .compat import Equation, Jaxpr
 from .control_flow import Key, Named
-from .data import unmasked
 from .errors import ModelError
 from .inventory import Entry
 from .layout import PyTree
+from .masked import unmasked
 from .primitives import SITE_PRIMITIVES, SiteSpec, first_site
 from .site import Site
 from .staging import Program
@@ -60,10 +60,9 @@ class Walker:
             self.require_own_size(eqn.invars)
             operands = [read(atom) for atom in eqn.invars]
             if eqn.primitive in SITE_PRIMITIVES.values():
-                name = eqn.params["site"].name
-                outs, results[name] = self._visit(eqn, operands, key, values.get(name))
+                outs = self.visit(eqn, operands, key, values, results)
             elif structure.may_hold_data(eqn):
-                outs, inner_results = self._enter(eqn, operands, key, values)
+                outs, inner_results = self.enter(eqn, operands, key, values)
                 results.update(inner_results)
             else:
                 outs = self.apply(eqn, operands, results)
@@ -97,7 +96,7 @@ class Walker:
                     "Give the site its full shape with sample_shape=, or pass the value as obs=.",
                 )
 
-    def _enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
+    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
         inside = self.sites.inside(eqn)
         if (rule := control_flow.find_rule(eqn.primitive)) is None:
             spec = first_site(eqn.params)
@@ -116,11 +115,11 @@ class Walker:
                 self._enlarged[id(var)] = self._enlarged[id(body.outvars[i])]
         return outs, results
 
-    def _visit(self, eqn: Equation, operands: list, key: Key, given: PyTree) -> tuple[list, PyTree]:
+    def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
         spec: SiteSpec = eqn.params["site"]
         key = None if key is None else site_key(key, spec.name)
         with compat.at_source(eqn):
-            answer = self.handler(site.rebuild(spec, operands), key, given)
+            answer = self.handler(site.rebuild(spec, operands), key, values.get(spec.name))
         if not (isinstance(answer, tuple) and len(answer) == 2):
             raise ModelError(
                 f"the handler returned {answer!r:.80} for site {spec.name!r}.",
@@ -130,12 +129,13 @@ class Walker:
         value, result = answer
         if self.summed:  # Flags are counted.
             result = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, int)), result)
+        results[spec.name] = result
         if spec.kind == "factor":
-            return [], result
+            return []
         outs = []
         for var, leaf in zip(eqn.outvars, Entry(spec).arrays(value)):
             leaf = unmasked(leaf)
             if leaf.shape != var.aval.shape:
                 self._enlarged[id(var)] = spec
             outs.append(leaf if leaf.dtype == var.aval.dtype else leaf.astype(var.aval.dtype))
-        return outs, result
+        return outs

@@ -24,6 +24,12 @@ class Coordinates:
             for support in parts.leaf_supports(part, part_type)
         ]
         self._maps = [_bijection(site, support) for support in self._supports]
+        if any(map(parts.has_point_mass, found)):
+            raise ModelError(
+                f"site {site.name!r} is a latent with a point mass, which real coordinates miss.",
+                site.source,
+                "Record a fixed value with pp.deterministic, or sum over the point and the rest.",
+            )
 
     def zeros(self) -> list[jax.Array]:
         return [jnp.zeros(f.inverse_shape(like.shape)) for f, like in zip(self._maps, self._types)]
@@ -44,6 +50,12 @@ class Coordinates:
 
 
 def _bijection(site: Site, support: supports.Constraint) -> Any:
+    if support.is_discrete and site._needed is not None:
+        raise ModelError(
+            f"site {site.name!r} stands for missing discrete values on which later sites depend.",
+            site.source,
+            "If the mask only hides padding, go on with the data, not with what pp.sample returns.",
+        )
     if support.is_discrete:
         raise ModelError(
             f"site {site.name!r} is a discrete latent, so it has no real coordinates.",

@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 
 from ..core.layout import PyTree
 from .supports import Constraint
+from .true_supports import support
 
 Shape = tuple[int, ...]
 Part = Any
@@ -75,11 +76,6 @@ def value_type(part: Part) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), draw)
 
 
-def support(distribution: dist.Distribution) -> Constraint:
-    declared = distribution.support
-    return constraints.real if declared is None else declared
-
-
 def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
     """One constraint for each leaf of the value. A user's may stand for a whole subtree."""
     if isinstance(part, dist.Distribution):
@@ -106,12 +102,24 @@ def has_stale_shape(distribution: dist.Distribution) -> bool:
     inner = [x for x in vars(distribution).values() if isinstance(x, dist.Distribution)]
     if any(map(has_stale_shape, inner)):
         return True
-    ranks = []
-    for value, constraint in parameters(distribution).values():
-        try:
-            ranks.append(jnp.ndim(value) - constraint.event_dim)
-        except NotImplementedError:
-            return False
-    if not ranks or inner or not type(distribution).__module__.startswith("numpyro."):
+    if inner or not type(distribution).__module__.startswith("numpyro."):
         return False
-    return max(ranks) != len(distribution.batch_shape)
+    try:
+        found = parameters(distribution).values()
+        shapes = [jnp.shape(x)[: jnp.ndim(x) - constraint.event_dim] for x, constraint in found]
+    except NotImplementedError:
+        return False
+    rank = len(distribution.batch_shape)
+    has_lost_axes = bool(shapes) and max(map(len, shapes)) < rank
+    # Axes gained by a multivariate distribution show later, in the shape of a draw or a density.
+    has_new_axes = any(math.prod(shape[: max(len(shape) - rank, 0)]) > 1 for shape in shapes)
+    return has_lost_axes or (has_new_axes and not distribution.event_shape)
+
+
+def has_point_mass(part: Part) -> bool:
+    """Whether a continuous distribution puts mass on single points, which no density shows."""
+    if not isinstance(part, dist.Distribution):
+        return False
+    if isinstance(part, dist.Delta) or type(part).__name__.startswith("Hurdle"):
+        return True
+    return any(map(has_point_mass, jax.tree.leaves(vars(part), is_leaf=is_part)))

@@ -6,12 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from ..core.data import is_masked, unmasked
+from ..core.data import describe_first
+from ..core.errors import ModelError
 from ..core.layout import PyTree
-from . import parts, supports
+from ..core.masked import Masked, is_masked, unmasked
+from . import parts, repairs, supports
+from .true_supports import support as support_of
 
 # Matrix parameters are not tested: a bad one fails its own factorisation, and gives NaN.
 _CHEAP_TO_TEST = (
@@ -28,8 +32,54 @@ def score(part: parts.Part, value: PyTree, *, trusted: bool = False) -> jax.Arra
     """One log density for each event. A `trusted` value is known to lie in the support."""
     if not isinstance(part, dist.Distribution):
         return _score_users(part, value, trusted)
-    present = value.present if is_masked(value) else None
-    return _score(part, jnp.asarray(unmasked(value)), present, trusted)
+    if not is_masked(value):
+        return _score(part, jnp.asarray(value), None, trusted)
+    return _score(part, jnp.asarray(value.data), jnp.asarray(value.present), trusted)
+
+
+def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, Any]:
+    """The innermost distribution, and the value with every `.mask()` around it applied."""
+    while isinstance(d, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution):
+        if isinstance(d, dist.MaskedDistribution):
+            shown = jnp.broadcast_to(
+                jnp.expand_dims(d._mask, tuple(range(-d.event_dim, 0))), value.shape
+            )
+            value = (
+                Masked(value.data, value.present & shown, value.fill)
+                if is_masked(value)
+                else Masked(value, shown)
+            )
+        d = d.base_dist
+    return d, value
+
+
+def partly_missing(d: dist.Distribution, present: Any) -> Any:
+    """For each event of an innermost distribution, whether only some of it is there."""
+    axes = tuple(range(-d.event_dim, 0))
+    return present.any(axes) & ~present.all(axes)
+
+
+PARTLY_MISSING = (
+    "Mask such a draw whole, or write the distribution of the coordinates that are seen."
+)
+
+
+def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: str) -> None:
+    """A traced mask cannot be refused here. `check` names it, and the density is NaN."""
+    if (
+        is_masked(value)
+        and isinstance(part, dist.Distribution)
+        and isinstance(value.present, np.ndarray)
+    ):
+        while isinstance(
+            part, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution
+        ):
+            part = part.base_dist
+        if (is_bad := partly_missing(part, value.present)).any():
+            problem = f"site {name!r} has a multivariate draw that is only partly missing: "
+            raise ModelError(
+                problem + describe_first(is_bad, value.present), source, PARTLY_MISSING
+            )
 
 
 def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
@@ -42,22 +92,18 @@ def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
 
 def _score(d: dist.Distribution, x: jax.Array, present: Any, trusted: bool) -> jax.Array:
     """`present` is None, or says for each element of `x` whether it counts."""
-    event_axes = tuple(range(-d.event_dim, 0))
-    if isinstance(d, dist.ExpandedDistribution):
-        return _score(d.base_dist, x, present, trusted)
-    if isinstance(d, dist.Independent):
-        grouped = tuple(range(-d.reinterpreted_batch_ndims, 0))
-        return _score(d.base_dist, x, present, trusted).sum(grouped)
-    if isinstance(d, dist.MaskedDistribution):
-        shown = jnp.broadcast_to(jnp.expand_dims(d._mask, event_axes), x.shape)
-        return _score(d.base_dist, x, shown if present is None else shown & present, trusted)
-    if present is None:
-        return _score_plain(d, x, trusted)
-
-    whole, touched = present.all(event_axes), present.any(event_axes)
-    x = supports.replace_events(whole, x, parts.support(d))
-    log_prob = _score_plain(_without_gradient_where(~whole, d), x, trusted)
-    return _hide(log_prob, whole, touched)
+    base, value = without_masks(d, x if present is None else Masked(x, present))
+    if is_masked(value):
+        event_axes = tuple(range(-base.event_dim, 0))
+        whole, touched = value.present.all(event_axes), value.present.any(event_axes)
+        x = supports.replace_events(whole, x, support_of(base))
+        log_prob = _hide(
+            _score_plain(_without_gradient_where(~whole, base), x, trusted), whole, touched
+        )
+    else:
+        log_prob = _score_plain(base, x, trusted)
+    grouped = tuple(range(base.event_dim - d.event_dim, 0))
+    return log_prob.sum(grouped) if grouped else log_prob
 
 
 def _hide(log_prob: jax.Array, whole: jax.Array, touched: jax.Array) -> jax.Array:
@@ -66,7 +112,7 @@ def _hide(log_prob: jax.Array, whole: jax.Array, touched: jax.Array) -> jax.Arra
 
 
 def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array:
-    support = parts.support(d)
+    support = support_of(d)
     tests = list(valid_parameters(d).values())
     if not support.is_discrete:
         x = x.astype(jnp.result_type(x, float))
@@ -76,15 +122,18 @@ def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array
         x = supports.replace_events(tests[-1], x, support)
     if isinstance(support, constraints.integer_interval):
         x = x.astype(int)  # Classes are used as indices.
-    log_prob = d.log_prob(x)
+    log_prob = jnp.asarray(repairs.log_prob(d, x, score), jnp.result_type(x, float))
+    if not trusted and isinstance(support, constraints.greater_than):
+        # Where a formula breaks down at the very end of its support, the density there is 0.
+        tests.append((x > support.lower_bound) | ~jnp.isnan(log_prob))
     if not tests:
         return log_prob
     # A test may have axes of its own, as that of a mixture's or a vector's parameters does.
-    tests = [test if _fits(test, log_prob) else test.all() for test in tests]
+    tests = [test if fits(test, log_prob) else test.all() for test in tests]
     return jnp.where(functools.reduce(jnp.logical_and, tests), log_prob, -jnp.inf)
 
 
-def _fits(test: jax.Array, log_prob: jax.Array) -> bool:
+def fits(test: jax.Array, log_prob: jax.Array) -> bool:
     sizes = zip(test.shape[::-1], jnp.shape(log_prob)[::-1])
     return test.ndim <= jnp.ndim(log_prob) and all(a in (1, b) for a, b in sizes)
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
-from ..core.data import Masked, as_array, is_masked, require_finite
+from ..core.data import as_array, as_table, is_table, require_finite
 from ..core.errors import ModelError
 from ..core.layout import ARRAY_TYPES, PyTree
+from ..core.masked import Masked, is_masked
 from . import parts
 from .parts import Shape
 
@@ -71,6 +72,9 @@ def stale_shape_error(part: parts.Part, label: str, source: str) -> ModelError:
 def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
     """The arrays of a value whose structure must be `tree`. What lies below that is data."""
     what = f"the value of site {name!r}"
+    if is_table(value) and not jax.tree_util.treedef_is_leaf(tree):
+        table = as_table(value, what, source)
+        value = {name: table[name] for name in table}
     require_finite(value, what, source)
     try:
         leaves = _flatten_up_to(tree, value)
@@ -162,7 +166,7 @@ def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str)
         flags = mask.astype(bool).reshape(mask.shape + (1,) * (len(leaf.shape) - len(batch)))
         present = xp.broadcast_to(flags, leaf.shape)
         if is_masked(leaf):
-            return Masked(leaf.data, leaf.present & present)
+            return Masked(leaf.data, leaf.present & present, leaf.fill)
         return Masked(leaf, present)
 
     return jax.tree.map(hide, obs, is_leaf=is_masked)

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.control_flow import Key
+from ..core.data import as_table, is_table
+from ..core.errors import ModelError
 from ..core.interpret import interpret
 from ..core.layout import PyTree
+from ..core.missing import missing_name
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
 
@@ -20,6 +23,7 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
     -1.838
     """
     require_model(model)
+    named = as_table(values, "the values") if is_table(values) else values
 
     def observe(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return site.emit() if value is None else site.emit(obs=value), None
@@ -27,8 +31,15 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
     def conditioned(*args: Any, **kwargs: Any) -> PyTree:
         program = stage(model, args, kwargs)
         sites = program.sites
-        sites.check_names(values, "condition", ("latent", "observed"))
-        data = {n: sites[n].spec.tree.unflatten(sites[n].arrays(v)) for n, v in values.items()}
+        sites.check_names(named, "condition", ("latent", "observed"))
+        for name in named:
+            if missing_name(name) in sites:
+                raise ModelError(
+                    f"the missing values of site {name!r} have been made latents already.",
+                    sites[name].spec.source,
+                    "Apply pp.condition first, and pp.interpret to its result.",
+                )
+        data = {n: sites[n].spec.tree.unflatten(sites[n].arrays(named[n])) for n in named}
         return interpret(program, observe)(None, data)[0]
 
     return conditioned

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from ..core.control_flow import Key
 from ..core.interpret import interpret
 from ..core.layout import PyTree
+from ..core.missing import stage_whole
 from ..core.site import Site
-from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.staging import Model, Program, compiled, require_model
 
 
 def log_density(model: Model) -> Callable[..., jax.Array]:
@@ -27,7 +28,7 @@ def log_density(model: Model) -> Callable[..., jax.Array]:
     require_model(model)
 
     def scored(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> jax.Array:
-        program = stage(model, args, kwargs)
+        program = stage_whole(model, args, kwargs)
         program.sites.require_fixed_size()
         return _log_density(program, program.sites.latent_values(values, "log_density"))
 

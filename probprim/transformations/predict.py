@@ -14,8 +14,9 @@ from ..core.errors import ModelError, user_source
 from ..core.interpret import interpret
 from ..core.inventory import Inventory
 from ..core.layout import PyTree
+from ..core.missing import stage_whole
 from ..core.site import Site
-from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.staging import Model, Program, compiled, require_model
 from .trace import with_site_types
 
 
@@ -59,7 +60,7 @@ def predict(model: Model, *, num_samples: int | None = None) -> Callable[..., Na
         )
 
     def predicted(key: jax.Array, samples: Mapping, /, *args: Any, **kwargs: Any) -> Named:
-        key, program = as_key(key), stage(model, args, kwargs)
+        key, program = as_key(key), stage_whole(model, args, kwargs)
         given, leading = _given(program.sites, samples)
         shape = _Shape(leading, () if num_samples is None else (int(num_samples),))
         return _predict(key, program, given, shape)
@@ -93,6 +94,8 @@ def _predict(key: jax.Array, program: Program, given: Named, shape: _Shape) -> N
         entry = sites[site.name]
         if value is not None or site.kind == "factor":
             return value, None
+        if entry.spec.is_partial:  # Its observed site is drawn whole.
+            return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
         value = site.sample(key)
         return value, None if entry.in_while else (with_site_types(entry, value), jnp.array(True))
 

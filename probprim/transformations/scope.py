@@ -7,7 +7,7 @@ from ..core.errors import ModelError, user_source
 from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.site import Site
-from ..core.staging import Model
+from ..core.staging import Model, require_model, stage
 
 
 def scope(model: Model, name: str) -> Model:
@@ -17,6 +17,7 @@ def scope(model: Model, name: str) -> Model:
     >>> list(pp.trace(inner)(jax.random.key(0)).values)
     ['left/x']
     """
+    require_model(model)
     if not isinstance(name, str) or not name:
         raise ModelError(
             f"a scope's name must be a string, not {name!r:.80}.",
@@ -27,9 +28,7 @@ def scope(model: Model, name: str) -> Model:
     def rename(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return site.emit(name=f"{name}/{site.name}"), None
 
-    renamed = interpret(model, rename)
-
     def scoped(*args: Any, **kwargs: Any) -> PyTree:
-        return renamed(None, {}, *args, **kwargs)[0]
+        return interpret(stage(model, args, kwargs), rename)(None, {})[0]
 
     return scoped

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ..core.control_flow import Key, Named
-from ..core.data import as_key, unmasked
+from ..core.data import as_key
 from ..core.interpret import interpret
 from ..core.inventory import Entry
 from ..core.layout import PyTree
-from ..core.site import Site
-from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.masked import unmasked
+from ..core.missing import stage_whole
+from ..core.site import Site, activity
+from ..core.staging import Model, Program, compiled, require_model
 from .log_density import tally, total
 
 
@@ -61,7 +62,7 @@ def trace(model: Model) -> Callable[..., Trace]:
     require_model(model)
 
     def traced(key: jax.Array, /, *args: Any, **kwargs: Any) -> Trace:
-        return _simulate(as_key(key), stage(model, args, kwargs))
+        return _simulate(as_key(key), stage_whole(model, args, kwargs))
 
     return traced
 
@@ -86,7 +87,7 @@ def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace
         else:
             value, log_prob = site.obs, site.log_prob(site.obs)
         kept = None if site.kind == "factor" else with_site_types(entry, value)
-        return value, None if entry.in_while else (kept, log_prob, jnp.array(True))
+        return value, None if entry.in_while else (kept, log_prob, activity(site))
 
     output, notes = interpret(program, note)(key, values)
 

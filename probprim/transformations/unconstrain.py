@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
 
+from ..checks.audit import audit
 from ..core.control_flow import Key, Named
 from ..core.data import as_array, as_key
 from ..core.errors import ModelError, user_source
 from ..core.hoisting import hoist
 from ..core.interpret import interpret
 from ..core.layout import PyTree
+from ..core.missing import known_gaps, stage_whole
 from ..core.site import Site, score
-from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.staging import Model, Program, compiled, require_model
 from ..distributions.coordinates import Coordinates
 from .trace import Trace, record
 
@@ -38,6 +40,8 @@ class Target:
 
     _program: Program
     _shapes: Shapes = dataclasses.field(metadata={"static": True})
+    # For a latent of missing values, the places of those that are really missing.
+    _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
     _precomputed: Callable | None = None
 
     def __repr__(self) -> str:
@@ -46,13 +50,12 @@ class Target:
     @property
     def size(self) -> int:
         """The length of `x`."""
-        return sum(math.prod(shape) for _, shapes in self._shapes for shape in shapes)
+        return sum(self._sizes())
 
     @property
     def slices(self) -> dict[str, slice]:
         """Each latent's part of `x`."""
-        sizes = [sum(map(math.prod, shapes)) for _, shapes in self._shapes]
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        bounds = itertools.pairwise(itertools.accumulate(self._sizes(), initial=0))
         return {name: slice(*ends) for (name, _), ends in zip(self._shapes, bounds)}
 
     @property
@@ -105,6 +108,10 @@ class Target:
         """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
         return _sample_prior(self, as_key(key), self._vector(fill))
 
+    def check(self) -> None:
+        """Does what `pp.check` does, for this target's model and data."""
+        audit(self._program)
+
     def precompute(self) -> "Target":
         """The same target, with all of `log_density` that depends only on the data done now.
 
@@ -124,14 +131,32 @@ class Target:
             )
         return x.astype(jnp.result_type(float))
 
+    def _sizes(self) -> list[int]:
+        return [
+            self._kept[name].shape[-1] if name in self._kept else sum(map(math.prod, shapes))
+            for name, shapes in self._shapes
+        ]
+
     def _split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
-        sizes = [math.prod(shape) for _, shapes in self._shapes for shape in shapes]
-        pieces = iter(jax.lax.split(x, sizes) if sizes else ())
-        return {name: [next(pieces).reshape(s) for s in shapes] for name, shapes in self._shapes}
+        coordinates = {}
+        for (name, shapes), part in zip(self._shapes, _pieces(x, self._sizes())):
+            sizes = list(map(math.prod, shapes))
+            if name in self._kept:
+                part = jnp.zeros(sum(sizes)).at[self._kept[name]].set(part, unique_indices=True)
+            coordinates[name] = [a.reshape(b) for a, b in zip(_pieces(part, sizes), shapes)]
+        return coordinates
 
     def _join(self, coordinates: Named) -> jax.Array:
-        pieces = [piece.ravel() for name, _ in self._shapes for piece in coordinates[name]]
+        pieces = [
+            piece.ravel()[self._kept[name]] if name in self._kept else piece.ravel()
+            for name, _ in self._shapes
+            for piece in coordinates[name]
+        ]
         return jnp.concatenate(pieces) if pieces else jnp.zeros(0)
+
+
+def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
+    return jax.lax.split(x, sizes) if len(sizes) > 1 else [x] * len(sizes)
 
 
 def unconstrain(model: Model) -> Callable[..., Target]:
@@ -144,20 +169,20 @@ def unconstrain(model: Model) -> Callable[..., Target]:
     require_model(model)
 
     def targeted(*args: Any, **kwargs: Any) -> Target:
-        program = stage(model, args, kwargs)
+        program = stage_whole(model, args, kwargs)
         program.sites.require_fixed_size()
-        return Target(program, _coordinate_shapes(program))
+        shapes = _coordinate_shapes(program.code, program.data_types)
+        kept = {
+            name: np.flatnonzero(_along(flags, dict(shapes)[name][0])).astype(np.int32)
+            for name, flags in known_gaps(program).items()
+        }
+        return Target(program, shapes, kept)
 
     return targeted
 
 
-def _coordinate_shapes(program: Program) -> Shapes:
-    types = tuple(jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype) for x in program.data)
-    return _shapes_of(program.code, types)
-
-
 @functools.lru_cache(maxsize=16)
-def _shapes_of(code: Any, data_types: tuple) -> Shapes:
+def _coordinate_shapes(code: Any, data_types: tuple) -> Shapes:
     def measure(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         if code.sites[site.name].role != "latent":
             return site.obs, None
@@ -180,7 +205,9 @@ def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     sites, coordinates = target._program.sites, target._split(x)
     _, terms = interpret(target._program, term, summed=True)(None, coordinates)
     prior = [terms[name] for name in coordinates]
-    if branching := [name for name in coordinates if sites[name].in_branch]:
+    if branching := [
+        name for name in coordinates if sites[name].may_be_idle and name not in target._kept
+    ]:
         active = _run(target, x).active
         prior += [_pseudo_prior(active[name], x) for name in branching for x in coordinates[name]]
     likelihood = [terms[name] for name in sites.names("observed", "factor")]
@@ -188,8 +215,13 @@ def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _pseudo_prior(active: jax.Array, coordinates: jax.Array) -> jax.Array:
-    active = jnp.expand_dims(active, tuple(range(active.ndim, coordinates.ndim)))
-    return jnp.where(active, 0.0, norm.logpdf(coordinates)).sum()
+    return jnp.where(_along(active, coordinates.shape), 0.0, norm.logpdf(coordinates)).sum()
+
+
+def _along(flags: Any, shape: tuple[int, ...]) -> Any:
+    """A flag for each draw, as one for each coordinate."""
+    flags = flags.reshape(flags.shape + (1,) * (len(shape) - flags.ndim))
+    return (np if isinstance(flags, np.ndarray) else jnp).broadcast_to(flags, shape)
 
 
 def _run(target: Target, x: jax.Array) -> Trace:
@@ -226,6 +258,9 @@ def _locate(
         coordinates, value = Coordinates(site), choose(site, key, given[0])
         if value is None:
             return coordinates.constrain(given[1])[0], given[1]
+        if site._needed is not None:  # The entries that are not missing may hold anything.
+            needed = _along(site._needed, jnp.shape(value))
+            value = jnp.where(needed, value, coordinates.constrain(given[1])[0])
         return value, coordinates.unconstrain(value)
 
     given = {name: (values.get(name), part) for name, part in target._split(fill).items()}

@@ -60,7 +60,9 @@ def test_results_are_stacked_or_summed():
 
 def test_summed_results_can_leave_a_while_loop():
     def loop():
-        return lax.while_loop(lambda x: x < 5, lambda x: x + 1 + 0 * pp.sample("x", dist.Normal()), 0.0)
+        return lax.while_loop(
+            lambda x: x < 5, lambda x: x + 1 + 0 * pp.sample("x", dist.Normal()), 0.0
+        )
 
     assert pp.interpret(loop, scoring, summed=True)(KEY, {})[1]["x"]["seen"] == 5
     with model_error("'x'", "while_loop"):
@@ -87,11 +89,21 @@ def test_a_rule_replaces_a_primitive_inside_vmap_and_scan(between):
 
     run = pp.interpret(between(model), scoring, rules={link: rule})
     close(run(None, {"x": Y}, Y)[0], 2 * Y**2)
-    plain = pp.interpret(between(lambda: jax.vmap(link, None, 0, axis_size=2)({"x": 3.0}, )), None,
-                         rules={link: lambda p: {"mean": -p["x"]}})
+    plain = pp.interpret(
+        between(
+            lambda: jax.vmap(link, None, 0, axis_size=2)(
+                {"x": 3.0},
+            )
+        ),
+        None,
+        rules={link: lambda p: {"mean": -p["x"]}},
+    )
     close(plain(None, {})[0]["mean"], [-3.0, -3.0])
-    nested = pp.interpret(between(lambda: jax.vmap(jax.vmap(lambda x: link({"x": x}, 3.0)), 1)(Y)), None,
-                          rules={link: rule})
+    nested = pp.interpret(
+        between(lambda: jax.vmap(jax.vmap(lambda x: link({"x": x}, 3.0)), 1)(Y)),
+        None,
+        rules={link: rule},
+    )
     close(nested(None, {})[0]["mean"], 3 * Y.T**2)
 
 

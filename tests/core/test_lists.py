@@ -54,7 +54,9 @@ def test_list_map_shares_the_work_out():
 
 def test_list_map_over_distributions_holds_sites():
     def model():
-        return pp.list_map(lambda d: pp.sample("x", d))(dist.Normal(0.0, 1.0), dist.Normal(90.0, 1.0))
+        return pp.list_map(lambda d: pp.sample("x", d))(
+            dist.Normal(0.0, 1.0), dist.Normal(90.0, 1.0)
+        )
 
     assert np.abs(pp.trace(model)(KEY).values["x"] - np.array([0, 90])).max() < 5
 

@@ -49,7 +49,11 @@ def test_awkward_arguments():
     def fun(a, b, key, index, nothing, *, size, how="sum"):
         assert nothing is None
         noise = jax.random.normal(key, (size,))
-        return {"x": getattr(jnp, how)(a * b * noise), "next": jax.random.split(key), "i": index + 1}
+        return {
+            "x": getattr(jnp, how)(a * b * noise),
+            "next": jax.random.split(key),
+            "i": index + 1,
+        }
 
     def loss(f, a):
         out = f(a, a, KEY, jnp.int32(2), None, size=3, how="max")
@@ -112,7 +116,10 @@ def test_a_primitive_equals_its_function_under_stacked_transformations(inputs, o
     def fun(tree):
         leaves = jax.tree.leaves(tree)
         shapes, structure = jax.tree.flatten(outputs)
-        made = [x + leaves[i % len(leaves)].sum() * jnp.cos(leaves[0].sum()) for i, x in enumerate(shapes)]
+        made = [
+            x + leaves[i % len(leaves)].sum() * jnp.cos(leaves[0].sum())
+            for i, x in enumerate(shapes)
+        ]
         return structure.unflatten(made), leaves[-1]
 
     rng = np.random.default_rng(0)

@@ -137,14 +137,18 @@ def flax_network():
 @pytest.mark.parametrize("make", [equinox_network, flax_network])
 def test_a_prior_over_a_whole_network_is_one_site(make):
     network, apply = make()
-    prior = jax.tree.map(lambda w: dist.Normal(0, 2).expand(w.shape) if eqx.is_array(w) else w, network)
+    prior = jax.tree.map(
+        lambda w: dist.Normal(0, 2).expand(w.shape) if eqx.is_array(w) else w, network
+    )
 
     def model(x, y):
         pp.sample("y", dist.Normal(apply(pp.sample("net", prior), x)[:, 0]), obs=y)
 
     x, y = np.ones((4, 2)), np.arange(4.0)
     weights = np.concatenate([w.ravel() for w in jax.tree.leaves(network) if eqx.is_array(w)])
-    expected = stats.norm.logpdf(weights, 0, 2).sum() + stats.norm.logpdf(y, apply(network, x)[:, 0]).sum()
+    expected = (
+        stats.norm.logpdf(weights, 0, 2).sum() + stats.norm.logpdf(y, apply(network, x)[:, 0]).sum()
+    )
     close(pp.log_density(model)({"net": network}, x, y), expected)
     target = pp.unconstrain(model)(x, y)
     close(target.log_density(weights), expected)

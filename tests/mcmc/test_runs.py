@@ -228,3 +228,32 @@ def test_one_draw_without_warmup_works_and_is_doubted():
         assert "twice" in str(posterior.summary())
     assert posterior.samples["m"].shape == (1, 1)
     assert any("cannot be judged" in text for text in seen)
+
+
+def test_thin_keeps_every_nth_draw_of_the_named_sites():
+    whole = inference.mcmc(conjugate, num_samples=4500)(KEY, Y)
+    thinned = inference.mcmc(conjugate, thin=3, keep=["twice"])(KEY, Y)
+    rest = inference.resume(conjugate, num_samples=500)(thinned.state, Y)
+    assert set(thinned.samples) == set(rest.samples) == {"twice"}
+    joined = jnp.hstack([thinned.samples["twice"], rest.samples["twice"]])
+    close(joined, whole.samples["twice"][:, 2::3], 1e-4)
+    with model_error("Did you mean 'twice'?"):
+        inference.mcmc(conjugate, keep=["twise"])(KEY, Y)
+
+
+def test_thinning_hides_no_divergence():
+    def step(key, target, state, tuning):
+        return state._replace(position=state.position + 1), {"diverging": state.position[0] == 4}
+
+    kernel = inference.Kernel(lambda key, target, x: Walker(x, key), step)
+    run = inference.mcmc(conjugate, kernel, num_warmup=0, num_samples=3, thin=3, init={"m": 0.0})
+    with doubts():
+        assert run(KEY, Y).stats["diverging"][0].tolist() == [False, True, False]
+
+
+def test_draws_that_cannot_fit_in_memory_are_refused_at_once():
+    def model():
+        pp.deterministic("large", pp.sample("x", dist.Normal()) * jnp.ones(10**6))
+
+    with model_error("16,000", "GB", "thin=", "keep="):
+        inference.mcmc(model, num_samples=10**6)(KEY)

@@ -1,0 +1,1 @@
+"""What `check` looks for in the data of a model."""

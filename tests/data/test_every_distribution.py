@@ -1,0 +1,215 @@
+"""Every distribution class of NumPyro works everywhere, or is refused by name."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, close
+from numpyro.distributions import constraints, transforms
+from scipy import sparse, stats
+
+import probprim as pp
+
+V, P = np.array([1.5, 2.0, 3.0]), np.array([0.2, 0.3, 0.5])
+S = np.eye(3) * 0.7 + 0.3
+L, RING = np.linalg.cholesky(S), 1 - np.eye(3)
+
+
+def drift(x, t):
+    return -x, 1.0
+
+
+# By class, its arguments for a positive number `a`.
+ARGUMENTS = {
+    "AsymmetricLaplace": lambda a: (0.5, a, 2.0),
+    "AsymmetricLaplaceQuantile": lambda a: (0.5, a, 0.3),
+    "BernoulliLogits GeometricLogits": lambda a: (a,),
+    "BernoulliProbs GeometricProbs": lambda a: (a / 5,),
+    "Beta Gamma GammaPoisson Gompertz InverseGamma Kumaraswamy NegativeBinomial2": lambda a: (
+        a,
+        2.0,
+    ),
+    "Cauchy Gumbel Laplace Levy LogNormal Logistic Normal SoftLaplace VonMises": lambda a: (0.5, a),
+    "Pareto Weibull RelaxedBernoulliLogits NegativeBinomialLogits": lambda a: (2.0, a),
+    "Chi2 Delta Exponential HalfCauchy HalfNormal Poisson": lambda a: (a,),
+    "BetaBinomial BetaNegativeBinomial": lambda a: (a, 4.0, 7),
+    "BetaProportion HurdlePoisson ZeroInflatedPoisson": lambda a: (0.3, a),
+    "BinomialLogits": lambda a: (a, 7),
+    "BinomialProbs": lambda a: (a / 5, 7),
+    "CAR": lambda a: (V, 0.5, a, RING),
+    "CategoricalLogits Dirichlet ProjectedNormal": lambda a: (a * V,),
+    "CategoricalProbs": lambda a: (jax.nn.softmax(a * P),),
+    "CirculantNormal": lambda a: (V, a * S[0]),
+    "Dagum StudentT": lambda a: (3.0, 1.5, a),
+    "DirichletMultinomial MultinomialLogits": lambda a: (a * V, 7),
+    "MultinomialProbs": lambda a: (jax.nn.softmax(a * P), 7),
+    "DiscreteUniform": lambda a: (2, 7),
+    "DoublyTruncatedPowerLaw": lambda a: (-a, 1.0, 5.0),
+    "EulerMaruyama": lambda a: (V, drift, dist.Normal(0.0, a)),
+    "ExpandedDistribution": lambda a: (dist.Gamma(a), (2,)),
+    "FoldedDistribution": lambda a: (dist.Normal(0.5, a),),
+    "GaussianCopula": lambda a: (dist.Normal(V, a), S),
+    "GaussianCopulaBeta": lambda a: (a * V, V, S),
+    "GaussianRandomWalk": lambda a: (a, 3),
+    "GaussianStateSpace": lambda a: (2, S / 2, a * S),
+    "HurdleGamma HurdleLogNormal": lambda a: (0.3, a, 2.0),
+    "HurdleLogits HurdleProbs ZeroInflatedLogits ZeroInflatedProbs": lambda a: (
+        dist.Poisson(a),
+        0.3,
+    ),
+    "ImproperUniform": lambda a: (constraints.greater_than(a), (), ()),
+    "Independent": lambda a: (dist.Gamma(a * V), 1),
+    "IntervalCensoredDistribution": lambda a: (dist.Normal(0.0, a), False, False),
+    "InverseWishart InverseWishartCholesky Wishart WishartCholesky": lambda a: (8.0, a * S),
+    "LKJ LKJCholesky": lambda a: (3, a),
+    "LeftCensoredDistribution RightCensoredDistribution": lambda a: (dist.Normal(0.0, a), False),
+    "LeftTruncatedDistribution RightTruncatedDistribution": lambda a: (dist.Normal(0.0, a), 0.5),
+    "LeftTruncatedGamma RightTruncatedGamma": lambda a: (dist.Gamma(2.0, a), 0.5),
+    "TwoSidedTruncatedDistribution": lambda a: (dist.Laplace(0.0, a), 0.5, 2.0),
+    "TwoSidedTruncatedGamma": lambda a: (dist.Gamma(2.0, a), 0.5, 2.0),
+    "LogUniform Uniform": lambda a: (0.5, a),
+    "LowRankMultivariateNormal": lambda a: (V, L[:, :1], a * V),
+    "LowerTruncatedPowerLaw": lambda a: (-1 - a, 1.0),
+    "MaskedDistribution": lambda a: (dist.Gamma(a * V), np.array([True, False, True])),
+    "MatrixNormal": lambda a: (S, a * L, L),
+    "MixtureGeneral": lambda a: (
+        dist.Categorical(P),
+        [dist.Normal(0.0, a), dist.Cauchy(), dist.Laplace()],
+    ),
+    "MixtureSameFamily": lambda a: (dist.Categorical(P), dist.Gamma(a * V)),
+    "MultivariateNormal": lambda a: (V, a * S),
+    "MultivariateStudentT": lambda a: (4.0, V, a * L),
+    "NegativeBinomialProbs": lambda a: (a, 0.6),
+    "OrderedLogistic": lambda a: (a, V),
+    "SineBivariateVonMises": lambda a: (0.0, 0.5, a, 2.0, 0.5),
+    "SineSkewed": lambda a: (dist.VonMises(np.zeros(1), a).to_event(), np.array([0.3])),
+    "TransformedDistribution": lambda a: (dist.Gamma(a), transforms.AffineTransform(1.0, 2.0)),
+    "TruncatedPolyaGamma": lambda a: (),
+    "Unit": lambda a: (a,),
+    "ZeroSumNormal": lambda a: (a, (3,)),
+}
+
+
+def all_classes(cls=dist.Distribution):
+    for child in cls.__subclasses__():
+        if child.__module__.startswith("numpyro.distributions") and child.__name__[0] != "_":
+            yield child
+        yield from all_classes(child)
+
+
+BY_NAME = {name: arguments for names, arguments in ARGUMENTS.items() for name in names.split()}
+MAKERS = {cls.__name__: lambda a, c=cls: c(*BY_NAME[c.__name__](a)) for cls in all_classes()}
+MAKERS["sparse CAR"] = lambda a: dist.CAR(V, 0.5, a, sparse.csr_matrix(RING), is_sparse=True)
+if hasattr(dist, "HurdleNegativeBinomial2"):
+    MAKERS["HurdleNegativeBinomial2"] = lambda a: dist.HurdleNegativeBinomial2(0.3, a, 2.0)
+
+# Those that cannot be simulated, and a value to score instead.
+NO_DRAWS = {
+    "GaussianCopulaBeta": [0.2, 0.5, 0.6],
+    "ImproperUniform": 4.0,
+    "IntervalCensoredDistribution": [0.0, 1.0],
+}
+NO_COORDINATES = {"ProjectedNormal", "Delta", "HurdleGamma", "HurdleLogNormal"}
+
+
+@pytest.mark.parametrize("name", sorted(MAKERS))
+def test_a_distribution_works_or_is_refused_by_name(name):
+    def model(a):
+        return jax.vmap(lambda one: pp.sample("x", MAKERS[name](one)))(a)
+
+    def numpyros(a, x):
+        return jax.vmap(lambda one, value: MAKERS[name](one).log_prob(value))(a, x).sum()
+
+    def uses(a):
+        if name in NO_DRAWS:
+            with pytest.raises(pp.ModelError, match="'x'"):
+                pp.trace(model)(KEY, a)
+            x = jnp.array([NO_DRAWS[name]] * 2)
+        else:
+            x = pp.trace(model)(KEY, a).output
+        ours = jax.value_and_grad(lambda a: pp.log_density(model)({"x": x}, a))(a)
+        pairs = [(ours, jax.value_and_grad(numpyros)(a, x))]
+        if x.dtype.kind == "i" or name in NO_COORDINATES:
+            with pytest.raises(pp.ModelError, match="'x'"):
+                pp.unconstrain(model)(a)
+            return pairs, 0.0
+        target = pp.unconstrain(model)(a)
+        point = jnp.linspace(-0.5, 0.7, target.size)
+        pairs.append((target.unconstrain(target.constrain(point)), point))
+        return pairs, jax.grad(target.log_density)(point)
+
+    pairs, gradient = jax.jit(uses)(np.array([1.5, 2.5]))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((pairs, gradient)))
+    for found, expected in pairs:
+        close(found, expected, 1e-3)
+
+
+SCIPY = {
+    "AsymmetricLaplace": lambda a: stats.laplace_asymmetric(2.0, 0.5, a),
+    "BernoulliLogits": lambda a: stats.bernoulli(1 / (1 + np.exp(-a))),
+    "BernoulliProbs": lambda a: stats.bernoulli(a / 5),
+    "Beta": lambda a: stats.beta(a, 2),
+    "BetaBinomial": lambda a: stats.betabinom(7, a, 4),
+    "BetaProportion": lambda a: stats.beta(0.3 * a, 0.7 * a),
+    "BinomialLogits": lambda a: stats.binom(7, 1 / (1 + np.exp(-a))),
+    "BinomialProbs": lambda a: stats.binom(7, a / 5),
+    "Cauchy": lambda a: stats.cauchy(0.5, a),
+    "Chi2": stats.chi2,
+    "Dagum": lambda a: stats.burr(1.5, 3.0, scale=a),
+    "DoublyTruncatedPowerLaw": lambda a: stats.truncpareto(a - 1, 5),
+    "Exponential": lambda a: stats.expon(scale=1 / a),
+    "FoldedDistribution": lambda a: stats.foldnorm(0.5 / a, scale=a),
+    "Gamma": lambda a: stats.gamma(a, scale=0.5),
+    "GammaPoisson": lambda a: stats.nbinom(a, 2 / 3),
+    "GeometricLogits": lambda a: stats.geom(1 / (1 + np.exp(-a)), loc=-1),
+    "GeometricProbs": lambda a: stats.geom(a / 5, loc=-1),
+    "Gompertz": lambda a: stats.gompertz(a, scale=0.5),
+    "Gumbel": lambda a: stats.gumbel_r(0.5, a),
+    "HalfCauchy": lambda a: stats.halfcauchy(scale=a),
+    "HalfNormal": lambda a: stats.halfnorm(scale=a),
+    "InverseGamma": lambda a: stats.invgamma(a, scale=2),
+    "Laplace": lambda a: stats.laplace(0.5, a),
+    "LeftTruncatedDistribution": lambda a: stats.truncnorm(0.5 / a, np.inf, scale=a),
+    "Levy": lambda a: stats.levy(0.5, a),
+    "LogNormal": lambda a: stats.lognorm(a, scale=np.exp(0.5)),
+    "LogUniform": lambda a: stats.loguniform(0.5, a),
+    "Logistic": lambda a: stats.logistic(0.5, a),
+    "LowerTruncatedPowerLaw": stats.pareto,
+    "NegativeBinomial2": lambda a: stats.nbinom(2, 2 / (2 + a)),
+    "NegativeBinomialLogits": lambda a: stats.nbinom(2, 1 / (1 + np.exp(a))),
+    "NegativeBinomialProbs": lambda a: stats.nbinom(a, 0.4),
+    "Normal": lambda a: stats.norm(0.5, a),
+    "Pareto": lambda a: stats.pareto(a, scale=2),
+    "Poisson": stats.poisson,
+    "RightTruncatedDistribution": lambda a: stats.truncnorm(-np.inf, 0.5 / a, scale=a),
+    "SoftLaplace": lambda a: stats.hypsecant(0.5, a),
+    "StudentT": lambda a: stats.t(3, 1.5, a),
+    "TransformedDistribution": lambda a: stats.gamma(a, 1, 2),
+    "Uniform": lambda a: stats.uniform(0.5, a - 0.5),
+    "Weibull": lambda a: stats.weibull_min(a, scale=2),
+}
+
+
+@pytest.mark.parametrize("name", SCIPY)
+def test_values_and_gradients_match_scipy_in_the_bulk_the_tails_and_outside(name):
+    a, reference = 2.5, SCIPY[name](2.5)
+    low, high = reference.support()
+    x = [*reference.ppf([1e-9, 1e-4, 0.3, 0.6, 1 - 1e-4, 1 - 1e-9]), low - 1, high + 1]
+    x = np.array([one for one in x if np.isfinite(one)], np.float32).astype(float)
+    x = x[(x != low) & (x != high)] if hasattr(reference, "pdf") else x
+
+    def exact(a):
+        frozen = SCIPY[name](a)
+        return frozen.logpdf(x) if hasattr(frozen, "pdf") else frozen.logpmf(x)
+
+    def scores(a):
+        return pp.trace(lambda: pp.sample("x", MAKERS[name](a), obs=x))(KEY).log_probs["x"]
+
+    inside = np.isfinite(exact(a)) & np.isfinite(exact(a - 1e-5))
+    slope = (exact(a + 1e-5)[inside] - exact(a - 1e-5)[inside]) / 2e-5
+    for x64, tolerance in ((False, 2e-4), (True, 1e-6)):
+        with jax.enable_x64(x64):
+            found, gradient = jax.jit(lambda a: jax.jvp(scores, (a,), (1.0,)))(a)
+        close(found, exact(a), tolerance)
+        close(np.asarray(gradient)[inside], slope, tolerance)
