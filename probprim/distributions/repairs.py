@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.nn import log_sigmoid, logsumexp, softplus
+from jax.nn import logsumexp
 from jax.scipy.special import gammaln, xlogy
 from numpyro import distributions as dist
 
-from .special import deviance, deviance_from_log, log1mexp, log_mass, log_tail, stirling_rest
+from .special import deviance, log1mexp, log_mass, log_sigmoid, log_tail, stirling_rest
 
 # Scores an inner distribution, with its own support and repairs.
 Score = Callable[[Any, jax.Array], jax.Array]
@@ -69,7 +69,7 @@ def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
 
 @_repairs(dist.BernoulliLogits)
 def _bernoulli_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
-    return -softplus((1 - 2 * _real(x)) * d.logits)
+    return log_sigmoid((2 * _real(x) - 1) * d.logits)
 
 
 @_repairs(dist.BernoulliProbs)
@@ -100,16 +100,13 @@ def _binomial_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
 @_repairs(dist.BinomialLogits)
 def _binomial_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, n, logits = _real(x), _real(d.total_count), _real(d.logits)
-    log_n, shared = (
-        jnp.log(jnp.maximum(n, 1)),
-        jnp.log1p(jnp.exp(jnp.where(logits < 0, logits, -logits))),
-    )
-    log_p, log_q = (
-        jnp.where(logits < 0, logits, 0) - shared,
-        jnp.where(logits < 0, 0, -logits) - shared,
-    )
-    deviances = deviance_from_log(k, log_n + log_p) + deviance_from_log(n - k, log_n + log_q)
-    return jnp.where(n > 0, _binomial_rest(k, n - k) - deviances, 0.0)
+    # Far out, where a probability would underflow, the density is linear in the logit.
+    near = jnp.where(logits < -35, -35.0, jnp.where(logits > 35, 35.0, logits))
+    odds = jnp.exp(near)
+    failures = n / (1 + odds)
+    deviances = deviance(k, failures * odds) + deviance(n - k, failures)
+    beyond = (logits - near) * jnp.where(logits < 0, k, k - n)
+    return _binomial_rest(k, n - k) - deviances + beyond
 
 
 @_repairs(dist.MultinomialProbs)

@@ -22,19 +22,26 @@ def stirling_rest(k: jax.Array) -> jax.Array:
 
 def deviance(k: jax.Array, mean: jax.Array) -> jax.Array:
     """k log(k / mean) + mean - k, as in Loader's saddle-point form of the binomial."""
-    has_count = k > 0
-    ratio = jnp.where(has_count, mean * (1 / jnp.where(has_count, k, 1.0)), 1.0)
+    is_zero = (k == 0).astype(mean.dtype)
+    ratio = mean * ((1 - is_zero) / (k + is_zero)) + is_zero
     # Both uses must see the same rounded ratio. This keeps a fused multiply-add from one of them.
     ratio = jnp.where(ratio < 0, jnp.nan, ratio)
-    return jnp.where(has_count, k * (ratio - 1 - jnp.log(ratio)), mean)
+    return k * (ratio - 1 - jnp.log(ratio)) + is_zero * mean
 
 
-def deviance_from_log(k: jax.Array, log_mean: jax.Array) -> jax.Array:
-    """The same, for a mean that may underflow."""
-    has_count = k > 0
-    log_ratio = log_mean - jnp.log(jnp.where(has_count, k, 1.0))
-    excess = jnp.expm1(log_ratio)
-    return jnp.where(has_count, k * (excess - jnp.where(has_count, log_ratio, 0.0)), excess + 1)
+def log_sigmoid(x: jax.Array) -> jax.Array:
+    """With one exponential for value and gradient together, and the right slope at 0."""
+    return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
+
+
+def _normal_log_cdf(z: jax.Array) -> jax.Array:
+    """Where the CDF nears underflow, its asymptotic series. Faster than `special.log_ndtr`."""
+    is_far = z < (-30.0 if z.dtype == jnp.float64 else -10.0)
+    far = jnp.where(is_far, z, -1.0)
+    w = 1 / far**2
+    series = (1 - w * (1 - 3 * w * (1 - 5 * w * (1 - 7 * w)))) / (-far * (2 * jnp.pi) ** 0.5)
+    inside = jnp.where(is_far, series, 0.5 * special.erfc(-z * 0.5**0.5))
+    return jnp.log(inside) - jnp.where(is_far, 0.5 * far**2, 0.0)
 
 
 def log1mexp(x: jax.Array) -> jax.Array:
@@ -50,8 +57,8 @@ def _laplace_log_cdf(z: jax.Array) -> jax.Array:
 
 # The log CDF of each symmetric family, standardised.
 _SYMMETRIC = {
-    dist.Normal: special.log_ndtr,
-    dist.Logistic: jax.nn.log_sigmoid,
+    dist.Normal: _normal_log_cdf,
+    dist.Logistic: log_sigmoid,
     dist.Laplace: _laplace_log_cdf,
     dist.Cauchy: lambda z: jnp.log(jnp.arctan2(1.0, -z) / jnp.pi),
 }
@@ -66,7 +73,7 @@ def log_tail(d: Any, x: jax.Array, sign: Any) -> jax.Array:
     if isinstance(d, dist.StudentT | dist.SoftLaplace):
         return jnp.log(d.cdf(d.loc + sign * (x - d.loc)))
     if isinstance(d, dist.LogNormal):
-        return special.log_ndtr(sign * (jnp.log(x) - d.loc) / d.scale)
+        return _normal_log_cdf(sign * (jnp.log(x) - d.loc) / d.scale)
     if isinstance(d, dist.Exponential | dist.Weibull):
         hazard = x * d.rate if isinstance(d, dist.Exponential) else (x / d.scale) ** d.concentration
         return log1mexp(-hazard) if sign > 0 else -hazard
