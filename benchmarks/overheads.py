@@ -42,13 +42,18 @@ def primitives() -> None:
         return {"out": jnp.tanh(jnp.tanh(tree["x"] @ tree["w"]) @ tree["w"]), "w": tree["w"] ** 2}
 
     def recurrence(tree: dict) -> dict:
-        return {"out": lax.scan(lambda h, x: (jnp.tanh(tree["w"] @ h + x), h), tree["x"][0], tree["x"])[1]}
+        return {
+            "out": lax.scan(lambda h, x: (jnp.tanh(tree["w"] @ h + x), h), tree["x"][0], tree["x"])[
+                1
+            ]
+        }
 
     tree = {"x": jnp.asarray(RNG.normal(size=(ROWS, 64))), "w": jnp.eye(64)}
     for fun in (layers, recurrence):
         for label, transform in (("value", lambda f: f), ("gradient", jax.grad)):
             pair = [
-                jax.jit(transform(lambda t, f=f: f(t)["out"].sum())) for f in (pp.primitive(fun), fun)
+                jax.jit(transform(lambda t, f=f: f(t)["out"].sum()))
+                for f in (pp.primitive(fun), fun)
             ]
             found = ratio(*(lambda f=f: f(tree) for f in pair))
             print(f"primitive / plain function, {fun.__name__}, {label}: {found:.2f}")

@@ -33,7 +33,7 @@ def num_agreeing(result: Measurement) -> int:
 
 
 def ess_per_second(result: Measurement) -> float:
-    """The median over the runs that agree, so that a stuck chain does not flatter the other side."""
+    """The median of the runs that agree, so that a stuck chain does not flatter the other side."""
     runs = [run for run in result.warm if run.agreement.holds] or result.warm
     return statistics.median(run.agreement.ess / run.seconds for run in runs)
 

@@ -77,7 +77,7 @@ def _about_rounding(chains: Chain) -> Iterator[str]:
     if position.dtype == np.float64 or max(in_energy, in_position) < _MAX_ROUNDING:
         return
     seen = (
-        f"the log density, about {np.abs(log_density).max():.2g} in size, to steps of {in_energy:.2g}"
+        f"the log density, of size {np.abs(log_density).max():.2g}, to steps of {in_energy:.2g}"
         if in_energy > in_position
         else f"a latent to steps of {in_position:.2g} standard deviations"
     )

@@ -7,7 +7,7 @@ nothing. Values between calls are then NumPy arrays, since each eager JAX operat
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,6 +17,16 @@ import numpy as np
 from jax.extend.core import find_top_trace
 
 _CACHED_PROGRAMS = 64
+
+
+class _Settings(NamedTuple):
+    has_x64: bool
+    matmul_precision: str | None
+
+
+def _settings() -> _Settings:
+    config: Any = jax.config
+    return _Settings(config.jax_enable_x64, config.jax_default_matmul_precision)
 
 
 def on_host() -> bool:
@@ -47,7 +57,7 @@ def namespace(array: Any) -> Any:
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """A GPU's default matrix products round so coarsely that they spoil an energy."""
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    with jax.default_matmul_precision(_settings().matmul_precision or "highest"):
         yield
 
 
@@ -79,8 +89,8 @@ def each(fun: Callable, rows: Any) -> Any:
     if not on_host():
         return jax.lax.map(fun, rows) if is_cpu() else jax.vmap(fun)(rows)
     leaves, tree = jax.tree.flatten(rows)
-    split = [tree.unflatten([leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
-    has_x64, precision = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+    split = [jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
+    has_x64, precision = _settings()
 
     def run(row: Any) -> Any:
         # Each thread has its own settings.
@@ -109,15 +119,13 @@ class Prepared:
     def __init__(self, fun: Callable, static: tuple, examples: tuple, *, hot: bool = False):
         leaves, tree = jax.tree.flatten(examples)
         types = tuple((x.shape, x.dtype) for x in map(_abstract, leaves))
-        settings = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
+        settings = _settings()
         self._program = _trace(fun, static, tree, types, hot, on_host(), settings)
         self.types = self._program.types
 
     def __call__(self, *args: Any) -> Any:
-        program = self._program
-        return (program.jitted if program.executable is None else program.executable.result())(
-            *args
-        )
+        jitted, _, executable = self._program
+        return jitted(*args) if executable is None else executable.result()(*args)
 
     def zeros(self) -> Any:
         """Stands for the results until there are some. Only a traced loop needs real ones."""
@@ -136,17 +144,23 @@ def _abstract(leaf: Any) -> Any:
 
 @functools.lru_cache(maxsize=_CACHED_PROGRAMS)
 def _trace(
-    fun: Callable, static: tuple, tree: Any, types: tuple, hot: bool, is_host: bool, _: Hashable
+    fun: Callable,
+    static: tuple,
+    tree: Any,
+    types: tuple,
+    hot: bool,
+    is_host: bool,
+    settings: _Settings,
 ) -> _Program:
     options: dict[str, Any] = {}
     if is_host and is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
         options["xla_backend_optimization_level"] = 1 if hot else 0
-        if jax.config.jax_enable_x64:
+        if settings.has_x64:
             # Plain sums are much faster than sums by blocks, but too inexact for float32.
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
     jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
-    traced = jitted.trace(*tree.unflatten([jax.ShapeDtypeStruct(*one) for one in types]))
+    traced = jitted.trace(*jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*one) for one in types]))
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info)
     if not is_host:
         return _Program(jitted, results, None)

@@ -14,7 +14,7 @@ def explain_failure(target: Target, points: np.ndarray, is_given: bool) -> Model
     where = "at the values in init" if is_given else "at any point that was tried"
     remedies = {
         "log density": "Check that its data lie in its support and that its parameters are valid",
-        "gradient": "Look before it for sqrt, log, a norm or a power at 0, or a NaN that jnp.where hides",
+        "gradient": "Look before it for a root, log or norm at 0, or a NaN that jnp.where hides",
     }
     if name is None:
         return ModelError(

@@ -90,7 +90,12 @@ def push(stack: Span, index: jax.Array, momentum: jax.Array) -> tuple[Span, jax.
         merged = Span(earlier.first, later.last, earlier.total + later.total)
         return bits >> 1, top - 1, merged, turns(earlier, later)
 
-    state = (index, lax.population_count(index), Span(momentum, momentum, momentum), False)
+    state = (
+        index,
+        lax.population_count(index),
+        Span(momentum, momentum, momentum),
+        jnp.array(False),
+    )
     _, top, span, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[3], merge, state)
     return _write(stack, top, span), top, turned
 

@@ -65,7 +65,7 @@ class Sampler:
                 f"the draws would take {size / 1e9:,.1f} GB, and twice that while they are "
                 f"collected, but there are {memory / 1e9:,.1f} GB of memory.",
                 None,
-                "Ask for fewer draws with a larger thin=, or name the sites that you need in keep=.",
+                "Ask for fewer draws with a larger thin=, or name the sites you need in keep=.",
             )
 
     def run(self, one: Chain, stop: Any) -> tuple[Chain, Rows]:

@@ -87,8 +87,8 @@ def summarize(
             blocks.append(_by_quantity(leaf, num_run_axes))
             flags.append(_by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes))
     # What was never drawn, such as an entry that is not missing, has no row.
-    is_drawn = [flag.any((1, 2)) for flag in flags]
-    labels = list(itertools.compress(labels, itertools.chain(*is_drawn)))
+    is_drawn = (row.any() for flag in flags for row in flag)
+    labels = list(itertools.compress(labels, is_drawn))
     names = COLUMNS[-3:] if brief else COLUMNS
     with np.errstate(all="ignore"):
         tables = [_table(*batch, names) for batch in _batches(blocks, flags)]

@@ -28,7 +28,7 @@ class DualAveraging(NamedTuple):
 
     centre: jax.Array
     error: jax.Array
-    count: jax.Array
+    num_updates: jax.Array
     log_step: jax.Array
     log_average: jax.Array
     num_averaged: jax.Array
@@ -39,7 +39,7 @@ class DualAveraging(NamedTuple):
         return DualAveraging(log_step, zero, zero, log_step, log_step, zero)
 
     def update(self, shortfall: jax.Array) -> "DualAveraging":
-        count, num_averaged = self.count + 1, self.num_averaged + 1
+        count, num_averaged = self.num_updates + 1, self.num_averaged + 1
         error = self.error + (shortfall - self.error) / (count + 10)
         log_step = jnp.clip(self.centre - error * jnp.sqrt(count) / 0.05, -60.0, 5.0)
         log_average = self.log_average + num_averaged**-0.75 * (log_step - self.log_average)
@@ -54,7 +54,7 @@ class Warmup(NamedTuple):
     # The latest distinct draws and their gradients, in a ring, and how many there have been.
     draws: jax.Array
     gradients: jax.Array
-    count: jax.Array
+    num_stored: jax.Array
 
     def tuning(self, iteration: jax.Array) -> Tuning:
         log_step = jnp.where(iteration < self.length, self.step.log_step, self.step.log_average)
@@ -75,7 +75,7 @@ def begin(length: jax.Array, x: jax.Array, gradient: jax.Array, adapts_step: boo
         ),
         draws=ring.at[0].set(x),
         gradients=ring.at[0].set(gradient),
-        count=jnp.ones((), jnp.int32),
+        num_stored=jnp.ones((), jnp.int32),
     )
 
 
@@ -89,12 +89,12 @@ def observe(
             step=select(is_warming, warmup.step.update(shortfall), warmup.step)
         )
     # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
-    slot = warmup.count & (_MEMORY - 1)
+    slot = warmup.num_stored & (_MEMORY - 1)
     has_moved = (x != get_row(warmup.draws, (slot - 1) & (_MEMORY - 1))).any()
     return warmup._replace(
         draws=put_row(warmup.draws, slot, x),
         gradients=put_row(warmup.gradients, slot, gradient),
-        count=warmup.count + (is_warming & has_moved),
+        num_stored=warmup.num_stored + (is_warming & has_moved),
     )
 
 
@@ -103,9 +103,9 @@ def refit(warmup: Warmup) -> Warmup:
     next_fit = _fit_after(warmup.next_fit, warmup.length)
     is_early = warmup.next_fit <= early_length(warmup.length)
     share = jnp.where(is_early, 1 / 3, jnp.where(next_fit == _NEVER, 2 / 3, 1 / 2))
-    shortest = jnp.minimum(warmup.count, _SHORTEST_WINDOW)
-    count = jnp.clip((share * warmup.count).astype(jnp.int32), shortest, _MEMORY - 1)
-    newest_first = (warmup.count - 1 - jnp.arange(_MEMORY)) & (_MEMORY - 1)
+    shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
+    count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, _MEMORY - 1)
+    newest_first = (warmup.num_stored - 1 - jnp.arange(_MEMORY)) & (_MEMORY - 1)
     rows = jnp.stack([warmup.draws, warmup.gradients]).take(newest_first, axis=1, mode="clip")
     # Early fits change the metric so much that what was learnt about the step size is void.
     step = select(

@@ -17,9 +17,8 @@ from jax.extend.core.primitives import while_p
 from ..core import compat, site
 from ..core.compat import Equation
 from ..core.control_flow import Key, Named
-from ..core.data import describe_first
 from ..core.dependence import independent_of, tied_to
-from ..core.errors import InferenceWarning, ModelError
+from ..core.errors import InferenceWarning, ModelError, describe_first
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Program, compiled
@@ -55,10 +54,8 @@ class _Auditor(Walker):
         self._jaxpr = program.code.jaxpr
 
     def run(self) -> Named:
-        return self.walk(self._jaxpr, [], jax.random.key(0) if self._has_loop() else None, {})[1]
-
-    def _has_loop(self) -> bool:
-        return any(entry.in_while for entry in self.sites.values())
+        has_loop = any(entry.in_while for entry in self.sites.values())
+        return self.walk(self._jaxpr, [], jax.random.key(0) if has_loop else None, {})[1]
 
     def _score(self, one: Site, key: Key, _: PyTree) -> tuple[PyTree, PyTree]:
         entry = self.sites[one.name]
@@ -117,26 +114,34 @@ class _Auditor(Walker):
         return found
 
 
-def _about_data(program: Program) -> tuple[Named, list[_Label]]:
-    auditors = []
+def _about_data(program: Program) -> list[tuple]:
+    """Each (label, is_bad, values) in which no latent has a part, in program order."""
+    labels: list[_Label] = []
 
     def run(probe: jax.Array) -> Named:
-        auditors.append(_Auditor(program, probe))
-        return {name: pair for name, pair in auditors[0].run().items() if name not in program.sites}
+        auditor = _Auditor(program, probe)
+        results = auditor.run()
+        labels.extend(auditor.labels)
+        return {name: pair for name, pair in results.items() if name not in program.sites}
 
-    return independent_of(run), auditors[0].labels
+    found = independent_of(run)
+    return [(label, *found[f"#{label.number}"]) for label in labels if f"#{label.number}" in found]
+
+
+_details = compiled(_about_data)
 
 
 @compiled
 def _any_failure(program: Program) -> jax.Array:
     """One flag compiles in a fraction of the time that all the details would."""
-    return sum((is_bad.any() for is_bad, _ in _about_data(program)[0].values()), np.False_)  # type: ignore[return-value]
+    return jnp.array([is_bad.any() for _, is_bad, _ in _about_data(program)], bool).any()
 
 
-def _details(program: Program) -> list[tuple[Any, jax.Array, jax.Array]]:
-    """It is not cached, since its source lines belong to this very program."""
-    found, labels = _about_data(program)
-    return [(label, *found[f"#{label.number}"]) for label in labels if f"#{label.number}" in found]
+def _source(program: Program, label: _Label) -> str | None:
+    """A cached label may be that of a model with the same structure, written elsewhere."""
+    labels: list[_Label] = []
+    jax.eval_shape(lambda program: labels.extend(one for one, *_ in _about_data(program)), program)
+    return next(one.source for one in labels if one.number == label.number)
 
 
 @compiled
@@ -158,17 +163,21 @@ def audit(program: Program) -> None:
 def _report(program: Program, label: _Label, is_bad: np.ndarray, values: np.ndarray) -> None:
     if not is_bad.any():
         return
-    error = ModelError(
-        label.problem.format(describe_first(is_bad, values)), label.source, label.remedy
-    )
     if label.kind == "wraparound":
         # An index that is computed, such as t - 1, is meant to wrap or is not used.
-        if any(
-            x.ndim and x.dtype.kind == "i" and (x == -1).any() for x in _arrays(program).values()
-        ):
-            warnings.warn(str(error), InferenceWarning, stacklevel=4)
-    elif label.kind == "site" or _differ(_outcomes(program, -1), _outcomes(program, label.number)):
+        codes = (x for x in _arrays(program).values() if x.ndim and x.dtype.kind == "i")
+        matters = any((x == -1).any() for x in codes)
+    else:
+        matters = label.kind == "site" or _differ(
+            _outcomes(program, -1), _outcomes(program, label.number)
+        )
+    if not matters:
+        return
+    problem = label.problem.format(describe_first(is_bad, values))
+    error = ModelError(problem, _source(program, label), label.remedy)
+    if label.kind != "wraparound":
         raise error
+    warnings.warn(str(error), InferenceWarning, stacklevel=4)
 
 
 def _differ(first: Named, second: Named) -> bool:
@@ -209,9 +218,11 @@ def _check_predictors(program: Program) -> None:
 
     with_none, with_all = count_spoilt(), count_spoilt(*suspects)
     for name in (name for name in with_all if with_all[name] > with_none[name]):
-        culprit = suspects[max(suspects, key=lambda i, name=name: count_spoilt(i)[name])]  # type: ignore[misc]
+        _, index = max((count_spoilt(i)[name], i) for i in suspects)
+        culprit = suspects[index]
+        first = describe_first(~np.isfinite(culprit), culprit)
         raise ModelError(
-            f"an array of shape {culprit.shape} has {describe_first(~np.isfinite(culprit), culprit)}, "
+            f"an array of shape {culprit.shape} has {first}, "
             f"which spoils the density of site {name!r}.",
             program.sites[name].spec.source,
             "Drop those rows, or infer the missing predictor: give it a site of its own, with "

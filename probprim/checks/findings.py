@@ -12,8 +12,8 @@ from numpyro.distributions import constraints
 
 from ..core import compat
 from ..core.compat import Equation
-from ..core.data import TURN_ON_X64
 from ..core.masked import is_masked
+from ..core.precision import TURN_ON_X64
 from ..core.site import Site, activity
 from ..distributions import parts, scoring, supports
 

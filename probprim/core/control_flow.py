@@ -58,7 +58,7 @@ def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
             outs, found = layout.flatten(rule(*args, **kwargs))
         if spec := first_site(eqn.params) or next(iter(made.values()), None):
             raise ModelError(
-                f"site {spec.name!r} is inside primitive {call.name!r} or the rule that replaces it.",
+                f"site {spec.name!r} is inside primitive {call.name!r}, or the rule for it.",
                 spec.source,
                 "Move the site out, or leave the primitive out of `rules`.",
             )
@@ -219,4 +219,4 @@ def _trace_once(fun: Callable, *examples: Any) -> tuple[Callable, Any]:
     """`fun` and the types of its results. Tracing twice would be exponential in the nesting."""
     jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(*examples)
     evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
-    return lambda *args: tree.unflatten(evaluate(*jax.tree.leaves(args))), types
+    return lambda *args: jax.tree.unflatten(tree, evaluate(*jax.tree.leaves(args))), types

@@ -1,20 +1,19 @@
 """The boundary: where data, as people pass them, become arrays."""
 
 import itertools
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .errors import InferenceWarning, ModelError, user_source
+from .errors import ModelError, user_source
 from .layout import PyTree
 from .masked import Masked
+from .precision import in_jax_precision
 from .table import Table
 
 _DEEPEST_TREE = 400
-TURN_ON_X64 = 'Call jax.config.update("jax_enable_x64", True) first, or centre and scale the data.'
 
 
 def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
@@ -29,10 +28,14 @@ def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
                 "A pytree must be finite: remove the reference back to a parent.",
             )
         if not jax.tree_util.all_leaves([node]):
-            visits = itertools.count()
-            children = jax.tree.leaves(node, is_leaf=lambda _, visits=visits: next(visits) > 0)
+            children = _children(node)
             if not jax.tree_util.all_leaves(children):
                 pending += [(child, depth + 1) for child in children]
+
+
+def _children(node: Any) -> list[Any]:
+    visits = itertools.count()
+    return jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
 
 
 def as_array(value: Any, what: str, source: str | None = None) -> Any:
@@ -65,7 +68,7 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
             source or user_source(),
             'Pass numbers, in rows of equal length. For labels, use codes or .astype("category").',
         )
-    return _in_jax_precision(array, what, source)
+    return in_jax_precision(array, what, source)
 
 
 def _package(value: Any) -> str:
@@ -93,7 +96,8 @@ def _from_pandas(series: Any, what: str, source: str | None) -> np.ndarray:
     if categories is not None and categories.dtype.kind not in "biuf":
         if absent.any():
             raise ModelError(
-                f"{what} has a missing category at index {absent.argmax()} ({absent.sum()} in all).",
+                f"{what} has a missing category at index {absent.argmax()} "
+                f"({absent.sum()} in all).",
                 source or user_source(),
                 "Drop those rows, or pass np.ma.masked_less(column.cat.codes, 0).",
             )
@@ -106,49 +110,9 @@ def _from_pandas(series: Any, what: str, source: str | None) -> np.ndarray:
     return array
 
 
-def _in_jax_precision(array: np.ndarray, what: str, source: str | None) -> np.ndarray:
-    """Narrow types are widened too, since arithmetic on int8 or float16 would overflow."""
-    kind = {"b": bool, "i": int, "u": int, "f": float, "c": complex}[array.dtype.kind]
-    dtype = jax.dtypes.canonicalize_dtype(kind)
-    if array.dtype == dtype or not array.size:
-        return array.astype(dtype, copy=False)
-    with np.errstate(over="ignore"):
-        held = array.astype(dtype)
-    is_lost = held != array if kind is int else np.isinf(held) & np.isfinite(array)
-    if is_lost.any():
-        problem = f"{what} has {describe_first(is_lost, array)}, which {dtype} cannot hold."
-        raise ModelError(problem, source or user_source(), TURN_ON_X64)
-    # Past 2**24, float32 skips whole numbers. That matters if the values differ by little more.
-    if kind is float and dtype == np.float32 and (np.abs(held) > 2**24).any():
-        finite = np.isfinite(array)
-        errors = np.abs(np.where(finite, held, 0) - np.where(finite, array, 0))
-        is_blurred = (np.abs(held) > 2**24) & (
-            errors > 0.01 * array[finite].std() if finite.any() else False
-        )
-        if is_blurred.any() and (np.ptp(array[finite]) > 0 or np.abs(array[finite][0]) < 2**53):
-            message = f"{what} has {describe_first(is_blurred, array)}, which float32 rounds by {errors.max():g}."
-            warnings.warn(
-                f"{message}\n  at {source or user_source()}\n{TURN_ON_X64}",
-                InferenceWarning,
-                stacklevel=2,
-            )
-    return held
-
-
-def describe_first(is_bad: np.ndarray, values: np.ndarray) -> str:
-    """Such as "-0.5 at index 1 (2 of 10 values)". `values` may have more axes than `is_bad`."""
-    index = tuple(int(i) for i in np.unravel_index(np.argmax(is_bad), is_bad.shape))
-    if not index:
-        return f"the value {values!s:.80}"
-    place = index[0] if len(index) == 1 else index
-    return f"{values[index]!s:.80} at index {place} ({is_bad.sum():,} of {is_bad.size:,} values)"
-
-
 def is_table(value: Any) -> bool:
-    is_foreign = (
-        hasattr(value, "columns") or hasattr(value, "data_vars") if _package(value) else False
-    )
-    return is_foreign or isinstance(value, Table)
+    has_columns = _package(value) and (hasattr(value, "columns") or hasattr(value, "data_vars"))
+    return bool(has_columns) or isinstance(value, Table)
 
 
 def as_table(frame: Any, what: str, source: str | None = None) -> Table:
@@ -164,7 +128,7 @@ def as_table(frame: Any, what: str, source: str | None = None) -> Table:
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    if not isinstance(value, list):
+    if not isinstance(value, list) or not value:
         return False
     return all(isinstance(x, int | float | np.number | np.bool_) for x in value) or (
         all(map(_is_list_of_numbers, value)) and len({np.shape(x) for x in value}) == 1
@@ -189,6 +153,9 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
         with jax.core.eval_context():
             return jax.device_put(held)
 
+    # Deeper in a tree, an empty list is more likely the children of a node.
+    if isinstance(tree, list) and not tree:
+        tree = np.zeros(0)
     require_finite(tree, what)
     found, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_list_of_numbers)
     converted = [convert(path, leaf) for path, leaf in found]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 
 import jax
+import numpy as np
 import numpyro
 
 _LIBRARY_FOLDERS = (
@@ -71,3 +72,12 @@ def listed(names: Iterable[object], most: int = 10) -> str:
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def describe_first(is_bad: np.ndarray, values: np.ndarray) -> str:
+    """Such as "-0.5 at index 1 (2 of 10 values)". `values` may have more axes than `is_bad`."""
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(is_bad), is_bad.shape))
+    if not index:
+        return f"the value {values!s:.80}"
+    place = index[0] if len(index) == 1 else index
+    return f"{values[index]!s:.80} at index {place} ({is_bad.sum():,} of {is_bad.size:,} values)"

@@ -64,6 +64,12 @@ def is_masked(value: Any) -> bool:
     return isinstance(value, Masked)
 
 
+def hide_where_false(value: Any, present: Any) -> Masked:
+    if is_masked(value):
+        return Masked(value.data, value.present & present, value.fill)
+    return Masked(value, present)
+
+
 def unmasked(tree: PyTree) -> PyTree:
     """The values that the model goes on with."""
 

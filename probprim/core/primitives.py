@@ -141,8 +141,12 @@ def _batch_site(
 
 
 def _batch_vmapped(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
-    lanes = [core.mapped_aval(params["size"], dim, core.mapped_aval(axis.size, outer, jax.typeof(x)))
-             for x, outer, dim in zip(operands, dims, params["in_axes"])]  # fmt: skip
+    outer_lanes = (
+        core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, dims)
+    )
+    lanes = [
+        core.mapped_aval(params["size"], *pair) for pair in zip(params["in_axes"], outer_lanes)
+    ]
     (inner,) = params["body"].eqns
     stacked = [
         aval if dim is None else core.unmapped_aval(axis.size, 0, aval)
@@ -166,7 +170,7 @@ def batched_outputs(rule: Callable, axis: Any, operands: Any, dims: Any, params:
 
 
 def _defer_when_holding_sites(primitive: core.Primitive) -> None:
-    """Wraps JAX's own batching rule, which is left in charge of every program without sites.
+    """Wraps JAX's own batching rule, which stays in charge of every program without sites.
 
     With sites it would put a scan's axis before the vmap's, and run both branches of a cond.
     """

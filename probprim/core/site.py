@@ -56,7 +56,7 @@ class Site:
             )
         found, tree = parts.split(self.dist)
         keys = [key] if len(found) == 1 else jax.random.split(key, len(found))
-        return tree.unflatten([self._draw(part, key) for part, key in zip(found, keys)])
+        return jax.tree.unflatten(tree, [self._draw(part, key) for part, key in zip(found, keys)])
 
     def log_prob(self, value: PyTree) -> jax.Array:
         """The log density of each draw in `value`: -inf outside the support, 0 where masked.
@@ -96,7 +96,7 @@ class Site:
             leaves=tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves),
             source=site.source,
         )
-        return tree.unflatten(bind_site(spec, operands))
+        return jax.tree.unflatten(tree, bind_site(spec, operands))
 
     def _draw(self, part: parts.Part, key: jax.Array) -> PyTree:
         try:
@@ -154,7 +154,7 @@ def _checked_choice(site: Site) -> Site:
     if site.obs is None:
         return site
     tree = jax.tree.structure(shapes.map_parts(parts.value_type, site.dist))
-    obs = tree.unflatten(shapes.as_value(site.obs, tree, name, source))
+    obs = jax.tree.unflatten(tree, shapes.as_value(site.obs, tree, name, source))
     dist = shapes.map_parts(
         lambda part, value: shapes.fit_to_observation(part, value, name, source), site.dist, obs
     )
@@ -188,4 +188,4 @@ def _checked_record(site: Site) -> Site:
         raise ModelError(
             f"{what} is a masked array.", site.source, "Only an observation can have a mask."
         )
-    return Site(site.name, site.kind, site.source, obs=unmasked(tree.unflatten(arrays)))
+    return Site(site.name, site.kind, site.source, obs=unmasked(jax.tree.unflatten(tree, arrays)))

@@ -15,8 +15,8 @@ import numpy as np
 
 from . import compat, layout, structure
 from .compat import Jaxpr
-from .data import as_arguments, describe_first, require_finite
-from .errors import ModelError, format_source, is_library, user_source
+from .data import as_arguments, require_finite
+from .errors import ModelError, describe_first, format_source, is_library, user_source
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
@@ -108,7 +108,8 @@ def _explain(error: Exception, arguments: Any) -> None:
             values = np.asarray(leaf)
             if values.dtype.kind == "f" and np.isnan(values).any():
                 raise ModelError(
-                    f"an index is not of integers. The model's argument {jax.tree_util.keystr(path[1:])} "
+                    "an index is not of integers. The model's argument "
+                    f"{jax.tree_util.keystr(path[1:])} "
                     f"has a missing value: {describe_first(np.isnan(values), values)}.",
                     source,
                     "If that is the index, drop the rows in which it is missing.",

@@ -38,7 +38,7 @@ class Coordinates:
         """The value, and the log determinant of the Jacobian."""
         leaves = [f(x) for f, x in zip(self._maps, coordinates)]
         terms = (f.log_abs_det_jacobian(x, y) for f, x, y in zip(self._maps, coordinates, leaves))
-        return self._tree.unflatten(leaves), sum(map(jnp.sum, terms))
+        return jax.tree.unflatten(self._tree, leaves), sum(map(jnp.sum, terms))
 
     def unconstrain(self, value: PyTree) -> list[jax.Array]:
         """NaN outside the support, where an inverse might return a finite, wrong point."""

@@ -83,7 +83,7 @@ def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
     supports, tree = jax.tree.flatten(
         part.support, is_leaf=lambda node: isinstance(node, constraints.Constraint)
     )
-    subtrees = tree.flatten_up_to(value)
+    subtrees = tree.flatten_up_to(value)  # type: ignore[attr-defined]
     return [one for one, subtree in zip(supports, subtrees) for _ in jax.tree.leaves(subtree)]
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from ..core.data import describe_first
-from ..core.errors import ModelError
+from ..core.errors import ModelError, describe_first
 from ..core.layout import PyTree
-from ..core.masked import Masked, is_masked, unmasked
+from ..core.masked import hide_where_false, is_masked, unmasked
 from . import parts, repairs, supports
 from .true_supports import support as support_of
 
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 # Matrix parameters are not tested: a bad one fails its own factorisation, and gives NaN.
 _CHEAP_TO_TEST = (
     constraints.greater_than,
@@ -32,23 +32,26 @@ def score(part: parts.Part, value: PyTree, *, trusted: bool = False) -> jax.Arra
     """One log density for each event. A `trusted` value is known to lie in the support."""
     if not isinstance(part, dist.Distribution):
         return _score_users(part, value, trusted)
-    if not is_masked(value):
-        return _score(part, jnp.asarray(value), None, trusted)
-    return _score(part, jnp.asarray(value.data), jnp.asarray(value.present), trusted)
+    value = jax.tree.map(jnp.asarray, value) if is_masked(value) else jnp.asarray(value)
+    base, value = without_masks(part, value)
+    if is_masked(value):
+        event_axes = tuple(range(-base.event_dim, 0))
+        whole, touched = value.present.all(event_axes), value.present.any(event_axes)
+        x = supports.replace_events(whole, value.data, support_of(base))
+        log_prob = _score_plain(_without_gradient_where(~whole, base), x, trusted)
+        log_prob = _hide(log_prob, whole, touched)
+    else:
+        log_prob = _score_plain(base, value, trusted)
+    grouped = tuple(range(base.event_dim - part.event_dim, 0))
+    return log_prob.sum(grouped) if grouped else log_prob
 
 
 def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, Any]:
     """The innermost distribution, and the value with every `.mask()` around it applied."""
-    while isinstance(d, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution):
+    while isinstance(d, _WRAPPERS):
         if isinstance(d, dist.MaskedDistribution):
-            shown = jnp.broadcast_to(
-                jnp.expand_dims(d._mask, tuple(range(-d.event_dim, 0))), value.shape
-            )
-            value = (
-                Masked(value.data, value.present & shown, value.fill)
-                if is_masked(value)
-                else Masked(value, shown)
-            )
+            flags = jnp.expand_dims(d._mask, tuple(range(-d.event_dim, 0)))
+            value = hide_where_false(value, jnp.broadcast_to(flags, value.shape))
         d = d.base_dist
     return d, value
 
@@ -66,20 +69,14 @@ PARTLY_MISSING = (
 
 def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: str) -> None:
     """A traced mask cannot be refused here. `check` names it, and the density is NaN."""
-    if (
-        is_masked(value)
-        and isinstance(part, dist.Distribution)
-        and isinstance(value.present, np.ndarray)
-    ):
-        while isinstance(
-            part, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution
-        ):
-            part = part.base_dist
-        if (is_bad := partly_missing(part, value.present)).any():
-            problem = f"site {name!r} has a multivariate draw that is only partly missing: "
-            raise ModelError(
-                problem + describe_first(is_bad, value.present), source, PARTLY_MISSING
-            )
+    is_known = is_masked(value) and isinstance(value.present, np.ndarray)
+    if not (is_known and isinstance(part, dist.Distribution)):
+        return
+    while isinstance(part, _WRAPPERS):
+        part = part.base_dist
+    if (is_bad := partly_missing(part, value.present)).any():
+        problem = f"site {name!r} has a multivariate draw that is only partly missing: "
+        raise ModelError(problem + describe_first(is_bad, value.present), source, PARTLY_MISSING)
 
 
 def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
@@ -88,22 +85,6 @@ def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
         for name, (value, constraint) in parts.parameters(distribution).items()
         if isinstance(supports.elementwise(constraint), _CHEAP_TO_TEST)
     }
-
-
-def _score(d: dist.Distribution, x: jax.Array, present: Any, trusted: bool) -> jax.Array:
-    """`present` is None, or says for each element of `x` whether it counts."""
-    base, value = without_masks(d, x if present is None else Masked(x, present))
-    if is_masked(value):
-        event_axes = tuple(range(-base.event_dim, 0))
-        whole, touched = value.present.all(event_axes), value.present.any(event_axes)
-        x = supports.replace_events(whole, x, support_of(base))
-        log_prob = _hide(
-            _score_plain(_without_gradient_where(~whole, base), x, trusted), whole, touched
-        )
-    else:
-        log_prob = _score_plain(base, x, trusted)
-    grouped = tuple(range(base.event_dim - d.event_dim, 0))
-    return log_prob.sum(grouped) if grouped else log_prob
 
 
 def _hide(log_prob: jax.Array, whole: jax.Array, touched: jax.Array) -> jax.Array:
@@ -156,12 +137,12 @@ def _score_users(part: parts.Part, value: PyTree, trusted: bool) -> jax.Array:
     whole = jnp.array([mask.all() for mask in masks]).all() if masks else True
     leaves, tree = jax.tree.flatten(unmasked(value))
     inside = jnp.array(True)
-    for i, support in enumerate(parts.leaf_supports(part, tree.unflatten(leaves))):
-        test = True if trusted else supports.contains(support, leaves[i])
+    for i, support in enumerate(parts.leaf_supports(part, jax.tree.unflatten(tree, leaves))):
+        test: Any = True if trusted else supports.contains(support, leaves[i])
         if masks or not trusted:
             leaves[i] = supports.replace_events(test & whole, jnp.asarray(leaves[i]), support)
         inside &= jnp.all(test)
-    log_prob = jnp.where(inside, jnp.sum(part.log_prob(tree.unflatten(leaves))), -jnp.inf)
+    log_prob = jnp.where(inside, jnp.sum(part.log_prob(jax.tree.unflatten(tree, leaves))), -jnp.inf)
     if not masks:
         return log_prob
     touched = jnp.array([len(masks) < len(leaves), *(mask.any() for mask in masks)]).any()

@@ -11,7 +11,7 @@ from numpyro import distributions as dist
 from ..core.data import as_array, as_table, is_table, require_finite
 from ..core.errors import ModelError
 from ..core.layout import ARRAY_TYPES, PyTree
-from ..core.masked import Masked, is_masked
+from ..core.masked import Masked, hide_where_false, is_masked
 from . import parts
 from .parts import Shape
 
@@ -164,10 +164,7 @@ def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str)
     def hide(leaf: Any) -> Masked:
         xp: Any = np if isinstance(mask, np.ndarray) else jnp
         flags = mask.astype(bool).reshape(mask.shape + (1,) * (len(leaf.shape) - len(batch)))
-        present = xp.broadcast_to(flags, leaf.shape)
-        if is_masked(leaf):
-            return Masked(leaf.data, leaf.present & present, leaf.fill)
-        return Masked(leaf, present)
+        return hide_where_false(leaf, xp.broadcast_to(flags, leaf.shape))
 
     return jax.tree.map(hide, obs, is_leaf=is_masked)
 

@@ -39,7 +39,7 @@ def first_difference(
     ignore_static: bool = False,
     is_wildcard: Callable[[Any], bool] = lambda _: False,
 ) -> tuple[str, Any, Any] | None:
-    """The path at which structures, shapes or static parts first differ, and what each has there."""
+    """The first path at which structure, shape or static data differ, and what each has there."""
     pending: list[tuple[tuple, Any, Any]] = [((), expected, found)]
     while pending:
         path, a, b = pending.pop()

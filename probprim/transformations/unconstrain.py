@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
+from jax.typing import ArrayLike
 
 from ..checks.audit import audit
 from ..core.control_flow import Key, Named
@@ -63,29 +64,29 @@ class Target:
         """The source line of every site, in program order."""
         return {name: entry.spec.source for name, entry in self._program.sites.items()}
 
-    def log_density(self, x: jax.Array) -> jax.Array:
+    def log_density(self, x: ArrayLike) -> jax.Array:
         """`log_prior(x) + log_likelihood(x)`."""
         x = self._vector(x)
         return _log_density(self, x) if self._precomputed is None else self._precomputed(x)
 
-    def log_prior(self, x: jax.Array) -> jax.Array:
+    def log_prior(self, x: ArrayLike) -> jax.Array:
         """The log density of the latents, with the Jacobian of the map from `x`."""
         return _log_terms(self, self._vector(x))[0]
 
-    def log_likelihood(self, x: jax.Array) -> jax.Array:
+    def log_likelihood(self, x: ArrayLike) -> jax.Array:
         """The log density of the observations, and the factors."""
         return _log_terms(self, self._vector(x))[1]
 
-    def constrain(self, x: jax.Array) -> Named:
+    def constrain(self, x: ArrayLike) -> Named:
         """The latents at `x`, by name."""
         return _constrain(self, self._vector(x))
 
-    def trace(self, x: jax.Array) -> Trace:
+    def trace(self, x: ArrayLike) -> Trace:
         """The whole run of the model at `x`. Its densities leave out the Jacobian."""
         return _trace(self, self._vector(x))
 
     def unconstrain(
-        self, values: Mapping[str, PyTree], *, fill: jax.Array | None = None
+        self, values: Mapping[str, PyTree], *, fill: ArrayLike | None = None
     ) -> jax.Array:
         """The `x` at which the latents have these values.
 
@@ -104,7 +105,7 @@ class Target:
                 )
         return x
 
-    def sample_prior(self, key: jax.Array, fill: jax.Array) -> jax.Array:
+    def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:
         """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
         return _sample_prior(self, as_key(key), self._vector(fill))
 

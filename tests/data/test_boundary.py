@@ -20,8 +20,8 @@ FORMS = {
     "whole floats": [1.0, 0.0, 1.0],
     **{
         name: np.array(COUNTS, name)
-        for name in "bool int8 uint8 int64 uint64 float16 float64".split()
-    },  # noqa: SIM905
+        for name in ["bool", "int8", "uint8", "int64", "uint64", "float16", "float64"]
+    },
     "objects": np.array(COUNTS, object),
     "masked, with nothing missing": np.ma.array(COUNTS),
     "series": pd.Series(COUNTS, index=[7, 3, 5]),

@@ -1,0 +1,94 @@
+"""What is public stays public. A signature may gain keywords, and may change in no other way."""
+
+import dataclasses
+import inspect
+
+import jax
+import numpyro.distributions as dist
+import pytest
+
+import probprim as pp
+from probprim import inference
+
+SIGNATURES = {
+    "pp.sample": "(name, d, *, obs=None, mask=None, sample_shape=())",
+    "pp.factor": "(name, log_weight)",
+    "pp.deterministic": "(name, value)",
+    "pp.condition": "(model, values)",
+    "pp.substitute": "(model, values)",
+    "pp.intervene": "(model, values)",
+    "pp.scope": "(model, name)",
+    "pp.trace": "(model)",
+    "pp.log_density": "(model)",
+    "pp.unconstrain": "(model)",
+    "pp.predict": "(model, *, num_samples=None)",
+    "pp.check": "(model)",
+    "pp.interpret": "(model, handler, *, summed=False, rules=None)",
+    "pp.primitive": "(fun, *, name=None)",
+    "pp.stack": "(trees, *, ignore_static=False)",
+    "pp.unstack": "(tree)",
+    "pp.list_map": "(fun, *, devices=None, ignore_static=False)",
+    "pp.ModelError": "(problem, source=None, remedy=None)",
+    "pp.Site.sample": "(self, key)",
+    "pp.Site.log_prob": "(self, value)",
+    "pp.Site.emit": "(self, **changes)",
+    "pp.Target.log_density": "(self, x)",
+    "pp.Target.log_prior": "(self, x)",
+    "pp.Target.log_likelihood": "(self, x)",
+    "pp.Target.constrain": "(self, x)",
+    "pp.Target.unconstrain": "(self, values, *, fill=None)",
+    "pp.Target.trace": "(self, x)",
+    "pp.Target.sample_prior": "(self, key, fill)",
+    "pp.Target.precompute": "(self)",
+    "pp.Target.check": "(self)",
+    "inference.mcmc": (
+        "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
+        "progress=None, thin=1, keep=None, check=True)"
+    ),
+    "inference.resume": "(model, *, num_samples, progress=None)",
+    "inference.nuts": "(*, target_acceptance=0.8, max_tree_depth=10)",
+    "inference.hmc": "(*, num_steps=8, target_acceptance=0.8)",
+    "inference.mala": "(*, target_acceptance=0.574)",
+    "inference.random_walk": "(*, target_acceptance=0.234)",
+    "inference.Kernel": "(init, step, target_acceptance=None, *, num_warmup=1000)",
+    "inference.Posterior.summary": "(self)",
+}
+ATTRIBUTES = {
+    pp.Site: "name kind source dist obs mask substitute",
+    pp.Trace: "values observed deterministic log_probs active output log_density",
+    pp.Target: "size slices sources",
+    inference.Posterior: "samples stats active num_gradients state",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(eval(name)).parameters.values()
+    bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("cls", ATTRIBUTES)
+def test_attributes(cls):
+    found = {field.name for field in dataclasses.fields(cls)} | set(vars(cls))
+    methods = {name.split(".")[-1] for name in SIGNATURES if f".{cls.__name__}." in name}
+    assert {name for name in found if name[0] != "_"} == set(ATTRIBUTES[cls].split()) | methods
+
+
+def test_nothing_else_is_exported():
+    listed = {".".join(name.split(".")[:2]) for name in SIGNATURES}
+    listed |= {"pp.Trace", "pp.InferenceWarning", "inference.InferenceWarning"}
+    exported = [f"pp.{name}" for name in pp.__all__] + [
+        f"inference.{name}" for name in inference.__all__
+    ]
+    assert set(exported) == listed
+    assert pp.InferenceWarning is inference.InferenceWarning
+
+
+def test_a_models_keywords_cannot_clash_with_ours():
+    def model(key, values, samples):
+        pp.sample("x", dist.Normal(key + values + samples))
+
+    keywords = {"key": 1.0, "values": 2.0, "samples": 3.0}
+    assert pp.log_density(model)({"x": 6.0}, **keywords) > -1
+    assert pp.predict(model)(jax.random.key(0), {}, **keywords)["x"] > 1

@@ -1,0 +1,80 @@
+"""Runs the code in the manual, the docstrings and the examples."""
+
+import doctest
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import MAX_Z
+
+import probprim as pp
+from probprim import inference
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module in (pp, inference)
+    for name in module.__all__
+    if inspect.isfunction(getattr(module, name))
+}
+
+
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_blocks(page)], ids=lambda p: p.name
+)
+def test_a_pages_code_runs_and_its_assertions_hold(page):
+    exec(compile("\n".join(code_blocks(page)), str(page), "exec"), {"__name__": __name__})
+
+
+def test_links_between_pages_resolve():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page, link)
+
+
+def test_the_manuals_transformations_are_short():
+    blocks = [
+        block for block in code_blocks(ROOT / "docs/interpreters.md") if "pp.interpret" in block
+    ]
+    assert len(blocks) >= 2
+    assert all(block.count("\n") < 30 for block in blocks)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_public_function_has_an_example_that_runs(name):
+    names = {"pp": pp, "inference": inference, "jax": jax, "jnp": jnp, "dist": dist}
+    example = doctest.DocTestParser().get_doctest(FUNCTIONS[name].__doc__, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted
+    assert not failed
+
+
+def test_eight_schools_prints_its_summary(capsys):
+    row = runpy.run_path(ROOT / "examples/eight_schools.py")["posterior"].summary()["mu"]
+    assert "theta[7]" in capsys.readouterr().out
+    # The exact posterior mean, with the schools' effects integrated out.
+    y, sigma = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
+    mu, tau = np.meshgrid(np.linspace(-30, 40, 400), np.linspace(0.05, 99.95, 1000))
+    variance = tau[..., None] ** 2 + sigma**2
+    log_likelihood = -0.5 * ((y - mu[..., None]) ** 2 / variance + np.log(variance)).sum(-1)
+    weights = np.exp(log_likelihood - mu**2 / 50) / (1 + tau**2 / 25)
+    assert abs(row["mean"] - np.average(mu, weights=weights)) < MAX_Z * row["mcse_mean"]
+
+
+@pytest.mark.parametrize("name", ["tree", "neural_network"])
+def test_an_example_recovers_what_it_simulated(name):
+    made = runpy.run_path(ROOT / f"examples/{name}.py")
+    means, sds = (made["summary"].column(column) for column in ("mean", "sd"))
+    assert np.abs((means - np.array(made["true_values"])) / sds).max() < 4
+    assert sds.max() < 0.5  # The priors' are over 1, but for the scales.
