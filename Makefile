@@ -3,13 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: example test lint benchmark
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+SWEEP := tests/data/test_every_distribution.py
+
+.PHONY: example test sweep lint benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) --ignore $(SWEEP)
+
+sweep: $(VENV)/.installed-test
+	$(PYTEST) $(SWEEP)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

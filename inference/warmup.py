@@ -15,7 +15,6 @@ from .kernel import Tuning, get_row, put_row, select
 _MEMORY = 256  # A power of two.
 _SHORTEST_WINDOW = 5
 _EARLY_MAX_STEPS = 31
-_EARLY_MAX_LOG_STEP = 0.7
 _NEVER = 2**31 - 1
 
 
@@ -59,10 +58,7 @@ class Warmup(NamedTuple):
 
     def tuning(self, iteration: jax.Array) -> Tuning:
         log_step = jnp.where(iteration < self.length, self.step.log_step, self.step.log_average)
-        is_early = iteration < early_length(self.length)
-        # A leap far into the tails can keep an adaptive solver in the model busy for hours.
-        log_step = jnp.where(is_early, jnp.minimum(log_step, _EARLY_MAX_LOG_STEP), log_step)
-        max_steps = jnp.where(is_early, _EARLY_MAX_STEPS, _NEVER)
+        max_steps = jnp.where(iteration < early_length(self.length), _EARLY_MAX_STEPS, _NEVER)
         return Tuning(jnp.exp(log_step), self.metric, max_steps.astype(jnp.int32))
 
 

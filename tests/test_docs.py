@@ -61,7 +61,7 @@ def test_each_public_function_has_an_example_that_runs(name):
 
 
 def test_eight_schools_prints_its_summary(capsys):
-    row = runpy.run_path(ROOT / "examples/eight_schools.py")["posterior"].summary()["mu"]
+    row = runpy.run_path(f"{ROOT}/examples/eight_schools.py")["posterior"].summary()["mu"]
     assert "theta[7]" in capsys.readouterr().out
     # The exact posterior mean, with the schools' effects integrated out.
     y, sigma = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
@@ -74,7 +74,7 @@ def test_eight_schools_prints_its_summary(capsys):
 
 @pytest.mark.parametrize("name", ["tree", "neural_network"])
 def test_an_example_recovers_what_it_simulated(name):
-    made = runpy.run_path(ROOT / f"examples/{name}.py")
+    made = runpy.run_path(f"{ROOT}/examples/{name}.py")
     means, sds = (made["summary"].column(column) for column in ("mean", "sd"))
     assert np.abs((means - np.array(made["true_values"])) / sds).max() < 4
     assert sds.max() < 0.5  # The priors' are over 1, but for the scales.

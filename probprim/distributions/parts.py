@@ -111,9 +111,9 @@ def has_stale_shape(distribution: dist.Distribution) -> bool:
         return False
     rank = len(distribution.batch_shape)
     has_lost_axes = bool(shapes) and max(map(len, shapes)) < rank
-    # Axes gained by a multivariate distribution show later, in the shape of a draw or a density.
     has_new_axes = any(math.prod(shape[: max(len(shape) - rank, 0)]) > 1 for shape in shapes)
-    return has_lost_axes or (has_new_axes and not distribution.event_shape)
+    # MatrixNormal declares its mean as a vector. Its new axes show later, in a draw or a density.
+    return has_lost_axes or (has_new_axes and not isinstance(distribution, dist.MatrixNormal))
 
 
 def has_point_mass(part: Part) -> bool:

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import KEY, close
 from numpyro.distributions import constraints, transforms
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 
 import probprim as pp
 
@@ -50,7 +50,7 @@ ARGUMENTS = {
     "ExpandedDistribution": lambda a: (dist.Gamma(a), (2,)),
     "FoldedDistribution": lambda a: (dist.Normal(0.5, a),),
     "GaussianCopula": lambda a: (dist.Normal(V, a), S),
-    "GaussianCopulaBeta": lambda a: (a * V, V, S),
+    "GaussianCopulaBeta": lambda a: (V, V, np.eye(3) + a / 10 * RING),
     "GaussianRandomWalk": lambda a: (a, 3),
     "GaussianStateSpace": lambda a: (2, S / 2, a * S),
     "HurdleGamma HurdleLogNormal": lambda a: (0.3, a, 2.0),
@@ -213,3 +213,48 @@ def test_values_and_gradients_match_scipy_in_the_bulk_the_tails_and_outside(name
             found, gradient = jax.jit(lambda a: jax.jvp(scores, (a,), (1.0,)))(a)
         close(found, exact(a), tolerance)
         close(np.asarray(gradient)[inside], slope, tolerance)
+
+
+def random_walk_covariance(a):
+    return a**2 * np.minimum.outer(np.arange(1, 4), np.arange(1, 4))
+
+
+JOINT = {
+    "CAR": lambda a: stats.multivariate_normal(V, np.linalg.inv(a * (2 * np.eye(3) - 0.5 * RING))),
+    "CirculantNormal": lambda a: stats.multivariate_normal(V, a * S),
+    "Dirichlet": lambda a: stats.dirichlet(a * V),
+    "GaussianCopula": lambda a: stats.multivariate_normal(V, a**2 * S),
+    "GaussianRandomWalk": lambda a: stats.multivariate_normal(cov=random_walk_covariance(a)),
+    "InverseWishart": lambda a: stats.invwishart(8, a * S),
+    "LowRankMultivariateNormal": lambda a: stats.multivariate_normal(
+        V, L[:, :1] * L[:, 0] + np.diag(a * V)
+    ),
+    "MatrixNormal": lambda a: stats.matrix_normal(S, a**2 * S, S),
+    "MultinomialLogits": lambda a: stats.multinomial(7, special.softmax(a * V)),
+    "MultinomialProbs": lambda a: stats.multinomial(7, special.softmax(a * P)),
+    "MultivariateNormal": lambda a: stats.multivariate_normal(V, a * S),
+    "MultivariateStudentT": lambda a: stats.multivariate_t(V, a**2 * S, 4),
+    "VonMises": lambda a: stats.vonmises(a, 0.5),
+    "Wishart": lambda a: stats.wishart(8, a * S),
+}
+
+
+@pytest.mark.parametrize("name", JOINT)
+def test_multivariate_values_and_gradients_match_scipy(name):
+    # Draws made with another parameter lie in the tails.
+    draws = [np.squeeze(JOINT[name](a).rvs(random_state=0)) for a in (2.5, 0.3, 20.0)]
+
+    def exact(a):
+        frozen = JOINT[name](a)
+        return np.array(
+            [(frozen.logpdf if hasattr(frozen, "pdf") else frozen.logpmf)(x) for x in draws]
+        )
+
+    def scores(a):
+        model = lambda: pp.sample("x", MAKERS[name](a), obs=np.array(draws))  # noqa: E731
+        return pp.trace(model)(KEY).log_probs["x"]
+
+    expected = exact(2.5), (exact(2.5 + 1e-5) - exact(2.5 - 1e-5)) / 2e-5
+    for x64, tolerance in ((False, 2e-4), (True, 1e-6)):
+        with jax.enable_x64(x64):
+            close(jax.jit(lambda a: jax.jvp(scores, (a,), (1.0,)))(2.5), expected, tolerance)

@@ -100,10 +100,3 @@ def test_warmup_makes_a_correlated_posterior_cheap_in_float32(size, most_steps):
     assert abs(posterior.stats["acceptance_rate"].mean() - 0.8) < 0.1
     assert z_normal(posterior.samples["x"][..., :3], 0, 1) < MAX_Z
     assert np.ptp(posterior.stats["step_size"], axis=1).max() == 0
-
-
-def test_early_steps_are_short_however_often_they_are_accepted():
-    state = warmup.begin(jnp.int32(400), jnp.zeros(1), jnp.zeros(1), adapts_step=True)
-    for i in range(10):
-        state = warmup.observe(state, jnp.int32(i), jnp.zeros(1), jnp.zeros(1), -0.2)
-    assert state.tuning(jnp.int32(10)).step_size < 2.1 < state.tuning(jnp.int32(100)).step_size
