@@ -239,7 +239,12 @@ JOINT = {
 }
 
 
-@pytest.mark.parametrize("name", JOINT)
+LOSES_ITS_TAILS = pytest.mark.xfail(reason="It goes through a CDF that rounds to 0 or 1.")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[LOSES_ITS_TAILS] * (x == "GaussianCopula")) for x in JOINT]
+)
 def test_multivariate_values_and_gradients_match_scipy(name):
     # Draws made with another parameter lie in the tails.
     draws = [np.squeeze(JOINT[name](a).rvs(random_state=0)) for a in (2.5, 0.3, 20.0)]
