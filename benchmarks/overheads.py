@@ -100,6 +100,26 @@ def leaves() -> None:
         print(f"tracing a site of {size:,} leaves: {1e3 * taken / size:.1f} ms for each")
 
 
+def compiled_leaves(size: int = 10_000) -> None:
+    prior, key = {i: dist.Normal(float(i), 1.0) for i in range(size)}, jax.random.key(0)
+    found = {}
+
+    def model() -> Any:
+        return pp.sample("x", prior)
+
+    uses = {
+        "primitive": lambda: pp.primitive(lambda x: x)(dict.fromkeys(prior, 0.0)),
+        "jit": lambda: jax.jit(pp.trace(model))(key),
+        "mcmc": lambda: inference.mcmc(model, num_warmup=200, num_samples=250)(key),
+        "summary": lambda: found["mcmc"].summary(),
+    }
+    for name, use in uses.items():
+        taken = seconds(lambda name=name, use=use: found.setdefault(name, use()))
+        print(f"{name}, on {size:,} leaves: {taken:.0f} s", flush=True)
+    z = (found["summary"].column("mean") - np.arange(size)) / found["summary"].column("mcse_mean")
+    print(f"the errors of the means, in Monte Carlo errors, have sd {z.std():.2f}")
+
+
 def first_fit(check: bool) -> float:
     def model(group: Any, x: Any, y: Any) -> None:
         spread, sigma = (pp.sample(name, dist.HalfNormal()) for name in ("spread", "sigma"))
@@ -122,5 +142,5 @@ def checking() -> None:
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}, float32")
-    for part in (primitives, repairs, leaves, checking):
+    for part in (primitives, repairs, leaves, compiled_leaves, checking):
         part()

@@ -9,6 +9,7 @@ from jax import lax
 from probprim import ModelError, Target
 
 from . import noise, warmup
+from .bundle import Bundle, bundle
 from .kernel import Kernel, Point, get_row, put_row
 from .warmup import Warmup
 
@@ -87,16 +88,14 @@ def advance(
     return chain._replace(log_density=_log_density(target, chain.state)), rows
 
 
-def constrain(
-    keep: tuple[str, ...] | None, target: Target, positions: jax.Array
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def constrain(keep: tuple[str, ...] | None, target: Target, positions: jax.Array) -> Bundle:
     """The latents and deterministic values at each position, and whether they are active."""
 
-    def at(x: jax.Array) -> tuple[dict[str, Any], dict[str, Any]]:
+    def at(x: jax.Array) -> Bundle:
         run = target.trace(x)
         found = (run.values | run.deterministic).items()
         samples = {name: value for name, value in found if keep is None or name in keep}
-        return samples, {name: run.active[name] for name in samples}
+        return bundle((samples, {name: run.active[name] for name in samples}))
 
     flat = lax.map(at, positions.reshape(-1, target.size))
     return jax.tree.map(lambda x: x.reshape(positions.shape[:-1] + x.shape[1:]), flat)

@@ -87,7 +87,7 @@ class Sampler:
         if driver.on_host():
             return self._sample_in_blocks(chains, progress)
         chains, rows = driver.each(self._sample_at_once, chains)
-        return chains, (*self._constrain(self._target, rows.positions), rows.stats)
+        return chains, (*self._constrain(self._target, rows.positions).open(), rows.stats)
 
     def _sample_at_once(self, one: Chain) -> tuple[Chain, Rows]:
         length = self._plan.num_samples * self._plan.thin
@@ -120,7 +120,7 @@ class Sampler:
                     done = stop
                     progress.report(done, "warm-up" if done < first else "sampling")
                 _copy(self._constrain(self._target, positions), samples, low, high)
-        return chains, (*samples, stats)
+        return chains, (*samples.open(), stats)
 
 
 def _empty(num_chains: int, length: int, like: Any, num_leading: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The tests that `check` makes at one site, or at one indexing operation."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
 from ..core import compat
+from ..core.alike import in_groups
 from ..core.compat import Equation
 from ..core.masked import is_masked
 from ..core.precision import TURN_ON_X64
@@ -23,13 +25,15 @@ _HOW_TO_MASK = (
 _HAVE_A_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 
 
-class Finding(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Finding:
     """`problem` has a {} for the first bad value, its place and their count."""
 
     is_bad: jax.Array
     values: jax.Array
-    problem: str
-    remedy: str
+    problem: str = field(metadata={"static": True})
+    remedy: str = field(metadata={"static": True})
 
 
 def at_site(site: Site) -> Iterator[Finding]:
@@ -38,13 +42,18 @@ def at_site(site: Site) -> Iterator[Finding]:
     found, tree = parts.split(site.dist)
     observations = [None] * len(found) if site.obs is None else tree.flatten_up_to(site.obs)
     label = f"site {site.name!r}".replace("{", "{{").replace("}", "}}")
-    for part, obs in zip(found, observations):
+
+    def of_part(part: parts.Part, obs: Any) -> Iterator[Finding]:
         if isinstance(part, dist.Distribution):
             yield from _of_distribution(label, part, obs, activity(site))
         elif obs is not None:
             leaves = jax.tree.leaves(obs, is_leaf=is_masked)
             for leaf, support in zip(leaves, parts.leaf_supports(part, parts.value_type(part))):
                 yield from _of_observation(label, leaf, support)
+
+    for places, group in in_groups(lambda *x: list(of_part(*x)), list(zip(found, observations))):
+        note = f" The first index counts its {len(places):,} like leaves." * (len(places) > 1)
+        yield from (replace(finding, problem=finding.problem + note) for finding in group)
 
 
 def _of_distribution(label: str, d: dist.Distribution, obs: Any, counts: Any) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ..distributions import parts, repairs, scoring, shapes
 from ..distributions.parts import Shape
 from . import layout
+from .alike import map_alike, sum_alike
 from .data import as_array, require_finite
 from .errors import ModelError
 from .layout import PyTree
@@ -55,8 +56,16 @@ class Site:
                 "Pass a key to the interpreted model, or a value for this site.",
             )
         found, tree = parts.split(self.dist)
-        keys = [key] if len(found) == 1 else jax.random.split(key, len(found))
-        return jax.tree.unflatten(tree, [self._draw(part, key) for part, key in zip(found, keys)])
+        if len(found) == 1:
+            return tree.unflatten([self._draw(found[0], key)])
+        keys = jax.random.split(key, len(found))
+        
+        def draw(i: int, part: parts.Part) -> PyTree:
+            # Without the barrier, XLA would compile the generator again for each leaf.
+            found = self._draw(part, keys[i])
+            return jax.lax.optimization_barrier(found) if isinstance(i, jax.Array) else found
+
+        return tree.unflatten(map_alike(draw, list(enumerate(found))))
 
     def log_prob(self, value: PyTree) -> jax.Array:
         """The log density of each draw in `value`: -inf outside the support, 0 where masked.
@@ -130,8 +139,8 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
         needed = jnp.expand_dims(site._needed, tuple(range(site._needed.ndim, jnp.ndim(value))))
         value = Masked(value, jnp.broadcast_to(needed, jnp.shape(value)))
     found, tree = parts.split(site.dist)
-    terms = []
-    for part, part_value in zip(found, tree.flatten_up_to(value)):
+
+    def of_part(part: parts.Part, part_value: PyTree) -> jax.Array:
         term = scoring.score(part, part_value, trusted=trusted)
         if term.shape != parts.batch_shape(part):
             raise ModelError(
@@ -141,11 +150,15 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
                 "Score a value of the site's own shape, and build the distribution beside "
                 "pp.sample, not outside the vmap or scan that holds it.",
             )
-        terms.append(term)
+        return term
+
+    def of_draws(part: parts.Part, part_value: PyTree) -> jax.Array:
+        term = of_part(part, part_value)
+        return term.sum(range(len(site._sample_shape), term.ndim))
+
     if jax.tree_util.treedef_is_leaf(tree):
-        return terms[0]
-    rank = len(site._sample_shape)
-    return sum(term.sum(range(rank, term.ndim)) for term in terms)  # type: ignore[return-value]
+        return of_part(found[0], value)
+    return sum_alike(of_draws, list(zip(found, tree.flatten_up_to(value))))
 
 
 def _checked_choice(site: Site) -> Site:

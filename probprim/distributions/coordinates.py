@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..core.alike import map_alike, sum_alike
 from ..core.errors import ModelError
 from ..core.layout import PyTree
 from ..core.site import Site
@@ -36,17 +37,20 @@ class Coordinates:
 
     def constrain(self, coordinates: list[jax.Array]) -> tuple[PyTree, Any]:
         """The value, and the log determinant of the Jacobian."""
-        leaves = [f(x) for f, x in zip(self._maps, coordinates)]
-        terms = (f.log_abs_det_jacobian(x, y) for f, x, y in zip(self._maps, coordinates, leaves))
-        return jax.tree.unflatten(self._tree, leaves), sum(map(jnp.sum, terms))
+        leaves = map_alike(lambda f, x: f(x), list(zip(self._maps, coordinates)))
+        log_jacobian = sum_alike(
+            lambda f, x, y: jnp.sum(f.log_abs_det_jacobian(x, y)),
+            list(zip(self._maps, coordinates, leaves)),
+        )
+        return jax.tree.unflatten(self._tree, leaves), log_jacobian
 
     def unconstrain(self, value: PyTree) -> list[jax.Array]:
         """NaN outside the support, where an inverse might return a finite, wrong point."""
         leaves = [jnp.asarray(leaf, float) for leaf in jax.tree.leaves(value)]
-        return [
-            jnp.where(supports.contains(support, y).all(), f.inv(y), jnp.nan)
-            for f, support, y in zip(self._maps, self._supports, leaves)
-        ]
+        return map_alike(
+            lambda f, support, y: jnp.where(supports.contains(support, y).all(), f.inv(y), jnp.nan),
+            list(zip(self._maps, self._supports, leaves)),
+        )
 
 
 def _bijection(site: Site, support: supports.Constraint) -> Any:

@@ -12,7 +12,18 @@ from jax.nn import logsumexp
 from jax.scipy.special import gammaln, xlogy
 from numpyro import distributions as dist
 
-from .special import deviance, log1mexp, log_mass, log_sigmoid, log_tail, stirling_rest
+from .special import (
+    deviance,
+    inner_point,
+    log1mexp,
+    log_mass,
+    log_partial_moment,
+    log_sigmoid,
+    log_tail,
+    normal_score,
+    refined,
+    stirling_rest,
+)
 
 # Scores an inner distribution, with its own support and repairs.
 Score = Callable[[Any, jax.Array], jax.Array]
@@ -100,13 +111,19 @@ def _binomial_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
 @_repairs(dist.BinomialLogits)
 def _binomial_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, n, logits = _real(x), _real(d.total_count), _real(d.logits)
-    # Far out, where a probability would underflow, the density is linear in the logit.
-    near = jnp.where(logits < -35, -35.0, jnp.where(logits > 35, 35.0, logits))
-    odds = jnp.exp(near)
-    failures = n / (1 + odds)
-    deviances = deviance(k, failures * odds) + deviance(n - k, failures)
-    beyond = (logits - near) * jnp.where(logits < 0, k, k - n)
-    return _binomial_rest(k, n - k) - deviances + beyond
+
+    def exact(k: jax.Array, n: jax.Array, logits: jax.Array, rest: jax.Array) -> jax.Array:
+        # Far out, where a probability would underflow, the density is linear in the logit.
+        near = jnp.clip(logits, -35.0, 35.0)
+        odds = jnp.exp(near)
+        failures = n / (1 + odds)
+        beyond = (logits - near) * jnp.where(logits < 0, k, k - n)
+        return rest - deviance(k, failures * odds) - deviance(n - k, failures) + beyond
+
+    minus_size = jnp.where(logits < 0, logits, -logits)
+    ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+    plain = ways + logits * jnp.where(logits < 0, k, k - n) - n * jnp.log1p(jnp.exp(minus_size))
+    return refined(plain, n, exact, k, n, logits, _binomial_rest(k, n - k))
 
 
 @_repairs(dist.MultinomialProbs)
@@ -131,7 +148,41 @@ def _negative_binomial(d: Any, x: jax.Array, _: Score) -> jax.Array:
 @_repairs(dist.Gamma)
 def _gamma(d: Any, x: jax.Array, _: Score) -> jax.Array:
     shape, rate = _real(d.concentration), _real(d.rate)
-    return shape * jnp.log(rate) - gammaln(shape) + xlogy(shape - 1, x) - rate * x
+
+    def exact(shape: jax.Array, rate: jax.Array, x: jax.Array) -> jax.Array:
+        return _gamma_kernel(shape, x * (rate / shape)) + jnp.log(rate)
+
+    plain = shape * jnp.log(rate) - gammaln(shape) + xlogy(shape - 1, x) - rate * x
+    return refined(plain, shape, exact, shape, rate, x)
+
+
+def _gamma_kernel(shape: jax.Array, ratio: jax.Array) -> jax.Array:
+    """The log density of Gamma(shape, 1), at `ratio` times its mean."""
+    ratio = jnp.where(ratio < 0, jnp.nan, ratio)  # As in `deviance`.
+    return xlogy(shape - 1, ratio) - shape * (ratio - 1) - stirling_rest(shape)
+
+
+@_repairs(dist.InverseGamma)
+def _inverse_gamma(d: Any, x: jax.Array, score: Score) -> jax.Array:
+    return _gamma(d, 1 / x, score) - 2 * jnp.log(x)
+
+
+def _dirichlet_density(shapes: jax.Array, x: jax.Array) -> jax.Array:
+    total = shapes.sum(-1)
+    kernels = _gamma_kernel(shapes, x * (total[..., None] / shapes)).sum(-1)
+    return kernels + stirling_rest(total) + (x.shape[-1] - 1) * jnp.log(total)
+
+
+@_repairs(dist.Dirichlet)
+def _dirichlet(d: Any, x: jax.Array, _: Score) -> jax.Array:
+    return _dirichlet_density(_real(d.concentration), x)
+
+
+@_repairs(dist.Beta)
+def _beta(d: Any, x: jax.Array, _: Score) -> jax.Array:
+    a, b = _real(d.concentration1), _real(d.concentration0)
+    kernels = _gamma_kernel(a, x * (1 + b / a)) + _gamma_kernel(b, (1 - x) * (1 + a / b))
+    return kernels + stirling_rest(a + b) + jnp.log(a + b)
 
 
 @_repairs(dist.StudentT)
@@ -172,9 +223,48 @@ def _right_truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
 def _censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
     sign = 1 if isinstance(d, dist.LeftCensoredDistribution) else -1
     # Each side sees a harmless point where it is not used, so that its gradient stays finite.
-    harmless = jax.lax.stop_gradient(d.base_dist.support.feasible_like(x))
+    harmless = inner_point(d.base_dist, x)
     tail = log_tail(d.base_dist, _real(jnp.where(d.censored, x, harmless)), sign)
     return jnp.where(d.censored, tail, score(d.base_dist, jnp.where(d.censored, harmless, x)))
+
+
+@_repairs(dist.IntervalCensoredDistribution)
+def _interval_censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
+    base, low, high = d.base_dist, x[..., 0], x[..., 1]
+    left, right = _real(d.left_censored) > 0, _real(d.right_censored) > 0
+    is_point, is_outside = (low == high) & ~left & ~right, left & right
+    support = base.support
+    has_no_low = (left & ~right) | is_point | (low <= getattr(support, "lower_bound", -jnp.inf))
+    has_no_high = (right & ~left) | is_point | (high >= getattr(support, "upper_bound", jnp.inf))
+    ends = jnp.where(has_no_low, -jnp.inf, low), jnp.where(has_no_high, jnp.inf, high)
+    inside = log_mass(base, *ends)
+    mass = jnp.where(is_outside, log1mexp(jnp.where(is_outside, inside, -1.0)), inside)
+    return jnp.where(is_point, score(base, jnp.where(is_point, low, inner_point(base, low))), mass)
+
+
+@_repairs(dist.GaussianCopula)
+def _gaussian_copula(d: Any, x: jax.Array, score: Score) -> jax.Array:
+    z = normal_score(d.marginal_dist, x)
+    return d.base_dist.log_prob(z) + (score(d.marginal_dist, x) - dist.Normal().log_prob(z)).sum(-1)
+
+
+@_repairs(dist.ProjectedNormal)
+def _projected_normal(d: Any, x: jax.Array, _: Score) -> jax.Array:
+    mean, power = _real(d.concentration), x.shape[-1] - 1
+    along = (mean * x).sum(-1)
+    across = ((mean - along[..., None] * x) ** 2).sum(-1)
+    return log_partial_moment(along, power) - 0.5 * (across + power * jnp.log(2 * jnp.pi))
+
+
+@_repairs(*([dist.discrete.HurdleProbs] if hasattr(dist.discrete, "HurdleProbs") else []))
+def _hurdle(d: Any, x: jax.Array, score: Score) -> jax.Array:
+    if hasattr(d, "gate_logits"):
+        at_zero, passes = log_sigmoid(_real(d.gate_logits)), log_sigmoid(-_real(d.gate_logits))
+    else:
+        at_zero, passes = jnp.log(jnp.where(x == 0, d.gate, 1.0)), jnp.log1p(-_real(d.gate))
+    if d.base_dist.support.is_discrete:
+        passes -= log1mexp(score(d.base_dist, jnp.zeros((), int)))
+    return jnp.where(x == 0, at_zero, passes + score(d.base_dist, jnp.where(x == 0, 1, x)))
 
 
 @_repairs(dist.MixtureSameFamily, dist.MixtureGeneral)

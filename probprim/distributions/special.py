@@ -1,5 +1,6 @@
 """Forms of special functions that keep their digits where the usual ones cancel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,11 +30,32 @@ def deviance(k: jax.Array, mean: jax.Array) -> jax.Array:
     return k * (ratio - 1 - jnp.log(ratio)) + is_zero * mean
 
 
+def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array) -> jax.Array:
+    """`plain`, or `exact(*args)` if terms of this size have cancelled in it.
+
+    Only the value loses digits, so the gradient is always that of the plain form.
+    """
+    fixed, size, args = jax.lax.stop_gradient((plain, size, args))
+    if jax.default_backend() != "cpu":  # A branch would wait for the host.
+        return _with_value(plain, exact(*args))
+    is_large = (size > (1e5 if plain.dtype == jnp.float64 else 100)).any()
+    return _with_value(plain, jax.lax.cond(is_large, lambda: exact(*args), lambda: fixed))
+
+
+@jax.custom_jvp
+def _with_value(plain: jax.Array, value: jax.Array) -> jax.Array:
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
+
+
 def log_sigmoid(x: jax.Array) -> jax.Array:
     """With one exponential for value and gradient together, and the right slope at 0."""
     return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
+@jax.custom_jvp
 def _normal_log_cdf(z: jax.Array) -> jax.Array:
     """Where the CDF nears underflow, its asymptotic series. Faster than `special.log_ndtr`."""
     is_far = z < (-30.0 if z.dtype == jnp.float64 else -10.0)
@@ -42,6 +64,28 @@ def _normal_log_cdf(z: jax.Array) -> jax.Array:
     series = (1 - w * (1 - 3 * w * (1 - 5 * w * (1 - 7 * w)))) / (-far * (2 * jnp.pi) ** 0.5)
     inside = jnp.where(is_far, series, 0.5 * special.erfc(-z * 0.5**0.5))
     return jnp.log(inside) - jnp.where(is_far, 0.5 * far**2, 0.0)
+
+
+@_normal_log_cdf.defjvp
+def _normal_log_cdf_slope(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    z, value = primals[0], _normal_log_cdf(*primals)
+    is_far = z < (-1e3 if z.dtype == jnp.float64 else -30.0)
+    near = jnp.exp(jnp.where(is_far, 0.0, -0.5 * z**2 - value)) * (2 * jnp.pi) ** -0.5
+    return value, tangents[0] * jnp.where(is_far, -z - 1 / jnp.where(is_far, z, 1.0), near)
+
+
+def log_partial_moment(mean: jax.Array, power: int) -> jax.Array:
+    """log E[max(r, 0) ** power] for r ~ N(mean, 1), from the ratios of successive moments."""
+    is_far = mean < -2
+    near, far = jnp.where(is_far, 0.0, mean), jnp.where(is_far, mean, -2.0)
+    # Their recurrence is stable upwards near the centre, and downwards in the tail.
+    upward = [near + jnp.exp(dist.Normal().log_prob(near) - _normal_log_cdf(near))]
+    for n in range(1, power):
+        upward.append(near + n / upward[-1])
+    orders = jnp.arange(1.0, power + 64, dtype=far.dtype)
+    _, downward = jax.lax.scan(lambda r, n: (n / (r - far),) * 2, -far, orders, reverse=True)
+    ratios = jnp.where(is_far, downward[:power], jnp.stack(upward))
+    return _normal_log_cdf(mean) + jnp.log(ratios).sum(0)
 
 
 def log1mexp(x: jax.Array) -> jax.Array:
@@ -65,9 +109,14 @@ _SYMMETRIC = {
 
 
 def log_tail(d: Any, x: jax.Array, sign: Any) -> jax.Array:
-    """The log probability below x if `sign` is 1, or above x if it is -1."""
-    while isinstance(d, dist.ExpandedDistribution):
-        d = d.base_dist
+    """The log probability below x where `sign` is 1, and above x where it is -1."""
+
+    def by_sign(below: Callable[[], Any], above: Callable[[], Any]) -> jax.Array:
+        if isinstance(sign, int):
+            return below() if sign > 0 else above()
+        return jnp.where(sign > 0, below(), above())
+
+    d = _unexpanded(d)
     if type(d) in _SYMMETRIC:
         return _SYMMETRIC[type(d)](sign * (x - d.loc) / d.scale)
     if isinstance(d, dist.StudentT | dist.SoftLaplace):
@@ -76,20 +125,54 @@ def log_tail(d: Any, x: jax.Array, sign: Any) -> jax.Array:
         return _normal_log_cdf(sign * (jnp.log(x) - d.loc) / d.scale)
     if isinstance(d, dist.Exponential | dist.Weibull):
         hazard = x * d.rate if isinstance(d, dist.Exponential) else (x / d.scale) ** d.concentration
-        return log1mexp(-hazard) if sign > 0 else -hazard
+        return by_sign(lambda: log1mexp(-hazard), lambda: -hazard)
     if isinstance(d, dist.Gamma):
-        return jnp.log(
-            (special.gammainc if sign > 0 else special.gammaincc)(d.concentration, x * d.rate)
-        )
-    return jnp.log(d.cdf(x)) if sign > 0 else jnp.log1p(-d.cdf(x))
+        args = d.concentration, x * d.rate
+        return jnp.log(by_sign(lambda: special.gammainc(*args), lambda: special.gammaincc(*args)))
+    if isinstance(d, dist.Beta):
+        a, b = d.concentration1, d.concentration0
+        return jnp.log(by_sign(lambda: d.cdf(x), lambda: special.betainc(b, a, 1 - x)))
+    return jnp.log(by_sign(lambda: d.cdf(x), lambda: 1 - d.cdf(x)))
+
+
+def _unexpanded(d: Any) -> Any:
+    return _unexpanded(d.base_dist) if isinstance(d, dist.ExpandedDistribution) else d
+
+
+def _nearer_tail(d: Any, x: jax.Array) -> jax.Array:
+    """The sign of the tail that x lies in, which alone has digits to spare."""
+    d, x = jax.lax.stop_gradient((_unexpanded(d), x))
+    return jnp.where(x > d.loc if type(d) in _SYMMETRIC else d.cdf(x) > 0.5, -1.0, 1.0)
+
+
+def inner_point(d: Any, like: jax.Array) -> jax.Array:
+    """A stand-in for a value that is not used, so that no gradient is NaN."""
+    d = jax.lax.stop_gradient(_unexpanded(d))
+    is_symmetric = type(d) in _SYMMETRIC or isinstance(d, dist.StudentT)
+    return d.loc + d.scale if is_symmetric else d.support.feasible_like(like)
 
 
 def log_mass(d: Any, low: Any, high: Any) -> jax.Array:
-    """The log probability of an interval under a symmetric distribution. An end may be infinite."""
-    # Of the two tails, the one that the interval lies in has digits to subtract.
-    sign = jnp.where(low > d.loc, -1.0, 1.0)
+    """The log probability of an interval. An end may be infinite."""
+    stand_in = inner_point(d, low)
+    sign = jnp.where(jnp.isinf(low), 1.0, _nearer_tail(d, low))
     inner, outer = jnp.where(sign < 0, low, high), jnp.where(sign < 0, high, low)
-    tails = [log_tail(d, jnp.where(jnp.isinf(x), d.loc + d.scale, x), sign) for x in (inner, outer)]
+    tails = [log_tail(d, jnp.where(jnp.isinf(x), stand_in, x), sign) for x in (inner, outer)]
     large = jnp.where(jnp.isinf(inner), 0.0, tails[0])
     rest = log1mexp(jnp.where(jnp.isinf(outer), -1.0, tails[1] - large))
     return large + jnp.where(jnp.isinf(outer), 0.0, rest)
+
+
+def normal_score(d: Any, x: jax.Array) -> jax.Array:
+    """The standard normal quantile of the same rank as x."""
+    if type(normal := _unexpanded(d)) is dist.Normal:
+        return (x - normal.loc) / normal.scale
+    sign = _nearer_tail(d, x)
+    tail = log_tail(d, x, sign)
+    far = -jnp.sqrt(-2 * tail - jnp.log(-4 * jnp.pi * tail))
+    z = jnp.where(tail > -60, special.ndtri(jnp.exp(tail)), far)
+    for _ in range(2):  # Newton's method. Its last step carries the gradient.
+        z = jax.lax.stop_gradient(z)
+        found, slope = jax.jvp(_normal_log_cdf, (z,), (jnp.ones_like(z),))
+        z += (tail - found) / slope
+    return sign * z

@@ -155,3 +155,22 @@ def test_a_prior_over_a_whole_network_is_one_site(make):
     drawn = pp.trace(model)(KEY, x, y).values["net"]
     assert type(drawn) is type(network)
     assert np.isfinite(apply(eqx.combine(drawn, network), x)).all()
+
+
+def test_like_leaves_are_computed_together():
+    def model(size, y=None):
+        prior = {i: dist.Exponential(1.0 + i) for i in range(size)} | {size: dist.Normal()}
+        return pp.sample("x", prior, obs=y)
+
+    run = pp.trace(model)(KEY, 40)
+    x = np.array(list(run.output.values()))
+    of_rates = stats.expon.logpdf(x[:-1], scale=1 / np.arange(1, 41))
+    close(run.log_density, of_rates.sum() + stats.norm.logpdf(x[-1]))
+    assert stats.kstest(x[:-1] * np.arange(1, 41), "expon").pvalue > 0.001
+    target = pp.unconstrain(model)(40)
+    point = target.unconstrain(run.values)
+    close(point, np.append(np.log(x[:-1]), x[-1]))
+    close(target.log_density(point), run.log_density + np.log(x[:-1]).sum())
+    assert str(jax.make_jaxpr(target.log_density)(point)).count(" exp ") == 1
+    with model_error("-1.0 at index 7", "40 like leaves"):
+        pp.check(model)(40, run.output | {7: jnp.array(-1.0)})

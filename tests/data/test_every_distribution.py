@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import KEY, close
 from numpyro.distributions import constraints, transforms
-from scipy import sparse, special, stats
+from scipy import integrate, sparse, special, stats
 
 import probprim as pp
 
@@ -239,12 +239,7 @@ JOINT = {
 }
 
 
-LOSES_ITS_TAILS = pytest.mark.xfail(reason="It goes through a CDF that rounds to 0 or 1.")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[LOSES_ITS_TAILS] * (x == "GaussianCopula")) for x in JOINT]
-)
+@pytest.mark.parametrize("name", JOINT)
 def test_multivariate_values_and_gradients_match_scipy(name):
     # Draws made with another parameter lie in the tails.
     draws = [np.squeeze(JOINT[name](a).rvs(random_state=0)) for a in (2.5, 0.3, 20.0)]
@@ -263,3 +258,198 @@ def test_multivariate_values_and_gradients_match_scipy(name):
     for x64, tolerance in ((False, 2e-4), (True, 1e-6)):
         with jax.enable_x64(x64):
             close(jax.jit(lambda a: jax.jvp(scores, (a,), (1.0,)))(2.5), expected, tolerance)
+
+
+def cut(frozen, low, high):
+    return lambda x: frozen.logpdf(x) - np.log(frozen.sf(low) - frozen.sf(high))
+
+
+def gated(gate, frozen, is_hurdle):
+    """Zero with probability `gate`. A hurdle's base gives no further zeros."""
+
+    def log_prob(x):
+        if hasattr(frozen, "pdf"):
+            return np.where(x == 0, np.log(gate), np.log1p(-gate) + frozen.logpdf(x))
+        if is_hurdle:
+            return np.log(np.where(x == 0, gate, (1 - gate) * frozen.pmf(x) / frozen.sf(0)))
+        return np.log(gate * (x == 0) + (1 - gate) * frozen.pmf(x))
+
+    return log_prob
+
+
+def mixed(*components):
+    return lambda x: special.logsumexp([one.logpdf(x) for one in components], 0, P[:, None])
+
+
+def classes(probs):
+    return lambda x: np.log(probs[x.astype(int)])
+
+
+def of_factor(frozen, powers, constant):
+    """The density of a Cholesky factor. Its diagonal, to these powers, is the Jacobian."""
+    return lambda x: np.array(
+        [frozen(one @ one.T) + np.log(np.diag(one)) @ powers + constant for one in x]
+    )
+
+
+def lkj(a):
+    # In three dimensions the partial correlations are independent, and Beta on (-1, 1).
+    constant = 2 * special.betaln(a + 0.5, a + 0.5) + special.betaln(a, a) + (6 * a - 1) * np.log(2)
+    return lambda x: (a - 1) * np.linalg.slogdet(x)[1] - constant
+
+
+def chain_of_normals(first, following):
+    return lambda x: first(x[:, 0]) + following(x[:, :-1], x[:, 1:]).reshape(len(x), -1).sum(1)
+
+
+def on_torus(a):
+    def kernel(phi, psi):
+        return a * np.cos(phi) + 2 * np.cos(psi - 0.5) + 0.5 * np.sin(phi) * np.sin(psi - 0.5)
+
+    grid = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    total = np.exp(kernel(grid[:, None], grid)).mean() * 4 * np.pi**2
+    return lambda x: kernel(*x.T) - np.log(total)
+
+
+def projected(a):
+    def along(x):
+        ray = lambda r: r**2 * stats.norm.pdf(r * x - a * V).prod()  # noqa: E731
+        return np.log(integrate.quad(ray, 0, 30, epsabs=0, epsrel=1e-12)[0])
+
+    return lambda x: np.array([along(one) for one in x])
+
+
+def polya_gamma(x):
+    odd = 2 * np.arange(50)[:, None] + 1
+    terms = (-1) ** (odd // 2) * odd * np.exp(-(odd**2) / (8 * x))
+    return np.log(terms.sum(0) / np.sqrt(2 * np.pi * x**3))
+
+
+def beta_copula(a):
+    joint, beta = stats.multivariate_normal(cov=np.eye(3) + a / 10 * RING), stats.beta(V, V)
+
+    def log_prob(x):
+        z = stats.norm.ppf(beta.cdf(x))
+        return joint.logpdf(z) + (beta.logpdf(x) - stats.norm.logpdf(z)).sum(1)
+
+    return log_prob
+
+
+LINE, HALF_LINE, COUNTS = [-30.0, -0.3, 1.0, 40.0], [1e-6, 0.4, 2.0, 40.0], [0, 1, 3, 40]
+UNIT, ROWS = [1e-6, 0.3, 0.6, 1 - 2**-10], [[1e-4, 1.0, 30.0], [2.0, 3.0, 4.0]]
+FACTORS = [L, np.linalg.cholesky(0.99 + 0.01 * np.eye(3))]
+GATE, norm = special.expit(0.3), stats.norm
+# The classes that SciPy lacks: values to try, and the log density, composed from SciPy's.
+COMPOSED = {
+    "AsymmetricLaplaceQuantile": (
+        LINE,
+        lambda a: lambda x: np.log(0.21 / a) - (x - 0.5) / a * (0.3 - (x < 0.5)),
+    ),
+    "BetaNegativeBinomial": (COUNTS, lambda a: stats.betanbinom(7, 4, a).logpmf),
+    "CategoricalLogits": ([0, 1, 2], lambda a: classes(special.softmax(a * V))),
+    "CategoricalProbs": ([0, 1, 2], lambda a: classes(special.softmax(a * P))),
+    "Delta": ([2.5], lambda a: np.zeros_like),
+    "DirichletMultinomial": (
+        [[7, 0, 0], [2, 2, 3]],
+        lambda a: stats.dirichlet_multinomial(a * V, 7).logpmf,
+    ),
+    "DiscreteUniform": ([1, 2, 7, 8], lambda a: stats.randint(2, 8).logpmf),
+    "EulerMaruyama": (
+        ROWS,
+        lambda a: chain_of_normals(
+            norm(0, a).logpdf,
+            lambda x, y: norm.logpdf(y, x * (1 - np.diff(V)), np.sqrt(np.diff(V))),
+        ),
+    ),
+    "ExpandedDistribution": ([[1e-6, 40.0]], lambda a: stats.gamma(a).logpdf),
+    "GaussianCopulaBeta": ([[1e-4, 0.5, 0.999], [0.2, 0.5, 0.6]], beta_copula),
+    "GaussianStateSpace": (
+        [ROWS],
+        lambda a: chain_of_normals(
+            stats.multivariate_normal(cov=a * S).logpdf,
+            lambda x, y: np.ravel(stats.multivariate_normal(cov=a * S).logpdf(y - x @ S / 2)),
+        ),
+    ),
+    "HurdleGamma": ([0, *HALF_LINE], lambda a: gated(0.3, stats.gamma(a, scale=0.5), True)),
+    "HurdleLogNormal": ([0, *HALF_LINE], lambda a: gated(0.3, stats.lognorm(2, 0, np.e**a), True)),
+    "HurdleLogits": (COUNTS, lambda a: gated(GATE, stats.poisson(a), True)),
+    "HurdleNegativeBinomial2": (COUNTS, lambda a: gated(0.3, stats.nbinom(2, 2 / (2 + a)), True)),
+    "HurdlePoisson HurdleProbs": (COUNTS, lambda a: gated(0.3, stats.poisson(a), True)),
+    "ImproperUniform": ([2.0, 3.0, 1e9], lambda a: lambda x: np.where(x > a, 0.0, -np.inf)),
+    "Independent": (ROWS, lambda a: lambda x: stats.gamma(a * V).logpdf(x).sum(1)),
+    "IntervalCensoredDistribution": (
+        [[0.0, 1.0], [20.0, 21.0], [50.0, np.inf]],
+        lambda a: lambda x: np.log(norm.sf(x[:, 0] / a) - norm.sf(x[:, 1] / a)),
+    ),
+    "InverseWishartCholesky": (
+        FACTORS,
+        lambda a: of_factor(stats.invwishart(8, a * S).logpdf, [3, 2, 1], np.log(8)),
+    ),
+    "Kumaraswamy": (UNIT, lambda a: lambda x: np.log(2 * a * x ** (a - 1) * (1 - x**a))),
+    "LKJ": ([one @ one.T for one in FACTORS], lkj),
+    "LKJCholesky": (FACTORS, lambda a: of_factor(lkj(a), [0, 1, 0], 0)),
+    "LeftCensoredDistribution RightCensoredDistribution": (LINE, lambda a: norm(0, a).logpdf),
+    "LeftTruncatedGamma": ([0.6, 40.0], lambda a: cut(stats.gamma(2, 0, 1 / a), 0.5, np.inf)),
+    "MaskedDistribution": (ROWS, lambda a: lambda x: stats.gamma(a * V).logpdf(x) * [1, 0, 1]),
+    "MixtureGeneral": (LINE, lambda a: mixed(norm(0, a), stats.cauchy, stats.laplace)),
+    "MixtureSameFamily": (HALF_LINE, lambda a: mixed(*map(stats.gamma, a * V))),
+    "OrderedLogistic": (
+        [0, 1, 2, 3],
+        lambda a: classes(np.diff(special.expit(V - a), prepend=0, append=1)),
+    ),
+    "ProjectedNormal": ([[0.0, 0.6, 0.8], [1.0, 0.0, 0.0], [0.0, -0.6, -0.8]], projected),
+    "RelaxedBernoulliLogits": (
+        UNIT,
+        lambda a: lambda x: stats.logistic(a / 2, 0.5).logpdf(special.logit(x)) - np.log(x - x * x),
+    ),
+    "RightTruncatedGamma": ([1e-6, 0.4], lambda a: cut(stats.gamma(2, 0, 1 / a), 0, 0.5)),
+    "SineBivariateVonMises": ([[0.0, 0.5], [3.0, -2.5]], on_torus),
+    "SineSkewed": (
+        [[0.3], [-3.0]],
+        lambda a: lambda x: np.log(stats.vonmises(a).pdf(x) * (1 + 0.3 * np.sin(x)))[:, 0],
+    ),
+    "TruncatedPolyaGamma": ([0.01, 0.25, 1.0], lambda a: polya_gamma),
+    "TwoSidedTruncatedDistribution": ([0.5, 1.0, 2.0], lambda a: cut(stats.laplace(0, a), 0.5, 2)),
+    "TwoSidedTruncatedGamma": ([0.5, 1.0, 2.0], lambda a: cut(stats.gamma(2, 0, 1 / a), 0.5, 2)),
+    "Unit": ([[]], lambda a: lambda x: np.full(1, a)),
+    "WishartCholesky": (
+        FACTORS,
+        lambda a: of_factor(stats.wishart(8, a * S).logpdf, [3, 2, 1], np.log(8)),
+    ),
+    "ZeroInflatedLogits": (COUNTS, lambda a: gated(GATE, stats.poisson(a), False)),
+    "ZeroInflatedPoisson ZeroInflatedProbs": (
+        COUNTS,
+        lambda a: gated(0.3, stats.poisson(a), False),
+    ),
+    "ZeroSumNormal": (
+        [[1.0, -3.0, 2.0], [30.0, 0.0, -30.0]],
+        lambda a: lambda x: norm(0, a).logpdf(x).sum(1) - norm(0, a).logpdf(0),
+    ),
+    "sparse CAR": (ROWS, lambda a: JOINT["CAR"](a).logpdf),
+}
+COMPOSED = {
+    name: case
+    for names, case in COMPOSED.items()
+    for name in ([names] if names in MAKERS else names.split())
+    if name in MAKERS
+}
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+def test_values_and_gradients_match_a_density_composed_from_scipys(name):
+    x, exact = np.array(COMPOSED[name][0], float), COMPOSED[name][1]
+
+    def scores(a):
+        return pp.trace(lambda: pp.sample("x", MAKERS[name](a), obs=x))(KEY).log_probs["x"]
+
+    inside = np.isfinite(exact(2.5)(x))
+    slope = (exact(2.5 + 1e-5)(x)[inside] - exact(2.5 - 1e-5)(x)[inside]) / 2e-5
+    for x64, tolerance in ((False, 2e-4), (True, 1e-6)):
+        with jax.enable_x64(x64):
+            found, gradient = jax.jit(lambda a: jax.jvp(scores, (a,), (1.0,)))(2.5)
+        close(found, exact(2.5)(x), tolerance)
+        close(np.asarray(gradient)[inside], slope, tolerance)
+
+
+def test_every_class_has_a_reference():
+    assert set(MAKERS) == {*SCIPY, *JOINT, *COMPOSED}

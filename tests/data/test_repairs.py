@@ -15,6 +15,7 @@ import probprim as pp
 from probprim.distributions.repairs import REPAIRS
 
 mp.mp.dps = 250
+HALF_CORRELATED = np.array([[1.0, 0.5], [0.5, 1.0]])
 
 
 def sigmoid(x):
@@ -40,6 +41,10 @@ def student(x, df):
         / mp.sqrt(df * mp.pi)
         * (1 + x**2 / df) ** (-(df + 1) / 2)
     )
+
+
+def beta(x, a, b):
+    return mp.mpf(x) ** (a - 1) * (1 - mp.mpf(x)) ** (b - 1) / mp.beta(a, b)
 
 
 def halves():
@@ -147,7 +152,42 @@ CASES = [
         10**7,
         lambda a: poisson(10**7, a) / 2,
     ),
+    (lambda a: dist.Gamma(1e6, a), 1e6, 1.0, lambda a: poisson(10**6, a) * 10**6),
+    (lambda a: dist.InverseGamma(1e6, a), 1e6, 1.0, lambda a: poisson(10**6, a) * 10**6),
+    (lambda a: dist.Beta(a, 3e6), 1e6, 0.25, lambda a: beta(0.25, a, 3 * 10**6)),
+    (
+        lambda a: dist.Dirichlet(jnp.array([a, 3e6])),
+        1e6,
+        [0.25, 0.75],
+        lambda a: beta(0.25, a, 3 * 10**6),
+    ),
+    (
+        lambda a: dist.IntervalCensoredDistribution(dist.Normal(a), False, False),
+        0.0,
+        [8.0, 9.0],
+        lambda a: mp.ncdf(9 - a) - mp.ncdf(8 - a),
+    ),
+    (
+        lambda a: dist.IntervalCensoredDistribution(dist.Weibull(a, 2.0), False, True),
+        1.0,
+        [10.0, np.inf],
+        lambda a: mp.exp(-100 / a**2),
+    ),
+    (
+        lambda a: dist.GaussianCopula(dist.LogNormal(jnp.array([a, 0.0])), HALF_CORRELATED),
+        -15.0,
+        [1.0, 1.0],
+        lambda a: mp.npdf(0) * mp.npdf(-a, 0, mp.sqrt(0.75)),
+    ),
+    (
+        lambda a: dist.ProjectedNormal(jnp.array([a, 0.0])),
+        15.0,
+        [-1.0, 0.0],
+        lambda a: mp.npdf(0) * (mp.npdf(a) - a * mp.ncdf(-a)),
+    ),
 ]
+if hasattr(dist, "HurdlePoisson"):
+    CASES.append((lambda a: dist.HurdlePoisson(0.5, a), 1e7, 10**7, lambda a: poisson(10**7, a) / 2))
 
 
 def density(d, value):

@@ -1,0 +1,35 @@
+"""Many arrays as one for each type. Each array that leaves a program costs time to compile."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bundle:
+    """The leaves of a pytree, end to end along the last axis. Leading axes may be added."""
+
+    vectors: dict[str, Any]
+    tree: Any = field(metadata={"static": True})
+    leaves: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
+
+    def open(self) -> Any:
+        starts, leaves = dict.fromkeys(self.vectors, 0), []
+        for kind, shape in self.leaves:
+            start, vector = starts[kind], self.vectors[kind]
+            starts[kind] += math.prod(shape)
+            leaves.append(vector[..., start : starts[kind]].reshape(vector.shape[:-1] + shape))
+        return self.tree.unflatten(leaves)
+
+
+def bundle(pytree: Any) -> Bundle:
+    leaves, tree = jax.tree.flatten(pytree)
+    leaves, by_kind = list(map(jnp.asarray, leaves)), {}
+    for leaf in leaves:
+        by_kind.setdefault(str(leaf.dtype), []).append(leaf.ravel())
+    vectors = {kind: jnp.concatenate(pieces) for kind, pieces in by_kind.items()}
+    return Bundle(vectors, tree, tuple((str(leaf.dtype), leaf.shape) for leaf in leaves))

@@ -1,0 +1,65 @@
+"""Computes with many like pytrees at once. XLA takes minutes over thousands of separate arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import layout
+from .layout import PyTree
+
+_SMALLEST_GROUP = 16
+
+
+def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int], PyTree]]:
+    """The places of some items, and `fun(*item)` for them: stacked, unless there is only one."""
+    if len(items) < _SMALLEST_GROUP:
+        yield from (([i], fun(*item)) for i, item in enumerate(items))
+        return
+    flat = [layout.flatten(item) for item in items]
+    groups: dict[Any, list[int]] = {}
+    for i, (arrays, form) in enumerate(flat):
+        types = ((one.shape, one.dtype) for one in map(jax.typeof, arrays))
+        groups.setdefault((form, *types), []).append(i)
+    for (form, *_), places in groups.items():
+        if len(places) < _SMALLEST_GROUP:
+            yield from (([i], fun(*items[i])) for i in places)
+            continue
+        columns = [_stack(column) for column in zip(*(flat[i][0] for i in places))]
+        each = jax.vmap(lambda row, form=form: fun(*form.build(row)), axis_size=len(places))
+        yield places, each(columns)
+
+
+def map_alike(fun: Callable, items: Sequence[tuple]) -> list[PyTree]:
+    """`[fun(*item) for item in items]`."""
+    results: list[PyTree] = [None] * len(items)
+    for places, found in in_groups(fun, items):
+        leaves, tree = jax.tree.flatten(found)
+        columns = [_unstack(x) if len(places) > 1 else [x] for x in leaves]
+        for row, place in enumerate(places):
+            results[place] = tree.unflatten([column[row] for column in columns])
+    return results
+
+
+def sum_alike(fun: Callable, items: Sequence[tuple]) -> jax.Array:
+    """`sum(fun(*item) for item in items)`."""
+    terms = (x.sum(0) if len(places) > 1 else x for places, x in in_groups(fun, items))
+    return sum(terms)  # type: ignore[return-value]
+
+
+def _stack(column: Sequence[Any]) -> jax.Array:
+    if any(isinstance(x, jax.core.Tracer) or not _is_numeric(x) for x in column):
+        return jnp.stack(column)
+    return jnp.asarray(np.stack(column))
+
+
+def _unstack(stacked: jax.Array) -> Sequence[jax.Array]:
+    if isinstance(stacked, jax.core.Tracer) or not _is_numeric(stacked):
+        return jnp.unstack(stacked)
+    return jax.device_put(list(np.asarray(stacked)))
+
+
+def _is_numeric(x: Any) -> bool:
+    return isinstance(jax.typeof(x).dtype, np.dtype)
