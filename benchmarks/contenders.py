@@ -1,121 +1,162 @@
-"""One library on one posterior, in a process of its own, so that the first fit is really cold."""
+"""The samplers. Each takes a problem and its data, compiles what it can, and returns a `Fit`."""
 
 import functools
-import time
-import warnings
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import models
+import numpy as np
 import numpyro
-import posteriordb
-from models import MODELS
-from numpyro.infer import MCMC, NUTS
-from numpyro.infer.util import constrain_fn
+from numpyro.infer import NUTS, util
+from problems import Problem
 
 import probprim as pp
 from probprim import inference
 
 NUM_CHAINS = 4
-NUMPYRO_WARMUP = 1000
+NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+STANS_WARMUP = 1000
+
+# From a seed to the draws by name, the number of gradients and the number of divergences.
+Fit = Callable[[int], tuple[dict[str, Any], int, int]]
 
 
-class Settings(NamedTuple):
-    num_samples: int = 1000
-    target_acceptance: float = 0.8
+def probprim(problem: Problem, data: dict, **options: Any) -> Fit:
+    model = functools.partial(getattr(models, problem.model), pp)
 
-
-class Run(NamedTuple):
-    seconds: float
-    agreement: posteriordb.Agreement
-    divergences: int
-
-
-class Measurement(NamedTuple):
-    cold: Run
-    warm: list[Run]
-
-
-# From a seed to the draws by name and the divergence flags.
-Fit = Callable[[int], tuple[dict[str, Any], Any]]
-
-
-def probprim_fits(model: Callable, data: dict, settings: Settings) -> tuple[Fit, Fit]:
-    def fit(seed: int) -> tuple[dict[str, Any], Any]:
-        kernel = inference.nuts(target_acceptance=settings.target_acceptance)
+    def fit(seed: int) -> Any:
+        kernel = inference.nuts(target_acceptance=problem.target_acceptance)
         run = inference.mcmc(
-            functools.partial(model, pp), kernel, num_samples=settings.num_samples, progress=False
+            model, kernel, num_samples=problem.num_samples, progress=False, **options
         )
         posterior = run(jax.random.key(seed), data)
-        return posterior.samples, posterior.stats["diverging"]
+        return posterior.samples, posterior.num_gradients, np.sum(posterior.stats["diverging"])
 
-    return fit, fit
+    return fit
 
 
-def numpyro_fits(model: Callable, data: dict, settings: Settings) -> tuple[Fit, Fit]:
-    """`MCMC.run` compiles on every call, so once warm its kernel runs in one jitted loop."""
+def _on_threads(one_chain: Callable, data: dict) -> Fit:
+    """One program for a whole chain, and a thread for each core.
 
-    def kernel() -> NUTS:
-        bound = functools.partial(model, numpyro, data)
-        return NUTS(bound, target_accept_prob=settings.target_acceptance)
+    That is faster than NumPyro's `MCMC.run`, cold and warm, and than vectorised chains.
+    """
+    # XLA folds small data into the program, to its gain, but takes minutes over large ones.
+    large = {name: jnp.asarray(x) for name, x in data.items() if np.size(x) > 50_000}
+    small = {name: jnp.asarray(x) if np.ndim(x) else x for name, x in data.items()}
+    whole = jax.jit(lambda seed, large: one_chain(jax.random.key(seed), small | large))
+    program = whole.lower(0, large).compile()
 
-    def cold(seed: int) -> tuple[dict[str, Any], Any]:
-        mcmc = MCMC(
-            kernel(),
-            num_warmup=NUMPYRO_WARMUP,
-            num_samples=settings.num_samples,
-            num_chains=NUM_CHAINS,
-            chain_method="parallel",
-            progress_bar=False,
-        )
-        mcmc.run(jax.random.key(seed))
-        return mcmc.get_samples(True), mcmc.get_extra_fields(True)["diverging"]
+    def run(seed: int) -> Any:
+        return jax.device_get(program(seed, large))
 
-    @jax.jit
-    def one_chain(key: jax.Array) -> tuple[dict[str, Any], Any]:
-        nuts = kernel()
+    def fit(seed: int) -> Any:
+        with ThreadPoolExecutor(NUM_CORES) as threads:
+            chains = threads.map(run, range(NUM_CHAINS * seed, NUM_CHAINS * (seed + 1)))
+        samples, steps, diverging = jax.tree.map(lambda *xs: np.stack(xs), *chains)
+        return samples, steps.sum(), diverging.sum()
+
+    return fit
+
+
+def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
+    def one_chain(key: jax.Array, data: dict) -> Any:
+        model = functools.partial(getattr(models, problem.model), numpyro, data)
+        nuts = NUTS(model, dense_mass=dense, target_accept_prob=problem.target_acceptance)
 
         def step(state: Any, _: None) -> Any:
             state = nuts.sample(state, (), {})
-            return state, (state.z, state.diverging)
+            return state, (state.z, state.num_steps, state.diverging)
 
-        start = nuts.init(key, NUMPYRO_WARMUP, None, (), {})
-        _, path = jax.lax.scan(step, start, length=NUMPYRO_WARMUP + settings.num_samples)
-        z, diverging = jax.tree.map(lambda x: x[NUMPYRO_WARMUP:], path)
-        return jax.vmap(lambda one: constrain_fn(nuts.model, (), {}, one, True))(z), diverging
+        start = nuts.init(key, STANS_WARMUP, None, (), {})
+        _, (z, steps, diverging) = jax.lax.scan(
+            step, start, length=STANS_WARMUP + problem.num_samples
+        )
+        z, diverging = jax.tree.map(lambda x: x[STANS_WARMUP:], (z, diverging))
+        samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
+        return samples, steps, diverging
 
-    executable = functools.cache(lambda: one_chain.lower(jax.random.key(0)).compile())
-
-    def warm(seed: int) -> tuple[dict[str, Any], Any]:
-        keys, run = list(jax.random.split(jax.random.key(seed), NUM_CHAINS)), executable()
-        with ThreadPoolExecutor(NUM_CHAINS) as threads:
-            chains = list(threads.map(lambda key: jax.block_until_ready(run(key)), keys))
-        return jax.tree.map(lambda *xs: jax.numpy.stack(xs), *chains)
-
-    return cold, warm
+    return _on_threads(one_chain, data)
 
 
-def measure(
-    library: str, root: Path, posterior: str, settings: Settings, seeds: int
-) -> Measurement:
-    if library == "numpyro":  # Its parallel chains need a device each.
-        jax.config.update("jax_num_cpu_devices", NUM_CHAINS)
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore")
-    reference = posteriordb.load_reference(root, posterior)
-    make_fits = {"probprim": probprim_fits, "numpyro": numpyro_fits}[library]
-    cold, warm = make_fits(MODELS[posterior], posteriordb.load_data(root, posterior), settings)
-    jax.devices()  # Starting the backend is neither library's work.
+def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
+    """BlackJAX has no language for models, so NumPyro makes the density."""
+    import blackjax
 
-    def timed(fit: Fit, seed: int) -> Run:
-        start = time.perf_counter()
-        samples, diverging = jax.block_until_ready(fit(seed))
-        seconds = time.perf_counter() - start
-        return Run(seconds, posteriordb.compare(samples, reference), int(diverging.sum()))
+    def one_chain(key: jax.Array, data: dict) -> Any:
+        model = functools.partial(getattr(models, problem.model), numpyro, data)
+        start_key, warmup_key, key = jax.random.split(key, 3)
+        start, potential, *_ = util.initialize_model(start_key, model)
+        warmup = blackjax.window_adaptation(
+            blackjax.nuts,
+            lambda z: -potential(z),
+            is_mass_matrix_diagonal=not dense,
+            target_acceptance_rate=problem.target_acceptance,
+            adaptation_info_fn=lambda state, info, adaptation: info.num_integration_steps,
+        )
+        (state, tuned), warmup_steps = warmup.run(warmup_key, start.z, STANS_WARMUP)
+        nuts = blackjax.nuts(lambda z: -potential(z), **tuned)
 
-    first = timed(cold, 0)
-    if warm is not cold:
-        warm(0)
-    return Measurement(first, [timed(warm, seed) for seed in range(1, seeds + 1)])
+        def step(state: Any, key: jax.Array) -> Any:
+            state, info = nuts.step(key, state)
+            return state, (state.position, info.num_integration_steps, info.is_divergent)
+
+        keys = jax.random.split(key, problem.num_samples)
+        _, (z, steps, diverging) = jax.lax.scan(step, state, keys)
+        samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
+        return samples, steps.sum() + warmup_steps.sum(), diverging
+
+    return _on_threads(one_chain, data)
+
+
+def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
+    import nutpie
+    import pymc
+    import pymc_models
+
+    with pymc.Model() as model:
+        getattr(pymc_models, problem.model)(data)
+    program = nutpie.compile_pymc_model(model)
+
+    def fit(seed: int) -> Any:
+        run = nutpie.sample(
+            program,
+            draws=problem.num_samples,
+            chains=NUM_CHAINS,
+            cores=NUM_CORES,
+            seed=seed + 1,
+            adaptation=adaptation,
+            target_accept=problem.target_acceptance,
+            progress_bar=False,
+        )
+        steps = run.sample_stats.n_steps.sum() + run.warmup_sample_stats.n_steps.sum()
+        samples = {name: x.values for name, x in run.posterior.data_vars.items()}
+        return samples, steps, run.sample_stats.diverging.sum()
+
+    return fit
+
+
+class Contender(NamedTuple):
+    prepare: Callable[[Problem, dict], Fit]
+    packages: tuple[str, ...]  # The first is the library.
+    is_dense: bool = False
+
+    @property
+    def is_peer(self) -> bool:
+        return self.packages[0] != "probprim"
+
+
+_with = functools.partial
+CONTENDERS = {
+    "probprim": Contender(probprim, ("probprim",)),
+    "probprim, all rows": Contender(_with(probprim, sufficient_statistics=False), ("probprim",)),
+    "NumPyro": Contender(_with(numpyro_nuts, dense=False), ("numpyro",)),
+    "NumPyro dense": Contender(_with(numpyro_nuts, dense=True), ("numpyro",), True),
+    "BlackJAX": Contender(_with(blackjax_nuts, dense=False), ("blackjax",)),
+    "BlackJAX dense": Contender(_with(blackjax_nuts, dense=True), ("blackjax",), True),
+    "nutpie": Contender(_with(nutpie_nuts, adaptation="diag"), ("nutpie", "pymc")),
+    "nutpie low-rank": Contender(_with(nutpie_nuts, adaptation="low_rank"), ("nutpie", "pymc")),
+}

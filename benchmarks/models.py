@@ -1,4 +1,4 @@
-"""The reference posteriors of posteriordb, as models.
+"""The benchmark's models: posteriors from posteriordb, and three large synthetic ones.
 
 Each takes the library, `ppl`, so that probprim and NumPyro run the very same code: the two agree
 on `sample`, `factor` and `deterministic`. The second argument is the posterior's data.
@@ -143,17 +143,47 @@ def lotka_volterra(ppl: Any, data: Data) -> None:
     ppl.sample("y", dist.LogNormal(path, sigma), obs=data["y"])
 
 
-MODELS: dict[str, Callable[[Any, Data], None]] = {
-    "eight_schools-eight_schools_noncentered": eight_schools,
-    "kidiq-kidscore_momiq": kidiq,
-    "earnings-earn_height": earnings,
-    "mesquite-logmesquite": mesquite,
-    "sblrc-blr": sblrc,
-    "diamonds-diamonds": diamonds,
-    "arK-arK": ark,
-    "garch-garch11": garch,
-    "gp_pois_regr-gp_pois_regr": gp_pois_regr,
-    "hmm_example-hmm_example": hmm_example,
-    "low_dim_gauss_mix-low_dim_gauss_mix": gauss_mix,
-    "hudson_lynx_hare-lotka_volterra": lotka_volterra,
-}
+def radon(ppl: Any, data: Data) -> None:
+    mu_alpha = ppl.sample("mu_alpha", dist.Normal(0, 10))
+    beta = ppl.sample("beta", dist.Normal(0, 10), sample_shape=(2,))
+    sigma_alpha = ppl.sample("sigma_alpha", dist.HalfNormal(1))
+    sigma_y = ppl.sample("sigma_y", dist.HalfNormal(1))
+    alpha = ppl.sample("alpha", dist.Normal(mu_alpha, sigma_alpha), sample_shape=(data["J"],))
+    slopes = beta[0] * data["log_uppm"] + beta[1] * data["floor_measure"]
+    mean = alpha[data["county_idx"] - 1] + slopes
+    ppl.sample("y", dist.Normal(mean, sigma_y), obs=data["log_radon"])
+
+
+def irt_2pl(ppl: Any, data: Data) -> None:
+    sigma_theta = ppl.sample("sigma_theta", dist.HalfCauchy(2))
+    sigma_a = ppl.sample("sigma_a", dist.HalfCauchy(2))
+    sigma_b = ppl.sample("sigma_b", dist.HalfCauchy(2))
+    mu_b = ppl.sample("mu_b", dist.Normal(0, 5))
+    theta = ppl.sample("theta", dist.Normal(0, sigma_theta), sample_shape=(data["J"],))
+    a = ppl.sample("a", dist.LogNormal(0, sigma_a), sample_shape=(data["I"],))
+    b = ppl.sample("b", dist.Normal(mu_b, sigma_b), sample_shape=(data["I"],))
+    ppl.sample("y", dist.Bernoulli(logits=a[:, None] * (theta - b[:, None])), obs=data["y"])
+
+
+def logistic(ppl: Any, data: Data) -> None:
+    beta = ppl.sample("beta", dist.Normal(0, 1), sample_shape=data["X"].shape[1:])
+    ppl.sample("y", dist.Bernoulli(logits=data["X"] @ beta), obs=data["y"])
+
+
+def volatility(ppl: Any, data: Data) -> None:
+    mu = ppl.sample("mu", dist.Normal(0, 5))
+    phi = ppl.sample("phi", dist.Uniform(-1, 1))
+    sigma = ppl.sample("sigma", dist.HalfNormal(1))
+    z = ppl.sample("z", dist.Normal(0, 1), sample_shape=data["y"].shape)
+
+    def step(h: jax.Array, shock: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return phi * h + shock, phi * h + shock
+
+    _, h = lax.scan(step, jnp.zeros(()), sigma * z)
+    ppl.sample("y", dist.Normal(0, jnp.exp((mu + h) / 2)), obs=data["y"])
+
+
+def gaussian(ppl: Any, data: Data) -> None:
+    """A stationary autoregression of unit variance, each step then stretched by its own scale."""
+    z, rho = ppl.sample("x", flat(shape=data["scales"].shape)) / data["scales"], data["rho"]
+    ppl.factor("f", -0.5 * (z[0] ** 2 + ((z[1:] - rho * z[:-1]) ** 2).sum() / (1 - rho**2)))

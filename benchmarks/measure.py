@@ -1,0 +1,99 @@
+"""One contender on one problem, in a process of its own, so that the first fit is really cold."""
+
+import importlib
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import agreement
+import jax
+import models
+import posteriordb
+from contenders import CONTENDERS
+from problems import PROBLEMS
+
+import probprim as pp
+
+# No further seed is started once the runs have taken this long.
+ENOUGH_SECONDS = 8
+
+
+def in_new_process(problem: str, contender: str, root: Path, seeds: int, limit: float) -> dict:
+    """The record of a measurement. If a run takes over `limit` seconds, of the runs before it."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    record: dict[str, Any] = {"problem": problem, "contender": contender, "runs": []}
+    with tempfile.TemporaryDirectory() as cache:
+        args = (problem, contender, root, seeds, cache, sender)
+        process = context.Process(target=_measure, args=args, daemon=True)
+        process.start()
+        sender.close()
+        deadline = time.perf_counter() + limit
+        try:
+            while time.perf_counter() < deadline:
+                if receiver.poll(1):
+                    record, deadline = record | receiver.recv(), time.perf_counter() + limit
+            record["failure"] = f"over {limit:.0f} s"
+        except EOFError:
+            process.join()
+            if process.exitcode:
+                record["failure"] = "failed"
+        process.kill()
+    return record
+
+
+def peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def _measure(name: str, who: str, root: Path, seeds: int, cache: str, sender: Connection) -> None:
+    problem, contender = PROBLEMS[name], CONTENDERS[who]
+    # Nobody starts with compiled code on disk.
+    os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
+    jax.config.update("jax_enable_x64", True)
+    warnings.simplefilter("ignore")
+    data = problem.data(root)
+    for package in contender.packages:  # Importing and starting JAX are nobody's work.
+        importlib.import_module(package)
+    jax.devices()
+
+    start = time.perf_counter()
+    fit = contender.prepare(problem, data)
+    preparation, runs, spent = time.perf_counter() - start, [], 0.0
+    for seed in range(seeds + 1):
+        start = time.perf_counter()
+        samples, gradients, divergences = jax.block_until_ready(fit(seed))
+        seconds = time.perf_counter() - start
+        if seed == 0:
+            sender.send({"cold": preparation + seconds, "megabytes": peak_megabytes()})
+            reported = _reported(name, root, data)
+        runs.append(
+            {
+                "seconds": seconds,
+                # A peer's program is ready before its first fit, while probprim's is not.
+                "is_warm": seed > 0 or contender.is_peer,
+                "gradients": int(gradients),
+                "divergences": int(divergences),
+                "moments": agreement.moments({site: samples[site] for site in reported}),
+            }
+        )
+        sender.send({"runs": runs})
+        spent += seconds
+        if spent > ENOUGH_SECONDS and runs[-1]["is_warm"]:
+            break
+
+
+def _reported(name: str, root: Path, data: dict) -> list[str]:
+    """What the reference has, or else all the latents."""
+    problem = PROBLEMS[name]
+    if problem.has_reference_draws:
+        return list(posteriordb.load_reference(root, problem.source))
+    return list(pp.unconstrain(getattr(models, problem.model))(pp, data).slices)

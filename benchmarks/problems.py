@@ -1,0 +1,75 @@
+"""What the benchmarks fit: each problem's model, data, settings and reference."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import agreement
+import numpy as np
+import posteriordb
+from scipy import signal, special
+
+
+def logistic_data(num_rows: int = 100_000, num_columns: int = 100) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(num_rows, num_columns))
+    beta = rng.normal(size=num_columns) / np.sqrt(num_columns)
+    return {"X": x, "y": rng.binomial(1, special.expit(x @ beta))}
+
+
+def volatility_data(num_steps: int = 2500) -> dict[str, Any]:
+    shocks, noise = np.random.default_rng(0).normal(size=(2, num_steps))
+    h = signal.lfilter([0.25], [1, -0.95], shocks)
+    return {"y": np.exp((h - 1) / 2) * noise}
+
+
+def gaussian_data(size: int = 1000) -> dict[str, Any]:
+    """The correlation matrix has condition number 360, and the scales span a factor of 10,000."""
+    return {"scales": np.geomspace(0.01, 100, size), "rho": 0.9}
+
+
+class Problem(NamedTuple):
+    """`model` names a function in models.py. `source` is posteriordb's name, or makes the data."""
+
+    model: str
+    source: str | Callable[[], dict[str, Any]]
+    num_samples: int = 1000
+    target_acceptance: float = 0.8
+    suits_dense_metric: bool = True
+
+    @property
+    def has_reference_draws(self) -> bool:
+        return isinstance(self.source, str) and "-" in self.source
+
+    def data(self, root: Path) -> dict[str, Any]:
+        return self.source() if callable(self.source) else posteriordb.load_data(root, self.source)
+
+    def reference(self, root: Path) -> agreement.Moments | None:
+        if self.has_reference_draws:
+            return agreement.moments(posteriordb.load_reference(root, self.source))
+        if self.source is gaussian_data:
+            return agreement.exact(0.0, gaussian_data()["scales"] ** 2)
+        return None
+
+
+# Where a problem has settings, no sampler passes the rule of agreement with the usual ones.
+PROBLEMS = {
+    "eight_schools": Problem("eight_schools", "eight_schools-eight_schools_noncentered"),
+    "kidiq": Problem("kidiq", "kidiq-kidscore_momiq"),
+    "earnings": Problem("earnings", "earnings-earn_height"),
+    "mesquite": Problem("mesquite", "mesquite-logmesquite"),
+    "sblrc": Problem("sblrc", "sblrc-blr"),
+    "arK": Problem("ark", "arK-arK"),
+    "garch": Problem("garch", "garch-garch11"),
+    "hmm_example": Problem("hmm_example", "hmm_example-hmm_example"),
+    "gauss_mix": Problem("gauss_mix", "low_dim_gauss_mix-low_dim_gauss_mix"),
+    "lotka_volterra": Problem("lotka_volterra", "hudson_lynx_hare-lotka_volterra"),
+    "radon_mn": Problem("radon", "radon_mn", 4000),
+    "radon_all": Problem("radon", "radon_all"),
+    "irt_2pl": Problem("irt_2pl", "irt_2pl", 4000),
+    "gp_pois_regr": Problem("gp_pois_regr", "gp_pois_regr-gp_pois_regr", 4000, 0.95),
+    "diamonds": Problem("diamonds", "diamonds-diamonds"),
+    "gaussian": Problem("gaussian", gaussian_data, suits_dense_metric=False),
+    "volatility": Problem("volatility", volatility_data, 2000, suits_dense_metric=False),
+    "logistic": Problem("logistic", logistic_data),
+}
