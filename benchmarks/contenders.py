@@ -34,7 +34,11 @@ def probprim(problem: Problem, data: dict, **options: Any) -> Fit:
             model, kernel, num_samples=problem.num_samples, progress=False, **options
         )
         posterior = run(jax.random.key(seed), data)
-        return posterior.samples, posterior.num_gradients, np.sum(posterior.stats["diverging"])
+        return (
+            posterior.samples,
+            posterior.num_gradients,
+            np.asarray(posterior.stats["diverging"]).sum(),
+        )
 
     return fit
 
@@ -63,6 +67,10 @@ def _on_threads(one_chain: Callable, data: dict) -> Fit:
 
 
 def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
+    return _on_threads(numpyro_chain(problem, dense), data)
+
+
+def numpyro_chain(problem: Problem, dense: bool) -> Callable:
     def one_chain(key: jax.Array, data: dict) -> Any:
         model = functools.partial(getattr(models, problem.model), numpyro, data)
         nuts = NUTS(model, dense_mass=dense, target_accept_prob=problem.target_acceptance)
@@ -79,7 +87,7 @@ def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
         samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
         return samples, steps, diverging
 
-    return _on_threads(one_chain, data)
+    return one_chain
 
 
 def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:

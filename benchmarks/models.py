@@ -4,7 +4,6 @@ Each takes the library, `ppl`, so that probprim and NumPyro run the very same co
 on `sample`, `factor` and `deterministic`. The second argument is the posterior's data.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax

@@ -1,5 +1,6 @@
 """Turns the records of measure.py into tables. A run that disagrees does not count."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -26,7 +27,7 @@ class Score(NamedTuple):
 def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     header = list(header)
     print()
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(cells) + " |", flush=True)
 
 

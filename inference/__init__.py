@@ -2,9 +2,11 @@
 
 from probprim import InferenceWarning
 
+from .chees import chees
 from .hmc import hmc
 from .kernel import Kernel
 from .mala import mala
+from .mams import mams
 from .mcmc import mcmc, resume
 from .nuts import nuts
 from .posterior import Posterior
@@ -14,8 +16,10 @@ __all__ = [
     "InferenceWarning",
     "Kernel",
     "Posterior",
+    "chees",
     "hmc",
     "mala",
+    "mams",
     "mcmc",
     "nuts",
     "random_walk",

@@ -22,6 +22,15 @@ def probability(name: str, value: Any) -> float:
     return float(value)
 
 
+def devices(value: Any) -> tuple[Any, ...]:
+    found = tuple(value) if isinstance(value, list | tuple) else ()
+    if not found or not all(isinstance(x, jax.Device) for x in found) or len({*found}) < len(found):
+        raise ModelError(
+            f"devices is {value!r:.80}.", None, "Give a list of distinct ones, like jax.devices()."
+        )
+    return found
+
+
 def random_key(key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == np.uint32 and shape in ((2,), (4,)):

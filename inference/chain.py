@@ -1,5 +1,6 @@
 """One chain, as pure functions: `begin` makes it, and `advance` runs it on."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from probprim import ModelError, Target
 
 from . import noise, warmup
 from .bundle import Bundle, bundle
-from .kernel import Kernel, Point, get_row, put_row
+from .kernel import Info, Kernel, Point, Tuning, get_row, put_row
 from .warmup import Warmup
 
 
@@ -22,6 +23,7 @@ class Chain(NamedTuple):
     log_density: jax.Array  # At the state's position.
     is_started: jax.Array
     num_gradients: jax.Array
+    pool: Any = None  # What the stacked chains of a crowd share. It alone has no chain axis.
 
 
 class Rows(NamedTuple):
@@ -31,7 +33,9 @@ class Rows(NamedTuple):
     stats: dict[str, Any]
 
 
-def begin(kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_warmup: Any) -> Chain:
+def begin(
+    kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_warmup: Any, in_crowd: bool
+) -> Chain:
     state = kernel.init(noise.key_of(noise.derive(seed, 0)), target, x)
     if not hasattr(state, "position"):
         raise ModelError(
@@ -44,7 +48,7 @@ def begin(kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_war
     if isinstance(state, Point):
         is_started &= jnp.isfinite(gradient).all()
     adapts_step = kernel.target_acceptance is not None
-    tuner = warmup.begin(jnp.asarray(num_warmup, jnp.int32), x, gradient, adapts_step)
+    tuner = warmup.begin(jnp.asarray(num_warmup, jnp.int32), x, gradient, adapts_step, in_crowd)
     return Chain(
         noise.derive(seed, 1),
         jnp.int32(0),
@@ -59,61 +63,94 @@ def begin(kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_war
 def advance(
     capacity: int, thin: int, kernel: Kernel, target: Target, chain: Chain, stop: Any
 ) -> tuple[Chain, Rows]:
-    """Runs until iteration `stop`, a due metric fit, or `capacity` rows, whichever comes first.
+    """Runs until iteration `stop`. The draws on the way must fit in `capacity` rows.
 
     An iteration's key depends on its number alone, so stopping and going on changes no draw. The
-    loop holds no linear algebra, so on a CPU it can compile to a single kernel.
+    inner loop holds no linear algebra, so on a CPU it can compile to a single kernel.
     """
-    target = target.precompute()
     first_kept = jnp.maximum(chain.iteration, chain.warmup.length)
-    stop = jnp.minimum(jnp.minimum(stop, chain.warmup.next_fit), first_kept + capacity * thin)
+    stop = jnp.where(chain.is_started, stop, 0)
+
     # The inner jit lets the shapes and the loop share one trace.
-    transition = jax.jit(lambda chain: _transition(kernel, target, chain), inline=True)
+    @functools.partial(jax.jit, inline=True)
+    def transition(chain: Chain) -> tuple[Chain, Rows]:
+        tuning = chain.warmup.tuning(chain.iteration)
+        state, info = kernel.step(key_of(chain), target, chain.state, tuning)
+        return record(target, chain, tuning, state, info, shortfall(kernel, info))
 
     def step(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
-        made = jnp.maximum(carry[0].iteration - first_kept, 0)  # Warm-up reuses the first row.
-        place = made if thin == 1 else made // thin
         chain, row = transition(carry[0])
+        return chain, store(thin, carry[1], row, carry[0].iteration - first_kept)
 
-        def put(rows: jax.Array, x: jax.Array) -> jax.Array:
-            if thin > 1 and x.dtype == bool:  # A divergence between kept draws is still reported.
-                x |= get_row(rows, place) & (made % thin > 0)
-            return put_row(rows, place, x)
-
-        return chain, jax.tree.map(put, carry[1], row)
+    def to_next_fit(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
+        end = jnp.minimum(stop, carry[0].warmup.next_fit)
+        chain, rows = lax.while_loop(lambda carry: carry[0].iteration < end, step, carry)
+        is_due = chain.iteration == chain.warmup.next_fit
+        return chain._replace(
+            warmup=lax.cond(is_due, warmup.refit, lambda x: x, chain.warmup)
+        ), rows
 
     row_types = transition.eval_shape(chain)[1]
     empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row_types)
-    chain, rows = lax.while_loop(lambda carry: carry[0].iteration < stop, step, (chain, empty))
-    return chain._replace(log_density=_log_density(target, chain.state)), rows
+    chain, rows = lax.while_loop(
+        lambda carry: carry[0].iteration < stop, to_next_fit, (chain, empty)
+    )
+    return with_log_density(target, chain), rows
 
 
-def constrain(keep: tuple[str, ...] | None, target: Target, positions: jax.Array) -> Bundle:
+def store(thin: int, rows: Rows, row: Rows, num_made: jax.Array) -> Rows:
+    num_made = jnp.maximum(num_made, 0)  # Warm-up reuses the first row.
+    place = num_made if thin == 1 else num_made // thin
+
+    def put(rows: jax.Array, x: jax.Array) -> jax.Array:
+        if thin > 1 and x.dtype == bool:  # A divergence between kept draws is still reported.
+            x |= get_row(rows, place) & (num_made % thin > 0)
+        return put_row(rows, place, x)
+
+    return jax.tree.map(put, rows, row)
+
+
+def constrain(
+    keep: tuple[str, ...] | None, together: bool, target: Target, positions: jax.Array
+) -> Bundle:
     """The latents and deterministic values at each position, and whether they are active."""
 
     def at(x: jax.Array) -> Bundle:
-        run = target.trace(x)
+        # The barrier lets XLA see that the pieces of x, put end to end, are x.
+        run = target.trace(lax.optimization_barrier(x))
         found = (run.values | run.deterministic).items()
         samples = {name: value for name, value in found if keep is None or name in keep}
         return bundle((samples, {name: run.active[name] for name in samples}))
 
+    if together:
+        return jax.tree.map(
+            lambda x: x.swapaxes(0, 1), lax.map(jax.vmap(at), positions.swapaxes(0, 1))
+        )
     flat = lax.map(at, positions.reshape(-1, target.size))
     return jax.tree.map(lambda x: x.reshape(positions.shape[:-1] + x.shape[1:]), flat)
 
 
-def _transition(kernel: Kernel, target: Target, chain: Chain) -> tuple[Chain, Rows]:
-    tuning = chain.warmup.tuning(chain.iteration)
-    key = noise.key_of(noise.nth(chain.seed, chain.iteration))
-    state, info = kernel.step(key, target, chain.state, tuning)
-    shortfall = None
-    if kernel.target_acceptance is not None:
-        if "acceptance_rate" not in info:
-            raise ModelError(
-                'the kernel has a target_acceptance, but its info has no "acceptance_rate".',
-                None,
-                "Report one from `step`, or leave target_acceptance as None.",
-            )
-        shortfall = kernel.target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
+def key_of(chain: Chain) -> jax.Array:
+    return noise.key_of(noise.nth(chain.seed, chain.iteration))
+
+
+def shortfall(kernel: Kernel, info: Info) -> jax.Array | None:
+    """The wanted acceptance rate less the one seen."""
+    if kernel.target_acceptance is None:
+        return None
+    if "acceptance_rate" not in info:
+        raise ModelError(
+            'the kernel has a target_acceptance, but its info has no "acceptance_rate".',
+            None,
+            "Report one from `step`, or leave target_acceptance as None.",
+        )
+    return kernel.target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
+
+
+def record(
+    target: Target, chain: Chain, tuning: Tuning, state: Any, info: Info, shortfall: Any
+) -> tuple[Chain, Rows]:
+    """The chain after a transition, and the row that the transition makes."""
     num_gradients = chain.num_gradients + jnp.asarray(info.get("n_steps", 0), int)
     if isinstance(state, Point):
         gradient = state.gradient
@@ -123,14 +160,21 @@ def _transition(kernel: Kernel, target: Target, chain: Chain) -> tuple[Chain, Ro
             is_warming, lambda: _gradient(target, state), lambda: jnp.zeros_like(state.position)
         )
         num_gradients += is_warming
+    has_moved = (state.position != chain.state.position).any()
     chain = chain._replace(
         iteration=chain.iteration + 1,
         state=state,
-        warmup=warmup.observe(chain.warmup, chain.iteration, state.position, gradient, shortfall),
+        warmup=warmup.observe(
+            chain.warmup, chain.iteration, state.position, gradient, shortfall, has_moved
+        ),
         num_gradients=num_gradients,
     )
     stats = jax.tree.map(jnp.asarray, {"step_size": tuning.step_size} | info)
     return chain, Rows(state.position, stats)
+
+
+def with_log_density(target: Target, chain: Chain) -> Chain:
+    return chain._replace(log_density=_log_density(target, chain.state))
 
 
 def _log_density(target: Target, state: Any) -> jax.Array:

@@ -10,6 +10,8 @@ import numpy as np
 from scipy import fft, special
 
 MIN_DRAWS = 4
+# Twice the ESS that earns a warning, and under half of the variance between chains that does.
+_SCREEN_BATCHES, _SCREEN_ESS, _SCREEN_BETWEEN = 80, 800, 0.008
 
 
 def r_hat_and_bulk_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -18,6 +20,48 @@ def r_hat_and_bulk_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scores = _normal_scores(halves)
     folded = np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
     return np.fmax(_r_hat(scores), _r_hat(_normal_scores(folded))), _ess(scores)
+
+
+def nested_r_hat(draws: np.ndarray, num_superchains: int) -> np.ndarray:
+    """For many short chains (Margossian et al. 2024), on ranks, the worse of bulk and tails."""
+
+    def of(values: np.ndarray) -> np.ndarray:
+        scores = _by_superchain(_normal_scores(values), num_superchains)
+        means = scores.mean(3)
+        within = means.var(2, ddof=1) + (scores.var(3, ddof=1).mean(2) if draws.shape[2] > 1 else 0)
+        return np.sqrt(1 + means.mean(2).var(1, ddof=1) / within.mean(1))
+
+    return np.fmax(of(draws), of(np.abs(draws - np.median(draws, axis=(1, 2), keepdims=True))))
+
+
+def _by_superchain(draws: np.ndarray, count: int) -> np.ndarray:
+    """Chain i belongs to superchain i % count. Those left over are dropped."""
+    size = draws.shape[1] // count
+    return draws[:, : size * count].reshape(len(draws), size, count, -1).swapaxes(1, 2)
+
+
+def is_plainly_mixed(draws: np.ndarray, num_superchains: int) -> np.ndarray:
+    """A quick test, from the means of batches, that passes only well clear of any warning."""
+    if num_superchains:
+        draws = _by_superchain(draws, num_superchains).reshape(len(draws), num_superchains, -1)
+    count, num_chains, length = draws.shape
+    per_half = -(-_SCREEN_BATCHES // (2 * num_chains))
+    batch = length // (2 * per_half)
+    if batch < 20 or length % (2 * per_half) > length // 50:
+        return np.zeros(count, bool)
+    is_mixed = np.isfinite(draws.sum((1, 2)))
+    flat = (draws[..., : 2 * per_half * batch] - draws[:, :1, :1]).astype("f").reshape(count, -1)
+    places = (np.array([0.05, 0.2, 0.5, 0.8, 0.95]) * flat.shape[1]).astype(int)
+    cuts = np.sort(flat)[:, places]
+    ones = np.ones(batch, "f")
+    below = [(flat <= cut[:, None]).astype("f").reshape(-1, batch) @ ones for cut in cuts.T]
+    shares = np.stack([x.reshape(count, -1) for x in below], axis=1) / batch
+    # Between the second and fourth cuts lies the centre, whose share shows a difference of scale.
+    shares = np.concatenate([shares, shares[:, 3:4] - shares[:, 1:2]], axis=1)
+    variance = shares.mean(2) * (1 - shares.mean(2))
+    ess = shares.shape[2] * variance / shares.var(2, ddof=1)
+    between = shares.reshape(*variance.shape, -1, per_half).mean(3).var(2, ddof=1) / variance
+    return is_mixed & (ess > _SCREEN_ESS).all(1) & (between < _SCREEN_BETWEEN).all(1)
 
 
 def tail_ess(draws: np.ndarray) -> np.ndarray:

@@ -14,7 +14,9 @@ _MIN_ESS = 400
 _MAX_ROUNDING = 0.1
 
 
-def doubts(summary: Summary, stats: dict[str, Any], chains: Chain) -> Iterator[str]:
+def doubts(
+    summary: Summary, stats: dict[str, Any], chains: Chain, num_superchains: int
+) -> Iterator[str]:
     if not np.all(chains.is_started):
         yield (
             "The chains did not run, and their draws are NaN: no point of finite density was "
@@ -22,7 +24,13 @@ def doubts(summary: Summary, stats: dict[str, Any], chains: Chain) -> Iterator[s
         )
         return
     yield from _about_transitions(stats)
-    yield from _about_mixing(summary)
+    if num_superchains:
+        # Even independent draws leave the means of small superchains apart.
+        size = np.prod(stats["step_size"].shape[-2:]) / num_superchains
+        yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + 4 / size) ** 0.5)
+    else:
+        yield from _about_agreement(summary, "r_hat", _MAX_R_HAT)
+    yield from _about_sample_size(summary)
     yield from _about_rounding(chains)
 
 
@@ -45,16 +53,19 @@ def _about_transitions(stats: dict[str, Any]) -> Iterator[str]:
         yield "A chain never moved. Try a longer warm-up, or another init=."
 
 
-def _about_mixing(summary: Summary) -> Iterator[str]:
-    labels = list(summary)
-    r_hat, bulk, tail = (summary.column(name) for name in ("r_hat", "ess_bulk", "ess_tail"))
-    if (high := r_hat >= _MAX_R_HAT).any():
-        worst = np.nanargmax(r_hat)
+def _about_agreement(summary: Summary, column: str, limit: float) -> Iterator[str]:
+    labels, r_hat = list(summary), summary.column(column)
+    if (high := r_hat >= limit).any():
+        worst, name = np.nanargmax(r_hat), "R-hat" if column == "r_hat" else "Nested R-hat"
         yield (
-            f"R-hat is {r_hat[worst]:.3f} for {labels[worst]}, and at least {_MAX_R_HAT} for "
+            f"{name} is {r_hat[worst]:.3f} for {labels[worst]}, and at least {limit:.4g} for "
             f"{high.sum()} of {len(labels)} quantities: the chains disagree. Run longer "
             "(num_warmup, num_samples). If it stays high, look for several modes."
         )
+
+
+def _about_sample_size(summary: Summary) -> Iterator[str]:
+    labels, bulk, tail = list(summary), summary.column("ess_bulk"), summary.column("ess_tail")
     ess = np.minimum(bulk, tail)
     if (low := ess < _MIN_ESS).any():
         worst = np.nanargmin(ess)

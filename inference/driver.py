@@ -6,6 +6,7 @@ nothing. Values between calls are then NumPy arrays, since each eager JAX operat
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,8 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 _CACHED_PROGRAMS = 64
+_ALIGNMENT = 64
 
 
 class _Settings(NamedTuple):
@@ -40,9 +43,21 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def num_cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """A NumPy array that is aligned so that JAX can take it over on a CPU without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def memory_size() -> float:
     """In bytes, of the device that holds results."""
-    if limit := (jax.devices()[0].memory_stats() or {}).get("bytes_limit"):
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -82,12 +97,9 @@ def read(array: Any) -> Any:
 
 
 def each(fun: Callable, rows: Any) -> Any:
-    """`fun(row)` for each row along the leading axis of `rows`, stacked.
-
-    A CPU is fastest with one row on each core, and an accelerator with all rows vectorised.
-    """
+    """`fun(row)` for each row along the leading axis of `rows`, stacked. Each core takes a row."""
     if not on_host():
-        return jax.lax.map(fun, rows) if is_cpu() else jax.vmap(fun)(rows)
+        return jax.lax.map(fun, rows)
     leaves, tree = jax.tree.flatten(rows)
     split = [jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
     has_x64, precision = _settings()
@@ -97,7 +109,7 @@ def each(fun: Callable, rows: Any) -> Any:
         with jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
             return to_host(fun(row))
 
-    with ThreadPoolExecutor(min(len(split), os.cpu_count() or 1)) as threads:
+    with ThreadPoolExecutor(min(len(split), num_cores())) as threads:
         results = list(threads.map(run, split))
     return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
 
@@ -127,10 +139,6 @@ class Prepared:
         jitted, _, executable = self._program
         return jitted(*args) if executable is None else executable.result()(*args)
 
-    def zeros(self) -> Any:
-        """Stands for the results until there are some. Only a traced loop needs real ones."""
-        return self.types if on_host() else jax.tree.map(jnp.zeros_like, self.types)
-
 
 class _Program(NamedTuple):
     jitted: Callable
@@ -156,6 +164,7 @@ def _trace(
     if is_host and is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
         options["xla_backend_optimization_level"] = 1 if hot else 0
+        options["xla_cpu_copy_insertion_use_region_analysis"] = hot  # Fewer copies in loops.
         if settings.has_x64:
             # Plain sums are much faster than sums by blocks, but too inexact for float32.
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
@@ -170,8 +179,17 @@ def _trace(
     return _Program(jitted, results, executable)
 
 
-def launch(algorithm: Callable, static: tuple, *args: Any) -> Any:
-    """Runs `algorithm(*static, *args)`. An accelerator gets all of it as one program."""
-    if on_host() and not is_cpu():
-        return Prepared(algorithm, static, args)(*args)
-    return algorithm(*static, *args)
+def spread(fun: Callable, static: tuple, mesh: Mesh | None, *, gather: bool = True) -> Callable:
+    """`fun(*static, *args)` as one program, for arguments that may lie on several devices.
+
+    If it is to `gather` its results, each device and process of the mesh gets them whole.
+    """
+    if not on_host():
+        return functools.partial(fun, *static)
+    return _spread(fun, static, mesh if gather else None)
+
+
+@functools.lru_cache(maxsize=_CACHED_PROGRAMS)
+def _spread(fun: Callable, static: tuple, mesh: Mesh | None) -> Callable:
+    whole: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
+    return jax.jit(functools.partial(fun, *static), **whole)

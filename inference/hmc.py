@@ -9,7 +9,7 @@ from probprim import Target
 
 from . import arguments, noise
 from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, init_point, metropolis
-from .leapfrog import MAX_ENERGY_ERROR, kick_off, leapfrog
+from .leapfrog import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
 
 
 def hmc(*, num_steps: int = 8, target_acceptance: float = 0.8) -> Kernel:
@@ -36,7 +36,13 @@ def _step(
 ) -> tuple[Point, Info]:
     seed = noise.seed_of(key)
     length = 1 + (noise.uniform(seed, 1) * (2 * mean_steps - 1)).astype(jnp.int32)
-    num_steps = jnp.minimum(length, tuning.max_steps)
+    return trajectory(seed, target, point, tuning, jnp.minimum(length, tuning.max_steps))[:2]
+
+
+def trajectory(
+    seed: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
+) -> tuple[Point, Info, Phase]:
+    """One transition of this many steps, and where its proposal ended."""
     start = kick_off(seed, point, tuning.metric)
     end = jax.lax.fori_loop(
         0,
@@ -46,10 +52,11 @@ def _step(
     )
     log_ratio = finite_or_impossible(start.energy - end.energy)
     chosen, acceptance = metropolis(seed, log_ratio, end, start)
-    return chosen.point, {
+    info = {
         "lp": chosen.point.log_density,
         "energy": chosen.energy,
         "acceptance_rate": acceptance,
         "diverging": log_ratio < -MAX_ENERGY_ERROR,
         "n_steps": num_steps,
     }
+    return chosen.point, info, end

@@ -73,7 +73,7 @@ def init_point(key: jax.Array, target: Target, x: jax.Array) -> Point:
 
 
 def select(flag: jax.Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
 
 
 def get_row(rows: jax.Array, place: Any) -> jax.Array:

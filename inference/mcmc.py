@@ -1,5 +1,6 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
+import dataclasses
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from .chain import Chain
 from .faults import explain_failure
 from .kernel import Kernel
 from .nuts import nuts
+from .plan import Plan, laid_out
 from .posterior import Posterior, State, review
-from .sampler import Plan, Sampler
+from .sampler import Sampler, precomputed
 from .start import Search, given_values
 
 
@@ -31,6 +33,8 @@ def mcmc(
     thin: int = 1,
     keep: Sequence[str] | None = None,
     check: bool = True,
+    sufficient_statistics: bool = True,
+    devices: Sequence[Any] | None = None,
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
 
@@ -45,6 +49,8 @@ def mcmc(
         thin: Each of the `num_samples` draws is the last of this many transitions.
         keep: The latents and deterministic values to store. By default, all.
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
+        sufficient_statistics: Whether to use them where `Target.precompute` finds that they pay.
+        devices: Vectorise the chains, and divide them between these JAX devices.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -66,7 +72,9 @@ def mcmc(
         arguments.count("num_samples", num_samples),
         arguments.count("thin", thin),
         None if keep is None else (keep,) if isinstance(keep, str) else tuple(keep),
+        bool(sufficient_statistics),
     )
+    devices = None if devices is None else arguments.devices(devices)
     if num_warmup is not None:
         num_warmup = arguments.count("num_warmup", num_warmup, least=0)
 
@@ -85,12 +93,15 @@ def mcmc(
                 length = max(chosen.num_warmup, min(1000, 350 + 2 * target.size))
             given = given_values(target, init, num_chains)
             _require_known(plan.keep, target)
-            # On a CPU the check can wait for the time when the host has nothing else to do.
-            is_deferred = check and driver.on_host() and driver.is_cpu()
-            if check and not is_deferred:
+            laid = laid_out(plan, target, devices, given.keys() >= target.slices.keys())
+            like, ready = precomputed(laid, target)
+            search = Search(laid, like, key, length, given)
+            sampler = Sampler(laid, like, ready, search.example)
+            if check:  # By now the sampler is compiling in the background.
                 target.check()
-            static = (plan, length, is_deferred, progress)
-            return _reviewed(driver.launch(_fit, static, target, key, given), target, given)
+            chains = search.start(ready(), sampler)
+            _require_started(chains, target, given)
+            return _reviewed(_posterior(laid, target, *sampler.sample(chains, progress)))
 
     return run
 
@@ -119,8 +130,8 @@ def resume(
             target = make_target(*args, **kwargs)
             if state.latents != _latent_sizes(target):
                 raise _another_run()
-            static = (state.plan._replace(num_samples=num_samples), progress)
-            return _reviewed(driver.launch(_continue, static, target, state.chains), target, None)
+            plan = state.plan._replace(num_samples=num_samples)
+            return _reviewed(_continue(plan, progress, target, state.chains))
 
     return run
 
@@ -140,31 +151,12 @@ def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
         )
 
 
-def _fit(
-    plan: Plan,
-    length: int,
-    check: bool,
-    progress: bool | None,
-    target: pp.Target,
-    key: jax.Array,
-    given: dict,
-) -> Posterior:
-    search = Search(plan.kernel, target, key, length, given)
-    sampler = Sampler(plan, target, search.example)
-    if check:
-        target.check()
-    chains = search.start(sampler, plan.num_chains)
-    _require_started(chains, target, given)
-    return _posterior(plan, target, *sampler.sample(chains, progress))
-
-
 def _continue(plan: Plan, progress: bool | None, target: pp.Target, chains: Chain) -> Posterior:
     chains = driver.to_host(chains) if driver.on_host() else chains
-    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), chains)
-    sampler = Sampler(plan, target, example)
+    like, ready = precomputed(plan, target)
+    sampler = Sampler(plan, like, ready, chains)
     # Other data show as another density at the points where the chains stopped.
-    density = driver.Prepared(pp.Target.log_density, (), (target, example.state.position))
-    found = driver.each(lambda x: density(target, x), chains.state.position)
+    found = driver.read(driver.spread(_densities, (), plan.mesh)(ready(), chains.state.position))
     tolerance = 100 * np.finfo(found.dtype).eps * (target.size + abs(found)) + 1e-6
     is_same = (abs(found - chains.log_density) <= tolerance).all()
     chains = chains._replace(
@@ -172,6 +164,10 @@ def _continue(plan: Plan, progress: bool | None, target: pp.Target, chains: Chai
     )
     _require_started(chains, target, None)
     return _posterior(plan, target, *sampler.sample(chains, progress))
+
+
+def _densities(target: pp.Target, positions: jax.Array) -> jax.Array:
+    return jax.lax.map(target.log_density, positions)
 
 
 def _posterior(plan: Plan, target: pp.Target, chains: Chain, draws: tuple) -> Posterior:
@@ -184,11 +180,11 @@ def _latent_sizes(target: pp.Target) -> tuple[tuple[str, int], ...]:
     return tuple((name, part.stop - part.start) for name, part in target.slices.items())
 
 
-def _reviewed(posterior: Posterior, target: pp.Target, given: dict | None) -> Posterior:
+def _reviewed(posterior: Posterior) -> Posterior:
     if driver.on_host():
-        _require_started(posterior.state.chains, target, given)
         review(posterior, brief=True, stacklevel=4)
-        return jax.device_put(posterior)
+        on_device = jax.device_put(dataclasses.replace(posterior, state=None))  # type: ignore[arg-type]
+        return dataclasses.replace(on_device, state=posterior.state)
     return posterior
 
 

@@ -5,15 +5,16 @@ and G the covariances of draws and gradients, the map's square Σ solves ΣGΣ =
 a Gaussian after d + 1 draws, wherever they lie.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 # Up to this size any number of directions may be corrected, at d² a step. Above it, _MAX_RANK.
 DENSE_LIMIT = 128
-_MAX_RANK = 32
+_MAX_RANK, _SMALL_RANK = 32, 4
 # Up to this size, a product with a matrix costs less than asking whether it is needed.
 _ALWAYS_MULTIPLY = 32
 # Fewer draws than these fit only the scales.
@@ -25,14 +26,16 @@ _RIDGE = 1e-5
 class Metric(NamedTuple):
     """The map z -> scales * (z + correction z), with a symmetric correction of some rank.
 
-    A rank of 0 is a diagonal metric, and a rank near the dimension a dense one. Above
-    `DENSE_LIMIT` the correction is kept as `directions.T @ diag(correction) @ directions`.
+    A rank of 0 is a diagonal metric, and a rank near the dimension a dense one. The correction is
+    `directions.T @ diag(excess) @ directions`, strongest first. Up to `DENSE_LIMIT` it is kept as
+    a `matrix`, with only its first few directions. With neither, only the scales are ever fitted.
     """
 
     scales: jax.Array
     rank: jax.Array
-    correction: jax.Array
-    directions: jax.Array | None
+    matrix: Any = None
+    excess: Any = None
+    directions: Any = None
 
     def scale(self, z: jax.Array) -> jax.Array:
         """The displacement of `x` for a displacement `z` in whitened coordinates."""
@@ -42,22 +45,41 @@ class Metric(NamedTuple):
         """A gradient with respect to `x`, in whitened coordinates: the transpose of `scale`."""
         return self._correct(self.scales * gradient)
 
-    def _correct(self, z: jax.Array) -> jax.Array:
-        def corrected() -> jax.Array:
-            if self.directions is None:
-                return z + self.correction @ z
-            return z + (self.correction * (self.directions @ z)) @ self.directions
+    def whiten(self, rows: jax.Array) -> jax.Array:
+        """The inverse of `scale`, for each row."""
+        z = rows / self.scales
+        if self.matrix is not None:
+            return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
+        return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
 
-        if z.size <= _ALWAYS_MULTIPLY:
-            return corrected()
-        return lax.cond(self.rank > 0, corrected, lambda: z)
+    def _correct(self, z: jax.Array) -> jax.Array:
+        def along(count: int) -> jax.Array:
+            directions = self.directions[:count]
+            return z + (self.excess[:count] * (directions @ z)) @ directions
+
+        def in_full() -> jax.Array:
+            return along(_MAX_RANK) if self.matrix is None else z + self.matrix @ z
+
+        if self.directions is None:
+            return in_full()
+        form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
+        return lax.switch(form, [lambda: z, lambda: along(_SMALL_RANK), in_full])
 
 
 def diagonal(scales: jax.Array) -> Metric:
-    size, rank = scales.size, jnp.zeros((), jnp.int32)
-    if size <= DENSE_LIMIT:
-        return Metric(scales, rank, jnp.zeros((size, size)), None)
-    return Metric(scales, rank, jnp.zeros(_MAX_RANK), jnp.zeros((_MAX_RANK, size)))
+    like = jax.eval_shape(
+        _assembled, scales, np.zeros(_MAX_RANK), np.zeros((_MAX_RANK, scales.size))
+    )
+    return jax.tree.map(jnp.zeros_like, like)._replace(scales=scales)
+
+
+def _assembled(scales: jax.Array, excess: jax.Array, directions: jax.Array) -> Metric:
+    size, rank = scales.size, (excess != 0).sum(dtype=jnp.int32)
+    matrix = directions.T @ (excess[:, None] * directions) if size <= DENSE_LIMIT else None
+    if size <= _ALWAYS_MULTIPLY:
+        return Metric(scales, rank, matrix)
+    _, first = lax.top_k(jnp.abs(jnp.log1p(excess)), _MAX_RANK if matrix is None else _SMALL_RANK)
+    return Metric(scales, rank, matrix, excess[first], directions[first])
 
 
 def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
@@ -75,27 +97,28 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
     scales = jnp.minimum(jnp.sqrt(x_spread) / jnp.sqrt(g_spread), reach * x_spread)
     scales = jnp.where(g_spread > 0, scales, x_spread)
     scales = jnp.where(jnp.isfinite(scales) & (scales > 0), scales, previous.scales)
-    if size == 1:
-        return diagonal(scales)
+    if size == 1 or (previous.matrix is None and previous.directions is None):
+        return previous._replace(scales=scales)
 
     white = centred * jnp.stack([1 / scales, scales])[:, None]
+    least = min(size + 2, _DENSE_DRAWS) if size <= DENSE_LIMIT else _LOW_RANK_DRAWS
+    return lax.cond(
+        count >= least, lambda: _corrected(scales, white, count, reach), lambda: diagonal(scales)
+    )
+
+
+def _corrected(scales: jax.Array, white: jax.Array, count: jax.Array, reach: jax.Array) -> Metric:
+    size = scales.size
     if size <= DENSE_LIMIT:
         directions, stretches = _all_directions(white, count)
     else:
-        directions, stretches, common = lax.cond(
-            count >= _LOW_RANK_DRAWS,
-            lambda: _strongest_directions(white, count),
-            lambda: (jnp.zeros((_MAX_RANK, size)), jnp.ones(_MAX_RANK), jnp.ones(())),
-        )
+        directions, stretches, common = _strongest_directions(white, count)
         scales, white = scales * common, white / common
     spreads = jnp.sqrt(((white[0] @ directions.T) ** 2).sum(0) / count)
     excess = jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1
-    is_sound = (excess > -1).all() & (count >= min(size + 2, _DENSE_DRAWS))  # NaN fails this too.
+    is_sound = (excess > -1).all()  # NaN fails this too.
     excess, directions = jnp.where(is_sound, excess, 0), jnp.where(is_sound, directions, 0)
-    rank = (excess != 0).sum(dtype=jnp.int32)
-    if size <= DENSE_LIMIT:
-        return Metric(scales, rank, directions.T @ (excess[:, None] * directions), None)
-    return Metric(scales, rank, excess, directions)
+    return _assembled(scales, excess, directions)
 
 
 def _all_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -119,9 +142,24 @@ def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array,
     log_stretches = jnp.nan_to_num(0.5 * jnp.log(x_size / g_size), posinf=0, neginf=0)
     common = jnp.minimum(jnp.median(log_stretches), 0.0)  # The scales have been capped already.
     log_stretches -= common
-    strength, strongest = lax.top_k(jnp.abs(log_stretches), _MAX_RANK)
-    stretches = jnp.where(strength > 0.5 * jnp.log(3.0), jnp.exp(log_stretches[strongest]), 1.0)
+    order = jnp.argsort(-jnp.abs(log_stretches))
+    ranked, strongest = log_stretches[order], order[:_MAX_RANK]
+    is_strong = jnp.abs(ranked[:_MAX_RANK]) > 0.5 * jnp.log(3.0)
+    is_used = is_strong & (jnp.arange(_MAX_RANK) < _rank_that_pays(ranked, rows.shape[2]))
+    stretches = jnp.where(is_used, jnp.exp(ranked[:_MAX_RANK]), 1.0)
     return directions[strongest], stretches, jnp.exp(common)
+
+
+def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
+    """Where many directions are stretched alike, correcting some of them costs more than it saves.
+
+    A trajectory takes steps in proportion to the widest scale, times (Σ scale⁻⁴)^¼.
+    """
+    ranks = jnp.array([0, _SMALL_RANK, _MAX_RANK])
+    left = jnp.where(jnp.arange(len(log_stretches)) < ranks[:, None], 0.0, log_stretches)
+    stiffness = jnp.exp(-4 * left).sum(1) + max(size - len(log_stretches), 0)
+    cost = jnp.exp(left.max(1)) * stiffness**0.25 * (1 + ranks / _MAX_RANK)
+    return ranks[cost.argmin()]
 
 
 def solve_fisher(rows: jax.Array) -> tuple[jax.Array, jax.Array]:

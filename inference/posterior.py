@@ -10,7 +10,7 @@ from probprim import InferenceWarning, ModelError
 
 from .chain import Chain
 from .diagnostics import doubts
-from .sampler import Plan
+from .plan import Plan
 from .summary import Summary, summarize
 
 
@@ -63,8 +63,12 @@ def review(posterior: Posterior, *, brief: bool, stacklevel: int) -> Summary:
             "summary() was called inside jit or vmap.", None, "Return the posterior, then call it."
         )
     num_run_axes = posterior.stats["step_size"].ndim - 2
-    summary = summarize(_in_program_order(posterior), posterior.active, num_run_axes, brief=brief)
-    for doubt in doubts(summary, posterior.stats, posterior.state.chains):
+    groups = posterior.state.plan.num_superchains
+    samples = _in_program_order(posterior)
+    summary = summarize(
+        samples, posterior.active, num_run_axes, brief=brief, num_superchains=groups
+    )
+    for doubt in doubts(summary, posterior.stats, posterior.state.chains, groups):
         warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel)
     return summary
 

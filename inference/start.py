@@ -4,6 +4,7 @@ More chains than are needed run the early part of warm-up, as scouts. Any that e
 best is dropped. Modes of comparable mass are all kept, so that R-hat can see them.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 
 from probprim import ModelError, Target
 
-from . import chain, driver, noise, warmup
+from . import chain, crowd, driver, noise, warmup
 from .chain import Chain
-from .kernel import Kernel
+from .plan import Plan
 from .sampler import Sampler
 
 _SCOUTS = 8
@@ -29,74 +30,86 @@ _MAX_ATTEMPTS = 200
 class Search:
     """Begins chains at random points. `given` holds values for some latents, for each chain."""
 
-    def __init__(self, kernel: Kernel, target: Target, key: jax.Array, length: int, given: dict):
-        self._kernel, self._length, self._given = kernel, length, given
-        self._shared = (target, key, np.int32(length))
-        self._is_given = given.keys() >= target.slices.keys()
-        self._examples = (*self._shared, np.int32(0), np.int32(0), _take(given, 0))
-        self._in_box = driver.Prepared(_begin, (kernel, False), self._examples)
-        self.example: Chain = self._in_box.types
+    def __init__(self, plan: Plan, like: Target, key: jax.Array, length: int, given: dict):
+        self._plan = plan
+        self._shared = (key, np.int32(length))
+        self._is_given = given.keys() >= like.slices.keys()
+        self._stop = np.int32(warmup.early_length(length))
+        self._scouts = not self._is_given and self._stop >= _SHORTEST_SCOUTING
+        self._count = max(plan.num_chains, _SCOUTS) if self._scouts else plan.num_chains
+        self._given = _take(given, np.arange(self._count) % plan.num_chains)
+        examples = (like, *self._shared, np.int32(0), np.int32(0), self._given)
 
-    def start(self, sampler: Sampler, num_chains: int) -> Chain:
+        @functools.cache
+        def program(from_prior: bool) -> Any:
+            static = (plan._replace(num_chains=self._count, num_samples=0, keep=None), from_prior)
+            if plan.together:
+                return driver.spread(_begin_all, static, plan.mesh)
+            return driver.Prepared(_begin_all, static, examples)
+
+        self._program, first = program, program(False)
+        self.example = jax.eval_shape(first, *examples) if plan.together else first.types
+
+    def start(self, target: Target, sampler: Sampler) -> Chain:
         """The chains, stacked. They may be some way into warm-up already."""
-        stop = np.int32(warmup.early_length(self._length))
-        scouts = not self._is_given and stop >= _SHORTEST_SCOUTING
-        indices = np.arange(max(num_chains, _SCOUTS) if scouts else num_chains, dtype=np.int32)
-        rows = (indices * _MAX_ROUNDS, _take(self._given, indices % num_chains))
-        chains = driver.each(lambda row: self._find_finite(*row), rows)
+        plan = self._plan
+        chains = self._find_finite(target, np.int32(0))
         if self._is_given:
             return chains
-        if not scouts:
-            return _choose(chains, chains.is_started, num_chains)
+        if not self._scouts:
+            return _choose(plan, chains, chains.is_started)
 
         def one_round(state: tuple[Any, Chain, Any]) -> tuple[Any, Chain, Any]:
-            count, chains, good = state
-
-            def scout(row: Any) -> Chain:
-                (serial, given), old, is_good = row
-                one = driver.either(
-                    is_good, lambda: old, lambda: self._again(old, serial + count, given)
-                )
-                return sampler.run(one, stop)[0]
-
-            chains = driver.each(scout, (rows, chains, good))
-            return count + np.int32(1), chains, _is_good(chains)
+            number, old, good = state
+            chains = driver.either(
+                good.all(), lambda: old, lambda: _mend(good, old, self._find_finite(target, number))
+            )
+            chains = sampler.run(chains, self._stop)[0]
+            return number + np.int32(1), chains, _is_good(chains)
 
         def needs_more(state: tuple[Any, Chain, Any]) -> Any:
-            count, chains, good = state
-            is_short = (good.sum() < num_chains) & (count < _MAX_ROUNDS)
-            return chains.is_started.any() & ((count == 0) | is_short)
+            number, chains, good = state
+            # A crowd has enough good chains to copy.
+            is_short = (good.sum() < plan.num_chains) & (number < _MAX_ROUNDS) & (not plan.is_crowd)
+            return chains.is_started.any() & ((number == 0) | is_short)
 
-        first = (np.int32(0), chains, np.ones(len(indices), bool))
+        first = (np.int32(0), chains, np.ones(self._count, bool))
         _, chains, good = driver.repeat_while(needs_more, one_round, first)
-        return _choose(chains, good, num_chains)
+        return _choose(plan, chains, good)
 
-    def _again(self, old: Chain, serial: Any, given: dict) -> Chain:
-        new = self._find_finite(serial, given)
-        return new._replace(num_gradients=driver.read(new.num_gradients) + old.num_gradients)
-
-    def _find_finite(self, serial: Any, given: dict) -> Chain:
-        def begin(attempt: Any) -> Chain:
-            args = (*self._shared, serial, attempt, given)
-            return driver.either(
-                (attempt >= _BOX_ATTEMPTS) & (attempt % 2 == 1),
-                lambda: driver.Prepared(_begin, (self._kernel, True), self._examples)(*args),
-                lambda: self._in_box(*args),
-            )
+    def _find_finite(self, target: Target, number: Any) -> Chain:
+        def begin(from_prior: bool, attempt: Any) -> Chain:
+            found = self._program(from_prior)(target, *self._shared, number, attempt, self._given)
+            return driver.to_host(found) if driver.on_host() else found
 
         def goes_on(state: tuple[Any, Chain]) -> Any:
-            return ~driver.read(state[1].is_started) & (state[0] <= _MAX_ATTEMPTS)
+            return ~state[1].is_started.all() & (state[0] <= _MAX_ATTEMPTS)
 
         def retry(state: tuple[Any, Chain]) -> tuple[Any, Chain]:
             # The last attempt repeats the first, whose failure is the one to explain.
-            return state[0] + np.int32(1), begin(state[0] % np.int32(_MAX_ATTEMPTS))
+            attempt = state[0] % np.int32(_MAX_ATTEMPTS)
+            from_prior = (attempt >= _BOX_ATTEMPTS) & (attempt % 2 == 1)
+            new = driver.either(
+                from_prior, lambda: begin(True, attempt), lambda: begin(False, attempt)
+            )
+            return state[0] + np.int32(1), _mend(state[1].is_started, state[1], new)
 
-        first = self._in_box(*self._shared, serial, np.int32(0), given)
+        first = begin(False, np.int32(0))
         return (
             first
             if self._is_given
             else driver.repeat_while(goes_on, retry, (np.int32(1), first))[1]
         )
+
+
+def _mend(good: Any, old: Chain, new: Chain) -> Chain:
+    """The good chains as they were, and new ones in place of the rest."""
+    new = new._replace(num_gradients=new.num_gradients + old.num_gradients, pool=None)
+
+    def pick(kept: Any, other: Any) -> Any:
+        return driver.namespace(other).where(good.reshape(-1, *[1] * (kept.ndim - 1)), kept, other)
+
+    return jax.tree.map(pick, old._replace(pool=None), new)._replace(pool=old.pool)
 
 
 def given_values(target: Target, init: Any, num_chains: int) -> dict[str, Any]:
@@ -122,28 +135,37 @@ def given_values(target: Target, init: Any, num_chains: int) -> dict[str, Any]:
     return jax.tree.map(lambda *xs: xp.stack(xs * (num_chains // len(xs))), *checked)
 
 
-def _begin(
-    kernel: Kernel,
+def _begin_all(
+    plan: Plan,
     from_prior: bool,
     target: Target,
     key: jax.Array,
     length: jax.Array,
-    serial: jax.Array,
+    round_number: jax.Array,
     attempt: jax.Array,
     given: dict,
 ) -> Chain:
-    seed = noise.derive(noise.seed_of(key), serial * _MAX_ATTEMPTS + attempt)
-    place, exponent = noise.uniform(seed, jnp.arange(2 * target.size)).reshape(2, -1).astype(float)
-    x = 4 * place - 2
-    if from_prior:
-        drawn = target.sample_prior(noise.key_of(seed), x)
-        x = jnp.where(jnp.isfinite(drawn), drawn, x)
-    else:
-        # Each coordinate draws its own width, in the end from about 1e-3 to 1e7.
-        x *= 10 ** (jnp.clip((attempt - _BOX_ATTEMPTS) / 100, 0, 1) * (10 * exponent - 3))
-    if given:
-        x = target.unconstrain(given, fill=x)
-    return chain.begin(kernel, target, seed, x, length)
+    def begin(row: tuple[jax.Array, dict]) -> Chain:
+        index, given = row
+        serial = (index * _MAX_ROUNDS + round_number) * _MAX_ATTEMPTS + attempt
+        seed = noise.derive(noise.seed_of(key), serial)
+        place, exponent = (
+            noise.uniform(seed, jnp.arange(2 * target.size)).reshape(2, -1).astype(float)
+        )
+        x = 4 * place - 2
+        if from_prior:
+            drawn = target.sample_prior(noise.key_of(seed), x)
+            x = jnp.where(jnp.isfinite(drawn), drawn, x)
+        else:
+            # Each coordinate draws its own width, in the end from about 1e-3 to 1e7.
+            x *= 10 ** (jnp.clip((attempt - _BOX_ATTEMPTS) / 100, 0, 1) * (10 * exponent - 3))
+        if given:
+            x = target.unconstrain(given, fill=x)
+        return chain.begin(plan.kernel, target, seed, x, length, plan.is_crowd)
+
+    rows = (jnp.arange(plan.num_chains, dtype=jnp.int32), given)
+    chains = jax.vmap(begin)(rows) if plan.together else jax.lax.map(begin, rows)
+    return chains._replace(pool=crowd.begin(target.size) if plan.is_crowd else None)
 
 
 def _is_good(chains: Chain) -> Any:
@@ -154,13 +176,13 @@ def _is_good(chains: Chain) -> Any:
     return log_mass > log_mass.max() - (10 + 2 * scales.shape[-1])
 
 
-def _choose(chains: Chain, good: Any, num_chains: int) -> Chain:
+def _choose(plan: Plan, chains: Chain, good: Any) -> Chain:
     """The first good chains. If there are too few they are repeated, each with its own key."""
-    xp = driver.namespace(good)
+    xp, num_chains = driver.namespace(good), plan.num_chains
     places = xp.arange(num_chains)
-    chosen = _take(
-        chains, xp.argsort(~good, stable=True)[places % xp.where(good.any(), good.sum(), len(good))]
-    )
+    origins = places % (plan.num_superchains or num_chains)
+    best = xp.argsort(~good, stable=True)[origins % xp.where(good.any(), good.sum(), len(good))]
+    chosen = _take(chains._replace(pool=None), best)._replace(pool=chains.pool)
     # The work of the chains that are dropped still counts.
     dropped = chains.num_gradients.sum() - chosen.num_gradients.sum()
     num_gradients = chosen.num_gradients + (dropped * (places == 0)).astype(

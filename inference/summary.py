@@ -69,29 +69,38 @@ def _cells(row: dict[str, float]) -> list[str]:
     sd = row.get("sd", 0.0)
     decimals = max(0, 2 - math.floor(math.log10(sd))) if 0 < sd < math.inf else 3
     usual = f".{decimals}f" if decimals < 9 and not abs(row.get("mean", 0.0)) > 1e12 else ".4e"
-    formats = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+    formats = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f", "r_hat_nested": ".3f"}
     return [format(value, formats.get(name, usual)) for name, value in row.items()]
 
 
 def summarize(
-    samples: dict[str, Any], active: dict[str, Any], num_run_axes: int, *, brief: bool = False
+    samples: dict[str, Any],
+    active: dict[str, Any],
+    num_run_axes: int,
+    *,
+    brief: bool = False,
+    num_superchains: int = 0,
 ) -> Summary:
-    """Arrays are shaped (runs..., chain, draw, ...). A `brief` table has only ESS and R-hat."""
+    """Arrays are shaped (runs..., chain, draw, ...).
+
+    A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
+    """
     labels: list[str] = []
-    blocks, flags = [], []
+    rows: list[tuple[np.ndarray, np.ndarray]] = []
     for name, tree in samples.items():
         for path, leaf in jax.tree.leaves_with_path(tree):
             leaf, is_active = np.asarray(leaf), np.asarray(active[name])
             is_active = is_active.reshape(is_active.shape + (1,) * (leaf.ndim - is_active.ndim))
-            labels += _labels(name + _path_text(path), leaf.shape, num_run_axes)
-            blocks.append(_by_quantity(leaf, num_run_axes))
-            flags.append(_by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes))
-    # What was never drawn, such as an entry that is not missing, has no row.
-    is_drawn = (row.any() for flag in flags for row in flag)
-    labels = list(itertools.compress(labels, is_drawn))
-    names = COLUMNS[-3:] if brief else COLUMNS
+            flags = _by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes)
+            # What was never drawn, such as an entry that is not missing, has no row.
+            is_drawn = np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
+            found = _labels(name + _path_text(path), leaf.shape, num_run_axes)
+            labels += itertools.compress(found, is_drawn)
+            rows += itertools.compress(zip(_by_quantity(leaf, num_run_axes), flags), is_drawn)
+    names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
     with np.errstate(all="ignore"):
-        tables = [_table(*batch, names) for batch in _batches(blocks, flags)]
+        table = _brief_table if brief else _table
+        tables = [table(*batch, names, num_superchains) for batch in _batches(rows)]
     values = np.concatenate(tables, axis=1) if tables else np.zeros((len(names), 0))
     return Summary(labels, dict(zip(names, values)))
 
@@ -116,34 +125,50 @@ def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:
     return moved.reshape(math.prod(moved.shape[:-2]), *moved.shape[-2:])
 
 
-def _batches(blocks: list[np.ndarray], flags: list[np.ndarray]) -> Iterator[tuple[np.ndarray, Any]]:
+def _batches(rows: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Enough quantities at a time to vectorise, and few enough to stay in the CPU's cache."""
-    rows = [
-        pair for block, flag in zip(blocks, flags) for pair in zip(block, flag) if pair[1].any()
-    ]
     step = max(1, _ELEMENTS_AT_ONCE // rows[0][0].size) if rows else 1
     for start in range(0, len(rows), step):
         draws, active = zip(*rows[start : start + step])
         yield np.array(draws, float), np.array(active)
 
 
-def _table(draws: np.ndarray, active: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
-    table = _statistics(draws.reshape(len(draws), -1), draws, names)
+def _brief_table(
+    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
+) -> np.ndarray:
+    table = np.array([[np.inf if "ess" in name else 1.0] * len(draws) for name in names])
+    doubtful = ~(convergence.is_plainly_mixed(draws, groups) & active.all((1, 2)))
+    if doubtful.any():
+        table[:, doubtful] = _table(draws[doubtful], active[doubtful], names, groups)
+    return table
+
+
+def _table(
+    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
+) -> np.ndarray:
+    table = _statistics(draws.reshape(len(draws), -1), draws, names, groups)
     for i in np.flatnonzero(~active.all((1, 2))):
         # Diagnostics need chains of one length, so each gives as many draws as the shortest has.
         chains = [chain[flags] for chain, flags in zip(draws[i], active[i])]
         even = np.array([chain[: min(map(len, chains))] for chain in chains])
-        table[:, i] = _statistics(np.concatenate(chains)[None], even[None], names)[:, 0]
+        table[:, i] = _statistics(np.concatenate(chains)[None], even[None], names, groups)[:, 0]
     return table
 
 
-def _statistics(pooled: np.ndarray, chains: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+def _statistics(
+    pooled: np.ndarray, chains: np.ndarray, names: tuple[str, ...], groups: int
+) -> np.ndarray:
     found: dict[str, np.ndarray] = {}
     if "mean" in names and pooled.size:
         found["mean"] = pooled.mean(1)
         found["q5"], found["q50"], found["q95"] = np.quantile(pooled, [0.05, 0.5, 0.95], axis=1)
         if pooled.shape[1] > 1:
             found["sd"] = pooled.std(1, ddof=1)
+    if groups and chains.size and np.isfinite(chains).any():
+        found["r_hat_nested"] = convergence.nested_r_hat(chains, groups)
+        # Chains too short for an estimate are worth at least a draw each.
+        is_finite = np.isfinite(chains).all((1, 2))
+        found["ess_bulk"] = found["ess_tail"] = np.where(is_finite, chains.shape[1], np.nan)
     if chains.shape[2] >= convergence.MIN_DRAWS:
         r_hat, bulk_ess = convergence.r_hat_and_bulk_ess(chains)
         measures = {"r_hat": r_hat, "ess_bulk": bulk_ess, "ess_tail": convergence.tail_ess(chains)}

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from . import metric
-from .kernel import Tuning, get_row, put_row, select
+from .kernel import Tuning, put_row, select
 
-_MEMORY = 256  # A power of two.
+# How many draws a chain remembers, alone and in a crowd. Both are powers of two.
+_MEMORY, _MEMORY_IN_CROWD = 256, 32
 _SHORTEST_WINDOW = 5
 _EARLY_MAX_STEPS = 31
 _NEVER = 2**31 - 1
@@ -56,20 +57,32 @@ class Warmup(NamedTuple):
     gradients: jax.Array
     num_stored: jax.Array
 
+    @property
+    def memory(self) -> int:
+        return self.draws.shape[-2]
+
+    def newest_first(self, count: int) -> jax.Array:
+        """The latest draws and their gradients, stacked."""
+        places = (self.num_stored - 1 - jnp.arange(count)) & (self.memory - 1)
+        return jnp.stack([self.draws, self.gradients]).take(places, axis=1, mode="clip")
+
     def tuning(self, iteration: jax.Array) -> Tuning:
         log_step = jnp.where(iteration < self.length, self.step.log_step, self.step.log_average)
         max_steps = jnp.where(iteration < early_length(self.length), _EARLY_MAX_STEPS, _NEVER)
         return Tuning(jnp.exp(log_step), self.metric, max_steps.astype(jnp.int32))
 
 
-def begin(length: jax.Array, x: jax.Array, gradient: jax.Array, adapts_step: bool) -> Warmup:
+def begin(
+    length: jax.Array, x: jax.Array, gradient: jax.Array, adapts_step: bool, in_crowd: bool = False
+) -> Warmup:
     # Steep directions start with short steps. Flat ones start at 1, and grow as they are explored.
     steepness = jnp.where(jnp.isfinite(gradient) & (length > 0), jnp.abs(gradient), 1.0)
-    ring = jnp.zeros((_MEMORY, x.size))
+    first = metric.diagonal(jax.lax.rsqrt(jnp.maximum(steepness, 1.0)))
+    ring = jnp.zeros((_MEMORY_IN_CROWD if in_crowd else _MEMORY, x.size))
     return Warmup(
         length=length,
         next_fit=_fit_after(jnp.zeros_like(length), length),
-        metric=metric.diagonal(jax.lax.rsqrt(jnp.maximum(steepness, 1.0))),
+        metric=metric.Metric(first.scales, first.rank) if in_crowd else first,
         step=DualAveraging.around(
             jnp.log(0.5 * x.size**-0.25 if adapts_step else 1.0) + jnp.zeros(())
         ),
@@ -80,7 +93,12 @@ def begin(length: jax.Array, x: jax.Array, gradient: jax.Array, adapts_step: boo
 
 
 def observe(
-    warmup: Warmup, iteration: jax.Array, x: jax.Array, gradient: jax.Array, shortfall: Any
+    warmup: Warmup,
+    iteration: jax.Array,
+    x: jax.Array,
+    gradient: jax.Array,
+    shortfall: Any,
+    has_moved: jax.Array,
 ) -> Warmup:
     """Takes in one transition. `shortfall` is the wanted acceptance rate less the one seen."""
     is_warming = iteration < warmup.length
@@ -89,8 +107,7 @@ def observe(
             step=select(is_warming, warmup.step.update(shortfall), warmup.step)
         )
     # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
-    slot = warmup.num_stored & (_MEMORY - 1)
-    has_moved = (x != get_row(warmup.draws, (slot - 1) & (_MEMORY - 1))).any()
+    slot = warmup.num_stored & (warmup.memory - 1)
     return warmup._replace(
         draws=put_row(warmup.draws, slot, x),
         gradients=put_row(warmup.gradients, slot, gradient),
@@ -104,9 +121,8 @@ def refit(warmup: Warmup) -> Warmup:
     is_early = warmup.next_fit <= early_length(warmup.length)
     share = jnp.where(is_early, 1 / 3, jnp.where(next_fit == _NEVER, 2 / 3, 1 / 2))
     shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
-    count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, _MEMORY - 1)
-    newest_first = (warmup.num_stored - 1 - jnp.arange(_MEMORY)) & (_MEMORY - 1)
-    rows = jnp.stack([warmup.draws, warmup.gradients]).take(newest_first, axis=1, mode="clip")
+    count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, warmup.memory - 1)
+    rows = warmup.newest_first(warmup.memory)
     # Early fits change the metric so much that what was learnt about the step size is void.
     step = select(
         is_early,

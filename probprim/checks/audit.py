@@ -20,6 +20,7 @@ from ..core.control_flow import Key, Named
 from ..core.dependence import independent_of, tied_to
 from ..core.errors import InferenceWarning, ModelError, describe_first
 from ..core.layout import PyTree
+from ..core.sharding import gathered, is_sharded
 from ..core.site import Site
 from ..core.staging import Program, compiled
 from ..core.walker import Walker
@@ -156,7 +157,7 @@ def audit(program: Program) -> None:
     with jax.core.eval_context():
         if _any_failure(program):
             for label, is_bad, values in _details(program):
-                _report(program, label, np.asarray(is_bad), np.asarray(values))
+                _report(program, label, gathered(is_bad), gathered(values))
         _check_predictors(program)
 
 
@@ -165,7 +166,7 @@ def _report(program: Program, label: _Label, is_bad: np.ndarray, values: np.ndar
         return
     if label.kind == "wraparound":
         # An index that is computed, such as t - 1, is meant to wrap or is not used.
-        codes = (x for x in _arrays(program).values() if x.ndim and x.dtype.kind == "i")
+        codes = (gathered(x) for x in _arrays(program, "i").values() if x.ndim)
         matters = any((x == -1).any() for x in codes)
     else:
         matters = label.kind == "site" or _differ(
@@ -183,20 +184,23 @@ def _report(program: Program, label: _Label, is_bad: np.ndarray, values: np.ndar
 def _differ(first: Named, second: Named) -> bool:
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
     return any(
-        not np.array_equal(a, b, equal_nan=True) for a, b in pairs if isinstance(a.dtype, np.dtype)
+        not np.array_equal(gathered(a), gathered(b), equal_nan=True)
+        for a, b in pairs
+        if isinstance(a.dtype, np.dtype)
     )
 
 
-def _arrays(program: Program) -> dict[int, np.ndarray]:
-    return {i: np.asarray(x) for i, x in enumerate(program.data) if isinstance(x.dtype, np.dtype)}
+def _arrays(program: Program, kind: str) -> dict[int, Any]:
+    found = enumerate(program.data)
+    return {i: x for i, x in found if isinstance(x.dtype, np.dtype) and x.dtype.kind == kind}
 
 
 def _check_predictors(program: Program) -> None:
-    suspects = {
-        i: x
-        for i, x in _arrays(program).items()
-        if x.dtype.kind == "f" and not (np.isfinite(x) if x.ndim else ~np.isnan(x)).all()
-    }
+    def is_suspect(x: Any) -> bool:
+        xp: Any = jnp if is_sharded(x) else np
+        return not (xp.isfinite(xp.asarray(x)).all() if x.ndim else ~xp.isnan(xp.asarray(x)))
+
+    suspects = {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}
     if not suspects:
         return
 
@@ -213,7 +217,8 @@ def _check_predictors(program: Program) -> None:
         return {
             name: int((~np.isfinite(x) if program.sites[name].spec.observed else np.isnan(x)).sum())
             for name in program.sites.names("latent", "observed", "factor")
-            if (x := outcomes[name]) is not None
+            if outcomes[name] is not None
+            for x in [gathered(outcomes[name])]
         }
 
     with_none, with_all = count_spoilt(), count_spoilt(*suspects)

@@ -11,6 +11,7 @@ from .errors import ModelError, user_source
 from .layout import PyTree
 from .masked import Masked
 from .precision import in_jax_precision
+from .sharding import with_automatic_axes
 from .table import Table
 
 _DEEPEST_TREE = 400
@@ -41,7 +42,7 @@ def _children(node: Any) -> list[Any]:
 def as_array(value: Any, what: str, source: str | None = None) -> Any:
     """One array, from whatever holds its numbers. `what` names it in errors."""
     if isinstance(value, jax.Array | Masked):
-        return value
+        return with_automatic_axes(value)
     if is_table(value):
         table = as_table(value, what, source)
         columns = [table[name] for name in table]
@@ -149,7 +150,7 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
         elif isinstance(leaf, np.ndarray) or _package(leaf) or _is_list_of_numbers(leaf):
             held = as_array(leaf, label)
         else:
-            return leaf
+            return with_automatic_axes(leaf)
         with jax.core.eval_context():
             return jax.device_put(held)
 

@@ -59,7 +59,7 @@ class Site:
         if len(found) == 1:
             return tree.unflatten([self._draw(found[0], key)])
         keys = jax.random.split(key, len(found))
-        
+
         def draw(i: int, part: parts.Part) -> PyTree:
             # Without the barrier, XLA would compile the generator again for each leaf.
             found = self._draw(part, keys[i])

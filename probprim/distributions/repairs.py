@@ -20,9 +20,11 @@ from .special import (
     log_partial_moment,
     log_sigmoid,
     log_tail,
+    log_with_finite_slope,
     normal_score,
     refined,
     stirling_rest,
+    with_value,
 )
 
 # Scores an inner distribution, with its own support and repairs.
@@ -95,7 +97,12 @@ def _categorical_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
 
 @_repairs(dist.Poisson)
 def _poisson(d: Any, x: jax.Array, _: Score) -> jax.Array:
-    return -stirling_rest(_real(x)) - deviance(_real(x), _real(d.rate))
+    k, rate = _real(x), _real(d.rate)
+    plain = jnp.where(k == 0, 0.0, k * log_with_finite_slope(rate)) - rate - gammaln(k + 1)
+    if plain.dtype == jnp.float64:  # It has digits to spare.
+        return plain
+    k, rate = jax.lax.stop_gradient((k, rate))
+    return with_value(plain, -stirling_rest(k) - deviance(k, rate))
 
 
 def _binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:

@@ -37,17 +37,27 @@ def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array
     """
     fixed, size, args = jax.lax.stop_gradient((plain, size, args))
     if jax.default_backend() != "cpu":  # A branch would wait for the host.
-        return _with_value(plain, exact(*args))
+        return with_value(plain, exact(*args))
     is_large = (size > (1e5 if plain.dtype == jnp.float64 else 100)).any()
-    return _with_value(plain, jax.lax.cond(is_large, lambda: exact(*args), lambda: fixed))
+    return with_value(plain, jax.lax.cond(is_large, lambda: exact(*args), lambda: fixed))
 
 
 @jax.custom_jvp
-def _with_value(plain: jax.Array, value: jax.Array) -> jax.Array:
+def with_value(plain: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `plain`."""
     return value
 
 
-_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
+with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))
+
+
+@jax.custom_jvp
+def log_with_finite_slope(x: jax.Array) -> jax.Array:
+    """So that a logarithm of 0 that is not used spoils no gradient."""
+    return jnp.log(x)
+
+
+log_with_finite_slope.defjvps(lambda tangent, _, x: tangent / jnp.where(x == 0, 1.0, x))
 
 
 def log_sigmoid(x: jax.Array) -> jax.Array:

@@ -13,11 +13,11 @@ import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
+from ..analysis.hoisting import hoist
 from ..checks.audit import audit
 from ..core.control_flow import Key, Named
 from ..core.data import as_array, as_key
 from ..core.errors import ModelError, user_source
-from ..core.hoisting import hoist
 from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.missing import known_gaps, stage_whole
@@ -113,13 +113,17 @@ class Target:
         """Does what `pp.check` does, for this target's model and data."""
         audit(self._program)
 
-    def precompute(self) -> "Target":
+    def precompute(self, *, sufficient_statistics: bool = True) -> "Target":
         """The same target, with all of `log_density` that depends only on the data done now.
 
         Call it inside the compiled function, before the loop that evaluates the density.
+
+        Args:
+            sufficient_statistics: Where a Normal likelihood has an affine mean and a shared
+                scale, and it is cheaper, put a small factorisation in place of its rows.
         """
         example = jax.ShapeDtypeStruct((self.size,), jnp.result_type(float))
-        density = hoist(lambda x: _log_density(self, x), example)
+        density = hoist(lambda x: _log_density(self, x), example, sufficient=sufficient_statistics)
         return dataclasses.replace(self, _precomputed=density)
 
     def _vector(self, x: Any) -> jax.Array:

@@ -39,17 +39,19 @@ SIGNATURES = {
     "pp.Target.unconstrain": "(self, values, *, fill=None)",
     "pp.Target.trace": "(self, x)",
     "pp.Target.sample_prior": "(self, key, fill)",
-    "pp.Target.precompute": "(self)",
+    "pp.Target.precompute": "(self, *, sufficient_statistics=True)",
     "pp.Target.check": "(self)",
     "inference.mcmc": (
         "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
-        "progress=None, thin=1, keep=None, check=True)"
+        "progress=None, thin=1, keep=None, check=True, sufficient_statistics=True, devices=None)"
     ),
     "inference.resume": "(model, *, num_samples, progress=None)",
     "inference.nuts": "(*, target_acceptance=0.8, max_tree_depth=10)",
     "inference.hmc": "(*, num_steps=8, target_acceptance=0.8)",
     "inference.mala": "(*, target_acceptance=0.574)",
     "inference.random_walk": "(*, target_acceptance=0.234)",
+    "inference.chees": "(*, target_acceptance=0.651)",
+    "inference.mams": "(*, target_acceptance=0.9)",
     "inference.Kernel": "(init, step, target_acceptance=None, *, num_warmup=1000)",
     "inference.Posterior.summary": "(self)",
 }

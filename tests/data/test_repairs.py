@@ -187,7 +187,9 @@ CASES = [
     ),
 ]
 if hasattr(dist, "HurdlePoisson"):
-    CASES.append((lambda a: dist.HurdlePoisson(0.5, a), 1e7, 10**7, lambda a: poisson(10**7, a) / 2))
+    CASES.append(
+        (lambda a: dist.HurdlePoisson(0.5, a), 1e7, 10**7, lambda a: poisson(10**7, a) / 2)
+    )
 
 
 def density(d, value):

@@ -9,7 +9,7 @@ from helpers import KEY, MAX_Z, close, z_independent
 from probprim.inference import metric, noise
 from probprim.inference.kernel import Tuning, evaluate, init_point, metropolis
 from probprim.inference.leapfrog import Phase, kick_off, leapfrog
-from probprim.inference.nuts import Span, push
+from probprim.inference.spans import Span, push
 from scipy import stats
 
 import probprim as pp
@@ -132,7 +132,7 @@ def drift_from_stationarity(kernel, step_size):
     target = pp.unconstrain(lambda: pp.sample("x", dist.Gamma(shapes)))()
     tune = tuning(step_size, 2)
     tune = tune._replace(metric=tune.metric._replace(
-        scales=jnp.array([1.0, 0.4]), correction=jnp.array([[0.0, 0.3], [0.3, -0.1]])
+        scales=jnp.array([1.0, 0.4]), matrix=jnp.array([[0.0, 0.3], [0.3, -0.1]])
     ))  # fmt: skip
 
     def run(key, x):
@@ -155,6 +155,8 @@ def drift_from_stationarity(kernel, step_size):
         (inference.nuts(), 0.9),
         (inference.nuts(max_tree_depth=2), 0.4),
         (inference.hmc(num_steps=3), 0.8),
+        (inference.chees(), 0.8),
+        (inference.mams(), 1.5),
         (inference.mala(), 1.0),
         (inference.random_walk(), 1.0),
     ],

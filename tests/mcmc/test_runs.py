@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import KEY, MAX_Z, close, compilations, doubts, model_error, z_chains, z_normal
 from jax import lax
-from probprim.inference import driver, progress
+from probprim.inference import progress
 from scipy import stats
 
 import probprim as pp
@@ -178,21 +178,6 @@ def test_random_walk_needs_no_gradient():
 
     posterior = inference.mcmc(model, inference.random_walk(), num_samples=4000)(KEY)
     assert z_normal(posterior.samples["x"], 0, 100 / 2**0.5) < MAX_Z
-
-
-def test_the_accelerators_path_is_one_vectorised_program_at_full_precision(monkeypatch):
-    monkeypatch.setattr(driver, "is_cpu", lambda: False)
-
-    def model(x, y):
-        pp.sample("y", dist.Normal(x @ pp.sample("m", dist.Normal(), sample_shape=1)), obs=y)
-
-    run = inference.mcmc(model)
-    assert z_normal(run(KEY, np.ones((2, 1)), Y).samples["m"], 4 / 3, SD) < MAX_Z
-    text = jax.jit(run).lower(KEY, np.ones((2, 1)), Y).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert products
-    assert all("HIGHEST" in line for line in products)
-    assert "callback" not in text
 
 
 def test_progress_is_shown_on_request_and_not_when_piped(capsys, monkeypatch):

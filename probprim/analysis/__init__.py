@@ -1,0 +1,1 @@
+"""What can be proved from a jaxpr, and the rewrites that follow from it."""

@@ -1,0 +1,30 @@
+"""Data that lie on several devices, or in several processes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+
+def is_sharded(x: Any) -> bool:
+    is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_placed and isinstance(x.sharding, NamedSharding)
+
+
+def with_automatic_axes(x: Any) -> Any:
+    """The same buffers. With explicit axes, a model would have to annotate its own operations."""
+    if not is_sharded(x) or AxisType.Explicit not in x.sharding.mesh.axis_types:
+        return x
+    mesh = Mesh(x.sharding.mesh.devices, x.sharding.mesh.axis_names)
+    shards = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(
+        x.shape, NamedSharding(mesh, x.sharding.spec), shards
+    )
+
+
+def gathered(x: Any) -> np.ndarray:
+    """The whole array. If it spans processes, all of them must ask for it."""
+    if is_sharded(x) and not x.is_fully_addressable:
+        x = jax.jit(lambda x: x, out_shardings=NamedSharding(x.sharding.mesh, PartitionSpec()))(x)
+    return np.asarray(x)
