@@ -22,8 +22,8 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy probprim inference
 
-benchmark: $(VENV)/.installed-test
-	$(BIN)/python benchmarks/reference.py --posteriordb "$(POSTERIORDB)"
+benchmark: $(VENV)/.installed-peers
+	$(BIN)/python benchmarks/speed.py --posteriordb "$(POSTERIORDB)" $(OPTIONS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Vectorised chains beside NumPyro's, in ESS per second. It needs only JAX and NumPyro.
+"""Vectorised chains and variational fits beside NumPyro's. It makes its own data.
 
 python benchmarks/gpu.py
 """
@@ -16,14 +16,18 @@ import jax
 import jax.numpy as jnp
 import models
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from contenders import numpyro_chain
+from numpyro.infer import SVI, Trace_ELBO, autoguide
+from numpyro.optim import Adam
 from problems import Problem, logistic_data
 from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
 
-NUM_SAMPLES = 1000
+NUM_SAMPLES, BATCH = 1000, 1000
 
 
 def response_data(num_items: int = 20, num_people: int = 100) -> dict[str, Any]:
@@ -51,7 +55,7 @@ def ours(kernel: Callable, problem: Problem, num_chains: int) -> Callable:
     return lambda key: fit(key, data).samples
 
 
-def numpyro(problem: Problem, num_chains: int) -> Callable:
+def theirs(problem: Problem, num_chains: int) -> Callable:
     """Its vectorised NUTS, in one program so that it is compiled once."""
     data = {name: jnp.asarray(x) if np.ndim(x) else x for name, x in problem.source().items()}
     chains = jax.vmap(lambda key: numpyro_chain(problem, dense=False)(key, data)[0])
@@ -59,7 +63,7 @@ def numpyro(problem: Problem, num_chains: int) -> Callable:
 
 
 SAMPLERS = {
-    "NumPyro": numpyro,
+    "NumPyro": theirs,
     "nuts": functools.partial(ours, inference.nuts),
     "chees": functools.partial(ours, inference.chees),
     "mams": functools.partial(ours, inference.mams),
@@ -92,15 +96,69 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
         ]
 
 
+def funnel(ppl: Any) -> None:
+    v = ppl.sample("v", dist.Normal(0, 3))
+    ppl.sample("x", dist.Normal(0, jnp.exp(v / 2)), sample_shape=(9,))
+
+
+def our_rows(x: Any, y: Any) -> None:
+    beta = pp.sample("beta", dist.Normal(), sample_shape=x.shape[1])
+    pp.plate("rows", lambda x, y: pp.sample("y", dist.Bernoulli(logits=x @ beta), obs=y))(x, y)
+
+
+def their_rows(x: Any, y: Any) -> None:
+    beta = numpyro.sample("beta", dist.Normal().expand(x.shape[1:]).to_event())
+    with numpyro.plate("rows", len(y), subsample_size=BATCH) as rows:
+        numpyro.sample("y", dist.Bernoulli(logits=x[rows] @ beta), obs=y[rows])
+
+
+def variational_rows(num_steps: int, num_rows: int) -> Iterator[list[str]]:
+    """Seconds once compiled, and the ELBO over the last tenth of the steps."""
+
+    def svi(model: Callable, make_guide: Callable, num_draws: int) -> Callable:
+        def run(key: jax.Array, *data: Any) -> jax.Array:
+            fit = SVI(model, make_guide(model), Adam(0.005), Trace_ELBO(num_draws))
+            start = fit.init(key, *data)
+            return jax.lax.scan(lambda state, _: fit.update(state, *data), start, length=num_steps)[
+                1
+            ]
+
+        return jax.jit(run)
+
+    def vi(model: Callable, guide: Any, num_draws: int, **options: Any) -> Callable:
+        objective = inference.elbo(num_draws)
+        fit = inference.vi(model, guide, objective=objective, num_steps=num_steps, **options)
+        return lambda key, *data: fit(key, *data).losses
+
+    def cell(fit: Callable, *data: Any) -> str:
+        jax.block_until_ready(fit(jax.random.key(0), *data))
+        start = time.perf_counter()
+        losses = np.asarray(fit(jax.random.key(1), *data))
+        return f"{figure(time.perf_counter() - start)} s, {-losses[-num_steps // 10 :].mean():.2f}"
+
+    peer = svi(functools.partial(funnel, numpyro), autoguide.AutoIAFNormal, 1024)
+    mine = vi(functools.partial(funnel, pp), inference.flow(), 1024)
+    yield ["A funnel, 1,024 draws a step: IAF, RealNVP", cell(peer), cell(mine)]
+    data = jax.device_put(tuple(logistic_data(num_rows, 25).values()))
+    peer = svi(their_rows, autoguide.AutoMultivariateNormal, 16)
+    mine = vi(our_rows, None, 16, batch_size={"rows": BATCH})
+    yield [f"{BATCH:,} of {num_rows:,} rows a step", cell(peer, *data), cell(mine, *data)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--chains", nargs="+", type=int, default=[4, 1024])
     parser.add_argument("--bits", nargs="+", type=int, choices=[32, 64], default=[32, 64])
+    parser.add_argument("--steps", type=int, default=3000, help="of each variational fit")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the minibatched model")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     print_table(["ESS/s", "Precision", "Chains", *SAMPLERS, "nuts over NumPyro"], rows(options))
+    jax.config.update("jax_enable_x64", False)
+    fits = variational_rows(options.steps, options.rows)
+    print_table(["Time and ELBO", "NumPyro", "probprim"], fits)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ import probprim as pp
 
 # No further seed is started once the runs have taken this long.
 ENOUGH_SECONDS = 8
+# A first fit that takes this long stands for a warm one, although it includes compilation.
+LONG_SECONDS = 100
 
 
 def in_new_process(problem: str, contender: str, root: Path, seeds: int, limit: float) -> dict:
@@ -79,7 +81,7 @@ def _measure(name: str, who: str, root: Path, seeds: int, cache: str, sender: Co
             {
                 "seconds": seconds,
                 # A peer's program is ready before its first fit, while probprim's is not.
-                "is_warm": seed > 0 or contender.is_peer,
+                "is_warm": seed > 0 or contender.is_peer or seconds > LONG_SECONDS,
                 "gradients": int(gradients),
                 "divergences": int(divergences),
                 "moments": agreement.moments({site: samples[site] for site in reported}),

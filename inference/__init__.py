@@ -11,17 +11,40 @@ from .mcmc import mcmc, resume
 from .nuts import nuts
 from .posterior import Posterior
 from .random_walk import random_walk
+from .variational.batch_and_match import batch_and_match
+from .variational.custom import custom_guide
+from .variational.dadvi import dadvi
+from .variational.fit import Fit
+from .variational.flow import flow
+from .variational.guides import full_rank, low_rank, mean_field
+from .variational.laplace import laplace
+from .variational.objectives import elbo, iw_elbo
+from .variational.pathfinder import pathfinder
+from .variational.vi import vi
 
 __all__ = [
+    "Fit",
     "InferenceWarning",
     "Kernel",
     "Posterior",
+    "batch_and_match",
     "chees",
+    "custom_guide",
+    "dadvi",
+    "elbo",
+    "flow",
+    "full_rank",
     "hmc",
+    "iw_elbo",
+    "laplace",
+    "low_rank",
     "mala",
     "mams",
     "mcmc",
+    "mean_field",
     "nuts",
+    "pathfinder",
     "random_walk",
     "resume",
+    "vi",
 ]

@@ -22,6 +22,10 @@ def probability(name: str, value: Any) -> float:
     return float(value)
 
 
+def names(value: Any) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
 def devices(value: Any) -> tuple[Any, ...]:
     found = tuple(value) if isinstance(value, list | tuple) else ()
     if not found or not all(isinstance(x, jax.Device) for x in found) or len({*found}) < len(found):

@@ -28,7 +28,8 @@ class Bundle:
 
 def bundle(pytree: Any) -> Bundle:
     leaves, tree = jax.tree.flatten(pytree)
-    leaves, by_kind = list(map(jnp.asarray, leaves)), {}
+    leaves = list(map(jnp.asarray, leaves))
+    by_kind: dict[str, list] = {}
     for leaf in leaves:
         by_kind.setdefault(str(leaf.dtype), []).append(leaf.ravel())
     vectors = {kind: jnp.concatenate(pieces) for kind, pieces in by_kind.items()}

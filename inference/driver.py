@@ -4,8 +4,10 @@ On the host it adds what a trace forbids: threads, compiler options, and loops t
 nothing. Values between calls are then NumPy arrays, since each eager JAX operation would compile.
 """
 
+import collections
 import contextlib
 import functools
+import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -30,6 +32,10 @@ class _Settings(NamedTuple):
 def _settings() -> _Settings:
     config: Any = jax.config
     return _Settings(config.jax_enable_x64, config.jax_default_matmul_precision)
+
+
+def _prefers_quick_compiles() -> bool:
+    return jax.config.read("jax_disable_most_optimizations")
 
 
 def on_host() -> bool:
@@ -163,7 +169,7 @@ def _trace(
     options: dict[str, Any] = {}
     if is_host and is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
-        options["xla_backend_optimization_level"] = 1 if hot else 0
+        options["xla_backend_optimization_level"] = int(hot and not _prefers_quick_compiles())
         options["xla_cpu_copy_insertion_use_region_analysis"] = hot  # Fewer copies in loops.
         if settings.has_x64:
             # Plain sums are much faster than sums by blocks, but too inexact for float32.
@@ -193,3 +199,27 @@ def spread(fun: Callable, static: tuple, mesh: Mesh | None, *, gather: bool = Tr
 def _spread(fun: Callable, static: tuple, mesh: Mesh | None) -> Callable:
     whole: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
     return jax.jit(functools.partial(fun, *static), **whole)
+
+
+_by_text: collections.OrderedDict[object, Callable] = collections.OrderedDict()
+
+
+def by_structure(fun: Callable, *examples: Any) -> Callable:
+    """`fun` as a program, for one that closes over the user's functions and data.
+
+    It is traced now. Its arrays become operands, and the same program text is compiled only once.
+    """
+    if not on_host():
+        return fun
+    jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(*examples)
+    bare: Any = getattr(jaxpr, "jaxpr", jaxpr)
+    data, tree = jax.device_put(list(jaxpr.consts)), jax.tree.structure(types)
+    program = jax.jit(lambda data, xs: jax.core.eval_jaxpr(bare, data, *xs), keep_unused=True)
+    lowered = program.lower(data, jax.tree.leaves(examples))
+    text = f"{len(data)} {lowered.as_text()}"
+    # The text does not say which Python function a callback calls.
+    name = object() if "callback" in text else hashlib.blake2b(text.encode()).digest()
+    executable = _by_text[name] = _by_text.pop(name) if name in _by_text else lowered.compile()
+    if len(_by_text) > _CACHED_PROGRAMS:
+        _by_text.popitem(last=False)
+    return lambda *args: jax.tree.unflatten(tree, executable(data, jax.tree.leaves(args)))

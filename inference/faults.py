@@ -7,8 +7,12 @@ import numpy as np
 
 from probprim import ModelError, Target
 
+_USE_INIT = " If only a small region is allowed, give a point in it as init=."
 
-def explain_failure(target: Target, points: np.ndarray, is_given: bool) -> ModelError:
+
+def explain_failure(
+    target: Target, points: np.ndarray, is_given: bool, who: str = "MCMC"
+) -> ModelError:
     faults = collections.Counter(_first_fault(target, x) for x in points[:4])
     name, what = faults.most_common(1)[0][0]
     where = "at the values in init" if is_given else "at any point that was tried"
@@ -18,12 +22,12 @@ def explain_failure(target: Target, points: np.ndarray, is_given: bool) -> Model
     }
     if name is None:
         return ModelError(
-            f"MCMC cannot start: the {what} is not finite {where}.", None, "Try another init=."
+            f"{who} cannot start: the {what} is not finite {where}.", None, "Try another init=."
         )
     return ModelError(
-        f"MCMC cannot start: the {what} of site {name!r} is not finite {where}.",
+        f"{who} cannot start: the {what} of site {name!r} is not finite {where}.",
         target.sources[name],
-        f"{remedies[what]}. If only a small region is allowed, give a point in it as init=.",
+        f"{remedies[what]}." + _USE_INIT * (who == "MCMC"),
     )
 
 

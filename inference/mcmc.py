@@ -19,6 +19,7 @@ from .plan import Plan, laid_out
 from .posterior import Posterior, State, review
 from .sampler import Sampler, precomputed
 from .start import Search, given_values
+from .variational.fit import Fit
 
 
 def mcmc(
@@ -28,7 +29,7 @@ def mcmc(
     num_chains: int = 4,
     num_warmup: int | None = None,
     num_samples: int = 1000,
-    init: Mapping | Sequence[Mapping] | None = None,
+    init: Mapping | Sequence[Mapping] | Fit | None = None,
     progress: bool | None = None,
     thin: int = 1,
     keep: Sequence[str] | None = None,
@@ -44,7 +45,8 @@ def mcmc(
     Args:
         kernel: `nuts()` by default.
         num_warmup: By default it depends on the kernel and the number of latents.
-        init: Values at which some or all latents start, or a list of such dicts, one a chain.
+        init: Values at which some or all latents start; a list of such dicts, one a chain; or
+            a `Fit`, from which each chain draws its start.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
         thin: Each of the `num_samples` draws is the last of this many transitions.
         keep: The latents and deterministic values to store. By default, all.
@@ -71,7 +73,7 @@ def mcmc(
         arguments.count("num_chains", num_chains),
         arguments.count("num_samples", num_samples),
         arguments.count("thin", thin),
-        None if keep is None else (keep,) if isinstance(keep, str) else tuple(keep),
+        None if keep is None else arguments.names(keep),
         bool(sufficient_statistics),
     )
     devices = None if devices is None else arguments.devices(devices)
@@ -91,7 +93,7 @@ def mcmc(
             length = num_warmup
             if length is None:
                 length = max(chosen.num_warmup, min(1000, 350 + 2 * target.size))
-            given = given_values(target, init, num_chains)
+            given = given_values(target, init, num_chains, key)
             _require_known(plan.keep, target)
             laid = laid_out(plan, target, devices, given.keys() >= target.slices.keys())
             like, ready = precomputed(laid, target)

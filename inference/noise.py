@@ -47,6 +47,23 @@ def normal(seed: jax.Array, size: int) -> jax.Array:
     return (2**0.5 * jax.lax.erf_inv(centred)).astype(float)
 
 
+def normal_rows(seed: jax.Array, count: int, size: int) -> jax.Array:
+    return normal(seed, count * size).reshape(count, size)
+
+
+def below(seed: jax.Array, count: int, bound: int) -> jax.Array:
+    """Integers from 0 up to `bound`. A float32 `uniform` has too few digits for a large one."""
+    return jax.random.randint(key_of(seed), (count,), 0, bound)
+
+
+def in_box(place: jax.Array, exponent: jax.Array, reach: Any) -> jax.Array:
+    """A starting point from uniform noise: in (-2, 2) at a `reach` of 0.
+
+    As that grows to 1, each coordinate takes its own width, from about 1e-3 to 1e7.
+    """
+    return (4 * place - 2) * 10 ** (jnp.clip(reach, 0, 1) * (10 * exponent - 3))
+
+
 def _bits(seed: jax.Array, counter: jax.Array) -> jax.Array:
     return _mix(_mix(counter * np.uint32(0x9E3779B9) ^ seed[0]) ^ seed[1])
 

@@ -151,7 +151,7 @@ def _extend(target: Target, tuning: Tuning, path: Trajectory, push: Callable) ->
     stack, top, turned = push(path.stack, path.num_steps + 1, end.momentum)
     return path._replace(
         end=end,
-        new=_Draw(*select(take, (end.point, end.energy), path.new[:2]), total),
+        new=select(take, _Draw(end.point, end.energy, total), path.new._replace(log_weight=total)),
         stack=stack,
         top=top,
         num_steps=path.num_steps + 1,

@@ -54,7 +54,7 @@ class Sampler:
         static = (plan.keep, plan.together)
         self._constrain: Callable
         if plan.together:
-            looping = (plan._replace(num_samples=0, keep=None), self._capacity)
+            looping: tuple = (plan._replace(num_samples=0, keep=None), self._capacity)
             self._run_together = driver.spread(together.run, looping, plan.mesh)
             mesh = plan.mesh if plan.has_sharded_data else None
             self._constrain = driver.spread(chain.constrain, static, mesh)

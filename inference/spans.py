@@ -67,7 +67,7 @@ def push_at_once(
     totals = momentum + (places[:, None] <= places) @ jnp.where(is_held, stack.total, 0)
     merged = Span(jnp.where(is_held, stack.first, momentum), momentum, totals)
     later = Span(*(jnp.vstack([x[1:], momentum]) if x.ndim > 1 else x for x in merged))
-    found = jax.vmap(turns, (0, Span(0, None, 0)))(stack, later)
+    found = jax.vmap(turns, (0, Span._make([0, None, 0])))(stack, later)
     turned = found & is_held[:, 0] & (places >= lowest)
     top = jnp.where(turned, places, lowest).max()
     span = Span(get_row(merged.first, top), momentum, get_row(totals, top))

@@ -18,6 +18,7 @@ from . import chain, crowd, driver, noise, warmup
 from .chain import Chain
 from .plan import Plan
 from .sampler import Sampler
+from .variational.fit import Fit
 
 _SCOUTS = 8
 _SHORTEST_SCOUTING = 25
@@ -112,10 +113,14 @@ def _mend(good: Any, old: Chain, new: Chain) -> Chain:
     return jax.tree.map(pick, old._replace(pool=None), new)._replace(pool=old.pool)
 
 
-def given_values(target: Target, init: Any, num_chains: int) -> dict[str, Any]:
+def given_values(target: Target, init: Any, num_chains: int, key: jax.Array) -> dict[str, Any]:
     """The latents in `init`, with a leading axis for the chains."""
     if init is None:
         return {}
+    if isinstance(init, Fit):
+        drawn = init.sample(key, num_chains)
+        target.unconstrain(jax.tree.map(lambda x: x[0], drawn))  # It must be of the same model.
+        return {name: drawn[name] for name in target.slices}
     each_chain = list(init) if isinstance(init, list | tuple) else [init]
     if isinstance(init, list | tuple) and len(init) != num_chains:
         raise ModelError(
@@ -152,13 +157,10 @@ def _begin_all(
         place, exponent = (
             noise.uniform(seed, jnp.arange(2 * target.size)).reshape(2, -1).astype(float)
         )
-        x = 4 * place - 2
+        x = noise.in_box(place, exponent, 0 if from_prior else (attempt - _BOX_ATTEMPTS) / 100)
         if from_prior:
             drawn = target.sample_prior(noise.key_of(seed), x)
             x = jnp.where(jnp.isfinite(drawn), drawn, x)
-        else:
-            # Each coordinate draws its own width, in the end from about 1e-3 to 1e7.
-            x *= 10 ** (jnp.clip((attempt - _BOX_ATTEMPTS) / 100, 0, 1) * (10 * exponent - 3))
         if given:
             x = target.unconstrain(given, fill=x)
         return chain.begin(plan.kernel, target, seed, x, length, plan.is_crowd)

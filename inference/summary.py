@@ -80,10 +80,12 @@ def summarize(
     *,
     brief: bool = False,
     num_superchains: int = 0,
+    independent: bool = False,
 ) -> Summary:
     """Arrays are shaped (runs..., chain, draw, ...).
 
     A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
+    For `independent` draws it has neither.
     """
     labels: list[str] = []
     rows: list[tuple[np.ndarray, np.ndarray]] = []
@@ -93,11 +95,14 @@ def summarize(
             is_active = is_active.reshape(is_active.shape + (1,) * (leaf.ndim - is_active.ndim))
             flags = _by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes)
             # What was never drawn, such as an entry that is not missing, has no row.
-            is_drawn = np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
+            is_drawn: Any = (
+                np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
+            )
             found = _labels(name + _path_text(path), leaf.shape, num_run_axes)
             labels += itertools.compress(found, is_drawn)
             rows += itertools.compress(zip(_by_quantity(leaf, num_run_axes), flags), is_drawn)
     names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
+    names = COLUMNS[:5] if independent else names
     with np.errstate(all="ignore"):
         table = _brief_table if brief else _table
         tables = [table(*batch, names, num_superchains) for batch in _batches(rows)]
@@ -169,7 +174,7 @@ def _statistics(
         # Chains too short for an estimate are worth at least a draw each.
         is_finite = np.isfinite(chains).all((1, 2))
         found["ess_bulk"] = found["ess_tail"] = np.where(is_finite, chains.shape[1], np.nan)
-    if chains.shape[2] >= convergence.MIN_DRAWS:
+    if "r_hat" in names and chains.shape[2] >= convergence.MIN_DRAWS:
         r_hat, bulk_ess = convergence.r_hat_and_bulk_ess(chains)
         measures = {"r_hat": r_hat, "ess_bulk": bulk_ess, "ess_tail": convergence.tail_ess(chains)}
         if "mcse_mean" in names:

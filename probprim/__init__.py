@@ -5,13 +5,16 @@ import os as _os
 from .core.errors import InferenceWarning, ModelError
 from .core.interpret import interpret
 from .core.language import deterministic, factor, sample
+from .core.plates import plate
 from .core.site import Site
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
 from .transformations.check import check
 from .transformations.condition import condition
+from .transformations.graph import Graph, graph
 from .transformations.intervene import intervene
 from .transformations.log_density import log_density
+from .transformations.minibatch import minibatch
 from .transformations.predict import predict
 from .transformations.scope import scope
 from .transformations.substitute import substitute
@@ -23,6 +26,7 @@ if not _os.path.isdir(_os.path.join(__path__[0], "inference")):
     __path__.append(_os.path.dirname(__path__[0]))
 
 __all__ = [
+    "Graph",
     "InferenceWarning",
     "ModelError",
     "Site",
@@ -32,10 +36,13 @@ __all__ = [
     "condition",
     "deterministic",
     "factor",
+    "graph",
     "interpret",
     "intervene",
     "list_map",
     "log_density",
+    "minibatch",
+    "plate",
     "predict",
     "primitive",
     "sample",

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
-# The tests spend their time compiling. MCMC sets its own level, and is not affected.
+# The tests spend their time compiling.
 jax.config.update("jax_disable_most_optimizations", True)
 settings.register_profile(
     "seeded",

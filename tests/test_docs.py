@@ -78,3 +78,15 @@ def test_an_example_recovers_what_it_simulated(name):
     means, sds = (made["summary"].column(column) for column in ("mean", "sd"))
     assert np.abs((means - np.array(made["true_values"])) / sds).max() < 4
     assert sds.max() < 0.5  # The priors' are over 1, but for the scales.
+
+
+def test_the_autoencoder_beats_independent_pixels():
+    made = runpy.run_path(f"{ROOT}/examples/autoencoder.py")
+    assert made["bound"] > made["baseline"] + 3
+
+
+def test_the_custom_objective_is_short_and_widens_the_fit():
+    path = ROOT / "examples/custom_objective.py"
+    fitted = runpy.run_path(str(path))["fit"].params
+    assert abs(fitted.loc[0] - 2) < 0.05 and abs(fitted.scale_tril[0, 0] - 0.5**0.5) < 0.05
+    assert path.read_text().count("\n") < 30

@@ -114,7 +114,8 @@ def upstream(
     results: Iterable[Value], is_leaf: Callable[[Value], bool], more: Iterable[Step] = ()
 ) -> tuple[list[Step], list[Value]]:
     """The steps that make these values from leaves, in order, and those leaves."""
-    steps, leaves = set(more), {}
+    steps = set(more)
+    leaves: dict[Value, None] = {}
     pending = [*results, *(x for step in more for x in step.operands)]
     while pending:
         value = pending.pop()

@@ -39,7 +39,7 @@ def _rewrite(sufficient: bool, into: Expressions, eqn: Equation, operands: list[
 def _remainder(
     expressions: Expressions, arguments: list[Value], results: list[Value]
 ) -> tuple[Callable[[list, list], list], list[Value]]:
-    """What is left to do, as a function of some known values and the arguments; and those values."""
+    """What is left to do, as a function of stored values and the arguments; and those values."""
 
     def is_stored(value: Value) -> bool:
         # A stored broadcast would be read from memory; a repeated one is fused away.
@@ -94,7 +94,7 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     flat, tree = jax.tree.flatten(later)
 
     def scan(*arrays: Any) -> Any:
-        shared, start, inputs = tree.unflatten(arrays)
+        shared, start, inputs = jax.tree.unflatten(tree, arrays)
 
         def step(carry: list, row: Any) -> Any:
             stored = [b if a is None else a for a, b in zip(fixed, row[0])]

@@ -39,7 +39,7 @@ def map_alike(fun: Callable, items: Sequence[tuple]) -> list[PyTree]:
         leaves, tree = jax.tree.flatten(found)
         columns = [_unstack(x) if len(places) > 1 else [x] for x in leaves]
         for row, place in enumerate(places):
-            results[place] = tree.unflatten([column[row] for column in columns])
+            results[place] = jax.tree.unflatten(tree, [column[row] for column in columns])
     return results
 
 

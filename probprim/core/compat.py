@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import pathlib
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -96,10 +97,10 @@ def equation_source(eqn: Equation) -> str | None:
     return None
 
 
-def was_made_under(eqn: Equation, code: object) -> bool:
-    """Whether this very code object was on the stack when the equation was made."""
-    traceback = eqn.source_info.traceback
-    return traceback is not None and any(frame is code for frame in traceback.raw_frames()[0])
+def trace_identity(closed: Jaxpr) -> object:
+    """An object made when the jaxpr was traced, which survives being bound again."""
+    jaxpr, _ = open_jaxpr(closed)
+    return jaxpr.eqns[0].source_info.traceback or jaxpr if jaxpr.eqns else jaxpr
 
 
 def is_part_of_indexing(eqn: Equation) -> bool:
@@ -109,6 +110,19 @@ def is_part_of_indexing(eqn: Equation) -> bool:
         if frame.function_name == "_getitem":
             return True
         if not is_library(frame.file_name):
+            break
+    return False
+
+
+def is_users_own_operation(eqn: Equation) -> bool:
+    """Whether the user wrote it, and did not call a density or an activation that did."""
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if not is_library(frame.file_name):
+            return True
+        if not {"numpyro", "scipy", "nn", "ops"}.isdisjoint(
+            pathlib.Path(frame.file_name).parts[-3:]
+        ):
             break
     return False
 

@@ -17,6 +17,7 @@ from jax.extend.core import primitives as jax_primitives
 from . import calls, compat, layout
 from .compat import Equation
 from .errors import ModelError
+from .plates import bind_plate, plate_name
 from .primitives import first_site, recording_sites, site_effect, vmapped_p
 
 if TYPE_CHECKING:
@@ -100,14 +101,30 @@ def _checkpoint(walker: Walker, eqn: Equation, operands: list, key: Key, values:
 @rule_for(vmapped_p)
 def _vmap(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
     params = eqn.params
-    outs, results = jax.vmap(
-        lambda *args: walker.walk(params["body"], *args),
-        in_axes=(list(params["in_axes"]), 0, 0),
-        out_axes=(list(params["out_axes"]), 0),
-        axis_size=params["size"],
-        axis_name=params["axis_name"],
-    )(operands, _split(key, params["size"]), values)
+    if plate_name(eqn):
+        outs, results = walk_plate(walker, eqn, operands, key, values, params["size"])
+    else:
+        outs, results = jax.vmap(
+            lambda *args: walker.walk(params["body"], *args),
+            in_axes=(list(params["in_axes"]), 0, 0),
+            out_axes=(list(params["out_axes"]), 0),
+            axis_size=params["size"],
+            axis_name=params["axis_name"],
+        )(operands, _split(key, params["size"]), values)
     return outs, jax.tree.map(lambda x: x.sum(0), results) if walker.summed else results
+
+
+def walk_plate(
+    walker: Walker, eqn: Equation, operands: list, key: Key, values: Named, size: int
+) -> Any:
+    """If the handler makes sites, they are in a plate again."""
+    own = [None if axis is None else x for x, axis in zip(operands, eqn.params["in_axes"])]
+
+    def row(own: list, key: Key, values: Named) -> Any:
+        args = [shared if x is None else x for shared, x in zip(operands, own)]
+        return walker.walk(eqn.params["body"], args, key, values)
+
+    return bind_plate(str(plate_name(eqn)), row, (own, _split(key, size), values), size)
 
 
 @rule_for(jax_primitives.scan_p)

@@ -13,6 +13,7 @@ from .compat import Equation, Jaxpr
 from .errors import ModelError, listed, nearest, user_source
 from .layout import PyTree
 from .masked import is_masked
+from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, SiteSpec, refuse_derivative, site_effect, vmapped_p
 
 
@@ -24,6 +25,7 @@ class Entry:
     axes: tuple[int, ...] = ()
     in_branch: bool = False
     in_while: bool = False
+    plates: tuple[tuple[str, int], ...] = ()
 
     @property
     def role(self) -> str:
@@ -82,6 +84,19 @@ class Inventory(dict[str, Entry]):
 
     def names(self, *roles: str) -> list[str]:
         return [name for name, entry in self.items() if entry.role in roles]
+
+    def plates(self) -> dict[str, int]:
+        """The number of rows of each."""
+        sizes: dict[str, int] = {}
+        for entry in self.values():
+            for name, size in entry.plates:
+                if sizes.setdefault(name, size) != size:
+                    raise ModelError(
+                        f"plate {name!r} has {sizes[name]:,} rows, and here {size:,}.",
+                        entry.spec.source,
+                        "Plates of one name share their rows. Give this one another name.",
+                    )
+        return sizes
 
     def require_fixed_size(self) -> None:
         for entry in self.values():
@@ -164,6 +179,8 @@ _ROLES = {
 
 
 def _enclosed(entry: Entry, eqn: Equation) -> Entry:
+    if name := plate_name(eqn):
+        entry = dataclasses.replace(entry, plates=((name, eqn.params["size"]), *entry.plates))
     if eqn.primitive is vmapped_p:
         return dataclasses.replace(entry, axes=(eqn.params["size"], *entry.axes))
     if eqn.primitive is jax_primitives.scan_p:

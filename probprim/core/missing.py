@@ -114,5 +114,7 @@ def _with_latent(site: Site) -> Any:
     base, obs = scoring.without_masks(site.dist, site.obs)
     needed = ~obs.present.all(tuple(range(-base.event_dim, 0)))
     whole = base.expand(needed.shape)
-    latent = Site(missing_name(site.name), "sample", site.source, whole, _needed=needed).emit()
+    latent = Site(
+        missing_name(site.name), "sample", site.source, whole, _needed=needed, scale=site.scale
+    ).emit()
     return site.emit(obs=Masked(obs.data, obs.present, latent))

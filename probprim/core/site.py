@@ -30,6 +30,7 @@ class Site:
         obs: The observation, the factor's log weight or the recorded value. None for a latent.
         mask: The `mask=` of `sample`. It is already applied to `obs`.
         substitute: The value that `substitute` gave to a latent, if any.
+        scale: What `log_prob` is multiplied by, as in a `minibatch`. None stands for 1.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Site:
     _sample_shape: Shape = ()
     # For the latent that stands for missing values: which of its draws do.
     _needed: Any = None
+    scale: Any = None
 
     def sample(self, key: jax.Array | None) -> PyTree:
         """A fresh draw, or the substituted value. For the other kinds, `obs`."""
@@ -76,7 +78,8 @@ class Site:
             return jnp.zeros(())
         if self.kind == "factor":
             terms = jax.tree.leaves(self.obs)
-            return jnp.asarray(terms[0] if len(terms) == 1 else sum(map(jnp.sum, terms)), float)
+            weight = terms[0] if len(terms) == 1 else sum(map(jnp.sum, terms))
+            return scaled(self, jnp.asarray(weight, float))
         return score(self, value, trusted=False)
 
     def emit(self, **changes: Any) -> PyTree:
@@ -92,7 +95,7 @@ class Site:
             value_type = site.obs if site.kind == "deterministic" else None
         leaves, tree = jax.tree.flatten(value_type)
         operands, fields = layout.flatten(
-            (site.dist, site.obs, site.mask, site.substitute, site._needed)
+            (site.dist, site.obs, site.mask, site.substitute, site._needed, site.scale)
         )
         spec = SiteSpec(
             name=site.name,
@@ -124,8 +127,13 @@ class Site:
 
 
 def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
-    *public, needed = spec.fields.build(map(jnp.asarray, operands))
-    return Site(spec.name, spec.kind, spec.source, *public, spec.sample_shape, needed)  # type: ignore[call-arg]
+    dist, obs, mask, substitute, needed, scale = spec.fields.build(map(jnp.asarray, operands))
+    fields = (dist, obs, mask, substitute, spec.sample_shape, needed, scale)
+    return Site(spec.name, spec.kind, spec.source, *fields)
+
+
+def scaled(site: Site, log_prob: jax.Array) -> jax.Array:
+    return log_prob if site.scale is None else site.scale * log_prob
 
 
 def activity(site: Site) -> jax.Array:
@@ -157,8 +165,8 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
         return term.sum(range(len(site._sample_shape), term.ndim))
 
     if jax.tree_util.treedef_is_leaf(tree):
-        return of_part(found[0], value)
-    return sum_alike(of_draws, list(zip(found, tree.flatten_up_to(value))))
+        return scaled(site, of_part(found[0], value))
+    return scaled(site, sum_alike(of_draws, list(zip(found, tree.flatten_up_to(value)))))
 
 
 def _checked_choice(site: Site) -> Site:
@@ -201,4 +209,8 @@ def _checked_record(site: Site) -> Site:
         raise ModelError(
             f"{what} is a masked array.", site.source, "Only an observation can have a mask."
         )
-    return Site(site.name, site.kind, site.source, obs=unmasked(jax.tree.unflatten(tree, arrays)))
+    obs, scale = (
+        unmasked(jax.tree.unflatten(tree, arrays)),
+        site.scale if site.kind == "factor" else None,
+    )
+    return Site(site.name, site.kind, site.source, obs=obs, scale=scale)

@@ -5,7 +5,6 @@ import contextvars
 import functools
 import sys
 import traceback
-import types
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +25,7 @@ _CACHED_PROGRAMS = 64
 _MOST_LEAVES_COMPILED = 200
 _ORDINARY_NESTING, _DEEPEST_NESTING, _FRAMES_PER_LEVEL = 10, 120, 40
 _depth = contextvars.ContextVar("depth", default=0)
+_tests_freshness = contextvars.ContextVar("tests_freshness", default=True)
 
 
 class Code:
@@ -83,14 +83,23 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
     kwargs = {k: as_arguments(x, f"argument {k!r} of the model") for k, x in (kwargs or {}).items()}
     call = functools.partial(model, *args, **kwargs)
     try:
-        program, is_fresh = _trace(call)
+        program, traces = _trace(call)
     except (TypeError, ValueError) as error:
         _explain(error, (args, kwargs))
         raise
-    if not is_fresh:
+    if not traces or not _tests_freshness.get():
+        return program
+    # JAX remembers the jaxpr of a function that outlives the model, such as a scan's step defined
+    # at the top of a notebook, and with it the old values of any globals that it reads. A second
+    # run shows whether there is one, since it gets the very same trace.
+    token = _tests_freshness.set(False)
+    try:
+        if set(map(id, traces)).isdisjoint(map(id, _trace(call)[1])):
+            return program
         with compat.bypass_trace_caches():
-            program, _ = _trace(call)
-    return program
+            return _trace(call)[0]
+    finally:
+        _tests_freshness.reset(token)
 
 
 def _explain(error: Exception, arguments: Any) -> None:
@@ -116,12 +125,8 @@ def _explain(error: Exception, arguments: Any) -> None:
                 ) from error
 
 
-def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:
-    """Also says whether every inner function was traced now.
-
-    JAX remembers the jaxpr of a function that outlives the model, such as a scan's step defined
-    at the top of a notebook, and with it the old values of any globals that it reads.
-    """
+def _trace(call: Callable[[], Any]) -> tuple[Program, list[object]]:
+    """Also returns, for each inner function, an object that is new whenever that is traced."""
     layouts = []
 
     def run() -> list[Any]:
@@ -131,11 +136,9 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:
         layouts.append(output_layout)
         return arrays
 
-    # A code object of its own marks the tracebacks of the equations that this call makes.
-    marker = run.__code__.replace(co_name=STAGING_FRAME)
-    marked = types.FunctionType(marker, run.__globals__, closure=run.__closure__)
+    run.__code__ = run.__code__.replace(co_name=STAGING_FRAME)
     with _one_level_deeper(), recording_sites() as bound, jax.disable_jit(False):
-        jaxpr = jax.make_jaxpr(marked)()
+        jaxpr = jax.make_jaxpr(run)()
     data = structure.find_data(jaxpr)
     program = Program(list(data.values()), Code(jaxpr, layouts[0], list(data)))
     for name in bound.keys() - program.sites.keys():
@@ -145,9 +148,7 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, bool]:
             "Move it out of the function that hid it, such as one under jax.eval_shape or with "
             "a custom derivative.",
         )
-    inner = list(structure.user_jaxprs(jaxpr))[1:]
-    is_fresh = all(compat.was_made_under(one.eqns[0], marker) for one in inner if one.eqns)
-    return program, is_fresh
+    return program, [compat.trace_identity(one) for one in structure.user_jaxprs(jaxpr)][1:]
 
 
 @contextlib.contextmanager

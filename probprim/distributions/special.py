@@ -110,7 +110,7 @@ def _laplace_log_cdf(z: jax.Array) -> jax.Array:
 
 
 # The log CDF of each symmetric family, standardised.
-_SYMMETRIC = {
+_SYMMETRIC: dict[type, Callable] = {
     dist.Normal: _normal_log_cdf,
     dist.Logistic: log_sigmoid,
     dist.Laplace: _laplace_log_cdf,

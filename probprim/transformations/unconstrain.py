@@ -21,7 +21,7 @@ from ..core.errors import ModelError, user_source
 from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.missing import known_gaps, stage_whole
-from ..core.site import Site, score
+from ..core.site import Site, scaled, score
 from ..core.staging import Model, Program, compiled, require_model
 from ..distributions.coordinates import Coordinates
 from .trace import Trace, record
@@ -205,7 +205,7 @@ def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if coordinates is None:
             return site.obs, site.log_prob(site.obs).sum()
         value, log_jacobian = Coordinates(site).constrain(coordinates)
-        return value, score(site, value, trusted=True).sum() + log_jacobian
+        return value, score(site, value, trusted=True).sum() + scaled(site, log_jacobian)
 
     sites, coordinates = target._program.sites, target._split(x)
     _, terms = interpret(target._program, term, summed=True)(None, coordinates)

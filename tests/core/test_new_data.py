@@ -15,6 +15,7 @@ from numpyro.distributions import constraints
 from scipy import stats
 
 import probprim as pp
+from probprim.core import compat
 
 DATA = np.zeros(3)
 SHIFT = 0.0
@@ -161,3 +162,18 @@ def test_static_arguments_reach_the_model_as_they_are():
     assert [type(x) for x in seen[:4]] == [int, str, bool, tuple]
     assert isinstance(seen[4], jax.Array)
     assert seen[5] == {"key": 4}
+
+
+def test_jaxs_caches_are_bypassed_only_for_a_function_that_outlives_the_model(monkeypatch):
+    def lasting(carry, _):
+        return pp.sample("x", dist.Normal(carry)), None
+
+    def model(step):
+        jax.vmap(lambda x: jax.lax.scan(step(), x, length=2))(np.zeros(3))
+
+    bypasses, bypass = [], compat.bypass_trace_caches
+    monkeypatch.setattr(compat, "bypass_trace_caches", lambda: bypasses.append(1) or bypass())
+    pp.graph(pp.scope(model, "a"))(lambda: lambda *args: lasting(*args))
+    assert not bypasses
+    pp.graph(model)(lambda: lasting)
+    assert bypasses

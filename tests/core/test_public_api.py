@@ -22,7 +22,10 @@ SIGNATURES = {
     "pp.log_density": "(model)",
     "pp.unconstrain": "(model)",
     "pp.predict": "(model, *, num_samples=None)",
-    "pp.check": "(model)",
+    "pp.check": "(model, *, smooth_in=())",
+    "pp.plate": "(name, fun)",
+    "pp.minibatch": "(model, rows)",
+    "pp.graph": "(model)",
     "pp.interpret": "(model, handler, *, summed=False, rules=None)",
     "pp.primitive": "(fun, *, name=None)",
     "pp.stack": "(trees, *, ignore_static=False)",
@@ -52,11 +55,32 @@ SIGNATURES = {
     "inference.random_walk": "(*, target_acceptance=0.234)",
     "inference.chees": "(*, target_acceptance=0.651)",
     "inference.mams": "(*, target_acceptance=0.9)",
+    "inference.vi": (
+        "(model, guide=None, *, objective=None, optimizer=None, num_steps=None, progress=None, "
+        "batch_size=None, model_params=None, check=True)"
+    ),
+    "inference.mean_field": "()",
+    "inference.full_rank": "()",
+    "inference.low_rank": "(rank)",
+    "inference.flow": "(*, num_layers=10, width=32)",
+    "inference.custom_guide": "(fun, params)",
+    "inference.elbo": "(num_draws=1, *, enumerate=(), score=(), check=True)",
+    "inference.iw_elbo": "(num_draws, *, check=True)",
+    "inference.laplace": "(model, *, check=True)",
+    "inference.pathfinder": "(model, *, num_paths=4, history=10, check=True)",
+    "inference.batch_and_match": "(model, *, num_steps=200, num_draws=32, check=True)",
+    "inference.dadvi": "(model, *, num_draws=30, check=True)",
+    "inference.Fit.sample": "(self, key, n)",
+    "inference.Fit.resample": "(self, key, n)",
+    "inference.Fit.log_prob": "(self, values)",
+    "inference.Fit.summary": "(self)",
     "inference.Kernel": "(init, step, target_acceptance=None, *, num_warmup=1000)",
     "inference.Posterior.summary": "(self)",
 }
 ATTRIBUTES = {
-    pp.Site: "name kind source dist obs mask substitute",
+    pp.Site: "name kind source dist obs mask substitute scale",
+    pp.Graph: "sites parents plates",
+    inference.Fit: "params model_params elbo khat losses converged num_gradients",
     pp.Trace: "values observed deterministic log_probs active output log_density",
     pp.Target: "size slices sources",
     inference.Posterior: "samples stats active num_gradients state",
@@ -79,7 +103,7 @@ def test_attributes(cls):
 
 def test_nothing_else_is_exported():
     listed = {".".join(name.split(".")[:2]) for name in SIGNATURES}
-    listed |= {"pp.Trace", "pp.InferenceWarning", "inference.InferenceWarning"}
+    listed |= {"pp.Trace", "pp.Graph", "pp.InferenceWarning", "inference.InferenceWarning"}
     exported = [f"pp.{name}" for name in pp.__all__] + [
         f"inference.{name}" for name in inference.__all__
     ]

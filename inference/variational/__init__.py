@@ -1,0 +1,1 @@
+"""Variational inference, and the approximations that need no learning rate."""

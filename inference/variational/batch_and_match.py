@@ -1,0 +1,78 @@
+"""Batch and match: a Gaussian fitted to the density's gradients, with updates in closed form."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from probprim import Target
+
+from .. import arguments, noise
+from ..kernel import select
+from . import flat, modes
+from .fit import Fit
+from .gaussians import FullRank
+
+# It has converged if its second half moved no mean, and changed no scale, by more than this.
+_TOLERANCE = 0.15
+
+
+def batch_and_match(
+    model: Callable, *, num_steps: int = 200, num_draws: int = 32, check: bool = True
+) -> Callable[..., Fit]:
+    """Batch and match (Cai et al. 2024), from Laplace's fit, as a function `(key, *args)`.
+
+    It minimises a divergence between gradients, not the ELBO. A step costs the dimension cubed.
+
+    >>> model = lambda: pp.sample("x", dist.LogNormal(3, 2))
+    >>> round(float(inference.batch_and_match(model)(jax.random.key(0)).params.loc[0]), 2)
+    3.0
+    """
+    sizes = (
+        arguments.count("num_steps", num_steps, least=2),
+        arguments.count("num_draws", num_draws, least=2),
+    )
+
+    def fit(target: Target, seed: Any) -> flat.Outcome:
+        run = functools.partial(flat.compiled(_run, *sizes), target, seed)
+        return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
+
+    return flat.method(model, check, fit, "Raise num_steps or num_draws, or use inference.vi.")
+
+
+def match(z: jax.Array, gradients: jax.Array, strength: Any) -> FullRank:
+    """The update of N(0, I), from draws and their gradients."""
+    share = strength / (1 + strength)
+    z_mean, g_mean = z.mean(0), gradients.mean(0)
+
+    def root(rows: jax.Array, mean: jax.Array) -> jax.Array:
+        return jnp.vstack([jnp.sqrt(strength / len(rows)) * (rows - mean), jnp.sqrt(share) * mean])
+
+    # The new covariance S solves S U S + S = V. Both U and V are kept as their square roots.
+    v_root = modes.triangular(jnp.vstack([jnp.eye(z.shape[1]), root(z, z_mean)]).T)
+    _, sizes, directions = jnp.linalg.svd(root(gradients, g_mean) @ v_root)
+    sizes = jnp.zeros(z.shape[1]).at[: len(sizes)].set(sizes)
+    tril = modes.triangular(v_root @ directions.T * jnp.sqrt(2 / (1 + jnp.hypot(1, 2 * sizes))))
+    return FullRank(share * (tril @ (g_mean @ tril) + z_mean), tril)
+
+
+def _run(
+    num_steps: int, num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode
+) -> flat.Outcome:
+    def step(carry: tuple[FullRank, FullRank], number: jax.Array) -> Any:
+        q, halfway = carry
+        z = noise.normal_rows(noise.nth(noise.derive(seed, 1), number), num_draws, target.size)
+        x, log_q = q.draw(z)
+        log_p, gradients = flat.for_rows(jax.value_and_grad(target.log_density), target, x)
+        # The update is affine invariant, so it is made where q is standard, and well conditioned.
+        new = q.after(match(z, gradients @ q.scale_tril, num_draws * target.size / (number + 1.0)))
+        q = select(jnp.isfinite(new.loc).all() & jnp.isfinite(new.scale_tril).all(), new, q)
+        return (q, select(number < num_steps // 2, q, halfway)), (log_q - log_p).mean()
+
+    (q, halfway), losses = jax.lax.scan(step, (mode.dense, mode.dense), jnp.arange(num_steps))
+    sds, earlier_sds = (jnp.linalg.norm(one.scale_tril, axis=1) for one in (q, halfway))
+    change = jnp.maximum(jnp.abs(q.loc - halfway.loc) / sds, jnp.abs(jnp.log(sds / earlier_sds)))
+    converged = (change.max() < _TOLERANCE) & jnp.isfinite(losses[-1])
+    return flat.Outcome(q, losses, converged, jnp.int32(num_steps * num_draws))

@@ -1,0 +1,132 @@
+"""Variational inference with a guide that is itself a model."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import probprim as pp
+
+from .. import driver, noise
+from . import descent, estimators, flat, psis
+from .descent import Schedule
+from .estimators import Choices
+from .fit import Draws, Fit
+from .task import Arrays, Task, learnable
+
+# Each weight takes a pass over all the rows.
+_WEIGHTS_WITH_BATCHES = 200
+
+
+@dataclass(frozen=True, eq=False)
+class CustomGuide:
+    fun: Callable
+    params: Any
+
+
+def custom_guide(fun: Callable, params: Any) -> CustomGuide:
+    """A guide of your own: `fun(params, *args)` is a model over the same latents.
+
+    `params` is any pytree, such as an Equinox module or Flax's parameters. Its floats are learnt.
+
+    >>> model = lambda: pp.sample("x", dist.Normal(3.0))
+    >>> guide = inference.custom_guide(lambda loc: pp.sample("x", dist.Normal(loc)), 0.0)
+    >>> round(float(inference.vi(model, guide)(jax.random.key(0)).params), 1)
+    3.0
+    """
+    if not callable(fun):
+        raise pp.ModelError(
+            f"custom_guide was given {fun!r:.80}.", None, "Pass the function, then its parameters."
+        )
+    return CustomGuide(fun, params)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Guided:
+    task: Task
+    learnt: tuple[Arrays, Arrays]
+    fun: Callable = field(metadata={"static": True})
+    names: tuple[str, ...] = field(metadata={"static": True})
+
+    @property
+    def params(self) -> Any:
+        return self.learnt[0].whole()
+
+    @property
+    def model_params(self) -> Any:
+        return self.learnt[1].whole()
+
+    def pair(self) -> tuple[Callable, Callable]:
+        return self.task.model_with(self.learnt[1]), functools.partial(self.fun, self.params)
+
+    def _for_draws(self, use: Callable, key: jax.Array, count: int) -> Any:
+        model, guide = map(self.task.bound, self.pair())
+
+        def one(key: jax.Array) -> Any:
+            run = estimators.draw(guide, Choices(), key, {}, ((), {}))
+            return use(pp.trace(pp.substitute(model, run.values))(key), run.log_q)
+
+        def all_draws(key: jax.Array) -> Any:
+            return jax.lax.map(one, jax.random.split(key, count))
+
+        with driver.full_precision():
+            return driver.by_structure(all_draws, key)(key)
+
+    def sample(self, key: jax.Array, count: int) -> Draws:
+        def draws(run: pp.Trace, log_q: jax.Array) -> Draws:
+            samples = run.values | run.deterministic
+            return Draws(samples, {name: run.active[name] for name in samples})
+
+        return self._for_draws(draws, key, count)
+
+    def log_weights(self, key: jax.Array, count: int) -> jax.Array:
+        return self._for_draws(lambda run, log_q: run.log_density - log_q, key, count)
+
+    def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
+        model, guide = map(self.task.bound, self.pair())
+        recorded = {
+            name for name, x in pp.graph(model)().sites.items() if x.kind == "deterministic"
+        }
+        return pp.log_density(guide)({k: x for k, x in values.items() if k not in recorded})
+
+
+def fit(
+    task: Task,
+    guide: CustomGuide,
+    model_params: Arrays,
+    objective: Callable,
+    schedule: Schedule,
+    seed: Any,
+    progress: bool | None,
+) -> Fit:
+    first = (learnable(guide.params), model_params)
+    if not jax.tree.leaves(first):
+        raise pp.ModelError(
+            "there is nothing to learn.", None, "Give the guide parameters that are floats."
+        )
+    args, kwargs = task.given.whole()
+    names = tuple(pp.graph(task.model_with(model_params))(*args, **kwargs).sites)
+    guided = functools.partial(_Guided, task, fun=guide.fun, names=names)
+
+    def loss(learnt: tuple[Arrays, Arrays], seed: jax.Array) -> jax.Array:
+        pair = guided(learnt).pair()
+        if rows := task.rows(seed):
+            plates = (pp.graph(fun)(*args, **kwargs).plates for fun in pair)
+            own_rows = ({name: rows[name] for name in rows if name in one} for one in plates)
+            pair = tuple(map(pp.minibatch, pair, own_rows))  # type: ignore[assignment]
+        return -objective(noise.key_of(noise.derive(seed, 0)), *pair, *args, **kwargs)
+
+    start = descent.begin(schedule, first)
+    block = driver.by_structure(functools.partial(descent.run_block, schedule, loss), seed, start)
+    learnt, losses, converged, num_steps = descent.descend(
+        schedule, functools.partial(block, seed), start, progress
+    )
+    count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
+    log_weights = guided(learnt).log_weights(noise.key_of(jnp.asarray(seed)), count)
+    quality = flat.compiled(psis.assess)(log_weights)
+    num_gradients = num_steps * getattr(objective, "num_draws", 1)
+    return Fit(losses, converged, num_gradients, quality, guided(learnt), descent.REMEDY)

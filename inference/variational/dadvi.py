@@ -1,0 +1,69 @@
+"""Deterministic ADVI: a mean-field ELBO on fixed draws, with covariances by linear response."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from probprim import Target
+
+from .. import arguments, noise
+from . import flat, modes
+from .fit import Fit
+from .gaussians import FullRank
+
+
+def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callable[..., Fit]:
+    """DADVI (Giordano, Ingram and Broderick 2024), as a function `(key, *args)`.
+
+    The `Fit` is the Gaussian with its means and linear-response covariance, which is exact for a
+    Gaussian posterior. It warns if the fixed draws leave a mean uncertain by half its sd.
+
+    >>> fit = inference.dadvi(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
+    >>> round(float(fit.params.scale_tril[0, 0]), 2)
+    2.0
+    """
+    num_draws = arguments.count("num_draws", num_draws, least=2)
+
+    def fit(target: Target, seed: Any) -> flat.Outcome:
+        run = functools.partial(flat.compiled(_run, num_draws), target, seed)
+        return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
+
+    return flat.method(model, check, fit, "Raise num_draws, or use inference.vi.")
+
+
+def _run(num_draws: int, target: Target, seed: jax.Array, mode: Any) -> flat.Outcome:
+    size = target.size
+    fixed = noise.normal_rows(noise.derive(seed, 1), num_draws, size)
+
+    def draw(params: jax.Array, z: jax.Array) -> jax.Array:
+        # The mean moves in whitened coordinates, which changes the path but not the optimum.
+        loc = mode.dense.loc + mode.dense.scale_tril @ params[:size]
+        return loc + mode.diagonal.scale * jnp.exp(params[size:]) * z
+
+    def term(params: jax.Array, z: jax.Array) -> jax.Array:
+        return target.log_density(draw(params, z)) + params[size:].sum()
+
+    def objective(params: jax.Array) -> jax.Array:
+        return flat.for_rows(functools.partial(term, params), target, fixed).mean()
+
+    climb = modes.maximize(objective, jnp.zeros(2 * size))
+    params = climb.point.position
+    tril = jnp.linalg.cholesky(-modes.hessian(objective, params))
+    # With H = LLᵀ and J the derivative of the mean over the same draws, the covariance is JH⁻¹Jᵀ.
+    mean = functools.partial(draw, z=fixed.mean(0))
+    root = solve_triangular(tril, jax.jacfwd(mean)(params).T, lower=True).T
+    slopes = flat.for_rows(functools.partial(jax.grad(term), params), target, fixed)
+    shifts = root @ solve_triangular(tril, slopes.T, lower=True)  # Each draw's pull on each mean.
+    sds = jnp.linalg.norm(root, axis=1)
+    is_sure = shifts.std(1) / num_draws**0.5 < 0.5 * sds
+    converged = (is_sure & (jnp.abs(shifts.mean(1)) < 0.1 * sds)).all()
+    plain = jnp.diag(mode.diagonal.scale * jnp.exp(params[size:]))
+    scale_tril = jnp.where(jnp.isfinite(root).all(), modes.triangular(root), plain)
+    count = num_draws * (climb.num_gradients + 4 * size + 1)
+    return flat.Outcome(
+        FullRank(mean(params), scale_tril), -climb.point.log_density[None], converged, count
+    )

@@ -1,0 +1,185 @@
+"""What the methods that approximate a `Target` share: their start, their end and their result."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import probprim as pp
+
+from .. import arguments, driver, noise
+from ..faults import explain_failure
+from ..kernel import select
+from . import modes, psis
+from .fit import Draws, Fit, review
+from .gaussians import Approximation
+from .modes import Mode
+
+NUM_WEIGHTS = 4000
+# A model is scored on as many draws at once as make about this many numbers of its data.
+_ELEMENTS_AT_ONCE = 2**20
+
+
+class Outcome(NamedTuple):
+    approximation: Any
+    losses: jax.Array
+    converged: jax.Array
+    num_gradients: jax.Array
+    quality: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OnTarget:
+    target: pp.Target
+    params: Any
+    model_params: Any = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.target.sources)
+
+    def sample(self, key: jax.Array, count: int) -> Draws:
+        return _call(_sample, (count,), self.target, self.params, key)
+
+    def log_weights(self, key: jax.Array, count: int) -> jax.Array:
+        return _call(log_weights, (count,), self.target, self.params, key)
+
+    def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
+        x = self.target.unconstrain(values)
+        return _call(_log_prob, (), self.target, self.params, x)
+
+
+def _call(fun: Callable, static: tuple, *args: Any) -> Any:
+    with driver.full_precision():
+        return driver.Prepared(fun, static, args, hot=True)(*args)
+
+
+def for_rows(fun: Callable, target: pp.Target, rows: jax.Array) -> Any:
+    """`vmap`, in batches small enough for memory."""
+    size = max([target.size, *map(np.size, jax.tree.leaves(target))])
+    fitting = max(1, _ELEMENTS_AT_ONCE // size)
+    batch = max(n for n in range(1, min(fitting, len(rows)) + 1) if len(rows) % n == 0)
+    return jax.vmap(fun)(rows) if batch == len(rows) else lax.map(fun, rows, batch_size=batch)
+
+
+def _draw(count: int, q: Approximation, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return q.draw(noise.normal_rows(noise.derive(noise.seed_of(key), 0), count, q.noise_size))
+
+
+def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> Draws:
+    def at(x: jax.Array) -> Draws:
+        run = target.trace(x)
+        samples = run.values | run.deterministic
+        return Draws(samples, {name: run.active[name] for name in samples})
+
+    return for_rows(at, target, _draw(count, q, key)[0])
+
+
+def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
+    x, log_q = _draw(count, q, key)
+    return for_rows(target.log_density, target, x) - log_q
+
+
+def _log_prob(target: pp.Target, q: Approximation, x: jax.Array) -> jax.Array:
+    log_jacobian = target.log_density(x) - target.trace(x).log_density
+    return q.log_prob(x[None])[0] - log_jacobian
+
+
+def _assess(target: pp.Target, q: Approximation, seed: jax.Array) -> psis.Quality:
+    return psis.assess(log_weights(NUM_WEIGHTS, target, q, noise.key_of(seed)))
+
+
+def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
+    quality = _call(_assess, (), target, outcome.approximation, seed)
+    return outcome._replace(quality=jax.tree.map(driver.read, quality))
+
+
+def prepare(model: Callable, args: tuple, kwargs: dict, check: bool) -> tuple[pp.Target, pp.Target]:
+    """The model's target, and the same with the work on its data done."""
+    target = pp.unconstrain(model)(*args, **kwargs)
+    if not target.size:
+        raise pp.ModelError(
+            "the model has no latent to fit.", None, "Leave at least one site unobserved."
+        )
+    if check:
+        target.check()
+    return target, driver.Prepared(pp.Target.precompute, (), (target,))(target)
+
+
+def find_mode(target: pp.Target, seed: jax.Array, is_dense: bool) -> Mode:
+    mode = _call(modes.locate, (is_dense,), target, seed)
+    if driver.on_host():
+        mode = driver.to_host(mode)
+        require_finite(target, mode.point)
+    return mode
+
+
+def require_finite(target: pp.Target, point: Any) -> None:
+    if not (np.isfinite(point.log_density) and np.isfinite(point.gradient).all()):
+        raise explain_failure(target, np.asarray(point.position)[None], False, "The fit")
+
+
+def from_either_start(
+    fit_from: Callable[[Mode], Outcome], target: pp.Target, mode: Mode, seed: jax.Array
+) -> Outcome:
+    """The fit from the mode or, if that is doubtful and this is better, from the origin."""
+    first = assessed(target, fit_from(mode), seed)
+
+    def better() -> Outcome:
+        second = assessed(target, fit_from(driver.Prepared(modes.plain, (), (mode,))(mode)), seed)
+        is_better = second.quality.elbo > first.quality.elbo
+        total = driver.read(first.num_gradients) + driver.read(second.num_gradients)
+        if driver.on_host():
+            return (second if is_better else first)._replace(num_gradients=total)
+        return select(is_better, second, first)._replace(num_gradients=total)
+
+    is_good = driver.read(first.converged) & ~first.quality.is_poor
+    found = driver.either(is_good, lambda: first, better)
+    return found._replace(num_gradients=driver.read(found.num_gradients) + mode.num_gradients)
+
+
+def finish(
+    target: pp.Target, outcome: Outcome, if_unconverged: str, model_params: Any = None
+) -> Fit:
+    fitted = OnTarget(target, outcome.approximation, model_params)
+    return reviewed(Fit(*outcome[1:], fitted, if_unconverged))
+
+
+def reviewed(fit: Fit) -> Fit:
+    if not driver.on_host():
+        return fit
+    review(fit, stacklevel=5)
+    return jax.device_put(fit)
+
+
+def method(
+    model: Callable, check: bool, fit: Callable[[pp.Target, Any], Outcome], if_unconverged: str
+) -> Callable[..., Fit]:
+    """The function `(key, *args)` of a method that is given a target and a seed."""
+    pp.unconstrain(model)
+
+    def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
+        seed = seed_of(key)
+        with driver.full_precision():
+            target, ready = prepare(model, args, kwargs, check)
+            return finish(target, fit(ready, seed), if_unconverged)
+
+    return run
+
+
+def seed_of(key: Any) -> Any:
+    return driver.read(noise.seed_of(arguments.random_key(key)))
+
+
+def compiled(fun: Callable, *static: Any) -> Callable:
+    return functools.partial(_call, fun, static)
+
+
+def no_losses() -> Any:
+    return np.zeros(0, jnp.result_type(float))

@@ -1,0 +1,132 @@
+"""The automatic guides. Each keeps its parameters in units of a first guess at the posterior."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import arguments, noise
+from .gaussians import FullRank, LowRank, MeanField
+from .modes import Mode
+
+
+class AutomaticGuide:
+    """`build` makes an approximation from parameters that `init` starts near zero."""
+
+    learning_rate = 0.05
+    num_draws = 16
+    num_steps: int | None = None
+    needs_dense_start = False
+
+    def init(self, seed: jax.Array, size: int) -> Any:
+        raise NotImplementedError
+
+    def build(self, params: Any, start: Mode) -> Any:
+        raise NotImplementedError
+
+    def finish(self, params: Any, start: Mode) -> Any:
+        return self.build(params, start)
+
+
+def _shifted(shift: jax.Array, start: Mode) -> jax.Array:
+    """Along the posterior's own axes if they are known, since a ridge is slow to follow."""
+    if start.dense is None:
+        return start.diagonal.loc + start.diagonal.scale * shift
+    return start.dense.loc + start.dense.scale_tril @ shift
+
+
+@dataclass(frozen=True)
+class _MeanField(AutomaticGuide):
+    def init(self, seed: jax.Array, size: int) -> Any:
+        return jnp.zeros((2, size))
+
+    def build(self, params: Any, start: Mode) -> MeanField:
+        return MeanField(_shifted(params[0], start), start.diagonal.scale * jnp.exp(params[1]))
+
+
+@dataclass(frozen=True)
+class _LowRank(AutomaticGuide):
+    rank: int
+
+    def init(self, seed: jax.Array, size: int) -> Any:
+        # At zero the factor would have no gradient.
+        return jnp.zeros((2, size)), 0.1 * noise.normal_rows(seed, size, min(self.rank, size))
+
+    def build(self, params: Any, start: Mode) -> LowRank:
+        (shift, log_scale), factor = params
+        scale, factor = start.diagonal.scale, factor / len(shift) ** 0.25
+        factor = scale[:, None] * factor if start.dense is None else start.dense.scale_tril @ factor
+        return LowRank(_shifted(shift, start), scale * jnp.exp(log_scale), factor)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Within:
+    """An approximation in the coordinates in which the Gaussian `frame` is standard."""
+
+    frame: FullRank | MeanField
+    inner: Any
+
+    @property
+    def noise_size(self) -> int:
+        return self.inner.noise_size
+
+    def _log_volume(self) -> jax.Array:
+        is_dense = isinstance(self.frame, FullRank)
+        return jnp.log(jnp.diagonal(self.frame[1]) if is_dense else self.frame[1]).sum()
+
+    def draw(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        y, log_prob = self.inner.draw(noise)
+        return self.frame.draw(y)[0], log_prob - self._log_volume()
+
+    def log_prob(self, x: jax.Array) -> jax.Array:
+        return self.inner.log_prob(self.frame.whiten(x)) - self._log_volume()
+
+
+@dataclass(frozen=True)
+class _FullRank(AutomaticGuide):
+    needs_dense_start = True
+
+    def init(self, seed: jax.Array, size: int) -> Any:
+        return jnp.zeros((size + 2, size))
+
+    def build(self, params: Any, start: Any) -> Within:
+        # A row's entries add up in a variance, so each must move the less, the more there are.
+        rows = jnp.eye(params.shape[1]) + jnp.tril(params[2:], -1) / params.shape[1] ** 0.5
+        return Within(start.dense, FullRank(params[0], jnp.exp(params[1])[:, None] * rows))
+
+    def finish(self, params: Any, start: Any) -> FullRank:
+        return start.dense.after(self.build(params, start).inner)
+
+
+def mean_field() -> AutomaticGuide:
+    """Independent normals on the unconstrained scale (Kucukelbir et al. 2017).
+
+    It understates the spread of latents that are correlated.
+
+    >>> model = lambda: pp.sample("x", dist.Normal(3, 2))
+    >>> round(float(inference.vi(model, inference.mean_field())(jax.random.key(0)).params.scale[0]))
+    2
+    """
+    return _MeanField()
+
+
+def full_rank() -> AutomaticGuide:
+    """A multivariate normal on the unconstrained scale (Kucukelbir et al. 2017).
+
+    >>> model = lambda: pp.sample("x", dist.Normal(3, 2))
+    >>> inference.vi(model, inference.full_rank())(jax.random.key(0)).params.scale_tril.shape
+    (1, 1)
+    """
+    return _FullRank()
+
+
+def low_rank(rank: int) -> AutomaticGuide:
+    """Independent normals, plus `rank` shared factors (Ong, Nott and Smith 2018).
+
+    >>> model = lambda: pp.sample("x", dist.Normal(), sample_shape=5)
+    >>> inference.vi(model, inference.low_rank(2))(jax.random.key(0)).params.factor.shape
+    (5, 2)
+    """
+    return _LowRank(arguments.count("rank", rank))

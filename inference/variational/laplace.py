@@ -1,0 +1,28 @@
+"""Laplace's approximation: the Gaussian that matches the peak of the density."""
+
+from collections.abc import Callable
+from typing import Any
+
+from probprim import Target
+
+from . import flat
+from .fit import Fit
+
+
+def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:
+    """Laplace's approximation on the unconstrained scale, as a function `(key, *args)`.
+
+    The peak is the best of eight runs of L-BFGS. The result is exact for a Gaussian posterior.
+
+    >>> fit = inference.laplace(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
+    >>> round(float(fit.params.loc[0]), 3), round(float(fit.params.scale_tril[0, 0]), 3)
+    (3.0, 2.0)
+    """
+    remedy = "No peak was found, as happens in a funnel. Use a non-centred model, or inference.vi."
+    return flat.method(model, check, _fit, remedy)
+
+
+def _fit(target: Target, seed: Any) -> flat.Outcome:
+    mode = flat.find_mode(target, seed, is_dense=True)
+    outcome = flat.Outcome(mode.dense, flat.no_losses(), mode.is_peak, mode.num_gradients)
+    return flat.assessed(target, outcome, seed)

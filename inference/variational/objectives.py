@@ -1,0 +1,148 @@
+"""Bounds on the log evidence, as functions that can be differentiated.
+
+Each returns its estimate, with the gradient of another expression, the surrogate.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+import probprim as pp
+
+from .. import arguments
+from . import estimators
+from .estimators import Choices
+
+
+def elbo(
+    num_draws: int = 1,
+    *,
+    enumerate: Sequence[str] = (),
+    score: Sequence[str] = (),
+    check: bool = True,
+) -> Callable[..., jax.Array]:
+    """The evidence lower bound, as a function `(key, model, guide, *args)`.
+
+    The estimate is unbiased, and so is its gradient for whatever the two functions close over.
+    Gradients flow through continuous draws, "sticking the landing" (Roeder et al. 2017). Other
+    sites get the score-function estimator with a leave-one-out baseline (Kool et al. 2019), and
+    then at least two draws are made.
+
+    Args:
+        enumerate: Bernoulli or Categorical sites of the guide to sum over exactly instead.
+        score: Continuous sites that are to get the score-function estimator too.
+        check: Whether to refuse a model whose density may jump as a continuous draw moves.
+
+    >>> model = lambda: pp.sample("x", dist.Normal(3.0))
+    >>> def bound(loc):
+    ...     guide = lambda: pp.sample("x", dist.Normal(loc))
+    ...     return inference.elbo()(jax.random.key(0), model, guide)
+    >>> round(float(jax.grad(bound)(1.0)), 3)
+    2.0
+    """
+    choices = Choices(arguments.names(enumerate), arguments.names(score))
+    return Elbo(arguments.count("num_draws", num_draws), choices, check)
+
+
+def iw_elbo(num_draws: int, *, check: bool = True) -> Callable[..., jax.Array]:
+    """The importance-weighted bound (Burda et al. 2016), as a function like `elbo`'s.
+
+    Its gradient is the doubly reparameterised one (Tucker et al. 2019), or VIMCO (Mnih and Rezende
+    2016) if the guide has discrete sites. A guide fitted to it is meant for `Fit.resample`.
+
+    >>> model = lambda: pp.sample("x", dist.Normal())
+    >>> float(inference.iw_elbo(5)(jax.random.key(0), model, model))
+    0.0
+    """
+    return _ImportanceWeighted(arguments.count("num_draws", num_draws), check)
+
+
+def _with_gradient_of(surrogate: jax.Array, value: jax.Array) -> jax.Array:
+    change = surrogate - stop_gradient(surrogate)
+    return stop_gradient(value) + jnp.where(jnp.isfinite(value), change, 0.0)
+
+
+@dataclass(frozen=True)
+class Elbo:
+    num_draws: int
+    choices: Choices
+    check: bool
+
+    def __call__(
+        self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
+    ) -> jax.Array:
+        key, given = arguments.random_key(key), (args, kwargs)
+        survey = estimators.survey(model, guide, self.choices, given, self.check)
+        num_terms = max([1, *map(len, survey.assignments.values())])
+
+        def term(key: jax.Array, assigned: dict) -> Any:
+            run = estimators.draw(guide, self.choices, key, assigned, given)
+            held = estimators.replay(guide, self.choices, key, run, given)
+            log_weight = pp.log_density(model)(run.values, *args, **kwargs) - run.log_q
+            return jnp.exp(run.enumerated), log_weight, held.sticky, run.scored
+
+        count = max(self.num_draws, 2 * survey.has_scores)
+        terms = jax.vmap(jax.vmap(term, (None, 0), axis_size=num_terms), (0, None))
+        chance, *rest = terms(jax.random.split(key, count), survey.assignments)
+        log_weight, sticky, scored = (jnp.where(chance > 0, x, 0.0) for x in rest)
+        estimates = (chance * log_weight).sum(1)
+        others = (estimates.sum() - estimates[:, None]) / max(count - 1, 1)
+        scores = stop_gradient(chance) * (sticky + stop_gradient(log_weight - others) * scored)
+        return _with_gradient_of((estimates + scores.sum(1)).mean(), estimates.mean())
+
+
+@dataclass(frozen=True)
+class _ImportanceWeighted:
+    num_draws: int
+    check: bool
+
+    def __call__(
+        self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
+    ) -> jax.Array:
+        key, given, count = arguments.random_key(key), (args, kwargs), self.num_draws
+        survey = estimators.survey(model, guide, Choices(), given, self.check)
+        choices = Choices(sticks=not survey.has_scores)
+
+        def log_weight(run: estimators.Run) -> jax.Array:
+            return _unscaled_density(model, run.values, given) - run.log_q
+
+        def term(key: jax.Array) -> Any:
+            run = estimators.draw(guide, choices, key, {}, given)
+            held = estimators.replay(guide, choices, key, run, given)
+            return log_weight(run), log_weight(held), held.sticky, run.scored
+
+        moving, still, sticky, scored = jax.vmap(term)(jax.random.split(key, count))
+        bound = jax.nn.logsumexp(moving) - jnp.log(count)
+        shares = stop_gradient(jax.nn.softmax(moving))
+        moving, still = (jnp.where(shares > 0, x, 0.0) for x in (moving, still))
+        # What acts through the draws gets squared weights. What acts directly gets plain ones.
+        surrogate = shares**2 @ (moving - still) + shares @ (still + sticky)
+        if survey.has_scores:
+            surrogate += stop_gradient(bound - _without_each(moving, shares > 0)) @ scored
+        return _with_gradient_of(surrogate, bound)
+
+
+def _without_each(log_weights: jax.Array, counts: jax.Array) -> jax.Array:
+    """For each draw, the bound from the others."""
+    others = ~jnp.eye(len(log_weights), dtype=bool) & counts
+    found = jax.nn.logsumexp(jnp.where(others, log_weights, -jnp.inf), axis=1)
+    return jnp.where(others.any(1), found - jnp.log(max(len(log_weights) - 1, 1)), 0.0)
+
+
+def _unscaled_density(model: Callable, values: dict, given: Any) -> jax.Array:
+    def score(site: pp.Site, key: Any, value: Any) -> tuple[Any, jax.Array]:
+        if site.scale is not None:
+            raise pp.ModelError(
+                f"site {site.name!r} is in a minibatch, for which iw_elbo would be biased.",
+                site.source,
+                "Use elbo(), or all the rows.",
+            )
+        value = site.obs if value is None else value
+        return value, site.log_prob(value).sum()
+
+    terms = pp.interpret(model, score, summed=True)(None, values, *given[0], **given[1])[1]
+    return sum(terms.values(), jnp.zeros(()))

@@ -1,0 +1,140 @@
+"""Pathfinder: the best of the Gaussians that L-BFGS passes on its way to a peak."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from probprim import Target
+
+from .. import arguments, driver, noise
+from ..kernel import Point, select
+from . import flat, modes, psis
+from .fit import Fit
+from .gaussians import Mixture, log_determinant, log_standard_normal
+
+_ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
+
+
+def pathfinder(
+    model: Callable, *, num_paths: int = 4, history: int = 10, check: bool = True
+) -> Callable[..., Fit]:
+    """Multi-path Pathfinder (Zhang et al. 2022), as a function `(key, *args)`.
+
+    The `Fit` is a mixture of each path's best Gaussian, weighted by the mass that it finds. Its
+    `resample` gives the paper's draws. The cost is linear in the dimension.
+
+    >>> model = lambda: pp.sample("x", dist.Normal(3, 2), sample_shape=4)
+    >>> abs(float(inference.pathfinder(model)(jax.random.key(0)).elbo)) < 0.01
+    True
+    """
+    sizes = arguments.count("num_paths", num_paths), arguments.count("history", history)
+
+    def fit(target: Target, seed: Any) -> flat.Outcome:
+        outcome, end = flat.compiled(_run, *sizes)(target, seed)
+        if driver.on_host():
+            flat.require_finite(target, end)
+        return flat.assessed(target, outcome, seed)
+
+    return flat.method(model, check, fit, "No path found a usable Gaussian. Use inference.vi.")
+
+
+class Stretched(NamedTuple):
+    """Independent normals, stretched by `tril` within the span of an orthonormal `basis`."""
+
+    loc: jax.Array
+    scale: jax.Array
+    basis: jax.Array
+    tril: jax.Array
+
+    @property
+    def noise_size(self) -> int:
+        return len(self.loc)
+
+    def _log_volume(self) -> jax.Array:
+        return jnp.log(self.scale).sum() + log_determinant(self.tril)
+
+    def draw(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        within = noise @ self.basis
+        offset = noise + (within @ self.tril.T - within) @ self.basis.T
+        return self.loc + self.scale * offset, log_standard_normal(noise) - self._log_volume()
+
+    def log_prob(self, x: jax.Array) -> jax.Array:
+        z = (x - self.loc) / self.scale
+        within = z @ self.basis
+        z += (solve_triangular(self.tril, within.T, lower=True).T - within) @ self.basis.T
+        return log_standard_normal(z) - self._log_volume()
+
+
+class _History(NamedTuple):
+    """The latest moves and the falls in the gradient, oldest first, with zeros for none yet."""
+
+    moves: jax.Array
+    falls: jax.Array
+    diagonal: jax.Array
+
+    def extended(self, old: Point, new: Point) -> "_History":
+        s, y, alpha = new.position - old.position, old.gradient - new.gradient, self.diagonal
+        a, b, c = (alpha * y**2).sum(), s @ y, (s**2 / alpha).sum()
+        diagonal = b / (a / alpha + y**2 - a / c * (s / alpha) ** 2)
+        grown = _History(jnp.vstack([self.moves[1:], s]), jnp.vstack([self.falls[1:], y]), diagonal)
+        return select((b > 0) & (y @ y <= 1e12 * b) & (diagonal > 0).all(), grown, self)
+
+    def gaussian(self, point: Point) -> Stretched:
+        """Its covariance is the inverse Hessian that BFGS makes from the diagonal and the pairs."""
+        scale = jnp.sqrt(self.diagonal)
+        moves, falls = self.moves / scale, self.falls * scale
+        basis, _ = jnp.linalg.qr(jnp.vstack([falls[::-1], moves[::-1]]).T)
+
+        def update(root: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            # Updating a square root keeps the covariance positive in float32.
+            s, y = pair
+            b, pulled = s @ y, y @ root
+            new = root - jnp.outer(s, pulled / b)
+            return jnp.where(b > 0, modes.triangular(jnp.c_[new, s / jnp.sqrt(b)]), root), None
+
+        tril, _ = lax.scan(update, jnp.eye(basis.shape[1]), (moves @ basis, falls @ basis))
+        slope = scale * point.gradient
+        within = slope @ basis
+        step = slope + basis @ (tril @ (within @ tril) - within)
+        return Stretched(point.position + scale * step, scale, basis, tril)
+
+
+def _one_path(length: int, target: Target, seed: jax.Array) -> Any:
+    z = noise.normal_rows(noise.derive(seed, 1), _ELBO_DRAWS, target.size)
+
+    def step(state: Any) -> Any:
+        old, history, best = state
+        climb = modes.climb_once(target.log_density, old)
+        history = history.extended(old.point, climb.point)
+        q = history.gaussian(climb.point)
+        x, log_q = q.draw(z)
+        elbo = (flat.for_rows(target.log_density, target, x) - log_q).mean()
+        return climb, history, select(elbo > best[0], (elbo, q), best)
+
+    climb = modes.begin_climb(target.log_density, modes.random_start(target, noise.derive(seed, 0)))
+    none = jnp.zeros((length, target.size))
+    history = _History(none, none, jnp.ones(target.size))
+    rank = min(2 * length, target.size)
+    first = Stretched(none[0], history.diagonal, jnp.eye(target.size, rank), jnp.eye(rank))
+    start = (climb, history, (jnp.full((), -jnp.inf), first))
+    climb, _, best = lax.while_loop(lambda state: state[0].goes_on, step, start)
+    return *best, climb.point, climb.num_gradients
+
+
+def _run(
+    num_paths: int, length: int, target: Target, seed: jax.Array
+) -> tuple[flat.Outcome, Point]:
+    seeds = jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(num_paths) + 2)
+    elbos, paths, ends, counts = lax.map(lambda one: _one_path(length, target, one), seeds)
+    z = noise.normal_rows(noise.derive(seed, 1), _DRAWS_FOR_WEIGHTS, target.size)
+    x = jax.vmap(lambda one: one.draw(z)[0])(paths).reshape(-1, target.size)
+    log_q = Mixture(paths, jnp.zeros(num_paths)).log_prob(x)
+    log_weights, _ = psis.smooth(flat.for_rows(target.log_density, target, x) - log_q)
+    mixture = Mixture(paths, jax.nn.logsumexp(log_weights.reshape(num_paths, -1), axis=1))
+    highest = jnp.nan_to_num(ends.log_density, nan=-jnp.inf).argmax()
+    outcome = flat.Outcome(mixture, -elbos, jnp.isfinite(elbos).any(), counts.sum())
+    return outcome, jax.tree.map(lambda x: x[highest], ends)

@@ -1,0 +1,92 @@
+"""`Task`: a model with its arguments, parameters and minibatches, as `vi` sees it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import probprim as pp
+
+from .. import arguments, noise
+
+
+class _Same:
+    """Anything, as static data that is equal only to itself."""
+
+    def __init__(self, value: Any):
+        self.value = value
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Arrays:
+    """Any pytree, with only some of its arrays as leaves. An Equinox module has functions too."""
+
+    leaves: list[Any]
+    rest: _Same = field(metadata={"static": True})
+
+    def whole(self) -> Any:
+        tree, others = self.rest.value
+        return tree.unflatten([b if a is None else a for a, b in zip(self.leaves, others)])
+
+
+def _split(tree: Any, is_leaf: Callable[[Any], bool]) -> Arrays:
+    leaves, structure = jax.tree.flatten(tree)
+    others = [None if is_leaf(x) else x for x in leaves]
+    return Arrays([x if is_leaf(x) else None for x in leaves], _Same((structure, others)))
+
+
+def learnable(params: Any) -> Arrays:
+    """Its floats and arrays of floats."""
+
+    def is_real(x: Any) -> bool:
+        is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
+        return isinstance(x, float) or (is_array and jnp.issubdtype(x.dtype, jnp.floating))
+
+    return jax.tree.map(jnp.asarray, _split(params, is_real))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Task:
+    given: Arrays
+    model: Callable = field(metadata={"static": True})
+    has_params: bool = field(metadata={"static": True})
+    # For each plate, its name, its number of rows and the size of a batch.
+    batches: tuple[tuple[str, int, int], ...] = field(metadata={"static": True})
+
+    def bound(self, fun: Callable) -> Callable:
+        """`fun` with the arguments. They pass through a transformation, which makes them arrays."""
+        args, kwargs = self.given.whole()
+        return functools.partial(pp.condition(fun, {}), *args, **kwargs)
+
+    def model_with(self, params: Arrays) -> Callable:
+        return functools.partial(self.model, params.whole()) if self.has_params else self.model
+
+    def rows(self, seed: jax.Array) -> dict[str, jax.Array]:
+        """Drawn with replacement, which takes no time for the rows that are not drawn."""
+        return {
+            name: noise.below(noise.derive(seed, 2 + i), count, size)
+            for i, (name, size, count) in enumerate(self.batches)
+        }
+
+
+def make(model: Callable, params: Any, batch_size: Any, args: tuple, kwargs: dict) -> Task:
+    given = _split((args, kwargs), lambda x: isinstance(x, jax.Array))
+    task = Task(given, model, params is not None, ())
+    if batch_size is None:
+        return task
+    plates = pp.graph(task.model_with(learnable(params)))(*args, **kwargs).plates
+    if not isinstance(batch_size, Mapping) or not set(batch_size) <= set(plates):
+        raise pp.ModelError(
+            f"batch_size is {batch_size!r:.80}, and the model's plates are {list(plates)}.",
+            None,
+            "Give {name: rows in a batch}, for plates made with pp.plate.",
+        )
+    counts = {name: arguments.count(f"batch_size[{name!r}]", n) for name, n in batch_size.items()}
+    batches = tuple((name, plates[name], n) for name, n in counts.items() if n < plates[name])
+    return Task(given, model, task.has_params, batches)

@@ -1,0 +1,90 @@
+"""`vi`: from a model to a `Fit`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import probprim as pp
+
+from .. import arguments, driver
+from . import automatic, custom, flat, task
+from .custom import CustomGuide
+from .descent import Schedule
+from .fit import Fit
+from .guides import AutomaticGuide
+from .objectives import elbo
+
+# Nothing is known of the units of a custom guide's parameters, so it goes slowly and tests rarely.
+_CUSTOM_RATE, _CUSTOM_BLOCK, _CUSTOM_DRAWS = 0.01, 500, 4
+
+
+def vi(
+    model: Callable,
+    guide: AutomaticGuide | CustomGuide | None = None,
+    *,
+    objective: Callable | None = None,
+    optimizer: Any = None,
+    num_steps: int | None = None,
+    progress: bool | None = None,
+    batch_size: Mapping[str, int] | None = None,
+    model_params: Any = None,
+    check: bool = True,
+) -> Callable[..., Fit]:
+    """Variational inference, as a pure function `(key, *args)` that returns a `Fit`.
+
+    It raises an `InferenceWarning` if the fit has not converged, or is poor by Pareto k-hat. Under
+    `jit` or `vmap` that waits for `Fit.summary()`.
+
+    Args:
+        guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above.
+        objective: A function `(key, model, guide, *args)` to maximise. By default, the ELBO.
+        optimizer: Any of Optax's. By default, Adam.
+        num_steps: Take exactly this many. By default it stops when it has converged.
+        progress: Whether to show a bar. By default, only in a terminal or a notebook.
+        batch_size: For each named `plate`, the number of rows that a step draws.
+        model_params: Parameters to learn, for which the model is `model(params, *args)`.
+        check: Whether to run `pp.check` first, and refuse a density that may jump.
+
+    >>> def model(y):
+    ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
+    >>> round(inference.vi(model)(jax.random.key(0), [2.5, 3.0, 3.5]).summary()["m"]["mean"], 1)
+    3.0
+    """
+    pp.unconstrain(model)
+    _require(
+        guide,
+        isinstance(guide, AutomaticGuide | CustomGuide),
+        "guide",
+        "inference.mean_field() or inference.custom_guide(fun, params)",
+    )
+    _require(
+        objective, callable(objective) and objective is not elbo, "objective", "inference.elbo()"
+    )
+    _require(optimizer, hasattr(optimizer, "update"), "optimizer", "optax.adam(0.01)")
+    steps = None if num_steps is None else arguments.count("num_steps", num_steps)
+
+    def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
+        seed, learnt = flat.seed_of(key), task.learnable(model_params)
+        with driver.full_precision():
+            whole = task.make(model, model_params, batch_size, args, kwargs)
+            if not isinstance(guide, CustomGuide):
+                options = (guide, objective, optimizer, steps)
+                return automatic.fit(whole, options, learnt, seed, progress, check)
+            if check:
+                pp.check(whole.model_with(learnt))(*args, **kwargs)
+            schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)
+            bound = objective or elbo(_CUSTOM_DRAWS, check=check)
+            return flat.reviewed(custom.fit(whole, guide, learnt, bound, schedule, seed, progress))
+
+    return run
+
+
+def _require(value: Any, is_sound: bool, name: str, example: str) -> None:
+    if value is not None and not is_sound:
+        raise pp.ModelError(
+            f"the {name} is {value!r:.80}.",
+            None,
+            f"Pass one such as {example}. The key and data go in the second call.",
+        )

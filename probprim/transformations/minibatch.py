@@ -1,0 +1,121 @@
+"""`minibatch`: a model on some rows of its plates, weighted to stand for all of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core import compat, control_flow
+from ..core.compat import Equation
+from ..core.control_flow import Key, Named
+from ..core.data import as_array
+from ..core.errors import ModelError, listed, user_source
+from ..core.layout import PyTree
+from ..core.missing import stage_whole
+from ..core.plates import plate_name
+from ..core.site import Site
+from ..core.staging import Model, Program, require_model
+from ..core.walker import Walker
+
+
+def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
+    """The model in which each named `plate` runs on these rows only.
+
+    The sites inside count as many times over as makes up for the rest, so for uniformly drawn
+    rows the log density is unbiased. What a plate returns may only go into a plate of that name.
+
+    >>> def model(y):
+    ...     pp.plate("rows", lambda one: pp.factor("f", one))(y)
+    >>> float(pp.log_density(pp.minibatch(model, {"rows": [0, 3]}))({}, [1.0, 2.0, 3.0, 5.0]))
+    12.0
+    """
+    require_model(model)
+
+    def batched(*args: Any, **kwargs: Any) -> PyTree:
+        program = stage_whole(model, args, kwargs)
+        sizes = program.sites.plates()
+        chosen = {name: _checked(name, indices, sizes) for name, indices in rows.items()}
+        outs, _ = _Batcher(program, chosen).walk(program.code.jaxpr, [], None, {})
+        return program.code.output.build(outs)
+
+    return batched
+
+
+def _checked(name: str, indices: Any, sizes: dict[str, int]) -> jax.Array:
+    if name not in sizes:
+        raise ModelError(
+            f"the model has no plate {name!r} with a site inside.",
+            user_source(),
+            f"Its plates are: {listed(sizes) or 'none'}. Make one with pp.plate.",
+        )
+    indices = as_array(indices, f"the rows of plate {name!r}")
+    is_sound = indices.ndim == 1 and indices.dtype.kind in "iu" and 0 < len(indices) < sizes[name]
+    if is_sound and not isinstance(indices, jax.core.Tracer):
+        is_sound = np.asarray(indices).min() >= 0 and np.asarray(indices).max() < sizes[name]
+    if not is_sound:
+        raise ModelError(
+            f"plate {name!r} has {sizes[name]:,} rows, and was given {indices!r:.80}.",
+            user_source(),
+            "Give a vector of fewer indices than that, counted from 0.",
+        )
+    return jnp.asarray(indices)
+
+
+class _Batcher(Walker):
+    """A value that a plate has made from the chosen rows is known by being shorter than it was."""
+
+    def __init__(self, program: Program, rows: dict[str, jax.Array]):
+        super().__init__(program, self._weigh, summed=False)
+        self._rows = rows
+        self._open: dict[str, float] = {}
+
+    def _weigh(self, site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
+        if not self._open:
+            return site.emit(), None
+        weight = float(np.prod(list(self._open.values())))
+        return site.emit(scale=weight * (1.0 if site.scale is None else site.scale)), None
+
+    def _require_whole(self, eqn: Equation, operands: list, among: Any = None) -> None:
+        for i, (atom, x) in enumerate(zip(eqn.invars, operands)):
+            if (among is None or i in among) and jnp.shape(x) != atom.aval.shape:
+                raise ModelError(
+                    f"the model computes with what plate {listed(self._rows)} returned, which in "
+                    "a minibatch has only some of the rows.",
+                    compat.equation_source(eqn),
+                    "Do that inside the plate's function.",
+                )
+
+    def apply(self, eqn: Equation, operands: list, results: Named) -> list:
+        self._require_whole(eqn, operands)
+        return super().apply(eqn, operands, results)
+
+    def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
+        self._require_whole(eqn, operands)
+        return super().visit(eqn, operands, key, values, results)
+
+    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
+        if (name := plate_name(eqn)) not in self._rows:
+            self._require_whole(eqn, operands)
+            return super().enter(eqn, operands, key, values)
+        rows, size, axes = self._rows[name], eqn.params["size"], eqn.params["in_axes"]
+        self._require_whole(eqn, operands, [i for i, axis in enumerate(axes) if axis is None])
+        if name in self._open or (len(self._rows) > 1 and _has_short_rows(eqn, operands)):
+            raise ModelError(
+                f"plate {name!r} is inside itself, or takes rows from one of several minibatches.",
+                compat.equation_source(eqn),
+                "Give nested plates their own names, and make one plate of those that share rows.",
+            )
+        chosen = [
+            x if axis is None or len(x) < size else jnp.asarray(x).at[rows].get(mode="fill")
+            for x, axis in zip(operands, axes)
+        ]
+        self._open[name] = size / len(rows)
+        found = control_flow.walk_plate(self, eqn, chosen, None, {}, len(rows))
+        del self._open[name]
+        return found
+
+
+def _has_short_rows(eqn: Equation, operands: list) -> bool:
+    return any(jnp.shape(x) != atom.aval.shape for atom, x in zip(eqn.invars, operands))
