@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SWEEP := tests/data/test_every_distribution.py
 
-.PHONY: example test sweep lint benchmark
+.PHONY: example test test-slow sweep lint benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
 
 test: $(VENV)/.installed-test
-	$(PYTEST) --ignore $(SWEEP)
+	$(PYTEST) --ignore $(SWEEP) -m "not slow"
+
+test-slow: $(VENV)/.installed-test
+	$(PYTEST) -m slow
 
 sweep: $(VENV)/.installed-test
 	$(PYTEST) $(SWEEP)

@@ -96,11 +96,6 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
         ]
 
 
-def funnel(ppl: Any) -> None:
-    v = ppl.sample("v", dist.Normal(0, 3))
-    ppl.sample("x", dist.Normal(0, jnp.exp(v / 2)), sample_shape=(9,))
-
-
 def our_rows(x: Any, y: Any) -> None:
     beta = pp.sample("beta", dist.Normal(), sample_shape=x.shape[1])
     pp.plate("rows", lambda x, y: pp.sample("y", dist.Bernoulli(logits=x @ beta), obs=y))(x, y)
@@ -136,8 +131,8 @@ def variational_rows(num_steps: int, num_rows: int) -> Iterator[list[str]]:
         losses = np.asarray(fit(jax.random.key(1), *data))
         return f"{figure(time.perf_counter() - start)} s, {-losses[-num_steps // 10 :].mean():.2f}"
 
-    peer = svi(functools.partial(funnel, numpyro), autoguide.AutoIAFNormal, 1024)
-    mine = vi(functools.partial(funnel, pp), inference.flow(), 1024)
+    peer = svi(functools.partial(models.funnel, numpyro), autoguide.AutoIAFNormal, 1024)
+    mine = vi(functools.partial(models.funnel, pp), inference.flow(), 1024)
     yield ["A funnel, 1,024 draws a step: IAF, RealNVP", cell(peer), cell(mine)]
     data = jax.device_put(tuple(logistic_data(num_rows, 25).values()))
     peer = svi(their_rows, autoguide.AutoMultivariateNormal, 16)

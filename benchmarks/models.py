@@ -186,3 +186,8 @@ def gaussian(ppl: Any, data: Data) -> None:
     """A stationary autoregression of unit variance, each step then stretched by its own scale."""
     z, rho = ppl.sample("x", flat(shape=data["scales"].shape)) / data["scales"], data["rho"]
     ppl.factor("f", -0.5 * (z[0] ** 2 + ((z[1:] - rho * z[:-1]) ** 2).sum() / (1 - rho**2)))
+
+
+def funnel(ppl: Any) -> None:
+    v = ppl.sample("v", dist.Normal(0, 3))
+    ppl.sample("x", dist.Normal(0, jnp.exp(v / 2)), sample_shape=(9,))

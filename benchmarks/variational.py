@@ -172,6 +172,12 @@ def step_costs() -> None:
         print(f"A step with 100 of {rows:,} rows: {10 * (times[1] - times[0]):.0f} µs")
 
 
+def funnel_variance() -> None:
+    fit = inference.vi(functools.partial(models.funnel, pp), inference.flow())
+    found = [fit(jax.random.key(seed)).sample(KEY, 100_000)["v"].var() for seed in range(3)]
+    print("flow() on Neal's funnel, whose neck has variance 9:", *(f"{x:.2f}" for x in found))
+
+
 METHODS = {
     name: functools.partial(ours, getattr(inference, name))
     for name in ("vi", "laplace", "pathfinder", "batch_and_match", "dadvi")
@@ -184,7 +190,7 @@ def main() -> None:
     parser.add_argument("--posteriordb", type=Path, required=True, metavar="PATH")
     parser.add_argument("--problems", nargs="*", choices=names, default=names)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--no-steps", action="store_true", help="skip the cost of a minibatch step")
+    parser.add_argument("--table-only", action="store_true", help="skip the funnel and minibatches")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
@@ -204,7 +210,8 @@ def main() -> None:
     if results and {"vi", "NumPyro SVI"} <= set(methods):
         gains = [x["NumPyro SVI"].seconds / x["vi"].seconds for x in results if x["vi"].is_good]
         print(f"\nvi is good at least {statistics.geometric_mean(gains):.1f} times sooner")
-    if not options.no_steps:
+    if not options.table_only:
+        funnel_variance()
         step_costs()
 
 

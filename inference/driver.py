@@ -115,9 +115,17 @@ def each(fun: Callable, rows: Any) -> Any:
         with jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
             return to_host(fun(row))
 
-    with ThreadPoolExecutor(min(len(split), num_cores())) as threads:
+    # The cores are taken, and BLAS's own threads would spin on them after each fit of a metric.
+    with _blas().limit(limits=1), ThreadPoolExecutor(min(len(split), num_cores())) as threads:
         results = list(threads.map(run, split))
     return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
+
+
+@functools.cache
+def _blas() -> Any:
+    import threadpoolctl  # An accelerator never needs it.
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def to_host(tree: Any) -> Any:

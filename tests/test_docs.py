@@ -72,6 +72,7 @@ def test_eight_schools_prints_its_summary(capsys):
     assert abs(row["mean"] - np.average(mu, weights=weights)) < MAX_Z * row["mcse_mean"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tree", "neural_network"])
 def test_an_example_recovers_what_it_simulated(name):
     made = runpy.run_path(f"{ROOT}/examples/{name}.py")
@@ -80,11 +81,13 @@ def test_an_example_recovers_what_it_simulated(name):
     assert sds.max() < 0.5  # The priors' are over 1, but for the scales.
 
 
+@pytest.mark.slow
 def test_the_autoencoder_beats_independent_pixels():
     made = runpy.run_path(f"{ROOT}/examples/autoencoder.py")
     assert made["bound"] > made["baseline"] + 3
 
 
+@pytest.mark.slow
 def test_the_custom_objective_is_short_and_widens_the_fit():
     path = ROOT / "examples/custom_objective.py"
     fitted = runpy.run_path(str(path))["fit"].params

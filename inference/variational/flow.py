@@ -19,9 +19,9 @@ def flow(*, num_layers: int = 10, width: int = 32) -> AutomaticGuide:
 
     It starts from the Gaussian that `vi` fits by default, and takes 3,000 steps of 100 draws.
 
-    >>> model = lambda: pp.sample("x", dist.Normal(), sample_shape=2)
+    >>> model = lambda: pp.sample("x", dist.Gamma(20.0), sample_shape=2)
     >>> guide = inference.flow(num_layers=1, width=4)
-    >>> abs(float(inference.vi(model, guide, num_steps=200)(jax.random.key(0)).elbo)) < 0.05
+    >>> abs(float(inference.vi(model, guide, num_steps=500)(jax.random.key(0)).elbo)) < 0.05
     True
     """
     return FlowGuide(arguments.count("num_layers", num_layers), arguments.count("width", width))

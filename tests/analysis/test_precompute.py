@@ -13,6 +13,7 @@ from jax.extend.core import jaxprs_in_params
 
 import probprim as pp
 
+pytestmark = pytest.mark.slow
 ROWS, GROUPS = 301, 7
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(ROWS, 3)), RNG.normal(size=ROWS)

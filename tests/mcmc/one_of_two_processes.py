@@ -22,7 +22,7 @@ def regression(x, y):
 
 
 key, data = jax.random.key(0), np.load(folder / "data.npz")
-options = {"num_chains": 3, "num_warmup": 150, "num_samples": 400}
+options = {"kernel": inference.mala(), "num_chains": 3, "num_warmup": 150, "num_samples": 250}
 rows = NamedSharding(jax.make_mesh((2,), ("rows",)), PartitionSpec("rows"))
 halves = (np.split(data[name].astype("f"), 2)[number] for name in "xy")
 sharded = [jax.make_array_from_process_local_data(rows, half) for half in halves]

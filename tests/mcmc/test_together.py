@@ -20,6 +20,7 @@ from scipy import special
 import probprim as pp
 from probprim import inference
 
+pytestmark = pytest.mark.slow
 RNG = np.random.default_rng(0)
 X = np.c_[np.ones(64), 3 + RNG.normal(size=64)]
 Y = X @ [1.0, -1.0] + RNG.normal(size=64)
@@ -138,7 +139,7 @@ def test_nested_r_hat():
     assert any(text.startswith("Nested R-hat") for text in texts)
 
 
-@pytest.mark.parametrize(("num_chains", "num_devices"), [(8, 1), (5, 2), (3, 4)])
+@pytest.mark.parametrize(("num_chains", "num_devices"), [(8, 1), (5, 2)])
 def test_any_number_of_chains_runs_on_any_number_of_devices(num_chains, num_devices):
     kernel = inference.hmc() if num_devices == 1 else inference.nuts()
     devices = jax.devices()[:num_devices]

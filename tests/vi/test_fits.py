@@ -13,6 +13,7 @@ from scipy import stats
 import probprim as pp
 from probprim import inference
 
+pytestmark = pytest.mark.slow
 RNG = np.random.default_rng(0)
 X = np.c_[np.ones(400), 5 + RNG.normal(size=400), 100 * RNG.normal(size=400)]
 Y = X @ [20.0, -1.0, 0.01] + RNG.normal(size=400)
@@ -119,7 +120,7 @@ def funnel():
 
 def test_a_flow_recovers_the_neck_of_a_funnel():
     with doubts():
-        fit = inference.vi(funnel, inference.flow())(KEY)
+        fit = inference.vi(funnel, inference.flow(num_layers=4, width=16))(KEY)
     assert abs(fit.sample(KEY, 20_000)["v"].var() / 9 - 1) < 0.15
     noise = RNG.normal(size=10).astype("f")
     x, log_q = fit.params.draw(noise[None])
