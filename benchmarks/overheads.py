@@ -94,30 +94,24 @@ def repairs() -> None:
 
 def leaves() -> None:
     for size in (100, 1000, 10_000):
-        prior = {i: dist.Normal(float(i), 1.0) for i in range(size)}
-        run = jax.make_jaxpr(pp.trace(lambda prior=prior: pp.sample("x", prior)))
+        run = jax.make_jaxpr(pp.trace(many_leaves(size)))
         taken = seconds(lambda run=run: run(jax.random.key(0)))
         print(f"tracing a site of {size:,} leaves: {1e3 * taken / size:.1f} ms for each")
 
 
-def compiled_leaves(size: int = 10_000) -> None:
-    prior, key = {i: dist.Normal(float(i), 1.0) for i in range(size)}, jax.random.key(0)
-    found = {}
+def many_leaves(size: int) -> Callable[[], Any]:
+    prior = {i: dist.Normal(float(i), 1.0) for i in range(size)}
+    return lambda: pp.sample("x", prior)
 
-    def model() -> Any:
-        return pp.sample("x", prior)
 
-    uses = {
-        "primitive": lambda: pp.primitive(lambda x: x)(dict.fromkeys(prior, 0.0)),
-        "jit": lambda: jax.jit(pp.trace(model))(key),
-        "mcmc": lambda: inference.mcmc(model, num_warmup=200, num_samples=250)(key),
-        "summary": lambda: found["mcmc"].summary(),
-    }
-    for name, use in uses.items():
-        taken = seconds(lambda name=name, use=use: found.setdefault(name, use()))
-        print(f"{name}, on {size:,} leaves: {taken:.0f} s", flush=True)
-    z = (found["summary"].column("mean") - np.arange(size)) / found["summary"].column("mcse_mean")
-    print(f"the errors of the means, in Monte Carlo errors, have sd {z.std():.2f}")
+def leaves_under_jit() -> None:
+    taken = seconds(lambda: jax.jit(pp.trace(many_leaves(10_000)))(jax.random.key(0)))
+    print(f"jit of trace, on 10,000 leaves: {taken:.0f} s")
+
+
+def leaves_under_mcmc() -> None:
+    fit = inference.mcmc(many_leaves(1000), num_warmup=200, num_samples=250)
+    print(f"a first mcmc, on 1,000 leaves: {seconds(lambda: fit(jax.random.key(0))):.0f} s")
 
 
 def first_fit(check: bool) -> float:
@@ -142,5 +136,5 @@ def checking() -> None:
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}, float32")
-    for part in (primitives, repairs, leaves, compiled_leaves, checking):
+    for part in (primitives, repairs, leaves, leaves_under_jit, leaves_under_mcmc, checking):
         part()

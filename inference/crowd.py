@@ -46,6 +46,9 @@ class CrowdStep:
     ) -> tuple[Point, Info, Proposal]:
         raise NotImplementedError
 
+    # What `propose` is replaced by until the chains share a metric, if anything.
+    scout: Any = None
+
     def pooled_acceptance(self, info: Info) -> jax.Array:
         return info["acceptance_rate"].mean()
 

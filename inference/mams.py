@@ -10,6 +10,7 @@ from probprim import ModelError, Target
 
 from . import noise
 from .crowd import CrowdStep, Proposal
+from .hmc import trajectory
 from .kernel import (
     Info,
     Kernel,
@@ -30,7 +31,7 @@ def mams(*, target_acceptance: float = 0.9) -> Kernel:
     """MAMS (Robnik, Cohn-Gordon and Seljak 2025), for hundreds to thousands of chains.
 
     It needs at least two coordinates. The chains learn the length of a trajectory together, by
-    the criterion of `chees`.
+    the criterion of `chees`. The first quarter of warm-up is by HMC.
 
     >>> model = lambda: pp.sample("x", dist.Normal(), sample_shape=5)
     >>> fit = inference.mcmc(model, inference.mams(), num_chains=128, num_samples=50)
@@ -72,6 +73,14 @@ def kick(direction: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.A
 
 @dataclass(frozen=True)
 class _Step(CrowdStep):
+    def scout(
+        self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
+    ) -> tuple[Point, Info, Proposal]:
+        """HMC gathers speed on its way from a distant start, which constant speed cannot."""
+        point, info, end = trajectory(noise.seed_of(key), target, point, tuning, num_steps)
+        del info["energy"]
+        return point, info, Proposal(end.point.position, end.momentum)
+
     def propose(
         self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
     ) -> tuple[Point, Info, Proposal]:

@@ -104,8 +104,16 @@ def _one_pass(
     elif isinstance(step, CrowdStep):
         step_sizes = for_each(lambda one, tuning: tuning.step_size)
         length = crowd.choose_length(pool, chains, step_sizes)
-        states, info, proposal = for_each(
-            lambda one, tuning: step.propose(chain.key_of(one), target, one.state, tuning, length)
+
+        def by(move: Any) -> Any:
+            return for_each(
+                lambda c, tuning: move(chain.key_of(c), target, c.state, tuning, length)
+            )
+
+        states, info, proposal = (
+            lax.cond(pool.is_fitted, lambda: by(step.propose), lambda: by(step.scout))
+            if step.scout
+            else by(step.propose)
         )
         shared = {"acceptance_rate": step.pooled_acceptance(info)}
         shortfall = select(pool.is_fitted, *(chain.shortfall(kernel, x) for x in (shared, info)))
