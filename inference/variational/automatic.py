@@ -64,7 +64,6 @@ def fit(
     model = task.model_with(model_params)
     target, ready = flat.prepare(model, args, kwargs, False)
     if check:
-        target.check()
         pp.check(model, smooth_in=list(target.slices))(*args, **kwargs)
     chosen = recipe(target.size, *options)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT

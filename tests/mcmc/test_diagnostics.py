@@ -5,6 +5,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from helpers import KEY, close, doubts
+from probprim.inference import convergence
 from probprim.inference.summary import summarize
 from scipy import signal
 
@@ -106,3 +107,21 @@ def test_a_run_made_under_jit_warns_in_its_summary():
     with doubts() as seen:
         posterior.summary()
     assert any("diverged" in text for text in seen)
+
+
+def test_the_quick_test_passes_nothing_that_would_earn_a_warning():
+    rng = np.random.default_rng(0)
+    memory = 1 - np.geomspace(1, 0.03, 1200)
+    draws = np.array(
+        [
+            signal.lfilter([(1 - a * a) ** 0.5], [1, -a], rng.normal(size=(4, 1000)))
+            for a in memory
+        ]
+    )
+    draws[0::3, 0] += rng.uniform(0, 0.6, (400, 1))
+    draws[1::3, 0] *= rng.uniform(1, 1.8, (400, 1))
+    r_hat, bulk = convergence.r_hat_and_bulk_ess(draws)
+    is_doubtful = (r_hat >= 1.01) | (np.minimum(bulk, convergence.tail_ess(draws)) < 400)
+    is_passed = convergence.is_plainly_mixed(draws, 0)
+    assert is_passed.sum() > 100 and is_doubtful.sum() > 100
+    assert not (is_passed & is_doubtful).any()
