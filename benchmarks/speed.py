@@ -16,7 +16,7 @@ import tables
 from contenders import CONTENDERS, NUM_CORES
 from problems import PROBLEMS
 
-QUICK = ["eight_schools", "kidiq", "arK", "radon_mn"]
+QUICK = ["eight_schools", "kidiq", "mesquite", "arK"]
 
 
 def parse() -> argparse.Namespace:
