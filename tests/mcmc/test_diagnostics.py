@@ -113,10 +113,7 @@ def test_the_quick_test_passes_nothing_that_would_earn_a_warning():
     rng = np.random.default_rng(0)
     memory = 1 - np.geomspace(1, 0.03, 1200)
     draws = np.array(
-        [
-            signal.lfilter([(1 - a * a) ** 0.5], [1, -a], rng.normal(size=(4, 1000)))
-            for a in memory
-        ]
+        [signal.lfilter([(1 - a * a) ** 0.5], [1, -a], rng.normal(size=(4, 1000))) for a in memory]
     )
     draws[0::3, 0] += rng.uniform(0, 0.6, (400, 1))
     draws[1::3, 0] *= rng.uniform(1, 1.8, (400, 1))
