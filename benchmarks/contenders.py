@@ -1,7 +1,6 @@
 """The samplers. Each takes a problem and its data, compiles what it can, and returns a `Fit`."""
 
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,12 +12,13 @@ import numpy as np
 import numpyro
 from numpyro.infer import NUTS, util
 from problems import Problem
+from probprim.inference import driver
 
 import probprim as pp
 from probprim import inference
 
 NUM_CHAINS = 4
-NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+NUM_CORES = driver.num_cores()
 STANS_WARMUP = 1000
 
 # From a seed to the draws by name, the number of gradients and the number of divergences.

@@ -24,11 +24,11 @@ def chees(*, target_acceptance: float = 0.651) -> Kernel:
     >>> round(fit(jax.random.key(0)).summary()["x"]["r_hat_nested"], 1)
     1.0
     """
-    return Kernel(init_point, _Step(), target_acceptance, num_warmup=400)
+    return Kernel(init_point, CheesStep(), target_acceptance, num_warmup=400)
 
 
 @dataclass(frozen=True)
-class _Step(CrowdStep):
+class CheesStep(CrowdStep):
     def propose(
         self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
     ) -> tuple[Point, Info, Proposal]:

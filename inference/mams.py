@@ -1,7 +1,7 @@
 """The Metropolis-adjusted microcanonical sampler: dynamics at a constant speed."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from probprim import ModelError, Target
 
 from . import noise
+from .chees import CheesStep
 from .crowd import CrowdStep, Proposal
-from .hmc import trajectory
 from .kernel import (
     Info,
     Kernel,
@@ -73,13 +73,11 @@ def kick(direction: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.A
 
 @dataclass(frozen=True)
 class _Step(CrowdStep):
-    def scout(
-        self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
-    ) -> tuple[Point, Info, Proposal]:
+    def scout(self, *args: Any) -> tuple[Point, Info, Proposal]:
         """HMC gathers speed on its way from a distant start, which constant speed cannot."""
-        point, info, end = trajectory(noise.seed_of(key), target, point, tuning, num_steps)
+        point, info, proposal = CheesStep().propose(*args)
         del info["energy"]
-        return point, info, Proposal(end.point.position, end.momentum)
+        return point, info, proposal
 
     def propose(
         self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array

@@ -77,11 +77,7 @@ class _Guided:
             return driver.by_structure(all_draws, key)(key)
 
     def sample(self, key: jax.Array, count: int) -> Draws:
-        def draws(run: pp.Trace, log_q: jax.Array) -> Draws:
-            samples = run.values | run.deterministic
-            return Draws(samples, {name: run.active[name] for name in samples})
-
-        return self._for_draws(draws, key, count)
+        return self._for_draws(lambda run, log_q: Draws.of(run), key, count)
 
     def log_weights(self, key: jax.Array, count: int) -> jax.Array:
         return self._for_draws(lambda run, log_q: run.log_density - log_q, key, count)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from probprim import InferenceWarning, ModelError
+from probprim import InferenceWarning, ModelError, Trace
 
 from .. import arguments
 from ..summary import Summary, summarize
@@ -22,6 +22,11 @@ _FEWEST_PROPOSALS = 4000
 class Draws(NamedTuple):
     samples: dict[str, Any]
     active: dict[str, Any]
+
+    @staticmethod
+    def of(run: Trace) -> "Draws":
+        samples = run.values | run.deterministic
+        return Draws(samples, {name: run.active[name] for name in samples})
 
 
 class Fitted(Protocol):

@@ -14,7 +14,6 @@ import probprim as pp
 
 from .. import arguments, driver, noise
 from ..faults import explain_failure
-from ..kernel import select
 from . import modes, psis
 from .fit import Draws, Fit, review
 from .gaussians import Approximation
@@ -73,12 +72,7 @@ def _draw(count: int, q: Approximation, key: jax.Array) -> tuple[jax.Array, jax.
 
 
 def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> Draws:
-    def at(x: jax.Array) -> Draws:
-        run = target.trace(x)
-        samples = run.values | run.deterministic
-        return Draws(samples, {name: run.active[name] for name in samples})
-
-    return for_rows(at, target, _draw(count, q, key)[0])
+    return for_rows(lambda x: Draws.of(target.trace(x)), target, _draw(count, q, key)[0])
 
 
 def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
@@ -135,9 +129,7 @@ def from_either_start(
         second = assessed(target, fit_from(driver.Prepared(modes.plain, (), (mode,))(mode)), seed)
         is_better = second.quality.elbo > first.quality.elbo
         total = driver.read(first.num_gradients) + driver.read(second.num_gradients)
-        if driver.on_host():
-            return (second if is_better else first)._replace(num_gradients=total)
-        return select(is_better, second, first)._replace(num_gradients=total)
+        return driver.either(is_better, lambda: second, lambda: first)._replace(num_gradients=total)
 
     is_good = driver.read(first.converged) & ~first.quality.is_poor
     found = driver.either(is_good, lambda: first, better)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import arguments, noise
-from .gaussians import FullRank, LowRank, MeanField
+from .gaussians import FullRank, LowRank, MeanField, log_determinant
 from .modes import Mode
 
 
@@ -73,8 +73,9 @@ class Within:
         return self.inner.noise_size
 
     def _log_volume(self) -> jax.Array:
-        is_dense = isinstance(self.frame, FullRank)
-        return jnp.log(jnp.diagonal(self.frame[1]) if is_dense else self.frame[1]).sum()
+        if isinstance(self.frame, FullRank):
+            return log_determinant(self.frame.scale_tril)
+        return jnp.log(self.frame.scale).sum()
 
     def draw(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         y, log_prob = self.inner.draw(noise)

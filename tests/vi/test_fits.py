@@ -1,4 +1,5 @@
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -206,6 +207,20 @@ def test_an_amortised_guide_and_the_models_parameters_are_learnt_from_minibatche
     assert not names
     with model_error("'z'", "custom_guide"):
         inference.vi(noisy, **options)(KEY, y)
+
+
+def test_a_flax_network_can_amortise_a_guide():
+    network = nn.Dense(1)
+
+    def guide(params, y):
+        pp.sample("z", dist.Normal(network.apply(params, y[:, None])[:, 0], 0.5**0.5))
+
+    def model(y):
+        pp.sample("y", dist.Normal(pp.sample("z", dist.Normal(), sample_shape=3)), obs=y)
+
+    start = network.init(KEY, jnp.ones(1))
+    fit = inference.vi(model, inference.custom_guide(guide, start))(KEY, [-1.0, 0.5, 2.0])
+    close(network.apply(fit.params, jnp.array([3.0]))[0], 1.5, 0.02)
 
 
 def test_an_automatic_guide_learns_the_models_parameters_with_any_objective():
