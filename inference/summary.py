@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import convergence
+from . import convergence, tables
 
 COLUMNS = (
     "mean",
@@ -57,11 +57,7 @@ class Summary(Mapping[str, dict[str, float]]):
 
     def _format(self, labels: list[str]) -> str:
         table = [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        return "\n".join(
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in table
-        )
+        return tables.as_text(table)
 
 
 def _cells(row: dict[str, float]) -> list[str]:
@@ -105,8 +101,8 @@ def summarize(
     names = COLUMNS[:5] if independent else names
     with np.errstate(all="ignore"):
         table = _brief_table if brief else _table
-        tables = [table(*batch, names, num_superchains) for batch in _batches(rows)]
-    values = np.concatenate(tables, axis=1) if tables else np.zeros((len(names), 0))
+        parts = [table(*batch, names, num_superchains) for batch in _batches(rows)]
+    values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
     return Summary(labels, dict(zip(names, values)))
 
 

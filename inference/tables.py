@@ -1,0 +1,30 @@
+"""Rows of cells as text or as HTML. The first row is the header, and the first column the names."""
+
+import html
+from collections.abc import Sequence
+
+Rows = Sequence[Sequence[str]]
+
+
+def as_text(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def as_html(rows: Rows, caption: str = "", notes: Sequence[str] = ()) -> str:
+    """All is escaped, so that a user's names stay text. The classes turn MathJax off."""
+
+    def line(tag: str, row: Sequence[str]) -> str:
+        cells = [f'<th style="text-align:left">{html.escape(row[0])}</th>']
+        cells += [f'<{tag} style="text-align:right">{html.escape(x)}</{tag}>' for x in row[1:]]
+        return f"<tr>{''.join(cells)}</tr>"
+
+    above = f"<p><b>{html.escape(caption)}</b></p>" if caption else ""
+    body = "".join(line("td", row) for row in rows[1:])
+    below = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore">{above}<table><thead>{line("th", rows[0])}'
+        f"</thead><tbody>{body}</tbody></table>{below}</div>"
+    )
