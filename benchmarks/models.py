@@ -191,3 +191,36 @@ def gaussian(ppl: Any, data: Data) -> None:
 def funnel(ppl: Any) -> None:
     v = ppl.sample("v", dist.Normal(0, 3))
     ppl.sample("x", dist.Normal(0, jnp.exp(v / 2)), sample_shape=(9,))
+
+
+# These are for probprim alone: earlier models as one would first write them.
+def centred_schools(ppl: Any, data: Data) -> None:
+    mu = ppl.sample("mu", dist.Normal(0, 5))
+    tau = ppl.sample("tau", dist.HalfCauchy(5))
+    theta = ppl.sample("theta", dist.Normal(mu, tau), sample_shape=(data["J"],))
+    ppl.sample("y", dist.Normal(theta, data["sigma"]), obs=data["y"])
+
+
+def hmm_with_states(ppl: Any, data: Data) -> None:
+    rows = [ppl.sample(name, dist.Dirichlet(jnp.ones(2))) for name in ("theta1", "theta2")]
+    mu = ppl.sample("mu", flat(constraints.positive_ordered_vector, (2,)))
+    ppl.factor("mu_prior", dist.Normal(jnp.array([3.0, 10.0]), 1).log_prob(mu).sum())
+    transition = jnp.stack(rows)
+    first = ppl.sample("first", dist.Categorical(jnp.full(2, 0.5)))
+    ppl.sample("y_first", dist.Normal(mu[first], 1), obs=data["y"][0])
+
+    def step(z: jax.Array, y: jax.Array) -> tuple[jax.Array, None]:
+        z = ppl.sample("z", dist.Categorical(transition[z]))
+        ppl.sample("y", dist.Normal(mu[z], 1), obs=y)
+        return z, None
+
+    lax.scan(step, first, data["y"][1:])
+
+
+def mixture_with_labels(ppl: Any, data: Data) -> None:
+    mu = ppl.sample("mu", flat(constraints.ordered_vector, (2,)))
+    ppl.factor("mu_prior", dist.Normal(0, 2).log_prob(mu).sum())
+    sigma = ppl.sample("sigma", dist.HalfNormal(2), sample_shape=(2,))
+    theta = ppl.sample("theta", dist.Beta(5, 5))
+    z = ppl.sample("z", dist.Bernoulli(1 - theta), sample_shape=data["y"].shape)
+    ppl.sample("y", dist.Normal(mu[z], sigma[z]), obs=data["y"])

@@ -14,7 +14,9 @@ from .transformations.condition import condition
 from .transformations.graph import Graph, graph
 from .transformations.intervene import intervene
 from .transformations.log_density import log_density
+from .transformations.marginalize import marginalize
 from .transformations.minibatch import minibatch
+from .transformations.noncenter import noncenter
 from .transformations.predict import predict
 from .transformations.scope import scope
 from .transformations.substitute import substitute
@@ -41,7 +43,9 @@ __all__ = [
     "intervene",
     "list_map",
     "log_density",
+    "marginalize",
     "minibatch",
+    "noncenter",
     "plate",
     "predict",
     "primitive",

@@ -1,11 +1,17 @@
 """Proves that one value is an affine function of others, and that rows do not mix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.extend.core.primitives import jit_p
 
+from ..core import compat
+from ..core.compat import Equation, Jaxpr
+from ..core.primitives import SiteSpec
+from . import axes
 from .expressions import Step, Value, upstream
+from .flow import NO_MARKS, Flow, Marks
 
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "copy"}
 _ELEMENTWISE |= {"convert_element_type"}
@@ -14,7 +20,8 @@ _REARRANGEMENTS |= {"split", "stack", "unstack", "concatenate", "pad"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _LINEAR_IN_THE_FIRST = {"div", "gather", "dynamic_slice"}
 _LINEAR = _ELEMENTWISE | _REARRANGEMENTS | _PRODUCTS | _LINEAR_IN_THE_FIRST
-_LINEAR |= {"reduce_sum", "cumsum"}
+_LINEAR |= {"reduce_sum", "cumsum", "triangular_solve", "dynamic_update_slice", "scatter-add"}
+_COPIES = _REARRANGEMENTS - {"pad"} | {"copy", "convert_element_type", "gather", "dynamic_slice"}
 
 
 class Affine(NamedTuple):
@@ -25,23 +32,27 @@ class Affine(NamedTuple):
     steps: list[Step]
 
 
-def is_affine(step: Step) -> bool:
-    """In all its operands that are not known, jointly."""
-    name, unknown = step.eqn.primitive.name, [not x.is_known for x in step.operands]
-    values = [x for x in (*step.operands, *step.results) if not x.is_known]
-    types = {x.aval.dtype for x in values} if name in _LINEAR else set()
+def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
+    """In the operands that vary, jointly."""
+    name = eqn.primitive.name
+    atoms = [*(x for x, flag in zip(eqn.invars, varies) if flag), *eqn.outvars]
+    types = {x.aval.dtype for x in atoms} if name in _LINEAR else set()
     if len(types) != 1 or not jnp.issubdtype(types.pop(), jnp.floating):
         return False
     if name in _PRODUCTS:
-        return sum(unknown) == 1
-    return name not in _LINEAR_IN_THE_FIRST or not any(unknown[1:])
+        return sum(varies) == 1
+    if name == "triangular_solve":
+        return not varies[0]
+    return name not in _LINEAR_IN_THE_FIRST or not any(varies[1:])
 
 
 def affine_part(result: Value, is_input: Callable[[Value], bool]) -> Affine:
     """Goes back from `result` to values that `is_input` picks, or that no affine step makes."""
 
     def is_leaf(value: Value) -> bool:
-        return value.is_known or is_input(value) or not (value.step and is_affine(value.step))
+        if value.is_known or is_input(value) or not value.step:
+            return True
+        return not is_affine(value.step.eqn, [not x.is_known for x in value.operands])
 
     steps, leaves = upstream([result], is_leaf)
     return Affine(result, [x for x in leaves if not x.is_known], steps)
@@ -49,35 +60,75 @@ def affine_part(result: Value, is_input: Callable[[Value], bool]) -> Affine:
 
 def keeps_rows_apart(affine: Affine, source: Value) -> bool:
     """Whether row i of `source` reaches only row i of the result."""
-    axes = {source: 0}
+    rows: dict[Value, int] = {source: 0}
     for step in affine.steps:
-        found = {_follow(step, i, axes[x]) for i, x in enumerate(step.operands) if x in axes}
+        operands = enumerate(step.operands)
+        found = {axes.follow(step.eqn, i, rows[x]) for i, x in operands if x in rows}
         if None in found or len(found) > 1:
             return False
         for axis in found:
-            if any(x.shape[axis] != source.shape[0] for x in step.results):  # type: ignore[index]
-                return False
-            axes.update(dict.fromkeys(step.results, axis))  # type: ignore[arg-type]
-    return axes.get(affine.result) == 0
+            rows.update(dict.fromkeys(step.results, axis))  # type: ignore[arg-type]
+    return rows.get(affine.result) == 0
 
 
-def _follow(step: Step, position: int, axis: int) -> int | None:
-    """The axis of the results that an axis of an operand becomes, if that keeps its length."""
-    name, params = step.eqn.primitive.name, step.eqn.params
-    if name in _ELEMENTWISE or name == "slice":
-        return axis
-    if name == "broadcast_in_dim":
-        return params["broadcast_dimensions"][axis]
-    if name == "transpose":
-        return list(params["permutation"]).index(axis)
-    if name in ("reduce_sum", "squeeze", "unstack"):
-        gone = params.get("axes", params.get("dimensions", (params.get("axis"),)))
-        return None if axis in gone else axis - sum(other < axis for other in gone)
-    if name == "reshape":
-        return 0 if axis == 0 and params["dimensions"] is None and step.results[0].shape else None
-    if name == "split":
-        return None if axis == params["axis"] else axis
-    if name == "dot_general":
-        batch = list(params["dimension_numbers"][1][position])
-        return batch.index(axis) if axis in batch else None
-    return None
+# Each entry of a value is an entry of the latents, a multiple of one, affine in them, or worse.
+COPY, MULTIPLE, AFFINE, CURVED = range(4)
+
+
+class Form(NamedTuple):
+    """How a value depends on some latents, and the line at which it came to."""
+
+    degree: int
+    source: str = ""
+
+
+class Use(NamedTuple):
+    """A site that depends on the latents. `forms` has one for each operand, or None."""
+
+    spec: SiteSpec
+    forms: list[Form | None]
+    is_decided: bool  # Whether they decide that it runs.
+
+
+def uses(jaxpr: Jaxpr, latents: Collection[str]) -> list[Use]:
+    """The latents' own sites are among them."""
+    flow = _Forms(latents)
+    flow.run(jaxpr, [])
+    return list(flow.found.values())
+
+
+class _Forms(Flow):
+    def __init__(self, latents: Collection[str]):
+        self._latents = latents
+        self.found: dict[int, Use] = {}
+
+    def enters(self, eqn: Equation) -> bool:
+        return super().enters(eqn) or eqn.primitive is jit_p
+
+    def either(self, *options: Marks) -> Marks:
+        has_constant = any(options) and not all(options)
+        return NO_MARKS.union(*options, [Form(AFFINE)] * has_constant)
+
+    def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
+        marks, varies, name = NO_MARKS.union(*ins), list(map(bool, ins)), eqn.primitive.name
+        if not marks:
+            return [marks] * len(eqn.outvars)
+        values = varies[1:] if name == "select_n" else varies
+        if not is_affine(eqn, varies):
+            degree = CURVED
+        elif name in ("concatenate", "stack", "select_n"):
+            degree = COPY if all(values) else AFFINE
+        else:
+            degree = COPY if name in _COPIES else MULTIPLE if name in ("mul", "div") else AFFINE
+        if degree > max(marks).degree:
+            marks = frozenset({Form(degree, compat.equation_source(eqn) or "")})
+        return [marks] * len(eqn.outvars)
+
+    def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
+        spec = eqn.params["site"]
+        if spec.kind == "deterministic":
+            return ins
+        if control or any(ins) or spec.name in self._latents:
+            forms = [max(marks, default=None) for marks in ins]
+            self.found[id(eqn)] = Use(spec, forms, bool(control))
+        return [frozenset([Form(COPY)] * (spec.name in self._latents))] * len(eqn.outvars)

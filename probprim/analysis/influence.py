@@ -1,15 +1,14 @@
 """Which sites' values reach which others, and whether they pass through a step on the way."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend import core
 from jax.extend.core import primitives
 
-from ..core import compat, structure
+from ..core import compat
 from ..core.compat import Equation, Jaxpr
-from ..core.primitives import SITE_PRIMITIVES
+from ..core.records import Noise, record_type
+from .flow import NO_MARKS, Flow, Marks
 
 _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}
@@ -30,63 +29,35 @@ class Cause(NamedTuple):
     step: str | None
 
 
-Marks = frozenset[Parent | Cause]
-_NONE: Marks = frozenset()
-
-
 def influences(jaxpr: Jaxpr) -> dict[str, Marks]:
     """What reaches each site, through its operands or by deciding whether it runs."""
-    found: dict[str, Marks] = {}
-    _follow(jaxpr, [], _NONE, found)
-    return found
+    flow = _Influence()
+    flow.run(jaxpr, [])
+    return flow.found
 
 
-def _follow(closed: Jaxpr, args: Sequence[Marks], control: Marks, found: dict) -> list[Marks]:
-    jaxpr, _ = compat.open_jaxpr(closed)
-    env = dict(zip(jaxpr.invars, args))
-
-    def read(atom: Any) -> Marks:
-        return _NONE if isinstance(atom, core.Literal) else env.get(atom, _NONE)
-
-    for eqn in jaxpr.eqns:
-        env.update(zip(eqn.outvars, _through(eqn, list(map(read, eqn.invars)), control, found)))
-    return list(map(read, jaxpr.outvars))
+def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
+    found = influences(jaxpr).items()
+    return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in found}
 
 
-def _through(eqn: Equation, ins: list[Marks], control: Marks, found: dict) -> list[Marks]:
-    every = _NONE.union(*ins)
-    if eqn.primitive in SITE_PRIMITIVES.values():
-        spec = eqn.params["site"]
-        found[spec.name] = found.get(spec.name, _NONE) | every | control
-        if spec.kind == "deterministic":
-            causes = (frozenset(x for x in one if isinstance(x, Cause)) for one in ins)
-            return [one | {Parent(spec.name)} for one in causes]
-        return [frozenset({Parent(spec.name), Cause(spec.name, None)})] * len(eqn.outvars)
-    if not structure.may_hold_data(eqn):
+class _Influence(Flow):
+    def __init__(self) -> None:
+        self.found: dict[str, Marks] = {}
+
+    def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
+        every = NO_MARKS.union(*ins)
         return [_stepped(eqn, every) if _is_step(eqn, var) else every for var in eqn.outvars]
-    if eqn.primitive is primitives.cond_p:
-        each = [_follow(one, ins[1:], control | ins[0], found) for one in eqn.params["branches"]]
-        return [ins[0].union(*column) for column in zip(*each)]
-    if eqn.primitive is primitives.scan_p:
-        consts, carry, xs = compat.split_scan_operands(eqn, ins)
-        while True:
-            outs = _follow(eqn.params["jaxpr"], [*consts, *carry, *xs], control, found)
-            if (grown := list(map(frozenset.union, carry, outs))) == carry:
-                return [*carry, *outs[len(carry) :]]
-            carry = grown
-    if eqn.primitive is primitives.while_p:
-        first = eqn.params["cond_nconsts"]
-        second = first + eqn.params["body_nconsts"]
-        carry = ins[second:]
-        while True:
-            (test,) = _follow(eqn.params["cond_jaxpr"], ins[:first] + carry, control, found)
-            outs = _follow(
-                eqn.params["body_jaxpr"], ins[first:second] + carry, control | test, found
-            )
-            if (grown := [old | new | test for old, new in zip(carry, outs)]) == carry:
-                return carry
-            carry = grown
-    return _follow(compat.inner_jaxprs(eqn)[0], ins, control, found)
+
+    def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
+        spec = eqn.params["site"]
+        self.found[spec.name] = self.found.get(spec.name, NO_MARKS).union(*ins, control)
+        if spec.kind == "deterministic" and record_type(spec.tree) is not Noise:
+            random = (frozenset(x for x in one if isinstance(x, Cause)) for one in ins)
+            return [one | {Parent(spec.name)} for one in random]
+        # An observation passes on what it was given, such as the latent for its missing entries.
+        given = [x for i in spec.observation for x in ins[i] if isinstance(x, Cause)]
+        return [frozenset({Parent(spec.name), Cause(spec.name, None), *given})] * len(eqn.outvars)
 
 
 def _is_step(eqn: Equation, result: Any) -> bool:

@@ -20,6 +20,7 @@ from ..core.control_flow import Key, Named
 from ..core.dependence import independent_of, tied_to
 from ..core.errors import InferenceWarning, ModelError, describe_first
 from ..core.layout import PyTree
+from ..core.records import Absorbed, Noise
 from ..core.sharding import gathered, is_sharded
 from ..core.site import Site
 from ..core.staging import Program, compiled
@@ -60,7 +61,9 @@ class _Auditor(Walker):
 
     def _score(self, one: Site, key: Key, _: PyTree) -> tuple[PyTree, PyTree]:
         entry = self.sites[one.name]
-        if entry.role != "latent":
+        if isinstance(one.obs, Noise):
+            value = tied_to(self._probe, one.obs)
+        elif entry.role != "latent":
             value = one.obs
         elif entry.in_while:  # A fixed value might keep the loop from ever ending.
             value = tied_to(self._probe, one.sample(key))
@@ -68,7 +71,11 @@ class _Auditor(Walker):
             value = tied_to(self._probe, shapes.map_parts(self._inside, one.dist))
         if self._spoiled is None or entry.in_while:
             return value, None
-        return value, value if one.kind == "deterministic" else one.log_prob(value)
+        one = _as_it_was(one)
+        scored = one.obs if entry.role != "latent" else value
+        return value, value if one.kind == "deterministic" or scored is None else one.log_prob(
+            scored
+        )
 
     def _inside(self, part: parts.Part) -> PyTree:
         types, tree = jax.tree.flatten(parts.value_type(part))
@@ -94,7 +101,7 @@ class _Auditor(Walker):
 
     def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
         spec = eqn.params["site"]
-        for finding in findings.at_site(site.rebuild(spec, operands)):
+        for finding in findings.at_site(_as_it_was(site.rebuild(spec, operands))):
             self._note(results, "site", finding, spec.source)
         return super().visit(eqn, operands, key, values, results)
 
@@ -113,6 +120,15 @@ class _Auditor(Walker):
         found = super().enter(eqn, operands, key, values)
         self._while_depth -= eqn.primitive is while_p
         return found
+
+
+def _as_it_was(one: Site) -> Site:
+    if not isinstance(one.obs, Absorbed):
+        return one
+    dist, obs = one.obs.fields.unpack()
+    return Site(
+        Absorbed.site(one.name), "factor" if dist is None else "sample", one.source, dist, obs
+    )
 
 
 def _about_data(program: Program) -> list[tuple]:

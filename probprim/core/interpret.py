@@ -9,7 +9,7 @@ import numpy as np
 from .control_flow import Key, Named
 from .data import as_arguments, as_key
 from .errors import ModelError, user_source
-from .inventory import Entry
+from .inventory import ROLES, Entry
 from .layout import PyTree
 from .masked import is_masked
 from .missing import stage_whole
@@ -58,7 +58,7 @@ def interpret(
         key = None if key is None else as_key(key)
         program = model if isinstance(model, Program) else stage_whole(model, args, kwargs)
         sites, values = program.sites, {} if values is None else values
-        sites.check_names(values, "interpret", ("latent", "observed", "factor", "deterministic"))
+        sites.check_names(values, "interpret", ROLES)
         given = {name: _sliceable(sites[name], value) for name, value in values.items()}
         outs, results = Walker(program, handler, summed, rules).walk(
             program.code.jaxpr, [], key, given

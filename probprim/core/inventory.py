@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import primitives as jax_primitives
 
 from ..distributions import shapes
@@ -15,6 +16,15 @@ from .layout import PyTree
 from .masked import is_masked
 from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, SiteSpec, refuse_derivative, site_effect, vmapped_p
+from .records import record_type
+
+
+class Frame(NamedTuple):
+    """A "plate", "vmap" or "scan" around a site. A scan goes by the name of its first site."""
+
+    kind: str
+    name: str
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,16 +32,31 @@ class Entry:
     """A site and its place: the axes that it gains, and what else encloses it."""
 
     spec: SiteSpec
-    axes: tuple[int, ...] = ()
     in_branch: bool = False
     in_while: bool = False
-    plates: tuple[tuple[str, int], ...] = ()
+    frames: tuple[Frame, ...] = ()
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(frame.size for frame in self.frames)
+
+    @property
+    def plates(self) -> list[tuple[str, int]]:
+        return [(frame.name, frame.size) for frame in self.frames if frame.kind == "plate"]
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.spec.fields.tree.children()[-1].num_leaves > 0
 
     @property
     def role(self) -> str:
         if self.spec.kind != "sample":
-            return self.spec.kind
+            return "hidden" if record_type(self.spec.tree) else self.spec.kind
         return "observed" if self.spec.observed else "latent"
+
+    def zeros(self) -> PyTree:
+        """A value for one lane and step."""
+        return self.spec.tree.unflatten([jnp.zeros_like(leaf) for leaf in self.spec.leaves])
 
     @property
     def may_be_idle(self) -> bool:
@@ -77,6 +102,8 @@ class Inventory(dict[str, Entry]):
 
     def __init__(self, jaxpr: Jaxpr):
         self._inside: dict[int, dict[str, Entry]] = {}
+        # Each branch that shares a name has a spec of its own.
+        self.specs: dict[str, list[SiteSpec]] = {}
         super().__init__(self._of_jaxpr(jaxpr))
 
     def inside(self, eqn: Equation) -> dict[str, Entry]:
@@ -121,7 +148,7 @@ class Inventory(dict[str, Entry]):
                 )
             if self[name].role not in roles:
                 raise ModelError(
-                    f"{caller} was given {name!r}, but that site is {_ROLES[self[name].role]}.",
+                    f"{caller} was given {name!r}, but that site is {ROLES[self[name].role]}.",
                     self[name].spec.source,
                     f"Leave it out. {caller} takes: {listed(self.names(*roles)) or 'nothing'}.",
                 )
@@ -162,29 +189,33 @@ class Inventory(dict[str, Entry]):
 
     def _of_equation(self, eqn: Equation) -> dict[str, Entry]:
         if eqn.primitive in SITE_PRIMITIVES.values():
-            return {eqn.params["site"].name: Entry(eqn.params["site"])}
+            spec = eqn.params["site"]
+            self.specs.setdefault(spec.name, []).append(spec)
+            return {spec.name: Entry(spec)}
         found: dict[str, Entry] = {}
         for jaxpr in compat.inner_jaxprs(eqn):
             for name, entry in self._of_jaxpr(jaxpr).items():
                 _require_alike(found.setdefault(name, entry), entry)
-        return {name: _enclosed(entry, eqn) for name, entry in found.items()}
+        return {name: _enclosed(entry, eqn, next(iter(found))) for name, entry in found.items()}
 
 
-_ROLES = {
+ROLES = {
     "latent": "a latent",
     "observed": "observed",
     "factor": "a factor",
     "deterministic": "a deterministic value",
+    "hidden": "a hidden record of pp.marginalize",
 }
 
 
-def _enclosed(entry: Entry, eqn: Equation) -> Entry:
-    if name := plate_name(eqn):
-        entry = dataclasses.replace(entry, plates=((name, eqn.params["size"]), *entry.plates))
-    if eqn.primitive is vmapped_p:
-        return dataclasses.replace(entry, axes=(eqn.params["size"], *entry.axes))
-    if eqn.primitive is jax_primitives.scan_p:
-        return dataclasses.replace(entry, axes=(eqn.params["length"], *entry.axes))
+def _enclosed(entry: Entry, eqn: Equation, first: str) -> Entry:
+    if eqn.primitive in (vmapped_p, jax_primitives.scan_p):
+        if eqn.primitive is vmapped_p:
+            name = plate_name(eqn)
+            frame = Frame("plate" if name else "vmap", name or "", eqn.params["size"])
+        else:
+            frame = Frame("scan", first, eqn.params["length"])
+        return dataclasses.replace(entry, frames=(frame, *entry.frames))
     if eqn.primitive is jax_primitives.cond_p:
         return dataclasses.replace(entry, in_branch=True)
     if eqn.primitive is jax_primitives.while_p:

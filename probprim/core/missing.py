@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
+from ..analysis.influence import causes
 from ..distributions import scoring
 from .control_flow import Key, Named
 from .dependence import independent_of, tied_to
@@ -26,7 +27,12 @@ def missing_name(name: str) -> str:
 
 def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
     """`stage`, with a latent for each site whose missing values matter to another."""
-    program = stage(model, args, kwargs)
+    return with_missing(stage(model, args, kwargs))
+
+
+def with_missing(program: Program) -> Program:
+    if program.sites.names("hidden"):
+        _require_unused_redraws(program.code)
     if not any(map(_has_mask, program.sites.values())):
         return program
     gaps = _gaps_that_matter(program.code, program.data_types)
@@ -35,6 +41,18 @@ def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
         return (_with_latent(site) if site.name in gaps else site.emit()), None
 
     return stage(lambda: _run(program, fill)[0]) if gaps else program
+
+
+@functools.lru_cache(maxsize=16)
+def _require_unused_redraws(code: Code) -> None:
+    hidden, found = code.sites.names("hidden"), causes(code.jaxpr)
+    for name in code.sites.names("latent", "observed", "factor"):
+        if not found[name].isdisjoint(hidden):
+            raise ModelError(
+                f"site {name!r} depends on a latent that pp.marginalize has summed out.",
+                code.sites[name].spec.source,
+                "Apply pp.marginalize to the whole model, with this site in it.",
+            )
 
 
 def known_gaps(program: Program) -> dict[str, np.ndarray]:
@@ -52,7 +70,7 @@ def _needed(program: Program) -> Named:
     def flags(probe: jax.Array) -> Named:
         def note(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
             entry = program.sites[site.name]
-            value = tied_to(probe, _zeros(entry)) if entry.role == "latent" else site.obs
+            value = tied_to(probe, entry.zeros()) if entry.role == "latent" else site.obs
             return value, activity(site) if entry.spec.is_partial else None
 
         return {name: x for name, x in _run(program, note)[1].items() if x is not None}
@@ -71,16 +89,12 @@ def _has_mask(entry: Entry) -> bool:
     )
 
 
-def _zeros(entry: Entry) -> PyTree:
-    return entry.spec.tree.unflatten([jnp.zeros_like(leaf) for leaf in entry.spec.leaves])
-
-
 @functools.lru_cache(maxsize=16)
 def _gaps_that_matter(code: Code, data_types: tuple) -> frozenset[str]:
     def matters(name: str, data: list) -> None:
         def operands(probe: jax.Array) -> Named:
             def note(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
-                value = _zeros(code.sites[site.name])
+                value = code.sites[site.name].zeros()
                 used = sum(
                     (
                         jnp.sum(x != 0)

@@ -7,6 +7,7 @@ equation in `vmapped_p`. The walker opens that with a key and a value for each l
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
@@ -34,6 +35,16 @@ class SiteSpec:
     tree: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     source: str = field(compare=False)
+
+    @property
+    def outline(self) -> Any:
+        """The distribution, with the number of an operand in place of each array."""
+        return self.fields.build(itertools.count())[0]
+
+    @property
+    def observation(self) -> list[int]:
+        """The numbers of the operands that hold it."""
+        return jax.tree.leaves(self.fields.build(itertools.count())[1])
 
     def __repr__(self) -> str:
         return repr(self.name) + (" (observed)" if self.observed else "")

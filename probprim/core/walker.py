@@ -17,6 +17,7 @@ from .inventory import Entry
 from .layout import PyTree
 from .masked import unmasked
 from .primitives import SITE_PRIMITIVES, SiteSpec, first_site
+from .records import Noise, record_type
 from .site import Site
 from .staging import Program
 
@@ -118,6 +119,8 @@ class Walker:
     def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
         spec: SiteSpec = eqn.params["site"]
         key = None if key is None else site_key(key, spec.name)
+        if key is not None and record_type(spec.tree) is Noise:
+            operands = [jax.random.bits(key, (2,), jnp.uint32)]
         with compat.at_source(eqn):
             answer = self.handler(site.rebuild(spec, operands), key, values.get(spec.name))
         if not (isinstance(answer, tuple) and len(answer) == 2):

@@ -87,6 +87,10 @@ def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
     return [one for one, subtree in zip(supports, subtrees) for _ in jax.tree.leaves(subtree)]
 
 
+def all_supports(distribution: PyTree) -> list[Constraint]:
+    return [one for part in split(distribution)[0] for one in leaf_supports(part, value_type(part))]
+
+
 def parameters(distribution: dist.Distribution) -> dict[str, tuple[Any, Constraint]]:
     """The arrays that a distribution was built from, each with its constraint."""
     stored = vars(distribution)

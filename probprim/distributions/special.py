@@ -38,8 +38,13 @@ def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array
     fixed, size, args = jax.lax.stop_gradient((plain, size, args))
     if jax.default_backend() != "cpu":  # A branch would wait for the host.
         return with_value(plain, exact(*args))
-    is_large = (size > (1e5 if plain.dtype == jnp.float64 else 100)).any()
+    is_large = needs_exact_form(size > (1e5 if plain.dtype == jnp.float64 else 100))
     return with_value(plain, jax.lax.cond(is_large, lambda: exact(*args), lambda: fixed))
+
+
+@jax.jit  # An exact sum knows it by its name in the jaxpr.
+def needs_exact_form(is_large: jax.Array) -> jax.Array:
+    return is_large.any()
 
 
 @jax.custom_jvp

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from numpyro.distributions import constraints
 
 from ..analysis.influence import Parent, influences
 from ..core.control_flow import Key
 from ..core.interpret import interpret
-from ..core.inventory import Entry
+from ..core.inventory import Entry, Frame
 from ..core.layout import PyTree
 from ..core.missing import stage_whole
 from ..core.site import Site
 from ..core.staging import Model, Program, require_model
 from ..distributions import parts, supports
+from .drawing import digraph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Node:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Graph:
-    """It prints as a table.
+    """It prints as a table, and draws itself in a notebook if Graphviz is installed.
 
     Attributes:
         sites: A `Node` for each name, in program order.
@@ -50,6 +50,20 @@ class Graph:
     sites: dict[str, Node]
     parents: dict[str, set[str]]
     plates: dict[str, int]
+    _frames: dict[str, tuple[Frame, ...]] = dataclasses.field(default_factory=dict)
+
+    def draw(self) -> Any:
+        """A `graphviz.Digraph`, with a box around the sites of each loop and map.
+
+        Observed sites are shaded, deterministic ones dashed, and factors square.
+        """
+        return digraph(self.sites, self.parents, self._frames)
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.draw().pipe(format="svg", encoding="utf-8")
+        except (ImportError, RuntimeError):  # Without Graphviz, a notebook shows the table.
+            return None
 
     def __repr__(self) -> str:
         table = [["site", "role", "shape", "support", "parents", "source"]]
@@ -82,13 +96,15 @@ def graph(model: Model) -> Callable[..., Graph]:
     def graphed(*args: Any, **kwargs: Any) -> Graph:
         program = stage_whole(model, args, kwargs)
         found, marks = _supports(program), influences(program.code.jaxpr)
+        sites = {name: one for name, one in program.sites.items() if one.role != "hidden"}
         return Graph(
-            {name: _node(entry, found.get(name)) for name, entry in program.sites.items()},
+            {name: _node(entry, found.get(name)) for name, entry in sites.items()},
             {
-                name: {x.name for x in marks[name] if isinstance(x, Parent)}
-                for name in program.sites
+                name: {x.name for x in marks[name] if isinstance(x, Parent) and x.name in sites}
+                for name in sites
             },
             program.sites.plates(),
+            {name: entry.frames for name, entry in sites.items()},
         )
 
     return graphed
@@ -110,9 +126,8 @@ def _supports(program: Program) -> dict[str, PyTree]:
     def note(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         spec = program.sites[site.name].spec
         if site.kind == "sample":
-            each = (parts.leaf_supports(x, parts.value_type(x)) for x in parts.split(site.dist)[0])
-            found[site.name] = spec.tree.unflatten([fixed(x) for some in each for x in some])
-        return spec.tree.unflatten([jnp.zeros_like(leaf) for leaf in spec.leaves]), None
+            found[site.name] = spec.tree.unflatten(map(fixed, parts.all_supports(site.dist)))
+        return program.sites[site.name].zeros(), None
 
     jax.eval_shape(lambda program: interpret(program, note)(None, {})[1], program)
     return found

@@ -94,6 +94,8 @@ def _predict(key: jax.Array, program: Program, given: Named, shape: _Shape) -> N
         entry = sites[site.name]
         if value is not None or site.kind == "factor":
             return value, None
+        if entry.role == "hidden":
+            return site.obs, None
         if entry.spec.is_partial:  # Its observed site is drawn whole.
             return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
         value = site.sample(key)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,16 @@ from ..analysis.hoisting import hoist
 from ..checks.audit import audit
 from ..core.control_flow import Key, Named
 from ..core.data import as_array, as_key
-from ..core.errors import ModelError, user_source
+from ..core.errors import ModelError, listed, user_source
 from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.missing import known_gaps, stage_whole
 from ..core.site import Site, scaled, score
 from ..core.staging import Model, Program, compiled, require_model
-from ..distributions.coordinates import Coordinates
+from ..marginals.ranges import discrete_names, finite_ranges
+from ..marginals.redraw import coordinates_of, pseudo_priors, redraw
+from ..marginals.terms import where_idle
+from .marginalize import without
 from .trace import Trace, record
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
@@ -44,6 +47,11 @@ class Target:
     # For a latent of missing values, the places of those that are really missing.
     _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
     _precomputed: Callable | None = None
+    _discrete: tuple[tuple[str, Any], ...] = dataclasses.field(
+        default=(), metadata={"static": True}
+    )
+    # Coordinates of no latent, at the end. They are the noise for what was marginalised.
+    _padding: int = dataclasses.field(default=0, metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Target(size={self.size}, latents={list(self.slices)})"
@@ -51,7 +59,7 @@ class Target:
     @property
     def size(self) -> int:
         """The length of `x`."""
-        return sum(self._sizes())
+        return sum(self._sizes()) + self._padding
 
     @property
     def slices(self) -> dict[str, slice]:
@@ -60,9 +68,15 @@ class Target:
         return {name: slice(*ends) for (name, _), ends in zip(self._shapes, bounds)}
 
     @property
+    def discrete(self) -> list[str]:
+        """The latents whose parts of `x` hold whole numbers."""
+        return [name for name, _ in self._discrete]
+
+    @property
     def sources(self) -> dict[str, str]:
         """The source line of every site, in program order."""
-        return {name: entry.spec.source for name, entry in self._program.sites.items()}
+        entries = self._program.sites.items()
+        return {name: entry.spec.source for name, entry in entries if entry.role != "hidden"}
 
     def log_density(self, x: ArrayLike) -> jax.Array:
         """`log_prior(x) + log_likelihood(x)`."""
@@ -82,7 +96,10 @@ class Target:
         return _constrain(self, self._vector(x))
 
     def trace(self, x: ArrayLike) -> Trace:
-        """The whole run of the model at `x`. Its densities leave out the Jacobian."""
+        """The whole run of the model at `x`. Its densities leave out the Jacobian.
+
+        What was marginalised is drawn with noise that is a hash of `x`.
+        """
         return _trace(self, self._vector(x))
 
     def unconstrain(
@@ -108,6 +125,22 @@ class Target:
     def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:
         """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
         return _sample_prior(self, as_key(key), self._vector(fill))
+
+    def redraw(
+        self, key: jax.Array, x: ArrayLike, names: Sequence[str], *, step: ArrayLike = 1.0
+    ) -> jax.Array:
+        """`x`, with these discrete latents moved in a way that leaves the density invariant.
+
+        Finite ones are drawn from their exact conditional: jointly, or one entry at a time if that
+        sum is too large. Others take a Metropolis step of about `step` in each entry.
+        """
+        if isinstance(names, str) or not names or not set(names) <= set(self.discrete):
+            raise ModelError(
+                f"redraw was given {names!r:.80}.",
+                user_source(),
+                f"Give a list of the discrete latents: {listed(self.discrete) or 'none'}.",
+            )
+        return _redraw(self, as_key(key), self._vector(x), dict.fromkeys(names), step)
 
     def check(self) -> None:
         """Does what `pp.check` does, for this target's model and data."""
@@ -143,7 +176,7 @@ class Target:
         ]
 
     def _split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
-        coordinates = {}
+        coordinates, x = {}, x[: -self._padding] if self._padding else x
         for (name, shapes), part in zip(self._shapes, _pieces(x, self._sizes())):
             sizes = list(map(math.prod, shapes))
             if name in self._kept:
@@ -151,21 +184,27 @@ class Target:
             coordinates[name] = [a.reshape(b) for a, b in zip(_pieces(part, sizes), shapes)]
         return coordinates
 
-    def _join(self, coordinates: Named) -> jax.Array:
+    def _join(self, coordinates: Named, fill: jax.Array) -> jax.Array:
         pieces = [
             piece.ravel()[self._kept[name]] if name in self._kept else piece.ravel()
             for name, _ in self._shapes
             for piece in coordinates[name]
         ]
-        return jnp.concatenate(pieces) if pieces else jnp.zeros(0)
+        return jnp.concatenate([*pieces, fill[self.size - self._padding :]])
 
 
 def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
     return jax.lax.split(x, sizes) if len(sizes) > 1 else [x] * len(sizes)
 
 
-def unconstrain(model: Model) -> Callable[..., Target]:
+def unconstrain(
+    model: Model, *, discrete: Literal["refuse", "sum", "keep"] = "refuse"
+) -> Callable[..., Target]:
     """The model as a `Target`, from a function of the model's arguments.
+
+    Args:
+        discrete: What to do with discrete latents: "refuse" them, "sum" out the finite ones as
+            `marginalize` does, or "keep" them in `x` as whole numbers, for `Target.redraw` to move.
 
     >>> target = pp.unconstrain(lambda: pp.sample("p", dist.Dirichlet(jnp.ones(4))))()
     >>> target.size, target.constrain(jnp.zeros(3))["p"].shape
@@ -173,25 +212,36 @@ def unconstrain(model: Model) -> Callable[..., Target]:
     """
     require_model(model)
 
+    if discrete not in ("refuse", "sum", "keep"):
+        raise ModelError(
+            f"discrete is {discrete!r:.80}.", user_source(), 'Give "refuse", "sum" or "keep".'
+        )
+
     def targeted(*args: Any, **kwargs: Any) -> Target:
-        program = stage_whole(model, args, kwargs)
+        program = whole = stage_whole(model, args, kwargs)
         program.sites.require_fixed_size()
-        shapes = _coordinate_shapes(program.code, program.data_types)
+        ranges = {} if discrete == "refuse" else finite_ranges(program)
+        if discrete == "sum" and ranges:
+            program = stage_whole(lambda: without(whole, list(ranges)), (), {})
+        names = discrete_names(program) if discrete == "keep" else []
+        labels = tuple((name, ranges.get(name)) for name in names)
+        shapes = _coordinate_shapes(program.code, program.data_types, labels)
         kept = {
             name: np.flatnonzero(_along(flags, dict(shapes)[name][0])).astype(np.int32)
             for name, flags in known_gaps(program).items()
         }
-        return Target(program, shapes, kept)
+        needs_noise = len(shapes) == len(labels) and bool(program.sites.names("hidden"))
+        return Target(program, shapes, kept, None, labels, int(needs_noise))
 
     return targeted
 
 
 @functools.lru_cache(maxsize=16)
-def _coordinate_shapes(code: Any, data_types: tuple) -> Shapes:
+def _coordinate_shapes(code: Any, data_types: tuple, discrete: tuple) -> Shapes:
     def measure(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         if code.sites[site.name].role != "latent":
             return site.obs, None
-        coordinates = Coordinates(site)
+        coordinates = coordinates_of(site, dict(discrete))
         zeros = coordinates.zeros()
         return coordinates.constrain(zeros)[0], zeros
 
@@ -200,12 +250,19 @@ def _coordinate_shapes(code: Any, data_types: tuple) -> Shapes:
     return tuple((name, tuple(x.shape for x in found[name])) for name in code.sites.names("latent"))
 
 
+def _value(target: Target, site: Site, coordinates: list) -> tuple[PyTree, jax.Array, Any]:
+    """A latent, its log density and the log determinant of its Jacobian."""
+    discrete = dict(target._discrete)
+    value, log_jacobian = coordinates_of(site, discrete).constrain(coordinates)
+    return value, score(site, value, trusted=site.name not in discrete), log_jacobian
+
+
 def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     def term(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, jax.Array]:
         if coordinates is None:
             return site.obs, site.log_prob(site.obs).sum()
-        value, log_jacobian = Coordinates(site).constrain(coordinates)
-        return value, score(site, value, trusted=True).sum() + scaled(site, log_jacobian)
+        value, log_prob, log_jacobian = _value(target, site, coordinates)
+        return value, log_prob.sum() + scaled(site, log_jacobian)
 
     sites, coordinates = target._program.sites, target._split(x)
     _, terms = interpret(target._program, term, summed=True)(None, coordinates)
@@ -213,14 +270,14 @@ def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if branching := [
         name for name in coordinates if sites[name].may_be_idle and name not in target._kept
     ]:
-        active = _run(target, x).active
-        prior += [_pseudo_prior(active[name], x) for name in branching for x in coordinates[name]]
+        active, discrete = _run(target, x).active, dict(target._discrete)
+        for name in branching:
+            idle = pseudo_priors(name, coordinates[name], discrete)
+            prior += [where_idle(active[name], term).sum() for term in idle]
+    if target._padding:
+        prior.append(norm.logpdf(x[-target._padding :]).sum())
     likelihood = [terms[name] for name in sites.names("observed", "factor")]
     return sum(prior, jnp.zeros(())), sum(likelihood, jnp.zeros(()))
-
-
-def _pseudo_prior(active: jax.Array, coordinates: jax.Array) -> jax.Array:
-    return jnp.where(_along(active, coordinates.shape), 0.0, norm.logpdf(coordinates)).sum()
 
 
 def _along(flags: Any, shape: tuple[int, ...]) -> Any:
@@ -231,10 +288,20 @@ def _along(flags: Any, shape: tuple[int, ...]) -> Any:
 
 def _run(target: Target, x: jax.Array) -> Trace:
     def choose(site: Site, key: Key, coordinates: list) -> tuple[PyTree, jax.Array]:
-        value, _ = Coordinates(site).constrain(coordinates)
-        return value, score(site, value, trusted=True)
+        return _value(target, site, coordinates)[:2]
 
-    return record(target._program, choose, None, target._split(x))
+    key = _hashed(x) if target._program.sites.names("hidden") else None
+    return record(target._program, choose, key, target._split(x))
+
+
+def _hashed(x: jax.Array) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.uint32).ravel()
+    odd = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1
+    words = [
+        (bits * odd).sum(dtype=jnp.uint32),
+        ((bits ^ bits >> 15) * odd**3).sum(dtype=jnp.uint32),
+    ]
+    return jax.random.wrap_key_data(jnp.stack(words), impl="threefry2x32")
 
 
 _log_terms = compiled(_terms)
@@ -260,7 +327,8 @@ def _locate(
     def place(site: Site, key: Key, given: Any) -> tuple[PyTree, PyTree]:
         if given is None:
             return site.obs, None
-        coordinates, value = Coordinates(site), choose(site, key, given[0])
+        coordinates = coordinates_of(site, dict(target._discrete))
+        value = choose(site, key, given[0])
         if value is None:
             return coordinates.constrain(given[1])[0], given[1]
         if site._needed is not None:  # The entries that are not missing may hold anything.
@@ -269,7 +337,7 @@ def _locate(
         return value, coordinates.unconstrain(value)
 
     given = {name: (values.get(name), part) for name, part in target._split(fill).items()}
-    return target._join(interpret(target._program, place)(key, given)[1])
+    return target._join(interpret(target._program, place)(key, given)[1], fill)
 
 
 @compiled
@@ -286,3 +354,11 @@ def _sample_prior(target: Target, key: jax.Array, fill: jax.Array) -> jax.Array:
             return None
 
     return _locate(target, draw, key, {}, fill)
+
+
+@compiled
+def _redraw(target: Target, key: jax.Array, x: jax.Array, names: dict, step: Any) -> jax.Array:
+    moved = redraw(
+        key, target._program, dict(target._discrete), target._split(x), list(names), step
+    )
+    return target._join(moved, x)

@@ -1,3 +1,6 @@
+import shutil
+from xml.etree import ElementTree
+
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -81,3 +84,25 @@ def test_a_jump_is_found(fun):
 )
 def test_a_kink_or_another_latents_jump_is_allowed(fun):
     assert pp.check(scored(fun), smooth_in=["x"])() is None
+
+
+def test_the_drawing_has_plates_and_keeps_names_as_text():
+    names = ["<b>x</b>", 'a" -> "b', "\\N:port &amp; {c|d}"]
+
+    def odd(y):
+        shared = pp.sample(names[0], dist.Normal())
+
+        def step(x, y):
+            x = pp.sample(names[1], dist.Normal(x))
+            return x, pp.sample(names[2], dist.Normal(x), obs=y)
+
+        pp.plate("<rows>", lambda row: lax.scan(step, shared, row))(y)
+
+    graph = pp.graph(odd)(jnp.zeros((2, 5)))
+    source = graph.draw().source
+    assert source.count("subgraph") == 2 and source.count("\tsite0 -> site1") == 1
+    if not shutil.which("dot"):
+        assert graph._repr_svg_() is None
+        pytest.skip("Graphviz is not installed")
+    texts = ElementTree.fromstring(graph._repr_svg_()).findall(".//{*}text")
+    assert {text.text for text in texts} == {*names, "<rows> (2)", "scan (5)"}

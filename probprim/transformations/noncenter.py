@@ -1,0 +1,210 @@
+"""`noncenter`: draw location-scale latents in standard form."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from numpyro import distributions as dist
+from numpyro.distributions import transforms
+
+from ..core.control_flow import Key
+from ..core.data import as_array
+from ..core.errors import ModelError
+from ..core.interpret import interpret
+from ..core.inventory import Entry, Inventory
+from ..core.layout import PyTree
+from ..core.site import Site
+from ..core.staging import Model, require_model, stage
+from ..distributions import parts
+
+_SCALARS = (
+    dist.Normal,
+    dist.StudentT,
+    dist.Cauchy,
+    dist.Laplace,
+    dist.Logistic,
+    dist.Gumbel,
+    dist.SoftLaplace,
+    dist.AsymmetricLaplace,
+)
+_VECTORS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT)
+_TRANSFORMED = (dist.LogNormal, dist.TransformedDistribution)
+
+
+def noncenter(
+    model: Model,
+    names: str | Sequence[str] | None = None,
+    *,
+    centring: float | Mapping[str, PyTree] = 0.0,
+) -> Model:
+    """The model in which these latents, by default all that can be, are drawn as `name/raw`.
+
+    The original names remain, as deterministic values. With a degree of centring c, a latent of
+    location m and scale s is drawn with location c m and scale s^c (Gorinova, Moore and Hoffman
+    2020), so 0 is the standard form and 1 the original.
+
+    Args:
+        centring: One degree for all, or by name a degree for the site or for each of its elements.
+            `inference.learn_centring` finds good ones. A site that it lacks gets 0.
+
+    >>> model = pp.noncenter(lambda: pp.sample("x", dist.Normal(10.0, 2.0)))
+    >>> float(pp.trace(pp.substitute(model, {"x/raw": 1.0}))(jax.random.key(0)).deterministic["x"])
+    12.0
+    """
+    require_model(model)
+    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+
+    def noncentered(*args: Any, **kwargs: Any) -> PyTree:
+        program = stage(model, args, kwargs)
+        sites = program.sites
+        by_name = centring if isinstance(centring, Mapping) else {}
+        chosen = (
+            [x for x in sites.names("latent") if _qualifies(sites, x)] if wanted is None else wanted
+        )
+        sites.check_names(dict.fromkeys([*chosen, *by_name]), "noncenter", ("latent",))
+        for name in (
+            name
+            for name in [*chosen, *by_name]
+            if not _qualifies(sites, name) or name not in chosen
+        ):
+            raise ModelError(
+                f"noncenter was given {name!r}, which has no location and scale, or is not among "
+                "its `names`.",
+                sites[name].spec.source,
+                "Leave it out. Those that have are Normal, StudentT, LogNormal and their like.",
+            )
+        given = {name: by_name.get(name, 0) if centring is by_name else centring for name in chosen}
+        degrees = {
+            name: _degrees(sites[name], x)
+            for name, x in given.items()
+            if not (isinstance(x, int | float) and x == 0)
+        }
+
+        def standardize(site: Site, key: Key, degree: PyTree) -> tuple[PyTree, None]:
+            return _standardized(site, degree) if site.name in chosen else site.emit(), None
+
+        return interpret(program, standardize)(None, degrees)[0]
+
+    return noncentered
+
+
+def _qualifies(sites: Inventory, name: str) -> bool:
+    def has_form(d: Any) -> bool:
+        if type(d) in (dist.ExpandedDistribution, dist.Independent, *_TRANSFORMED):
+            return has_form(d.base_dist)
+        return type(d) in (*_SCALARS, *_VECTORS)
+
+    entry, found = sites[name], parts.split([spec.outline for spec in sites.specs[name]])[0]
+    return not (entry.in_while or entry.spec.is_partial) and any(map(has_form, found))
+
+
+def _degrees(entry: Entry, given: PyTree) -> PyTree:
+    name, source, tree = entry.spec.name, entry.spec.source, entry.spec.tree
+    is_one = isinstance(given, int | float | np.number) or getattr(given, "shape", None) == ()
+    leaves = [as_array(given, "centring")] * tree.num_leaves if is_one else entry.arrays(given)
+    for x, shape in zip(leaves, entry.shapes):
+        is_inside = isinstance(x, jax.core.Tracer) or (abs(np.asarray(x) - 0.5) <= 0.5).all()
+        if x.shape not in ((), shape) or not is_inside:
+            raise ModelError(
+                f"the centring of site {name!r}, whose shape is {shape}, is {given!r:.80}.",
+                source,
+                "Give one number from 0 to 1, or an array of them with the site's shape.",
+            )
+    return tree.unflatten(
+        [jnp.broadcast_to(jnp.asarray(x, float), shape) for x, shape in zip(leaves, entry.shapes)]
+    )
+
+
+class _Form(NamedTuple):
+    raw: Any
+    restore: Callable
+    inverse: Callable
+
+
+def _standardized(site: Site, degree: PyTree) -> PyTree:
+    found, tree = parts.split(site.dist)
+    forms = list(
+        map(_form, found, [None] * len(found) if degree is None else tree.flatten_up_to(degree))
+    )
+    start = site.substitute
+    if start is not None:
+        start = tree.unflatten(
+            [form.inverse(x) for form, x in zip(forms, tree.flatten_up_to(start))]
+        )
+    raw = site.emit(
+        name=f"{site.name}/raw", dist=tree.unflatten([form.raw for form in forms]), substitute=start
+    )
+    value = tree.unflatten([form.restore(x) for form, x in zip(forms, tree.flatten_up_to(raw))])
+    return site.emit(kind="deterministic", obs=value)
+
+
+def _form(d: Any, degree: Any) -> _Form:
+    """A degree of None is 0 for certain. Any other has the shape of the value."""
+    if type(d) in (dist.ExpandedDistribution, dist.Independent):
+        form = _form(d.base_dist, degree)
+        return form._replace(raw=_shaped(form.raw, d))
+    if type(d) in _TRANSFORMED and d.base_dist.shape() == d.shape():
+        form, onto = _form(d.base_dist, degree), transforms.ComposeTransform(d.transforms)
+        return _Form(
+            _shaped(form.raw, d),
+            lambda x: onto(form.restore(x)),
+            lambda y: form.inverse(onto.inv(y)),
+        )
+    if type(d) in _SCALARS:
+        return _scalar_form(d, degree)
+    return _vector_form(d, degree) if type(d) in _VECTORS else _Form(d, lambda x: x, lambda x: x)
+
+
+def _shaped(raw: dist.Distribution, like: dist.Distribution) -> dist.Distribution:
+    """With the events of `like`, and at least its batch."""
+    grouped = like.event_dim - raw.event_dim
+    batch = jnp.broadcast_shapes(raw.batch_shape, like.shape()[: len(like.shape()) - raw.event_dim])
+    return raw.expand(batch).to_event(grouped)
+
+
+def _scalar_form(d: Any, degree: Any) -> _Form:
+    # A scale that is not positive must still rule the point out.
+    scale = jnp.where(d.scale > 0, 1.0, d.scale)
+    loc, scale = (
+        (0.0, scale) if degree is None else (degree * d.loc, scale * jnp.abs(d.scale) ** degree)
+    )
+    ratio = d.scale if degree is None else d.scale / scale
+    arguments = {name: getattr(d, name) for name in d.arg_constraints} | {
+        "loc": loc,
+        "scale": scale,
+    }
+    raw = _shaped(type(d)(**arguments), d)
+    return _Form(raw, lambda x: d.loc + ratio * (x - loc), lambda y: loc + (y - d.loc) / ratio)
+
+
+def _vector_form(d: Any, degree: Any) -> _Form:
+    identity = jnp.eye(d.event_shape[0])
+    loc, tril = jnp.zeros(d.event_shape), identity
+    if degree is not None:
+        diagonal = jnp.diagonal(d.scale_tril, 0, -2, -1)[..., None]
+        rows = identity + degree[..., None] * (d.scale_tril / diagonal - identity)
+        loc, tril = degree * d.loc, diagonal ** degree[..., None] * rows
+
+    def restore(x: jax.Array) -> jax.Array:
+        return d.loc + jnp.matvec(d.scale_tril, x if degree is None else _divide(tril, x - loc))
+
+    if type(d) is dist.MultivariateStudentT:
+        raw = dist.MultivariateStudentT(d.df, loc, tril)
+    else:
+        raw = (
+            dist.Normal(loc).to_event(1)
+            if degree is None
+            else dist.MultivariateNormal(loc, scale_tril=tril)
+        )
+    return _Form(
+        _shaped(raw, d), restore, lambda y: loc + jnp.matvec(tril, _divide(d.scale_tril, y - d.loc))
+    )
+
+
+@functools.partial(jnp.vectorize, signature="(n,n),(n)->(n)")
+def _divide(tril: jax.Array, x: jax.Array) -> jax.Array:
+    return solve_triangular(tril, x, lower=True)
