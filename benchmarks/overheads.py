@@ -110,8 +110,21 @@ def leaves_under_jit() -> None:
 
 
 def leaves_under_mcmc() -> None:
-    fit = inference.mcmc(many_leaves(1000), num_warmup=200, num_samples=250)
-    print(f"a first mcmc, on 1,000 leaves: {seconds(lambda: fit(jax.random.key(0))):.0f} s")
+    for size in (1000, 10_000):
+        start = time.perf_counter()
+        posterior = inference.mcmc(many_leaves(size))(jax.random.key(0))
+        sampled = time.perf_counter()
+        column = posterior.summary().column
+        print(
+            f"a first mcmc, on {size:,} leaves: {sampled - start:.0f} s, "
+            f"and {time.perf_counter() - sampled:.0f} s for its summary"
+        )
+        for moment, truth in (("mean", np.arange(size)), ("sd", 1.0)):
+            z = (column(moment) - truth) / column(f"mcse_{moment}")
+            print(
+                f"  errors of the {moment}, in Monte Carlo standard errors: "
+                f"root mean square {np.sqrt(np.mean(z**2)):.2f}, largest {np.abs(z).max():.1f}"
+            )
 
 
 def first_fit(check: bool) -> float:

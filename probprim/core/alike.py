@@ -1,21 +1,17 @@
-"""Computes with many like pytrees at once. XLA takes minutes over thousands of separate arrays."""
+"""Computes with many like pytrees at once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from . import layout
+from . import layout, rows
 from .layout import PyTree
-
-_SMALLEST_GROUP = 16
 
 
 def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int], PyTree]]:
     """The places of some items, and `fun(*item)` for them: stacked, unless there is only one."""
-    if len(items) < _SMALLEST_GROUP:
+    if len(items) < rows.SMALLEST_GROUP:
         yield from (([i], fun(*item)) for i, item in enumerate(items))
         return
     flat = [layout.flatten(item) for item in items]
@@ -24,20 +20,22 @@ def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int]
         types = ((one.shape, one.dtype) for one in map(jax.typeof, arrays))
         groups.setdefault((form, *types), []).append(i)
     for (form, *_), places in groups.items():
-        if len(places) < _SMALLEST_GROUP:
+        if len(places) < rows.SMALLEST_GROUP:
             yield from (([i], fun(*items[i])) for i in places)
             continue
-        columns = [_stack(column) for column in zip(*(flat[i][0] for i in places))]
+        columns = [rows.stack(column) for column in zip(*(flat[i][0] for i in places))]
         each = jax.vmap(lambda row, form=form: fun(*form.build(row)), axis_size=len(places))
         yield places, each(columns)
 
 
-def map_alike(fun: Callable, items: Sequence[tuple]) -> list[PyTree]:
-    """`[fun(*item) for item in items]`."""
+def map_alike(fun: Callable, items: Sequence[tuple], *, as_outputs: bool = False) -> list[PyTree]:
+    """`[fun(*item) for item in items]`. For `as_outputs`, see `rows.unstack`."""
     results: list[PyTree] = [None] * len(items)
     for places, found in in_groups(fun, items):
         leaves, tree = jax.tree.flatten(found)
-        columns = [_unstack(x) if len(places) > 1 else [x] for x in leaves]
+        columns = [
+            rows.unstack(x, as_outputs=as_outputs) if len(places) > 1 else [x] for x in leaves
+        ]
         for row, place in enumerate(places):
             results[place] = jax.tree.unflatten(tree, [column[row] for column in columns])
     return results
@@ -47,19 +45,3 @@ def sum_alike(fun: Callable, items: Sequence[tuple]) -> jax.Array:
     """`sum(fun(*item) for item in items)`."""
     terms = (x.sum(0) if len(places) > 1 else x for places, x in in_groups(fun, items))
     return sum(terms)  # type: ignore[return-value]
-
-
-def _stack(column: Sequence[Any]) -> jax.Array:
-    if any(isinstance(x, jax.core.Tracer) or not _is_numeric(x) for x in column):
-        return jnp.stack(column)
-    return jnp.asarray(np.stack(column))
-
-
-def _unstack(stacked: jax.Array) -> Sequence[jax.Array]:
-    if isinstance(stacked, jax.core.Tracer) or not _is_numeric(stacked):
-        return jnp.unstack(stacked)
-    return jax.device_put(list(np.asarray(stacked)))
-
-
-def _is_numeric(x: Any) -> bool:
-    return isinstance(jax.typeof(x).dtype, np.dtype)

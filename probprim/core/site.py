@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ..distributions import parts, repairs, scoring, shapes
 from ..distributions.parts import Shape
-from . import layout
+from . import rows
 from .alike import map_alike, sum_alike
 from .data import as_array, require_finite
 from .errors import ModelError
@@ -67,7 +67,7 @@ class Site:
             found = self._draw(part, keys[i])
             return jax.lax.optimization_barrier(found) if isinstance(i, jax.Array) else found
 
-        return tree.unflatten(map_alike(draw, list(enumerate(found))))
+        return tree.unflatten(map_alike(draw, list(enumerate(found)), as_outputs=True))
 
     def log_prob(self, value: PyTree) -> jax.Array:
         """The log density of each draw in `value`: -inf outside the support, 0 where masked.
@@ -94,7 +94,7 @@ class Site:
         else:
             value_type = site.obs if site.kind == "deterministic" else None
         leaves, tree = jax.tree.flatten(value_type)
-        operands, fields = layout.flatten(
+        operands, fields = rows.flatten(
             (site.dist, site.obs, site.mask, site.substitute, site._needed, site.scale)
         )
         spec = SiteSpec(
@@ -127,7 +127,7 @@ class Site:
 
 
 def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
-    dist, obs, mask, substitute, needed, scale = spec.fields.build(map(jnp.asarray, operands))
+    dist, obs, mask, substitute, needed, scale = rows.unflatten(spec.fields, operands)
     fields = (dist, obs, mask, substitute, spec.sample_shape, needed, scale)
     return Site(spec.name, spec.kind, spec.source, *fields)
 

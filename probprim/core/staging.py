@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import compat, layout, structure
+from . import compat, layout, rows, structure
 from .compat import Jaxpr
 from .data import as_arguments, require_finite
 from .errors import ModelError, describe_first, format_source, is_library, user_source
@@ -137,7 +137,7 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, list[object]]:
         return arrays
 
     run.__code__ = run.__code__.replace(co_name=STAGING_FRAME)
-    with _one_level_deeper(), recording_sites() as bound, jax.disable_jit(False):
+    with _one_level_deeper(), recording_sites() as bound, jax.disable_jit(False), rows.remembered():
         jaxpr = jax.make_jaxpr(run)()
     data = structure.find_data(jaxpr)
     program = Program(list(data.values()), Code(jaxpr, layouts[0], list(data)))
@@ -179,7 +179,8 @@ def compiled(fun: Callable) -> Callable:
         nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Program))
         codes = tuple(node.code for node in nodes if isinstance(node, Program))
         if compat.is_eager() and any(code.num_leaves > _MOST_LEAVES_COMPILED for code in codes):
-            return fun(*args)
+            with rows.remembered():
+                return fun(*args)
         return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
 
     return call
@@ -189,7 +190,8 @@ def compiled(fun: Callable) -> Callable:
 def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
     # JAX's own caches hold this closure weakly, so they forget it when this one does.
     def run(*args: Any) -> layout.Packed:
-        return layout.pack(fun(*args))
+        with rows.remembered():
+            return layout.pack(fun(*args))
 
     run.__name__ = fun.__name__.lstrip("_")
     return jax.jit(run)

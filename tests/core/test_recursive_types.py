@@ -174,3 +174,67 @@ def test_like_leaves_are_computed_together():
     assert str(jax.make_jaxpr(target.log_density)(point)).count(" exp ") == 1
     with model_error("-1.0 at index 7", "40 like leaves"):
         pp.check(model)(40, run.output | {7: jnp.array(-1.0)})
+
+
+def interleaved(size, shared=0.5):
+    """Four kinds of leaf, at uneven intervals, and one of a kind."""
+    kinds = [
+        lambda i: dist.Normal(float(i), 2.0),
+        lambda i: dist.Exponential(np.array([1.0, 2.0]) + i),
+        lambda i: dist.Cauchy(shared, 1.0 + i),
+        lambda i: dist.Normal(-i, 1),
+    ]
+    return [kinds[(i + i // 5) % 4](i) for i in range(size)] + [dist.LogNormal(np.zeros(3))]
+
+
+def test_like_leaves_keep_their_places_among_others():
+    def model():
+        return pp.sample("x", interleaved(80, pp.sample("shared", dist.Normal())))
+
+    def by_scipy(shared, leaves):
+        laws = {
+            dist.Normal: lambda d: stats.norm(d.loc, d.scale),
+            dist.Cauchy: lambda d: stats.cauchy(d.loc, d.scale),
+            dist.Exponential: lambda d: stats.expon(scale=1 / d.rate),
+            dist.LogNormal: lambda d: stats.lognorm(1),
+        }
+        pairs = zip([dist.Normal(), *interleaved(80, shared)], [shared, *leaves])
+        return sum(laws[type(d)](d).logpdf(x).sum() for d, x in pairs)
+
+    with jax.checking_leaks():
+        run = jax.tree.map(np.asarray, pp.trace(pp.scope(model, "a"))(KEY))
+        target = pp.unconstrain(model)()
+        shared, leaves = float(run.values["a/shared"]), run.output
+        logs = [np.log(x) for x in leaves if x.ndim]
+        x = np.hstack([shared, *(np.log(x) if x.ndim else x for x in leaves)])
+        density = target.log_density(x)
+    close(run.log_density, by_scipy(shared, leaves))
+    close(density, by_scipy(shared, leaves) + np.hstack(logs).sum())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: pp.scope(model, "a")])
+def test_what_is_compiled_does_not_grow_with_the_like_leaves(wrap):
+    def lines(size):
+        prior = {i: dist.LogNormal(float(i)) for i in range(size)}
+        target = pp.unconstrain(wrap(lambda: pp.sample("x", prior)))()
+        gradient = jax.jit(jax.grad(pp.Target.log_density, 1))
+        return gradient.lower(target, np.zeros(size, np.float32)).as_text().count("\n")
+
+    assert lines(20) == lines(60)
+
+
+def test_like_leaves_in_a_scan_under_vmap():
+    def step(total, _):
+        leaves = pp.sample("x", [dist.Normal(total + i, 1.0 + i) for i in range(20)])
+        return leaves[3], None
+
+    def model():
+        jax.vmap(lambda start: lax.scan(step, start, length=2))(np.arange(3.0))
+
+    with jax.checking_leaks():
+        run = pp.trace(model)(KEY)
+        density = pp.unconstrain(model)().log_density(np.ravel(run.values["x"]))
+    x, i = np.array(run.values["x"]), np.arange(20)[:, None, None]
+    expected = stats.norm.logpdf(x, np.stack([np.arange(3), x[3, :, 0]], 1) + i, 1 + i).sum()
+    close(run.log_density, expected)
+    close(density, expected)

@@ -1,0 +1,156 @@
+"""Keeps many like arrays as the rows of one. XLA takes minutes over thousands of separate arrays.
+
+Handlers and models see a pytree's leaves one by one. So a stack is taken apart, but its rows are
+remembered: stacking them again gives the stack back, and the steps between are never compiled.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import layout
+from .layout import Layout, PyTree
+
+SMALLEST_GROUP = 16
+# Larger arrays are not worth a copy.
+_LARGEST_ROW = 256
+
+
+class _Origin(NamedTuple):
+    stacked: jax.Array
+    place: int
+    row: weakref.ref  # It removes this entry when the row goes, before its id can be reused.
+
+
+_origins: contextvars.ContextVar[dict[int, _Origin]] = contextvars.ContextVar("origins")
+
+
+@contextlib.contextmanager
+def remembered() -> Iterator[None]:
+    """Rows are remembered only in here, since a stack's trace may keep its rows alive."""
+    token = _origins.set({})
+    try:
+        yield
+    finally:
+        _origins.get().clear()
+        _origins.reset(token)
+
+
+def stack(column: Sequence[Any]) -> jax.Array:
+    known = _origins.get({})
+    origins = [known[id(x)] for x in column if id(x) in known]
+    if len(origins) == len(column) and len({id(one.stacked) for one in origins}) == 1:
+        return _take(origins[0].stacked, np.array([one.place for one in origins]))
+    if all(map(_is_known, column)):
+        return jnp.asarray(np.stack(column))
+    if all(x is column[0] for x in column):
+        return jax.lax.broadcast(column[0], [len(column)])
+    return jnp.stack(column)
+
+
+def unstack(stacked: jax.Array, *, as_outputs: bool = False) -> Sequence[jax.Array]:
+    """Rows that will leave a compiled program compile sooner `as_outputs`."""
+    if _is_known(stacked):
+        with jax.core.eval_context():
+            rows = jax.device_put(list(np.asarray(stacked)))
+    elif as_outputs:
+        # XLA compiles a kernel for each fixed index, but only one for all that it cannot see.
+        places = jax.lax.optimization_barrier(list(np.arange(len(stacked), dtype=np.uint32)))
+        rows = [jax.lax.dynamic_index_in_dim(stacked, i, keepdims=False) for i in places]
+    else:
+        rows = jnp.unstack(stacked)
+    known = _origins.get({})
+    for i, row in enumerate(rows):
+        forget = functools.partial(known.pop, id(row))
+        known[id(row)] = _Origin(stacked, i, weakref.ref(row, forget))
+    return rows
+
+
+def split(vector: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    """Arrays of these shapes, which lie end to end in `vector`."""
+    sizes = list(map(math.prod, shapes))
+    starts = np.cumsum([0, *sizes])
+    found: dict[int, jax.Array] = {}
+    for places in _groups(s if 0 < n <= _LARGEST_ROW else None for s, n in zip(shapes, sizes)):
+        indices = starts[places][:, None] + np.arange(sizes[places[0]])
+        stacked = _take(vector, indices.ravel()).reshape(-1, *shapes[places[0]])
+        found.update(zip(places, unstack(stacked)))
+    if len(found) == len(shapes):
+        return [found[i] for i in range(len(shapes))]
+    pieces = jax.lax.split(vector, sizes) if len(sizes) > 1 else [vector]
+    return [found[i] if i in found else x.reshape(shapes[i]) for i, x in enumerate(pieces)]
+
+
+@dataclass(frozen=True)
+class _StackedLayout(Layout):
+    """`places` says which array holds each of the tree's, and in which row, if it is a stack."""
+
+    places: tuple[tuple[int, int | None], ...]
+
+
+def flatten(tree: PyTree) -> tuple[list[Any], Layout]:
+    """`layout.flatten`, with stacks in place of their rows and of small like constants."""
+    arrays, plain = layout.flatten(tree)
+    if len(arrays) < SMALLEST_GROUP:
+        return arrays, plain
+    known = _origins.get({})
+
+    def kind(x: Any) -> Hashable:
+        if id(x) in known:
+            return id(known[id(x)].stacked)
+        is_small = _is_known(x) and np.size(x) <= _LARGEST_ROW
+        return (np.shape(x), jax.typeof(x).dtype) if is_small else None
+
+    operands: list[Any] = []
+    places: dict[int, tuple[int, int | None]] = {}
+    for group in _groups(map(kind, arrays)):
+        column = [arrays[i] for i in group]
+        if id(column[0]) in known:
+            stacked, rows = known[id(column[0])].stacked, [known[id(x)].place for x in column]
+        else:
+            stacked, rows = np.array(column, jax.typeof(column[0]).dtype), [*range(len(column))]
+        places.update((i, (len(operands), row)) for i, row in zip(group, rows))
+        operands.append(stacked)
+    for i in (i for i in range(len(arrays)) if i not in places):
+        places[i] = (len(operands), None)
+        operands.append(arrays[i])
+    in_order = tuple(places[i] for i in range(len(arrays)))
+    return operands, _StackedLayout(plain.tree, plain.leaves, in_order)
+
+
+def unflatten(form: Layout, arrays: Sequence[Any]) -> PyTree:
+    """The inverse of `flatten`, with JAX arrays for leaves."""
+    if not isinstance(form, _StackedLayout):
+        return form.build(map(jnp.asarray, arrays))
+    rows = {i: unstack(arrays[i]) for i in {i for i, row in form.places if row is not None}}
+    return form.build(
+        jnp.asarray(arrays[i]) if row is None else rows[i][row] for i, row in form.places
+    )
+
+
+def _groups(kinds: Iterable[Hashable]) -> list[list[int]]:
+    """The places of each kind, other than None, of which there are many."""
+    groups: dict[Hashable, list[int]] = {}
+    for i, kind in enumerate(kinds):
+        groups.setdefault(kind, []).append(i)
+    return [x for kind, x in groups.items() if kind is not None and len(x) >= SMALLEST_GROUP]
+
+
+def _take(array: jax.Array, indices: np.ndarray) -> jax.Array:
+    steps = np.unique(np.diff(indices))
+    if len(steps) == 1 and steps[0] > 0:  # A slice has a far quicker gradient than a gather.
+        return jax.lax.slice_in_dim(array, int(indices[0]), int(indices[-1]) + 1, int(steps[0]))
+    return jnp.take(array, indices, axis=0, mode="clip")
+
+
+def _is_known(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x).dtype, np.dtype)
