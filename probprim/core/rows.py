@@ -114,6 +114,7 @@ def flatten(tree: PyTree) -> tuple[list[Any], Layout]:
     places: dict[int, tuple[int, int | None]] = {}
     for group in _groups(map(kind, arrays)):
         column = [arrays[i] for i in group]
+        stacked: Any
         if id(column[0]) in known:
             stacked, rows = known[id(column[0])].stacked, [known[id(x)].place for x in column]
         else:

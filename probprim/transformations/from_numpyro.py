@@ -127,20 +127,25 @@ def _observed(msg: Message, value: Any, source: str) -> Any:
 
 
 def _latent(msg: Message, value: Any, source: str) -> Any:
-    name, d = msg["name"], msg["fn"].expand_by(msg["kwargs"]["sample_shape"])
+    # pp.condition may yet observe it, so its masks are padding too.
+    name, d = msg["name"], _with_padding(msg["fn"]).expand_by(msg["kwargs"]["sample_shape"])
     if msg["kwargs"]["rng_key"] is not None:
         _refuse(
             f"the key of site {name!r}, from rng_key= or numpyro.handlers.seed",
             "Remove it. The key goes to the transformation, as in pp.trace(model)(key).",
         )
     if np.ndim(msg["scale"]):
-        _refuse(f"an array as the scale of the latent {name!r}", "Weight it with numpyro.factor.")
+        _refuse(
+            f"an array as the scale of the latent {name!r}",
+            "If it is data, pass it as obs=, even to predict. Otherwise, use numpyro.factor.",
+        )
     has_jacobian = not (d.support.is_discrete or supports.is_whole_line(d.support))
     if has_jacobian and (mask := numpyro.get_mask()) is not None and mask is not True:
         _refuse(
             f"the mask of the constrained latent {name!r}: NumPyro's MCMC masks its Jacobian too",
-            "For missing data, use pp.sample with obs= and mask=. For padding, leave the latent "
-            "outside the mask. For a flat prior, use dist.ImproperUniform.",
+            "If it is data, pass it as obs=, even to predict. To infer missing data, use pp.sample "
+            "with mask=. For padding, leave the latent outside the mask. For a flat prior, use "
+            "dist.ImproperUniform.",
         )
     if value is not None and value.shape != d.shape():
         raise shapes.shape_error(name, source, value.shape, d.shape())

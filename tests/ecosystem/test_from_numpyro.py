@@ -111,6 +111,14 @@ def test_our_transformations_apply_and_a_substituted_latent_stays_one():
     close(run.log_density, -2 - 1.5 * np.log(2 * np.pi))
 
 
+def test_entries_that_a_mask_hides_stay_data_under_our_condition():
+    def model():
+        sample("sum", dist.Normal(sample("y", dist.Normal(Y).mask(SEEN)).sum()), obs=Y.sum())
+
+    observed = pp.condition(pp.from_numpyro(model), {"y": Y})
+    close(pp.log_density(observed)({}), -2 * np.log(2 * np.pi))
+
+
 def test_handlers_outside_do_not_reach_in():
     with handlers.seed(rng_seed=0), handlers.scope(prefix="a"), handlers.trace() as seen:
         sites = pp.graph(pp.from_numpyro(models.regression))().sites
