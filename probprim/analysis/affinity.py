@@ -83,7 +83,7 @@ class Form(NamedTuple):
 
 
 class Use(NamedTuple):
-    """A site that depends on the latents. `forms` has one for each operand, or None."""
+    """A site that depends on the latents. `forms` has one for each of its arrays, or None."""
 
     spec: SiteSpec
     forms: list[Form | None]

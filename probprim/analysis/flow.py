@@ -24,7 +24,7 @@ class Flow:
         return [NO_MARKS.union(*ins)] * len(eqn.outvars)
 
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
-        """`control` marks what decides whether the site runs."""
+        """`ins` are for the arrays of its fields, and `control` for what decides that it runs."""
         return self.apply(eqn, ins)
 
     def either(self, *options: Marks) -> Marks:
@@ -44,7 +44,7 @@ class Flow:
 
     def _through(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         if eqn.primitive in SITE_PRIMITIVES.values():
-            return self.visit(eqn, ins, control)
+            return self.visit(eqn, eqn.params["site"].fields.spread(ins), control)
         if not self.enters(eqn):
             return self.apply(eqn, ins)
         if eqn.primitive is primitives.cond_p:

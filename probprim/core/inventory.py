@@ -54,6 +54,10 @@ class Entry:
             return "hidden" if record_type(self.spec.tree) else self.spec.kind
         return "observed" if self.spec.observed else "latent"
 
+    @property
+    def in_minibatch(self) -> bool:
+        return self.is_scaled and bool(self.plates)
+
     def zeros(self) -> PyTree:
         """A value for one lane and step."""
         return self.spec.tree.unflatten([jnp.zeros_like(leaf) for leaf in self.spec.leaves])

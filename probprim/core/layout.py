@@ -4,7 +4,7 @@ NumPyro's own flattening drops fields of some classes, keeps arrays of others as
 orders leaves by string hashes. So a distribution is taken apart here by its attributes instead.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,10 @@ class Layout:
     def build(self, arrays: Iterable[Any]) -> PyTree:
         remaining = iter(arrays)
         return self.tree.unflatten([_build_leaf(leaf, remaining) for leaf in self.leaves])
+
+    def spread(self, operands: Sequence[Any]) -> list[Any]:
+        """Something known of each operand, for each array that `build` takes."""
+        return list(operands)
 
     def classes(self) -> Iterator[type]:
         """The classes of all custom nodes and distributions inside."""

@@ -17,7 +17,7 @@ from .inventory import Entry
 from .layout import PyTree, flatten
 from .masked import Masked
 from .site import Site, activity
-from .staging import Code, Model, Program, compiled, stage
+from .staging import Code, Model, Program, compiled, restage, stage
 from .walker import Handler, Walker
 
 
@@ -27,10 +27,7 @@ def missing_name(name: str) -> str:
 
 def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
     """`stage`, with a latent for each site whose missing values matter to another."""
-    return with_missing(stage(model, args, kwargs))
-
-
-def with_missing(program: Program) -> Program:
+    program = stage(model, args, kwargs)
     if program.sites.names("hidden"):
         _require_unused_redraws(program.code)
     if not any(map(_has_mask, program.sites.values())):
@@ -40,7 +37,7 @@ def with_missing(program: Program) -> Program:
     def fill(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
         return (_with_latent(site) if site.name in gaps else site.emit()), None
 
-    return stage(lambda: _run(program, fill)[0]) if gaps else program
+    return restage(lambda: _run(program, fill)[0]) if gaps else program
 
 
 @functools.lru_cache(maxsize=16)

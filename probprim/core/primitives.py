@@ -38,12 +38,12 @@ class SiteSpec:
 
     @property
     def outline(self) -> Any:
-        """The distribution, with the number of an operand in place of each array."""
+        """The distribution, with each array's number in its place."""
         return self.fields.build(itertools.count())[0]
 
     @property
     def observation(self) -> list[int]:
-        """The numbers of the operands that hold it."""
+        """The numbers of the arrays that hold it."""
         return jax.tree.leaves(self.fields.build(itertools.count())[1])
 
     def __repr__(self) -> str:

@@ -96,6 +96,9 @@ class _StackedLayout(Layout):
 
     places: tuple[tuple[int, int | None], ...]
 
+    def spread(self, operands: Sequence[Any]) -> list[Any]:
+        return [operands[i] for i, _ in self.places]
+
 
 def flatten(tree: PyTree) -> tuple[list[Any], Layout]:
     """`layout.flatten`, with stacks in place of their rows and of small like constants."""

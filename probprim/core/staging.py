@@ -102,6 +102,11 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
         _tests_freshness.reset(token)
 
 
+def restage(walk: Callable[[], Any]) -> Program:
+    """`stage`, for a walk over a program. That reads no globals, so once is enough."""
+    return _trace(walk)[0]
+
+
 def _explain(error: Exception, arguments: Any) -> None:
     """Turns errors of JAX and NumPyro that come from bad data into ours."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -58,14 +58,15 @@ def _bijection(site: Site, support: supports.Constraint) -> Any:
         raise ModelError(
             f"site {site.name!r} stands for missing discrete values on which later sites depend.",
             site.source,
-            "If the mask only hides padding, go on with the data, not with what pp.sample returns.",
+            "If the mask only hides padding, go on with the data, not with what pp.sample returns. "
+            "Otherwise use pp.marginalize, or inference.gibbs if they have no bound.",
         )
     if support.is_discrete:
         raise ModelError(
             f"site {site.name!r} is a discrete latent, so it has no real coordinates.",
             site.source,
-            "If it is data, observe it with obs= or pp.condition. Otherwise sum it out, and add "
-            "the log of the sum with pp.factor.",
+            "If it is data, observe it with obs= or pp.condition. If it is finite, sum it out "
+            "with pp.marginalize. Otherwise use inference.mcmc(model, inference.gibbs()).",
         )
     if (found := supports.bijection(support)) is None:
         raise ModelError(

@@ -38,7 +38,7 @@ def require_conjugate(
         if is_decided or (spec.name in names and program.sites[spec.name].may_be_idle):
             raise refuse(f"site {spec.name!r} is in a branch that may not be taken", spec.source)
         if program.sites[spec.name].is_scaled:
-            raise refuse(f"site {spec.name!r} is in a minibatch", spec.source)
+            raise refuse(f"site {spec.name!r} is scaled, as in a minibatch", spec.source)
         allowed = {
             getattr(one, parameters[type(d)])
             for d in innermost(spec)

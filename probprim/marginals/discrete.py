@@ -90,7 +90,7 @@ class Discrete:
 
     def _scales(self, program: Program, values: Named) -> Named:
         """The weights of the latents that are in a minibatch."""
-        if not any(program.sites[name].is_scaled for name in self.names):
+        if not (names := [name for name in self.names if program.sites[name].in_minibatch]):
             return {}
 
         def note(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
@@ -99,7 +99,7 @@ class Discrete:
         shapes = (shape for name in self.names for shape in program.sites[name].shapes)
         first = self._values(program, [jnp.zeros(shape, int) for shape in shapes])
         found = interpret(program, note)(None, values | first)[1]
-        return {name: found[name].max() for name in self.names if found[name] is not None}
+        return {name: found[name].max() for name in names}
 
 
 def within_support(site: Site, value: PyTree) -> PyTree:

@@ -103,8 +103,8 @@ def _unknown(program: Program, name: str) -> ModelError:
 def _require_whole_rows(program: Program, finite: dict, found: dict[str, set[str]]) -> None:
     """The log of a sum over a minibatch's estimate would be biased."""
     for name, entry in program.sites.items():
-        for cause in (program.sites[x] for x in finite if x in found[name] and entry.is_scaled):
-            if not cause.is_scaled or cause.plates != entry.plates:
+        for cause in (program.sites[x] for x in finite if x in found[name] and entry.in_minibatch):
+            if not cause.in_minibatch or cause.plates != entry.plates:
                 raise ModelError(
                     f"site {name!r} is in a minibatch that {cause.spec.name!r} is not in, so the "
                     "sum over that would be biased.",

@@ -33,7 +33,8 @@ def site_terms(entry: Entry, site: Site, value: PyTree, *, trusted: bool = False
     else:
         found, tree = parts.split(site.dist)
         pairs = zip(found, tree.flatten_up_to(value))
-        terms = [scaled(site, _of_part(*pair, entry.in_branch, trusted)) for pair in pairs]
+        keeps_events = entry.in_branch or (site.scale is not None and jnp.ndim(site.scale) > 0)
+        terms = [scaled(site, _of_part(*pair, keeps_events, trusted)) for pair in pairs]
     if entry.in_branch and site.kind == "factor":  # Branches that share it may differ in shape.
         terms = [sum((x.sum() for x in terms), jnp.zeros(()))]
     return Scored(terms, activity(site))

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from ..analysis.hoisting import hoist
 from ..checks.audit import audit
+from ..core import rows
 from ..core.control_flow import Key, Named
 from ..core.data import as_array, as_key
 from ..core.errors import ModelError, listed, user_source
@@ -22,7 +23,7 @@ from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.missing import known_gaps, stage_whole
 from ..core.site import Site, scaled, score
-from ..core.staging import Model, Program, compiled, require_model
+from ..core.staging import Model, Program, compiled, require_model, restage
 from ..marginals.ranges import discrete_names, finite_ranges
 from ..marginals.redraw import coordinates_of, pseudo_priors, redraw
 from ..marginals.terms import where_idle
@@ -178,10 +179,10 @@ class Target:
     def _split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
         coordinates, x = {}, x[: -self._padding] if self._padding else x
         for (name, shapes), part in zip(self._shapes, _pieces(x, self._sizes())):
-            sizes = list(map(math.prod, shapes))
             if name in self._kept:
-                part = jnp.zeros(sum(sizes)).at[self._kept[name]].set(part, unique_indices=True)
-            coordinates[name] = [a.reshape(b) for a, b in zip(_pieces(part, sizes), shapes)]
+                size = sum(map(math.prod, shapes))
+                part = jnp.zeros(size).at[self._kept[name]].set(part, unique_indices=True)
+            coordinates[name] = rows.split(part, shapes)
         return coordinates
 
     def _join(self, coordinates: Named, fill: jax.Array) -> jax.Array:
@@ -222,7 +223,7 @@ def unconstrain(
         program.sites.require_fixed_size()
         ranges = {} if discrete == "refuse" else finite_ranges(program)
         if discrete == "sum" and ranges:
-            program = stage_whole(lambda: without(whole, list(ranges)), (), {})
+            program = restage(lambda: without(whole, list(ranges)))
         names = discrete_names(program) if discrete == "keep" else []
         labels = tuple((name, ranges.get(name)) for name in names)
         shapes = _coordinate_shapes(program.code, program.data_types, labels)

@@ -214,3 +214,15 @@ def test_latents_of_two_kinds_that_share_a_child_are_refused():
     draws = pp.predict(one_by_one, num_samples=4000)(KEY, {})
     assert z_independent(draws["z"], special.expit(1)) < MAX_Z
     assert z_independent(draws["x"], special.expit(-1)) < MAX_Z
+
+
+def test_a_site_of_many_leaves_is_still_read_leaf_by_leaf():
+    def model(is_scale):
+        w = pp.sample("w", [dist.Normal()] * 20)
+        w = pp.deterministic("same", w)
+        pp.sample("y", [dist.Normal(x, x if is_scale else 1.0) for x in w], obs=[1.0] * 20)
+
+    marginal = pp.log_density(pp.marginalize(model, "w"))
+    close(marginal({}, False), 20 * stats.norm.logpdf(1, 0, 2**0.5))
+    with model_error("not only through"):
+        marginal({}, True)
