@@ -1,6 +1,7 @@
 """Checks of the arguments that all algorithms share."""
 
 import numbers
+import os
 from typing import Any
 
 import jax
@@ -24,6 +25,12 @@ def probability(name: str, value: Any) -> float:
 
 def names(value: Any) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ModelError(f"{name} is {value!r:.80}.", None, "Give the path of a file.")
+    return os.fsdecode(value)
 
 
 def devices(value: Any) -> tuple[Any, ...]:

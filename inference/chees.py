@@ -10,9 +10,10 @@ from probprim import Target
 from . import noise
 from .crowd import CrowdStep, Proposal
 from .hmc import trajectory
-from .kernel import Info, Kernel, Point, Tuning, init_point
+from .kernel import Info, Kernel, Point, Tuning, built_in, init_point
 
 
+@built_in
 def chees(*, target_acceptance: float = 0.651) -> Kernel:
     """ChEES-HMC (Hoffman, Radul and Sountsov 2021), for hundreds to thousands of chains.
 

@@ -23,7 +23,7 @@ def doubts(
             "found, or resume was given other data. Run it outside jit and vmap to see why."
         )
         return
-    yield from _about_transitions(stats)
+    yield from about_transitions(stats)
     if num_superchains:
         # Even independent draws leave the means of small superchains apart.
         size = np.prod(stats["step_size"].shape[-2:]) / num_superchains
@@ -34,7 +34,7 @@ def doubts(
     yield from _about_rounding(chains)
 
 
-def _about_transitions(stats: dict[str, Any]) -> Iterator[str]:
+def about_transitions(stats: dict[str, Any]) -> Iterator[str]:
     def share(name: str) -> str | None:
         flags = np.asarray(stats.get(name, False))
         return f"{flags.sum()} of {flags.size} transitions" if flags.any() else None

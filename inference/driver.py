@@ -11,7 +11,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
@@ -108,17 +108,30 @@ def each(fun: Callable, rows: Any) -> Any:
         return jax.lax.map(fun, rows)
     leaves, tree = jax.tree.flatten(rows)
     split = [jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
+    # The cores are taken, and BLAS's own threads would spin on them after each fit of a metric.
+    with _blas().limit(limits=1):
+        results = _in_threads(lambda row: to_host(fun(row)), split)
+    return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
+
+
+def interruptibly(program: Callable, argument: Any) -> Any:
+    """Calls a compiled program from the host. An interrupt does not wait for it to end."""
+    return _in_threads(lambda x: jax.block_until_ready(program(x)), [argument])[0]
+
+
+def _in_threads(fun: Callable, arguments: list) -> list:
     has_x64, precision = _settings()
 
-    def run(row: Any) -> Any:
+    def run(argument: Any) -> Any:
         # Each thread has its own settings.
         with jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
-            return to_host(fun(row))
+            return fun(argument)
 
-    # The cores are taken, and BLAS's own threads would spin on them after each fit of a metric.
-    with _blas().limit(limits=1), ThreadPoolExecutor(min(len(split), num_cores())) as threads:
-        results = list(threads.map(run, split))
-    return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
+    threads = ThreadPoolExecutor(min(len(arguments), num_cores()))
+    try:
+        return list(threads.map(run, arguments))
+    finally:  # A program cannot be stopped, so after an interrupt it ends unheeded.
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 @functools.cache
@@ -147,10 +160,14 @@ class Prepared:
         types = tuple((x.shape, x.dtype) for x in map(_abstract, leaves))
         settings = _settings()
         self._program = _trace(fun, static, tree, types, hot, on_host(), settings)
-        self.types = self._program.types
+        self.types, self.notes = self._program.types, self._program.notes
+
+    def is_compiled_within(self, seconds: float) -> bool:
+        executable = self._program.executable
+        return executable is None or executable.done() or bool(wait([executable], seconds).done)
 
     def __call__(self, *args: Any) -> Any:
-        jitted, _, executable = self._program
+        jitted, _, executable, _ = self._program
         return jitted(*args) if executable is None else executable.result()(*args)
 
 
@@ -158,6 +175,7 @@ class _Program(NamedTuple):
     jitted: Callable
     types: Any
     executable: Future | None
+    notes: dict[str, Any]  # What its callers remember about it, for as long as it is cached.
 
 
 def _abstract(leaf: Any) -> Any:
@@ -186,11 +204,11 @@ def _trace(
     traced = jitted.trace(*jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*one) for one in types]))
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info)
     if not is_host:
-        return _Program(jitted, results, None)
+        return _Program(jitted, results, None, {})
     compiler = ThreadPoolExecutor(1)
     executable = compiler.submit(traced.lower().compile)
     compiler.shutdown(wait=False)
-    return _Program(jitted, results, executable)
+    return _Program(jitted, results, executable, {})
 
 
 def spread(fun: Callable, static: tuple, mesh: Mesh | None, *, gather: bool = True) -> Callable:

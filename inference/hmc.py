@@ -8,10 +8,20 @@ import jax.numpy as jnp
 from probprim import Target
 
 from . import arguments, noise
-from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, init_point, metropolis
+from .kernel import (
+    Info,
+    Kernel,
+    Point,
+    Tuning,
+    built_in,
+    finite_or_impossible,
+    init_point,
+    metropolis,
+)
 from .leapfrog import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
 
 
+@built_in
 def hmc(*, num_steps: int = 8, target_acceptance: float = 0.8) -> Kernel:
     """Hamiltonian Monte Carlo (Neal 2011).
 

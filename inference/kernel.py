@@ -1,8 +1,11 @@
 """The protocol between a Markov kernel and the rest of MCMC."""
 
+import functools
+import inspect
+import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from . import arguments, noise
 from .metric import Metric
 
 Info = dict[str, Any]
+_Options = ParamSpec("_Options")
 
 
 class Tuning(NamedTuple):
@@ -54,6 +58,33 @@ class Kernel:
     def __post_init__(self) -> None:
         if self.target_acceptance is not None:
             arguments.probability("target_acceptance", self.target_acceptance)
+
+
+# The only functions that a saved run can ask for.
+BUILT_IN: dict[str, Callable[..., Kernel]] = {}
+
+
+def built_in(make: Callable[_Options, Kernel]) -> Callable[_Options, Kernel]:
+    """Lets a saved run make its kernel again, by this function's name, if its options are numbers.
+
+    The names of the function and of its keywords are then part of the file format.
+    """
+    signature = inspect.signature(make)
+
+    @functools.wraps(make)
+    def made(*args: _Options.args, **kwargs: _Options.kwargs) -> Kernel:
+        kernel, options = make(*args, **kwargs), signature.bind(*args, **kwargs)
+        options.apply_defaults()
+        if all(x is None or isinstance(x, numbers.Real) for x in options.arguments.values()):
+            vars(kernel)["_recipe"] = {"name": make.__name__, "options": dict(options.arguments)}
+        return kernel
+
+    BUILT_IN[make.__name__] = made
+    return made
+
+
+def recipe_of(kernel: Kernel) -> dict[str, Any] | None:
+    return vars(kernel).get("_recipe")
 
 
 class Point(NamedTuple):

@@ -5,10 +5,11 @@ import jax
 from probprim import Target
 
 from . import noise
-from .kernel import Info, Kernel, Point, Tuning, init_point, metropolis
+from .kernel import Info, Kernel, Point, Tuning, built_in, init_point, metropolis
 from .leapfrog import kick_off, leapfrog
 
 
+@built_in
 def mala(*, target_acceptance: float = 0.574) -> Kernel:
     """The Metropolis-adjusted Langevin algorithm (Roberts and Tweedie 1996).
 

@@ -16,6 +16,7 @@ from .kernel import (
     Kernel,
     Point,
     Tuning,
+    built_in,
     evaluate,
     finite_or_impossible,
     init_point,
@@ -27,6 +28,7 @@ from .leapfrog import MAX_ENERGY_ERROR
 _OUTER_KICK = 0.1931833275
 
 
+@built_in
 def mams(*, target_acceptance: float = 0.9) -> Kernel:
     """MAMS (Robnik, Cohn-Gordon and Seljak 2025), for hundreds to thousands of chains.
 

@@ -1,7 +1,7 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
-import dataclasses
 import difflib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,13 +12,17 @@ import probprim as pp
 
 from . import arguments, driver
 from .chain import Chain
+from .checkpoints import Checkpoints
 from .faults import explain_failure
 from .kernel import Kernel
 from .nuts import nuts
 from .plan import Plan, laid_out
-from .posterior import Posterior, State, review
+from .posterior import Posterior
+from .runs import Run
 from .sampler import Sampler, precomputed
-from .start import Search, given_values
+from .saving.states import revived
+from .start import Scout, Search, given_values
+from .state import State
 from .variational.fit import Fit
 
 
@@ -36,11 +40,13 @@ def mcmc(
     check: bool = True,
     sufficient_statistics: bool = True,
     devices: Sequence[Any] | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_every: int | None = None,
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
 
     Doubts about the draws are raised as an `InferenceWarning`. Under `jit` or `vmap` they wait
-    for `Posterior.summary()`.
+    for `Posterior.summary()`. An interrupt returns the draws so far, with a warning.
 
     Args:
         kernel: `nuts()` by default.
@@ -53,6 +59,8 @@ def mcmc(
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
         sufficient_statistics: Whether to use them where `Target.precompute` finds that they pay.
         devices: Vectorise the chains, and divide them between these JAX devices.
+        checkpoint: A file to which the run so far is saved as it goes, for `load` and `resume`.
+        checkpoint_every: The iterations between checkpoints. By default, those of 30 seconds.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -60,14 +68,8 @@ def mcmc(
     >>> round(posterior.summary()["m"]["mean"])
     3
     """
-    make_target = pp.unconstrain(model)
-    chosen = nuts() if kernel is None else kernel
-    if not isinstance(chosen, Kernel):
-        raise pp.ModelError(
-            f"the kernel is {kernel!r:.80}.",
-            None,
-            "Pass a Kernel, such as inference.nuts(). The key and data go in the second call.",
-        )
+    freeze = pp.freeze(model)
+    chosen = nuts() if kernel is None else _checked(kernel)
     plan = Plan(
         chosen,
         arguments.count("num_chains", num_chains),
@@ -81,9 +83,10 @@ def mcmc(
         num_warmup = arguments.count("num_warmup", num_warmup, least=0)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Posterior:
-        key = arguments.random_key(key)
+        key, checkpoints = arguments.random_key(key), Checkpoints(checkpoint, checkpoint_every)
         with driver.full_precision():
-            target = make_target(*args, **kwargs)
+            frozen = freeze(*args, **kwargs)
+            target = pp.unconstrain(frozen)()
             if not target.size:
                 raise pp.ModelError(
                     "the model has no latent to sample.",
@@ -101,41 +104,117 @@ def mcmc(
             sampler = Sampler(laid, like, ready, search.example)
             if check:  # By now the sampler is compiling in the background.
                 target.check()
-            chains = search.start(ready(), sampler)
-            _require_started(chains, target, given)
-            return _reviewed(_posterior(laid, target, *sampler.sample(chains, progress)))
+
+            def start(scout: Scout) -> Chain:
+                return _started(search.start(ready(), scout), target, given)
+
+            whole = Run(laid, frozen, target, sampler, search)
+            return whole.finish(start, 0, length, progress, checkpoints)
 
     return run
 
 
 def resume(
-    model: Callable, *, num_samples: int, progress: bool | None = None
+    model: Callable,
+    *,
+    num_samples: int | None,
+    progress: bool | None = None,
+    kernel: Kernel | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_every: int | None = None,
 ) -> Callable[..., Posterior]:
     """More draws, as a function `(state, *args)` of an earlier `Posterior.state`.
 
-    They are the draws that would have come next. The model and data must be the same.
+    They are the draws that would have come next, after what is left of warm-up. Given the whole
+    `Posterior` in place of its state, it returns the old draws and the new together. The model
+    and data must be the same. The options that are not listed are those of `mcmc`.
+
+    Args:
+        num_samples: The number of new draws. None stands for those that an unfinished run lacks.
+        kernel: The run's kernel, if it was loaded from a file that cannot make it again.
 
     >>> model = lambda: pp.sample("x", dist.Normal())
     >>> first = inference.mcmc(model)(jax.random.key(0))
     >>> inference.resume(model, num_samples=2000)(first.state).samples["x"].shape
     (4, 2000)
     """
-    make_target = pp.unconstrain(model)
-    num_samples = arguments.count("num_samples", num_samples)
+    freeze = pp.freeze(model)
+    count = None if num_samples is None else arguments.count("num_samples", num_samples)
+    kernel = None if kernel is None else _checked(kernel)
 
-    def run(state: State, /, *args: Any, **kwargs: Any) -> Posterior:
+    def run(state: State | Posterior, /, *args: Any, **kwargs: Any) -> Posterior:
+        earlier, checkpoints = None, Checkpoints(checkpoint, checkpoint_every)
+        if isinstance(state, Posterior):
+            earlier, state = state, state.state
         if not isinstance(state, State):
             raise pp.ModelError(
                 f"resume was given a {type(state).__name__}.", None, "Pass posterior.state."
             )
+        _require_resumable(state, count, earlier)
         with driver.full_precision():
-            target = make_target(*args, **kwargs)
-            if state.latents != _latent_sizes(target):
+            frozen = freeze(*args, **kwargs)
+            target = pp.unconstrain(frozen)()
+            if not state.is_of(frozen, target):
                 raise _another_run()
-            plan = state.plan._replace(num_samples=num_samples)
-            return _reviewed(_continue(plan, progress, target, state.chains))
+            state = revived(state, target, kernel)
+            plan, scouting = (
+                state.plan._replace(num_samples=count or state.num_owed),
+                state.scouting,
+            )
+            chains = driver.to_host(state.chains) if driver.on_host() else state.chains
+            like, ready = precomputed(plan, target)
+            # With nothing to add, the model is still checked.
+            sampler = Sampler(plan, like, ready, chains) if plan.num_samples else None
+            is_same = state.has_same_densities(ready())
+            if driver.on_host() and not is_same:
+                raise _another_run()
+            if sampler is None:
+                return earlier  # type: ignore[return-value]
+            chains = chains._replace(
+                is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
+            )
+            length = chains.warmup.length[0]
+            search = scouting and Search(plan, like, scouting.key, length, scouting.given)
+
+            def start(scout: Scout) -> Chain:
+                if scouting and search:
+                    chosen = search.go_on(ready(), scout, chains, np.int32(scouting.round))
+                    return _started(chosen, target, scouting.given)
+                return _started(chains, target, None)
+
+            rest = Run(plan, frozen, target, sampler, search, earlier)
+            return rest.finish(start, chains.iteration.min(), length, progress, checkpoints)
 
     return run
+
+
+def _checked(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise pp.ModelError(
+            f"the kernel is {kernel!r:.80}.",
+            None,
+            "Pass a Kernel, such as inference.nuts(). The key and data go in the second call.",
+        )
+    return kernel
+
+
+def _require_resumable(state: State, count: int | None, earlier: Posterior | None) -> None:
+    if not (count or state.num_owed or earlier):
+        raise pp.ModelError("the run lacks no draws.", None, "Say how many more in num_samples.")
+    if np.ndim(state.chains.iteration) != 1:
+        raise pp.ModelError(
+            "resume was given several runs.", None, "Put it under jax.vmap, as they were made."
+        )
+    if state.scouting and not driver.on_host():
+        raise pp.ModelError(
+            "the run stopped while it was scouting.", None, "Resume it outside jit and vmap."
+        )
+    if (dtype := state.chains.state.position.dtype) != jax.dtypes.canonicalize_dtype(float):
+        raise pp.ModelError(
+            f"the run was made in {dtype}.",
+            None,
+            f'Call jax.config.update("jax_enable_x64", {dtype == np.float64}) first.',
+        )
 
 
 def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
@@ -153,47 +232,10 @@ def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
         )
 
 
-def _continue(plan: Plan, progress: bool | None, target: pp.Target, chains: Chain) -> Posterior:
-    chains = driver.to_host(chains) if driver.on_host() else chains
-    like, ready = precomputed(plan, target)
-    sampler = Sampler(plan, like, ready, chains)
-    # Other data show as another density at the points where the chains stopped.
-    found = driver.read(driver.spread(_densities, (), plan.mesh)(ready(), chains.state.position))
-    tolerance = 100 * np.finfo(found.dtype).eps * (target.size + abs(found)) + 1e-6
-    is_same = (abs(found - chains.log_density) <= tolerance).all()
-    chains = chains._replace(
-        is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
-    )
-    _require_started(chains, target, None)
-    return _posterior(plan, target, *sampler.sample(chains, progress))
-
-
-def _densities(target: pp.Target, positions: jax.Array) -> jax.Array:
-    return jax.lax.map(target.log_density, positions)
-
-
-def _posterior(plan: Plan, target: pp.Target, chains: Chain, draws: tuple) -> Posterior:
-    samples, active, stats = draws
-    state = State(chains, plan, _latent_sizes(target), tuple(target.sources))
-    return Posterior(samples, stats, active, chains.num_gradients.sum(), state)
-
-
-def _latent_sizes(target: pp.Target) -> tuple[tuple[str, int], ...]:
-    return tuple((name, part.stop - part.start) for name, part in target.slices.items())
-
-
-def _reviewed(posterior: Posterior) -> Posterior:
-    if driver.on_host():
-        review(posterior, brief=True, stacklevel=4)
-        on_device = jax.device_put(dataclasses.replace(posterior, state=None))  # type: ignore[arg-type]
-        return dataclasses.replace(on_device, state=posterior.state)
-    return posterior
-
-
-def _require_started(chains: Chain, target: pp.Target, given: dict | None) -> None:
+def _started(chains: Chain, target: pp.Target, given: dict | None) -> Chain:
     """`given` is None for a resumed run."""
     if not driver.on_host() or np.all(chains.is_started):
-        return
+        return chains
     if given is None:
         raise _another_run()
     points = np.asarray(chains.state.position)[~np.asarray(chains.is_started)]

@@ -15,13 +15,14 @@ from jax import lax
 from probprim import ModelError, Target
 
 from . import arguments, noise, spans
-from .kernel import Info, Kernel, Point, Tuning, finite_or_impossible, init_point, select
+from .kernel import Info, Kernel, Point, Tuning, built_in, finite_or_impossible, init_point, select
 from .leapfrog import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
 from .spans import Span
 
 _DEEPEST = 20
 
 
+@built_in
 def nuts(*, target_acceptance: float = 0.8, max_tree_depth: int = 10) -> Kernel:
     """The No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017).
 

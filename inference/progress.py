@@ -7,18 +7,31 @@ import jax
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_REPORTS = 0.5
-_FIRST_STRIDE = 100
+_FIRST_STRIDE, _STRIDE_OF_PROCESSES = 10, 100
 _DELAY = 0.5
+_NOTEBOOK_COLUMNS = 90
+_FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}] {desc}"
 
 
 class Progress:
     """Says how far to run next, so that the host hears from the chains about twice a second."""
 
     def __init__(self, done: int, total: int, shown: bool | None, rate: float | None):
+        in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
         if shown is None:
-            shown = sys.stderr.isatty() or "ipykernel" in sys.modules
-        # A quick run ends before its bar would appear.
-        self._bar = tqdm(initial=done, total=total, disable=not shown, delay=_DELAY, leave=False)
+            shown = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+        self._bar = tqdm(
+            initial=done,
+            total=total,
+            disable=not shown,
+            delay=_DELAY,  # A quick run ends before its bar would appear.
+            leave=False,
+            miniters=0,
+            bar_format=_FORMAT,
+            # Text needs no widget extension. A notebook would show stderr in red.
+            file=sys.stdout if in_notebook else sys.stderr,
+            ncols=_NOTEBOOK_COLUMNS if in_notebook else None,
+        )
         self._done, self._stride, self._time = done, _stride(rate), time.perf_counter()
 
     def __enter__(self) -> "Progress":
@@ -33,15 +46,15 @@ class Progress:
 
     def report(self, done: int, phase: str) -> None:
         now = time.perf_counter()
-        rate = (done - self._done) / max(now - self._time, 1e-6)
-        self._stride = _stride(rate)
-        self._bar.set_description(phase, refresh=False)
+        if done > self._done:
+            self._stride = _stride((done - self._done) / max(now - self._time, 1e-6))
+        self._bar.set_description_str(phase, refresh=False)
         self._bar.update(done - self._done)
         self._done, self._time = done, now
 
 
 def _stride(rate: float | None) -> int:
     # Processes must all stop at the same iterations, so their clocks have no say.
-    if rate is None or jax.process_count() > 1:
-        return _FIRST_STRIDE
-    return max(10, int(rate * _SECONDS_BETWEEN_REPORTS))
+    if jax.process_count() > 1:
+        return _STRIDE_OF_PROCESSES
+    return _FIRST_STRIDE if rate is None else max(1, int(rate * _SECONDS_BETWEEN_REPORTS))

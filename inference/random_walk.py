@@ -7,7 +7,7 @@ import jax
 from probprim import Target
 
 from . import noise
-from .kernel import Info, Kernel, Tuning, metropolis
+from .kernel import Info, Kernel, Tuning, built_in, metropolis
 
 
 class _State(NamedTuple):
@@ -15,6 +15,7 @@ class _State(NamedTuple):
     log_density: jax.Array
 
 
+@built_in
 def random_walk(*, target_acceptance: float = 0.234) -> Kernel:
     """Metropolis with Gaussian proposals shaped by the metric (Metropolis et al. 1953).
 

@@ -5,7 +5,7 @@ best is dropped. Modes of comparable mass are all kept, so that R-hat can see th
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from probprim import ModelError, Target
 from . import chain, crowd, driver, noise, warmup
 from .chain import Chain
 from .plan import Plan
-from .sampler import Sampler
+from .state import Scouting
 from .variational.fit import Fit
 
 _SCOUTS = 8
@@ -26,6 +26,9 @@ _MAX_ROUNDS = 10
 # The first attempts are in the box (-2, 2). Later ones alternate between the prior and wider boxes.
 _BOX_ATTEMPTS = 10
 _MAX_ATTEMPTS = 200
+
+# From the chains, an iteration and the number of the round, to the chains at that iteration.
+Scout = Callable[[Chain, Any, Any], Chain]
 
 
 class Search:
@@ -51,30 +54,37 @@ class Search:
         self._program, first = program, program(False)
         self.example = jax.eval_shape(first, *examples) if plan.together else first.types
 
-    def start(self, target: Target, sampler: Sampler) -> Chain:
+    def start(self, target: Target, scout: Scout) -> Chain:
         """The chains, stacked. They may be some way into warm-up already."""
-        plan = self._plan
         chains = self._find_finite(target, np.int32(0))
         if self._is_given:
             return chains
         if not self._scouts:
-            return _choose(plan, chains, chains.is_started)
+            return _choose(self._plan, chains, chains.is_started)
+        return self.go_on(target, scout, chains, np.int32(0))
+
+    def paused(self, number: Any) -> Scouting:
+        return Scouting(self._shared[0], number, _take(self._given, slice(self._plan.num_chains)))
+
+    def go_on(self, target: Target, scout: Scout, chains: Chain, first_round: Any) -> Chain:
+        """The chosen chains, from scouts that are anywhere in that round."""
+        plan = self._plan
 
         def one_round(state: tuple[Any, Chain, Any]) -> tuple[Any, Chain, Any]:
             number, old, good = state
             chains = driver.either(
                 good.all(), lambda: old, lambda: _mend(good, old, self._find_finite(target, number))
             )
-            chains = sampler.run(chains, self._stop)[0]
+            chains = scout(chains, self._stop, number)
             return number + np.int32(1), chains, _is_good(chains)
 
         def needs_more(state: tuple[Any, Chain, Any]) -> Any:
             number, chains, good = state
             # A crowd has enough good chains to copy.
             is_short = (good.sum() < plan.num_chains) & (number < _MAX_ROUNDS) & (not plan.is_crowd)
-            return chains.is_started.any() & ((number == 0) | is_short)
+            return chains.is_started.any() & ((number == first_round) | is_short)
 
-        first = (np.int32(0), chains, np.ones(self._count, bool))
+        first = (first_round, chains, np.ones(self._count, bool))
         _, chains, good = driver.repeat_while(needs_more, one_round, first)
         return _choose(plan, chains, good)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import convergence, tables
+from . import convergence, driver, tables
 
 COLUMNS = (
     "mean",
@@ -46,18 +46,29 @@ class Summary(Mapping[str, dict[str, float]]):
         """One statistic, for all rows in order."""
         return self._columns[name]
 
+    def to_dataframe(self) -> Any:
+        """The table as a pandas DataFrame, with the rows' names as its index."""
+        import pandas as pd  # It is needed only here.
+
+        rows = list(self._rows.values())
+        return pd.DataFrame({name: x[rows] for name, x in self._columns.items()}, list(self))
+
     def __str__(self) -> str:
-        return self._format(list(self))
+        return tables.as_text(self._cells(len(self)))
 
     def __repr__(self) -> str:
-        labels = list(self)
-        hidden = len(labels) - _SHOWN_ROWS
-        note = f"\n... and {hidden} more rows, which print() shows" if hidden > 0 else ""
-        return self._format(labels[:_SHOWN_ROWS]) + note
+        return "\n".join([tables.as_text(self._cells(_SHOWN_ROWS)), *self._notes()])
 
-    def _format(self, labels: list[str]) -> str:
-        table = [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
-        return tables.as_text(table)
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._cells(_SHOWN_ROWS), notes=self._notes())
+
+    def _cells(self, num_rows: int) -> tables.Rows:
+        labels = itertools.islice(self, num_rows)
+        return [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
+
+    def _notes(self) -> list[str]:
+        hidden = len(self) - _SHOWN_ROWS
+        return [f"... and {hidden} more rows, which print() shows"] if hidden > 0 else []
 
 
 def _cells(row: dict[str, float]) -> list[str]:
@@ -77,26 +88,15 @@ def summarize(
     brief: bool = False,
     num_superchains: int = 0,
     independent: bool = False,
+    most_rows: int | None = None,
 ) -> Summary:
     """Arrays are shaped (runs..., chain, draw, ...).
 
     A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
     For `independent` draws it has neither.
     """
-    labels: list[str] = []
-    rows: list[tuple[np.ndarray, np.ndarray]] = []
-    for name, tree in samples.items():
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            leaf, is_active = np.asarray(leaf), np.asarray(active[name])
-            is_active = is_active.reshape(is_active.shape + (1,) * (leaf.ndim - is_active.ndim))
-            flags = _by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes)
-            # What was never drawn, such as an entry that is not missing, has no row.
-            is_drawn: Any = (
-                np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
-            )
-            found = _labels(name + _path_text(path), leaf.shape, num_run_axes)
-            labels += itertools.compress(found, is_drawn)
-            rows += itertools.compress(zip(_by_quantity(leaf, num_run_axes), flags), is_drawn)
+    found = list(itertools.islice(_quantities(samples, active, num_run_axes), most_rows))
+    labels, rows = [label for label, _ in found], [row for _, row in found]
     names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
     names = COLUMNS[:5] if independent else names
     with np.errstate(all="ignore"):
@@ -106,19 +106,43 @@ def summarize(
     return Summary(labels, dict(zip(names, values)))
 
 
-def _path_text(path: tuple) -> str:
+def _quantities(
+    samples: dict[str, Any], active: dict[str, Any], num_run_axes: int
+) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """Each scalar's label, with its draws and whether they are active."""
+    for name, tree in samples.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            leaf = np.asarray(leaf)
+            is_active = along(active[name], leaf)
+            flags = _by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes)
+            # What was never drawn, such as an entry that is not missing, has no row.
+            is_drawn: Any = (
+                np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
+            )
+            labels = _labels(name + path_text(path), leaf.shape, num_run_axes)
+            rows = zip(_by_quantity(leaf, num_run_axes), flags)
+            yield from itertools.compress(zip(labels, rows), is_drawn)
+
+
+def along(flags: Any, array: Any) -> Any:
+    """Flags for the leading axes of an array, shaped to broadcast against it."""
+    flags = driver.read(flags)
+    return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
+
+
+def path_text(path: tuple) -> str:
     return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _labels(name: str, shape: tuple[int, ...], num_run_axes: int) -> list[str]:
+def _labels(name: str, shape: tuple[int, ...], num_run_axes: int) -> Iterator[str]:
     def text(index: tuple[int, ...]) -> str:
         return ", ".join(map(str, index))
 
-    return [
+    return (
         (f"run {text(run)}: " if run else "") + name + (f"[{text(element)}]" if element else "")
         for run in np.ndindex(shape[:num_run_axes])
         for element in np.ndindex(shape[num_run_axes + 2 :])
-    ]
+    )
 
 
 def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:

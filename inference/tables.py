@@ -2,8 +2,24 @@
 
 import html
 from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
 
 Rows = Sequence[Sequence[str]]
+_MOST_NAMES = 10
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether it has numbers to show. A pytree may hold tracers, shapes or anything else."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    return is_array and not isinstance(value, jax.core.Tracer)
+
+
+def listed(names: Sequence[str]) -> str:
+    hidden = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def as_text(rows: Rows) -> str:

@@ -60,37 +60,58 @@ def fit(
     task: Task, options: tuple, model_params: Arrays, seed: Any, shown: Any, check: bool
 ) -> Fit:
     """`options` are the guide, the objective, the optimiser and the number of steps."""
-    args, kwargs = task.given.whole()
-    model = task.model_with(model_params)
-    target, ready = flat.prepare(model, args, kwargs, False)
+    model = task.frozen(task.model_with(model_params))
+    target, ready = flat.prepare(model, False)
     if check:
-        pp.check(model, smooth_in=list(target.slices))(*args, **kwargs)
+        args, kwargs = task.given.whole()
+        pp.check(task.model_with(model_params), smooth_in=list(target.slices))(*args, **kwargs)
     chosen = recipe(target.size, *options)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     mode = flat.find_mode(ready, seed, is_dense)
+    made: list[flat.Outcome] = []
 
     def run(recipe: Recipe, start: Mode) -> flat.Outcome:
-        return _descend(recipe, task, ready, model_params, mode, start, seed, shown)
-
-    if task.has_params:  # The density moves, so neither start is a guide to how the fit will end.
-        outcome = run(chosen, mode)
-        q, model_params = outcome.approximation
-        target, ready = flat.prepare(task.model_with(model_params), args, kwargs, False)
-        outcome = flat.assessed(ready, outcome._replace(approximation=q), seed)
-    elif isinstance(chosen.guide, FlowGuide):
-        gaussian = recipe(target.size, None if is_dense else guides.mean_field())
-        first = flat.from_either_start(functools.partial(run, gaussian), ready, mode, seed)
-        q = first.approximation
-        start = (
-            mode._replace(dense=q)
-            if isinstance(q, FullRank)
-            else mode._replace(diagonal=MeanField(*q))
+        outcome, was_interrupted = _descend(
+            recipe, task, ready, model_params, mode, start, seed, shown
         )
-        outcome = flat.assessed(ready, run(chosen, start), seed)
-        outcome = outcome._replace(num_gradients=outcome.num_gradients + first.num_gradients)
-    else:
-        outcome = flat.from_either_start(functools.partial(run, chosen), ready, mode, seed)
-    return flat.finish(target, outcome, descent.REMEDY, model_params.whole())
+        made.append(outcome)
+        if was_interrupted:
+            raise KeyboardInterrupt
+        return outcome
+
+    def with_its_model(outcome: flat.Outcome) -> tuple[Callable, flat.OnTarget]:
+        if not task.has_params:
+            return model, flat.OnTarget(target, outcome.approximation)
+        q, learnt = outcome.approximation
+        moved = task.frozen(task.model_with(learnt))
+        return moved, flat.OnTarget(pp.unconstrain(moved)(), q, learnt.whole(), task)
+
+    try:
+        # With parameters the density moves, so neither start is a guide to how the fit will end.
+        outcome = run(chosen, mode) if task.has_params else _best(chosen, run, ready, mode, seed)
+        final, fitted = with_its_model(outcome)
+        if task.has_params:
+            outcome = outcome._replace(approximation=fitted.params)
+            outcome = flat.assessed(flat.prepare(final, False)[1], outcome, seed)
+    except KeyboardInterrupt:
+        if not (made and driver.on_host()):
+            raise
+        outcome = flat.cut_short(made)
+        return flat.finish(*with_its_model(outcome), outcome, flat.INTERRUPTED)
+    return flat.finish(final, fitted, outcome, descent.REMEDY)
+
+
+def _best(chosen: Recipe, run: Callable, target: pp.Target, mode: Mode, seed: Any) -> flat.Outcome:
+    if not isinstance(chosen.guide, FlowGuide):
+        return flat.from_either_start(functools.partial(run, chosen), target, mode, seed)
+    gaussian = recipe(target.size, guides.mean_field() if mode.dense is None else None)
+    first = flat.from_either_start(functools.partial(run, gaussian), target, mode, seed)
+    q = first.approximation
+    start = (
+        mode._replace(dense=q) if isinstance(q, FullRank) else mode._replace(diagonal=MeanField(*q))
+    )
+    outcome = flat.assessed(target, run(chosen, start), seed)
+    return outcome._replace(num_gradients=outcome.num_gradients + first.num_gradients)
 
 
 def _descend(
@@ -102,7 +123,8 @@ def _descend(
     start: Mode,
     seed: Any,
     shown: bool | None,
-) -> flat.Outcome:
+) -> tuple[flat.Outcome, bool]:
+    """Also says whether it was interrupted."""
     leaves = model_params.leaves
     first = driver.Prepared(_begin, (recipe, target.size), (seed, leaves))(seed, leaves)
     if task.has_params or task.batches or not isinstance(recipe.objective, Elbo | None):
@@ -117,13 +139,15 @@ def _descend(
 
         one_block = driver.by_structure(block, start, seed, first)
     else:
-        one_block = functools.partial(flat.compiled(_block_on_target, recipe), target)
-    (params, leaves), losses, converged, num_steps = descent.descend(
+        examples = (target, start, seed, first)
+        program = driver.Prepared(_block_on_target, (recipe,), examples, hot=True)
+        one_block = functools.partial(program, target)
+    (params, leaves), losses, converged, num_steps, was_interrupted = descent.descend(
         recipe.schedule, functools.partial(one_block, start, seed), first, shown
     )
     q = driver.Prepared(_finish, (recipe.guide,), (params, start))(params, start)
     found = (q, dataclasses.replace(model_params, leaves=leaves)) if task.has_params else q
-    return flat.Outcome(found, losses, converged, num_steps * recipe.num_draws)
+    return flat.Outcome(found, losses, converged, num_steps * recipe.num_draws), was_interrupted
 
 
 def _begin(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Descent:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -46,11 +46,12 @@ def custom_guide(fun: Callable, params: Any) -> CustomGuide:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Guided:
+class Guided:
     task: Task
     learnt: tuple[Arrays, Arrays]
     fun: Callable = field(metadata={"static": True})
     names: tuple[str, ...] = field(metadata={"static": True})
+    frozen: Any = None  # The model and the guide, once the parameters are final.
 
     @property
     def params(self) -> Any:
@@ -63,8 +64,11 @@ class _Guided:
     def pair(self) -> tuple[Callable, Callable]:
         return self.task.model_with(self.learnt[1]), functools.partial(self.fun, self.params)
 
+    def finished(self) -> "Guided":
+        return replace(self, frozen=tuple(map(self.task.frozen, self.pair())))
+
     def _for_draws(self, use: Callable, key: jax.Array, count: int) -> Any:
-        model, guide = map(self.task.bound, self.pair())
+        model, guide = self.frozen
 
         def one(key: jax.Array) -> Any:
             run = estimators.draw(guide, Choices(), key, {}, ((), {}))
@@ -83,7 +87,7 @@ class _Guided:
         return self._for_draws(lambda run, log_q: run.log_density - log_q, key, count)
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
-        model, guide = map(self.task.bound, self.pair())
+        model, guide = self.frozen
         recorded = {
             name for name, x in pp.graph(model)().sites.items() if x.kind == "deterministic"
         }
@@ -106,7 +110,7 @@ def fit(
         )
     args, kwargs = task.given.whole()
     names = tuple(pp.graph(task.model_with(model_params))(*args, **kwargs).sites)
-    guided = functools.partial(_Guided, task, fun=guide.fun, names=names)
+    guided = functools.partial(Guided, task, fun=guide.fun, names=names)
 
     def loss(learnt: tuple[Arrays, Arrays], seed: jax.Array) -> jax.Array:
         pair = guided(learnt).pair()
@@ -118,11 +122,20 @@ def fit(
 
     start = descent.begin(schedule, first)
     block = driver.by_structure(functools.partial(descent.run_block, schedule, loss), seed, start)
-    learnt, losses, converged, num_steps = descent.descend(
+    learnt, losses, converged, num_steps, was_interrupted = descent.descend(
         schedule, functools.partial(block, seed), start, progress
     )
+    fitted = guided(learnt).finished()
+    outcome = flat.Outcome(None, losses, converged, num_steps * getattr(objective, "num_draws", 1))
     count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
-    log_weights = guided(learnt).log_weights(noise.key_of(jnp.asarray(seed)), count)
-    quality = flat.compiled(psis.assess)(log_weights)
-    num_gradients = num_steps * getattr(objective, "num_draws", 1)
-    return Fit(losses, converged, num_gradients, quality, guided(learnt), descent.REMEDY)
+    try:
+        if not was_interrupted:
+            log_weights = fitted.log_weights(noise.key_of(jnp.asarray(seed)), count)
+            quality = jax.block_until_ready(flat.compiled(psis.assess)(log_weights))
+            outcome = outcome._replace(quality=quality)
+    except KeyboardInterrupt:
+        if not driver.on_host():
+            raise
+    if outcome.quality is None:
+        return flat.finish(fitted.frozen[0], fitted, flat.cut_short([outcome]), flat.INTERRUPTED)
+    return flat.finish(fitted.frozen[0], fitted, outcome, descent.REMEDY)

@@ -114,26 +114,42 @@ def _has_no_drift(sums: Any, squares: Any) -> jax.Array:
     return is_small & (drift.max() < 2 * jnp.log(count) + 9)
 
 
+class Descended(NamedTuple):
+    params: Any
+    losses: jax.Array
+    converged: jax.Array
+    num_steps: jax.Array
+    was_interrupted: bool
+
+
 def descend(
     schedule: Schedule, one_block: Callable[[Descent], Descent], start: Descent, shown: bool | None
-) -> tuple[Any, jax.Array, jax.Array, jax.Array]:
-    """The parameters, the losses, whether they converged, and the number of steps."""
+) -> Descended:
+    """After an interrupt it gives the last whole block's result, if there is one."""
 
     def goes_on(descent: Descent) -> Any:
         is_unfinished = bool(schedule.num_steps) | (driver.read(descent.level) < _NUM_LEVELS)
         return is_unfinished & (driver.read(descent.num_steps) < schedule.limit)
 
+    def losses_of(descent: Descent) -> Any:
+        return np.asarray(descent.losses)[: int(descent.num_steps)]
+
+    end, was_interrupted = start, False
     if not driver.on_host():
         end = lax.while_loop(goes_on, one_block, start)
-        losses: Any = end.losses
+        losses = end.losses
     else:
-        end = start
-        with Progress(0, schedule.limit, shown, None) as progress:
-            while goes_on(end):
-                end = one_block(end)
-                losses = np.asarray(end.losses)[: int(end.num_steps)]
-                progress.report(len(losses), f"ELBO {-losses[-schedule.block :].mean():.2f}")
+        try:
+            with Progress(0, schedule.limit, shown, None) as progress:
+                while goes_on(end):
+                    end = driver.interruptibly(one_block, end)
+                    losses = losses_of(end)
+                    progress.report(len(losses), f"ELBO {-losses[-schedule.block :].mean():.2f}")
+        except KeyboardInterrupt:
+            if end is start:
+                raise
+            losses, was_interrupted = losses_of(end), True
     is_done = (
         driver.read(end.is_settled) if schedule.num_steps else driver.read(end.level) >= _NUM_LEVELS
     )
-    return end.average, losses, is_done, driver.read(end.num_steps)
+    return Descended(end.average, losses, is_done, driver.read(end.num_steps), was_interrupted)

@@ -1,6 +1,7 @@
 """`Fit`: the result of every method that approximates the posterior."""
 
 import functools
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ import numpy as np
 
 from probprim import InferenceWarning, ModelError, Trace
 
-from .. import arguments
+from .. import arguments, tables
+from ..inference_data import to_arviz
 from ..summary import Summary, summarize
 from . import psis
 
@@ -66,11 +68,24 @@ class Fit:
     _quality: psis.Quality
     _fitted: Fitted
     _if_unconverged: str = field(metadata={"static": True})
+    _model: Any = None  # The user's, frozen. A fit from a file may have none.
 
     def __repr__(self) -> str:
-        if np.ndim(self.elbo) or isinstance(self.elbo, jax.core.Tracer):
-            return f"Fit(of shape {np.shape(self.elbo)})"
+        if not tables.is_concrete(self.elbo) or self.elbo.ndim:
+            return f"Fit(of shape {getattr(self.elbo, 'shape', '?')})"
         return f"Fit(elbo={self.elbo:.2f}, khat={self.khat:.2f}, converged={self.converged})"
+
+    def _repr_html_(self) -> str | None:
+        if not tables.is_concrete(self.elbo) or self.elbo.ndim:
+            return None
+        rows = [
+            ["ELBO", f"{self.elbo:.2f}"],
+            ["Pareto k-hat", f"{self.khat:.2f}"],
+            ["converged", "yes" if self.converged else "no"],
+            ["gradients", f"{int(self.num_gradients):,}"],
+        ]
+        caption = f"Fit of a model with the sites {tables.listed(self._fitted.names)}"
+        return tables.as_html([["", "value"], *rows], caption, list(_doubts(self)))
 
     @property
     def elbo(self) -> jax.Array:
@@ -126,6 +141,42 @@ class Fit:
         samples, active = draw(self._fitted)
         ordered = {name: samples[name] for name in self._fitted.names if name in samples}
         return summarize(ordered, active, self.elbo.ndim, independent=True)
+
+    def to_arviz(
+        self,
+        key: jax.Array | None = None,
+        n: int = _SUMMARY_DRAWS,
+        *,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        log_likelihood: bool | Sequence[str] = True,
+        predictive: jax.Array | None = None,
+        prior: jax.Array | None = None,
+    ) -> Any:
+        """`sample(key, n)` as one chain, with the groups and options of `Posterior.to_arviz`.
+
+        By default the draws are those of `summary`. Their one statistic is `log_weight`: the
+        model's log density less the approximation's.
+        """
+        if not tables.is_concrete(self.elbo) or self.elbo.ndim:
+            raise ModelError(
+                "to_arviz() takes one fit, outside jit and vmap.",
+                None,
+                "Return it first. Of several, take one with jax.tree.map(lambda x: x[i], fits).",
+            )
+        key = jax.random.key(0) if key is None else arguments.random_key(key)
+        n, fitted = arguments.count("n", n), self._fitted
+        found = (*fitted.sample(key, n), {"log_weight": fitted.log_weights(key, n)})
+        samples, active, stats = jax.tree.map(lambda x: np.asarray(x)[None], found)
+        ordered = {name: samples[name] for name in fitted.names if name in samples}
+        options = (dims, coords, log_likelihood, predictive, prior)
+        return to_arviz(self._model, ordered, active, stats, *options)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the parameters and diagnostics to one file, for `load`. The write is atomic."""
+        from ..saving import fits  # It imports this module.
+
+        fits.save(self, path)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -1,8 +1,8 @@
 """What the methods that approximate a `Target` share: their start, their end and their result."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +15,13 @@ import probprim as pp
 from .. import arguments, driver, noise
 from ..faults import explain_failure
 from . import modes, psis
-from .fit import Draws, Fit, review
+from .fit import Draws, Fit, Fitted, review
 from .gaussians import Approximation
 from .modes import Mode
 
 NUM_WEIGHTS = 4000
+INTERRUPTED = "It was interrupted, so .elbo is the mean of its last steps, and .khat is unknown."
+_LAST_LOSSES = 100
 # A model is scored on as many draws at once as make about this many numbers of its data.
 _ELEMENTS_AT_ONCE = 2**20
 
@@ -38,6 +40,7 @@ class OnTarget:
     target: pp.Target
     params: Any
     model_params: Any = None
+    task: Any = None  # If there are model parameters, what makes the model for others.
 
     @property
     def names(self) -> list[str]:
@@ -94,9 +97,9 @@ def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
     return outcome._replace(quality=jax.tree.map(driver.read, quality))
 
 
-def prepare(model: Callable, args: tuple, kwargs: dict, check: bool) -> tuple[pp.Target, pp.Target]:
-    """The model's target, and the same with the work on its data done."""
-    target = pp.unconstrain(model)(*args, **kwargs)
+def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
+    """A frozen model's target, and the same with the work on its data done."""
+    target = pp.unconstrain(model)()
     if not target.size:
         raise pp.ModelError(
             "the model has no latent to fit.", None, "Leave at least one site unobserved."
@@ -136,31 +139,45 @@ def from_either_start(
     return found._replace(num_gradients=driver.read(found.num_gradients) + mode.num_gradients)
 
 
+def cut_short(outcomes: Sequence[Outcome]) -> Outcome:
+    """The best of the fits made before an interrupt, judged by its last losses alone."""
+
+    def elbo(outcome: Outcome) -> Any:
+        return -np.nanmean(outcome.losses[-_LAST_LOSSES:])
+
+    best = max(outcomes, key=elbo)
+    unknown = np.full_like(elbo(best), np.nan)
+    return best._replace(
+        converged=np.array(False),
+        num_gradients=sum(driver.read(one.num_gradients) for one in outcomes),  # type: ignore[arg-type]
+        quality=psis.Quality(elbo(best), unknown, unknown, unknown),
+    )
+
+
 def finish(
-    target: pp.Target, outcome: Outcome, if_unconverged: str, model_params: Any = None
+    model: Callable, fitted: Fitted, outcome: Outcome, if_unconverged: str, stacklevel: int = 5
 ) -> Fit:
-    fitted = OnTarget(target, outcome.approximation, model_params)
-    return reviewed(Fit(*outcome[1:], fitted, if_unconverged))
-
-
-def reviewed(fit: Fit) -> Fit:
+    fit = Fit(*outcome[1:], fitted, if_unconverged)
     if not driver.on_host():
-        return fit
-    review(fit, stacklevel=5)
-    return jax.device_put(fit)
+        return replace(fit, _model=model)
+    review(fit, stacklevel)
+    return replace(jax.device_put(fit), _model=model)
 
 
 def method(
     model: Callable, check: bool, fit: Callable[[pp.Target, Any], Outcome], if_unconverged: str
 ) -> Callable[..., Fit]:
     """The function `(key, *args)` of a method that is given a target and a seed."""
-    pp.unconstrain(model)
+    freeze = pp.freeze(model)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed = seed_of(key)
         with driver.full_precision():
-            target, ready = prepare(model, args, kwargs, check)
-            return finish(target, fit(ready, seed), if_unconverged)
+            frozen = freeze(*args, **kwargs)
+            target, ready = prepare(frozen, check)
+            outcome = fit(ready, seed)
+            fitted = OnTarget(target, outcome.approximation)
+            return finish(frozen, fitted, outcome, if_unconverged, stacklevel=4)
 
     return run
 

@@ -59,13 +59,13 @@ class Task:
     # For each plate, its name, its number of rows and the size of a batch.
     batches: tuple[tuple[str, int, int], ...] = field(metadata={"static": True})
 
-    def bound(self, fun: Callable) -> Callable:
-        """`fun` with the arguments. They pass through a transformation, which makes them arrays."""
-        args, kwargs = self.given.whole()
-        return functools.partial(pp.condition(fun, {}), *args, **kwargs)
-
     def model_with(self, params: Arrays) -> Callable:
         return functools.partial(self.model, params.whole()) if self.has_params else self.model
+
+    def frozen(self, fun: Callable) -> Callable:
+        """`fun` with the arguments, and with any globals as they are now."""
+        args, kwargs = self.given.whole()
+        return pp.freeze(fun)(*args, **kwargs)
 
     def rows(self, seed: jax.Array) -> dict[str, jax.Array]:
         """Drawn with replacement, which takes no time for the rows that are not drawn."""

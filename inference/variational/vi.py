@@ -35,7 +35,7 @@ def vi(
     """Variational inference, as a pure function `(key, *args)` that returns a `Fit`.
 
     It raises an `InferenceWarning` if the fit has not converged, or is poor by Pareto k-hat. Under
-    `jit` or `vmap` that waits for `Fit.summary()`.
+    `jit` or `vmap` that waits for `Fit.summary()`. An interrupt returns the fit so far.
 
     Args:
         guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above.
@@ -76,7 +76,7 @@ def vi(
                 pp.check(whole.model_with(learnt))(*args, **kwargs)
             schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)
             bound = objective or elbo(_CUSTOM_DRAWS, check=check)
-            return flat.reviewed(custom.fit(whole, guide, learnt, bound, schedule, seed, progress))
+            return custom.fit(whole, guide, learnt, bound, schedule, seed, progress)
 
     return run
 

@@ -103,7 +103,7 @@ def test_a_run_works_under_jit_and_vmap():
 
 def test_a_run_repeats_exactly_however_it_is_cut_up(monkeypatch):
     whole = inference.mcmc(conjugate)(KEY, Y)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(progress, "_stride", lambda rate: 13)
     close(inference.mcmc(conjugate)(KEY, Y).samples, whole.samples, 0)
 
 

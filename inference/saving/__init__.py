@@ -1,0 +1,1 @@
+"""Saved runs. The format is a promise, and docs/results.md describes it."""

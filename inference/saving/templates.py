@@ -1,0 +1,55 @@
+"""What `like=` says about the structure of sites."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+import probprim as pp
+
+from .trees import restore
+
+
+def of_model(model: Callable) -> dict[str, Any]:
+    """The structure of each site that has a value."""
+
+    def is_shape(x: Any) -> bool:
+        return type(x) is tuple and all(isinstance(size, int) for size in x)
+
+    def as_type(shape: tuple) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, bool)
+
+    nodes = pp.graph(model)().sites.items()
+    return {name: jax.tree.map(as_type, x.shape, is_leaf=is_shape) for name, x in nodes}
+
+
+def by_name(templates: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: restore(templates[name], x, repr(name)) if name in templates else x
+        for name, x in values.items()
+    }
+
+
+def require_names(like: Mapping, names: Any) -> None:
+    for name in set(like) - set(names):
+        raise pp.ModelError(
+            f"like has {name!r}, but the file has nothing of that name.",
+            None,
+            f"It has: {', '.join(names):.300}.",
+        )
+
+
+def another_model() -> pp.ModelError:
+    return pp.ModelError(
+        "like has another model or other data than the run that was saved.",
+        None,
+        "Give the same ones, as in like=functools.partial(model, *args).",
+    )
+
+
+def unusable(like: Any, choices: str) -> pp.ModelError:
+    return pp.ModelError(
+        f"like is {like!r:.80}.",
+        None,
+        f"Give the model with its data, as in functools.partial(model, *args); {choices}.",
+    )

@@ -1,0 +1,50 @@
+"""`freeze`: a model together with its data, as they are now."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.interpret import interpret
+from ..core.layout import PyTree
+from ..core.missing import stage_whole
+from ..core.staging import Model, Program, require_model
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Frozen:
+    _program: Program
+
+    def __call__(self) -> PyTree:
+        return interpret(self._program, lambda site, key, value: (site.emit(), None))(None, {})[0]
+
+
+def freeze(model: Model) -> Callable[..., Model]:
+    """A function of the model's arguments that returns the same model with no arguments.
+
+    That model is a pytree whose leaves are all the data that it touched, so it can cross `jit`,
+    and a global that is rebound later does not change it.
+
+    >>> frozen = pp.freeze(lambda y: pp.sample("y", dist.Normal(), obs=y))([0.0, 0.0])
+    >>> round(float(pp.log_density(frozen)({})), 3)
+    -1.838
+    """
+    require_model(model)
+
+    def frozen(*args: Any, **kwargs: Any) -> Model:
+        program = stage_whole(model, args, kwargs)
+        # NumPy's arrays can be written to later.
+        data = [x if isinstance(x, jax.Array) or not x.shape else np.array(x) for x in program.data]
+        return Frozen(Program(data, program.code))
+
+    return frozen
+
+
+def program_of(model: Model, args: tuple, kwargs: dict) -> Program:
+    """`stage_whole`, which a frozen model has been through already."""
+    if isinstance(model, Frozen) and not args and not kwargs:
+        return model._program
+    return stage_whole(model, args, kwargs)
