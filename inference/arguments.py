@@ -42,13 +42,13 @@ def devices(value: Any) -> tuple[Any, ...]:
     return found
 
 
-def random_key(key: Any) -> jax.Array:
+def random_key(key: Any, name: str = "the first argument") -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == np.uint32 and shape in ((2,), (4,)):
         return jax.random.wrap_key_data(key)
     if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
         raise ModelError(
-            f"the first argument must be one random key, not {key!r:.80}.",
+            f"{name} must be one random key, not {key!r:.80}.",
             None,
             "Pass jax.random.key(seed). To fit with several keys, use jax.vmap.",
         )

@@ -38,6 +38,8 @@ def to_arviz(
             None,
             "Take one with jax.tree.map(lambda x: x[i], posterior).",
         )
+    predictive = None if predictive is None else arguments.random_key(predictive, "predictive")
+    prior = None if prior is None else arguments.random_key(prior, "prior")
     labels = Labels(dims, coords)
     groups = {
         "posterior": labels.dataset(samples, DRAW_AXES, active),
@@ -111,7 +113,7 @@ def _about_data(
     }
     if predictive is not None:
         with driver.full_precision():
-            drawn = pp.predict(sites.model)(arguments.random_key(predictive), latents)
+            drawn = pp.predict(sites.model)(predictive, latents)
         active = getattr(drawn, "active", None)
         groups["posterior_predictive"] = group(drawn, sites.observed, DRAW_AXES, active)
     return groups
@@ -119,7 +121,7 @@ def _about_data(
 
 def _from_prior(sites: _Sites, labels: Labels, key: Any, count: int) -> dict[str, Any]:
     with driver.full_precision():
-        drawn = pp.predict(sites.model, num_samples=count)(arguments.random_key(key), {})
+        drawn = pp.predict(sites.model, num_samples=count)(key, {})
     as_chain = jax.tree.map(lambda x: driver.read(x)[None], drawn)
     unobserved = [name for name in sites.nodes if name in drawn and name not in sites.observed]
     return {

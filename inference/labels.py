@@ -117,8 +117,10 @@ def _thinned(array: Any, site: str, start: int, counts: np.ndarray) -> Any:
     axis, axes = f"{site.replace('/', '.')}_point", array.dims[start : start + counts.ndim]
     places = [xarray.DataArray(x, dims=axis) for x in np.nonzero(counts)]
     thinned = array.isel(dict(zip(axes, places))).rename({x: f"{axis}_{x}" for x in axes})
-    labels = thinned[f"{axis}_{axes[0]}"].values if len(axes) == 1 else np.flatnonzero(counts)
-    return thinned.assign_coords({axis: labels})
+    if len(axes) == 1:
+        old = f"{axis}_{axes[0]}"
+        return thinned.assign_coords({axis: thinned[old].values}).drop_vars(old)
+    return thinned.assign_coords({axis: np.flatnonzero(counts)})
 
 
 def _clash(name: str) -> ModelError:

@@ -1,0 +1,96 @@
+"""What it costs to watch a run: the bar's share of the time, and the delay after an interrupt.
+
+python benchmarks/watching.py
+"""
+
+import contextlib
+import io
+import signal
+import statistics
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+import probprim as pp
+from probprim import inference
+from probprim.inference import progress
+
+KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+
+
+def logistic(x: Any, y: Any) -> None:
+    weights = pp.sample("weights", dist.Normal(), sample_shape=x.shape[1])
+    pp.sample("y", dist.Bernoulli(logits=x @ weights), obs=y)
+
+
+def data(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    return RNG.normal(size=(rows, 10)), RNG.integers(2, size=rows)
+
+
+def seconds(fun: Callable[[], Any]) -> float:
+    with contextlib.redirect_stderr(io.StringIO()):
+        start = time.perf_counter()
+        jax.block_until_ready(fun())
+        return time.perf_counter() - start
+
+
+def cost_of_bar(name: str, method: Callable, rows: int, repeats: int, **options: Any) -> None:
+    """Against no bar and no stops for it. Runs are taken in turn, since a machine's speed drifts."""
+    arguments = (KEY, *data(rows))
+
+    def watched() -> Any:
+        return method(logistic, progress=True, **options)(*arguments)
+
+    def unwatched() -> Any:
+        with mock.patch.object(progress, "_stride", lambda rate: 10**9):
+            return method(logistic, progress=False, **options)(*arguments)
+
+    seconds(watched)
+    pairs = [(seconds(watched), seconds(unwatched)) for _ in range(repeats)]
+    ratio = statistics.median(a / b for a, b in pairs)
+    print(f"{name}, {rows:,} rows: {statistics.median(b for _, b in pairs):.2f} s, x{ratio:.3f}")
+
+
+def delay_of_interrupt(name: str, method: Callable, rows: int, **options: Any) -> None:
+    """A real signal, a while after the run's first steps."""
+    arguments, report, delays = (KEY, *data(rows)), progress.Progress.report, []
+    for wait in (0.1, 0.7, 2.3):
+        sent: list[float] = []
+
+        def send(sent: list = sent) -> None:
+            sent.append(time.perf_counter())
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        def noted(
+            self: Any, done: int, phase: str, timer: Any = threading.Timer(wait, send)
+        ) -> None:  # noqa: B008
+            report(self, done, phase)
+            if done and timer.ident is None:
+                timer.start()
+
+        with mock.patch.object(progress.Progress, "report", noted):
+            jax.block_until_ready(method(logistic, progress=False, **options)(*arguments))
+        delays.append(time.perf_counter() - sent[0])
+    print(f"{name}, {rows:,} rows: control returns after at most {max(delays):.2f} s")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", inference.InferenceWarning)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    cost_of_bar("NUTS", inference.mcmc, 50, 41)
+    cost_of_bar("NUTS", inference.mcmc, 3000, 5)
+    cost_of_bar("VI", inference.vi, 50, 9, num_steps=10_000)
+    long = {"num_samples": 10**5}
+    for rows in (3000, 200_000):
+        delay_of_interrupt("NUTS", inference.mcmc, rows, **long)
+    delay_of_interrupt(
+        "ChEES", inference.mcmc, 3000, kernel=inference.chees(), num_chains=32, **long
+    )
+    delay_of_interrupt("VI", inference.vi, 50_000, num_steps=10**5)
