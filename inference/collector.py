@@ -73,7 +73,7 @@ class Collector:
                     self._positions = self._room_for(block.positions, batch)
                 _copy(block.positions, self._positions, begin - low, end - low)
                 if "diverging" in block.stats:
-                    num_diverged += np.count_nonzero(block.stats["diverging"][:, : end - begin])
+                    num_diverged += int(block.stats["diverging"][:, : end - begin].sum())
                 phase = f"sampling, {num_diverged} diverged" if end else "warm-up"
                 self._arrive(Reached(chains, end), done, stop, phase)
                 done = stop

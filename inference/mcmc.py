@@ -20,6 +20,7 @@ from .plan import Plan, laid_out
 from .posterior import Posterior
 from .runs import Run
 from .sampler import Sampler, precomputed
+from .saving.posteriors import attached
 from .saving.states import revived
 from .start import Scout, Search, given_values
 from .state import State
@@ -169,11 +170,11 @@ def resume(
             if driver.on_host() and not is_same:
                 raise _another_run()
             if sampler is None:
-                return earlier  # type: ignore[return-value]
+                return attached(earlier, frozen)  # type: ignore[arg-type]
             chains = chains._replace(
                 is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
             )
-            length = chains.warmup.length[0]
+            length: Any = chains.warmup.length[0]
             search = scouting and Search(plan, like, scouting.key, length, scouting.given)
 
             def start(scout: Scout) -> Chain:

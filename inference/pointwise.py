@@ -60,7 +60,7 @@ def _over_draws(names: tuple[str, ...], model: Callable, latents: dict[str, Any]
 
 
 def _at(names: tuple[str, ...], model: Callable, values: dict[str, Any]) -> Pointwise:
-    def counted(site: pp.Site, key: None, value: Any) -> tuple[Any, Any]:
+    def counted(site: pp.Site, key: Any, value: Any) -> tuple[Any, Any]:
         if value is not None or site.kind == "deterministic":
             return site.obs if value is None else value, None
         is_scored = site.log_prob(site.obs) != 0

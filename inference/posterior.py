@@ -138,7 +138,8 @@ def _doubts(posterior: Posterior, summary: Summary) -> list[str]:
 def _caption(posterior: Posterior) -> str:
     shape = " x ".join(map(str, getattr(posterior.stats["step_size"], "shape", "?")))
     parts = [f"{shape} draws of {tables.listed(list(in_program_order(posterior)))}"]
-    if tables.is_concrete(flags := posterior.stats.get("diverging")) and np.any(flags):
+    flags: Any = posterior.stats.get("diverging")
+    if tables.is_concrete(flags) and np.any(flags):
         parts.append(f"{np.count_nonzero(flags)} diverged")
     if posterior.state.num_owed:
         parts.append(f"stopped {posterior.state.num_owed} draws short")

@@ -48,7 +48,7 @@ class Summary(Mapping[str, dict[str, float]]):
 
     def to_dataframe(self) -> Any:
         """The table as a pandas DataFrame, with the rows' names as its index."""
-        import pandas as pd  # It is needed only here.
+        import pandas as pd  # type: ignore[import-untyped]
 
         rows = list(self._rows.values())
         return pd.DataFrame({name: x[rows] for name, x in self._columns.items()}, list(self))

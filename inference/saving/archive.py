@@ -148,7 +148,7 @@ def _read(path: str, file: IO[bytes]) -> tuple[str, dict[str, Any]]:
             array = _parsed(take(node["array"]))
             if "key" in node:
                 require(node["key"] in _KINDS_OF_KEY, "a key is of an unknown kind")
-                return jax.random.wrap_key_data(array, impl=node["key"])
+                return jax.random.wrap_key_data(jnp.asarray(array), impl=node["key"])
             return array.view(_EXTRA_TYPES[node["dtype"]]) if "dtype" in node else array
 
         fields = manifest["fields"].items()

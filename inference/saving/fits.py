@@ -149,8 +149,8 @@ def _parts(like: Any, held: _Detached) -> tuple[tasks.Task, Any, Any]:
             task = fitted.task or task_of(like._model)
             model_params = restore(fitted.model_params, model_params, "model_params")
             guide = CustomGuide(fitted.fun, fitted.params) if isinstance(fitted, Guided) else None
-        case (model, CustomGuide() as guide) if callable(model):
-            task = task_of(model)
+        case (model, CustomGuide()) if callable(model):
+            task, guide = task_of(model), like[1]
         case _ if callable(like):
             task = task_of(like)
         case _:

@@ -5,6 +5,7 @@ their sum outgrows their noise. Once it does not, the rate falls. After a few su
 block's average is the answer. No test involves the loss, whose level is arbitrary.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ _NUM_LEVELS, _FALL = 3, 1 / 3
 # Over a block, the mean of (summed gradient)² / (summed squares) is 1 for pure noise.
 _MOST_DRIFT = 1.5
 _MOST_SKIPPED = 0.1
+# An interrupt can wait for a block as quick as this, which spares it the cost of a thread.
+_QUICK_SECONDS = 0.1
 
 # From the parameters and a seed to an estimate of the loss.
 Loss = Callable[[Any, jax.Array], jax.Array]
@@ -141,9 +144,12 @@ def descend(
     else:
         try:
             with Progress(0, schedule.limit, shown, None) as progress:
+                is_quick = False
                 while goes_on(end):
-                    end = driver.interruptibly(one_block, end)
+                    began = time.perf_counter()
+                    end = one_block(end) if is_quick else driver.interruptibly(one_block, end)
                     losses = losses_of(end)
+                    is_quick = time.perf_counter() - began < _QUICK_SECONDS
                     progress.report(len(losses), f"ELBO {-losses[-schedule.block :].mean():.2f}")
         except KeyboardInterrupt:
             if end is start:

@@ -29,8 +29,8 @@ _ELEMENTS_AT_ONCE = 2**20
 class Outcome(NamedTuple):
     approximation: Any
     losses: jax.Array
-    converged: jax.Array
-    num_gradients: jax.Array
+    converged: Any
+    num_gradients: Any
     quality: Any = None
 
 
@@ -149,7 +149,7 @@ def cut_short(outcomes: Sequence[Outcome]) -> Outcome:
     unknown = np.full_like(elbo(best), np.nan)
     return best._replace(
         converged=np.array(False),
-        num_gradients=sum(driver.read(one.num_gradients) for one in outcomes),  # type: ignore[arg-type]
+        num_gradients=sum(driver.read(one.num_gradients) for one in outcomes),
         quality=psis.Quality(elbo(best), unknown, unknown, unknown),
     )
 

@@ -189,18 +189,17 @@ def test_a_fit_shows_its_elbo_and_changes_nothing(eager_bar, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", [None, inference.custom_guide(line.guide, line.START)])
 def test_an_interrupted_fit_is_the_fit_so_far(guide, monkeypatch):
-    calls, call = [], driver.interruptibly
+    calls = []
 
-    def interrupted(*args):
+    def interrupted(*_):
         calls.append(1)
-        if len(calls) == 3:
+        if len(calls) == 2:
             raise KeyboardInterrupt
-        return call(*args)
 
-    monkeypatch.setattr(driver, "interruptibly", interrupted)
+    monkeypatch.setattr(progress.Progress, "report", interrupted)
     with doubts() as seen:
         fit = inference.vi(regression, guide)(KEY, X, Y)
-    assert len(calls) == 3 and len(fit.losses) == (1000 if guide else 200)
+    assert len(calls) == 2 and len(fit.losses) == (1000 if guide else 200)
     assert len(seen) == 1 and "interrupted" in seen[0]
     assert not fit.converged and np.isnan(fit.khat)
     close(fit.elbo, line.fit().elbo, 0.03)
