@@ -4,6 +4,7 @@ python benchmarks/watching.py
 """
 
 import contextlib
+import functools
 import io
 import signal
 import statistics
@@ -17,10 +18,10 @@ from unittest import mock
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from probprim.inference import progress
 
 import probprim as pp
 from probprim import inference
-from probprim.inference import progress
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 
@@ -42,7 +43,7 @@ def seconds(fun: Callable[[], Any]) -> float:
 
 
 def cost_of_bar(name: str, method: Callable, rows: int, repeats: int, **options: Any) -> None:
-    """Against no bar and no stops for it. Runs are taken in turn, since a machine's speed drifts."""
+    """Against no bar and no stops for it. Runs take turns, since a machine's speed drifts."""
     arguments = (KEY, *data(rows))
 
     def watched() -> Any:
@@ -58,34 +59,36 @@ def cost_of_bar(name: str, method: Callable, rows: int, repeats: int, **options:
     print(f"{name}, {rows:,} rows: {statistics.median(b for _, b in pairs):.2f} s, x{ratio:.3f}")
 
 
+def seconds_after_signal(run: Callable[[], Any], wait: float) -> float:
+    """The signal is real, and comes `wait` seconds after the run's first steps."""
+    report, sent = progress.Progress.report, []
+
+    def send() -> None:
+        sent.append(time.perf_counter())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def noted(self: Any, done: int, phase: str) -> None:
+        report(self, done, phase)
+        if done and timer.ident is None:
+            timer.start()
+
+    timer = threading.Timer(wait, send)
+    with mock.patch.object(progress.Progress, "report", noted):
+        jax.block_until_ready(run())
+    return time.perf_counter() - sent[0]
+
+
 def delay_of_interrupt(name: str, method: Callable, rows: int, **options: Any) -> None:
-    """A real signal, a while after the run's first steps."""
-    arguments, report, delays = (KEY, *data(rows)), progress.Progress.report, []
-    for wait in (0.1, 0.7, 2.3):
-        sent: list[float] = []
-
-        def send(sent: list = sent) -> None:
-            sent.append(time.perf_counter())
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-        def noted(
-            self: Any, done: int, phase: str, timer: Any = threading.Timer(wait, send)
-        ) -> None:  # noqa: B008
-            report(self, done, phase)
-            if done and timer.ident is None:
-                timer.start()
-
-        with mock.patch.object(progress.Progress, "report", noted):
-            jax.block_until_ready(method(logistic, progress=False, **options)(*arguments))
-        delays.append(time.perf_counter() - sent[0])
-    print(f"{name}, {rows:,} rows: control returns after at most {max(delays):.2f} s")
+    run = functools.partial(method(logistic, progress=False, **options), KEY, *data(rows))
+    delay = max(seconds_after_signal(run, wait) for wait in (0.1, 0.7, 2.3))
+    print(f"{name}, {rows:,} rows: control returns after at most {delay:.2f} s")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", inference.InferenceWarning)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    cost_of_bar("NUTS", inference.mcmc, 50, 41)
-    cost_of_bar("NUTS", inference.mcmc, 3000, 5)
+    cost_of_bar("NUTS", inference.mcmc, 50, 101)
+    cost_of_bar("NUTS", inference.mcmc, 3000, 9)
     cost_of_bar("VI", inference.vi, 50, 9, num_steps=10_000)
     long = {"num_samples": 10**5}
     for rows in (3000, 200_000):

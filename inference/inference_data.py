@@ -101,7 +101,8 @@ def _about_data(
     if not (sites.observed or scored):
         return {}
     latents = {name: samples[name] for name in sites.latents}
-    terms, observed, counts = pointwise(sites.model, latents, scored)
+    points = pointwise(sites.model, latents, scored)
+    observed, counts = {name: points.data(name) for name in sites.observed}, points.counts
 
     def group(values: Mapping, names: Sequence[str], leading: tuple, active: Any = None) -> Any:
         present = {name: values[name] for name in names if counts[name].any()}
@@ -109,7 +110,7 @@ def _about_data(
 
     groups = {
         "observed_data": group(observed, sites.observed, ()),
-        "log_likelihood": group(terms, scored, DRAW_AXES),
+        "log_likelihood": group(points.log_likelihood, scored, DRAW_AXES),
     }
     if predictive is not None:
         with driver.full_precision():

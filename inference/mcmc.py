@@ -21,7 +21,7 @@ from .posterior import Posterior
 from .runs import Run
 from .sampler import Sampler, precomputed
 from .saving.posteriors import attached
-from .saving.states import revived
+from .saving.states import is_loaded, revived
 from .start import Scout, Search, given_values
 from .state import State
 from .variational.fit import Fit
@@ -152,16 +152,19 @@ def resume(
                 f"resume was given a {type(state).__name__}.", None, "Pass posterior.state."
             )
         _require_resumable(state, count, earlier)
+        if earlier is None and is_loaded(state) and checkpoint and os.path.exists(checkpoint):
+            raise pp.ModelError(
+                f"the new draws alone would replace those in {os.fspath(checkpoint)!r}.",
+                None,
+                "Pass the loaded Posterior itself, not its state, or name another checkpoint.",
+            )
         with driver.full_precision():
             frozen = freeze(*args, **kwargs)
             target = pp.unconstrain(frozen)()
             if not state.is_of(frozen, target):
                 raise _another_run()
             state = revived(state, target, kernel)
-            plan, scouting = (
-                state.plan._replace(num_samples=count or state.num_owed),
-                state.scouting,
-            )
+            plan = state.plan._replace(num_samples=count or state.num_owed)
             chains = driver.to_host(state.chains) if driver.on_host() else state.chains
             like, ready = precomputed(plan, target)
             # With nothing to add, the model is still checked.
@@ -175,6 +178,7 @@ def resume(
                 is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
             )
             length: Any = chains.warmup.length[0]
+            scouting = state.scouting
             search = scouting and Search(plan, like, scouting.key, length, scouting.given)
 
             def start(scout: Scout) -> Chain:

@@ -32,6 +32,10 @@ def _absent(*_: Any) -> NoReturn:
     raise AssertionError("`revived` replaces this kernel before it can run.")
 
 
+def is_loaded(state: State) -> bool:
+    return isinstance(state.chains.state, _Stored)
+
+
 def lacks_kernel(state: State) -> bool:
     return state.plan.kernel.step is _absent
 
@@ -55,7 +59,7 @@ def fields_of(state: State) -> dict[str, Any]:
         "kernel": jax.tree.map(_plain_number, recipe_of(plan.kernel)),
         "target_acceptance": _plain_number(plan.kernel.target_acceptance),
         "position": own.position,
-        "kernel_state": own.fields if isinstance(own, _Stored) else own,
+        "kernel_state": own.fields if is_loaded(state) else own,
         "chains": records.described(state.chains._replace(state=None)),
         "scouting": scouting
         and {
@@ -128,7 +132,7 @@ def revived(state: State, target: Target, kernel: Kernel | None) -> State:
     """The state with its kernel, and with the classes that a file leaves out."""
     plan = state.plan._replace(kernel=_chosen(state, kernel))
     chains, scouting = state.chains, state.scouting
-    if not isinstance(chains.state, _Stored) and plan.kernel is state.plan.kernel:
+    if not is_loaded(state) and plan.kernel is state.plan.kernel:
         return state
     x = jax.ShapeDtypeStruct((target.size,), chains.state.position.dtype)
 
@@ -139,7 +143,7 @@ def revived(state: State, target: Target, kernel: Kernel | None) -> State:
         return stacked._replace(pool=crowd.begin(target.size) if plan.is_crowd else None)
 
     like = jax.eval_shape(begin, x)
-    own = chains.state.fields if isinstance(chains.state, _Stored) else chains.state
+    own = chains.state.fields if is_loaded(state) else chains.state
     chains = chains._replace(state=restore(like.state, own, "the kernel's state"))
     if _types(chains) != _types(like):
         raise _another_kernel()

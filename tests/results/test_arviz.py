@@ -129,15 +129,20 @@ def test_masked_points_are_left_out_and_factors_are_scored_on_request():
             "grid", dist.Normal(m).expand((2, 3)).mask(seen.reshape(2, 3)), obs=Y.reshape(2, 3)
         )
         pp.sample("flat", dist.Uniform(0, 1), obs=np.array([0.5, 0.25]))
+        pair = {"u": np.ma.array(Y, mask=~seen), "v": Y}
+        pp.sample("pair", {"u": dist.Normal(m), "v": dist.Normal(m)}, obs=pair)
         pp.factor("penalty", -(m**2))
 
     values, data = from_prior(model, dims={"y": ["day"]}, coords={"day": DAYS}, predictive=KEY)
-    assert list(data.log_likelihood.data_vars) == ["y", "grid", "flat"]
+    assert list(data.log_likelihood.data_vars) == ["y", "grid", "flat", "pair"]
+    assert np.array_equal(np.isnan(data.observed_data["pair.u"]), ~seen)
+    terms = stats.norm.logpdf(Y, values["m"][..., None])
+    close(data.log_likelihood["pair"].values, terms * (1 + seen))
     assert data.log_likelihood["flat"].shape == (2, 20, 2)
     assert list(data.observed_data["y_point"]) == ["mon", "wed", "thu", "sat"]
     for name in ("y", "grid"):
         close(data.observed_data[name].values, Y[seen])
-        close(data.log_likelihood[name].values, stats.norm.logpdf(Y[seen], values["m"][..., None]))
+        close(data.log_likelihood[name].values, terms[..., seen])
         assert data.posterior_predictive[name].shape == (2, 20, 4)
     _, data = from_prior(model, log_likelihood=["penalty"])
     close(data.log_likelihood["penalty"].values, -(values["m"] ** 2))

@@ -56,6 +56,10 @@ def test_a_loaded_run_is_extended_as_the_fresh_one_is(saved):
     close(more(pickle.loads(pickle.dumps(line.posterior())).state, X, Y).samples, new.samples, 0)
     both = jax.tree.map(lambda *xs: np.hstack(xs), line.posterior().samples, new.samples)
     close(more(inference.load(saved), X, Y).samples, both, 0)
+    with model_error("would replace"):
+        inference.resume(regression, num_samples=1, checkpoint=saved)(
+            inference.load(saved).state, X, Y
+        )
     with model_error("lacks no draws"):
         inference.resume(regression, num_samples=None)(new.state, X, Y)
     with model_error("not those of this kernel"):
@@ -145,6 +149,33 @@ def test_a_guides_and_a_models_modules_come_back(tmp_path):
     assert eqx.tree_equal(
         inference.load(tmp_path / "fit", {"params": fit.params}).params, fit.params
     )
+
+
+@pytest.mark.slow
+def test_an_automatic_fit_comes_back_with_its_models_parameters(tmp_path):
+    def model(params):
+        pp.sample(
+            "y",
+            dist.Normal(pp.deterministic("m", pp.sample("z", dist.Normal()) + params["a"])),
+            obs=2.0,
+        )
+
+    fit = inference.vi(model, model_params={"a": 0.0})(KEY)
+    fit.save(tmp_path / "fit")
+    for like in (fit, model):
+        close(inference.load(tmp_path / "fit", like).sample(KEY, 1), fit.sample(KEY, 1), 0)
+
+
+def test_several_runs_are_saved_together_and_float64_is_not_rounded(tmp_path):
+    both = jax.tree.map(lambda x: np.stack([x, x]), line.posterior())
+    both.samples["mean"] = both.samples["mean"].astype(float) + 1e-12
+    both.save(tmp_path / "runs")
+    found = inference.load(tmp_path / "runs", like=both)
+    close(found.samples, both.samples, 0)
+    with model_error("several runs"):
+        inference.resume(regression, num_samples=1)(found, X, Y)
+    with model_error("takes one run"):
+        found.to_arviz()
 
 
 def test_any_tree_of_arrays_survives(tmp_path):

@@ -102,7 +102,7 @@ def test_an_interrupt_does_not_wait_for_the_program_under_way():
 
 
 def test_every_checkpoint_resumes_through_several_rounds_of_scouts(tmp_path, monkeypatch):
-    monkeypatch.setattr(start, "_is_good", lambda chains: chains.state.position[:, 2] > 0.8)
+    monkeypatch.setattr(start, "_is_good", lambda chains: chains.state.position[:, 2] > 1.5)
     options = {"init": {"line": Line(0.0, 0.0)}}
     whole = inference.mcmc(regression, **options)(KEY, X, Y)
     paths = every_checkpoint(monkeypatch)
@@ -126,6 +126,17 @@ def test_a_new_process_makes_the_same_draws_and_its_death_spoils_no_file(tmp_pat
     assert ended.returncode == 9
     for path in chosen:
         assert_same_run(inference.load(path, like=line.posterior()), line.posterior())
+
+
+@pytest.mark.slow
+def test_a_crowd_resumes_to_the_same_draws(tmp_path, monkeypatch):
+    options = {"kernel": inference.chees(), "num_chains": 8}
+    whole, paths = inference.mcmc(regression, **options)(KEY, X, Y), every_checkpoint(monkeypatch)
+    inference.mcmc(regression, checkpoint=tmp_path / "run", checkpoint_every=90, **options)(
+        KEY, X, Y
+    )
+    for path in paths[0:6:2]:
+        assert_same_run(finished(inference.load(path)), whole)
 
 
 def test_checkpoints_go_by_the_clock_and_a_full_disk_ends_no_run(tmp_path, monkeypatch):
