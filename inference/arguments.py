@@ -1,6 +1,7 @@
 """Checks of the arguments that all algorithms share."""
 
 import numbers
+import os
 from typing import Any
 
 import jax
@@ -26,6 +27,12 @@ def names(value: Any) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
 
 
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ModelError(f"{name} is {value!r:.80}.", None, "Give the path of a file.")
+    return os.fsdecode(value)
+
+
 def devices(value: Any) -> tuple[Any, ...]:
     found = tuple(value) if isinstance(value, list | tuple) else ()
     if not found or not all(isinstance(x, jax.Device) for x in found) or len({*found}) < len(found):
@@ -35,13 +42,13 @@ def devices(value: Any) -> tuple[Any, ...]:
     return found
 
 
-def random_key(key: Any) -> jax.Array:
+def random_key(key: Any, name: str = "the first argument") -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == np.uint32 and shape in ((2,), (4,)):
         return jax.random.wrap_key_data(key)
     if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
         raise ModelError(
-            f"the first argument must be one random key, not {key!r:.80}.",
+            f"{name} must be one random key, not {key!r:.80}.",
             None,
             "Pass jax.random.key(seed). To fit with several keys, use jax.vmap.",
         )
