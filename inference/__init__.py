@@ -3,15 +3,19 @@
 from probprim import InferenceWarning
 
 from .chees import chees
+from .gibbs import gibbs
 from .hmc import hmc
 from .kernel import Kernel
+from .langevin import sghmc, sgld
 from .mala import mala
 from .mams import mams
 from .mcmc import mcmc, resume
 from .nuts import nuts
 from .posterior import Posterior
 from .random_walk import random_walk
+from .saving.load import load
 from .variational.batch_and_match import batch_and_match
+from .variational.centring import learn_centring
 from .variational.custom import custom_guide
 from .variational.dadvi import dadvi
 from .variational.fit import Fit
@@ -34,9 +38,12 @@ __all__ = [
     "elbo",
     "flow",
     "full_rank",
+    "gibbs",
     "hmc",
     "iw_elbo",
     "laplace",
+    "learn_centring",
+    "load",
     "low_rank",
     "mala",
     "mams",
@@ -46,5 +53,7 @@ __all__ = [
     "pathfinder",
     "random_walk",
     "resume",
+    "sghmc",
+    "sgld",
     "vi",
 ]

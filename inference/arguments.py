@@ -1,7 +1,9 @@
 """Checks of the arguments that all algorithms share."""
 
+import difflib
 import numbers
 import os
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -25,6 +27,16 @@ def probability(name: str, value: Any) -> float:
 
 def names(value: Any) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
+
+
+def require_among(option: str, name: Any, known: Collection[str], what: str) -> None:
+    if name not in known:
+        matches = difflib.get_close_matches(str(name), known, n=1, cutoff=0.4)
+        raise ModelError(
+            f"{option} has {name!r}, but the model has no such {what}.",
+            None,
+            f"Did you mean {matches[0]!r}?" if matches else f"It has: {', '.join(known)}.",
+        )
 
 
 def path(name: str, value: Any) -> str:

@@ -11,7 +11,10 @@ from probprim import ModelError, Target
 
 from . import noise, warmup
 from .bundle import Bundle, bundle
-from .kernel import Info, Kernel, Point, Tuning, get_row, put_row
+from .gibbs import GibbsState
+from .kernel import Info, Kernel, Point, Tuning, get_row, put_row, shortfall
+from .langevin import LangevinState
+from .metric import Metric
 from .warmup import Warmup
 
 
@@ -49,6 +52,8 @@ def begin(
         is_started &= jnp.isfinite(gradient).all()
     adapts_step = kernel.target_acceptance is not None
     tuner = warmup.begin(jnp.asarray(num_warmup, jnp.int32), x, gradient, adapts_step, in_crowd)
+    if target.discrete or isinstance(state, LangevinState):  # There is no gradient to go by.
+        tuner = tuner._replace(metric=Metric(tuner.metric.scales, tuner.metric.rank))
     return Chain(
         noise.derive(seed, 1),
         jnp.int32(0),
@@ -134,38 +139,29 @@ def key_of(chain: Chain) -> jax.Array:
     return noise.key_of(noise.nth(chain.seed, chain.iteration))
 
 
-def shortfall(kernel: Kernel, info: Info) -> jax.Array | None:
-    """The wanted acceptance rate less the one seen."""
-    if kernel.target_acceptance is None:
-        return None
-    if "acceptance_rate" not in info:
-        raise ModelError(
-            'the kernel has a target_acceptance, but its info has no "acceptance_rate".',
-            None,
-            "Report one from `step`, or leave target_acceptance as None.",
-        )
-    return kernel.target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
-
-
 def record(
-    target: Target, chain: Chain, tuning: Tuning, state: Any, info: Info, shortfall: Any
+    target: Target, chain: Chain, tuning: Tuning, state: Any, info: Info, missed: Any
 ) -> tuple[Chain, Rows]:
     """The chain after a transition, and the row that the transition makes."""
     num_gradients = chain.num_gradients + jnp.asarray(info.get("n_steps", 0), int)
     if isinstance(state, Point):
         gradient = state.gradient
+    elif isinstance(state, LangevinState):
+        gradient = jnp.zeros_like(state.position)
     else:
         is_warming = chain.iteration < chain.warmup.length
         gradient = lax.cond(
             is_warming, lambda: _gradient(target, state), lambda: jnp.zeros_like(state.position)
         )
         num_gradients += is_warming
+    if isinstance(state, GibbsState):
+        state = state.adapt(chain.warmup, chain.iteration)
     has_moved = (state.position != chain.state.position).any()
     chain = chain._replace(
         iteration=chain.iteration + 1,
         state=state,
         warmup=warmup.observe(
-            chain.warmup, chain.iteration, state.position, gradient, shortfall, has_moved
+            chain.warmup, chain.iteration, state.position, gradient, missed, has_moved
         ),
         num_gradients=num_gradients,
     )

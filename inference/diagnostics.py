@@ -40,10 +40,13 @@ def about_transitions(stats: dict[str, Any]) -> Iterator[str]:
         return f"{flags.sum()} of {flags.size} transitions" if flags.any() else None
 
     if diverged := share("diverging"):
-        yield (
-            f"{diverged} diverged, so the draws may miss part of the posterior. Try "
-            "nuts(target_acceptance=0.95), or write hierarchical latents in non-centred form."
+        remedy = (
+            "nuts(target_acceptance=0.95), or write hierarchical latents in non-centred form, as "
+            "pp.noncenter does"
+            if "acceptance_rate" in stats
+            else "a smaller step_size"
         )
+        yield f"{diverged} diverged, so the draws may miss part of the posterior. Try {remedy}."
     if saturated := share("reached_max_treedepth"):
         yield (
             f"{saturated} reached the maximum tree depth, so the chains move slowly. Check that "

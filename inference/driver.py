@@ -196,7 +196,6 @@ def _trace(
     if is_host and is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
         options["xla_backend_optimization_level"] = int(hot and not _prefers_quick_compiles())
-        options["xla_cpu_copy_insertion_use_region_analysis"] = hot  # Fewer copies in loops.
         if settings.has_x64:
             # Plain sums are much faster than sums by blocks, but too inexact for float32.
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, ParamSpec
 import jax
 import jax.numpy as jnp
 
-from probprim import Target
+from probprim import ModelError, Target
 
 from . import arguments, noise
 from .metric import Metric
@@ -85,6 +85,19 @@ def built_in(make: Callable[_Options, Kernel]) -> Callable[_Options, Kernel]:
 
 def recipe_of(kernel: Kernel) -> dict[str, Any] | None:
     return vars(kernel).get("_recipe")
+
+
+def shortfall(kernel: Kernel, info: Info) -> jax.Array | None:
+    """The wanted acceptance rate less the one seen."""
+    if kernel.target_acceptance is None:
+        return None
+    if "acceptance_rate" not in info:
+        raise ModelError(
+            'the kernel has a target_acceptance, but its info has no "acceptance_rate".',
+            None,
+            "Report one from `step`, or leave target_acceptance as None.",
+        )
+    return kernel.target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
 
 
 class Point(NamedTuple):

@@ -1,6 +1,5 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
-import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from . import arguments, driver
 from .chain import Chain
 from .checkpoints import Checkpoints
 from .faults import explain_failure
+from .gibbs import target_for
 from .kernel import Kernel
 from .nuts import nuts
 from .plan import Plan, laid_out
@@ -48,6 +48,8 @@ def mcmc(
 
     Doubts about the draws are raised as an `InferenceWarning`. Under `jit` or `vmap` they wait
     for `Posterior.summary()`. An interrupt returns the draws so far, with a warning.
+
+    Finite discrete latents are summed out and drawn again, unless the kernel is `gibbs()`.
 
     Args:
         kernel: `nuts()` by default.
@@ -87,7 +89,7 @@ def mcmc(
         key, checkpoints = arguments.random_key(key), Checkpoints(checkpoint, checkpoint_every)
         with driver.full_precision():
             frozen = freeze(*args, **kwargs)
-            target = pp.unconstrain(frozen)()
+            target = target_for(chosen, frozen)()
             if not target.size:
                 raise pp.ModelError(
                     "the model has no latent to sample.",
@@ -96,7 +98,8 @@ def mcmc(
                 )
             length = num_warmup
             if length is None:
-                length = max(chosen.num_warmup, min(1000, 350 + 2 * target.size))
+                to_adapt = 0 if plan.tunes_itself else min(1000, 350 + 2 * target.size)
+                length = max(chosen.num_warmup, to_adapt)
             given = given_values(target, init, num_chains, key)
             _require_known(plan.keep, target)
             laid = laid_out(plan, target, devices, given.keys() >= target.slices.keys())
@@ -160,7 +163,7 @@ def resume(
             )
         with driver.full_precision():
             frozen = freeze(*args, **kwargs)
-            target = pp.unconstrain(frozen)()
+            target = state.target_of(frozen)
             if not state.is_of(frozen, target):
                 raise _another_run()
             state = revived(state, target, kernel)
@@ -228,13 +231,8 @@ def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
     run = jax.eval_shape(
         lambda x: (r := target.trace(x)).values | r.deterministic, np.zeros(target.size)
     )
-    for name in set(keep) - set(run):
-        matches = difflib.get_close_matches(str(name), run, n=1, cutoff=0.4)
-        raise pp.ModelError(
-            f"keep has {name!r}, but the model has no such latent or deterministic value.",
-            None,
-            f"Did you mean {matches[0]!r}?" if matches else f"It has: {', '.join(run)}.",
-        )
+    for name in keep:
+        arguments.require_among("keep", name, run, "latent or deterministic value")
 
 
 def _started(chains: Chain, target: pp.Target, given: dict | None) -> Chain:

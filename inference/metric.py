@@ -45,6 +45,12 @@ class Metric(NamedTuple):
         """A gradient with respect to `x`, in whitened coordinates: the transpose of `scale`."""
         return self._correct(self.scales * gradient)
 
+    def among(self, places: np.ndarray) -> "Metric":
+        """The part of the map that acts within these coordinates."""
+        matrix = None if self.matrix is None else self.matrix[np.ix_(places, places)]
+        directions = None if self.directions is None else self.directions[:, places]
+        return Metric(self.scales[places], self.rank, matrix, self.excess, directions)
+
     def whiten(self, rows: jax.Array) -> jax.Array:
         """The inverse of `scale`, for each row."""
         z = rows / self.scales
@@ -61,7 +67,7 @@ class Metric(NamedTuple):
             return along(_MAX_RANK) if self.matrix is None else z + self.matrix @ z
 
         if self.directions is None:
-            return in_full()
+            return z if self.matrix is None else in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
         return lax.switch(form, [lambda: z, lambda: along(_SMALL_RANK), in_full])
 

@@ -11,7 +11,9 @@ from probprim import ModelError, Target
 
 from . import driver
 from .crowd import CrowdStep
+from .gibbs import GibbsStep
 from .kernel import Kernel
+from .langevin import LangevinStep
 
 _SMALLEST_CROWD = 64
 CHAINS = "chains"
@@ -34,9 +36,15 @@ class Plan(NamedTuple):
     num_superchains: int = 0
 
     @property
+    def tunes_itself(self) -> bool:
+        """Scouts and a fitted metric would cost a minibatch kernel passes over all the rows."""
+        return isinstance(self.kernel.step, LangevinStep)
+
+    @property
     def is_crowd(self) -> bool:
         """Whether the chains fit one metric between them."""
         is_many = self.together and self.num_chains >= _SMALLEST_CROWD
+        is_many &= not isinstance(self.kernel.step, GibbsStep | LangevinStep)
         return is_many or isinstance(self.kernel.step, CrowdStep)
 
 

@@ -39,7 +39,9 @@ class Search:
         self._shared = (key, np.int32(length))
         self._is_given = given.keys() >= like.slices.keys()
         self._stop = np.int32(warmup.early_length(length))
-        self._scouts = not self._is_given and self._stop >= _SHORTEST_SCOUTING
+        self._scouts = (
+            not (self._is_given or plan.tunes_itself) and self._stop >= _SHORTEST_SCOUTING
+        )
         self._count = max(plan.num_chains, _SCOUTS) if self._scouts else plan.num_chains
         self._given = _take(given, np.arange(self._count) % plan.num_chains)
         examples = (like, *self._shared, np.int32(0), np.int32(0), self._given)

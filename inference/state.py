@@ -2,13 +2,14 @@
 
 import collections
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from probprim import Target
+from probprim import Target, unconstrain
 
 from . import driver
 from .chain import Chain
@@ -50,6 +51,11 @@ class State:
         is_one_run = np.ndim(self.chains.iteration) == 1
         return digests_of(self.model) if self.model is not None and is_one_run else self.digests
 
+    def target_of(self, model: Callable) -> Target:
+        """With the discrete latents in `x` if the run had them there."""
+        kept = unconstrain(model, discrete="keep")()
+        return kept if latent_sizes(kept) == self.latents else unconstrain(model, discrete="sum")()
+
     def is_of(self, model: Any, target: Target) -> bool:
         """By the latents and the arrays of data. `has_same_densities` sees the rest."""
         if self.latents != latent_sizes(target):
@@ -77,7 +83,10 @@ def _densities(target: Target, positions: jax.Array) -> jax.Array:
 
 
 def latent_sizes(target: Target) -> tuple[tuple[str, int], ...]:
-    return tuple((name, part.stop - part.start) for name, part in target.slices.items())
+    """Coordinates of no latent go under the empty name."""
+    sizes = {name: part.stop - part.start for name, part in target.slices.items()}
+    spare = target.size - sum(sizes.values())
+    return (*sizes.items(), *[("", spare)] * bool(spare))
 
 
 def digests_of(model: Any) -> Digests:

@@ -18,7 +18,7 @@ from probprim import Target
 from . import chain, crowd, warmup
 from .chain import Chain, Rows
 from .crowd import CrowdStep, Pool
-from .kernel import Info, Kernel, Tuning, select
+from .kernel import Info, Kernel, Tuning, select, shortfall
 from .nuts import NutsStep
 from .plan import CHAINS, Plan
 
@@ -100,7 +100,7 @@ def _one_pass(
     if isinstance(step, NutsStep):
         flights, (states, info) = for_each(functools.partial(_fly, step, target), flights, is_live)
         has_ended &= ~flights[0]
-        shortfall = chain.shortfall(kernel, info)
+        missed = shortfall(kernel, info)
     elif isinstance(step, CrowdStep):
         step_sizes = for_each(lambda one, tuning: tuning.step_size)
         length = crowd.choose_length(pool, chains, step_sizes)
@@ -116,7 +116,7 @@ def _one_pass(
             else by(step.propose)
         )
         shared = {"acceptance_rate": step.pooled_acceptance(info)}
-        shortfall = select(pool.is_fitted, *(chain.shortfall(kernel, x) for x in (shared, info)))
+        missed = select(pool.is_fitted, *(shortfall(kernel, x) for x in (shared, info)))
         seen = (chains.state.position, proposal, info["acceptance_rate"], length * step_sizes.max())
         is_learning = pool.is_fitted & (chains.iteration < chains.warmup.length).all()
         learnt = lax.cond(is_learning, lambda: crowd.learn_duration(pool, *seen), lambda: pool)
@@ -124,8 +124,8 @@ def _one_pass(
         states, info = for_each(
             lambda one, tuning: step(chain.key_of(one), target, one.state, tuning)
         )
-        shortfall = chain.shortfall(kernel, info)
-    chains, row = for_each(functools.partial(_record, target), states, info, shortfall, has_ended)
+        missed = shortfall(kernel, info)
+    chains, row = for_each(functools.partial(_record, target), states, info, missed, has_ended)
     return chains, learnt, flights, row, has_ended
 
 
@@ -144,10 +144,10 @@ def _record(
     tuning: Tuning,
     state: Any,
     info: Info,
-    shortfall: Any,
+    missed: Any,
     has_ended: jax.Array,
 ) -> tuple[Chain, Rows]:
-    new, row = chain.record(target, old, tuning, state, info, shortfall)
+    new, row = chain.record(target, old, tuning, state, info, missed)
     # The rings were written only where nothing reads them, so they need not be copied back.
     rings = old.warmup._replace(draws=new.warmup.draws, gradients=new.warmup.gradients)
     return select(has_ended, new, old._replace(warmup=rings)), row

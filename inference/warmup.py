@@ -123,14 +123,18 @@ def refit(warmup: Warmup) -> Warmup:
     shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
     count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, warmup.memory - 1)
     rows = warmup.newest_first(warmup.memory)
-    # Early fits change the metric so much that what was learnt about the step size is void.
-    step = select(
-        is_early,
-        DualAveraging.around(warmup.step.log_average),
-        warmup.step._replace(num_averaged=jnp.minimum(warmup.step.num_averaged, 10.0)),
-    )
+    step = after_fit(warmup, warmup.step)
     return warmup._replace(
         next_fit=next_fit, metric=metric.fit(rows, count, warmup.metric), step=step
+    )
+
+
+def after_fit(warmup: Warmup, step: DualAveraging) -> DualAveraging:
+    """Early fits change the metric so much that what was learnt about the step size is void."""
+    return select(
+        warmup.next_fit <= early_length(warmup.length),
+        DualAveraging.around(step.log_average),
+        step._replace(num_averaged=jnp.minimum(step.num_averaged, 10.0)),
     )
 
 

@@ -11,6 +11,7 @@ from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
 from .transformations.check import check
 from .transformations.condition import condition
+from .transformations.freeze import freeze
 from .transformations.from_numpyro import from_numpyro
 from .transformations.graph import Graph, graph
 from .transformations.intervene import intervene
@@ -39,6 +40,7 @@ __all__ = [
     "condition",
     "deterministic",
     "factor",
+    "freeze",
     "from_numpyro",
     "graph",
     "interpret",

@@ -129,7 +129,7 @@ def attached(fit: Fit, like: Any) -> Fit:
         fitted = Guided(task, (params, learnt), guide.fun, held.names).finished()
     else:
         kept = task if task.has_params else None
-        fitted = OnTarget(pp.unconstrain(model)(), held.params, model_params, kept)
+        fitted = OnTarget(pp.unconstrain(model, discrete="sum")(), held.params, model_params, kept)
     fit = replace(fit, _fitted=fitted, _model=model)
     _require_same_densities(fit, held.probe, templates.by_name(sites, held.probe["values"]))
     return fit

@@ -69,7 +69,7 @@ def _ran_on(state: State, model: Callable) -> bool:
     if np.ndim(state.chains.iteration) != 1:
         return False
     with driver.full_precision():
-        target = pp.unconstrain(model)()
+        target = state.target_of(model)
         if not state.is_of(model, target):
             return False
         # Sufficient statistics round differently, so the density is made as the run made it.

@@ -13,7 +13,7 @@ from numpyro.distributions import constraints
 
 import probprim as pp
 
-from .. import driver, noise
+from .. import batches, driver, noise
 from . import descent, flat, guides, modes
 from .descent import Descent, Schedule
 from .fit import Fit
@@ -84,7 +84,9 @@ def fit(
             return model, flat.OnTarget(target, outcome.approximation)
         q, learnt = outcome.approximation
         moved = task.frozen(task.model_with(learnt))
-        return moved, flat.OnTarget(pp.unconstrain(moved)(), q, learnt.whole(), task)
+        return moved, flat.OnTarget(
+            pp.unconstrain(moved, discrete="sum")(), q, learnt.whole(), task
+        )
 
     try:
         # With parameters the density moves, so neither start is a guide to how the fit will end.
@@ -170,7 +172,7 @@ def _block(
     def loss(params: tuple[Any, list], seed: jax.Array) -> jax.Array:
         q, log_density = recipe.guide.build(params[0], start), density(params[1], seed)
         if isinstance(recipe.objective, Elbo | None):
-            return -_elbo(log_density, q, noise.derive(seed, 0), recipe.num_draws)
+            return -antithetic_elbo(log_density, q, noise.derive(seed, 0), recipe.num_draws)
         return -recipe.objective(
             noise.key_of(noise.derive(seed, 0)), *_as_models(log_density, q, start)
         )
@@ -178,7 +180,7 @@ def _block(
     return descent.run_block(recipe.schedule, loss, seed, state)
 
 
-def _elbo(log_density: Callable, q: Any, seed: jax.Array, count: int) -> jax.Array:
+def antithetic_elbo(log_density: Callable, q: Any, seed: jax.Array, count: int) -> jax.Array:
     """Sticking the landing, with draws in opposite pairs."""
     half = noise.normal_rows(seed, count - count // 2, q.noise_size)
     x, _ = q.draw(jnp.concatenate([half, -half[: count // 2]]))
@@ -188,21 +190,8 @@ def _elbo(log_density: Callable, q: Any, seed: jax.Array, count: int) -> jax.Arr
 def _density(task: Task, whole: pp.Target, params: Arrays, mode: Mode, seed: jax.Array) -> Callable:
     if not (task.has_params or task.batches):
         return whole.log_density
-    args, kwargs = task.given.whole()
-    target = pp.unconstrain(pp.minibatch(task.model_with(params), task.rows(seed)))(*args, **kwargs)
-    for name in (name for name in whole.slices if whole.slices[name] != target.slices[name]):
-        raise pp.ModelError(
-            f"site {name!r} is a latent inside a minibatched plate, and an automatic guide would "
-            "have parameters for every row.",
-            whole.sources[name],
-            "Write a custom_guide that computes each row's parameters from its data.",
-        )
-    if task.has_params:
-        return target.log_density
-    # What the batch gets wrong at the mode it gets wrong nearby too, so that is taken out.
-    at, height, slope = mode.point
-    value, gradient = jax.value_and_grad(target.log_density)(at)
-    return lambda x: target.log_density(x) - value + height - (gradient - slope) @ (x - at)
+    model = task.frozen(task.model_with(params))
+    return batches.density(model, whole, task.rows(seed), None if task.has_params else mode.point)
 
 
 @jax.tree_util.register_dataclass

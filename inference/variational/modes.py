@@ -104,9 +104,14 @@ def locate(is_dense: bool, target: Target, seed: jax.Array) -> Mode:
     points, counts = lax.map(climb, jnp.arange(_NUM_STARTS))
     heights = jnp.where(jax.vmap(_is_finite)(points), points.log_density, -jnp.inf)
     point = jax.tree.map(lambda x: x[heights.argmax()], points)
+    mode = describe(is_dense, target, point, seed)
+    return mode._replace(num_gradients=counts.sum() + mode.num_gradients)
+
+
+def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> Mode:
     if not is_dense:
         diagonal = _scales_from_gradients(target, point.position, seed)
-        count = counts.sum() + _SCALE_ROUNDS * _SCALE_DRAWS
+        count = jnp.int32(_SCALE_ROUNDS * _SCALE_DRAWS)
         return Mode(point, diagonal, None, jnp.array(True), count)
     curvature = -hessian(target.log_density, point.position)
     scales = lax.rsqrt(jnp.abs(jnp.diagonal(curvature)))
@@ -118,7 +123,7 @@ def locate(is_dense: bool, target: Target, seed: jax.Array) -> Mode:
     step = point.gradient @ tril
     is_peak = (values > 0).all() & (step @ step < 1)
     loc = point.position + jnp.where(is_peak, tril @ step, 0)
-    count = counts.sum() + 2 * target.size
+    count = jnp.int32(2 * target.size)
     return Mode(point, MeanField(loc, scales), FullRank(loc, tril), is_peak, count)
 
 

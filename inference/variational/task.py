@@ -1,7 +1,7 @@
 """`Task`: a model with its arguments, parameters and minibatches, as `vi` sees it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 
 import probprim as pp
 
-from .. import arguments, noise
+from .. import batches
+from ..batches import Batches
 
 
 class _Same:
@@ -56,8 +57,7 @@ class Task:
     given: Arrays
     model: Callable = field(metadata={"static": True})
     has_params: bool = field(metadata={"static": True})
-    # For each plate, its name, its number of rows and the size of a batch.
-    batches: tuple[tuple[str, int, int], ...] = field(metadata={"static": True})
+    batches: Batches = field(metadata={"static": True})
 
     def model_with(self, params: Arrays) -> Callable:
         return functools.partial(self.model, params.whole()) if self.has_params else self.model
@@ -68,11 +68,7 @@ class Task:
         return pp.freeze(fun)(*args, **kwargs)
 
     def rows(self, seed: jax.Array) -> dict[str, jax.Array]:
-        """Drawn with replacement, which takes no time for the rows that are not drawn."""
-        return {
-            name: noise.below(noise.derive(seed, 2 + i), count, size)
-            for i, (name, size, count) in enumerate(self.batches)
-        }
+        return batches.rows(self.batches, seed)
 
 
 def make(model: Callable, params: Any, batch_size: Any, args: tuple, kwargs: dict) -> Task:
@@ -81,12 +77,4 @@ def make(model: Callable, params: Any, batch_size: Any, args: tuple, kwargs: dic
     if batch_size is None:
         return task
     plates = pp.graph(task.model_with(learnable(params)))(*args, **kwargs).plates
-    if not isinstance(batch_size, Mapping) or not set(batch_size) <= set(plates):
-        raise pp.ModelError(
-            f"batch_size is {batch_size!r:.80}, and the model's plates are {list(plates)}.",
-            None,
-            "Give {name: rows in a batch}, for plates made with pp.plate.",
-        )
-    counts = {name: arguments.count(f"batch_size[{name!r}]", n) for name, n in batch_size.items()}
-    batches = tuple((name, plates[name], n) for name, n in counts.items() if n < plates[name])
-    return Task(given, model, task.has_params, batches)
+    return Task(given, model, task.has_params, batches.of_plates(batches.sizes(batch_size), plates))

@@ -1,7 +1,7 @@
 """Moves the discrete coordinates of a `Target`, and leaves its density invariant."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -38,7 +38,12 @@ def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.
 
 
 def redraw(
-    key: jax.Array, program: Program, discrete: Discrete, at: Named, names: Sequence[str], step: Any
+    key: jax.Array,
+    program: Program,
+    discrete: Discrete,
+    at: Named,
+    names: Collection[str],
+    steps: Named,
 ) -> Named:
     """A finite latent's options are all its values. Another's are its own and one at random.
 
@@ -52,7 +57,7 @@ def redraw(
         for i, x in enumerate(map(jnp.round, at[name])):
             if (ranges := discrete[name]) is None:
                 jump = jax.random.normal(jax.random.fold_in(jump_key, len(variables)), x.shape)
-                first, stride, count = x, jnp.sign(jump) * jnp.ceil(step * abs(jump)), 2
+                first, stride, count = x, jnp.sign(jump) * jnp.ceil(steps[name][i] * abs(jump)), 2
             else:
                 first, stride, count = jnp.asarray(ranges[i].start), jnp.ones(()), len(ranges[i])
             variables.append(Variable(name, x.shape, count))
@@ -73,7 +78,7 @@ def redraw(
         if len(names) == 1:
             return placed(_sweep(draw_key, terms, variables, now))
     for name, own_key in zip(names, jax.random.split(draw_key, len(names))):
-        at = redraw(own_key, program, discrete, at, [name], step)
+        at = redraw(own_key, program, discrete, at, [name], steps)
     return at
 
 

@@ -15,6 +15,7 @@ from ..core.inventory import Entry
 from ..core.layout import ARRAY_TYPES, PyTree
 from ..core.masked import unmasked
 from ..core.missing import stage_whole
+from ..core.records import Absorbed
 from ..core.site import Site, activity
 from ..core.staging import Model, Program, compiled, require_model
 from .log_density import tally, total
@@ -154,12 +155,20 @@ def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace
         return {name: notes[name][index] for name in sites.names(*roles) if notes[name]}
 
     log_probs = column(1, "latent", "observed", "factor")
+    active = column(2, "latent", "observed", "factor", "deterministic")
+    # A latent that was moved out of its branch by `marginalize` is active if that was taken.
+    taken: Named = {}
+    for name, flags in column(2, "hidden").items():
+        taken[Absorbed.site(name)] = taken.get(Absorbed.site(name), False) | flags
+    active |= {
+        x: flags for x, flags in taken.items() if x in log_probs and not sites[x].may_be_idle
+    }
     return Trace(
         values=column(0, "latent"),
         observed=column(0, "observed"),
         deterministic=column(0, "deterministic"),
         log_probs=log_probs,
-        active=column(2, "latent", "observed", "factor", "deterministic"),
+        active=active,
         output=output,
         _log_density=total(map(tally, log_probs.values())),
         _unrecorded=tuple(entry for entry in sites.values() if entry.in_while),

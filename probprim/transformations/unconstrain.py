@@ -21,12 +21,13 @@ from ..core.data import as_array, as_key
 from ..core.errors import ModelError, listed, user_source
 from ..core.interpret import interpret
 from ..core.layout import PyTree
-from ..core.missing import known_gaps, stage_whole
+from ..core.missing import known_gaps
 from ..core.site import Site, scaled, score
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..marginals.ranges import discrete_names, finite_ranges
 from ..marginals.redraw import coordinates_of, pseudo_priors, redraw
 from ..marginals.terms import where_idle
+from .freeze import Frozen, program_of
 from .marginalize import without
 from .trace import Trace, record
 
@@ -53,6 +54,7 @@ class Target:
     )
     # Coordinates of no latent, at the end. They are the noise for what was marginalised.
     _padding: int = dataclasses.field(default=0, metadata={"static": True})
+    _unsummed: Program | None = None
 
     def __repr__(self) -> str:
         return f"Target(size={self.size}, latents={list(self.slices)})"
@@ -67,6 +69,11 @@ class Target:
         """Each latent's part of `x`."""
         bounds = itertools.pairwise(itertools.accumulate(self._sizes(), initial=0))
         return {name: slice(*ends) for (name, _), ends in zip(self._shapes, bounds)}
+
+    @property
+    def model(self) -> Model:
+        """The model with its data, as `freeze` gives it. Minibatches are drawn from that."""
+        return Frozen(self._unsummed or self._program)
 
     @property
     def discrete(self) -> list[str]:
@@ -133,7 +140,7 @@ class Target:
         """`x`, with these discrete latents moved in a way that leaves the density invariant.
 
         Finite ones are drawn from their exact conditional: jointly, or one entry at a time if that
-        sum is too large. Others take a Metropolis step of about `step` in each entry.
+        sum is too large. Others take a Metropolis step of about `step`, which may be like `x`.
         """
         if isinstance(names, str) or not names or not set(names) <= set(self.discrete):
             raise ModelError(
@@ -219,7 +226,7 @@ def unconstrain(
         )
 
     def targeted(*args: Any, **kwargs: Any) -> Target:
-        program = whole = stage_whole(model, args, kwargs)
+        program = whole = program_of(model, args, kwargs)
         program.sites.require_fixed_size()
         ranges = {} if discrete == "refuse" else finite_ranges(program)
         if discrete == "sum" and ranges:
@@ -232,7 +239,8 @@ def unconstrain(
             for name, flags in known_gaps(program).items()
         }
         needs_noise = len(shapes) == len(labels) and bool(program.sites.names("hidden"))
-        return Target(program, shapes, kept, None, labels, int(needs_noise))
+        unsummed = None if program is whole else whole
+        return Target(program, shapes, kept, None, labels, int(needs_noise), unsummed)
 
     return targeted
 
@@ -359,7 +367,5 @@ def _sample_prior(target: Target, key: jax.Array, fill: jax.Array) -> jax.Array:
 
 @compiled
 def _redraw(target: Target, key: jax.Array, x: jax.Array, names: dict, step: Any) -> jax.Array:
-    moved = redraw(
-        key, target._program, dict(target._discrete), target._split(x), list(names), step
-    )
-    return target._join(moved, x)
+    at, steps = target._split(x), target._split(jnp.broadcast_to(step, x.shape))
+    return target._join(redraw(key, target._program, dict(target._discrete), at, names, steps), x)

@@ -1,0 +1,170 @@
+"""Stochastic-gradient samplers. They never reject, so their draws are biased by the step size."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import probprim as pp
+
+from . import batches, noise
+from .kernel import Info, Kernel, Point, Tuning, select
+from .variational import modes
+
+StepSize = float | Callable[[jax.Array], Any] | None
+# A chosen step inflates the variances of a Gaussian posterior by about this share.
+_BIAS = 0.05
+_LONGEST_MOMENTUM_STEP = 0.25
+_TRIAL_BATCHES = 16
+
+
+def sgld(
+    batch_size: Mapping[str, int], step_size: StepSize = None, *, control_variates: bool = True
+) -> Kernel:
+    """Stochastic-gradient Langevin dynamics (Welling and Teh 2011): x += εg + √(2ε) ξ.
+
+    Unless it has a `step_size` and no control variates, each chain first climbs to a peak on all
+    the rows, and starts there.
+
+    Args:
+        batch_size: For each named `plate`, the number of rows that a step draws.
+        step_size: ε, or a schedule such as Optax's, from the number of steps made to ε. By
+            default `x` is whitened by the curvature at the peak, and ε is chosen to inflate
+            variances by about 5%.
+        control_variates: Whether to subtract the batch's error at the peak (Baker et al. 2019).
+
+    >>> def model(y):
+    ...     mean = pp.sample("mean", dist.Normal(0, 10))
+    ...     pp.plate("rows", lambda one: pp.sample("y", dist.Normal(mean), obs=one))(y)
+    >>> run = inference.mcmc(model, inference.sgld({"rows": 20}), thin=20)
+    >>> round(run(jax.random.key(0), jnp.linspace(2, 4, 10_000)).summary()["mean"]["sd"], 3)
+    0.01
+    """
+    return _kernel(batch_size, step_size, control_variates, None)
+
+
+def sghmc(
+    batch_size: Mapping[str, int],
+    step_size: StepSize = None,
+    *,
+    friction: float = 1.0,
+    control_variates: bool = True,
+) -> Kernel:
+    """Stochastic-gradient HMC (Chen, Fox and Guestrin 2014), with the options of `sgld`.
+
+    With a the friction, a step is x += εp and then p += εg - aεp + √(2aε) ξ.
+
+    >>> def model(y):
+    ...     mean = pp.sample("mean", dist.Normal(0, 10))
+    ...     pp.plate("rows", lambda one: pp.sample("y", dist.Normal(mean), obs=one))(y)
+    >>> kernel = inference.sghmc({"rows": 20}, 0.01, control_variates=False, friction=20)
+    >>> run = inference.mcmc(model, kernel, thin=20)
+    >>> round(run(jax.random.key(0), jnp.linspace(2, 4, 100)).summary()["mean"]["mean"], 1)
+    3.0
+    """
+    return _kernel(batch_size, step_size, control_variates, _positive("friction", friction))
+
+
+def _positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise pp.ModelError(f"{name} is {value!r:.80}.", None, "Give a positive number.")
+    return float(value)
+
+
+def _kernel(
+    batch_size: Any, step_size: StepSize, controlled: bool, friction: float | None
+) -> Kernel:
+    if step_size is not None and not callable(step_size):
+        step_size = _positive("step_size", step_size)
+    step = LangevinStep(batches.sizes(batch_size), step_size, bool(controlled), friction)
+    return Kernel(_Init(step), step, num_warmup=200 if step.climbs else 1000)
+
+
+class LangevinState(NamedTuple):
+    position: jax.Array
+    momentum: jax.Array
+    num_steps: jax.Array
+    step_size: jax.Array
+    anchor: Point | None
+    root: jax.Array  # Of the covariance by which `x` is whitened. A vector if that is diagonal.
+
+    def scale(self, z: jax.Array) -> jax.Array:
+        return self.root @ z if self.root.ndim == 2 else self.root * z
+
+
+@dataclasses.dataclass(frozen=True)
+class LangevinStep:
+    batch_size: tuple[tuple[str, int], ...]
+    step_size: StepSize
+    is_controlled: bool
+    friction: float | None
+
+    @property
+    def climbs(self) -> bool:
+        return self.is_controlled or self.step_size is None
+
+    def force(self, seed: jax.Array, target: pp.Target, state: LangevinState) -> jax.Array:
+        """A batch's estimate of the gradient, whitened."""
+        chosen = batches.of_plates(self.batch_size, pp.graph(target.model)().plates)
+        density = batches.density(target.model, target, batches.rows(chosen, seed), state.anchor)
+        gradient = jax.grad(density)(state.position)
+        return state._replace(root=state.root.T).scale(gradient)
+
+    def __call__(
+        self, key: jax.Array, target: pp.Target, state: LangevinState, tuning: Tuning
+    ) -> tuple[LangevinState, Info]:
+        seed, step, friction = noise.seed_of(key), state.step_size, self.friction
+        if callable(self.step_size):
+            step = jnp.asarray(self.step_size(state.num_steps), step.dtype)
+        kick = jnp.sqrt(2 * step) * noise.normal(seed, target.size)
+        if friction is None:
+            move = step * self.force(seed, target, state) + kick
+            new = state._replace(position=state.position + state.scale(move))
+        else:
+            new = state._replace(position=state.position + step * state.scale(state.momentum))
+            push = self.force(seed, target, new) - friction * state.momentum
+            new = new._replace(momentum=state.momentum + step * push + friction**0.5 * kick)
+        is_sound = jnp.isfinite(new.position).all() & jnp.isfinite(new.momentum).all()
+        new = select(is_sound, new, state._replace(momentum=-state.momentum))
+        info = {"step_size": step, "diverging": ~is_sound, "n_steps": 1 + self.is_controlled}
+        return new._replace(num_steps=state.num_steps + 1), info
+
+
+@dataclasses.dataclass(frozen=True)
+class _Init:
+    step: LangevinStep
+
+    def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> LangevinState:
+        step, seed = self.step, noise.seed_of(key)
+        size = jnp.asarray(step.step_size if isinstance(step.step_size, float) else 0, x.dtype)
+        state = LangevinState(
+            x, noise.normal(seed, len(x)), jnp.int32(0), size, None, jnp.ones_like(x)
+        )
+        if not step.climbs:
+            return state
+        peak = modes.maximize(target.log_density, x).point
+        state = state._replace(position=peak.position, anchor=peak if step.is_controlled else None)
+        if step.step_size is not None:
+            return state
+        mode = modes.describe(len(x) <= modes.DENSE_LIMIT, target, peak, seed)
+        state = state._replace(
+            root=mode.diagonal.scale if mode.dense is None else mode.dense.scale_tril
+        )
+
+        def squared_noise(number: jax.Array) -> jax.Array:
+            own = noise.derive(seed, number)
+            moved = state._replace(position=peak.position + state.scale(noise.normal(own, len(x))))
+            forces = jax.vmap(lambda i: step.force(noise.derive(own, i), target, moved))(
+                jnp.arange(2)
+            )
+            return (forces[0] - forces[1]) ** 2 / 2
+
+        each = jnp.nanmean(jax.lax.map(squared_noise, jnp.arange(_TRIAL_BATCHES)), axis=0)
+        variance = (each.mean() + each.max()) / 2
+        if step.friction is None:
+            return state._replace(step_size=2 * _BIAS / (1 + variance))
+        longest = _LONGEST_MOMENTUM_STEP / max(1.0, step.friction)
+        return state._replace(step_size=1 / (1 / longest + variance / (2 * _BIAS * step.friction)))
