@@ -35,6 +35,17 @@ def guide(params, *_):
     pp.sample("part/spare", dist.Normal())
 
 
+def levels(y):
+    mean = pp.sample("shift", dist.Normal())
+
+    def row(one):
+        pp.sample("y", dist.Normal(mean + pp.sample("is_on", dist.Bernoulli(0.5))), obs=one)
+
+    pp.plate("rows", row)(y)
+
+
+# Kernels whose states have fields of their own.
+OTHER_KERNELS = {"gibbs": inference.gibbs(), "sghmc": inference.sghmc({"rows": 3})}
 START = Line(np.zeros(2), np.zeros(2))
 bound = functools.partial(regression, X, Y)
 

@@ -14,7 +14,7 @@ import line
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, close, doubts, model_error, z_normal
+from helpers import KEY, MAX_Z, close, doubts, model_error, z_chains, z_normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from line import MEAN, SD, START, Line, X, Y, bound, regression
@@ -362,3 +362,18 @@ def test_a_forged_file_is_refused_or_usable(tmp_path_factory, source, random):
         found = inference.load(written(tmp_path_factory.getbasetemp() / "forged", members))
         assert repr(found).startswith(type(found).__name__)
         found._repr_html_()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", line.OTHER_KERNELS)
+def test_runs_with_discrete_latents_of_version_1_go_on(name):
+    old = inference.load(V1 / f"{name}.npz", like=functools.partial(line.levels, Y))
+    assert old.to_arviz().log_likelihood["y"].shape == (2, 100, 6)
+    kernel = None if name == "gibbs" else line.OTHER_KERNELS[name]
+    with doubts():
+        draws = inference.resume(line.levels, num_samples=4000, kernel=kernel)(old, Y).samples
+    close(draws["is_on"][:, :100], old.samples["is_on"], 0)
+    grid = np.linspace(-4, 4, 400)
+    terms = np.exp(-0.5 * (Y[:, None, None] - grid[:, None] - np.arange(2)) ** 2)
+    weights = terms.sum(2).prod(0) * np.exp(-0.5 * grid**2)
+    assert z_chains(draws["shift"], np.average(grid, weights=weights)) < MAX_Z

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
-from line import START, Line, X, Y, guide, regression
+from line import OTHER_KERNELS, START, Line, X, Y, guide, levels, regression
 
 from probprim import inference
 
@@ -32,6 +32,8 @@ if __name__ == "__main__":
     inference.mcmc(regression, **short)(*arguments).save(folder / "posterior.npz")
     crowd = inference.mcmc(regression, inference.chees(), num_chains=8, num_samples=25)
     crowd(*arguments).save(folder / "crowd.npz")
+    for name, kernel in OTHER_KERNELS.items():
+        inference.mcmc(levels, kernel, **short)(arguments[0], Y).save(folder / f"{name}.npz")
     scouts = inference.mcmc(
         regression,
         init={"line": Line(0.0, 0.0)},

@@ -98,7 +98,9 @@ def test_gibbs_with_unbounded_counts_and_blocks_of_several_kernels():
         pp.sample("seen", dist.Binomial(n, 0.8), obs=seen)
         pp.sample("other", dist.Normal(5, 0.01))
 
-    kernel = inference.gibbs({"other": inference.random_walk(), "n": None, "rate": inference.hmc()})
+    kernel = inference.gibbs(
+        {"other": inference.random_walk(), "n": None, "rate": inference.mala()}
+    )
     draws = inference.mcmc(model, kernel, thin=4)(KEY).samples
     rate = (2 + seen) / 0.85
     assert z_chains(draws["rate"], rate) < MAX_Z and z_chains(draws["n"], seen + 0.2 * rate) < MAX_Z
