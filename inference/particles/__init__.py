@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo: by tempering, and along the steps of a scan."""

@@ -1,0 +1,159 @@
+"""Moves a population by a kernel that is tuned from the population, until it has mixed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import logit
+
+from probprim import ModelError
+
+from .. import chain, metric, noise
+from ..crowd import CrowdStep
+from ..kernel import Info, Kernel, Point, Tuning
+
+MOST_MOVES = 500
+# The correlation with where it began, under which a quantity has mixed.
+_MIXED = 0.25
+# Diffusion doubles a squared distance in twice the time. Within a mode, it levels off.
+_LEVELLED, _FEWEST_TO_LEVEL = 1.2, 8
+# A quarter of the period of a standard normal, after which its position is independent.
+_DURATION = 1.6
+_LONGEST_SHARED, _LONGEST_OWN = 32, 127
+_DENSE_ROWS, _LOW_RANK_ROWS = 512, 256
+
+
+def first_tuning(kernel: Kernel, size: int) -> Tuning:
+    step_size = 1.0 if kernel.target_acceptance is None else size**-0.25
+    unit = metric.diagonal(jnp.ones(size))
+    return Tuning(jnp.full((), step_size, float), unit, jnp.int32(_LONGEST_OWN))
+
+
+def retuned(kernel: Kernel, step_size: jax.Array, info: Info) -> jax.Array:
+    """A population measures its acceptance rate so well that this can be nearly a Newton step."""
+    if (shortfall := chain.shortfall(kernel, info)) is None:
+        return step_size
+    wanted = kernel.target_acceptance
+    error = logit(jnp.clip(wanted - shortfall.mean(), 0.01, 0.99)) - logit(wanted)
+    return jnp.minimum(step_size * jnp.exp(jnp.clip(0.35 * error, -1, 0.5)), 100.0)
+
+
+def seeds(seed: jax.Array, count: int) -> jax.Array:
+    return jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(count))
+
+
+class Moved(NamedTuple):
+    states: Any
+    step_size: jax.Array
+    num_moves: jax.Array
+    num_gradients: jax.Array
+    has_mixed: jax.Array
+    # After each move, each quantity's mean squared distance from its start, over twice its variance.
+    distances: jax.Array
+
+
+def move(
+    kernel: Kernel,
+    num_moves: int | None,
+    divided: Callable,
+    seed: jax.Array,
+    target: Any,
+    positions: jax.Array,
+    tuning: Tuning,
+) -> tuple[Moved, Tuning]:
+    """`num_moves` transitions of each particle, or if that is None, as many as it takes."""
+    count, size = positions.shape
+    limit = num_moves or MOST_MOVES
+    keys = jax.vmap(noise.key_of)(seeds(noise.derive(seed, 0), count))
+    states = jax.vmap(lambda key, x: kernel.init(key, target, x))(keys, positions)
+    require_position(states)
+    tuning = tuning._replace(metric=_fit_metric(target, states, tuning.metric))
+    standardise = _standardiser(_watched(target, states))
+    start = standardise(_watched(target, states))
+    variances = start.var(0)
+
+    def one_move(old: Moved) -> Moved:
+        number = old.num_moves + 1
+        now = tuning._replace(step_size=old.step_size)
+        states, info = jax.vmap(lambda seed, state: _transition(kernel, seed, target, state, now))(
+            divided(seeds(noise.derive(seed, number), count)), old.states
+        )
+        squares = ((standardise(_watched(target, states)) - start) ** 2).mean(0)
+        # What does not vary at all is the same in every particle, or they are all one particle.
+        distance = jnp.where(variances > 0, squares / (2 * variances), squares > 0)
+        distance = distance.at[-1].set(jnp.where(variances[-1] > 0, distance[-1], 1))
+        halfway = old.distances[(number + 1) // 2]
+        has_levelled = (number >= _FEWEST_TO_LEVEL) & (distance < _LEVELLED * halfway)
+        return Moved(
+            divided(states),
+            retuned(kernel, old.step_size, info),
+            number,
+            old.num_gradients + jnp.asarray(info.get("n_steps", 0), int).sum(),
+            ((distance > 1 - _MIXED) | has_levelled).all(),
+            old.distances.at[number].set(distance),
+        )
+
+    def goes_on(moved: Moved) -> jax.Array:
+        return (moved.num_moves < limit) & ((num_moves is not None) | ~moved.has_mixed)
+
+    spent = count if isinstance(states, Point) else min(count, _most_rows(size))
+    counts = jnp.int32(0), jnp.full((), spent, int)
+    none = jnp.zeros((limit + 1, size + 1))
+    first = Moved(divided(states), tuning.step_size, *counts, jnp.array(False), none)
+    moved = lax.while_loop(goes_on, one_move, first)
+    return moved, tuning._replace(step_size=moved.step_size)
+
+
+def require_kernel(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise ModelError(
+            f"the kernel is {kernel!r:.80}.", None, "Pass a Kernel, such as inference.nuts()."
+        )
+    return kernel
+
+
+def require_position(state: Any) -> None:
+    if not hasattr(state, "position"):
+        raise ModelError(
+            f"the kernel's state, a {type(state).__name__}, has no .position.",
+            None,
+            "Return a NamedTuple or another pytree whose `position` is the vector x.",
+        )
+
+
+def _transition(kernel: Kernel, seed: jax.Array, target: Any, state: Any, tuning: Tuning) -> Any:
+    key, typical = noise.key_of(noise.derive(seed, 0)), tuning.step_size
+    if kernel.target_acceptance is not None:
+        # Some short steps free a particle from a narrow place, and no trajectory is periodic.
+        tuning = tuning._replace(step_size=typical * (0.5 + noise.uniform(seed, 0)))
+    if not isinstance(kernel.step, CrowdStep):
+        return kernel.step(key, target, state, tuning)
+    length = jnp.clip(jnp.round(_DURATION / typical), 1, _LONGEST_SHARED).astype(jnp.int32)
+    return kernel.step.propose(key, target, state, tuning, length)[:2]
+
+
+def _most_rows(size: int) -> int:
+    return _DENSE_ROWS if size <= metric.DENSE_LIMIT else _LOW_RANK_ROWS
+
+
+def _fit_metric(target: Any, states: Any, previous: metric.Metric) -> metric.Metric:
+    count, size = states.position.shape
+    some = jax.tree.map(lambda x: x[:: -(-count // _most_rows(size))], states)
+    gradients = jax.vmap(lambda state: chain._gradient(target, state))(some)
+    rows = jnp.stack([some.position, jnp.nan_to_num(gradients, posinf=0, neginf=0)])
+    return metric.fit(rows, jnp.int32(len(gradients)), previous)
+
+
+def _watched(target: Any, states: Any) -> jax.Array:
+    """The coordinates, and the log density, on which the next weights depend."""
+    log_densities = jax.vmap(lambda state: chain._log_density(target, state))(states)
+    return jnp.column_stack([states.position, log_densities])
+
+
+def _standardiser(rows: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """Its values are bounded, so that a few particles far out in a tail do not decide."""
+    centre = rows.mean(0)
+    spread = jnp.abs(rows - centre).mean(0) + jnp.finfo(rows.dtype).tiny
+    return lambda rows: jnp.clip((rows - centre) / spread, -4, 4)

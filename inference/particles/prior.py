@@ -1,0 +1,59 @@
+"""Exact draws from the prior, on which the particle methods and the tests of samplers rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+import probprim as pp
+
+
+def drawable(model: Callable, who: str) -> Callable:
+    """The same model, once it is known that simulating it draws from the prior that it scores."""
+
+    def vet(site: pp.Site, key: Any, value: Any) -> tuple[Any, None]:
+        if site.kind != "sample" or site.obs is not None:
+            return site.emit(), None
+        if not _is_proper(site):
+            raise pp.ModelError(
+                f"{who} draws from the prior, but that of site {site.name!r} is improper, masked, "
+                "scaled or has no sampler.",
+                site.source,
+                "Give it a proper prior.",
+            )
+        return site.emit(substitute=None), None
+
+    run = pp.interpret(model, vet)
+    return lambda *args, **kwargs: run(None, {}, *args, **kwargs)[0]
+
+
+def _is_proper(site: pp.Site) -> bool:
+    for part in jax.tree.leaves(site.dist, is_leaf=lambda x: isinstance(x, dist.Distribution)):
+        while part is not None:
+            if isinstance(part, dist.MaskedDistribution | dist.ImproperUniform):
+                return False
+            part = getattr(part, "base_dist", None)
+    try:
+        jax.eval_shape(lambda: site.sample(jax.random.key(0)))
+    except pp.ModelError as error:
+        if error.__cause__ is None:  # It is another fault, and has a better message.
+            raise
+        return False
+    return site.scale is None
+
+
+def with_pseudo_prior(target: pp.Target, x: jax.Array, normal: jax.Array) -> jax.Array:
+    """A target leaves zeros for a branch that is not taken. Its density there is that of `normal`."""
+    run = target.trace(x)
+    for name, part in target.slices.items():
+        if all(jnp.issubdtype(v.dtype, jnp.floating) for v in jax.tree.leaves(run.values[name])):
+            is_idle = (x[part] == 0) & ~run.active[name].all()
+            x = x.at[part].set(jnp.where(is_idle, normal[part], x[part]))
+    return x
+
+
+def log_likelihood(run: pp.Trace) -> jax.Array:
+    terms = [x.sum() for name, x in run.log_probs.items() if name not in run.values]
+    return sum(terms, jnp.zeros(()))

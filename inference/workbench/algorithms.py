@@ -1,0 +1,56 @@
+"""What counts as an algorithm, and how draws are read from whatever it returns."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+
+from probprim import ModelError
+
+from ..kernel import Kernel
+from ..mcmc import mcmc
+from ..posterior import Posterior
+
+Algorithm = Callable[[Callable], Callable] | Kernel
+
+
+def as_algorithm(algorithm: Any, **for_kernel: Any) -> Callable[[Callable], Callable]:
+    if isinstance(algorithm, Kernel):
+        return functools.partial(mcmc, kernel=algorithm, progress=False, **for_kernel)
+    if not callable(algorithm):
+        raise ModelError(
+            f"the algorithm is {algorithm!r:.80}.",
+            None,
+            "Pass a Kernel, or a function of the model, such as inference.vi or "
+            "lambda model: inference.smc(model, num_particles=1000).",
+        )
+    return algorithm
+
+
+def draws_of(
+    result: Any, names: Collection[str] | None, key: jax.Array, count: int
+) -> tuple[dict[str, Any], Any]:
+    """The named sites' draws along one axis, and their log weights or None.
+
+    An approximation is asked for `count` draws. Any other result gives all that it has.
+    """
+    samples = getattr(result, "samples", result)
+    if callable(getattr(samples, "sample", None)):
+        samples = samples.sample(key, count)
+    if not isinstance(samples, Mapping):
+        raise ModelError(
+            f"the algorithm returned {result!r:.80}.",
+            None,
+            "Return a dict of draws by site name, or an object with one as .samples.",
+        )
+    for name in (name for name in names or () if name not in samples):
+        raise ModelError(
+            f"the algorithm returned no draws of {name!r}.",
+            None,
+            f"It returned: {', '.join(samples) or 'nothing'}.",
+        )
+    chosen = {name: samples[name] for name in (samples if names is None else names)}
+    if isinstance(result, Posterior):
+        chosen = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), chosen)
+    return chosen, getattr(result, "log_weights", None)

@@ -1,0 +1,170 @@
+"""`compare`: the error and the cost of several algorithms, on the same models and seeds."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from probprim import InferenceWarning, ModelError
+
+from .. import arguments
+from ..mcmc import mcmc
+from ..nuts import nuts
+from ..progress import Progress
+from .algorithms import Algorithm, as_algorithm, draws_of
+from .comparison import Comparison, Run
+from .joint import require_host
+
+_DRAWS_OF_A_FIT = 10_000
+_REFERENCE_DRAWS = 10_000
+
+
+def compare(
+    model: Callable | Mapping[str, Callable],
+    algorithms: Mapping[str, Algorithm | Sequence[Algorithm]],
+    *,
+    reference: Any = None,
+    num_seeds: int = 5,
+    measures: Mapping[str, Callable[[Any], Any]] | None = None,
+    progress: bool | None = None,
+) -> Callable[..., Comparison]:
+    """Runs each algorithm with the same keys, as a function `(key, *args)` that returns a report.
+
+    A run's errors are the worst over all scalars in the reference: of a mean, in reference
+    standard deviations, and of a standard deviation, as a share of it. Times leave out
+    compilation, which an earlier run pays for. The report has `.runs` and `.plot()`.
+
+    Args:
+        model: A model, or a dict of them by name. Each gets the same arguments.
+        algorithms: By name, a `Kernel` or a function such as `inference.vi`, which takes a model
+            and returns a function `(key, *args)`. A list of them, say with growing budgets, is
+            plotted as a curve.
+        reference: Draws by site name, or a result that holds some; for several models, a dict of
+            those. By default, 40,000 draws by NUTS.
+        measures: More columns: by name, a function from an algorithm's result to a number.
+
+    >>> model = lambda: pp.sample("x", dist.Normal())
+    >>> def scaled(by):
+    ...     return lambda model: lambda key: {"x": by * jax.random.normal(key, (10_000,))}
+    >>> exact = scaled(1.0)(model)(jax.random.key(1))
+    >>> report = inference.compare(model, {"wide": scaled(1.5)}, reference=exact)(jax.random.key(0))
+    >>> round(report.runs[0].sd_error, 1)
+    0.5
+    """
+    models = dict(model) if isinstance(model, Mapping) else {"": model}
+    references = reference if isinstance(model, Mapping) else {"": reference}
+    references = dict.fromkeys(models) if reference is None else references
+    if not (isinstance(algorithms, Mapping) and algorithms and models):
+        raise ModelError(
+            f"compare was given {len(models)} models, and the algorithms {algorithms!r:.80}.",
+            None,
+            'Pass a model and a dict by name, such as {"NUTS": inference.nuts()}.',
+        )
+    if not isinstance(references, Mapping) or not models.keys() <= references.keys():
+        raise ModelError(
+            "with several models, the reference must have an entry for each.",
+            None,
+            f"Give a dict with the keys {list(models)}. An entry may be None.",
+        )
+    contenders = [
+        (name, budget, as_algorithm(one))
+        for name, some in algorithms.items()
+        for budget, one in enumerate(some if isinstance(some, list | tuple) else [some])
+    ]
+    num_seeds = arguments.count("num_seeds", num_seeds)
+
+    def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Comparison:
+        require_host("compare")
+        key = arguments.random_key(key)
+        reference_key, *others = jax.random.split(key, num_seeds)
+        keys, runs, refusals, done = [key, *others], [], [], 0
+        with Progress(0, len(models) * len(contenders), progress, None) as bar:
+            for title, one in models.items():
+                truth = references[title]
+                if truth is None:
+                    long_run = mcmc(one, nuts(target_acceptance=0.95), num_samples=_REFERENCE_DRAWS)
+                    truth = long_run(reference_key, *args, **kwargs)
+                truth = _equally_weighted(truth, reference_key)
+                for name, budget, algorithm in contenders:
+                    try:
+                        found = _measure(algorithm(one), keys, args, kwargs, truth, measures or {})
+                        runs += [Run(title, name, budget, *row) for row in found]
+                    except ModelError as error:  # The other runs are still worth having.
+                        refusals.append(f"{name} failed{title and ' on '}{title}: {error}")
+                    bar.report(done := done + 1, f"{title} {name}".strip())
+        if not runs:
+            raise ModelError(refusals[0])
+        for refusal in refusals:
+            warnings.warn(refusal, InferenceWarning, stacklevel=2)
+        return Comparison(runs, refusals)
+
+    return run
+
+
+def _equally_weighted(reference: Any, key: jax.Array) -> dict[str, Any]:
+    if hasattr(reference, "log_weights"):
+        return reference.resample(key, len(reference.log_weights))
+    return draws_of(reference, None, key, _DRAWS_OF_A_FIT)[0]
+
+
+def _measure(
+    fit: Callable, keys: list, args: tuple, kwargs: dict, reference: dict, measures: Mapping
+) -> list[tuple]:
+    """The fields of a `Run` for each key, from its seed on."""
+    rows, first_seconds = [], None
+    for seed, key in [(0, keys[0]), *enumerate(keys)]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", InferenceWarning)
+            start = time.perf_counter()
+            result = fit(key, *args, **kwargs)
+            jax.block_until_ready((result, getattr(result, "__dict__", None)))
+            seconds = time.perf_counter() - start
+        if first_seconds is None:
+            first_seconds = seconds
+            continue
+        doubts = tuple(str(x.message) for x in caught if x.category is InferenceWarning)
+        draws, log_weights = draws_of(result, reference, key, _DRAWS_OF_A_FIT)
+        costs = float(getattr(result, "num_gradients", np.nan)), seconds, first_seconds
+        extra = {name: float(measure(result)) for name, measure in measures.items()}
+        rows.append((seed, *errors(draws, reference, log_weights), *costs, doubts, extra))
+    return rows
+
+
+def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float, float]:
+    """The worst of a mean and of a standard deviation. The reference may have any leading axes."""
+    weights = None if log_weights is None else special.softmax(np.asarray(log_weights, float))
+    found = []
+    for name in reference:
+        ours, theirs = (
+            [np.asarray(leaf, float) for leaf in jax.tree.leaves(x[name])] for x in (draws, reference)
+        )
+        if len(ours) != len(theirs) or not all(map(_are_alike, ours, theirs)):
+            raise ModelError(
+                f"the draws of {name!r} have shapes {[x.shape for x in ours]}, and those of the "
+                f"reference {[x.shape for x in theirs]}.",
+                None,
+                "Give the draws along one leading axis, followed by the site's own shape.",
+            )
+        for x, y in zip(ours, theirs):
+            x, y = x.reshape(len(x), -1), y.reshape(-1, x[0].size)
+            mean = np.average(x, 0, weights)
+            sd = np.sqrt(np.average((x - mean) ** 2, 0, weights))
+            varies = np.ptp(y, axis=0) != 0
+            found.append(abs(np.array([mean - y.mean(0), sd - y.std(0)]))[:, varies] / y.std(0)[varies])
+    if not sum(x.size for x in found):
+        raise ModelError("nothing varies in the reference.", None, "Give many draws of each site.")
+    worst = np.concatenate(found, axis=1).max(1)
+    return tuple(np.where(np.isnan(worst), np.inf, worst).tolist())
+
+
+def _are_alike(draws: np.ndarray, reference: np.ndarray) -> bool:
+    rank = draws.ndim - 1
+    if rank < 0 or reference.ndim <= rank or reference.shape[reference.ndim - rank :] != draws.shape[1:]:
+        return False
+    # What is left is (draw,) or (chain, draw). A scalar may also be given as a vector of one.
+    leading = reference.shape[: reference.ndim - rank]
+    return len(leading) <= 2 or leading[2:] == (1,)

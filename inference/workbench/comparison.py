@@ -1,0 +1,107 @@
+"""`Comparison`: the table and the plot of `compare`."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import tables
+from .report import Report, panels
+
+_MARKERS = "osD^vPX"
+
+
+class Run(NamedTuple):
+    """One algorithm on one model with one seed.
+
+    Attributes:
+        model: Its name, which is empty if there is only one.
+        budget: The algorithm's place in its list, or 0.
+        num_gradients: NaN if the result does not count them.
+        first_seconds: The time of an earlier run, which compiled the algorithm.
+        warnings: The text of each `InferenceWarning`.
+        measures: By name, the value of each of the `measures` of `compare`.
+    """
+
+    model: str
+    algorithm: str
+    budget: int
+    seed: int
+    mean_error: float
+    sd_error: float
+    num_gradients: float
+    seconds: float
+    first_seconds: float
+    warnings: tuple[str, ...]
+    measures: dict[str, float]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Report):
+    """The report of `compare`. It prints as a table of medians over the seeds.
+
+    Attributes:
+        runs: A named tuple for each run, ready for `pandas.DataFrame`.
+    """
+
+    runs: list[Run]
+    _refusals: list[str]
+
+    def _content(self) -> tuple[str, tables.Rows, list[str]]:
+        titles = ["mean error", "sd error", "gradients", "seconds", "first run"]
+        rows = [["", *titles, *self.runs[0].measures, "warned"]]
+        listed = {run.algorithm for run in self.runs if run.budget}
+        for (model, name, budget), runs in _grouped(self.runs, lambda run: run[:3]).items():
+            label = f"{model}{model and ': '}{name}" + f" [{budget}]" * (name in listed)
+            medians = np.median([[*run[4:9], *run.measures.values()] for run in runs], axis=0)
+            warned = f"{sum(bool(run.warnings) for run in runs)}/{len(runs)}"
+            rows.append([label, *map(_figure, medians), warned])
+        seeds = len({run.seed for run in self.runs})
+        caption = f"The worst errors, in reference sds, and the cost: medians of {seeds} seeds"
+        return caption, rows, [text.splitlines()[0] for text in self._refusals]
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the larger error, by gradients and by time, a row for each model.
+
+        Small marks are single runs, and large ones their medians.
+        """
+        by_model = _grouped(self.runs, lambda run: run.model)
+        names = list(_grouped(self.runs, lambda run: run.algorithm))
+        styles = {
+            name: {"color": f"C{i % 10}", "marker": marker}
+            for (i, name), marker in zip(enumerate(names), itertools.cycle(_MARKERS))
+        }
+        figure, axes = panels(len(by_model), 2, (4.2, 3.0))
+        lines = {}
+        for row, (model, runs) in zip(axes, by_model.items()):
+            row[1].sharey(row[0])
+            row[0].set_ylabel("Worst error, in reference sds")
+            for axis, cost, title in zip(row, ("num_gradients", "seconds"), ("Gradients", "Seconds")):
+                axis.set(xscale="log", yscale="log", xlabel=title)
+                axis.set_title(model, parse_math=False)
+                for name, own in _grouped(runs, lambda run: run.algorithm).items():
+                    lines[name] = _draw(axis, own, cost, styles[name])
+        figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
+        return figure
+
+
+def _draw(axis: Any, runs: list[Run], cost: str, style: dict) -> Any:
+    points = [
+        np.array([[getattr(run, cost) or np.nan, max(run.mean_error, run.sd_error)] for run in some])
+        for some in _grouped(runs, lambda run: run.budget).values()
+    ]
+    axis.plot(*np.concatenate(points).T, linestyle="", markersize=3, alpha=0.4, **style)
+    return axis.plot(*np.array([np.median(x, axis=0) for x in points]).T, markersize=7, **style)[0]
+
+
+def _grouped(runs: Iterable[Run], by: Callable[[Run], Any]) -> dict[Any, list[Run]]:
+    groups: dict[Any, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(by(run), []).append(run)
+    return groups
+
+
+def _figure(x: float) -> str:
+    return "-" if np.isnan(x) else f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.3g}"

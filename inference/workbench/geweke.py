@@ -1,0 +1,200 @@
+"""Geweke's test: whether a kernel leaves the joint distribution of latents and data as it is."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+import probprim as pp
+
+from .. import arguments, driver, noise
+from ..kernel import Kernel, Tuning
+from ..metric import Metric
+from ..particles import moves, prior
+from .joint import Joint
+from .report import Verdict
+
+_TUNING_STEPS, _FRESH_DRAWS = 25, 4
+_MAX_STEPS = 31
+_FEWEST_MOVES = 0.05
+_SYMPTOMS = (("too low", "too high"), ("too narrow", "too wide"))
+
+
+class _Setting(NamedTuple):
+    """All that is fixed during a run of the chains."""
+
+    number: Any
+    num_steps: Any
+    adapts: Any
+    step_size: Any
+    scales: Any
+    centres: Any
+    spreads: Any
+
+
+class _Outcome(NamedTuple):
+    """Each but the step size has a row for each chain."""
+
+    start: Any
+    quantities: Any  # At the start.
+    differences: Any  # The mean of each test function along the chain, less that of fresh draws.
+    jumps: Any  # The share of steps that moved.
+    step_size: Any
+
+
+def geweke(
+    model: Callable,
+    kernel: Kernel,
+    *,
+    num_chains: int = 2000,
+    num_steps: int = 50,
+    level: float = 0.01,
+) -> Callable[..., Verdict]:
+    """The joint distribution test of one kernel (Geweke 2004), as a function `(key, *args)`.
+
+    Each chain starts at a draw of the latents and data, and then alternates a step of the kernel
+    with fresh data. If the kernel is right, it stays in that joint distribution, however slowly it
+    mixes. The location and spread of every latent, deterministic value and the log likelihood
+    are compared with those of independent draws. The report has `.passed` and `.p_values`.
+
+    Args:
+        level: The chance, at most, that a right kernel fails.
+
+    >>> def model(y):
+    ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)
+    >>> inference.geweke(model, inference.random_walk())(jax.random.key(0), 0.0).passed
+    True
+    """
+    kernel = moves.require_kernel(kernel)
+    num_chains = arguments.count("num_chains", num_chains, least=100)
+    num_steps = arguments.count("num_steps", num_steps)
+    level = arguments.probability("level", level)
+
+    def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Verdict:
+        joint, key = Joint("geweke", model, args, kwargs), arguments.random_key(key)
+        size = jax.eval_shape(functools.partial(_fresh, joint), noise.seed_of(key))[0].size
+        unit = functools.partial(np.ones, dtype=jnp.result_type(float))
+        step_size = unit(()) * (1 if kernel.target_acceptance is None else size**-0.25)
+        count = len(joint.labels)
+        setting = _Setting(0, 0, False, step_size, unit(size), 0 * unit(count), unit(count))
+        with driver.full_precision():
+            program = driver.by_structure(
+                functools.partial(_run_chains, joint, kernel, num_chains, key), setting
+            )
+            # Other chains set the scales and the step size, which so cannot depend on the state.
+            pilot = driver.to_host(program(setting))
+            centres, spreads = _location_and_scale(pilot.quantities)
+            scales = _location_and_scale(pilot.start)[1]
+            setting = setting._replace(scales=scales, centres=centres, spreads=spreads)
+            tuned = program(setting._replace(number=1, num_steps=_TUNING_STEPS, adapts=True))
+            setting = setting._replace(number=2, num_steps=num_steps, step_size=tuned.step_size)
+            report = _judge(joint.labels, level, num_steps, driver.to_host(program(setting)))
+        for doubt in report._doubts:
+            warnings.warn(doubt, pp.InferenceWarning, stacklevel=2)
+        return report
+
+    return run
+
+
+def _location_and_scale(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By quantiles, since a prior may have no moments."""
+    finite = np.nan_to_num(rows, posinf=0, neginf=0)
+    low, middle, high = np.quantile(finite, [0.16, 0.5, 0.84], axis=0).astype(rows.dtype)
+    return middle, np.where(high > low, (high - low) / 2, 1)
+
+
+def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.Array, pp.Target]:
+    """Draws the data and the latents that are not `kept`. Those that are keep their part of `x`."""
+    values, observed = joint.simulate(noise.key_of(noise.derive(seed, 0)), kept)
+    target = joint.call(pp.unconstrain(observed))
+    normal = noise.normal(seed, target.size)
+    x = target.unconstrain(values, fill=normal if x is None else x)
+    return prior.with_pseudo_prior(target, x, normal), target
+
+
+def _fresh(joint: Joint, seed: jax.Array) -> tuple[jax.Array, dict, jax.Array]:
+    x, target = _refreshed(joint, seed, {}, None)
+    return x, *_measured(joint, target, x)
+
+
+def _measured(joint: Joint, target: pp.Target, x: jax.Array) -> tuple[dict, jax.Array]:
+    """The latents that outlive the data, and the quantities. One that depends on data cannot."""
+    run = target.trace(x)
+    kept = {name: value for name, value in run.values.items() if name not in joint.after_data}
+    return kept, joint.quantities(run)
+
+
+def _run_chains(
+    joint: Joint, kernel: Kernel, count: int, key: jax.Array, setting: _Setting
+) -> _Outcome:
+    seed, size = noise.derive(noise.seed_of(key), setting.number), len(setting.scales)
+    # Not diagonal, so that a kernel which confuses the metric with its transpose is caught.
+    slant = jnp.full((1, size), size**-0.5, float)
+    metric = Metric(setting.scales, jnp.int32(1), None, jnp.full(1, 0.5, float), slant)
+
+    def tests(quantities: jax.Array) -> jax.Array:
+        bounded = jnp.arctan((quantities - setting.centres) / (2 * setting.spreads))
+        return jnp.stack([bounded, bounded**2], -2)
+
+    def transition(step_size: jax.Array, seed: jax.Array, x: jax.Array, kept: dict) -> Any:
+        x, target = _refreshed(joint, seed, kept, x)
+        init_key, step_key = (noise.key_of(noise.derive(seed, i)) for i in (1, 2))
+        moves.require_position(state := kernel.init(init_key, target, x))
+        tuning = Tuning(step_size, metric, jnp.int32(_MAX_STEPS))
+        state, info = kernel.step(step_key, target, state, tuning)
+        # They are measured with the data that the step saw: new data would hide its error.
+        kept, quantities = _measured(joint, target, state.position)
+        return state.position, kept, tests(quantities), (state.position != x).any(), info
+
+    def step(number: jax.Array, carry: Any) -> Any:
+        x, kept, sums, jumps, step_size = carry
+        seeds = moves.seeds(noise.derive(seed, number + 1), count)
+        x, kept, values, moved, info = jax.vmap(transition, (None, 0, 0, 0))(step_size, seeds, x, kept)
+        step_size = jnp.where(setting.adapts, moves.retuned(kernel, step_size, info), step_size)
+        return x, kept, sums + values, jumps + moved, step_size
+
+    seeds = moves.seeds(noise.derive(seed, 0), _FRESH_DRAWS * count)
+    draws = jax.vmap(functools.partial(_fresh, joint))(seeds)
+    start, kept, quantities = jax.tree.map(lambda x: x[:count], draws)
+    expected = tests(draws[2]).reshape(_FRESH_DRAWS, count, 2, -1).mean(0)
+    first = (start, kept, jnp.zeros_like(expected), jnp.zeros(count), setting.step_size)
+    *_, sums, jumps, step_size = jax.lax.fori_loop(0, setting.num_steps, step, first)
+    length = setting.num_steps
+    return _Outcome(start, quantities, sums / length - expected, jumps / length, step_size)
+
+
+def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -> Verdict:
+    """The chains are independent and start in equilibrium, so their means need no ESS."""
+    is_nan = np.isnan(outcome.differences).any((1, 2))
+    differences, faults, doubts = outcome.differences[~is_nan].astype(float), [], []
+    if is_nan.mean() > 0.01:
+        faults.append(
+            f"{is_nan.sum():,} of the chains met NaN, from the kernel or from a prior so vague "
+            "that its draws round to the edge of their support."
+        )
+    elif is_nan.any():
+        doubts.append(f"{is_nan.sum()} of the chains met NaN, and were left out.")
+    if outcome.jumps.mean() < _FEWEST_MOVES:
+        faults.append(
+            f"The kernel moved in {outcome.jumps.mean():.1%} of its steps, so the test shows "
+            "nothing. Give it a target_acceptance, or test it on fewer data."
+        )
+    z = np.zeros(differences.shape[1:])
+    if len(differences) > 1:
+        # Rounding alone makes a constant quantity differ a little.
+        z = differences.mean(0) / np.hypot(differences.std(0, ddof=1) / len(differences) ** 0.5, 1e-6)
+    worst = zip(labels, abs(z).argmax(0), z.T)
+    return Verdict(
+        # Each quantity has two tests, and each test two tails.
+        p_values=dict(zip(labels, np.minimum(4 * special.ndtr(-abs(z).max(0)), 1).tolist())),
+        _level=level,
+        _title=f"Geweke's test by {len(is_nan):,} chains of {num_steps:,} steps",
+        _symptoms={name: _SYMPTOMS[which][int(both[which] > 0)] for name, which, both in worst},
+        _faults=faults,
+        _doubts=doubts,
+    )

@@ -1,0 +1,214 @@
+"""`steps`: a model cut open at its `scan`, so that it can be run one step at a time."""
+
+import dataclasses
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core.primitives import remat_p, scan_p
+
+from ..core import compat
+from ..core.compat import Equation
+from ..core.control_flow import Key, Named
+from ..core.errors import ModelError, user_source
+from ..core.layout import PyTree
+from ..core.missing import stage_whole
+from ..core.primitives import site_effect
+from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.walker import Walker
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Steps:
+    """A model as three models, `before`, `step` and `after`, which pass tuples of arrays on.
+
+    It is a pytree whose leaves are the data. The tuples hold only the scan's own state and what
+    depends on a site, so many runs can be vectorised without copying the data.
+    """
+
+    _program: Program
+    _known: tuple
+
+    def __repr__(self) -> str:
+        return f"Steps(length={self.length}, reverse={self.reverse})"
+
+    @property
+    def length(self) -> int:
+        """The number of steps."""
+        return _Cut(self._program).scan.params["length"]
+
+    @property
+    def reverse(self) -> bool:
+        """Whether `t` runs down from `length - 1`, and not up from 0."""
+        return _Cut(self._program).scan.params["reverse"]
+
+    def before(self) -> tuple[tuple, tuple, tuple]:
+        """The sites before the scan. Returns `(carry, shared, later)`.
+
+        These are the first carry, what every `step` reads, and what `after` reads.
+        """
+        cut = _Cut(self._program)
+        wanted = (cut.init, cut.shared, cut.later)
+        found = iter(cut.run(cut.random, cut.known, self._known, sum(wanted, [])))
+        carry, shared, later = (tuple(next(found) for _ in atoms) for atoms in wanted)
+        return carry, shared, later
+
+    def step(self, carry: tuple, shared: tuple, t: Any) -> tuple[tuple, tuple]:
+        """The sites at index `t` of the scan, without its axis. Returns `(carry, output)`."""
+        cut = _Cut(self._program)
+        given = (cut.known + cut.shared, (*self._known, *shared))
+        consts, xs = (cut.run([], *given, atoms) for atoms in (cut.consts, cut.xs))
+        row = [jax.lax.dynamic_index_in_dim(x, t, keepdims=False) for x in xs]
+        body, _ = compat.open_jaxpr(cut.scan.params["jaxpr"])
+        outs = _run(self._program, body, body.eqns, body.invars, [*consts, *carry, *row])
+        return outs[: len(carry)], outs[len(carry) :]
+
+    def after(self, carry: tuple, later: tuple, outputs: tuple) -> PyTree:
+        """The sites after the scan, given the steps' outputs stacked by `t`.
+
+        Returns what the whole model does.
+        """
+        cut = _Cut(self._program)
+        names = [*cut.known, *cut.later, *cut.scan.outvars]
+        outs = cut.run(cut.rest, names, (*self._known, *later, *carry, *outputs))
+        return self._program.code.output.build(outs)
+
+
+def steps(model: Model) -> Callable[..., Steps]:
+    """The model cut open at its `lax.scan`, as a function of its arguments that returns `Steps`.
+
+    Of several scans it takes the one that holds both latents and observations. Each of the three
+    parts is a model, for `trace` or any other transformation.
+
+    >>> def walk():
+    ...     step = lambda x, _: (pp.sample("x", dist.Normal(x)), None)
+    ...     jax.lax.scan(step, 0.0, length=50)
+    >>> steps, key = pp.steps(walk)(), jax.random.key(0)
+    >>> carry, shared, _ = pp.trace(steps.before)(key).output
+    >>> steps.length, pp.trace(steps.step)(key, carry, shared, 0).values["x"].shape
+    (50, ())
+    """
+    require_model(model)
+
+    def cut(*args: Any, **kwargs: Any) -> Steps:
+        whole = stage_whole(model, args, kwargs)
+        for name in whole.sites.names("observed", "factor"):
+            whole.sites[name].refuse_in_while()
+        jaxpr = whole.code.jaxpr
+        program = stage(lambda: whole.code.output.build(_run(whole, jaxpr, jaxpr.eqns, [], [])))
+        return Steps(program, _known_values(program) if _Cut(program).known else ())
+
+    return cut
+
+
+class _Emitter(Walker):
+    """Makes each site again, and opens the `jit` and `checkpoint` that might hide a scan."""
+
+    def __init__(self, program: Program):
+        super().__init__(program, lambda site, key, value: (site.emit(), None), summed=False)
+
+    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
+        if eqn.primitive is remat_p:
+            return self.walk(eqn.params["jaxpr"], operands, key, values)
+        return super().enter(eqn, operands, key, values)
+
+
+def _run(
+    program: Program, jaxpr: Any, eqns: list, names: list, values: Sequence, wanted: Any = None
+) -> tuple:
+    """Runs some of a jaxpr's equations, given the values of the variables in `names`."""
+    wanted = jaxpr.outvars if wanted is None else wanted
+    part = types.SimpleNamespace(constvars=jaxpr.constvars, invars=names, eqns=eqns, outvars=wanted)
+    outs, _ = _Emitter(program).walk(part, values, None, {})
+    return tuple(
+        x if isinstance(x, jax.Array) else jnp.asarray(x, atom.aval.dtype)
+        for x, atom in zip(outs, wanted)
+    )
+
+
+class _Cut:
+    """The equations on each side of the scan, and the variables that cross between them."""
+
+    def __init__(self, program: Program):
+        self._program, jaxpr = program, program.code.jaxpr
+        place = _find_scan(program)
+        self.scan, self.rest = jaxpr.eqns[place], jaxpr.eqns[place + 1 :]
+        self.consts, self.init, self.xs = compat.split_scan_operands(self.scan, self.scan.invars)
+        self.random: list[Equation] = []
+        self.certain: list[Equation] = []
+        varying: set[Any] = set()
+        for eqn in jaxpr.eqns[:place]:
+            if site_effect in eqn.effects or _among(eqn.invars, varying):
+                self.random.append(eqn)
+                varying.update(eqn.outvars)
+            else:
+                self.certain.append(eqn)
+        afterwards = [*(x for eqn in self.rest for x in eqn.invars), *jaxpr.outvars]
+        read = [*(x for eqn in (*self.random, self.scan) for x in eqn.invars), *afterwards]
+        self.known = _among(read, {x for eqn in self.certain for x in eqn.outvars})
+        self.shared = _among(self.consts + self.xs, varying)
+        self.later = _among(afterwards, varying)
+
+    def run(self, eqns: list, names: list, values: Sequence, wanted: Any = None) -> tuple:
+        return _run(self._program, self._program.code.jaxpr, eqns, names, values, wanted)
+
+
+def _among(atoms: Iterable[Any], variables: set) -> list:
+    return list({x: None for x in atoms if not isinstance(x, core.Literal) and x in variables})
+
+
+@compiled
+def _known_values(program: Program) -> tuple:
+    """What the data alone decide is computed once, or a step could cost as much as all of them."""
+    cut = _Cut(program)
+    return cut.run(cut.certain, [], [], cut.known)
+
+
+def _find_scan(program: Program) -> int:
+    """The place of the scan that does most: holding latents counts, and observations count more."""
+    eqns, inside = program.code.jaxpr.eqns, program.sites.inside
+
+    def rank(eqn: Equation) -> tuple[bool, bool]:
+        roles = {entry.role for entry in inside(eqn).values()}
+        return not roles.isdisjoint({"observed", "factor"}), "latent" in roles
+
+    def first_site(place: int) -> Any:
+        return next(iter(inside(eqns[place]).values())).spec
+
+    ranks = {i: rank(eqn) for i, eqn in enumerate(eqns) if _holds_scan(eqn)}
+    if not ranks:
+        raise ModelError(
+            "the model has no lax.scan with a site inside.",
+            user_source(),
+            "Write its steps with jax.lax.scan, in place of a Python loop or a while_loop. For a "
+            "model that has no steps, use inference.smc.",
+        )
+    best, *others = (i for i in ranks if ranks[i] == max(ranks.values()))
+    if eqns[best].primitive is not scan_p:
+        raise ModelError(
+            f"the scan that holds site {first_site(best).name!r} is inside a vmap, a branch or a "
+            "while_loop, so its steps are not those of the whole model.",
+            first_site(best).source,
+            "Put that inside the scan's step. For independent series, write the model of one, and "
+            "apply jax.vmap to the filter.",
+        )
+    if others:
+        raise ModelError(
+            f"sites {first_site(best).name!r} and {first_site(others[0]).name!r} are in two scans, "
+            "and either could be the model's steps.",
+            first_site(others[0]).source,
+            "Join them into one scan, or make a model of each.",
+        )
+    if not eqns[best].params["length"]:
+        site = first_site(best)
+        raise ModelError(f"site {site.name!r} is in a scan of no steps.", site.source, "Pass data.")
+    return best
+
+
+def _holds_scan(eqn: Equation) -> bool:
+    inner = (one for jaxpr in compat.inner_jaxprs(eqn) for one in jaxpr.eqns)
+    return site_effect in eqn.effects and (eqn.primitive is scan_p or any(map(_holds_scan, inner)))
