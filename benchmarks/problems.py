@@ -9,6 +9,12 @@ import numpy as np
 import posteriordb
 from scipy import signal, special
 
+SCHOOLS = {
+    "J": 8,
+    "y": np.array([28.0, 8, -3, 7, -1, 1, 18, 12]),
+    "sigma": np.array([15.0, 10, 16, 11, 9, 11, 10, 18]),
+}
+
 
 def logistic_data(num_rows: int = 100_000, num_columns: int = 100) -> dict[str, Any]:
     rng = np.random.default_rng(0)

@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ import posteriordb
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 from problems import PROBLEMS, logistic_data
 from probprim.inference.variational import psis
+from probprim.inference.workbench.compare import errors
 from tables import figure, print_table
 
 import probprim as pp
@@ -57,31 +59,31 @@ class Result(NamedTuple):
         return f"{errors}; {figure(self.gradients / 1000)}k, {figure(1000 * self.seconds)} ms"
 
 
-def errors(samples: dict, reference: dict) -> tuple[float, float]:
-    ours, theirs = (
-        np.concatenate(
-            [np.reshape(x[name], (-1, reference[name].shape[-1])) for name in reference], 1
-        )
-        for x in (samples, reference)
-    )
-    found = abs(ours.mean(0) - theirs.mean(0)), abs(ours.std(0) - theirs.std(0))
-    return tuple(float(np.nan_to_num((x / theirs.std(0)).max(), nan=np.inf)) for x in found)
-
-
 def timed(fun: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return jax.block_until_ready(fun()), time.perf_counter() - start
 
 
 def ours(method: Callable, model: Callable, data: dict, reference: dict) -> Result:
-    run = method(functools.partial(model, pp))
-    run(KEY, data)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", inference.InferenceWarning)
-        fit, seconds = timed(lambda: run(KEY, data))
-    draws = (fit.resample if method is inference.pathfinder else fit.sample)(KEY, NUM_DRAWS)
-    counts = float(fit.khat), int(fit.num_gradients), seconds, bool(caught)
-    return Result(*errors(draws, reference), *counts)
+    def resampled(model: Callable) -> Callable:
+        def run(*args: Any) -> Any:
+            fit = method(model)(*args)
+            return SimpleNamespace(
+                sample=fit.resample, khat=fit.khat, num_gradients=fit.num_gradients
+            )
+
+        return run
+
+    report = inference.compare(
+        functools.partial(model, pp),
+        {"ours": resampled if method is inference.pathfinder else method},
+        reference=reference,
+        num_seeds=1,
+        measures={"khat": lambda fit: fit.khat},
+    )
+    (run,) = report(KEY, data).runs
+    costs = int(run.num_gradients), run.seconds, bool(run.warnings)
+    return Result(run.mean_error, run.sd_error, run.measures["khat"], *costs)
 
 
 def numpyro_svi(model: Callable, data: dict, reference: dict) -> Result:

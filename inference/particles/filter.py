@@ -1,6 +1,7 @@
 """The bootstrap particle filter, along the steps of a model's own `scan`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
 
         return jax.vmap(one)(everyone, *args)
 
-    (carry, shared, later), first, log_likelihoods = simulate(steps.before, first_seed)
+    (carry, inputs, later), first, log_likelihoods = simulate(steps.before, first_seed)
     tally = _Tally(weights.equal(count), jnp.zeros(()), jnp.zeros((), int))
     tally, first_size = tally.weighed(log_likelihoods)
 
@@ -114,12 +115,10 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
             lambda: (everyone, old),
         )
         carry, origins = weights.take((carry, origins), parents)
-        # What was drawn before the scan stays where it is, since it may be as long as the scan.
+        # The inputs are as long as the scan, so they stay where they are.
+        row = weights.take(inputs, (origins, t))
         (carry, output), draws, log_likelihoods = simulate(
-            lambda carry, origin: steps.step(carry, weights.take(shared, origin), t),
-            noise.derive(step_seed, t),
-            carry,
-            origins,
+            functools.partial(steps.step, t=t), noise.derive(step_seed, t), carry, row
         )
         tally, size = tally._replace(log_weights=log_weights).weighed(log_likelihoods)
         return (carry, origins, tally), (parents, size, (output, draws))
@@ -146,7 +145,7 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
         first.active | middle.active | last.active,
         {"ess": sizes, "num_ancestors": num_ancestors},
         jnp.zeros((), int),
-        _doubts(tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(shared)),
+        _doubts(tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(carry[1])),
         tuple(order),
     )
 

@@ -1,5 +1,6 @@
 """Moves a population by a kernel that is tuned from the population, until it has mixed."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ MOST_MOVES = 500
 # The correlation with where it began, under which a quantity has mixed.
 _MIXED = 0.25
 # Diffusion doubles a squared distance in twice the time. Within a mode, it levels off.
-_LEVELLED, _FEWEST_TO_LEVEL = 1.2, 8
+_LEVELLED, _FEWEST_TO_LEVEL = 1.25, 4
 # A quarter of the period of a standard normal, after which its position is independent.
 _DURATION = 1.6
 _LONGEST_SHARED, _LONGEST_OWN = 32, 127
@@ -66,8 +67,9 @@ def move(
     """`num_moves` transitions of each particle, or if that is None, as many as it takes."""
     count, size = positions.shape
     limit = num_moves or MOST_MOVES
-    keys = jax.vmap(noise.key_of)(seeds(noise.derive(seed, 0), count))
-    states = jax.vmap(lambda key, x: kernel.init(key, target, x))(keys, positions)
+    # Made inside the loop, a particle's seed would be hashed again for each of its coordinates.
+    own = divided(seeds(seed, count))
+    states = jax.vmap(lambda seed, x: kernel.init(_key(seed, jnp.int32(1)), target, x))(own, positions)
     require_position(states)
     tuning = tuning._replace(metric=_fit_metric(target, states, tuning.metric))
     standardise = _standardiser(_watched(target, states))
@@ -77,14 +79,13 @@ def move(
     def one_move(old: Moved) -> Moved:
         number = old.num_moves + 1
         now = tuning._replace(step_size=old.step_size)
-        states, info = jax.vmap(lambda seed, state: _transition(kernel, seed, target, state, now))(
-            divided(seeds(noise.derive(seed, number), count)), old.states
-        )
+        transition = functools.partial(_transition, kernel, target, now, number)
+        states, info = jax.vmap(transition)(own, old.states)
         squares = ((standardise(_watched(target, states)) - start) ** 2).mean(0)
         # What does not vary at all is the same in every particle, or they are all one particle.
         distance = jnp.where(variances > 0, squares / (2 * variances), squares > 0)
         distance = distance.at[-1].set(jnp.where(variances[-1] > 0, distance[-1], 1))
-        halfway = old.distances[(number + 1) // 2]
+        halfway = old.distances[number // 2]
         has_levelled = (number >= _FEWEST_TO_LEVEL) & (distance < _LEVELLED * halfway)
         return Moved(
             divided(states),
@@ -123,11 +124,17 @@ def require_position(state: Any) -> None:
         )
 
 
-def _transition(kernel: Kernel, seed: jax.Array, target: Any, state: Any, tuning: Tuning) -> Any:
-    key, typical = noise.key_of(noise.derive(seed, 0)), tuning.step_size
+def _key(seed: jax.Array, number: jax.Array) -> jax.Array:
+    return noise.key_of(noise.nth(seed, number))
+
+
+def _transition(
+    kernel: Kernel, target: Any, tuning: Tuning, number: jax.Array, seed: jax.Array, state: Any
+) -> Any:
+    key, typical = _key(seed, number + 1), tuning.step_size
     if kernel.target_acceptance is not None:
         # Some short steps free a particle from a narrow place, and no trajectory is periodic.
-        tuning = tuning._replace(step_size=typical * (0.5 + noise.uniform(seed, 0)))
+        tuning = tuning._replace(step_size=typical * (0.5 + noise.uniform(seed, number)))
     if not isinstance(kernel.step, CrowdStep):
         return kernel.step(key, target, state, tuning)
     length = jnp.clip(jnp.round(_DURATION / typical), 1, _LONGEST_SHARED).astype(jnp.int32)

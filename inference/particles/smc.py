@@ -16,6 +16,7 @@ from .. import arguments, driver, noise
 from ..chees import chees
 from ..faults import explain_failure
 from ..kernel import Kernel, Tuning
+from ..plan import _devices_of_data
 from ..progress import Progress
 from ..variational.fit import Draws
 from . import moves, prior, weights
@@ -78,10 +79,6 @@ def smc(
         arguments.probability("target_ess", target_ess),
         None if devices is None else Mesh(np.array(arguments.devices(devices)), ("particles",)),
     )
-    begin, advance, finish = (
-        lambda *args, fun=fun: driver.spread(fun, (plan,), plan.mesh)(*args)
-        for fun in (_begin, _advance, _finish)
-    )
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key = arguments.random_key(key)
@@ -91,7 +88,8 @@ def smc(
                 raise pp.ModelError(
                     "the model has no latent to sample.", None, "Leave at least one site unobserved."
                 )
-            if check:
+            begin, advance, finish = _programs(plan, target, key)
+            if check:  # By now they are compiling in the background.
                 target.check()
             ready, cloud = begin(target, key)
             if not driver.on_host():
@@ -99,7 +97,8 @@ def smc(
                 return finish(target, cloud)
             if not int(cloud.num_possible):
                 raise explain_failure(target, np.asarray(cloud.positions), False, "smc")
-            with Progress(0, 100, progress, None) as bar:
+            # BLAS's own threads would spin on the cores after each fit of the metric.
+            with Progress(0, 100, progress, None) as bar, driver._blas().limit(limits=1):
                 while _goes_on(cloud):
                     cloud = advance(ready, cloud)
                     power = float(cloud.temperature)
@@ -109,6 +108,14 @@ def smc(
         return reviewed(dataclasses.replace(found, stats=jax.device_put(stats)))
 
     return run
+
+
+def _programs(plan: _Plan, target: pp.Target, key: jax.Array) -> Sequence[Callable]:
+    if plan.mesh is not None or _devices_of_data(target) or not driver.on_host():
+        return [driver.spread(fun, (plan,), plan.mesh) for fun in (_begin, _advance, _finish)]
+    begin = driver.Prepared(_begin, (plan,), (target, key), hot=True)
+    advance = driver.Prepared(_advance, (plan,), begin.types, hot=True)
+    return begin, advance, driver.Prepared(_finish, (plan,), (target, begin.types[1]))
 
 
 @jax.tree_util.register_dataclass
