@@ -16,7 +16,7 @@ from probprim import inference
 
 def parameters():
     pp.sample("persistence", dist.Uniform(-1, 1))
-    pp.sample("scale", dist.HalfNormal(1))
+    pp.sample("scale", dist.LogNormal(0, 0.5))
 
 
 def series(ys, persistence, scale):
@@ -28,8 +28,8 @@ def series(ys, persistence, scale):
 
 
 data_key, fit_key = jax.random.split(jax.random.key(0))
-ys = pp.predict(series)(data_key, {}, jnp.zeros(40), persistence=0.8, scale=0.7)["y"]
-run_filter = inference.particle_filter(series, num_particles=100)
+ys = pp.predict(series)(data_key, {}, jnp.zeros(25), persistence=0.8, scale=0.7)["y"]
+run_filter = inference.particle_filter(series, num_particles=50)
 
 
 class State(NamedTuple):
@@ -44,7 +44,7 @@ def init(key, target, x):
 
 def step(key, target, state, tuning):
     move_key, filter_key, accept_key = jax.random.split(key, 3)
-    move = 0.7 * jax.random.normal(move_key, (target.size,))
+    move = jnp.array([1.2, 0.4]) * jax.random.normal(move_key, (2,))
     proposal = init(filter_key, target, state.position + move)
     accepts = jnp.log(jax.random.uniform(accept_key)) < proposal.log_density - state.log_density
     state = jax.tree.map(lambda new, old: jnp.where(accepts, new, old), proposal, state)
@@ -54,5 +54,7 @@ def step(key, target, state, tuning):
 # The target is only the prior, so the kernel ignores the tuning that warm-up fits to it.
 kernel = inference.Kernel(init, step)
 start = {"persistence": 0.5, "scale": 0.5}
-posterior = inference.mcmc(parameters, kernel, init=start, num_warmup=200, num_samples=3000)(fit_key)
+posterior = inference.mcmc(parameters, kernel, init=start, num_warmup=200, num_samples=3000)(
+    fit_key
+)
 print(posterior.summary())

@@ -127,7 +127,9 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
     (carry, origins, tally), (parents, sizes, history) = lax.scan(
         advance, (carry, everyone, tally), times, reverse=steps.reverse
     )
-    _, lineages = lax.scan(lambda at, up: (up[at], at), everyone, parents, reverse=not steps.reverse)
+    _, lineages = lax.scan(
+        lambda at, up: (up[at], at), everyone, parents, reverse=not steps.reverse
+    )
     outputs, middle = weights.take(history, (times, lineages.T))
     later, first = weights.take((later, first), origins)
 
@@ -145,7 +147,9 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
         first.active | middle.active | last.active,
         {"ess": sizes, "num_ancestors": num_ancestors},
         jnp.zeros((), int),
-        _doubts(tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(carry[1])),
+        _doubts(
+            tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(carry[1])
+        ),
         tuple(order),
     )
 

@@ -36,7 +36,7 @@ def retuned(kernel: Kernel, step_size: jax.Array, info: Info) -> jax.Array:
     """A population measures its acceptance rate so well that this can be nearly a Newton step."""
     if (shortfall := chain.shortfall(kernel, info)) is None:
         return step_size
-    wanted = kernel.target_acceptance
+    wanted: Any = kernel.target_acceptance
     error = logit(jnp.clip(wanted - shortfall.mean(), 0.01, 0.99)) - logit(wanted)
     return jnp.minimum(step_size * jnp.exp(jnp.clip(0.35 * error, -1, 0.5)), 100.0)
 
@@ -51,7 +51,7 @@ class Moved(NamedTuple):
     num_moves: jax.Array
     num_gradients: jax.Array
     has_mixed: jax.Array
-    # After each move, each quantity's mean squared distance from its start, over twice its variance.
+    # After each move, 1 less each quantity's correlation with where it began.
     distances: jax.Array
 
 
@@ -69,11 +69,14 @@ def move(
     limit = num_moves or MOST_MOVES
     # Made inside the loop, a particle's seed would be hashed again for each of its coordinates.
     own = divided(seeds(seed, count))
-    states = jax.vmap(lambda seed, x: kernel.init(_key(seed, jnp.int32(1)), target, x))(own, positions)
+    states = jax.vmap(lambda seed, x: kernel.init(_key(seed, jnp.int32(1)), target, x))(
+        own, positions
+    )
     require_position(states)
     tuning = tuning._replace(metric=_fit_metric(target, states, tuning.metric))
-    standardise = _standardiser(_watched(target, states))
-    start = standardise(_watched(target, states))
+    watched = _watched(target, states)
+    standardise = _standardiser(watched)
+    start = standardise(watched)
     variances = start.var(0)
 
     def one_move(old: Moved) -> Moved:
@@ -97,7 +100,11 @@ def move(
         )
 
     def goes_on(moved: Moved) -> jax.Array:
-        return (moved.num_moves < limit) & ((num_moves is not None) | ~moved.has_mixed)
+        # Under vmap, a run that could not start comes here too, and must not hold up the rest.
+        is_wanted = ((num_moves is not None) | ~moved.has_mixed) & jnp.isfinite(
+            watched[:, -1]
+        ).any()
+        return is_wanted & (moved.num_moves < limit)
 
     spent = count if isinstance(states, Point) else min(count, _most_rows(size))
     counts = jnp.int32(0), jnp.full((), spent, int)
@@ -134,7 +141,7 @@ def _transition(
     key, typical = _key(seed, number + 1), tuning.step_size
     if kernel.target_acceptance is not None:
         # Some short steps free a particle from a narrow place, and no trajectory is periodic.
-        tuning = tuning._replace(step_size=typical * (0.5 + noise.uniform(seed, number)))
+        tuning = tuning._replace(step_size=typical * (0.3 + 1.4 * noise.uniform(seed, number)))
     if not isinstance(kernel.step, CrowdStep):
         return kernel.step(key, target, state, tuning)
     length = jnp.clip(jnp.round(_DURATION / typical), 1, _LONGEST_SHARED).astype(jnp.int32)

@@ -45,7 +45,7 @@ def _is_proper(site: pp.Site) -> bool:
 
 
 def with_pseudo_prior(target: pp.Target, x: jax.Array, normal: jax.Array) -> jax.Array:
-    """A target leaves zeros for a branch that is not taken. Its density there is that of `normal`."""
+    """Puts `normal` where a target has left zeros for a branch that is not taken."""
     run = target.trace(x)
     for name, part in target.slices.items():
         if all(jnp.issubdtype(v.dtype, jnp.floating) for v in jax.tree.leaves(run.values[name])):

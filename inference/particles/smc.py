@@ -60,7 +60,7 @@ def smc(
     Args:
         kernel: Any `Kernel`. By default, HMC in which all particles take the same number of steps.
         num_moves: Transitions in each stage. By default, as many as the particles need to mix.
-        target_ess: The share of the particles that stay effective in a stage. More makes more stages.
+        target_ess: The share of the particles that stay effective in a stage.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
         devices: Divide the particles between these JAX devices.
@@ -73,7 +73,8 @@ def smc(
     """
     make_target = pp.unconstrain(prior.drawable(model, "smc"))
     plan = _Plan(
-        chees() if kernel is None else moves.require_kernel(kernel),
+        # Short steps cost no more here, since fewer moves are needed, and they reach narrow places.
+        chees(target_acceptance=0.9) if kernel is None else moves.require_kernel(kernel),
         arguments.count("num_particles", num_particles, least=2),
         None if num_moves is None else arguments.count("num_moves", num_moves),
         arguments.probability("target_ess", target_ess),
@@ -86,7 +87,9 @@ def smc(
             target = make_target(*args, **kwargs)
             if not target.size:
                 raise pp.ModelError(
-                    "the model has no latent to sample.", None, "Leave at least one site unobserved."
+                    "the model has no latent to sample.",
+                    None,
+                    "Leave at least one site unobserved.",
                 )
             begin, advance, finish = _programs(plan, target, key)
             if check:  # By now they are compiling in the background.

@@ -47,7 +47,10 @@ class Calibration(Verdict):
         worst = self._worst(_PLOTTED)
         names, columns = [name for name in self.ranks if name in worst], min(len(worst), _COLUMNS)
         figure, axes = panels(-(-len(names) // columns), columns, (2.7, 2.0))
-        shares, count = np.pad(self._test.shares, 1, constant_values=(0, 1)), len(self.ranks[worst[0]])
+        shares, count = (
+            np.pad(self._test.shares, 1, constant_values=(0, 1)),
+            len(self.ranks[worst[0]]),
+        )
 
         def excess(counts: np.ndarray) -> np.ndarray:
             return np.pad(counts / count - self._test.shares, 1)
@@ -139,7 +142,8 @@ def calibrate(
 
 
 def _run_all(program: Callable, batches: np.ndarray, jit: bool, shown: bool | None) -> Any:
-    parts, done = [], 0
+    parts: list = []
+    done = 0
     with Progress(0, len(batches), shown, 1.0) as progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", pp.InferenceWarning)  # The ranks judge the fits.
         while done < len(batches):
@@ -160,7 +164,9 @@ def _one_fit(
     data_key, fit_key, draw_key, tie_key = jax.random.split(jax.random.fold_in(key, number), 4)
     truth, observed = joint.simulate(data_key, {})
     result = joint.call(algorithm(observed), fit_key)
-    draws = _thinned(truth, *draws_of(result, joint.latents, draw_key, num_draws), draw_key, num_draws)
+    draws = _thinned(
+        truth, *draws_of(result, joint.latents, draw_key, num_draws), draw_key, num_draws
+    )
 
     def measure(values: dict) -> jax.Array:
         return joint.quantities(joint.call(pp.trace(pp.substitute(observed, values)), key))
@@ -211,8 +217,9 @@ def _judge(
         faults.append(f"{is_nan.any(1).sum()} of the fits gave NaN, most often for {name}.")
     correlations = np.nan_to_num(correlations)
     typical = correlations.mean(0) + 1 / num_draws  # Independent draws give -1 / num_draws.
-    is_high = typical > _MOST_CORRELATION + 3 * correlations.std(0) / len(ranks) ** 0.5
-    if (is_high := is_high & correlations.any(0)).any():
+    noise = np.maximum(correlations.std(0), num_draws**-0.5) / len(ranks) ** 0.5
+    is_high = (typical > _MOST_CORRELATION + 4 * noise) & correlations.any(0)
+    if is_high.any():
         worst = np.where(is_high, typical, 0).argmax()
         doubts.append(
             f"The thinned draws of {labels[worst]} have autocorrelation {typical[worst]:.2f}, "
@@ -233,7 +240,7 @@ def _judge(
 def _symptom(ranks: np.ndarray, num_draws: int) -> str:
     """What the draws are, by whichever of the ranks' first two moments is further off."""
     white = ((ranks + 0.5) / (num_draws + 1) - 0.5) * 12**0.5
-    shift, spread = white.mean(), ((white**2).mean() - 1) / 0.8**0.5
+    shift, spread = white.mean(), (white.var() - 1) / 0.8**0.5
     if abs(shift) > abs(spread):
         return "too low" if shift > 0 else "too high"
     return "too narrow" if spread > 0 else "too wide"

@@ -6,14 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from probprim import InferenceWarning, ModelError
+from probprim import Graph, InferenceWarning, ModelError, graph
 
 from .. import arguments
 from ..mcmc import mcmc
 from ..nuts import nuts
+from ..particles.weights import systematic, take
 from ..progress import Progress
 from .algorithms import Algorithm, as_algorithm, draws_of
 from .comparison import Comparison, Run
@@ -43,8 +45,8 @@ def compare(
         algorithms: By name, a `Kernel` or a function such as `inference.vi`, which takes a model
             and returns a function `(key, *args)`. A list of them, say with growing budgets, is
             plotted as a curve.
-        reference: Draws by site name, or a result that holds some; for several models, a dict of
-            those. By default, 40,000 draws by NUTS.
+        reference: Draws by site name, or a result, whose latents are used; for several models, a
+            dict of those. By default, 40,000 draws by NUTS.
         measures: More columns: by name, a function from an algorithm's result to a number.
 
     >>> model = lambda: pp.sample("x", dist.Normal())
@@ -88,7 +90,8 @@ def compare(
                 if truth is None:
                     long_run = mcmc(one, nuts(target_acceptance=0.95), num_samples=_REFERENCE_DRAWS)
                     truth = long_run(reference_key, *args, **kwargs)
-                truth = _equally_weighted(truth, reference_key)
+                if not isinstance(truth, Mapping):
+                    truth = _latents(truth, graph(one)(*args, **kwargs), reference_key)
                 for name, budget, algorithm in contenders:
                     try:
                         found = _measure(algorithm(one), keys, args, kwargs, truth, measures or {})
@@ -105,10 +108,16 @@ def compare(
     return run
 
 
-def _equally_weighted(reference: Any, key: jax.Array) -> dict[str, Any]:
-    if hasattr(reference, "log_weights"):
-        return reference.resample(key, len(reference.log_weights))
-    return draws_of(reference, None, key, _DRAWS_OF_A_FIT)[0]
+def _latents(result: Any, model: Graph, key: jax.Array) -> dict[str, Any]:
+    """Equally weighted draws of them. An algorithm need not return deterministic values."""
+    draws, log_weights = draws_of(result, None, key, _DRAWS_OF_A_FIT)
+    if log_weights is not None:
+        draws = take(draws, systematic(0.5, jnp.asarray(log_weights), len(log_weights)))
+    return {
+        name: x
+        for name, x in draws.items()
+        if name in model.sites and model.sites[name].kind == "sample"
+    }
 
 
 def _measure(
@@ -140,7 +149,8 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float
     found = []
     for name in reference:
         ours, theirs = (
-            [np.asarray(leaf, float) for leaf in jax.tree.leaves(x[name])] for x in (draws, reference)
+            [np.asarray(leaf, float) for leaf in jax.tree.leaves(x[name])]
+            for x in (draws, reference)
         )
         if len(ours) != len(theirs) or not all(map(_are_alike, ours, theirs)):
             raise ModelError(
@@ -154,7 +164,9 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float
             mean = np.average(x, 0, weights)
             sd = np.sqrt(np.average((x - mean) ** 2, 0, weights))
             varies = np.ptp(y, axis=0) != 0
-            found.append(abs(np.array([mean - y.mean(0), sd - y.std(0)]))[:, varies] / y.std(0)[varies])
+            found.append(
+                abs(np.array([mean - y.mean(0), sd - y.std(0)]))[:, varies] / y.std(0)[varies]
+            )
     if not sum(x.size for x in found):
         raise ModelError("nothing varies in the reference.", None, "Give many draws of each site.")
     worst = np.concatenate(found, axis=1).max(1)
@@ -163,7 +175,11 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float
 
 def _are_alike(draws: np.ndarray, reference: np.ndarray) -> bool:
     rank = draws.ndim - 1
-    if rank < 0 or reference.ndim <= rank or reference.shape[reference.ndim - rank :] != draws.shape[1:]:
+    if (
+        rank < 0
+        or reference.ndim <= rank
+        or reference.shape[reference.ndim - rank :] != draws.shape[1:]
+    ):
         return False
     # What is left is (draw,) or (chain, draw). A scalar may also be given as a vector of one.
     leading = reference.shape[: reference.ndim - rank]

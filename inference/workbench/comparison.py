@@ -78,7 +78,9 @@ class Comparison(Report):
         for row, (model, runs) in zip(axes, by_model.items()):
             row[1].sharey(row[0])
             row[0].set_ylabel("Worst error, in reference sds")
-            for axis, cost, title in zip(row, ("num_gradients", "seconds"), ("Gradients", "Seconds")):
+            for axis, cost, title in zip(
+                row, ("num_gradients", "seconds"), ("Gradients", "Seconds")
+            ):
                 axis.set(xscale="log", yscale="log", xlabel=title)
                 axis.set_title(model, parse_math=False)
                 for name, own in _grouped(runs, lambda run: run.algorithm).items():
@@ -89,7 +91,9 @@ class Comparison(Report):
 
 def _draw(axis: Any, runs: list[Run], cost: str, style: dict) -> Any:
     points = [
-        np.array([[getattr(run, cost) or np.nan, max(run.mean_error, run.sd_error)] for run in some])
+        np.array(
+            [[getattr(run, cost) or np.nan, max(run.mean_error, run.sd_error)] for run in some]
+        )
         for some in _grouped(runs, lambda run: run.budget).values()
     ]
     axis.plot(*np.concatenate(points).T, linestyle="", markersize=3, alpha=0.4, **style)

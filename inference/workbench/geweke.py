@@ -154,7 +154,9 @@ def _run_chains(
     def step(number: jax.Array, carry: Any) -> Any:
         x, kept, sums, jumps, step_size = carry
         seeds = moves.seeds(noise.derive(seed, number + 1), count)
-        x, kept, values, moved, info = jax.vmap(transition, (None, 0, 0, 0))(step_size, seeds, x, kept)
+        x, kept, values, moved, info = jax.vmap(transition, (None, 0, 0, 0))(
+            step_size, seeds, x, kept
+        )
         step_size = jnp.where(setting.adapts, moves.retuned(kernel, step_size, info), step_size)
         return x, kept, sums + values, jumps + moved, step_size
 
@@ -187,7 +189,9 @@ def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -
     z = np.zeros(differences.shape[1:])
     if len(differences) > 1:
         # Rounding alone makes a constant quantity differ a little.
-        z = differences.mean(0) / np.hypot(differences.std(0, ddof=1) / len(differences) ** 0.5, 1e-6)
+        z = differences.mean(0) / np.hypot(
+            differences.std(0, ddof=1) / len(differences) ** 0.5, 1e-6
+        )
     worst = zip(labels, abs(z).argmax(0), z.T)
     return Verdict(
         # Each quantity has two tests, and each test two tails.

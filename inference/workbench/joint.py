@@ -96,4 +96,6 @@ class Joint:
         """Every scalar of a run. The likelihood is the one that ties the latents to the data."""
         values = run.values | run.deterministic
         leaves = jax.tree.leaves([*(values[name] for name in self._recorded)])
-        return jnp.concatenate([x.ravel().astype(float) for x in (*leaves, prior.log_likelihood(run))])
+        return jnp.concatenate(
+            [x.ravel().astype(float) for x in (*leaves, prior.log_likelihood(run))]
+        )

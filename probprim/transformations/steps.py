@@ -1,6 +1,7 @@
 """`steps`: a model cut open at its `scan`, so that it can be run one step at a time."""
 
 import dataclasses
+import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -47,25 +48,31 @@ class Steps:
         return _Cut(self._program).scan.params["reverse"]
 
     def before(self) -> tuple[tuple, tuple, tuple]:
-        """The sites before the scan. Returns `(carry, shared, later)`.
+        """The sites before the scan. Returns `(carry, inputs, later)`.
 
-        These are the first carry, what every `step` reads, and what `after` reads.
+        The first carry is a pair: the scan's own, and what every step reads unchanged. Each array
+        in `inputs` has a row for each step, and `later` is for `after`.
         """
         cut = _Cut(self._program)
-        wanted = (cut.init, cut.shared, cut.later)
-        found = iter(cut.run(cut.random, cut.known, self._known, sum(wanted, [])))
-        carry, shared, later = (tuple(next(found) for _ in atoms) for atoms in wanted)
-        return carry, shared, later
+        wanted = (cut.init, cut.shared, cut.scanned, cut.later)
+        found = iter(cut.run(cut.random, cut.known, self._known, list(itertools.chain(*wanted))))
+        state, shared, inputs, later = (tuple(next(found) for _ in atoms) for atoms in wanted)
+        return (state, shared), inputs, later
 
-    def step(self, carry: tuple, shared: tuple, t: Any) -> tuple[tuple, tuple]:
-        """The sites at index `t` of the scan, without its axis. Returns `(carry, output)`."""
-        cut = _Cut(self._program)
-        given = (cut.known + cut.shared, (*self._known, *shared))
-        consts, xs = (cut.run([], *given, atoms) for atoms in (cut.consts, cut.xs))
-        row = [jax.lax.dynamic_index_in_dim(x, t, keepdims=False) for x in xs]
+    def step(self, carry: tuple, row: tuple, t: Any) -> tuple[tuple, tuple]:
+        """The sites at index `t` of the scan, given that row of `inputs`: `(carry, output)`."""
+        cut, (state, shared) = _Cut(self._program), carry
+        consts = cut.run([], cut.known + cut.shared, (*self._known, *shared), cut.consts)
+        drawn = dict(zip(map(id, cut.scanned), row))
+
+        def at_t(atom: Any) -> jax.Array:
+            (data,) = cut.run([], cut.known, self._known, [atom])
+            return jax.lax.dynamic_index_in_dim(data, t, keepdims=False)
+
+        xs = [drawn[id(atom)] if id(atom) in drawn else at_t(atom) for atom in cut.xs]
         body, _ = compat.open_jaxpr(cut.scan.params["jaxpr"])
-        outs = _run(self._program, body, body.eqns, body.invars, [*consts, *carry, *row])
-        return outs[: len(carry)], outs[len(carry) :]
+        outs = _run(self._program, body, body.eqns, body.invars, [*consts, *state, *xs])
+        return (outs[: len(state)], shared), outs[len(state) :]
 
     def after(self, carry: tuple, later: tuple, outputs: tuple) -> PyTree:
         """The sites after the scan, given the steps' outputs stacked by `t`.
@@ -74,7 +81,7 @@ class Steps:
         """
         cut = _Cut(self._program)
         names = [*cut.known, *cut.later, *cut.scan.outvars]
-        outs = cut.run(cut.rest, names, (*self._known, *later, *carry, *outputs))
+        outs = cut.run(cut.rest, names, (*self._known, *later, *carry[0], *outputs))
         return self._program.code.output.build(outs)
 
 
@@ -88,8 +95,8 @@ def steps(model: Model) -> Callable[..., Steps]:
     ...     step = lambda x, _: (pp.sample("x", dist.Normal(x)), None)
     ...     jax.lax.scan(step, 0.0, length=50)
     >>> steps, key = pp.steps(walk)(), jax.random.key(0)
-    >>> carry, shared, _ = pp.trace(steps.before)(key).output
-    >>> steps.length, pp.trace(steps.step)(key, carry, shared, 0).values["x"].shape
+    >>> carry, _, _ = pp.trace(steps.before)(key).output
+    >>> steps.length, pp.trace(steps.step)(key, carry, (), 0).values["x"].shape
     (50, ())
     """
     require_model(model)
@@ -150,7 +157,7 @@ class _Cut:
         afterwards = [*(x for eqn in self.rest for x in eqn.invars), *jaxpr.outvars]
         read = [*(x for eqn in (*self.random, self.scan) for x in eqn.invars), *afterwards]
         self.known = _among(read, {x for eqn in self.certain for x in eqn.outvars})
-        self.shared = _among(self.consts + self.xs, varying)
+        self.shared, self.scanned = _among(self.consts, varying), _among(self.xs, varying)
         self.later = _among(afterwards, varying)
 
     def run(self, eqns: list, names: list, values: Sequence, wanted: Any = None) -> tuple:

@@ -34,7 +34,10 @@ def kalman(ys, slope=0.8, scale=1.0):
         mean, variance = slope * mean, slope**2 * variance + scale**2
         if y is not np.ma.masked:
             total += stats.norm.logpdf(y, mean, np.sqrt(variance + 1))
-            mean, variance = mean + variance / (variance + 1) * (y - mean), variance / (variance + 1)
+            mean, variance = (
+                mean + variance / (variance + 1) * (y - mean),
+                variance / (variance + 1),
+            )
     return total
 
 
@@ -123,7 +126,9 @@ def test_the_three_parts_add_up_to_the_model():
         row = jax.tree.map(lambda x, t=t: x[t], inputs)
         run = replay(steps.step, {"pair": whole.values["pair"][t]}, carry, row, jnp.int32(t))
         carry, total, outputs = run.output[0], total + run.log_density, [run.output[1], *outputs]
-    run = replay(steps.after, {"forecast": whole.values["forecast"]}, carry, later, pp.stack(outputs))
+    run = replay(
+        steps.after, {"forecast": whole.values["forecast"]}, carry, later, pp.stack(outputs)
+    )
     close(total + run.log_density, whole.log_density)
     assert run.output[0] == "text"
     close(run.output[1], whole.output[1])
@@ -139,7 +144,9 @@ def test_discrete_states_and_a_while_loop_through_condition():
             k = pp.sample("k", dist.Categorical(jnp.asarray(transitions)[k]))
             # Tosses until a head: 1 with probability 1/2.
             toss = lambda state: (pp.sample("toss", dist.Bernoulli(0.5)) == 0, state[1] + 1)  # noqa: E731
-            pp.factor("once", jnp.where(lax.while_loop(lambda s: s[0], toss, (True, 0))[1] == 1, 0, -1))
+            pp.factor(
+                "once", jnp.where(lax.while_loop(lambda s: s[0], toss, (True, 0))[1] == 1, 0, -1)
+            )
             return k, pp.sample("y", dist.Poisson(jnp.asarray(rates)[k]))
 
         lax.scan(step, 0, length=6)
@@ -258,7 +265,7 @@ def test_systematic_resampling_is_unbiased_and_never_picks_the_impossible():
 def test_particle_metropolis_has_the_posterior_of_the_kalman_filter():
     made = runpy.run_path(str(Path(__file__).parents[2] / "examples/particle_metropolis.py"))
     grid = np.meshgrid(np.linspace(-0.995, 0.995, 200), np.linspace(0.005, 2.995, 300))
-    density = np.exp(kalman(np.asarray(made["ys"]), *grid)) * stats.halfnorm.pdf(grid[1])
+    density = np.exp(kalman(np.asarray(made["ys"]), *grid)) * stats.lognorm.pdf(grid[1], 0.5)
     for name, values in zip(("persistence", "scale"), grid):
         draws = made["posterior"].samples[name]
         assert z_chains(draws, np.average(values, weights=density)) < MAX_Z

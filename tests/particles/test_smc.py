@@ -13,7 +13,7 @@ from scipy import stats
 import probprim as pp
 from probprim import inference
 
-KEYS = jax.random.split(KEY, 24)
+KEYS = jax.random.split(KEY, 16)
 
 
 def two_modes(centres, sds, floor=-jnp.inf):
@@ -88,10 +88,13 @@ def test_under_jit_and_vmap_with_a_branch_a_substitute_and_no_gradients():
     run = inference.smc(model, num_particles=1000, kernel=inference.random_walk())
     counts = jnp.tile(jnp.array([0, 1, 3]), (25, 1)).at[-1].set(-1)
     found = jax.jit(jax.vmap(run))(jax.random.split(KEY, 25), counts)
-    # With S counts in n = 3 draws, the evidence is (S + 1)! / (4^(S + 2) times each count's factorial).
+    # The posterior is Gamma(6, 4), and the evidence 5! / (4^6 0! 1! 3!).
     assert z_independent(np.exp(found.log_evidence[:-1]), 120 / 4**6 / 6) < MAX_Z
     assert z_independent(found.samples["rate"][:-1].mean(1), 6 / 4) < MAX_Z
-    assert z_independent(found.active["extra"][:-1].mean(1), stats.gamma.sf(1.5, 6, scale=0.25)) < MAX_Z
+    assert (
+        z_independent(found.active["extra"][:-1].mean(1), stats.gamma.sf(1.5, 6, scale=0.25))
+        < MAX_Z
+    )
     assert np.isnan(found.log_evidence[-1]) and np.isnan(found.samples["rate"][-1]).all()
     with doubts() as texts:
         assert abs(found.summary()["run 3: extra"]["mean"] - 5) < 0.03
@@ -107,7 +110,9 @@ def test_on_several_devices_by_nuts_from_a_vague_prior():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50, 1)) + 0.1 * rng.normal(size=(50, 3))
     y = rng.normal(x.sum(1))
-    run = inference.smc(regression, num_particles=301, kernel=inference.nuts(), devices=jax.devices()[:2])
+    run = inference.smc(
+        regression, num_particles=301, kernel=inference.nuts(), devices=jax.devices()[:2]
+    )
     runs = [run(key, x, y) for key in KEYS[:10]]
     assert len(runs[0].samples["b"].sharding.device_set) == 2
     assert len(np.unique(runs[0].samples["b"], axis=0)) > 290

@@ -81,7 +81,10 @@ def test_geweke_catches_a_dropped_jacobian():
 
 @pytest.mark.slow
 def test_geweke_catches_a_missing_correction():
-    assert min(inference.geweke(model, langevin(has_correction=False))(KEY, Y).p_values.values()) < 1e-9
+    assert (
+        min(inference.geweke(model, langevin(has_correction=False))(KEY, Y).p_values.values())
+        < 1e-9
+    )
 
 
 @pytest.mark.slow
@@ -127,7 +130,9 @@ def conjugate(uses_data=1.0, shift=0.0, width=1.0, repeats=1):
         def run(key, *args):
             uses_data, shift, width, repeats = jnp.asarray(knobs)
             y, (k_key, m_key) = pp.trace(model)(key, *args).observed["y"], jax.random.split(key)
-            k = jax.random.bernoulli(k_key, jax.nn.sigmoid(np.log(3 / 7) + uses_data * (y - 1)), (31,))
+            k = jax.random.bernoulli(
+                k_key, jax.nn.sigmoid(np.log(3 / 7) + uses_data * (y - 1)), (31,)
+            )
             noise = shift + width * jax.random.normal(m_key, (31,))
             m = uses_data * (y - 2 * k) / 2 + noise / jnp.sqrt(1 + uses_data)
             places = (jnp.arange(31) // repeats).astype(int)

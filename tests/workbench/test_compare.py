@@ -78,6 +78,17 @@ def test_a_fit_against_the_default_reference():
     assert run.num_gradients > 0 and run.seconds > 0
 
 
+def test_a_result_as_the_reference_gives_its_weighted_latents():
+    def with_record():
+        pp.deterministic("twice", 2 * pp.sample("x", dist.Normal()))
+
+    samples = {"x": np.array([-1.0, 1.0, 50.0, 50.0]), "twice": np.arange(4.0)}
+    reference = SimpleNamespace(samples=samples, log_weights=[0.0, 0.0, -np.inf, -np.inf])
+    algorithms = {"a": returning({"x": np.array([-1.0, 3.0])})}
+    report = inference.compare(with_record, algorithms, reference=reference, num_seeds=1)(KEY)
+    close(report.runs[0][4:6], (1.0, 1.0))
+
+
 def test_bad_arguments_are_refused():
     def compared(result, reference=REFERENCE):
         inference.compare(model, {"a": returning(result)}, reference=reference)(KEY)
