@@ -11,6 +11,9 @@ from .mala import mala
 from .mams import mams
 from .mcmc import mcmc, resume
 from .nuts import nuts
+from .particles.filter import particle_filter
+from .particles.particles import Particles
+from .particles.smc import smc
 from .posterior import Posterior
 from .random_walk import random_walk
 from .saving.load import load
@@ -25,19 +28,26 @@ from .variational.laplace import laplace
 from .variational.objectives import elbo, iw_elbo
 from .variational.pathfinder import pathfinder
 from .variational.vi import vi
+from .workbench.calibrate import calibrate
+from .workbench.compare import compare
+from .workbench.geweke import geweke
 
 __all__ = [
     "Fit",
     "InferenceWarning",
     "Kernel",
+    "Particles",
     "Posterior",
     "batch_and_match",
+    "calibrate",
     "chees",
+    "compare",
     "custom_guide",
     "dadvi",
     "elbo",
     "flow",
     "full_rank",
+    "geweke",
     "gibbs",
     "hmc",
     "iw_elbo",
@@ -50,10 +60,12 @@ __all__ = [
     "mcmc",
     "mean_field",
     "nuts",
+    "particle_filter",
     "pathfinder",
     "random_walk",
     "resume",
     "sghmc",
     "sgld",
+    "smc",
     "vi",
 ]

@@ -21,6 +21,7 @@ from .transformations.minibatch import minibatch
 from .transformations.noncenter import noncenter
 from .transformations.predict import predict
 from .transformations.scope import scope
+from .transformations.steps import Steps, steps
 from .transformations.substitute import substitute
 from .transformations.trace import Trace, trace
 from .transformations.unconstrain import Target, unconstrain
@@ -34,6 +35,7 @@ __all__ = [
     "InferenceWarning",
     "ModelError",
     "Site",
+    "Steps",
     "Target",
     "Trace",
     "check",
@@ -56,6 +58,7 @@ __all__ = [
     "sample",
     "scope",
     "stack",
+    "steps",
     "substitute",
     "trace",
     "unconstrain",

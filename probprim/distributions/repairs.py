@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.nn import logsumexp
 from jax.scipy.special import gammaln, xlogy
 from numpyro import distributions as dist
+from numpyro.distributions import discrete  # After ArviZ 1.x is imported, `dist` lacks it.
 
 from .special import (
     deviance,
@@ -263,7 +264,7 @@ def _projected_normal(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return log_partial_moment(along, power) - 0.5 * (across + power * jnp.log(2 * jnp.pi))
 
 
-@_repairs(*([dist.discrete.HurdleProbs] if hasattr(dist.discrete, "HurdleProbs") else []))
+@_repairs(*([discrete.HurdleProbs] if hasattr(discrete, "HurdleProbs") else []))
 def _hurdle(d: Any, x: jax.Array, score: Score) -> jax.Array:
     if hasattr(d, "gate_logits"):
         at_zero, passes = log_sigmoid(_real(d.gate_logits)), log_sigmoid(-_real(d.gate_logits))
@@ -291,7 +292,7 @@ def _mixture(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return logsumexp(terms + jnp.moveaxis(log_weights, 0, -1), axis=-1)
 
 
-@_repairs(dist.discrete.ZeroInflatedProbs)
+@_repairs(discrete.ZeroInflatedProbs)
 def _zero_inflated(d: Any, x: jax.Array, score: Score) -> jax.Array:
     counted = jnp.log1p(-_real(d.gate)) + score(d.base_dist, x)
     return jnp.where(x == 0, jnp.log(d.gate + jnp.exp(jnp.where(x == 0, counted, 0.0))), counted)

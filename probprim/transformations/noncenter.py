@@ -167,12 +167,10 @@ def _shaped(raw: dist.Distribution, like: dist.Distribution) -> dist.Distributio
 
 
 def _scalar_form(d: Any, degree: Any) -> _Form:
-    # A scale that is not positive must still rule the point out.
-    scale = jnp.where(d.scale > 0, 1.0, d.scale)
-    loc, scale = (
-        (0.0, scale) if degree is None else (degree * d.loc, scale * jnp.abs(d.scale) ** degree)
-    )
-    ratio = d.scale if degree is None else d.scale / scale
+    # The standard form cannot rule out a scale that is not positive, so what follows from it must.
+    whole = jnp.where(d.scale > 0, d.scale, jnp.nan)
+    loc, scale = (0.0, 1.0) if degree is None else (degree * d.loc, whole**degree)
+    ratio = whole / scale
     arguments = {name: getattr(d, name) for name in d.arg_constraints} | {
         "loc": loc,
         "scale": scale,

@@ -45,6 +45,7 @@ class Trace:
     output: PyTree
     _log_density: jax.Array
     _unrecorded: tuple[Entry, ...] = field(metadata={"static": True})
+    _order: tuple[str, ...] = field(metadata={"static": True})
 
     @property
     def log_density(self) -> jax.Array:
@@ -79,6 +80,7 @@ class Trace:
         }
         sites = {name: (role, x) for role, found in by_role.items() for name, x in found.items()}
         sites |= {name: ("factor", x) for name, x in self.log_probs.items() if name not in sites}
+        sites = {name: sites[name] for name in self._order if name in sites}
         rows = [["site", "role", "shape", "value", "log density"]]
         for name, (role, value) in list(sites.items())[:_SHOWN_SITES]:
             is_idle = _is_concrete(flags := self.active[name]) and not np.any(flags)
@@ -172,6 +174,7 @@ def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace
         output=output,
         _log_density=total(map(tally, log_probs.values())),
         _unrecorded=tuple(entry for entry in sites.values() if entry.in_while),
+        _order=tuple(sites),
     )
 
 

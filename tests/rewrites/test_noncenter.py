@@ -67,9 +67,14 @@ def test_neals_funnel_becomes_standard_and_a_degree_of_one_changes_nothing():
     close(same.log_density(x), pp.unconstrain(funnel)().log_density(x))
 
 
-def test_a_negative_scale_stays_impossible():
-    model = pp.noncenter(lambda: pp.sample("x", dist.Normal(0, pp.sample("s", dist.Normal()))), "x")
-    assert pp.log_density(model)({"s": -1.0, "x/raw": 0.0}) == -np.inf
+def test_a_negative_scale_has_no_finite_density():
+    def model():
+        x = pp.sample("x", dist.Normal(0, pp.sample("s", dist.Normal())))
+        pp.sample("y", dist.Normal(x), obs=0.0)
+
+    standard = pp.noncenter(model, "x")
+    assert not np.isfinite(pp.log_density(standard)({"s": -1.0, "x/raw": 0.0}))
+    assert pp.graph(standard)().parents["x/raw"] == set()
 
 
 @pytest.mark.parametrize(
