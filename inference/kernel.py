@@ -47,6 +47,15 @@ class Kernel:
         target_acceptance: If given, warm-up moves `tuning.step_size` until
             `info["acceptance_rate"]` averages this. Otherwise the step size is 1.
         num_warmup: The length of warm-up that the kernel needs on a small model.
+
+    >>> mala = inference.mala()
+    >>> def twice(key, target, state, tuning):
+    ...     for one in jax.random.split(key):
+    ...         state, info = mala.step(one, target, state, tuning)
+    ...     return state, info
+    >>> run = inference.mcmc(lambda: pp.sample("x", dist.Normal()), inference.Kernel(mala.init, twice, 0.6))
+    >>> round(float(run(jax.random.key(0)).samples["x"].std()), 1)
+    1.0
     """
 
     init: Callable[[jax.Array, Target, jax.Array], Any]

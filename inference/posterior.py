@@ -31,6 +31,10 @@ class Posterior:
         active: By name, whether the site's branch was taken. Where it was not, the draw is zero.
         num_gradients: The gradients that this call used, in all chains, warm-up included.
         state: What `resume` continues from.
+
+    >>> posterior = inference.mcmc(lambda: pp.sample("x", dist.Normal()))(jax.random.key(0))
+    >>> posterior.samples["x"].shape, posterior.stats["diverging"].shape
+    ((4, 1000), (4, 1000))
     """
 
     samples: dict[str, Any]

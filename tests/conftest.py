@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,10 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests spend their time compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    )
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,7 +1,6 @@
 """Runs the code in the manual, the docstrings and the examples."""
 
 import doctest
-import inspect
 import re
 import runpy
 from pathlib import Path
@@ -18,12 +17,7 @@ from probprim import inference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FUNCTIONS = {
-    name: getattr(module, name)
-    for module in (pp, inference)
-    for name in module.__all__
-    if inspect.isfunction(getattr(module, name))
-}
+PUBLIC = {name: getattr(module, name) for module in (pp, inference) for name in module.__all__}
 
 
 def code_blocks(page):
@@ -39,8 +33,11 @@ def test_a_pages_code_runs_and_its_assertions_hold(page):
 
 def test_links_between_pages_resolve():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page, link)
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            assert (found := page.parent / link if link else page).exists(), (page, link)
+            titles = re.findall(r"^#+ (.*)", found.read_text() if anchor else "", re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in titles]
+            assert not anchor or anchor in anchors, (page, link, anchor)
 
 
 def test_the_manuals_transformations_are_short():
@@ -51,13 +48,18 @@ def test_the_manuals_transformations_are_short():
     assert all(block.count("\n") < 30 for block in blocks)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_public_function_has_an_example_that_runs(name):
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_name_has_an_example_that_runs(name):
     names = {"pp": pp, "inference": inference, "jax": jax, "jnp": jnp, "dist": dist}
-    example = doctest.DocTestParser().get_doctest(FUNCTIONS[name].__doc__, names, name, None, 0)
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted
     assert not failed
+
+
+def test_the_reference_has_each_public_name():
+    listed = re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text())
+    assert set(listed) >= PUBLIC.keys()
 
 
 def test_eight_schools_prints_its_summary(capsys):

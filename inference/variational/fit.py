@@ -60,6 +60,10 @@ class Fit:
         losses: Minus the objective at each step. Under `jit`, steps that were not needed are NaN.
         converged: Whether the method's own test of convergence passed.
         num_gradients: The gradients of the model that the fit took.
+
+    >>> fit = inference.laplace(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
+    >>> round(float(fit.log_prob({"x": 3.0})), 2)
+    -1.61
     """
 
     losses: jax.Array

@@ -12,7 +12,8 @@ from .fit import Fit
 def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:
     """Laplace's approximation on the unconstrained scale, as a function `(key, *args)`.
 
-    The peak is the best of eight runs of L-BFGS. The result is exact for a Gaussian posterior.
+    The peak is the best of eight runs of L-BFGS. The result is exact for a Gaussian posterior
+    (Tierney and Kadane 1986).
 
     >>> fit = inference.laplace(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
     >>> round(float(fit.params.loc[0]), 3), round(float(fit.params.scale_tril[0, 0]), 3)

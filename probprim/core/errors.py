@@ -22,6 +22,11 @@ class ModelError(Exception):
     """A mistake in a model, its data or its arguments.
 
     The message says what happened, at which line of the user's code, and what to do.
+
+    >>> print(pp.ModelError("the scale is -1.", "model.py:3", "Make it positive."))
+    the scale is -1.
+      at model.py:3
+    Make it positive.
     """
 
     __module__ = "probprim"
@@ -32,7 +37,14 @@ class ModelError(Exception):
 
 
 class InferenceWarning(UserWarning):
-    """A doubt about a result. The message says what was seen, and what to try."""
+    """A doubt about a result. The message says what was seen, and what to try.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = pp.trace(lambda t: pp.deterministic("t", t))(jax.random.key(0), [1.7e9, 1.7e9 + 50])
+    >>> caught[0].category is pp.InferenceWarning
+    True
+    """
 
     __module__ = "probprim"
 

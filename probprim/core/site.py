@@ -31,6 +31,12 @@ class Site:
         mask: The `mask=` of `sample`. It is already applied to `obs`.
         substitute: The value that `substitute` gave to a latent, if any.
         scale: What `log_prob` is multiplied by, as in a `minibatch`. None stands for 1.
+
+    >>> def score_zero(site, key, value):
+    ...     return 0.0, site.log_prob(0.0)
+    >>> _, found = pp.interpret(lambda: pp.sample("x", dist.Normal()), score_zero)(None, {})
+    >>> round(float(found["x"]), 3)
+    -0.919
     """
 
     name: str

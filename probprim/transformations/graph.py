@@ -45,6 +45,9 @@ class Graph:
         parents: By name, the sites whose values reach it, or decide whether it is made. A site in
             a `scan` is its own parent if it depends on an earlier step.
         plates: The number of rows of each `plate`.
+
+    >>> pp.graph(lambda: pp.sample("x", dist.Normal(), sample_shape=3))().sites["x"].shape
+    (3,)
     """
 
     sites: dict[str, Node]

@@ -35,6 +35,10 @@ class Trace:
         log_probs: The log density of each draw, and the log weights of factors.
         active: Whether the site's branch was taken. Where it was not, its entries are zero.
         output: What the model returned.
+
+    >>> run = pp.trace(lambda: pp.sample("y", dist.Exponential(), obs=2.0))(jax.random.key(0))
+    >>> run.values, float(run.log_probs["y"])
+    ({}, -2.0)
     """
 
     values: Named

@@ -42,6 +42,10 @@ class Target:
     It is a pytree whose leaves are the data, so a function compiled for one target serves any
     other of the same structure. A latent in a branch that is not taken has a standard normal
     density on its part of `x`.
+
+    >>> target = pp.unconstrain(lambda: pp.sample("s", dist.Exponential()))()
+    >>> float(target.constrain([0.0])["s"]), float(target.log_density([0.0]))
+    (1.0, -1.0)
     """
 
     _program: Program

@@ -20,7 +20,17 @@ SIGNATURES = {
     "pp.scope": "(model, name)",
     "pp.trace": "(model)",
     "pp.log_density": "(model)",
-    "pp.unconstrain": "(model)",
+    "pp.unconstrain": "(model, *, discrete='refuse')",
+    "pp.noncenter": "(model, names=None, *, centring=0.0)",
+    "pp.marginalize": "(model, names=None)",
+    "pp.from_numpyro": "(model)",
+    "pp.freeze": "(model)",
+    "pp.steps": "(model)",
+    "pp.Steps.before": "(self)",
+    "pp.Steps.step": "(self, carry, row, t)",
+    "pp.Steps.after": "(self, carry, later, outputs)",
+    "pp.Graph.draw": "(self)",
+    "pp.Target.redraw": "(self, key, x, names, *, step=1.0)",
     "pp.predict": "(model, *, num_samples=None)",
     "pp.check": "(model, *, smooth_in=())",
     "pp.plate": "(name, fun)",
@@ -46,9 +56,42 @@ SIGNATURES = {
     "pp.Target.check": "(self)",
     "inference.mcmc": (
         "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
-        "progress=None, thin=1, keep=None, check=True, sufficient_statistics=True, devices=None)"
+        "progress=None, thin=1, keep=None, check=True, sufficient_statistics=True, devices=None, "
+        "checkpoint=None, checkpoint_every=None)"
     ),
-    "inference.resume": "(model, *, num_samples, progress=None)",
+    "inference.resume": (
+        "(model, *, num_samples, progress=None, kernel=None, checkpoint=None, "
+        "checkpoint_every=None)"
+    ),
+    "inference.gibbs": "(blocks=None)",
+    "inference.sgld": "(batch_size, step_size=None, *, control_variates=True)",
+    "inference.sghmc": "(batch_size, step_size=None, *, friction=1.0, control_variates=True)",
+    "inference.learn_centring": "(model, names=None, *, num_steps=3000)",
+    "inference.smc": (
+        "(model, *, num_particles, kernel=None, num_moves=None, target_ess=0.5, progress=None, "
+        "check=True, devices=None)"
+    ),
+    "inference.particle_filter": "(model, *, num_particles, check=True)",
+    "inference.Particles.resample": "(self, key, n)",
+    "inference.Particles.summary": "(self)",
+    "inference.calibrate": (
+        "(model, algorithm=None, *, num_fits=500, num_draws=31, level=0.01, batch_size=None, "
+        "jit=True, progress=None)"
+    ),
+    "inference.geweke": "(model, kernel, *, num_chains=2000, num_steps=50, level=0.01)",
+    "inference.compare": (
+        "(model, algorithms, *, reference=None, num_seeds=5, measures=None, progress=None)"
+    ),
+    "inference.load": "(path, like=None)",
+    "inference.Posterior.save": "(self, path)",
+    "inference.Fit.save": "(self, path)",
+    "inference.Posterior.to_arviz": (
+        "(self, *, dims=None, coords=None, log_likelihood=True, predictive=None, prior=None)"
+    ),
+    "inference.Fit.to_arviz": (
+        "(self, key=None, n=4000, *, dims=None, coords=None, log_likelihood=True, "
+        "predictive=None, prior=None)"
+    ),
     "inference.nuts": "(*, target_acceptance=0.8, max_tree_depth=10)",
     "inference.hmc": "(*, num_steps=8, target_acceptance=0.8)",
     "inference.mala": "(*, target_acceptance=0.574)",
@@ -82,7 +125,9 @@ ATTRIBUTES = {
     pp.Graph: "sites parents plates",
     inference.Fit: "params model_params elbo khat losses converged num_gradients",
     pp.Trace: "values observed deterministic log_probs active output log_density",
-    pp.Target: "size slices sources",
+    pp.Target: "size slices sources model discrete",
+    pp.Steps: "length reverse",
+    inference.Particles: "samples log_weights log_evidence active stats num_gradients",
     inference.Posterior: "samples stats active num_gradients state",
 }
 
