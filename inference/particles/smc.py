@@ -63,7 +63,7 @@ def smc(
         target_ess: The share of the particles that stay effective in a stage.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
-        devices: Divide the particles between these JAX devices.
+        devices: Divide the particles equally between these JAX devices.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)
@@ -80,6 +80,13 @@ def smc(
         arguments.probability("target_ess", target_ess),
         None if devices is None else Mesh(np.array(arguments.devices(devices)), ("particles",)),
     )
+    # Unequal shares can crash XLA's partitioner.
+    if plan.mesh is not None and (extra := num_particles % plan.mesh.size):
+        raise pp.ModelError(
+            f"{num_particles:,} particles do not divide equally between {plan.mesh.size} devices.",
+            None,
+            f"Use num_particles={num_particles - extra + plan.mesh.size}.",
+        )
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key = arguments.random_key(key)

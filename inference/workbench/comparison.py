@@ -85,6 +85,8 @@ class Comparison(Report):
                 axis.set_title(model, parse_math=False)
                 for name, own in _grouped(runs, lambda run: run.algorithm).items():
                     lines[name] = _draw(axis, own, cost, styles[name])
+                _label_decades(axis.xaxis, axis.get_xlim(), axis.set_xlim)
+            _label_decades(row[0].yaxis, row[0].get_ylim(), row[0].set_ylim)
         figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
         return figure
 
@@ -98,6 +100,13 @@ def _draw(axis: Any, runs: list[Run], cost: str, style: dict) -> Any:
     ]
     axis.plot(*np.concatenate(points).T, linestyle="", markersize=3, alpha=0.4, **style)
     return axis.plot(*np.array([np.median(x, axis=0) for x in points]).T, markersize=7, **style)[0]
+
+
+def _label_decades(axis: Any, limits: tuple[float, float], set_limits: Callable) -> None:
+    """Less than a decade would crowd the labels, and make much of a small difference."""
+    low, high = np.log10(limits)
+    set_limits(10 ** np.floor(low), 10 ** np.ceil(high))
+    axis.set_minor_formatter("")
 
 
 def _grouped(runs: Iterable[Run], by: Callable[[Run], Any]) -> dict[Any, list[Run]]:

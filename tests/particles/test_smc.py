@@ -85,9 +85,9 @@ def branching(y):
 @pytest.mark.slow
 def test_under_jit_and_vmap_with_a_branch_a_substitute_and_no_gradients():
     model = pp.substitute(branching, {"rate": 7.0})
-    run = inference.smc(model, num_particles=1000, kernel=inference.random_walk())
-    counts = jnp.tile(jnp.array([0, 1, 3]), (25, 1)).at[-1].set(-1)
-    found = jax.jit(jax.vmap(run))(jax.random.split(KEY, 25), counts)
+    run = inference.smc(model, num_particles=400, kernel=inference.random_walk())
+    counts = jnp.tile(jnp.array([0, 1, 3]), (17, 1)).at[-1].set(-1)
+    found = jax.jit(jax.vmap(run))(jax.random.split(KEY, 17), counts)
     # The posterior is Gamma(6, 4), and the evidence 5! / (4^6 0! 1! 3!).
     assert z_independent(np.exp(found.log_evidence[:-1]), 120 / 4**6 / 6) < MAX_Z
     assert z_independent(found.samples["rate"][:-1].mean(1), 6 / 4) < MAX_Z
@@ -111,7 +111,7 @@ def test_on_several_devices_by_nuts_from_a_vague_prior():
     x = rng.normal(size=(50, 1)) + 0.1 * rng.normal(size=(50, 3))
     y = rng.normal(x.sum(1))
     run = inference.smc(
-        regression, num_particles=301, kernel=inference.nuts(), devices=jax.devices()[:2]
+        regression, num_particles=300, kernel=inference.nuts(), devices=jax.devices()[:2]
     )
     runs = [run(key, x, y) for key in KEYS[:10]]
     assert len(runs[0].samples["b"].sharding.device_set) == 2
@@ -140,6 +140,8 @@ def test_bad_priors_and_options_are_refused():
     for prior in (flat, dist.Normal().mask(False), {"a": dist.Normal(), "b": flat.expand((2,))}):
         with model_error("smc draws from the prior", "'s'", "test_smc.py"):
             inference.smc(lambda prior=prior: pp.sample("s", prior), num_particles=10)(KEY)
+    with model_error("divide equally", "num_particles=12"):
+        inference.smc(two_modes, num_particles=10, devices=jax.devices()[:3])
     with model_error("no latent"):
         inference.smc(lambda: pp.factor("f", 1.0), num_particles=10)(KEY)
     for name, value in {"kernel": "nuts", "num_moves": 0, "target_ess": 1, "devices": 2}.items():

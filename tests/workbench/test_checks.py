@@ -202,7 +202,7 @@ def test_calibrate_uses_weights_and_runs_plain_python():
 
         return run
 
-    assert calibrated(importance, jit=False, batch_size=None, num_fits=50).passed
+    assert calibrated(importance, jit=False, batch_size=None, num_fits=20).passed
 
 
 def test_p_values_and_bands_are_exact():

@@ -87,6 +87,8 @@ def test_a_result_as_the_reference_gives_its_weighted_latents():
     algorithms = {"a": returning({"x": np.array([-1.0, 3.0])})}
     report = inference.compare(with_record, algorithms, reference=reference, num_seeds=1)(KEY)
     close(report.runs[0][4:6], (1.0, 1.0))
+    pytest.importorskip("matplotlib").use("agg")
+    report.plot().canvas.draw()  # No algorithm counts gradients, so one panel is empty.
 
 
 def test_bad_arguments_are_refused():
