@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probprim import ModelError
+from probprim import ModelError, Target
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:
@@ -37,6 +37,11 @@ def require_among(option: str, name: Any, known: Collection[str], what: str) -> 
             None,
             f"Did you mean {matches[0]!r}?" if matches else f"It has: {', '.join(known)}.",
         )
+
+
+def require_latents(target: Target) -> None:
+    if not target.size:
+        raise ModelError("the model has no latent.", None, "Leave at least one site unobserved.")
 
 
 def path(name: str, value: Any) -> str:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from probprim import ModelError, Target
+from probprim import Target
 
 from . import noise, warmup
 from .bundle import Bundle, bundle
 from .gibbs import GibbsState
-from .kernel import Info, Kernel, Point, Tuning, get_row, put_row, shortfall
+from .kernel import Info, Kernel, Point, Tuning, get_row, put_row, require_position, shortfall
 from .langevin import LangevinState
 from .metric import Metric
 from .warmup import Warmup
@@ -40,13 +40,8 @@ def begin(
     kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_warmup: Any, in_crowd: bool
 ) -> Chain:
     state = kernel.init(noise.key_of(noise.derive(seed, 0)), target, x)
-    if not hasattr(state, "position"):
-        raise ModelError(
-            f"the kernel's state, a {type(state).__name__}, has no .position.",
-            None,
-            "Return a NamedTuple or another pytree whose `position` is the vector x.",
-        )
-    log_density, gradient = _log_density(target, state), _gradient(target, state)
+    require_position(state)
+    log_density, gradient = log_density_at(target, state), gradient_at(target, state)
     is_started = jnp.isfinite(log_density) & jnp.isfinite(x).all()
     if isinstance(state, Point):
         is_started &= jnp.isfinite(gradient).all()
@@ -151,7 +146,7 @@ def record(
     else:
         is_warming = chain.iteration < chain.warmup.length
         gradient = lax.cond(
-            is_warming, lambda: _gradient(target, state), lambda: jnp.zeros_like(state.position)
+            is_warming, lambda: gradient_at(target, state), lambda: jnp.zeros_like(state.position)
         )
         num_gradients += is_warming
     if isinstance(state, GibbsState):
@@ -170,14 +165,14 @@ def record(
 
 
 def with_log_density(target: Target, chain: Chain) -> Chain:
-    return chain._replace(log_density=_log_density(target, chain.state))
+    return chain._replace(log_density=log_density_at(target, chain.state))
 
 
-def _log_density(target: Target, state: Any) -> jax.Array:
+def log_density_at(target: Target, state: Any) -> jax.Array:
     return state.log_density if isinstance(state, Point) else target.log_density(state.position)
 
 
-def _gradient(target: Target, state: Any) -> jax.Array:
+def gradient_at(target: Target, state: Any) -> jax.Array:
     """For the metric. It is zero if the model has none, and the fit then uses the draws alone."""
     if isinstance(state, Point):
         return state.gradient

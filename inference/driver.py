@@ -109,7 +109,7 @@ def each(fun: Callable, rows: Any) -> Any:
     leaves, tree = jax.tree.flatten(rows)
     split = [jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
     # The cores are taken, and BLAS's own threads would spin on them after each fit of a metric.
-    with _blas().limit(limits=1):
+    with blas().limit(limits=1):
         results = _in_threads(lambda row: to_host(fun(row)), split)
     return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
 
@@ -135,7 +135,7 @@ def _in_threads(fun: Callable, arguments: list) -> list:
 
 
 @functools.cache
-def _blas() -> Any:
+def blas() -> Any:
     import threadpoolctl  # An accelerator never needs it.
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -53,7 +53,8 @@ class Kernel:
     ...     for one in jax.random.split(key):
     ...         state, info = mala.step(one, target, state, tuning)
     ...     return state, info
-    >>> run = inference.mcmc(lambda: pp.sample("x", dist.Normal()), inference.Kernel(mala.init, twice, 0.6))
+    >>> kernel = inference.Kernel(mala.init, twice, target_acceptance=0.6)
+    >>> run = inference.mcmc(lambda: pp.sample("x", dist.Normal()), kernel)
     >>> round(float(run(jax.random.key(0)).samples["x"].std()), 1)
     1.0
     """
@@ -94,6 +95,25 @@ def built_in(make: Callable[_Options, Kernel]) -> Callable[_Options, Kernel]:
 
 def recipe_of(kernel: Kernel) -> dict[str, Any] | None:
     return vars(kernel).get("_recipe")
+
+
+def require_kernel(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise ModelError(
+            f"the kernel is {kernel!r:.80}.",
+            None,
+            "Pass a Kernel, such as inference.nuts(). The key and data go in the second call.",
+        )
+    return kernel
+
+
+def require_position(state: Any) -> None:
+    if not hasattr(state, "position"):
+        raise ModelError(
+            f"the kernel's state, a {type(state).__name__}, has no .position.",
+            None,
+            "Return a NamedTuple or another pytree whose `position` is the vector x.",
+        )
 
 
 def shortfall(kernel: Kernel, info: Info) -> jax.Array | None:

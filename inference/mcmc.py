@@ -14,7 +14,7 @@ from .chain import Chain
 from .checkpoints import Checkpoints
 from .faults import explain_failure
 from .gibbs import target_for
-from .kernel import Kernel
+from .kernel import Kernel, require_kernel
 from .nuts import nuts
 from .plan import Plan, laid_out
 from .posterior import Posterior
@@ -72,7 +72,7 @@ def mcmc(
     3
     """
     freeze = pp.freeze(model)
-    chosen = nuts() if kernel is None else _checked(kernel)
+    chosen = nuts() if kernel is None else require_kernel(kernel)
     plan = Plan(
         chosen,
         arguments.count("num_chains", num_chains),
@@ -90,12 +90,7 @@ def mcmc(
         with driver.full_precision():
             frozen = freeze(*args, **kwargs)
             target = target_for(chosen, frozen)()
-            if not target.size:
-                raise pp.ModelError(
-                    "the model has no latent to sample.",
-                    None,
-                    "Leave at least one site unobserved.",
-                )
+            arguments.require_latents(target)
             length = num_warmup
             if length is None:
                 to_adapt = 0 if plan.tunes_itself else min(1000, 350 + 2 * target.size)
@@ -144,7 +139,7 @@ def resume(
     """
     freeze = pp.freeze(model)
     count = None if num_samples is None else arguments.count("num_samples", num_samples)
-    kernel = None if kernel is None else _checked(kernel)
+    kernel = None if kernel is None else require_kernel(kernel)
 
     def run(state: State | Posterior, /, *args: Any, **kwargs: Any) -> Posterior:
         earlier, checkpoints = None, Checkpoints(checkpoint, checkpoint_every)
@@ -194,16 +189,6 @@ def resume(
             return rest.finish(start, chains.iteration.min(), length, progress, checkpoints)
 
     return run
-
-
-def _checked(kernel: Any) -> Kernel:
-    if not isinstance(kernel, Kernel):
-        raise pp.ModelError(
-            f"the kernel is {kernel!r:.80}.",
-            None,
-            "Pass a Kernel, such as inference.nuts(). The key and data go in the second call.",
-        )
-    return kernel
 
 
 def _require_resumable(state: State, count: int | None, earlier: Posterior | None) -> None:

@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
 def laid_out(plan: Plan, target: Target, devices: Sequence[Any] | None, is_given: bool) -> Plan:
     """A CPU is fastest with chains apart, and all else with chains together."""
-    of_data = _devices_of_data(target)
+    of_data = devices_of_data(target)
     if devices is not None and of_data is not None:
         raise ModelError(
             "devices= was given, but the data are sharded already.",
@@ -66,7 +66,7 @@ def laid_out(plan: Plan, target: Target, devices: Sequence[Any] | None, is_given
     return plan
 
 
-def _devices_of_data(target: Target) -> list | None:
+def devices_of_data(target: Target) -> list | None:
     for leaf in jax.tree.leaves(target):
         is_placed = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
         if is_placed and len(leaf.sharding.device_set) > 1:

@@ -34,7 +34,8 @@ def test_a_pages_code_runs_and_its_assertions_hold(page):
 def test_links_between_pages_resolve():
     for page in PAGES:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
-            assert (found := page.parent / link if link else page).exists(), (page, link)
+            found = page.parent / link if link else page
+            assert found.exists(), (page, link)
             titles = re.findall(r"^#+ (.*)", found.read_text() if anchor else "", re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in titles]
             assert not anchor or anchor in anchors, (page, link, anchor)

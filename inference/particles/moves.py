@@ -9,11 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logit
 
-from probprim import ModelError
-
 from .. import chain, metric, noise
 from ..crowd import CrowdStep
-from ..kernel import Info, Kernel, Point, Tuning
+from ..kernel import Info, Kernel, Point, Tuning, require_position, shortfall
 
 MOST_MOVES = 500
 # The correlation with where it began, under which a quantity has mixed.
@@ -34,10 +32,10 @@ def first_tuning(kernel: Kernel, size: int) -> Tuning:
 
 def retuned(kernel: Kernel, step_size: jax.Array, info: Info) -> jax.Array:
     """A population measures its acceptance rate so well that this can be nearly a Newton step."""
-    if (shortfall := chain.shortfall(kernel, info)) is None:
+    if (missed := shortfall(kernel, info)) is None:
         return step_size
     wanted: Any = kernel.target_acceptance
-    error = logit(jnp.clip(wanted - shortfall.mean(), 0.01, 0.99)) - logit(wanted)
+    error = logit(jnp.clip(wanted - missed.mean(), 0.01, 0.99)) - logit(wanted)
     return jnp.minimum(step_size * jnp.exp(jnp.clip(0.35 * error, -1, 0.5)), 100.0)
 
 
@@ -114,23 +112,6 @@ def move(
     return moved, tuning._replace(step_size=moved.step_size)
 
 
-def require_kernel(kernel: Any) -> Kernel:
-    if not isinstance(kernel, Kernel):
-        raise ModelError(
-            f"the kernel is {kernel!r:.80}.", None, "Pass a Kernel, such as inference.nuts()."
-        )
-    return kernel
-
-
-def require_position(state: Any) -> None:
-    if not hasattr(state, "position"):
-        raise ModelError(
-            f"the kernel's state, a {type(state).__name__}, has no .position.",
-            None,
-            "Return a NamedTuple or another pytree whose `position` is the vector x.",
-        )
-
-
 def _key(seed: jax.Array, number: jax.Array) -> jax.Array:
     return noise.key_of(noise.nth(seed, number))
 
@@ -155,14 +136,14 @@ def _most_rows(size: int) -> int:
 def _fit_metric(target: Any, states: Any, previous: metric.Metric) -> metric.Metric:
     count, size = states.position.shape
     some = jax.tree.map(lambda x: x[:: -(-count // _most_rows(size))], states)
-    gradients = jax.vmap(lambda state: chain._gradient(target, state))(some)
+    gradients = jax.vmap(lambda state: chain.gradient_at(target, state))(some)
     rows = jnp.stack([some.position, jnp.nan_to_num(gradients, posinf=0, neginf=0)])
     return metric.fit(rows, jnp.int32(len(gradients)), previous)
 
 
 def _watched(target: Any, states: Any) -> jax.Array:
     """The coordinates, and the log density, on which the next weights depend."""
-    log_densities = jax.vmap(lambda state: chain._log_density(target, state))(states)
+    log_densities = jax.vmap(lambda state: chain.log_density_at(target, state))(states)
     return jnp.column_stack([states.position, log_densities])
 
 

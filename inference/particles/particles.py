@@ -40,6 +40,11 @@ class Particles:
         active: By name, whether the site's branch was taken. Where it was not, the draw is zero.
         stats: By name, a number for each stage of `smc` or step of `particle_filter`.
         num_gradients: The gradients of the model that the run took.
+
+    >>> step = lambda x, _: (pp.sample("x", dist.Normal(x)), None)
+    >>> run = inference.particle_filter(lambda: jax.lax.scan(step, 0.0, length=3), num_particles=50)
+    >>> run(jax.random.key(0)).resample(jax.random.key(1), 10)["x"].shape
+    (10, 3)
     """
 
     samples: dict[str, Any]

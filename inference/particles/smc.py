@@ -15,8 +15,9 @@ import probprim as pp
 from .. import arguments, driver, noise
 from ..chees import chees
 from ..faults import explain_failure
-from ..kernel import Kernel, Tuning
-from ..plan import _devices_of_data
+from ..kernel import Kernel, Tuning, require_kernel
+from ..langevin import LangevinStep
+from ..plan import devices_of_data
 from ..progress import Progress
 from ..variational.fit import Draws
 from . import moves, prior, weights
@@ -71,15 +72,19 @@ def smc(
     >>> round(float(particles.log_evidence)), round(particles.summary()["m"]["mean"])
     (-2, 1)
     """
-    make_target = pp.unconstrain(prior.drawable(model, "smc"))
+    make_target = pp.unconstrain(prior.drawable(model, "smc"), discrete="keep")
     plan = _Plan(
         # Short steps cost no more here, since fewer moves are needed, and they reach narrow places.
-        chees(target_acceptance=0.9) if kernel is None else moves.require_kernel(kernel),
+        chees(target_acceptance=0.9) if kernel is None else require_kernel(kernel),
         arguments.count("num_particles", num_particles, least=2),
         None if num_moves is None else arguments.count("num_moves", num_moves),
         arguments.probability("target_ess", target_ess),
         None if devices is None else Mesh(np.array(arguments.devices(devices)), ("particles",)),
     )
+    if isinstance(plan.kernel.step, LangevinStep):
+        raise pp.ModelError(
+            "sgld and sghmc are not exact, so they cannot move particles.", None, "Use mala(), say."
+        )
     # Unequal shares can crash XLA's partitioner.
     if plan.mesh is not None and (extra := num_particles % plan.mesh.size):
         raise pp.ModelError(
@@ -92,13 +97,9 @@ def smc(
         key = arguments.random_key(key)
         with driver.full_precision():
             target = make_target(*args, **kwargs)
-            if not target.size:
-                raise pp.ModelError(
-                    "the model has no latent to sample.",
-                    None,
-                    "Leave at least one site unobserved.",
-                )
-            begin, advance, finish = _programs(plan, target, key)
+            if target.discrete:
+                target = pp.unconstrain(prior.drawable(pp.marginalize(target.model), "smc"))()
+            arguments.require_latents(target)
             if check:  # By now they are compiling in the background.
                 target.check()
             ready, cloud = begin(target, key)
@@ -108,7 +109,7 @@ def smc(
             if not int(cloud.num_possible):
                 raise explain_failure(target, np.asarray(cloud.positions), False, "smc")
             # BLAS's own threads would spin on the cores after each fit of the metric.
-            with Progress(0, 100, progress, None) as bar, driver._blas().limit(limits=1):
+            with Progress(0, 100, progress, None) as bar, driver.blas().limit(limits=1):
                 while _goes_on(cloud):
                     cloud = advance(ready, cloud)
                     power = float(cloud.temperature)
@@ -121,7 +122,7 @@ def smc(
 
 
 def _programs(plan: _Plan, target: pp.Target, key: jax.Array) -> Sequence[Callable]:
-    if plan.mesh is not None or _devices_of_data(target) or not driver.on_host():
+    if plan.mesh is not None or devices_of_data(target) or not driver.on_host():
         return [driver.spread(fun, (plan,), plan.mesh) for fun in (_begin, _advance, _finish)]
     begin = driver.Prepared(_begin, (plan,), (target, key), hot=True)
     advance = driver.Prepared(_advance, (plan,), begin.types, hot=True)

@@ -100,10 +100,7 @@ def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
 def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
     """A frozen model's target, and the same with the work on its data done."""
     target = pp.unconstrain(model, discrete="sum")()
-    if not target.size:
-        raise pp.ModelError(
-            "the model has no latent to fit.", None, "Leave at least one site unobserved."
-        )
+    arguments.require_latents(target)
     if check:
         target.check()
     return target, driver.Prepared(pp.Target.precompute, (), (target,))(target)

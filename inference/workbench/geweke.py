@@ -13,7 +13,8 @@ from scipy import special
 import probprim as pp
 
 from .. import arguments, driver, noise
-from ..kernel import Kernel, Tuning
+from ..gibbs import GibbsStep
+from ..kernel import Kernel, Tuning, require_kernel, require_position
 from ..metric import Metric
 from ..particles import moves, prior
 from .joint import Joint
@@ -70,7 +71,7 @@ def geweke(
     >>> inference.geweke(model, inference.random_walk())(jax.random.key(0), 0.0).passed
     True
     """
-    kernel = moves.require_kernel(kernel)
+    kernel = require_kernel(kernel)
     num_chains = arguments.count("num_chains", num_chains, least=100)
     num_steps = arguments.count("num_steps", num_steps)
     level = arguments.probability("level", level)
@@ -111,7 +112,7 @@ def _location_and_scale(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.Array, pp.Target]:
     """Draws the data and the latents that are not `kept`. Those that are keep their part of `x`."""
     values, observed = joint.simulate(noise.key_of(noise.derive(seed, 0)), kept)
-    target = joint.call(pp.unconstrain(observed))
+    target = joint.call(pp.unconstrain(observed, discrete="keep"))
     normal = noise.normal(seed, target.size)
     x = target.unconstrain(values, fill=normal if x is None else x)
     return prior.with_pseudo_prior(target, x, normal), target
@@ -143,8 +144,14 @@ def _run_chains(
 
     def transition(step_size: jax.Array, seed: jax.Array, x: jax.Array, kept: dict) -> Any:
         x, target = _refreshed(joint, seed, kept, x)
+        if target.discrete and not isinstance(kernel.step, GibbsStep):
+            raise pp.ModelError(
+                f"site {target.discrete[0]!r} is a discrete latent, which this kernel cannot move.",
+                target.sources[target.discrete[0]],
+                "Test the kernel as a block of inference.gibbs.",
+            )
         init_key, step_key = (noise.key_of(noise.derive(seed, i)) for i in (1, 2))
-        moves.require_position(state := kernel.init(init_key, target, x))
+        require_position(state := kernel.init(init_key, target, x))
         tuning = Tuning(step_size, metric, jnp.int32(_MAX_STEPS))
         state, info = kernel.step(step_key, target, state, tuning)
         # They are measured with the data that the step saw: new data would hide its error.

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from probprim import ModelError
-
 from .. import tables
 
 _SHOWN_ROWS = 8
@@ -78,9 +76,7 @@ def panels(num_rows: int, num_columns: int, size: tuple[float, float]) -> tuple[
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ModelError(
-            "plot() needs matplotlib.", None, 'Install it with: pip install "probprim[plot]"'
-        ) from error
+        raise ImportError("plot() needs matplotlib, which is in the extra `plot`.") from error
     inches = (size[0] * num_columns + 0.5, size[1] * num_rows + 0.7)
     return pyplot.subplots(
         num_rows, num_columns, figsize=inches, squeeze=False, layout="constrained"

@@ -18,7 +18,7 @@ from ..core.errors import ModelError, user_source
 from ..core.layout import PyTree
 from ..core.missing import stage_whole
 from ..core.primitives import site_effect
-from ..core.staging import Model, Program, compiled, require_model, stage
+from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import Walker
 
 
@@ -29,6 +29,10 @@ class Steps:
 
     It is a pytree whose leaves are the data. The tuples hold only the scan's own state and what
     depends on a site, so many runs can be vectorised without copying the data.
+
+    >>> step = lambda x, _: (pp.sample("x", dist.Normal(x)), None)
+    >>> pp.steps(lambda: jax.lax.scan(step, 0.0, length=50))()
+    Steps(length=50, reverse=False)
     """
 
     _program: Program
@@ -106,7 +110,7 @@ def steps(model: Model) -> Callable[..., Steps]:
         for name in whole.sites.names("observed", "factor"):
             whole.sites[name].refuse_in_while()
         jaxpr = whole.code.jaxpr
-        program = stage(lambda: whole.code.output.build(_run(whole, jaxpr, jaxpr.eqns, [], [])))
+        program = restage(lambda: whole.code.output.build(_run(whole, jaxpr, jaxpr.eqns, [], [])))
         return Steps(program, _known_values(program) if _Cut(program).known else ())
 
     return cut

@@ -135,6 +135,20 @@ def test_a_kernel_that_does_not_mix_and_a_likelihood_of_nan_are_doubted():
     assert len(texts) == 2 and "NaN" in texts[0] and "did not mix" in texts[1]
 
 
+@pytest.mark.slow
+def test_discrete_latents_are_summed_out():
+    def model():
+        z, b = pp.sample("z", dist.Normal()), pp.sample("b", dist.Bernoulli(0.5))
+        pp.sample("y", dist.Normal(z + 2 * b), obs=2.0)
+
+    runs = [inference.smc(model, num_particles=500)(key) for key in KEYS]
+    assert z_independent([one.samples["b"].mean() for one in runs], 0.731059) < MAX_Z
+    evidence = np.log(stats.norm.pdf(2, [0, 2], 2**0.5).mean())
+    assert z_independent([one.log_evidence for one in runs], evidence) < MAX_Z
+    with model_error("not exact"):
+        inference.smc(model, num_particles=10, kernel=inference.sgld({}))
+
+
 def test_bad_priors_and_options_are_refused():
     flat = dist.ImproperUniform(dist.constraints.positive, (), ())
     for prior in (flat, dist.Normal().mask(False), {"a": dist.Normal(), "b": flat.expand((2,))}):

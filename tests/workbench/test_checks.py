@@ -73,6 +73,19 @@ def test_calibrate_passes_each_kernel(name):
     assert report.passed, report
 
 
+@pytest.mark.slow
+def test_both_pass_gibbs():
+    def counted(y):
+        k, m = pp.sample("k", dist.Bernoulli(0.3)), pp.sample("m", dist.Normal())
+        pp.sample("y", dist.Normal(m + 2 * k + pp.sample("n", dist.Poisson(2.0)), 2), obs=y)
+
+    kernel = inference.gibbs({"m": inference.mala()})
+    assert inference.geweke(counted, kernel)(KEY, Y).passed
+    assert inference.calibrate(counted, kernel, num_fits=200)(KEY, Y).passed
+    with model_error("'k'", "gibbs"):
+        inference.geweke(counted, inference.mala())(KEY, Y)
+
+
 def test_geweke_catches_a_dropped_jacobian():
     report = inference.geweke(model, langevin(has_jacobian=False))(KEY, Y)
     assert not report and report.p_values["scale"] < 1e-9
