@@ -33,10 +33,15 @@ def require_among(option: str, name: Any, known: Collection[str], what: str) -> 
     if name not in known:
         matches = difflib.get_close_matches(str(name), known, n=1, cutoff=0.4)
         raise ModelError(
-            f"{option} has {name!r}, but the model has no such {what}.",
+            f"{option} has {name!r}, but there is no such {what}.",
             None,
-            f"Did you mean {matches[0]!r}?" if matches else f"It has: {', '.join(known)}.",
+            f"Did you mean {matches[0]!r}?" if matches else f"There are: {', '.join(known):.300}.",
         )
+
+
+def is_shape(node: Any) -> bool:
+    """A leaf of a graph node's `shape`, which may be a pytree with tuples of its own."""
+    return type(node) is tuple and all(isinstance(size, int) for size in node)
 
 
 def require_latents(target: Target) -> None:

@@ -1,6 +1,5 @@
 """Draws by site as xarray Datasets, with named axes and one variable for each array."""
 
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,8 +61,8 @@ class Labels:
 
     def require_all_used(self, sites: Sequence[str]) -> None:
         """`sites` are the model's, some of which may be in no group."""
-        for name in self._dims.keys() - {*self._ranks, *sites}:
-            raise _unknown("dims", name, [*self._ranks])
+        for name in self._dims:
+            arguments.require_among("dims", name, dict.fromkeys([*self._ranks, *sites]), "site")
         for name, rank in self._ranks.items():
             if len(self._dims.get(name, ())) > rank:
                 raise ModelError(
@@ -72,8 +71,8 @@ class Labels:
                     "Name its own axes, without chain and draw.",
                 )
         named = [*self._sizes, *DRAW_AXES, *(x for axes in self._dims.values() for x in axes)]
-        for name in self._coords.keys() - set(named):
-            raise _unknown("coords", name, named)
+        for name in self._coords:
+            arguments.require_among("coords", name, named, "axis")
 
     def _axes(self, site: str, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
         for one in (site, name):
@@ -128,13 +127,4 @@ def _clash(name: str) -> ModelError:
         f"for ArviZ, {name!r} would name both a site and another site or an axis.",
         None,
         "Rename one of them. A slash in a site's name becomes a dot.",
-    )
-
-
-def _unknown(what: str, name: str, known: list[str]) -> ModelError:
-    matches = difflib.get_close_matches(str(name), known, n=1, cutoff=0.4)
-    return ModelError(
-        f"{what} has {name!r}, but nothing has that name.",
-        None,
-        f"Did you mean {matches[0]!r}?" if matches else f"The names are: {', '.join(known):.300}.",
     )

@@ -100,6 +100,7 @@ def smc(
             if target.discrete:
                 target = pp.unconstrain(prior.drawable(pp.marginalize(target.model), "smc"))()
             arguments.require_latents(target)
+            begin, advance, finish = _programs(plan, target, key)
             if check:  # By now they are compiling in the background.
                 target.check()
             ready, cloud = begin(target, key)

@@ -7,20 +7,18 @@ import jax
 
 import probprim as pp
 
+from .. import arguments
 from .trees import restore
 
 
 def of_model(model: Callable) -> dict[str, Any]:
     """The structure of each site that has a value."""
 
-    def is_shape(x: Any) -> bool:
-        return type(x) is tuple and all(isinstance(size, int) for size in x)
-
     def as_type(shape: tuple) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, bool)
 
     nodes = pp.graph(model)().sites.items()
-    return {name: jax.tree.map(as_type, x.shape, is_leaf=is_shape) for name, x in nodes}
+    return {name: jax.tree.map(as_type, x.shape, is_leaf=arguments.is_shape) for name, x in nodes}
 
 
 def by_name(templates: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
@@ -31,12 +29,8 @@ def by_name(templates: Mapping[str, Any], values: dict[str, Any]) -> dict[str, A
 
 
 def require_names(like: Mapping, names: Any) -> None:
-    for name in set(like) - set(names):
-        raise pp.ModelError(
-            f"like has {name!r}, but the file has nothing of that name.",
-            None,
-            f"It has: {', '.join(names):.300}.",
-        )
+    for name in like:
+        arguments.require_among("like", name, names, "name in the file")
 
 
 def another_model() -> pp.ModelError:

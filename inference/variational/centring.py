@@ -53,7 +53,7 @@ def learn_centring(
         chosen = {x: before[x].shape for x in before if before[x].kind != after[x].kind}
         if not chosen:
             return {}
-        logits = jax.tree.map(jnp.zeros, chosen, is_leaf=_is_shape)
+        logits = jax.tree.map(jnp.zeros, chosen, is_leaf=arguments.is_shape)
         target = target_of(logits)
         origin = jnp.zeros(target.size)
         schedule = Schedule(None, _LEARNING_RATE, 10 * target.size**0.5, num_steps, _BLOCK)
@@ -66,7 +66,3 @@ def learn_centring(
         return jax.tree.map(jax.nn.sigmoid, found[0])
 
     return run
-
-
-def _is_shape(node: Any) -> bool:
-    return type(node) is tuple and all(isinstance(size, int) for size in node)

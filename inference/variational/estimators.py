@@ -40,9 +40,7 @@ class Run(NamedTuple):
 
 
 class Survey(NamedTuple):
-    reparameterised: list[str]
     has_scores: bool
-    is_scaled: bool
     assignments: dict[str, Any]  # Every joint value of the enumerated sites, along a new axis.
 
 
@@ -140,12 +138,11 @@ def survey(model: Callable, guide: Callable, choices: Choices, args: Any, check:
             None,
             f"It has: {', '.join(shapes)}.",
         )
-    estimators, classes, scales = {}, {}, []
+    estimators, classes = {}, {}
 
     def note(site: pp.Site, key: Any, value: Any) -> tuple[Any, None]:
         if site.kind == "sample":
             estimators[site.name] = _estimator(site, choices)
-            scales.append(site.scale)
         if site.name in choices.enumerated:
             classes[site.name] = _num_classes(site)
         return site.sample(key), None
@@ -155,9 +152,8 @@ def survey(model: Callable, guide: Callable, choices: Choices, args: Any, check:
     smooth = [name for name, one in estimators.items() if one in ("sticky", "plain")]
     for fun in (model, guide) if check and smooth else ():
         pp.check(fun, smooth_in=smooth)(*args[0], **args[1])
-    is_scaled = any(scale is not None for scale in scales)
     assignments = _assignments({name: (count, shapes[name]) for name, count in classes.items()})
-    return Survey(smooth, "scored" in estimators.values(), is_scaled, assignments)
+    return Survey("scored" in estimators.values(), assignments)
 
 
 def _matched_shapes(model: Callable, guide: Callable, args: Any) -> dict[str, Any]:

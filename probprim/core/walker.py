@@ -24,6 +24,11 @@ from .staging import Program
 Handler = Callable[[Site, Key, PyTree], tuple[PyTree, PyTree]]
 
 
+def unchanged(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
+    """The handler that makes each site again as it is."""
+    return site.emit(), None
+
+
 def site_key(key: jax.Array, name: str) -> jax.Array:
     """Depends on the name alone. With 32 bits, two of 10,000 names could well share their noise."""
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()

@@ -16,6 +16,12 @@ from .true_supports import support
 
 Shape = tuple[int, ...]
 Part = Any
+# These only reshape or mask the distribution inside them.
+WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+def unwrapped(part: Part) -> Part:
+    return unwrapped(part.base_dist) if isinstance(part, WRAPPERS) else part
 
 
 def is_part(node: Any) -> bool:

@@ -16,7 +16,6 @@ from ..core.masked import hide_where_false, is_masked, unmasked
 from . import parts, repairs, supports
 from .true_supports import support as support_of
 
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 # Matrix parameters are not tested: a bad one fails its own factorisation, and gives NaN.
 _CHEAP_TO_TEST = (
     constraints.greater_than,
@@ -48,7 +47,7 @@ def score(part: parts.Part, value: PyTree, *, trusted: bool = False) -> jax.Arra
 
 def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, Any]:
     """The innermost distribution, and the value with every `.mask()` around it applied."""
-    while isinstance(d, _WRAPPERS):
+    while isinstance(d, parts.WRAPPERS):
         if isinstance(d, dist.MaskedDistribution):
             flags = jnp.expand_dims(d._mask, tuple(range(-d.event_dim, 0)))
             value = hide_where_false(value, jnp.broadcast_to(flags, value.shape))
@@ -72,9 +71,7 @@ def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: st
     is_known = is_masked(value) and isinstance(value.present, np.ndarray)
     if not (is_known and isinstance(part, dist.Distribution)):
         return
-    while isinstance(part, _WRAPPERS):
-        part = part.base_dist
-    if (is_bad := partly_missing(part, value.present)).any():
+    if (is_bad := partly_missing(parts.unwrapped(part), value.present)).any():
         problem = f"site {name!r} has a multivariate draw that is only partly missing: "
         raise ModelError(problem + describe_first(is_bad, value.present), source, PARTLY_MISSING)
 

@@ -3,25 +3,17 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from numpyro import distributions as dist
-
 from ..analysis.affinity import AFFINE, COPY, CURVED, MULTIPLE, uses
 from ..core.errors import ModelError, listed
 from ..core.primitives import SiteSpec
 from ..core.staging import Program
 from ..distributions import parts
 
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 _WANTED = {COPY: "an entry of", MULTIPLE: "a multiple of an entry of", AFFINE: "affine in"}
 
 
 def innermost(spec: SiteSpec) -> list[Any]:
-    """The parts of a site's outline, without what only reshapes or masks them."""
-    found = parts.split(spec.outline)[0]
-    for i in range(len(found)):
-        while isinstance(found[i], _WRAPPERS):
-            found[i] = found[i].base_dist
-    return found
+    return list(map(parts.unwrapped, parts.split(spec.outline)[0]))
 
 
 def require_conjugate(

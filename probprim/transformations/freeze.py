@@ -11,6 +11,7 @@ from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.missing import stage_whole
 from ..core.staging import Model, Program, require_model
+from ..core.walker import unchanged
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +20,7 @@ class Frozen:
     _program: Program
 
     def __call__(self) -> PyTree:
-        return interpret(self._program, lambda site, key, value: (site.emit(), None))(None, {})[0]
+        return interpret(self._program, unchanged)(None, {})[0]
 
 
 def freeze(model: Model) -> Callable[..., Model]:

@@ -16,10 +16,8 @@ from ..core.language import deterministic
 from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model
-from ..distributions import shapes, supports
+from ..distributions import parts, shapes, supports
 from .numpyro_control_flow import CONTROL_FLOW, Message, value_at_this_step
-
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
 
 def from_numpyro(model: Callable) -> Model:
@@ -106,7 +104,7 @@ def _sample(msg: Message) -> Any:
     name, d, source = msg["name"], msg["fn"], user_source()
     shapes.check_distribution(d, name, source)
     value = value_at_this_step(msg)
-    if isinstance(_unwrapped(d), dist.Unit):  # How NumPyro writes a factor.
+    if isinstance(parts.unwrapped(d), dist.Unit):  # How NumPyro writes a factor.
         weight = d.log_prob(value)
         Site(name, "factor", source, obs=weight, scale=_scale(msg, weight.shape)).emit()
         return value
@@ -166,10 +164,6 @@ def _scale(msg: Message, shape: tuple[int, ...]) -> Any:
     return scale
 
 
-def _unwrapped(d: dist.Distribution) -> dist.Distribution:
-    return _unwrapped(d.base_dist) if isinstance(d, _WRAPPERS) else d
-
-
 class _Padded(dist.MaskedDistribution):
     """A mask under which the model goes on with the data, as in NumPyro.
 
@@ -180,7 +174,7 @@ class _Padded(dist.MaskedDistribution):
 def _with_padding(d: dist.Distribution) -> dist.Distribution:
     if isinstance(d, dist.MaskedDistribution):
         return _Padded(_with_padding(d.base_dist), d._mask)
-    if isinstance(d, _WRAPPERS):
+    if isinstance(d, parts.WRAPPERS):
         d = copy.copy(d)
         d.base_dist = _with_padding(d.base_dist)
     return d

@@ -15,8 +15,9 @@ from ..core.layout import PyTree
 from ..core.missing import stage_whole
 from ..core.site import Site
 from ..core.staging import Model, Program, require_model
+from ..display import tables
+from ..display.drawing import digraph
 from ..distributions import parts, supports
-from .drawing import digraph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +77,7 @@ class Graph:
             shape = "" if node.shape is None else f"{node.shape!s:.40}"
             line = node.source.partition(" in ")[0]
             table.append([name, role, shape, _describe(node.support), parents, line])
-        widths = [max(map(len, column)) for column in zip(*table)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        return tables.as_text(table)
 
 
 def _describe(support: PyTree) -> str:

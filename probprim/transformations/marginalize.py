@@ -20,6 +20,7 @@ from ..core.missing import stage_whole
 from ..core.records import Absorbed, Noise
 from ..core.site import Site, scaled
 from ..core.staging import Model, Program, compiled, require_model
+from ..core.walker import unchanged
 from ..distributions import parts, shapes
 from ..distributions.coordinates import Coordinates
 from ..marginals import plan
@@ -56,7 +57,7 @@ def without(program: Program, names: Sequence[str] | None) -> PyTree:
     program.sites.check_names(dict.fromkeys(names or ()), "marginalize", ("latent",))
     chosen = plan.make(program, names)
     if not chosen.groups:
-        return interpret(program, lambda site, key, value: (site.emit(), None))(None, {})[0]
+        return interpret(program, unchanged)(None, {})[0]
     values, idle = _make_the_rest(program, chosen)
     first = program.sites[chosen.names[0]].spec
     Site(

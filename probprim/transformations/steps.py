@@ -19,7 +19,7 @@ from ..core.layout import PyTree
 from ..core.missing import stage_whole
 from ..core.primitives import site_effect
 from ..core.staging import Model, Program, compiled, require_model, restage
-from ..core.walker import Walker
+from ..core.walker import Walker, unchanged
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +120,7 @@ class _Emitter(Walker):
     """Makes each site again, and opens the `jit` and `checkpoint` that might hide a scan."""
 
     def __init__(self, program: Program):
-        super().__init__(program, lambda site, key, value: (site.emit(), None), summed=False)
+        super().__init__(program, unchanged, summed=False)
 
     def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
         if eqn.primitive is remat_p:

@@ -1,26 +1,23 @@
 """`trace`: simulate a model once, and record all that happened."""
 
-import html
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
 
 from ..core.control_flow import Key, Named
 from ..core.data import as_key
 from ..core.interpret import interpret
 from ..core.inventory import Entry
-from ..core.layout import ARRAY_TYPES, PyTree
+from ..core.layout import PyTree
 from ..core.masked import unmasked
 from ..core.missing import stage_whole
 from ..core.records import Absorbed
 from ..core.site import Site, activity
 from ..core.staging import Model, Program, compiled, require_model
+from ..display import tables
 from .log_density import tally, total
-
-_SHOWN_SITES, _SHOWN_NUMBERS = 30, 4
 
 
 @jax.tree_util.register_dataclass
@@ -59,60 +56,11 @@ class Trace:
         return self._log_density
 
     def __repr__(self) -> str:
-        caption, rows = self._table()
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([caption, *lines])
+        caption, rows = tables.of_trace(self)
+        return f"{caption}\n{tables.as_text(rows)}"
 
     def _repr_html_(self) -> str:
-        def line(tag: str, row: list[str]) -> str:
-            cells = (f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in row)
-            return f"<tr>{''.join(cells)}</tr>"
-
-        caption, (header, *rows) = self._table()
-        return (  # The classes turn MathJax off.
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(caption)}</b></p>'
-            f"<table><thead>{line('th', header)}</thead>"
-            f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table></div>"
-        )
-
-    def _table(self) -> tuple[str, list[list[str]]]:
-        by_role = {
-            "latent": self.values,
-            "deterministic": self.deterministic,
-            "observed": self.observed,
-        }
-        sites = {name: (role, x) for role, found in by_role.items() for name, x in found.items()}
-        sites |= {name: ("factor", x) for name, x in self.log_probs.items() if name not in sites}
-        sites = {name: sites[name] for name in self._order if name in sites}
-        rows = [["site", "role", "shape", "value", "log density"]]
-        for name, (role, value) in list(sites.items())[:_SHOWN_SITES]:
-            is_idle = _is_concrete(flags := self.active[name]) and not np.any(flags)
-            terms = self.log_probs.get(name)
-            score = _preview(np.asarray(terms).sum()) if _is_concrete(terms) else ""
-            shape = str(getattr(value, "shape", ""))
-            rows.append([name, role, shape, "idle" if is_idle else _preview(value), score])
-        if len(sites) > _SHOWN_SITES:
-            rows.append([f"and {len(sites) - _SHOWN_SITES} more", "", "", "", ""])
-        is_scored = _is_concrete(self._log_density) and not self._unrecorded
-        return "Trace" + (
-            f" of log density {_preview(self._log_density)}" if is_scored else ""
-        ), rows
-
-
-def _is_concrete(value: Any) -> bool:
-    is_array = isinstance(value, ARRAY_TYPES) and isinstance(value.dtype, np.dtype)
-    return is_array and not isinstance(value, jax.core.Tracer)
-
-
-def _preview(value: PyTree) -> str:
-    if not jax.tree_util.all_leaves([value]):
-        return f"{type(value).__name__} of {len(jax.tree.leaves(value))} arrays"
-    if not _is_concrete(value):
-        return f"{value!r:.40}"
-    first = np.asarray(value).flat[:_SHOWN_NUMBERS].tolist()
-    numbers = [f"{x:.4g}" if isinstance(x, float | complex) else str(x) for x in first]
-    return ", ".join(numbers + ["..."] * (value.size > _SHOWN_NUMBERS))
+        return tables.as_html(*tables.of_trace(self))
 
 
 def trace(model: Model) -> Callable[..., Trace]:

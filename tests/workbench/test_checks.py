@@ -187,7 +187,7 @@ def test_calibrate_passes_exact_discrete_draws_and_names_each_fault_with_one_com
 
 def test_the_plot_shows_a_line_outside_its_band_for_what_fails(monkeypatch):
     report = calibrated(conjugate(uses_data=0.0))
-    with monkeypatch.context() as patch, model_error("probprim[plot]"):
+    with monkeypatch.context() as patch, pytest.raises(ImportError, match="`plot`"):
         patch.setitem(sys.modules, "matplotlib", None)
         report.plot()
     pytest.importorskip("matplotlib").use("agg")

@@ -1,0 +1,1 @@
+"""How a trace and a graph show themselves."""
