@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SWEEP := tests/data/test_every_distribution.py
 
-.PHONY: example test test-slow sweep lint benchmark
+.PHONY: example test test-slow sweep notebooks lint benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
@@ -19,6 +19,9 @@ test-slow: $(VENV)/.installed-test
 
 sweep: $(VENV)/.installed-test
 	$(PYTEST) $(SWEEP)
+
+notebooks: $(VENV)/.installed-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" python examples/run_notebooks.py $(OPTIONS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -1,10 +1,11 @@
 """What probprim adds: `primitive`, repaired densities, many leaves, and `check`.
 
-python benchmarks/overheads.py
+python benchmarks/overheads.py [PART ...]
 """
 
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -149,5 +150,7 @@ def checking() -> None:
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}, float32")
-    for part in (primitives, repairs, leaves, leaves_under_jit, leaves_under_mcmc, checking):
-        part()
+    parts = (primitives, repairs, leaves, leaves_under_jit, leaves_under_mcmc, checking)
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

@@ -7,10 +7,6 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests spend their time compiling.
 jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version__.startswith("0.10."):
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-    )
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,6 +15,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # This XLA's older code generator compiles far sooner. Two slow tests need the usual rounding.
+    if jax.__version__.startswith("0.10.") and config.option.markexpr == "not slow":
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from numpyro import distributions as dist
 
 from ..analysis.affinity import COPY, MULTIPLE
 from ..core.control_flow import Key, Named
+from ..core.errors import ModelError
 from ..core.interpret import interpret
 from ..core.layout import PyTree
 from ..core.masked import is_masked, unmasked
@@ -31,6 +32,13 @@ class Counts:
     sites: tuple[str, ...]
 
     def require_exact(self, program: Program) -> None:
+        spec = program.sites[self.names[0]].spec
+        if any(issubclass(cls, dist.MaskedDistribution) for cls in spec.fields.classes()):
+            raise ModelError(
+                f"site {spec.name!r} cannot be integrated out: its prior is masked.",
+                spec.source,
+                "Remove the mask.",
+            )
         require_conjugate(program, self.names, *_CHILDREN[self._family(program)])
 
     def log_marginal(self, program: Program, values: Named, idle: Named) -> jax.Array:

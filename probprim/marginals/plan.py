@@ -92,7 +92,7 @@ def _cached(code: Any, data_types: tuple, chosen: tuple) -> Plan:
 
 def _unknown(program: Program, name: str) -> ModelError:
     if name in discrete_names(program):
-        problem = "its values have no bound that is known before the model runs"
+        problem = "it has too many values, or no bound that is known before the model runs"
         remedy = "Bound it by a Python integer, or use inference.mcmc(model, inference.gibbs())."
     else:
         problem, remedy = "it is not finite, Normal, Beta or Gamma", _LEAVE_IT

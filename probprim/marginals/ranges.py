@@ -15,6 +15,7 @@ from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Program, compiled
 from ..distributions import parts, supports
+from ..sums.tables import MOST_VALUES
 
 # For each finite latent, the range of each leaf.
 Ranges = dict[str, tuple[range, ...]]
@@ -38,7 +39,10 @@ def bounds(support: supports.Constraint) -> tuple[Any, Any] | None:
 
 
 def finite_ranges(program: Program) -> Ranges:
-    """A bound that a latent or traced data decide is not known, so its site is left out."""
+    """A bound that a latent or traced data decide is not known, so its site is left out.
+
+    So is one with too many values to sum over.
+    """
     if not discrete_names(program):
         return {}
     found = dict(_fixed_ranges(program.code, program.data_types))
@@ -51,7 +55,7 @@ def finite_ranges(program: Program) -> Ranges:
             ]
             known = jax.device_get(_bounds(Program(data, program.code), traced))
         found |= {name: _as_ranges(ends) for name, ends in known.items()}
-    return {name: one for name, one in found.items() if one is not None}
+    return {name: one for name, one in found.items() if one and max(map(len, one)) <= MOST_VALUES}
 
 
 def _as_ranges(ends: list) -> tuple[range, ...]:

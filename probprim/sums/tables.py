@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-# The most joint values of several variables that a table may hold.
+# The most joint values that a table may hold.
 MOST_VALUES = 2**16
 
 
@@ -153,9 +153,7 @@ def num_values(names: Iterable[Name]) -> int:
 
 
 def is_too_large(names: Iterable[Name]) -> bool:
-    """One label may have any number of values."""
-    reads = [name for name in names if isinstance(name, Read)]
-    return sum(read.variable.block for read in reads) > 1 and num_values(reads) > MOST_VALUES
+    return num_values(names) > MOST_VALUES
 
 
 def axes_read_along(table: Table, axis: int | Loop) -> Axes:

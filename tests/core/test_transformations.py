@@ -234,7 +234,7 @@ def test_a_latent_that_came_through_its_bijection_is_not_masked():
 
 
 def test_latents_without_coordinates_are_refused():
-    with model_error("'k'", "discrete", "pp.factor"):
+    with model_error("'k'", "discrete", "pp.marginalize", "gibbs"):
         pp.unconstrain(lambda: pp.sample("k", dist.Poisson(1.0)))()
     with model_error("'u'", "no bijection"):
         pp.unconstrain(lambda: pp.sample("u", dist.ProjectedNormal(jnp.ones(3))))()

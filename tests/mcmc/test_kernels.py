@@ -77,6 +77,7 @@ def test_the_stack_finds_the_same_turn_as_recursion(x64):
     assert {None, 7, 15, 31} <= set(found)
 
 
+@pytest.mark.slow
 def test_nuts_follows_an_exact_trajectory_and_reports_it(x64):
     """Each transition must match one interval of the leapfrog orbit that Stan's rule allows."""
     scales, step_size, reach = np.array([1.0, 3.0]), 0.6, 63

@@ -215,6 +215,7 @@ def test_one_draw_without_warmup_works_and_is_doubted():
     assert any("cannot be judged" in text for text in seen)
 
 
+@pytest.mark.slow
 def test_thin_keeps_every_nth_draw_of_the_named_sites():
     whole = inference.mcmc(conjugate, num_samples=4500)(KEY, Y)
     thinned = inference.mcmc(conjugate, thin=3, keep=["twice"])(KEY, Y)

@@ -192,6 +192,8 @@ def test_beta_binomial_and_gamma_poisson():
         (dist.Gamma(2.0), lambda x: dist.Poisson(x + 1), "a multiple"),
         (dist.Gamma(2.0), lambda x: dist.Poisson(1 / x), "a multiple"),
         (dist.Gamma(jnp.ones(2)), lambda x: dist.Poisson(x.sum()), "a multiple"),
+        (dist.Beta(2, 2).mask(False), dist.Bernoulli, "masked"),
+        (dist.Binomial(10**9, 0.5), dist.Normal, "too many values"),
         (dist.Laplace(), dist.Normal, "not finite, Normal, Beta or Gamma"),
     ],
 )
