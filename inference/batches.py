@@ -35,14 +35,12 @@ def rows(batches: Batches, seed: jax.Array) -> dict[str, jax.Array]:
     }
 
 
-def density(
-    model: Callable, whole: pp.Target, chosen: dict[str, jax.Array], anchor: Point | None
-) -> Callable:
-    """An unbiased estimate of `whole.log_density`, for a model that has no arguments.
+def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable:
+    """An unbiased estimate of `whole.log_density`, from a `pp.minibatch` of no arguments.
 
     What a batch gets wrong at the `anchor` it gets wrong nearby too, so that is taken out.
     """
-    target = pp.unconstrain(pp.minibatch(model, chosen), discrete="sum")()
+    target = pp.unconstrain(batch, discrete="sum")()
     for name in (name for name in whole.slices if whole.slices[name] != target.slices[name]):
         raise pp.ModelError(
             f"site {name!r} is a latent inside a minibatched plate, so a step would have "

@@ -109,7 +109,8 @@ class LangevinStep:
     def force(self, seed: jax.Array, target: pp.Target, state: LangevinState) -> jax.Array:
         """A batch's estimate of the gradient, whitened."""
         chosen = batches.of_plates(self.batch_size, pp.graph(target.model)().plates)
-        density = batches.density(target.model, target, batches.rows(chosen, seed), state.anchor)
+        batch = pp.minibatch(target.model, batches.rows(chosen, seed))
+        density = batches.density(batch, target, state.anchor)
         gradient = jax.grad(density)(state.position)
         return state._replace(root=state.root.T).scale(gradient)
 

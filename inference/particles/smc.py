@@ -73,6 +73,7 @@ def smc(
     (-2, 1)
     """
     make_target = pp.unconstrain(prior.drawable(model, "smc"), discrete="keep")
+    make_summed = pp.unconstrain(prior.drawable(pp.marginalize(model), "smc"))
     plan = _Plan(
         # Short steps cost no more here, since fewer moves are needed, and they reach narrow places.
         chees(target_acceptance=0.9) if kernel is None else require_kernel(kernel),
@@ -98,7 +99,7 @@ def smc(
         with driver.full_precision():
             target = make_target(*args, **kwargs)
             if target.discrete:
-                target = pp.unconstrain(prior.drawable(pp.marginalize(target.model), "smc"))()
+                target = make_summed(*args, **kwargs)
             arguments.require_latents(target)
             begin, advance, finish = _programs(plan, target, key)
             if check:  # By now they are compiling in the background.

@@ -190,8 +190,11 @@ def antithetic_elbo(log_density: Callable, q: Any, seed: jax.Array, count: int) 
 def _density(task: Task, whole: pp.Target, params: Arrays, mode: Mode, seed: jax.Array) -> Callable:
     if not (task.has_params or task.batches):
         return whole.log_density
-    model = task.frozen(task.model_with(params))
-    return batches.density(model, whole, task.rows(seed), None if task.has_params else mode.point)
+    args, kwargs = task.given.whole()
+    model = functools.partial(
+        pp.minibatch(task.model_with(params), task.rows(seed)), *args, **kwargs
+    )
+    return batches.density(model, whole, None if task.has_params else mode.point)
 
 
 @jax.tree_util.register_dataclass
