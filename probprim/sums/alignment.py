@@ -66,18 +66,15 @@ def group_around(variable: Variable, terms: list[Table]) -> Group | None:
         group = Group(list(frames), placements, time)  # type: ignore[arg-type]
         for read in (read for read in group.reads if read.variable in frames):
             for at, expected in zip(read.indices, frames[read.variable].indices):
-                if (
-                    at.axis != expected.axis
-                    or at.lookup
-                    or (at != expected and time not in (None, at.axis))
-                ):
+                is_another_chain = at != expected and time not in (None, at.axis)
+                if at.axis != expected.axis or at.lookup or is_another_chain:
                     return None
                 time = time if at == expected else at.axis
         joining = [
             x for x in group.others if time is not None and any(at.axis == time for at in x.indices)
         ]
         if not joining:
-            return group._replace(time=time)  # type: ignore[arg-type]
+            return group._replace(time=time)
         axes = [at.axis for at in joining[0].indices]
         if len(axes) != len(variable.plates) or set(axes) != set(range(len(axes))):
             return None
@@ -88,14 +85,14 @@ def _place(term: Table, frames: dict[Variable, Read]) -> Placement | None:
     own = (read for read in term.reads if read.variable in frames)
     latest = max(own, key=lambda read: [at.shift for at in read.indices])
     variable, frame = latest.variable, frames[latest.variable].indices
-    order = sorted(range(len(frame)), key=lambda i: frame[i].axis)  # type: ignore[arg-type,return-value]
+    order = sorted(range(len(frame)), key=lambda i: frame[i].axis)
     if any(latest.indices[i].lookup and frame[i].shift for i in order):
         return None
     anchor = [
         latest.indices[i]._replace(shift=latest.indices[i].shift - frame[i].shift) for i in order
     ]
     lengths = [variable.shape[variable.plates[i]] for i in order]
-    if sorted(at.axis for at in anchor if at.axis is not None) != list(range(len(term.shape))):  # type: ignore[type-var]
+    if sorted(at.axis for at in anchor if at.axis is not None) != list(range(len(term.shape))):
         return None
     reads = [_in_common_axes(read, anchor, lengths) for read in term.reads]
     return None if None in reads else Placement(term, anchor, reads)  # type: ignore[arg-type]
@@ -104,19 +101,10 @@ def _place(term: Table, frames: dict[Variable, Read]) -> Placement | None:
 def _in_common_axes(read: Read, anchor: list[At], lengths: list[int]) -> Read | None:
     index: list[At] = []
     for at, plate in zip(read.indices, read.variable.plates):
-        # A fixed index goes along an axis of its own length, so that it lines up with its like.
-        matches = [
-            axis
-            for axis, base in enumerate(anchor)
-            if base.axis == at.axis
-            and (
-                at.axis is not None
-                or (
-                    lengths[axis] == read.variable.shape[plate]
-                    and all(x.axis != axis for x in index)
-                )
-            )
-        ]
+        matches = [axis for axis, base in enumerate(anchor) if base.axis == at.axis]
+        if at.axis is None:  # It goes along an axis of its own length, to line up with its like.
+            free = (axis for axis in matches if all(x.axis != axis for x in index))
+            matches = [axis for axis in free if lengths[axis] == read.variable.shape[plate]]
         if not matches:
             index.append(at)
         elif (base := anchor[matches[0]]).lookup is None:
@@ -135,25 +123,22 @@ def total(group: Group) -> Table:
     for term, anchor, _ in group.placements:
         for axis, at in enumerate(anchor):
             if at.lookup is None:
-                stop = at.shift + (1 if at.axis is None else term.shape[at.axis])  # type: ignore[index]
+                stop = at.shift + (1 if at.axis is None else term.shape[at.axis])
                 spans[axis] = range(min(spans[axis].start, at.shift), max(spans[axis].stop, stop))
     shape = tuple(map(len, spans))
     array = sum(_spread(one, spans).over(names) for one in group.placements)
-    for place, read in enumerate(names):
-        for at, plate in (
-            zip(read.indices, read.variable.plates) if read.variable in group.variables else ()
-        ):
-            span, length = spans[at.axis], read.variable.shape[plate]  # type: ignore[index]
+    for place, read in enumerate(names[: len(names) - len(group.others)]):
+        for at, plate in zip(read.indices, read.variable.plates):
+            span, length = spans[at.axis], read.variable.shape[plate]
             if span.start + at.shift < 0 or span.stop + at.shift > length:
-                index = _along(jnp.arange(span.start, span.stop) + at.shift, len(shape) - at.axis)  # type: ignore[operator]
+                index = _along(jnp.arange(span.start, span.stop) + at.shift, len(shape) - at.axis)
                 label = _along(jnp.arange(read.size), len(names) + len(shape) - place)
                 array += jnp.where(((index < 0) | (index >= length)) & (label > 0), -jnp.inf, 0.0)
-    found = Table(shape, array, tuple(names))
-    return found.moved(
-        lambda at: (
-            at._replace(shift=at.shift + spans[at.axis].start) if isinstance(at.axis, int) else at
-        )
-    )
+
+    def from_start(at: At) -> At:
+        return at if at.axis is None else at._replace(shift=at.shift + spans[at.axis].start)
+
+    return Table(shape, array, tuple(names)).moved(from_start)
 
 
 def _along(vector: jnp.ndarray, from_end: int) -> jnp.ndarray:
@@ -163,7 +148,7 @@ def _along(vector: jnp.ndarray, from_end: int) -> jnp.ndarray:
 def _spread(placement: Placement, spans: list[range]) -> Table:
     term, anchor, reads = placement
     leading = len(reads)
-    order = [leading + at.axis for at in anchor if at.axis is not None]  # type: ignore[operator]
+    order = [leading + at.axis for at in anchor if at.axis is not None]
     array = jnp.expand_dims(
         term.whole().transpose(*range(leading), *order),
         [leading + i for i, at in enumerate(anchor) if at.axis is None],
@@ -172,11 +157,8 @@ def _spread(placement: Placement, spans: list[range]) -> Table:
         rows = jnp.moveaxis(array, axis, 0)
         if at.lookup:
             places = at.lookup.at(jnp.arange(len(rows)) + at.shift) - span.start
-            rows = (
-                jnp.zeros((len(span), *rows.shape[1:]), rows.dtype)
-                .at[places]
-                .add(rows, mode="clip")
-            )
+            zeros = jnp.zeros((len(span), *rows.shape[1:]), rows.dtype)
+            rows = zeros.at[places].add(rows, mode="clip")
         else:
             ends = (at.shift - span.start, span.stop - at.shift - len(rows))
             rows = jnp.pad(rows, [ends] + [(0, 0)] * (rows.ndim - 1)) if any(ends) else rows

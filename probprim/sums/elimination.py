@@ -111,11 +111,11 @@ def _as_labels(variable: Variable, numbers: jax.Array) -> jax.Array:
 
 def _summed(term: Table) -> Table:
     """Without the axes along which it reads no variable."""
-    kept = sorted({at.axis for read in term.reads for at in read.indices} - {None})  # type: ignore[type-var]
+    kept = sorted({at.axis for read in term.reads for at in read.indices} - {None})
     gone = [axis for axis in range(len(term.shape)) if axis not in kept]
     repeats = math.prod(term.shape[axis] for axis in gone if term.is_constant(axis))
     array = jnp.sum(term.array, [len(term.names) + axis for axis in gone]) * repeats
-    table = Table(tuple(term.shape[axis] for axis in kept), array, term.names)  # type: ignore[index]
+    table = Table(tuple(term.shape[axis] for axis in kept), array, term.names)
     return table.moved(lambda at: at if at.axis is None else at._replace(axis=kept.index(at.axis)))
 
 

@@ -11,10 +11,12 @@ from jax import lax
 from ..analysis.flow import Flow
 from ..core import compat
 from ..core.compat import Equation
-from .tables import At, Loop, Table, all_names, axes_read_along, is_too_large
+from .tables import At, Loop, Table, all_names, axes_read_along
 
 if TYPE_CHECKING:
     from .tabulate import Tabulator
+
+_MOST_READS = 16
 
 
 def scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Table]:
@@ -92,7 +94,7 @@ def _recur(
     def grown(old: Table, new: Table) -> Table:
         names = tuple(name for name in all_names([old, new]) if name is not loop)
         mixed = old.mixed | new.mixed | axes_read_along(new, loop)
-        if is_too_large(names):  # Each step reads further, as a recursion along a row does.
+        if len(names) > _MOST_READS:  # Each step reads further, as a recursion along a row does.
             mixed |= {(read.variable, i) for read in new.reads for i in read.variable.plates}
         return Table(old.shape, None, old.names if mixed else names, mixed)
 
@@ -115,27 +117,22 @@ def _recur(
             return row
         return dataclasses.replace(row, array=array, names=row.names[1:])
 
-    def advance(arrays: list, scanned: list) -> tuple[list, list]:
-        return filled(step(consts, typed(arrays), list(map(one_row, rows, scanned)))), arrays
+    def advance(arrays: list, scanned: list) -> list:
+        return filled(step(consts, typed(arrays), list(map(one_row, rows, scanned))))
 
     scanned = [x.array if loop in x.names else None for x in rows]
     first, count = filled([init[i] for i in places]), len(places)
     # One that cannot be computed spoils those that it reaches.
     for _ in range(count):
         one = [None if x is None else x[0] for x in scanned]
-        first = [None if new is None else old for old, new in zip(first, advance(first, one)[0])]
+        first = [None if new is None else old for old, new in zip(first, advance(first, one))]
         if all(x is not None for x in first):
             break
-    ends, stacks = lax.scan(
-        lambda arrays, row: (
-            [None if a is None else b for a, b in zip(arrays, advance(arrays, row)[0])],
-            arrays,
-        ),
-        first,
-        scanned,
-        loop.size,
-        eqn.params["reverse"],
-    )
+
+    def one_step(arrays: list, row: list) -> tuple[list, list]:
+        return [None if a is None else b for a, b in zip(arrays, advance(arrays, row))], arrays
+
+    ends, stacks = lax.scan(one_step, first, scanned, loop.size, eqn.params["reverse"])
     history = (
         _stacked(dataclasses.replace(x, names=(loop, *x.names)), loop) for x in typed(stacks)
     )

@@ -65,7 +65,7 @@ class At(NamedTuple):
     Where it is out of range, the table does not depend on the variable.
     """
 
-    axis: int | Loop | None
+    axis: Any  # A number, a `Loop` or None.
     shift: int = 0
     lookup: Lookup | None = None
 

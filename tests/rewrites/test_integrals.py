@@ -228,3 +228,12 @@ def test_a_site_of_many_leaves_is_still_read_leaf_by_leaf():
     close(marginal({}, False), 20 * stats.norm.logpdf(1, 0, 2**0.5))
     with model_error("not only through"):
         marginal({}, True)
+
+
+def test_a_latent_that_moves_along_its_own_axis_in_a_scan():
+    def model():
+        x = pp.sample("x", dist.Normal(), sample_shape=8)
+        x = lax.scan(lambda x, _: (jnp.concatenate([x[1:], x[:1]]), None), x, length=3)[0]
+        pp.sample("y", dist.Normal(x), obs=X)
+
+    close(pp.log_density(pp.marginalize(model, "x"))({}), stats.norm.logpdf(X, 0, 2**0.5).sum())
