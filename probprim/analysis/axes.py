@@ -9,15 +9,6 @@ from ..core import compat
 from ..core.calls import CallPrimitive
 from ..core.compat import Equation, Jaxpr
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt
-    max min mul ne neg nextafter not one_minus_square or polygamma population_count pow real
-    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor zeta""".split()  # noqa: SIM905
-)
 # Each removes the axes, or works along the axis, in the parameter of this name.
 REMOVE_AXES = {"squeeze": "dimensions", "unstack": "axis", "argmax": "axes", "argmin": "axes"}
 REMOVE_AXES |= {f"reduce_{op}": "axes" for op in ("sum", "prod", "max", "min", "and", "or")}
@@ -41,7 +32,7 @@ def follow(eqn: Equation, position: int, axis: int) -> int | None:
 
 def _follow(eqn: Equation, position: int, axis: int) -> int | None:
     name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[position].aval.shape
-    if name in ELEMENTWISE or name in ("slice", "tile"):
+    if compat.is_elementwise(eqn) or name in ("slice", "tile"):
         return axis
     if name in REMOVE_AXES:
         gone = _as_tuple(params[REMOVE_AXES[name]])

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.experimental import hijax
 from jax.extend import core, source_info_util
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from .errors import calling_frames, format_source, is_library
 
@@ -21,6 +21,7 @@ Equation = Any
 
 _trace_epoch = jax.make_user_context(default_value=0)  # type: ignore[attr-defined]
 _epochs = itertools.count(1)
+_ELEMENTWISE_BY_HAND = {"select_n", "add_any", "clamp", "stop_gradient", "convert_element_type"}
 _LAX_MAP = inspect.unwrap(jax.lax.map).__code__
 
 
@@ -125,6 +126,16 @@ def is_users_own_operation(eqn: Equation) -> bool:
         ):
             break
     return False
+
+
+def is_elementwise(eqn: Equation) -> bool:
+    """JAX says so by the batching rule that it chose. Each version adds such primitives."""
+    if eqn.primitive.name not in _ELEMENTWISE_BY_HAND:
+        rule = getattr(batching.fancy_primitive_batchers.get(eqn.primitive), "func", None)
+        if getattr(rule, "__name__", None) not in ("vectorized_batcher", "broadcast_batcher"):
+            return False
+    rank = max((x.aval.ndim for x in eqn.invars), default=0)
+    return all(x.aval.ndim == rank for x in eqn.outvars)
 
 
 def is_batched(value: Any) -> bool:

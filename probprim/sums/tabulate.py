@@ -21,7 +21,7 @@ from . import loops
 from .tables import At, Lookup, Read, Table, all_names, axes_read_along, is_too_large
 
 # These work on an axis of any length, so a constant one need not be filled in.
-_RESIZABLE = {*axes.ELEMENTWISE, *axes.REMOVE_AXES, *axes.ALONG_AXES}
+_RESIZABLE = {*axes.REMOVE_AXES, *axes.ALONG_AXES}
 _RESIZABLE |= {"transpose", "stack", "reshape", "gather", "dot_general"}
 _CHOICE_OF_FORM = needs_exact_form.__name__  # type: ignore[attr-defined]
 _KEEPS_THE_SUM = {"transpose", "reshape", "squeeze"}
@@ -193,7 +193,7 @@ def _shortened(shape: Sequence[int], flags: Sequence[bool]) -> tuple[int, ...]:
 
 def _constant_axes(eqn: Equation, operands: list[Table]) -> set[int]:
     """The axes of the results along which no operand varies."""
-    if eqn.primitive.name not in _RESIZABLE:
+    if not (eqn.primitive.name in _RESIZABLE or compat.is_elementwise(eqn)):
         return set()
     is_constant: dict[Any, bool] = {}
     for i, x in enumerate(operands):

@@ -243,6 +243,28 @@ def test_independent_rows_are_proved_so(name):
     assert "z/marginal" in pp.graph(of_many_rows(INDEPENDENT[name]))().sites
 
 
+def test_no_density_hides_that_its_rows_are_independent():
+    def body(m):
+        b = jnp.exp(m)[flip("z", shape=100)]
+        pairs, halves = jnp.stack([b, 2 * b], 1), jnp.full((100, 2), 0.5)
+        densities = [
+            dist.StudentT(b, b, b),
+            dist.NegativeBinomial2(b, b),
+            dist.TruncatedNormal(b, b, low=0.0),
+            dist.ZeroInflatedPoisson(b / 9, b),
+            dist.BetaBinomial(b, b, 5),
+            dist.OrderedLogistic(b, jnp.arange(2.0)),
+            dist.Binomial(5, logits=b),
+            dist.VonMises(b, b),
+            dist.MixtureSameFamily(dist.Categorical(halves), dist.Normal(pairs)),
+        ]
+        pp.sample("scalars", densities, obs=[jnp.ones(100)] * len(densities))
+        normal = dist.MultivariateNormal(pairs, b[:, None, None] * jnp.eye(2))
+        pp.sample("vectors", (dist.Dirichlet(pairs), normal), obs=(halves, halves))
+
+    assert "z/marginal" in pp.graph(pp.marginalize(with_means(body)))().sites
+
+
 def test_crossed_plates_are_summed_if_small_and_many_scalars_if_they_form_a_chain():
     def crossed(size):
         return with_means(
