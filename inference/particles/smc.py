@@ -110,17 +110,43 @@ def smc(
                 return finish(target, cloud)
             if not int(cloud.num_possible):
                 raise explain_failure(target, np.asarray(cloud.positions), False, "smc")
-            # BLAS's own threads would spin on the cores after each fit of the metric.
-            with Progress(0, 100, progress, None) as bar, driver.blas().limit(limits=1):
-                while _goes_on(cloud):
-                    cloud = advance(ready, cloud)
-                    power = float(cloud.temperature)
-                    bar.report(int(100 * power), f"stage {int(cloud.stage)}, power {power:.2g}")
-            found = finish(target, cloud)
+            cloud, was_interrupted = _temper(functools.partial(advance, ready), cloud, progress)
+            found = _cut_short(finish, target, cloud) if was_interrupted else finish(target, cloud)
         stats = {name: np.asarray(x)[: int(cloud.stage)] for name, x in found.stats.items()}
         return reviewed(dataclasses.replace(found, stats=jax.device_put(stats)))
 
     return run
+
+
+def _temper(advance: Callable, cloud: "_Cloud", shown: bool | None) -> tuple["_Cloud", bool]:
+    """The last whole stage, and whether an interrupt ended the run there."""
+    try:
+        # BLAS's own threads would spin on the cores after each fit of the metric.
+        with Progress(0, 100, shown, None) as bar, driver.blas().limit(limits=1):
+            while _goes_on(cloud):
+                cloud = driver.interruptibly(advance, cloud)
+                power = float(cloud.temperature)
+                bar.report(int(100 * power), f"stage {int(cloud.stage)}, power {power:.2g}")
+    except KeyboardInterrupt:
+        return cloud, True
+    return cloud, False
+
+
+def _cut_short(finish: Callable, target: pp.Target, cloud: "_Cloud") -> Particles:
+    """The particles so far, weighted by the rest of the likelihood."""
+    power = np.asarray(cloud.temperature)
+    found = finish(target, cloud._replace(temperature=jax.device_put(np.ones_like(power))))
+    log_weights, gain = weights.reweigh(found.log_weights, (1 - power) * cloud.log_likelihoods)
+    text = (
+        "The run was interrupted when the power of the likelihood was {:.3g}. Weights make up the "
+        "rest, so look at the effective number of particles before you trust them."
+    )
+    return dataclasses.replace(
+        found,
+        log_weights=log_weights,
+        log_evidence=found.log_evidence + gain,
+        _doubts=(Doubt(np.array(True), power, text), *found._doubts),
+    )
 
 
 def _programs(plan: _Plan, target: pp.Target, key: jax.Array) -> Sequence[Callable]:

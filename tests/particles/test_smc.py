@@ -62,6 +62,19 @@ def test_new_data_compile_nothing_and_a_bar_changes_no_draw(capsys, monkeypatch)
     np.testing.assert_array_equal(shown.samples["x"], first.samples["x"])
 
 
+def test_an_interrupt_returns_the_particles_with_weights(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    sds = np.full(2, 0.5)
+    monkeypatch.setattr(progress.Progress, "report", interrupt)
+    with doubts() as texts:
+        runs = [RUN(key, CENTRES, sds) for key in KEYS]
+    assert "interrupted" in texts[0] and runs[0].stats["temperature"].tolist() < [1]
+    centres = stats.multivariate_normal.pdf(CENTRES, cov=9.25 * np.eye(2))
+    assert z_independent([np.exp(one.log_evidence) for one in runs], centres @ [0.2, 0.8]) < MAX_Z
+
+
 def test_a_likelihood_that_is_zero_for_most_or_all_of_the_prior():
     centres, sds = np.zeros((2, 2)), np.full(2, 100.0)
     found = [np.exp(RUN(key, centres, sds, 4.0).log_evidence) for key in KEYS]
