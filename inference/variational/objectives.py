@@ -137,7 +137,7 @@ def _unscaled_density(model: Callable, values: dict, given: Any) -> jax.Array:
     def score(site: pp.Site, key: Any, value: Any) -> tuple[Any, jax.Array]:
         if site.scale is not None:
             raise pp.ModelError(
-                f"site {site.name!r} is scaled, as in a minibatch, which would bias iw_elbo.",
+                f"site {site.name!r} is scaled, as in a minibatch, so iw_elbo would be biased.",
                 site.source,
                 "Use elbo(), or all the rows.",
             )
