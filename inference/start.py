@@ -51,7 +51,7 @@ class Search:
             static = (plan._replace(num_chains=self._count, num_samples=0, keep=None), from_prior)
             if plan.together:
                 return driver.spread(_begin_all, static, plan.mesh)
-            return driver.Prepared(_begin_all, static, examples)
+            return driver.Prepared(_begin_all, static, examples, hot=plan.tunes_itself)
 
         self._program, first = program, program(False)
         self.example = jax.eval_shape(first, *examples) if plan.together else first.types
