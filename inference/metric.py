@@ -39,11 +39,11 @@ class Metric(NamedTuple):
 
     def scale(self, z: jax.Array) -> jax.Array:
         """The displacement of `x` for a displacement `z` in whitened coordinates."""
-        return self.scales * self._correct(z)
+        return self._correct(z, self.scales)
 
     def scale_gradient(self, gradient: jax.Array) -> jax.Array:
         """A gradient with respect to `x`, in whitened coordinates: the transpose of `scale`."""
-        return self._correct(self.scales * gradient)
+        return self._correct(self.scales * gradient, 1)
 
     def among(self, places: np.ndarray) -> "Metric":
         """The part of the map that acts within these coordinates."""
@@ -58,18 +58,22 @@ class Metric(NamedTuple):
             return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
         return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
 
-    def _correct(self, z: jax.Array) -> jax.Array:
-        def along(count: int) -> jax.Array:
-            directions = self.directions[:count]
-            return z + (self.excess[:count] * (directions @ z)) @ directions
+    def _correct(self, z: jax.Array, factor: Any) -> jax.Array:
+        def along_few() -> jax.Array:
+            # XLA would not vectorise a matrix product with a slice.
+            rows = self.directions[:_SMALL_RANK]
+            amounts = lax.optimization_barrier(self.excess[:_SMALL_RANK] * (rows * z).sum(-1))
+            return factor * sum((amount * row for amount, row in zip(amounts, rows)), z)
 
         def in_full() -> jax.Array:
-            return along(_MAX_RANK) if self.matrix is None else z + self.matrix @ z
+            if self.matrix is not None:
+                return factor * (z + self.matrix @ z)
+            return factor * (z + (self.excess * (self.directions @ z)) @ self.directions)
 
         if self.directions is None:
-            return z if self.matrix is None else in_full()
+            return factor * z if self.matrix is None else in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
-        return lax.switch(form, [lambda: z, lambda: along(_SMALL_RANK), in_full])
+        return lax.switch(form, [lambda: factor * z, along_few, in_full])
 
 
 def diagonal(scales: jax.Array) -> Metric:

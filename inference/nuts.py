@@ -41,16 +41,17 @@ def nuts(*, target_acceptance: float = 0.8, max_tree_depth: int = 10) -> Kernel:
 
 
 class _Draw(NamedTuple):
-    """One point, drawn from among several whose weights sum to exp(log_weight)."""
+    """One point, drawn from among several whose weights sum to `weight`."""
 
     point: Point
     energy: jax.Array
-    log_weight: jax.Array
+    weight: jax.Array
 
 
 class Trajectory(NamedTuple):
     seed: jax.Array
     start_energy: jax.Array
+    log_unit: jax.Array  # Weights are in units of the largest so far, so none overflows.
     step_size: jax.Array  # Its sign is the direction.
     end: Phase  # Where the integrator now is.
     other_end: Phase
@@ -99,10 +100,10 @@ class NutsStep:
         seed = noise.seed_of(key)
         start = kick_off(seed, point, tuning.metric)
         zero, none, no = jnp.zeros_like(start.energy), jnp.uint32(0), jnp.array(False)
-        draw = _Draw(point, start.energy, zero)
-        stack = Span(*[jnp.tile(start.momentum, (self.max_depth, 1))] * 3)
-        ends = (tuning.step_size, start, start)
-        return Trajectory(seed, start.energy, *ends, draw, draw, stack, none, none, zero, no, no)
+        draw = _Draw(point, start.energy, zero + 1)
+        stack = Span(*[jnp.tile(start.momentum, (self.max_depth + 1, 1))] * 3)
+        origin = (seed, start.energy, zero, tuning.step_size, start, start)
+        return Trajectory(*origin, draw, draw, stack, none, none, zero, no, no)
 
     def fly(self, target: Target, path: Trajectory, tuning: Tuning) -> Trajectory:
         """One leapfrog step, with no loop or branch (Dance et al. 2025)."""
@@ -127,18 +128,17 @@ class NutsStep:
 
 
 def _open_half(path: Trajectory) -> Trajectory:
-    span = spans.read(path.stack, 0)
-    end, other_end, span, step_size = select(
-        path.uniform(1) < 0.5,
-        (path.other_end, path.end, Span(span.last, span.first, span.total), -path.step_size),
-        (path.end, path.other_end, span, path.step_size),
+    end, other_end, step_size = select(
+        _decided(path.uniform(1) < 0.5),
+        (path.other_end, path.end, -path.step_size),
+        (path.end, path.other_end, path.step_size),
     )
     return path._replace(
         step_size=step_size,
         end=end,
         other_end=other_end,
-        new=path.new._replace(log_weight=jnp.full_like(path.new.log_weight, -jnp.inf)),
-        stack=spans.write(path.stack, 0, span),
+        new=path.new._replace(weight=jnp.zeros_like(path.new.weight)),
+        stack=spans.with_ends(path.stack, other_end.momentum, end.momentum),
         top=jnp.uint32(1),
     )
 
@@ -147,12 +147,16 @@ def _extend(target: Target, tuning: Tuning, path: Trajectory, push: Callable) ->
     """One more point, which replaces the new half's draw in proportion to its weight."""
     end = leapfrog(target, tuning.metric, path.end, path.step_size)
     log_weight = finite_or_impossible(path.start_energy - end.energy)
-    total = jnp.logaddexp(path.new.log_weight, log_weight)
-    take = path.uniform(0) < jnp.exp(log_weight - total)
+    ratio = jnp.exp(-jnp.abs(log_weight - path.log_unit))
+    weight, shrinkage = select(log_weight > path.log_unit, (1.0, ratio), (ratio, 1.0))
+    total = shrinkage * path.new.weight + weight
+    take = _decided(path.uniform(0) * total < weight)
     stack, top, turned = push(path.stack, path.num_steps + 1, end.momentum)
     return path._replace(
+        log_unit=jnp.maximum(path.log_unit, log_weight),
         end=end,
-        new=select(take, _Draw(end.point, end.energy, total), path.new._replace(log_weight=total)),
+        old=path.old._replace(weight=shrinkage * path.old.weight),
+        new=select(take, _Draw(end.point, end.energy, total), path.new._replace(weight=total)),
         stack=stack,
         top=top,
         num_steps=path.num_steps + 1,
@@ -167,6 +171,10 @@ def _close_half(path: Trajectory) -> Trajectory:
     # the old half, which moves further and is still reversible.
     old, new = path.old, path.new
     is_sound = (path.top == 0) & ~path.diverged
-    take = is_sound & (path.uniform(2) < jnp.exp(new.log_weight - old.log_weight))
-    total = jnp.logaddexp(old.log_weight, new.log_weight)
-    return path._replace(old=select(take, new, old)._replace(log_weight=total))
+    take = _decided(is_sound & (path.uniform(2) * old.weight < new.weight))
+    return path._replace(old=select(take, new, old)._replace(weight=old.weight + new.weight))
+
+
+def _decided(flag: jax.Array) -> jax.Array:
+    """XLA would otherwise draw the random number again for each coordinate that the flag picks."""
+    return lax.optimization_barrier(flag)

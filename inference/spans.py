@@ -40,20 +40,20 @@ def push(stack: Span, index: jax.Array, momentum: jax.Array) -> tuple[Span, jax.
     at a turn. Returns the stack, the place of its top, and whether there was a turn.
     """
 
-    def merge(state: Any) -> Any:
-        bits, top, later, _ = state
-        earlier = read(stack, top - 1)
-        merged = Span(earlier.first, later.last, earlier.total + later.total)
-        return bits >> 1, top - 1, merged, turns(earlier, later)
+    height = lax.population_count(index)
+    # A merged span starts where its earlier part did, so only its total need be carried.
+    stack = stack._replace(first=put_row(stack.first, height, momentum))
 
-    state = (
-        index,
-        lax.population_count(index),
-        Span(momentum, momentum, momentum),
-        jnp.array(False),
-    )
-    _, top, span, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[3], merge, state)
-    return write(stack, top, span), top, turned
+    def merge(state: Any) -> Any:
+        bits, top, total, _ = state
+        earlier = Span(*(get_row(rows, top - 1) for rows in stack))
+        later = Span(get_row(stack.first, top), momentum, total)
+        return bits >> 1, top - 1, earlier.total + total, turns(earlier, later)
+
+    state = (index, height, momentum, jnp.array(False))
+    _, top, total, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[3], merge, state)
+    last, total = put_row(stack.last, top, momentum), put_row(stack.total, top, total)
+    return Span(stack.first, last, total), top, turned
 
 
 def push_at_once(
@@ -75,9 +75,6 @@ def push_at_once(
     return stack, top, turned.any()
 
 
-def read(stack: Span, place: Any) -> Span:
-    return Span(*(get_row(rows, place) for rows in stack))
-
-
-def write(stack: Span, place: Any, span: Span) -> Span:
-    return Span(*(put_row(rows, place, row) for rows, row in zip(stack, span)))
+def with_ends(stack: Span, first: jax.Array, last: jax.Array) -> Span:
+    """The stack, with these at the ends of its lowest span."""
+    return Span(put_row(stack.first, 0, first), put_row(stack.last, 0, last), stack.total)
