@@ -103,8 +103,8 @@ def gradients(density: Callable, data: Any, size: int, count: int = 200) -> Call
     return functools.partial(jax.jit(loop).lower(*args).compile(), *args)
 
 
-def of_target(target: pp.Target, count: int = 200) -> Callable[[], Any]:
-    prepared = jax.jit(lambda target: target.precompute(sufficient_statistics=False))(target)
+def of_target(target: pp.Target, count: int = 200, rewrites: bool = False) -> Callable[[], Any]:
+    prepared = jax.jit(lambda target: target.precompute(sufficient_statistics=rewrites))(target)
     return gradients(pp.Target.log_density, prepared, target.size, count)
 
 

@@ -64,7 +64,7 @@ def with_rows(count: int) -> Callable:
 def growth(make: Callable[[int], Callable], small: int, count: int) -> list[str]:
     """At ten times the size: time and memory for a gradient, and time and memory for tracing."""
     pair = make(10 * small), make(small)
-    loops = [of_target(pp.unconstrain(model)(), count) for model in pair]
+    loops = [of_target(pp.unconstrain(model)(), count, rewrites=True) for model in pair]
     analyses = [loop.func.memory_analysis() for loop in loops]
     memory = [one.temp_size_in_bytes + one.argument_size_in_bytes for one in analyses]
 

@@ -110,6 +110,11 @@ class Expressions:
         return step.results
 
 
+def is_stored(value: Value) -> bool:
+    # A stored broadcast would be read from memory; a repeated one is fused away.
+    return value.is_known and value.operation != "broadcast_in_dim"
+
+
 def upstream(
     results: Iterable[Value], is_leaf: Callable[[Value], bool], more: Iterable[Step] = ()
 ) -> tuple[list[Step], list[Value]]:

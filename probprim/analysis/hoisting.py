@@ -10,7 +10,7 @@ from jax.extend.core import primitives
 from ..core import compat
 from ..core.compat import Equation
 from .exponentials import rewrite_exp
-from .expressions import Expressions, Step, Value, evaluate, upstream
+from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .sufficient import rewrite_sum
 
 # Anything else is as quick to compute again in a scan as to read from memory.
@@ -40,11 +40,6 @@ def _remainder(
     expressions: Expressions, arguments: list[Value], results: list[Value]
 ) -> tuple[Callable[[list, list], list], list[Value]]:
     """What is left to do, as a function of stored values and the arguments; and those values."""
-
-    def is_stored(value: Value) -> bool:
-        # A stored broadcast would be read from memory; a repeated one is fused away.
-        return value.is_known and value.operation != "broadcast_in_dim"
-
     effects = [step for step in expressions.steps if step.eqn.effects]
     steps, leaves = upstream(results, is_stored, effects)
     stored = [x for x in leaves if x.is_known and not x.is_literal]

@@ -17,6 +17,7 @@ from ..core import compat
 from ..core.compat import Equation
 from . import factoring
 from .affinity import Affine, affine_part, keeps_rows_apart
+from .blocks import sum_in_blocks
 from .expressions import Expressions, Value, evaluate
 
 _FEWEST_ROWS = 32
@@ -37,7 +38,8 @@ def rewrite_sum(
     if rows.size < 2 or not jnp.issubdtype(rows.aval.dtype, jnp.floating):
         return None
     plan = _Sums(into, rows.aval.dtype, may_factor).total(rows)
-    return None if plan is None else [plan()]
+    found = plan() if plan else sum_in_blocks(into, rows) if may_factor else None
+    return None if found is None else [found]
 
 
 class _Sums:
@@ -97,7 +99,11 @@ class _Sums:
             return found
         if self._may_factor and not x.is_known and x.size >= _FEWEST_ROWS:
             found = _factored(self._into, x)
-        return found or self._then(lambda rows: jnp.sum(rows**2), x)
+        return found or functools.cache(lambda: self._sum(*self._into.call(lambda x: x**2, x)))
+
+    def _sum(self, rows: Value) -> Value:
+        found = sum_in_blocks(self._into, rows) if self._may_factor else None
+        return found or self._into.call(jnp.sum, rows)[0]
 
 
 def _shared(x: Value) -> Value | None:

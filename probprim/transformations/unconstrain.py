@@ -165,7 +165,8 @@ class Target:
 
         Args:
             sufficient_statistics: Where a Normal likelihood has an affine mean and a shared
-                scale, and it is cheaper, put a small factorisation in place of its rows.
+                scale, and it is cheaper, put a small factorisation in place of its rows. On a
+                CPU, sum other rows that outgrow the cache a block at a time.
         """
         example = jax.ShapeDtypeStruct((self.size,), jnp.result_type(float))
         density = hoist(lambda x: _log_density(self, x), example, sufficient=sufficient_statistics)
