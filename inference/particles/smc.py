@@ -240,7 +240,7 @@ def _advance(plan: _Plan, target: pp.Target, cloud: _Cloud) -> _Cloud:
     wanted = plan.target_ess * jnp.isfinite(cloud.log_likelihoods).sum()
     step = weights.temperature_step(cloud.log_likelihoods, 1 - left, wanted)
     power = jnp.where(step == 1 - left, 1.0, left + step)
-    log_weights, gain = weights.reweigh(weights.equal(count), step * cloud.log_likelihoods)
+    log_weights, _ = weights.reweigh(weights.equal(count), step * cloud.log_likelihoods)
     parents = weights.systematic(noise.uniform(seed, 0), log_weights, count)
     moved, tuning = moves.move(
         plan.kernel,
@@ -252,12 +252,14 @@ def _advance(plan: _Plan, target: pp.Target, cloud: _Cloud) -> _Cloud:
         cloud.tuning,
     )
     row = jnp.array([power, weights.effective_size(log_weights), moved.step_size, moved.num_moves])
+    found = weights.usable(_log_likelihoods(target, moved.states.position))
     return cloud._replace(
         stage=cloud.stage + 1,
         temperature=power,
         positions=moved.states.position,
-        log_likelihoods=weights.usable(_log_likelihoods(target, moved.states.position)),
-        log_evidence=cloud.log_evidence + gain,
+        log_likelihoods=found,
+        log_evidence=cloud.log_evidence
+        + weights.bridge(step * cloud.log_likelihoods, step * found),
         tuning=tuning,
         stats=cloud.stats.at[cloud.stage].set(row),
         num_gradients=cloud.num_gradients + moved.num_gradients,

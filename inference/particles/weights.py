@@ -28,6 +28,14 @@ def reweigh(log_weights: jax.Array, log_factors: jax.Array) -> tuple[jax.Array, 
     return jnp.where(is_dead, log_weights, products - total), jnp.where(is_dead, top, top + total)
 
 
+def bridge(before: jax.Array, after: jax.Array) -> jax.Array:
+    """The log of a factor's mean, from its logs at draws before and after it weights them.
+
+    Each set of draws has to reach only halfway to the other (Meng and Wong 1996).
+    """
+    return jax.nn.logsumexp(before / 2) - jax.nn.logsumexp(-after / 2, where=after > -jnp.inf)
+
+
 def effective_size(log_weights: jax.Array) -> jax.Array:
     weights = jnp.exp(log_weights - log_weights.max())
     return weights.sum() ** 2 / (weights**2).sum()

@@ -50,6 +50,16 @@ def test_the_temperature_step():
     assert abs(step - 0.103722) < 1e-5
 
 
+def test_the_bridge_counts_the_draws_that_a_factor_rules_out():
+    """The factor is exp(x) where x > 0, on a standard normal."""
+    rng = np.random.default_rng(0)
+    before = rng.normal(size=(200, 1000))
+    after = stats.truncnorm(-1, np.inf, 1).rvs(before.shape, rng)
+    found = np.exp(jax.vmap(weights.bridge)(np.where(before > 0, before, -np.inf), after))
+    truth = np.exp(0.5) * stats.norm.cdf(1)
+    assert z_independent(found, truth) < MAX_Z < z_independent(found, 2 * truth)
+
+
 def test_new_data_compile_nothing_and_a_bar_changes_no_draw(capsys, monkeypatch):
     first = RUN(KEY, CENTRES, SDS)
     monkeypatch.setattr(progress, "_DELAY", 0)
