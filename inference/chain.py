@@ -37,9 +37,17 @@ class Rows(NamedTuple):
 
 
 def begin(
-    kernel: Kernel, target: Target, seed: jax.Array, x: jax.Array, num_warmup: Any, in_crowd: bool
+    kernel: Kernel,
+    target: Target,
+    seed: jax.Array,
+    x: jax.Array,
+    num_warmup: Any,
+    in_crowd: bool,
+    state: Any = None,
 ) -> Chain:
-    state = kernel.init(noise.key_of(noise.derive(seed, 0)), target, x)
+    """`state` is the kernel's first, if that has been made already."""
+    if state is None:
+        state = kernel.init(noise.key_of(noise.derive(seed, 0)), target, x)
     require_position(state)
     log_density, gradient = log_density_at(target, state), gradient_at(target, state)
     is_started = jnp.isfinite(log_density) & jnp.isfinite(x).all()
@@ -139,10 +147,8 @@ def record(
 ) -> tuple[Chain, Rows]:
     """The chain after a transition, and the row that the transition makes."""
     num_gradients = chain.num_gradients + jnp.asarray(info.get("n_steps", 0), int)
-    if isinstance(state, Point):
-        gradient = state.gradient
-    elif isinstance(state, LangevinState):
-        gradient = jnp.zeros_like(state.position)
+    if isinstance(state, Point | LangevinState):
+        gradient = gradient_at(target, state)
     else:
         is_warming = chain.iteration < chain.warmup.length
         gradient = lax.cond(
@@ -176,6 +182,8 @@ def gradient_at(target: Target, state: Any) -> jax.Array:
     """For the metric. It is zero if the model has none, and the fit then uses the draws alone."""
     if isinstance(state, Point):
         return state.gradient
+    if isinstance(state, LangevinState):  # It would cost a pass over all the rows.
+        return jnp.zeros_like(state.position)
     try:
         return jnp.nan_to_num(jax.grad(target.log_density)(state.position), posinf=0, neginf=0)
     except (ValueError, NotImplementedError):

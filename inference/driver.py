@@ -111,7 +111,11 @@ def each(fun: Callable, rows: Any) -> Any:
     # The cores are taken, and BLAS's own threads would spin on them after each fit of a metric.
     with blas().limit(limits=1):
         results = _in_threads(lambda row: to_host(fun(row)), split)
-    return jax.tree.map(lambda *xs: namespace(xs[0]).stack(xs), *results)
+    return jax.tree.map(_stacked, *results)
+
+
+def _stacked(*rows: Any) -> Any:
+    return namespace(rows[0]).array(rows)
 
 
 def interruptibly(program: Callable, argument: Any) -> Any:
@@ -142,10 +146,13 @@ def blas() -> Any:
 
 
 def to_host(tree: Any) -> Any:
-    def is_key(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
+    """All but random keys, which NumPy cannot hold."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [np.asarray(x) if _is_numeric(x) else x for x in leaves])
 
-    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
+
+def _is_numeric(leaf: Any) -> bool:
+    return not hasattr(leaf, "dtype") or isinstance(leaf.dtype, np.dtype)
 
 
 class Prepared:
@@ -197,8 +204,9 @@ def _trace(
         # Higher levels take far longer to compile, and the result is no faster.
         options["xla_backend_optimization_level"] = int(hot and not _prefers_quick_compiles())
         if settings.has_x64:
-            # Plain sums are much faster than sums by blocks, but too inexact for float32.
-            options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+            # Plain sums are much faster than sums by blocks or by XLA's library of kernels, but
+            # too inexact for float32.
+            options["xla_disable_hlo_passes"] = "tree_reduction_rewriter,dot-library-rewriter"
     jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
     traced = jitted.trace(*jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*one) for one in types]))
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info)

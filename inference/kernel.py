@@ -162,7 +162,7 @@ def metropolis(
 ) -> tuple[Any, Any]:
     """The next state, and the probability with which the proposal was accepted."""
     probability = jnp.exp(jnp.minimum(finite_or_impossible(log_ratio), 0.0))
-    return select(noise.uniform(seed, 0) < probability, proposed, current), probability
+    return select(noise.once(noise.uniform(seed, 0) < probability), proposed, current), probability
 
 
 def finite_or_impossible(log_ratio: jax.Array) -> jax.Array:

@@ -15,10 +15,11 @@ from .kernel import Info, Kernel, Point, Tuning, select
 from .variational import modes
 
 StepSize = float | Callable[[jax.Array], Any] | None
-# A chosen step inflates the variances of a Gaussian posterior by about this share.
+# A chosen step inflates the variances of a Gaussian posterior by at most about this share.
 _BIAS = 0.05
-_LONGEST_MOMENTUM_STEP = 0.25
+_LONGEST_STEP = 0.25
 _TRIAL_BATCHES = 16
+_ROUGH_ROWS = 1000
 
 
 def sgld(
@@ -27,13 +28,14 @@ def sgld(
     """Stochastic-gradient Langevin dynamics (Welling and Teh 2011): x += εg + √(2ε) ξ.
 
     Unless it has a `step_size` and no control variates, each chain first climbs to a peak on all
-    the rows, and starts there.
+    the rows, and starts there. Chains that are bound for the same peak share that work.
 
     Args:
         batch_size: For each named `plate`, the number of rows that a step draws.
         step_size: ε, or a schedule such as Optax's, from the number of steps made to ε. By
-            default `x` is whitened by the curvature at the peak, and ε is chosen to inflate
-            variances by about 5%.
+            default `x` is whitened by the curvature at the peak, ξ is the mean of this step's
+            noise and the last one's, which allows longer steps (Leimkuhler and Matthews 2013),
+            and ε is chosen to inflate variances by at most about 5%.
         control_variates: Whether to subtract the batch's error at the peak (Baker et al. 2019).
 
     >>> def model(y):
@@ -80,12 +82,12 @@ def _kernel(
     if step_size is not None and not callable(step_size):
         step_size = _positive("step_size", step_size)
     step = LangevinStep(batches.sizes(batch_size), step_size, bool(controlled), friction)
-    return Kernel(_Init(step), step, num_warmup=200 if step.climbs else 1000)
+    return Kernel(LangevinInit(step), step, num_warmup=200 if step.climbs else 1000)
 
 
 class LangevinState(NamedTuple):
     position: jax.Array
-    momentum: jax.Array
+    momentum: jax.Array  # Without friction, the last step's noise.
     num_steps: jax.Array
     step_size: jax.Array
     anchor: Point | None
@@ -106,10 +108,12 @@ class LangevinStep:
     def climbs(self) -> bool:
         return self.is_controlled or self.step_size is None
 
+    def plates(self, target: pp.Target) -> batches.Batches:
+        return batches.of_plates(self.batch_size, pp.graph(target.model)().plates)
+
     def force(self, seed: jax.Array, target: pp.Target, state: LangevinState) -> jax.Array:
         """A batch's estimate of the gradient, whitened."""
-        chosen = batches.of_plates(self.batch_size, pp.graph(target.model)().plates)
-        batch = pp.minibatch(target.model, batches.rows(chosen, seed))
+        batch = pp.minibatch(target.model, batches.rows(self.plates(target), seed))
         density = batches.density(batch, target, state.anchor)
         gradient = jax.grad(density)(state.position)
         return state._replace(root=state.root.T).scale(gradient)
@@ -120,14 +124,16 @@ class LangevinStep:
         seed, step, friction = noise.seed_of(key), state.step_size, self.friction
         if callable(self.step_size):
             step = jnp.asarray(self.step_size(state.num_steps), step.dtype)
-        kick = jnp.sqrt(2 * step) * noise.normal(seed, target.size)
+        fresh, spread = noise.normal(noise.once(seed), target.size), jnp.sqrt(2 * step)
         if friction is None:
-            move = step * self.force(seed, target, state) + kick
-            new = state._replace(position=state.position + state.scale(move))
+            kick = (fresh + state.momentum) / 2 if self.step_size is None else fresh
+            move = step * self.force(seed, target, state) + spread * kick
+            new = state._replace(position=state.position + state.scale(move), momentum=fresh)
         else:
             new = state._replace(position=state.position + step * state.scale(state.momentum))
             push = self.force(seed, target, new) - friction * state.momentum
-            new = new._replace(momentum=state.momentum + step * push + friction**0.5 * kick)
+            kick = friction**0.5 * spread * fresh
+            new = new._replace(momentum=state.momentum + step * push + kick)
         is_sound = jnp.isfinite(new.position).all() & jnp.isfinite(new.momentum).all()
         new = select(is_sound, new, state._replace(momentum=-state.momentum))
         info = {"step_size": step, "diverging": ~is_sound, "n_steps": 1 + self.is_controlled}
@@ -135,7 +141,7 @@ class LangevinStep:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Init:
+class LangevinInit:
     step: LangevinStep
 
     def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> LangevinState:
@@ -166,6 +172,32 @@ class _Init:
         each = jnp.nanmean(jax.lax.map(squared_noise, jnp.arange(_TRIAL_BATCHES)), axis=0)
         variance = (each.mean() + each.max()) / 2
         if step.friction is None:
-            return state._replace(step_size=2 * _BIAS / (1 + variance))
-        longest = _LONGEST_MOMENTUM_STEP / max(1.0, step.friction)
+            return state._replace(step_size=jnp.minimum(_LONGEST_STEP, 2 * _BIAS / variance))
+        longest = _LONGEST_STEP / max(1.0, step.friction)
         return state._replace(step_size=1 / (1 / longest + variance / (2 * _BIAS * step.friction)))
+
+    def shares_climbs(self, target: pp.Target) -> bool:
+        sizes = [size for _, size, _ in self.step.plates(target)]
+        return self.step.climbs and max(sizes, default=0) >= 20 * _ROUGH_ROWS
+
+    def all_chains(self, seeds: jax.Array, target: pp.Target, xs: jax.Array) -> LangevinState:
+        """A chain whose climb on a few rows ends where the last one's did takes the same peak."""
+        few = tuple((x, n, _ROUGH_ROWS) for x, n, _ in self.step.plates(target) if n > _ROUGH_ROWS)
+        rough = batches.density(
+            pp.minibatch(target.model, batches.rows(few, seeds[0])), target, None
+        )
+        alone = jax.jit(lambda seed, x: self(noise.key_of(seed), target, x), inline=True)
+
+        def begin(last: tuple[Point, LangevinState], row: Any) -> Any:
+            (before, shared), (seed, x) = last, row
+            end = modes.maximize(rough, x).point
+            # A ridge fails the first test, and two narrow peaks the second.
+            is_same = (jnp.abs(end.position - before.position) < 0.01).all()
+            between = rough((end.position + before.position) / 2)
+            is_same &= between > jnp.maximum(end.log_density, before.log_density) - 1
+            state = jax.lax.cond(is_same, lambda: shared, lambda: alone(seed, x))
+            return (end, state), state._replace(momentum=noise.normal(seed, len(x)))
+
+        nowhere = Point(xs[0] * jnp.nan, jnp.zeros(()), xs[0])
+        blank = jax.tree.map(jnp.zeros_like, alone.eval_shape(seeds[0], xs[0]))
+        return jax.lax.scan(begin, (nowhere, blank), (seeds, xs))[1]

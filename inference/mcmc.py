@@ -60,7 +60,7 @@ def mcmc(
         thin: Each of the `num_samples` draws is the last of this many transitions.
         keep: The latents and deterministic values to store. By default, all.
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
-        sufficient_statistics: Whether to use them where `Target.precompute` finds that they pay.
+        sufficient_statistics: Whether `Target.precompute` may rewrite the sums over rows.
         devices: Vectorise the chains, and divide them between these JAX devices.
         checkpoint: A file to which the run so far is saved as it goes, for `load` and `resume`.
         checkpoint_every: The iterations between checkpoints. By default, those of 30 seconds.
@@ -93,7 +93,7 @@ def mcmc(
             arguments.require_latents(target)
             length = num_warmup
             if length is None:
-                to_adapt = 0 if plan.tunes_itself else min(1000, 350 + 2 * target.size)
+                to_adapt = 0 if plan.tunes_itself else min(500, 350 + 2 * target.size)
                 length = max(chosen.num_warmup, to_adapt)
             given = given_values(target, init, num_chains, key)
             _require_known(plan.keep, target)

@@ -15,6 +15,8 @@ from jax import lax
 # Up to this size any number of directions may be corrected, at d² a step. Above it, _MAX_RANK.
 DENSE_LIMIT = 128
 _MAX_RANK, _SMALL_RANK = 32, 4
+# Of a step with no correction, the small rank and the largest, where a gradient is not very cheap.
+_STEP_COSTS = (1.0, 1.4, 2.5)
 # Up to this size, a product with a matrix costs less than asking whether it is needed.
 _ALWAYS_MULTIPLY = 32
 # Fewer draws than these fit only the scales.
@@ -98,9 +100,10 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
     used = (jnp.arange(rows.shape[1]) < count)[:, None]
     offsets = jnp.where(used, rows - rows[:, :1], 0.0)  # Exact, however far from the origin.
     centred = jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0)
-    # Dividing by the largest entry keeps the squares within float32.
-    largest = jnp.abs(centred).max(1, keepdims=True) + jnp.finfo(rows.dtype).tiny
-    x_spread, g_spread = largest[:, 0] * jnp.sqrt(((centred / largest) ** 2).sum(1) / count)
+    unit: Any = 1.0
+    if rows.dtype != np.float64:  # The squares could overflow.
+        unit = jnp.abs(centred).max(1) + jnp.finfo(rows.dtype).tiny
+    x_spread, g_spread = unit * jnp.sqrt(((centred.swapaxes(0, 1) / unit) ** 2).sum(0) / count)
     # A gradient is blind to hard walls and says nothing on a plateau. There the draws' own
     # spread is the limit, loosely at first so that a scale that is far too small can grow.
     reach = 2 + 200 / count
@@ -168,7 +171,7 @@ def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
     ranks = jnp.array([0, _SMALL_RANK, _MAX_RANK])
     left = jnp.where(jnp.arange(len(log_stretches)) < ranks[:, None], 0.0, log_stretches)
     stiffness = jnp.exp(-4 * left).sum(1) + max(size - len(log_stretches), 0)
-    cost = jnp.exp(left.max(1)) * stiffness**0.25 * (1 + ranks / _MAX_RANK)
+    cost = jnp.exp(left.max(1)) * stiffness**0.25 * jnp.array(_STEP_COSTS)
     return ranks[cost.argmin()]
 
 

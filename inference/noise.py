@@ -53,7 +53,15 @@ def normal_rows(seed: jax.Array, count: int, size: int) -> jax.Array:
 
 def below(seed: jax.Array, count: int, bound: int) -> jax.Array:
     """Integers from 0 up to `bound`. A float32 `uniform` has too few digits for a large one."""
-    return jax.random.randint(key_of(seed), (count,), 0, bound)
+    bits = _bits(once(seed), jnp.arange(2 * count, dtype=jnp.uint32))
+    # One remainder is uneven by up to bound / 2**32, and the sum of two by the square of that.
+    first, second = jax.lax.rem(bits, np.uint32(bound)).reshape(2, count)
+    return once(jax.lax.rem(first + second, np.uint32(bound)).astype(jnp.int32))
+
+
+def once(drawn: jax.Array) -> jax.Array:
+    """XLA would otherwise hash again for each element that depends on it."""
+    return jax.lax.optimization_barrier(drawn)
 
 
 def in_box(place: jax.Array, exponent: jax.Array, reach: Any) -> jax.Array:

@@ -129,7 +129,7 @@ class NutsStep:
 
 def _open_half(path: Trajectory) -> Trajectory:
     end, other_end, step_size = select(
-        _decided(path.uniform(1) < 0.5),
+        noise.once(path.uniform(1) < 0.5),
         (path.other_end, path.end, -path.step_size),
         (path.end, path.other_end, path.step_size),
     )
@@ -150,7 +150,7 @@ def _extend(target: Target, tuning: Tuning, path: Trajectory, push: Callable) ->
     ratio = jnp.exp(-jnp.abs(log_weight - path.log_unit))
     weight, shrinkage = select(log_weight > path.log_unit, (1.0, ratio), (ratio, 1.0))
     total = shrinkage * path.new.weight + weight
-    take = _decided(path.uniform(0) * total < weight)
+    take = noise.once(path.uniform(0) * total < weight)
     stack, top, turned = push(path.stack, path.num_steps + 1, end.momentum)
     return path._replace(
         log_unit=jnp.maximum(path.log_unit, log_weight),
@@ -171,10 +171,5 @@ def _close_half(path: Trajectory) -> Trajectory:
     # the old half, which moves further and is still reversible.
     old, new = path.old, path.new
     is_sound = (path.top == 0) & ~path.diverged
-    take = _decided(is_sound & (path.uniform(2) * old.weight < new.weight))
+    take = noise.once(is_sound & (path.uniform(2) * old.weight < new.weight))
     return path._replace(old=select(take, new, old)._replace(weight=old.weight + new.weight))
-
-
-def _decided(flag: jax.Array) -> jax.Array:
-    """XLA would otherwise draw the random number again for each coordinate that the flag picks."""
-    return lax.optimization_barrier(flag)

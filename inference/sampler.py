@@ -38,6 +38,10 @@ def _precompute(sufficient_statistics: bool, target: Target) -> Target:
     return target.precompute(sufficient_statistics=sufficient_statistics)
 
 
+def _bare(one: Chain, rows: Rows) -> tuple[Chain, Rows]:
+    return one._replace(warmup=None), rows  # type: ignore[arg-type]
+
+
 class Sampler:
     """Runs stacked chains that look like `example`, but for their number."""
 
@@ -97,6 +101,10 @@ class Sampler:
         if self._plan.together:
             found = self._run_together(target, chains, stop)
             found = driver.to_host(jax.block_until_ready(found)) if driver.on_host() else found
+        elif driver.on_host() and np.all(chains.iteration >= chains.warmup.length):
+            # Warm-up changes no more, and its memory can be far larger than a block of draws.
+            moved, rows = driver.each(lambda one: _bare(*self._advance(target, one, stop)), chains)
+            found = moved._replace(warmup=chains.warmup), rows
         else:
             found = driver.each(lambda one: self._advance(target, one, stop), chains)
         if driver.on_host():

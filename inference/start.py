@@ -16,6 +16,7 @@ from probprim import ModelError, Target
 
 from . import chain, crowd, driver, noise, warmup
 from .chain import Chain
+from .langevin import LangevinInit
 from .plan import Plan
 from .state import Scouting
 from .variational.fit import Fit
@@ -162,7 +163,7 @@ def _begin_all(
     attempt: jax.Array,
     given: dict,
 ) -> Chain:
-    def begin(row: tuple[jax.Array, dict]) -> Chain:
+    def origin(row: tuple[jax.Array, dict]) -> tuple[jax.Array, jax.Array]:
         index, given = row
         serial = (index * _MAX_ROUNDS + round_number) * _MAX_ATTEMPTS + attempt
         seed = noise.derive(noise.seed_of(key), serial)
@@ -175,10 +176,20 @@ def _begin_all(
             x = jnp.where(jnp.isfinite(drawn), drawn, x)
         if given:
             x = target.unconstrain(given, fill=x)
-        return chain.begin(plan.kernel, target, seed, x, length, plan.is_crowd)
+        return seed, x
 
-    rows = (jnp.arange(plan.num_chains, dtype=jnp.int32), given)
-    chains = jax.vmap(begin)(rows) if plan.together else jax.lax.map(begin, rows)
+    def begin(seed: jax.Array, x: jax.Array, state: Any = None) -> Chain:
+        return chain.begin(plan.kernel, target, seed, x, length, plan.is_crowd, state)
+
+    rows, init = (jnp.arange(plan.num_chains, dtype=jnp.int32), given), plan.kernel.init
+    if plan.together:
+        chains = jax.vmap(lambda row: begin(*origin(row)))(rows)
+    elif isinstance(init, LangevinInit) and plan.num_chains > 1 and init.shares_climbs(target):
+        seeds, xs = jax.lax.map(origin, rows)
+        states = init.all_chains(jax.vmap(noise.derive, (0, None))(seeds, 0), target, xs)
+        chains = jax.lax.map(lambda row: begin(*row), (seeds, xs, states))
+    else:
+        chains = jax.lax.map(lambda row: begin(*origin(row)), rows)
     return chains._replace(pool=crowd.begin(target.size) if plan.is_crowd else None)
 
 

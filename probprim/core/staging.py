@@ -153,7 +153,7 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, list[object]]:
             "Move it out of the function that hid it, such as one under jax.eval_shape or with "
             "a custom derivative.",
         )
-    return program, [compat.trace_identity(one) for one in structure.user_jaxprs(jaxpr)][1:]
+    return program, [compat.trace_identity(one) for one in structure.inner_functions(jaxpr)]
 
 
 @contextlib.contextmanager

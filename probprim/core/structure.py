@@ -13,6 +13,7 @@ from jax.extend.core import primitives as jax_primitives
 from . import compat, site
 from .calls import CallPrimitive
 from .compat import Equation, Jaxpr
+from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, site_effect
 
 _CONTROL_FLOW = (
@@ -38,6 +39,16 @@ def user_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
         if may_hold_data(eqn):
             for inner in compat.inner_jaxprs(eqn):
                 yield from user_jaxprs(inner)
+
+
+def inner_functions(jaxpr: Jaxpr, in_plate: bool = False) -> Iterator[Jaxpr]:
+    """Those inside it, but for the two in which `plate` wraps a function that it has just run."""
+    for eqn in filter(may_hold_data, jaxpr.eqns):
+        is_plate = plate_name(eqn) is not None
+        for inner in compat.inner_jaxprs(eqn):
+            if not (is_plate or in_plate):
+                yield inner
+            yield from inner_functions(inner, is_plate)
 
 
 def find_data(closed: Jaxpr) -> dict[int, Any]:

@@ -48,6 +48,8 @@ WAYS = {
     "inner jit": lambda: (lambda: observe(jax.jit(lambda: jnp.asarray(DATA) - SHIFT)()),),
     "top-level scan": lambda: (lambda: lax.scan(top_level_step, None, jnp.arange(3)),),
     "top-level jit": lambda: (top_level_jit,),
+    "plate": lambda: (lambda: pp.plate("rows", lambda y: observe(y, SHIFT))(DATA),),
+    "top-level jit in a plate": lambda: (lambda: pp.plate("rows", lambda _: top_level_jit())([0]),),
     "top-level scan without sites": lambda: (
         lambda: observe(DATA, lax.scan(top_level_step_without_sites, 0.0, length=1)[0]),
     ),

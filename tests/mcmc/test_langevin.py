@@ -4,7 +4,8 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
-from helpers import KEY, MAX_Z, close, doubts, model_error, z_chains, z_normal
+from helpers import KEY, MAX_Z, close, doubts, model_error, z_chains, z_independent, z_normal
+from probprim.inference import noise
 
 import probprim as pp
 from probprim import inference
@@ -31,9 +32,9 @@ def test_sgld_has_exactly_the_bias_of_its_step():
 
 @pytest.mark.slow
 def test_without_control_variates_the_noise_of_a_batch_is_added():
-    step, noise = VARIANCE / 2, len(Y) ** 2 * Y.var() / 10
+    step, scatter = VARIANCE / 2, len(Y) ** 2 * Y.var() / 10
     found = draws(inference.sgld(BATCH, step, control_variates=False))
-    assert z_normal(found, MEAN, ((2 * step + step**2 * noise) / 0.75) ** 0.5) < MAX_Z
+    assert z_normal(found, MEAN, ((2 * step + step**2 * scatter) / 0.75) ** 0.5) < MAX_Z
 
 
 @pytest.mark.slow
@@ -59,6 +60,32 @@ def test_the_default_step_suits_a_badly_scaled_tree_of_latents(kernel):
     white = errors @ np.linalg.cholesky(design.T @ design)
     assert z_chains(white, 0.0) < MAX_Z
     assert z_chains(white**2, 1.05) < MAX_Z
+
+
+@pytest.mark.slow
+def test_chains_share_a_climb_only_to_the_same_peak_and_long_default_steps_add_no_bias():
+    def mirrored(y):
+        x = pp.sample("x", dist.Normal(0, 100))
+        pp.plate("rows", lambda one: pp.sample("y", dist.Normal(jnp.abs(x)), obs=one))(y)
+
+    y, starts = np.linspace(2, 4, 20_000), np.array([1.0, 5.0, -1.0, -5.0])
+    run = inference.mcmc(
+        mirrored, inference.sgld(BATCH), num_samples=20_000, init=[{"x": x} for x in starts]
+    )
+    with doubts() as texts:
+        posterior = run(KEY, y)
+    assert any("R-hat" in text for text in texts)
+    found, step = posterior.samples["x"] * np.sign(starts)[:, None], posterior.stats["step_size"]
+    assert np.all(step == 0.25) and abs(np.corrcoef(found[:2])[0, 1]) < 0.1
+    sd = len(y) ** -0.5
+    assert z_normal(found, 3, sd) < MAX_Z < z_normal(found, 3, sd / (1 - 0.25 / 2) ** 0.5)
+
+
+def test_rows_are_drawn_evenly_where_one_remainder_would_not_be():
+    bound = 3 * 2**29
+    rows = noise.below(noise.seed_of(KEY), 4000, bound)
+    thirds = np.eye(3)[np.asarray(rows) // 2**29]
+    assert z_independent(thirds, 1 / 3) < MAX_Z < z_independent(thirds, np.array([3, 3, 2]) / 8)
 
 
 @pytest.mark.slow
