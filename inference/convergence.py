@@ -18,8 +18,7 @@ def r_hat_and_bulk_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Rank-normalised split R-hat, the worse of bulk and tails, and the ESS of the same ranks."""
     halves = _split(draws)
     scores = _normal_scores(halves)
-    folded = np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
-    return np.fmax(_r_hat(scores), _r_hat(_normal_scores(folded))), _ess(scores)
+    return np.fmax(_r_hat(scores), _r_hat(_normal_scores(_folded(halves)))), _ess(scores)
 
 
 def nested_r_hat(draws: np.ndarray, num_superchains: int) -> np.ndarray:
@@ -31,7 +30,7 @@ def nested_r_hat(draws: np.ndarray, num_superchains: int) -> np.ndarray:
         within = means.var(2, ddof=1) + (scores.var(3, ddof=1).mean(2) if draws.shape[2] > 1 else 0)
         return np.sqrt(1 + means.mean(2).var(1, ddof=1) / within.mean(1))
 
-    return np.fmax(of(draws), of(np.abs(draws - np.median(draws, axis=(1, 2), keepdims=True))))
+    return np.fmax(of(draws), of(_folded(draws)))
 
 
 def _by_superchain(draws: np.ndarray, count: int) -> np.ndarray:
@@ -66,7 +65,8 @@ def is_plainly_mixed(draws: np.ndarray, num_superchains: int) -> np.ndarray:
 
 def tail_ess(draws: np.ndarray) -> np.ndarray:
     """The smaller effective sample size, of the 5% and the 95% quantile."""
-    low, high = np.quantile(draws, [0.05, 0.95], axis=(1, 2), keepdims=True)
+    ordered = _sorted(draws)
+    low, high = (ordered[int(share * (len(ordered) - 1))] for share in (0.05, 0.95))
     return np.minimum(_ess(_split(draws <= low)), _ess(_split(draws <= high)))
 
 
@@ -86,19 +86,29 @@ def _split(draws: np.ndarray) -> np.ndarray:
     return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1, dtype=float)
 
 
+def _sorted(draws: np.ndarray) -> np.ndarray:
+    """Shaped (rank, quantity, 1, 1). NumPy sorts far sooner than it finds a quantile."""
+    return np.sort(draws.reshape(len(draws), -1)).T[..., None, None]
+
+
+def _folded(draws: np.ndarray) -> np.ndarray:
+    ordered = _sorted(draws)
+    return np.abs(draws - (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2)
+
+
 def _normal_scores(draws: np.ndarray) -> np.ndarray:
     flat = draws.reshape(len(draws), -1)
     size = flat.shape[1]
-    order = np.argsort(flat)
-    ordered = np.take_along_axis(flat, order, axis=1)
+    order = (np.argsort(flat) + size * np.arange(len(flat))[:, None]).ravel()
+    ordered = flat.ravel()[order]
     # Ties share their mean rank: half the sum of the first and last places of their run.
-    starts = np.ones(flat.shape, bool)
-    starts[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    starts = np.append(True, ordered[1:] != ordered[:-1])
+    starts[::size] = True
     first = np.flatnonzero(starts)
     lengths = np.diff(first, append=flat.size)
-    doubled = np.repeat(2 * (first % size) + lengths - 1, lengths).reshape(flat.shape)
-    scores = np.empty(flat.shape)
-    np.put_along_axis(scores, order, _score_table(size)[doubled], axis=1)
+    places = np.tile(np.arange(size), len(flat))[first]
+    scores = np.empty(flat.size)
+    scores[order] = np.repeat(_score_table(size)[2 * places + lengths - 1], lengths)
     return scores.reshape(draws.shape)
 
 

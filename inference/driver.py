@@ -10,6 +10,7 @@ import functools
 import hashlib
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -131,11 +132,18 @@ def _in_threads(fun: Callable, arguments: list) -> list:
         with jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
             return fun(argument)
 
-    threads = ThreadPoolExecutor(min(len(arguments), num_cores()))
+    threads = _threads(os.getpid(), threading.get_ident(), num_cores())
     try:
         return list(threads.map(run, arguments))
-    finally:  # A program cannot be stopped, so after an interrupt it ends unheeded.
-        threads.shutdown(wait=False, cancel_futures=True)
+    except BaseException:  # A program cannot be stopped, so after an interrupt it ends unheeded.
+        _threads.cache_clear()
+        raise
+
+
+@functools.lru_cache(maxsize=8)
+def _threads(process: int, caller: int, count: int) -> ThreadPoolExecutor:
+    """Each caller keeps its own, since new threads cost a small fit a tenth of its time."""
+    return ThreadPoolExecutor(count)
 
 
 @functools.cache

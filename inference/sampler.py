@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -30,12 +31,34 @@ def precomputed(plan: Plan, target: Target) -> tuple[Target, Callable[[], Target
     if plan.together or not driver.on_host():
         ready = driver.spread(_precompute, static, plan.mesh, gather=False)(target)
         return ready, lambda: ready
-    program = driver.Prepared(_precompute, static, (target,))
-    return program.types, functools.cache(lambda: program(target))
+    program = driver.Prepared(_precompute_the_new, static, (target,))
+    given = jax.device_put(jax.tree.leaves(target))
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in given]
+    return _filled(program.types, types), functools.cache(lambda: _filled(program(target), given))
 
 
 def _precompute(sufficient_statistics: bool, target: Target) -> Target:
     return target.precompute(sufficient_statistics=sufficient_statistics)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Given:
+    """Stands for a leaf of a program's argument, which the program would copy to return it."""
+
+    place: int
+
+
+def _precompute_the_new(sufficient_statistics: bool, target: Target) -> Target:
+    given = {id(x): _Given(place) for place, x in enumerate(jax.tree.leaves(target))}
+    return jax.tree.map(lambda x: given.get(id(x), x), _precompute(sufficient_statistics, target))
+
+
+def _filled(target: Target, given: list) -> Target:
+    def is_given(x: Any) -> bool:
+        return isinstance(x, _Given)
+
+    return jax.tree.map(lambda x: given[x.place] if is_given(x) else x, target, is_leaf=is_given)
 
 
 def _bare(one: Chain, rows: Rows) -> tuple[Chain, Rows]:
