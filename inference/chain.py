@@ -49,7 +49,9 @@ def begin(
     if state is None:
         state = kernel.init(noise.key_of(noise.derive(seed, 0)), target, x)
     require_position(state)
-    log_density, gradient = log_density_at(target, state), gradient_at(target, state)
+    # A minibatch kernel starts at its anchor, whose density has been found on all the rows.
+    known = (state.anchor or state) if isinstance(state, LangevinState) else state
+    log_density, gradient = log_density_at(target, known), gradient_at(target, state)
     is_started = jnp.isfinite(log_density) & jnp.isfinite(x).all()
     if isinstance(state, Point):
         is_started &= jnp.isfinite(gradient).all()

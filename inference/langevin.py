@@ -82,7 +82,9 @@ def _kernel(
     if step_size is not None and not callable(step_size):
         step_size = _positive("step_size", step_size)
     step = LangevinStep(batches.sizes(batch_size), step_size, bool(controlled), friction)
-    return Kernel(LangevinInit(step), step, num_warmup=200 if step.climbs else 1000)
+    # A chain that starts at a peak, whitened, has only to spread out.
+    num_warmup = 100 if step_size is None else 200 if controlled else 1000
+    return Kernel(LangevinInit(step), step, num_warmup=num_warmup)
 
 
 class LangevinState(NamedTuple):
@@ -152,11 +154,11 @@ class LangevinInit:
         )
         if not step.climbs:
             return state
-        peak = modes.maximize(target.log_density, x).point
+        mode = modes.approach(target, x, seed) if step.step_size is None else None
+        peak = (mode or modes.maximize(target.log_density, x)).point
         state = state._replace(position=peak.position, anchor=peak if step.is_controlled else None)
-        if step.step_size is not None:
+        if mode is None:
             return state
-        mode = modes.describe(len(x) <= modes.DENSE_LIMIT, target, peak, seed)
         state = state._replace(
             root=mode.diagonal.scale if mode.dense is None else mode.dense.scale_tril
         )
@@ -188,6 +190,10 @@ class LangevinInit:
         )
         alone = jax.jit(lambda seed, x: self(noise.key_of(seed), target, x), inline=True)
 
+        def go_on(seed: jax.Array, x: jax.Array, end: jax.Array) -> LangevinState:
+            # The other rows may be impossible at the peak of a few.
+            return alone(seed, jnp.where(jnp.isfinite(target.log_density(end)), end, x))
+
         def begin(last: tuple[Point, LangevinState], row: Any) -> Any:
             (before, shared), (seed, x) = last, row
             end = modes.maximize(rough, x).point
@@ -195,7 +201,7 @@ class LangevinInit:
             is_same = (jnp.abs(end.position - before.position) < 0.01).all()
             between = rough((end.position + before.position) / 2)
             is_same &= between > jnp.maximum(end.log_density, before.log_density) - 1
-            state = jax.lax.cond(is_same, lambda: shared, lambda: alone(seed, x))
+            state = jax.lax.cond(is_same, lambda: shared, lambda: go_on(seed, x, end.position))
             return (end, state), state._replace(momentum=noise.normal(seed, len(x)))
 
         nowhere = Point(xs[0] * jnp.nan, jnp.zeros(()), xs[0])

@@ -19,6 +19,8 @@ DENSE_LIMIT = 300
 MAX_ITERATIONS = 1000
 _NUM_STARTS, _MAX_ATTEMPTS, _BOX_ATTEMPTS = 8, 100, 10
 _SCALE_ROUNDS, _SCALE_DRAWS = 12, 16
+_TINY_GAIN, _SMALL_GAIN = 1e-11, 0.01
+_MAX_CLIMBS = 4
 
 
 class Climb(NamedTuple):
@@ -41,7 +43,7 @@ def begin_climb(density: Callable, x: jax.Array) -> Climb:
     return Climb(point, memory, jnp.int32(0), jnp.int32(1), ~_is_finite(point))
 
 
-def climb_once(density: Callable, climb: Climb) -> Climb:
+def climb_once(density: Callable, climb: Climb, least_gain: Any = _TINY_GAIN) -> Climb:
     def loss(x: jax.Array) -> jax.Array:
         return jnp.nan_to_num(-density(x), nan=jnp.inf, posinf=jnp.inf, neginf=jnp.inf)
 
@@ -59,13 +61,13 @@ def climb_once(density: Callable, climb: Climb) -> Climb:
         memory,
         climb.num_iterations + 1,
         climb.num_gradients + tries.astype(jnp.int32),
-        gain <= jnp.finfo(x.dtype).eps * jnp.abs(height) + 1e-11,
+        gain <= jnp.finfo(x.dtype).eps * jnp.abs(height) + least_gain,
     )
 
 
-def maximize(density: Callable, x: jax.Array) -> Climb:
+def maximize(density: Callable, x: jax.Array, least_gain: Any = _TINY_GAIN) -> Climb:
     start = begin_climb(density, x)
-    return lax.while_loop(lambda c: c.goes_on, lambda c: climb_once(density, c), start)
+    return lax.while_loop(lambda c: c.goes_on, lambda c: climb_once(density, c, least_gain), start)
 
 
 def _is_finite(point: Point) -> jax.Array:
@@ -106,6 +108,30 @@ def locate(is_dense: bool, target: Target, seed: jax.Array) -> Mode:
     point = jax.tree.map(lambda x: x[heights.argmax()], points)
     mode = describe(is_dense, target, point, seed)
     return mode._replace(num_gradients=counts.sum() + mode.num_gradients)
+
+
+def approach(target: Target, x: jax.Array, seed: jax.Array) -> Mode:
+    """A point within a standard deviation of the peak above `x`, if the curvature can show that.
+
+    A climb can stall on a narrow ridge, above all in float32. Newton's step then carries it on.
+    """
+    if len(x) > DENSE_LIMIT:
+        return describe(False, target, maximize(target.log_density, x).point, seed)
+
+    def leap(mode: Mode) -> jax.Array:
+        (x, height, slope), tril = mode.point, mode.dense.scale_tril
+        new = x + tril @ (slope @ tril)
+        return jnp.where(target.log_density(new) > height, new, x)
+
+    def climb(state: tuple[Any, Mode]) -> tuple[Any, Mode]:
+        count, mode = state
+        start = lax.cond(count == 0, lambda: x, lambda: leap(mode))
+        found = maximize(target.log_density, start, jnp.where(count == 0, _SMALL_GAIN, _TINY_GAIN))
+        return count + 1, describe(True, target, found.point, seed)
+
+    nowhere = Point(x, x[0], x)
+    blank = Mode(nowhere, MeanField(x, x), FullRank(x, jnp.diag(x)), jnp.array(False), jnp.int32(0))
+    return lax.while_loop(lambda s: ~s[1].is_peak & (s[0] < _MAX_CLIMBS), climb, (0, blank))[1]
 
 
 def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> Mode:

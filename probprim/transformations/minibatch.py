@@ -108,13 +108,19 @@ class _Batcher(Walker):
                 "Give nested plates their own names, and make one plate of those that share rows.",
             )
         chosen = [
-            x if axis is None or len(x) < size else jnp.asarray(x).at[rows].get(mode="fill")
+            x if axis is None or len(x) < size else _take(jnp.asarray(x), rows)
             for x, axis in zip(operands, axes)
         ]
         self._open[name] = size / len(rows)
         found = control_flow.walk_plate(self, eqn, chosen, None, {}, len(rows))
         del self._open[name]
         return found
+
+
+def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """All NaN if a traced index is out of range. Asking for each element would take longer."""
+    is_within = (rows.astype(int).min() >= -len(x)) & (rows.astype(int).max() < len(x))
+    return jnp.where(is_within, x.at[rows].get(mode="clip"), x.at[len(x)].get(mode="fill"))
 
 
 def _has_short_rows(eqn: Equation, operands: list) -> bool:

@@ -48,6 +48,15 @@ def test_a_minibatch_is_scaled():
     )
 
 
+def test_a_traced_row_that_is_out_of_range_spoils_the_density():
+    def model(y):
+        pp.plate("rows", lambda one: pp.factor("f", one))(y)
+
+    density = jax.jit(lambda chosen: pp.log_density(pp.minibatch(model, {"rows": chosen}))({}, Y))
+    close(density(np.array([1, -1])), 3 * (Y[1] + Y[-1]))
+    assert not np.isfinite([density(np.array([1, 6])), density(np.array([-7, 1]))]).any()
+
+
 def test_local_latents_and_conditioned_data_follow_the_rows():
     observed, z = pp.condition(rows, {"y": Y**2}), np.cos(Y)
 

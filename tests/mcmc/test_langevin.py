@@ -6,6 +6,7 @@ import optax
 import pytest
 from helpers import KEY, MAX_Z, close, doubts, model_error, z_chains, z_independent, z_normal
 from probprim.inference import noise
+from probprim.inference.variational import modes
 
 import probprim as pp
 from probprim import inference
@@ -79,6 +80,24 @@ def test_chains_share_a_climb_only_to_the_same_peak_and_long_default_steps_add_n
     assert np.all(step == 0.25) and abs(np.corrcoef(found[:2])[0, 1]) < 0.1
     sd = len(y) ** -0.5
     assert z_normal(found, 3, sd) < MAX_Z < z_normal(found, 3, sd / (1 - 0.25 / 2) ** 0.5)
+
+
+@pytest.mark.slow
+def test_a_climb_that_stalls_on_a_ridge_is_carried_on():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10_000, 6)) * np.geomspace(0.003, 300, 6)
+    y = x @ (1 / x.std(0)) + rng.normal(size=len(x))
+
+    def regression(x, y):
+        w = pp.sample("w", dist.Normal(0, 1e4), sample_shape=6)
+        pp.plate("rows", lambda x, y: pp.sample("y", dist.Normal(x @ w), obs=y))(x, y)
+
+    def distance(w):
+        return np.linalg.norm(x @ (w - np.linalg.lstsq(x, y)[0]))
+
+    target, start = pp.unconstrain(regression)(x, y), jnp.zeros(6)
+    assert distance(jax.jit(inference.sgld(BATCH).init)(KEY, target, start).position) < 1.5
+    assert distance(modes.maximize(target.log_density, start).point.position) > 5
 
 
 def test_rows_are_drawn_evenly_where_one_remainder_would_not_be():
