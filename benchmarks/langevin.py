@@ -6,7 +6,7 @@ python benchmarks/langevin.py
 import functools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,7 +23,8 @@ from probprim import inference
 
 KEY = jax.random.key(0)
 NUM_ROWS, NUM_COLUMNS, BATCH, NUM_CHAINS, NUM_DRAWS = 100_000, 10, 100, 4, 1000
-ERROR = 0.1
+ERRORS = (0.1, 0.05)
+TIMED_SEEDS = 30
 THINNINGS = (1, 2, 4, 8, 16, 32, 64, 128)
 # BlackJAX has no default step, so it gets the best of these shares of the smallest variance.
 PEER_STEPS = (0.05, 0.1, 0.2)
@@ -92,16 +93,19 @@ def blackjax_sgld(thin: int, step_size: float, _: Callable) -> Callable:
     return run
 
 
-def seconds_to_error(make: Callable[[int], Callable], reference: dict, data: Any) -> float:
-    """Of the first run length at which the median error of five seeds is small enough."""
+def shortest_runs(make: Callable[[int], Callable], reference: dict, data: Any) -> dict:
+    """For each error, the first run length at which the median of five seeds is within it."""
+    found: dict[float, Callable] = {}
     for thin in THINNINGS:
         runs = inference.compare(model, {"": make(thin)}, reference=reference)(KEY, *data).runs
-        if np.median([max(run.mean_error, run.sd_error) for run in runs]) <= ERROR:
-            return float(np.median([run.seconds for run in runs]))
-    return np.inf
+        reached = np.median([max(run.mean_error, run.sd_error) for run in runs])
+        found = {error: make(thin) for error in ERRORS if reached <= error} | found
+        if len(found) == len(ERRORS):
+            break
+    return found
 
 
-def contest(correlation: float) -> list[str]:
+def contest(correlation: float) -> Iterator[list[str]]:
     data = make_data(NUM_ROWS, correlation)
     # With this many rows the posterior is Gaussian, to well within the error sought.
     exact = inference.laplace(model)(KEY, *data)
@@ -116,9 +120,17 @@ def contest(correlation: float) -> list[str]:
     def peers(share: float) -> Callable:
         return lambda thin: functools.partial(blackjax_sgld, thin, share * narrowest)
 
-    times = [seconds_to_error(ours(x), reference, data) for x in (inference.sgld, inference.sghmc)]
-    times.append(min(seconds_to_error(peers(share), reference, data) for share in PEER_STEPS))
-    return [str(correlation), *map(figure, times)]
+    makers = {"sgld": ours(inference.sgld), "sghmc": ours(inference.sghmc)}
+    makers |= {f"BlackJAX {share}": peers(share) for share in PEER_STEPS}
+    shortest = {name: shortest_runs(make, reference, data) for name, make in makers.items()}
+    for error in ERRORS:
+        chosen = {name: found[error] for name, found in shortest.items() if error in found}
+        timed = inference.compare(model, chosen, reference=reference, num_seeds=TIMED_SEEDS)
+        runs = timed(KEY, *data).runs
+        sgld, sghmc, *others = (
+            np.median([x.seconds for x in runs if x.algorithm == name] or np.inf) for name in makers
+        )
+        yield [str(correlation), str(error), *map(figure, (sgld, sghmc, min(others)))]
 
 
 def step_cost(num_rows: int) -> str:
@@ -138,8 +150,8 @@ def step_cost(num_rows: int) -> str:
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    header = ["Correlation of the columns", "`sgld`", "`sghmc`", "BlackJAX's SGLD"]
-    print_table(header, map(contest, (0.0, 0.8)))
+    header = ["Correlation of the columns", "Error", "`sgld`", "`sghmc`", "BlackJAX's SGLD"]
+    print_table(header, (row for correlation in (0.0, 0.8) for row in contest(correlation)))
     sizes = (10_000, 100_000, 1_000_000)
     print_table([f"µs a step, {n:,} rows" for n in sizes], [list(map(step_cost, sizes))])
 

@@ -25,7 +25,7 @@ import probprim as pp
 from probprim import inference
 
 KEY = jax.random.key(0)
-NUM_SEEDS = 30
+NUM_SEEDS = 200
 # BlackJAX has no defaults, so it gets the better of these: moves in a stage, and steps in a move.
 PEER_SETTINGS = ((10, 1), (4, 3))
 MODES, SHARES, MODE_SD, PRIOR_SD = np.outer([-2, 2], np.ones(10)), np.array([0.25, 0.75]), 0.5, 3.0

@@ -1,8 +1,9 @@
 """`compare`: the error and the cost of several algorithms, on the same models and seeds."""
 
+import itertools
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ from .joint import require_host
 
 _DRAWS_OF_A_FIT = 10_000
 _REFERENCE_DRAWS = 10_000
+# More algorithms than this could push each other's compiled programs out of the cache.
+_IN_TURN = 5
 
 
 def compare(
@@ -83,8 +86,24 @@ def compare(
         require_host("compare")
         key = arguments.random_key(key)
         reference_key, *others = jax.random.split(key, num_seeds)
-        keys, runs, refusals, done = [key, *others], [], [], 0
-        with Progress(0, len(models) * len(contenders), progress, None) as bar:
+        keys, done = [key, *others], 0
+        rows: dict[tuple, list[tuple]] = {}
+        refusals: list[str] = []
+
+        def take_turns(going: dict[tuple, Iterator[tuple]]) -> None:
+            """Seed by seed, so that a drift in the machine's speed falls on all alike."""
+            nonlocal done
+            rows.update({label: [] for label in going})
+            for _, (title, name, budget) in itertools.product(keys, going):
+                try:
+                    if (label := (title, name, budget)) in rows:
+                        rows[label].append(next(going[label]))
+                except ModelError as error:  # The other runs are still worth having.
+                    del rows[label]
+                    refusals.append(f"{name} failed{title and ' on '}{title}: {error}")
+                bar.report(done := done + 1, f"{title} {name}".strip())
+
+        with Progress(0, len(models) * len(contenders) * num_seeds, progress, None) as bar:
             for title, one in models.items():
                 truth = references[title]
                 if truth is None:
@@ -92,13 +111,11 @@ def compare(
                     truth = long_run(reference_key, *args, **kwargs)
                 if not isinstance(truth, Mapping):
                     truth = _latents(truth, graph(one)(*args, **kwargs), reference_key)
-                for name, budget, algorithm in contenders:
-                    try:
-                        found = _measure(algorithm(one), keys, args, kwargs, truth, measures or {})
-                        runs += [Run(title, name, budget, *row) for row in found]
-                    except ModelError as error:  # The other runs are still worth having.
-                        refusals.append(f"{name} failed{title and ' on '}{title}: {error}")
-                    bar.report(done := done + 1, f"{title} {name}".strip())
+                task = (one, keys, args, kwargs, truth, measures or {})
+                for first in range(0, len(contenders), _IN_TURN):
+                    group = contenders[first : first + _IN_TURN]
+                    take_turns({(title, *label): _measure(x, *task) for *label, x in group})
+        runs = [Run(*label, *row) for label, found in rows.items() for row in found]
         if not runs:
             raise ModelError(refusals[0])
         for refusal in refusals:
@@ -121,10 +138,16 @@ def _latents(result: Any, model: Graph, key: jax.Array) -> dict[str, Any]:
 
 
 def _measure(
-    fit: Callable, keys: list, args: tuple, kwargs: dict, reference: dict, measures: Mapping
-) -> list[tuple]:
+    algorithm: Any,
+    model: Callable,
+    keys: list,
+    args: tuple,
+    kwargs: dict,
+    reference: dict,
+    measures: Mapping,
+) -> Iterator[tuple]:
     """The fields of a `Run` for each key, from its seed on."""
-    rows, first_seconds = [], None
+    fit, first_seconds = algorithm(model), None
     for seed, key in [(0, keys[0]), *enumerate(keys)]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InferenceWarning)
@@ -139,8 +162,7 @@ def _measure(
         draws, log_weights = draws_of(result, reference, key, _DRAWS_OF_A_FIT)
         costs = float(getattr(result, "num_gradients", np.nan)), seconds, first_seconds
         extra = {name: float(measure(result)) for name, measure in measures.items()}
-        rows.append((seed, *errors(draws, reference, log_weights), *costs, doubts, extra))
-    return rows
+        yield seed, *errors(draws, reference, log_weights), *costs, doubts, extra
 
 
 def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float, float]:

@@ -111,3 +111,24 @@ def test_the_manuals_kernel_is_short():
     page = (Path(__file__).parents[2] / "docs/workbench.md").read_text()
     block = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     assert "inference.Kernel(" in block and block.count("\n") < 40
+
+
+def test_algorithms_take_turns_and_one_that_fails_late_leaves_no_runs():
+    calls = []
+
+    def named(name):
+        def fit(key):
+            calls.append(name)
+            if calls.count("c") == 3 and name == "c":
+                raise pp.ModelError("no more.")
+            return {"x": np.arange(4.0)}
+
+        return lambda model: fit
+
+    algorithms, reference = {name: named(name) for name in "abc"}, {"x": np.arange(4.0)}
+    with pytest.warns(pp.InferenceWarning, match="c failed"):
+        report = inference.compare(lambda: None, algorithms, reference=reference, num_seeds=3)(KEY)
+    assert "".join(calls) == "aabbcc" + "abc" + "ab"
+    assert [(run.algorithm, run.seed) for run in report.runs] == [
+        (name, seed) for name in "ab" for seed in range(3)
+    ]
