@@ -12,8 +12,14 @@ def rewrite_exp(into: Expressions, eqn: Equation, operands: list[Value]) -> list
     if not operands or not jnp.issubdtype(operands[0].aval.dtype, jnp.floating):
         return None
     x = operands[0]
-    if eqn.primitive.name == "ge" and x.operation == "exp" and _is_zero(operands[1]):
+    if eqn.primitive.name == "ge" and x.operation == "exp" and _is_number(operands[1], 0):
         return into.call(lambda: jnp.ones(eqn.outvars[0].aval.shape, bool))
+    if eqn.primitive.name == "div" and operands[1].operation == "exp" and operands[1].size > 1:
+        # With its gradient, a quotient takes three divisions for each element.
+        return into.call(lambda x, y: x * jnp.exp(-y), x, *operands[1].operands)
+    if eqn.primitive.name == "div" and x.size > 1 and _is_number(operands[1], 2):
+        # As from a log variance to a log scale. XLA keeps the division.
+        return into.call(lambda x: 0.5 * x, x)
     if not _is_logarithm(eqn):
         return None
     if x.operation == "exp":
@@ -25,8 +31,8 @@ def rewrite_exp(into: Expressions, eqn: Equation, operands: list[Value]) -> list
     return None
 
 
-def _is_zero(x: Value) -> bool:
-    return x.is_literal and bool(np.all(x.known == 0))
+def _is_number(x: Value, number: int) -> bool:
+    return x.is_literal and not x.shape and bool(np.all(x.known == number))
 
 
 def _is_logarithm(eqn: Equation) -> bool:

@@ -169,6 +169,34 @@ def test_work_on_the_data_leaves_a_scan(x64):
     assert_same_density(target)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_dear_work_that_needs_no_carry_leaves_a_scan(reverse, x64):
+    def model(y):
+        scale = pp.sample("scale", dist.HalfNormal())
+
+        def step(level, one):
+            new = pp.sample("level", dist.Normal(jnp.tanh(level), scale), sample_shape=2).sum()
+            # Under vmap both branches would run, and the root would spoil the gradient.
+            safe = lax.cond(new > 0, jnp.sqrt, jnp.negative, new)
+            pp.sample("y", dist.Normal(jnp.sin(new * scale + one) + safe + level), obs=one)
+            return new, None
+
+        lax.scan(step, 0.0, y, reverse=reverse)
+
+    def in_the_scan(density):
+        eqns = equations(jax.make_jaxpr(density)(np.zeros(target.size)).jaxpr)
+        (scan,) = (eqn for eqn in eqns if eqn.primitive.name == "scan")
+        return {eqn.primitive.name for eqn in equations(scan.params["jaxpr"])}
+
+    target = pp.unconstrain(model)(Y[:9])
+    assert "sin" in in_the_scan(target.log_density)
+    assert in_the_scan(target.precompute().log_density) & {"sin", "tanh", "cond"} == {
+        "tanh",
+        "cond",
+    }
+    assert_same_density(target)
+
+
 def test_effects_are_kept():
     seen = []
     target = regression(lambda a, b, m: (jax.debug.callback(seen.append, b[0]), X @ b)[1])
@@ -180,6 +208,7 @@ def test_logarithms_of_exponentials_cancel(x64):
     def model():
         x = pp.sample("x", dist.Normal()) * X[:, 0]
         pp.sample("y", dist.Normal(0, jnp.exp(x)), obs=Y)
+        pp.sample("by variance", dist.Normal(x, jnp.exp(x / 2)), obs=Y)
         pp.sample("k", dist.Poisson(jnp.exp(x)), obs=GROUP)
         pp.sample("exposed", dist.Poisson(OTHER * jnp.exp(x)), obs=OTHER)
 
