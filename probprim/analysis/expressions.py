@@ -57,15 +57,16 @@ Rewrite = Callable[["Expressions", Equation, list[Value]], list[Value] | None]
 
 
 class Expressions:
-    """Inlines calls, and gives one `Value` to a known array that is computed twice."""
+    """Inlines calls, and gives one `Value` to a known or elementwise result that is made twice."""
 
     def __init__(self, rewrite: Rewrite | None = None):
         self.steps: list[Step] = []
+        self.has_merged = False  # Whether that has spared any work on the argument.
         self._rewrite = rewrite
-        self._known: dict[Hashable, list[Value]] = {}
+        self._made: dict[Hashable, list[Value]] = {}
 
     def constant(self, array: Any) -> Value:
-        return self._known.setdefault(id(array), [Value(jax.typeof(array), known=array)])[0]
+        return self._made.setdefault(id(array), [Value(jax.typeof(array), known=array)])[0]
 
     def call(self, fun: Callable, *args: Value, rewrite: bool = False) -> list[Value]:
         return self.inline(jax.make_jaxpr(fun)(*(x.aval for x in args)), args, rewrite)
@@ -79,7 +80,7 @@ class Expressions:
                 return env[atom]
             literal = Value(atom.aval, known=atom.val, is_literal=True)
             name = (atom.aval, np.asarray(atom.val).tobytes())
-            return self._known.setdefault(name, [literal])[0]
+            return self._made.setdefault(name, [literal])[0]
 
         for eqn in jaxpr.eqns:
             env.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars)), rewrite)))
@@ -88,26 +89,33 @@ class Expressions:
     def _apply(self, eqn: Equation, operands: list[Value], rewrite: bool) -> list[Value]:
         if eqn.primitive is primitives.jit_p or isinstance(eqn.primitive, CallPrimitive):
             return self.inline(eqn.params["jaxpr"], operands, rewrite)
-        if eqn.effects or not all(x.is_known for x in operands):
-            other = self._rewrite(self, eqn, operands) if rewrite and self._rewrite else None
-            return (
-                self._record(eqn, operands, [None] * len(eqn.outvars)) if other is None else other
-            )
-        try:
-            name: Hashable = (eqn.primitive, *sorted(eqn.params.items()), *operands)
-            hash(name)
-        except TypeError:
-            name = object()
-        if name not in self._known:
+        is_known = not eqn.effects and all(x.is_known for x in operands)
+        name = _name(eqn, operands) if is_known or compat.is_elementwise(eqn) else object()
+        if name in self._made:
+            self.has_merged |= not is_known
+        elif is_known:
             found = compat.rebind(eqn, [x.known for x in operands])
-            self._known[name] = self._record(eqn, operands, found)
-        return self._known[name]
+            self._made[name] = self._record(eqn, operands, found)
+        else:
+            other = self._rewrite(self, eqn, operands) if rewrite and self._rewrite else None
+            unknown = [None] * len(eqn.outvars)
+            self._made[name] = self._record(eqn, operands, unknown) if other is None else other
+        return self._made[name]
 
     def _record(self, eqn: Equation, operands: list[Value], known: list[Any]) -> list[Value]:
         step = Step(len(self.steps), eqn, operands, [])
         step.results += [Value(var.aval, step, x) for var, x in zip(eqn.outvars, known)]
         self.steps.append(step)
         return step.results
+
+
+def _name(eqn: Equation, operands: list[Value]) -> Hashable:
+    try:
+        name = (eqn.primitive, *sorted(eqn.params.items()), *operands)
+        hash(name)
+    except TypeError:
+        return object()
+    return object() if eqn.effects else name
 
 
 def is_stored(value: Value) -> bool:

@@ -82,7 +82,7 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
         found["early"], before = _remainder(inner, [x for x in unknown if x not in carry], early)
         found["rest"], after = _remainder(inner, [*unknown, *early], results)
         done = (step for step in inner.steps if step.results and step.results[0].is_known)
-        found["pays"] = bool(early) or _is_dear(done)
+        found["pays"] = bool(early) or _is_dear(done) or inner.has_merged
         arrays = [[x.known for x in before], [x.known for x in after]]
         return (
             [[None if compat.is_batched(x) else x for x in some] for some in arrays],
