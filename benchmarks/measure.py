@@ -22,7 +22,7 @@ from problems import PROBLEMS
 import probprim as pp
 
 # No further seed is started once the runs have taken this long.
-ENOUGH_SECONDS = 8
+ENOUGH_SECONDS = 30
 # A first fit that takes this long stands for a warm one, although it includes compilation.
 LONG_SECONDS = 100
 

@@ -71,7 +71,7 @@ PROBLEMS = {
     "gauss_mix": Problem("gauss_mix", "low_dim_gauss_mix-low_dim_gauss_mix"),
     "lotka_volterra": Problem("lotka_volterra", "hudson_lynx_hare-lotka_volterra"),
     "radon_mn": Problem("radon", "radon_mn", 12_000),
-    "radon_all": Problem("radon", "radon_all"),
+    "radon_all": Problem("radon", "radon_all", 2000),
     "irt_2pl": Problem("irt_2pl", "irt_2pl", 4000),
     "gp_pois_regr": Problem("gp_pois_regr", "gp_pois_regr-gp_pois_regr", 4000, 0.95),
     "diamonds": Problem("diamonds", "diamonds-diamonds"),

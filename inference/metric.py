@@ -60,6 +60,10 @@ class Metric(NamedTuple):
             return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
         return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
 
+    @staticmethod
+    def _times(matrix: jax.Array, z: jax.Array) -> jax.Array:
+        return matrix @ z
+
     def _correct(self, z: jax.Array, factor: Any) -> jax.Array:
         def along_few() -> jax.Array:
             # XLA would not vectorise a matrix product with a slice.
@@ -69,13 +73,22 @@ class Metric(NamedTuple):
 
         def in_full() -> jax.Array:
             if self.matrix is not None:
-                return factor * (z + self.matrix @ z)
-            return factor * (z + (self.excess * (self.directions @ z)) @ self.directions)
+                return factor * (z + self._times(self.matrix, z))
+            amounts = self.excess * self._times(self.directions, z)
+            return factor * (z + self._times(self.directions.T, amounts))
 
         if self.directions is None:
             return factor * z if self.matrix is None else in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
         return lax.switch(form, [lambda: factor * z, along_few, in_full])
+
+
+class OnOneCore(Metric):
+    """Inside a loop that it makes one kernel, XLA vectorises a sum but not a matrix product."""
+
+    @staticmethod
+    def _times(matrix: jax.Array, z: jax.Array) -> jax.Array:
+        return (matrix * z).sum(-1)
 
 
 def diagonal(scales: jax.Array) -> Metric:
