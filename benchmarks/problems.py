@@ -58,7 +58,7 @@ class Problem(NamedTuple):
         return None
 
 
-# Where a problem has settings, no sampler passes the rule of agreement with the usual ones.
+# Where a problem has settings, no peer passes the rule of agreement with the usual ones.
 PROBLEMS = {
     "eight_schools": Problem("eight_schools", "eight_schools-eight_schools_noncentered"),
     "kidiq": Problem("kidiq", "kidiq-kidscore_momiq"),
