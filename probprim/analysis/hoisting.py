@@ -11,6 +11,7 @@ from ..core import compat
 from ..core.compat import Equation
 from .exponentials import rewrite_exp
 from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
+from .lanes import in_lanes
 from .sufficient import rewrite_sum
 
 # Anything else is as quick to compute again in a scan as to read from memory.
@@ -22,14 +23,14 @@ _MOST_ELEMENTS = 64
 
 
 def hoist(fun: Callable[[Any], Any], example: Any, *, sufficient: bool) -> jax.tree_util.Partial:
-    """`fun`, from an array to an array, with all that its closure decides done now.
+    """`fun`, from an array to a scalar, with all that its closure decides done now.
 
     XLA leaves such work inside a loop, where `lgamma(y + 1)` can cost more than all the rest.
     """
     expressions = Expressions(functools.partial(_rewrite, sufficient))
     argument = Value(jax.core.ShapedArray(example.shape, example.dtype))
-    results = expressions.call(fun, argument, rewrite=True)
-    rest, stored = _remainder(expressions, [argument], results)
+    (total,) = expressions.call(fun, argument, rewrite=True)
+    rest, stored = _remainder(expressions, [argument], [in_lanes(expressions, argument, total)])
     return jax.tree_util.Partial(lambda arrays, x: rest(arrays, [x])[0], [x.known for x in stored])
 
 

@@ -22,7 +22,7 @@ from .layout import Layout, PyTree
 
 SMALLEST_GROUP = 16
 # Larger arrays are not worth a copy.
-_LARGEST_ROW = 256
+LARGEST_ROW = 256
 
 
 class _Origin(NamedTuple):
@@ -49,7 +49,7 @@ def stack(column: Sequence[Any]) -> jax.Array:
     known = _origins.get({})
     origins = [known[id(x)] for x in column if id(x) in known]
     if len(origins) == len(column) and len({id(one.stacked) for one in origins}) == 1:
-        return _take(origins[0].stacked, np.array([one.place for one in origins]))
+        return take(origins[0].stacked, np.array([one.place for one in origins]))
     if all(map(_is_known, column)):
         return jnp.asarray(np.stack(column))
     if all(x is column[0] for x in column):
@@ -80,9 +80,9 @@ def split(vector: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Arra
     sizes = list(map(math.prod, shapes))
     starts = np.cumsum([0, *sizes])
     found: dict[int, jax.Array] = {}
-    for places in _groups(s if 0 < n <= _LARGEST_ROW else None for s, n in zip(shapes, sizes)):
+    for places in _groups(s if 0 < n <= LARGEST_ROW else None for s, n in zip(shapes, sizes)):
         indices = starts[places][:, None] + np.arange(sizes[places[0]])
-        stacked = _take(vector, indices.ravel()).reshape(-1, *shapes[places[0]])
+        stacked = take(vector, indices.ravel()).reshape(-1, *shapes[places[0]])
         found.update(zip(places, unstack(stacked)))
     if len(found) == len(shapes):
         return [found[i] for i in range(len(shapes))]
@@ -110,7 +110,7 @@ def flatten(tree: PyTree) -> tuple[list[Any], Layout]:
     def kind(x: Any) -> Hashable:
         if id(x) in known:
             return id(known[id(x)].stacked)
-        is_small = _is_known(x) and np.size(x) <= _LARGEST_ROW
+        is_small = _is_known(x) and np.size(x) <= LARGEST_ROW
         return (np.shape(x), jax.typeof(x).dtype) if is_small else None
 
     operands: list[Any] = []
@@ -149,7 +149,7 @@ def _groups(kinds: Iterable[Hashable]) -> list[list[int]]:
     return [x for kind, x in groups.items() if kind is not None and len(x) >= SMALLEST_GROUP]
 
 
-def _take(array: jax.Array, indices: np.ndarray) -> jax.Array:
+def take(array: jax.Array, indices: np.ndarray) -> jax.Array:
     steps = np.unique(np.diff(indices))
     if len(steps) == 1 and steps[0] > 0:  # A slice has a far quicker gradient than a gather.
         return jax.lax.slice_in_dim(array, int(indices[0]), int(indices[-1]) + 1, int(steps[0]))
