@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from probprim.inference import convergence
+from probprim.inference import convergence, driver
 
 MAX_Z = 4.5
 MAX_R_HAT = 1.01
 MIN_ESS = 400
+_DRAWS_AT_ONCE = 200_000
 
 
 class Moments(NamedTuple):
@@ -27,13 +28,17 @@ class Moments(NamedTuple):
 
 def moments(samples: dict[str, Any]) -> Moments:
     """The draws are shaped (chain, draw, ...). Quantities come in the order of their names."""
-    arrays = [np.asarray(samples[name], float) for name in sorted(samples)]
-    flat = np.concatenate([x.reshape(*x.shape[:2], -1) for x in arrays], axis=-1)
-    columns = []
-    for block in np.array_split(np.moveaxis(flat, -1, 0), 1 + flat.shape[-1] // 50):
+    arrays = [np.asarray(samples[name]) for name in sorted(samples)]
+    quantities = [one for x in arrays for one in np.moveaxis(x.reshape(*x.shape[:2], -1), -1, 0)]
+    step = 1 + _DRAWS_AT_ONCE // quantities[0].size
+
+    def columns_from(start: int) -> list:
+        block = np.array(quantities[start : start + step], float)
         squares = (block - block.mean((1, 2), keepdims=True)) ** 2
         pairs = [(x.mean((1, 2)), convergence.mcse_mean(x) ** 2) for x in (block, squares)]
-        columns.append([*pairs[0], *pairs[1], *convergence.r_hat_and_bulk_ess(block)])
+        return [*pairs[0], *pairs[1], *convergence.r_hat_and_bulk_ess(block)]
+
+    columns = driver.on_all_cores(columns_from, list(range(0, len(quantities), step)))
     *rest, r_hat, ess = np.concatenate(columns, axis=1)
     return Moments(*(x.tolist() for x in rest), float(ess.min()), float(r_hat.max()))
 

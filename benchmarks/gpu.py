@@ -6,9 +6,11 @@ python benchmarks/gpu.py
 import argparse
 import functools
 import itertools
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import agreement
@@ -22,12 +24,14 @@ from contenders import numpyro_chain
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 from numpyro.optim import Adam
 from problems import Problem, logistic_data
+from probprim.inference import driver
 from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
 
 NUM_SAMPLES, BATCH = 1000, 1000
+_ONE_AT_A_TIME = threading.Lock()  # NumPyro keeps its handlers in a global stack.
 
 
 def response_data(num_items: int = 20, num_people: int = 100) -> dict[str, Any]:
@@ -50,8 +54,10 @@ PROBLEMS = {
 
 def ours(kernel: Callable, problem: Problem, num_chains: int) -> Callable:
     model, data = functools.partial(getattr(models, problem.model), pp), problem.source()
+    devices = jax.devices()[:1] if driver.is_cpu() else None  # A CPU vectorises only if asked.
     options = {"num_chains": num_chains, "num_samples": NUM_SAMPLES, "progress": False}
-    fit = inference.mcmc(model, kernel(), devices=jax.devices()[:1], **options)
+    fit = inference.mcmc(model, kernel(), devices=devices, **options)
+    fit(jax.random.key(0), data)
     return lambda key: fit(key, data).samples
 
 
@@ -59,9 +65,13 @@ def theirs(problem: Problem, num_chains: int) -> Callable:
     """Its vectorised NUTS, in one program so that it is compiled once."""
     data = {name: jnp.asarray(x) if np.ndim(x) else x for name, x in problem.source().items()}
     chains = jax.vmap(lambda key: numpyro_chain(problem, dense=False)(key, data)[0])
-    return jax.jit(lambda key: chains(jax.random.split(key, num_chains)))
+    whole = jax.jit(lambda key: chains(jax.random.split(key, num_chains)))
+    with _ONE_AT_A_TIME:
+        lowered = whole.lower(jax.random.key(0))
+    return lowered.compile()
 
 
+# Each returns a function from a key to draws, with nothing left to compile.
 SAMPLERS = {
     "NumPyro": theirs,
     "nuts": functools.partial(ours, inference.nuts),
@@ -71,29 +81,36 @@ SAMPLERS = {
 
 
 def measure(fit: Callable) -> tuple[float, agreement.Moments]:
-    jax.block_until_ready(fit(jax.random.key(0)))
     start = time.perf_counter()
     samples = jax.block_until_ready(fit(jax.random.key(1)))
-    seconds = time.perf_counter() - start
-    found = agreement.moments(samples)
-    return found.ess / seconds, found
+    return time.perf_counter() - start, agreement.moments(samples)
+
+
+def described(seconds: float, found: agreement.Moments, reference: agreement.Moments) -> str:
+    text = f"{figure(found.ess / seconds)}; {figure(seconds)} s"
+    if agreement.agrees(found, reference):
+        return text
+    return f"{text} (R-hat {found.r_hat:.3f}, z {agreement.worst_z(found, reference):.1f})"
 
 
 def rows(options: argparse.Namespace) -> Iterator[list[str]]:
-    for name, bits, num_chains in itertools.product(options.problems, options.bits, options.chains):
-        jax.config.update("jax_enable_x64", bits == 64)
-        results = [measure(make(PROBLEMS[name], num_chains)) for make in SAMPLERS.values()]
-        cells = [
-            figure(speed) + ("" if agreement.agrees(found, results[0][1]) else " (disagrees)")
-            for speed, found in results
+    cases = list(itertools.product(options.chains, options.problems, options.bits))
+
+    def prepare(make: Callable, num_chains: int, name: str, bits: int) -> Callable:
+        with jax.enable_x64(bits == 64):
+            return make(PROBLEMS[name], num_chains)
+
+    # All compile side by side, before anything is timed.
+    with ThreadPoolExecutor(driver.num_cores()) as threads:
+        fits = [
+            [threads.submit(prepare, one, *case) for one in SAMPLERS.values()] for case in cases
         ]
-        yield [
-            name,
-            f"float{bits}",
-            f"{num_chains:,}",
-            *cells,
-            figure(results[1][0] / results[0][0]),
-        ]
+    for (num_chains, name, bits), ready in zip(cases, fits):
+        with jax.enable_x64(bits == 64):
+            results = [measure(fit.result()) for fit in ready]
+        cells = [described(*result, results[0][1]) for result in results]
+        peer, nuts, *_ = (found.ess / seconds for seconds, found in results)
+        yield [f"{num_chains:,}", name, f"float{bits}", *cells, figure(nuts / peer)]
 
 
 def our_rows(x: Any, y: Any) -> None:
@@ -143,15 +160,14 @@ def variational_rows(num_steps: int, num_rows: int) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    parser.add_argument("--chains", nargs="+", type=int, default=[4, 1024])
+    parser.add_argument("--chains", nargs="+", type=int, default=[1024, 4])
     parser.add_argument("--bits", nargs="+", type=int, choices=[32, 64], default=[32, 64])
     parser.add_argument("--steps", type=int, default=3000, help="of each variational fit")
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the minibatched model")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    print_table(["ESS/s", "Precision", "Chains", *SAMPLERS, "nuts over NumPyro"], rows(options))
-    jax.config.update("jax_enable_x64", False)
+    print_table(["Chains", "Model", "Precision", *SAMPLERS, "nuts over NumPyro"], rows(options))
     fits = variational_rows(options.steps, options.rows)
     print_table(["Time and ELBO", "NumPyro", "probprim"], fits)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from probprim import Target
 
-from . import metric, warmup
+from . import driver, metric, warmup
 from .chain import Chain
 from .kernel import Info, Point, Tuning, select
 from .warmup import DualAveraging
@@ -70,9 +70,10 @@ def begin(size: int) -> Pool:
 
 def tuning(pool: Pool | None, chain: Chain) -> Tuning:
     own = chain.warmup.tuning(chain.iteration)
-    return (
-        own if pool is None else own._replace(metric=pool.metric._replace(scales=own.metric.scales))
-    )
+    if pool is None:
+        return own._replace(metric=metric.Unbranched(*own.metric))
+    shared = pool.metric._replace(scales=own.metric.scales)
+    return own._replace(metric=shared if driver.is_cpu() else metric.Unbranched(*shared))
 
 
 def refit(chains: Chain) -> Chain:

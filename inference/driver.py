@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax.extend.core import find_top_trace
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -109,10 +110,18 @@ def each(fun: Callable, rows: Any) -> Any:
         return jax.lax.map(fun, rows)
     leaves, tree = jax.tree.flatten(rows)
     split = [jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
-    # The cores are taken, and BLAS's own threads would spin on them after each fit of a metric.
+    return jax.tree.map(_stacked, *_on_cores(lambda row: to_host(fun(row)), split))
+
+
+def on_all_cores(fun: Callable, arguments: list) -> list:
+    """`fun` of each argument, for work in NumPy."""
+    return _on_cores(fun, arguments) if len(arguments) > 1 else list(map(fun, arguments))
+
+
+def _on_cores(fun: Callable, arguments: list) -> list:
+    # The cores are taken, and BLAS's own threads would spin on them after each call.
     with blas().limit(limits=1):
-        results = _in_threads(lambda row: to_host(fun(row)), split)
-    return jax.tree.map(_stacked, *results)
+        return _in_threads(fun, arguments)
 
 
 def _stacked(*rows: Any) -> Any:
@@ -148,8 +157,6 @@ def _threads(process: int, caller: int, count: int) -> ThreadPoolExecutor:
 
 @functools.cache
 def blas() -> Any:
-    import threadpoolctl  # An accelerator never needs it.
-
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 

@@ -5,6 +5,7 @@ and G the covariances of draws and gradients, the map's square Σ solves ΣGΣ =
 a Gaussian after d + 1 draws, wherever they lie.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +65,14 @@ class Metric(NamedTuple):
     def _times(matrix: jax.Array, z: jax.Array) -> jax.Array:
         return matrix @ z
 
+    def _correct_in_full(self, z: jax.Array, factor: Any) -> jax.Array:
+        if self.matrix is not None:
+            return factor * (z + self._times(self.matrix, z))
+        if self.directions is None:
+            return factor * z
+        amounts = self.excess * self._times(self.directions, z)
+        return factor * (z + self._times(self.directions.T, amounts))
+
     def _correct(self, z: jax.Array, factor: Any) -> jax.Array:
         def along_few() -> jax.Array:
             # XLA would not vectorise a matrix product with a slice.
@@ -71,14 +80,9 @@ class Metric(NamedTuple):
             amounts = lax.optimization_barrier(self.excess[:_SMALL_RANK] * (rows * z).sum(-1))
             return factor * sum((amount * row for amount, row in zip(amounts, rows)), z)
 
-        def in_full() -> jax.Array:
-            if self.matrix is not None:
-                return factor * (z + self._times(self.matrix, z))
-            amounts = self.excess * self._times(self.directions, z)
-            return factor * (z + self._times(self.directions.T, amounts))
-
+        in_full = functools.partial(self._correct_in_full, z, factor)
         if self.directions is None:
-            return factor * z if self.matrix is None else in_full()
+            return in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
         return lax.switch(form, [lambda: factor * z, along_few, in_full])
 
@@ -89,6 +93,12 @@ class OnOneCore(Metric):
     @staticmethod
     def _times(matrix: jax.Array, z: jax.Array) -> jax.Array:
         return (matrix * z).sum(-1)
+
+
+class Unbranched(Metric):
+    """On an accelerator a branch waits for the host, and under `vmap` all branches are taken."""
+
+    _correct = Metric._correct_in_full
 
 
 def diagonal(scales: jax.Array) -> Metric:

@@ -99,9 +99,14 @@ def summarize(
     labels, rows = [label for label, _ in found], [row for _, row in found]
     names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
     names = COLUMNS[:5] if independent else names
-    with np.errstate(all="ignore"):
-        table = _brief_table if brief else _table
-        parts = [table(*batch, names, num_superchains) for batch in _batches(rows)]
+
+    def part(batch: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        draws, active = zip(*batch)
+        with np.errstate(all="ignore"):
+            table = _brief_table if brief else _table
+            return table(np.array(draws, float), np.array(active), names, num_superchains)
+
+    parts = driver.on_all_cores(part, _batches(rows))
     values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
     return Summary(labels, dict(zip(names, values)))
 
@@ -150,12 +155,10 @@ def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:
     return moved.reshape(math.prod(moved.shape[:-2]), *moved.shape[-2:])
 
 
-def _batches(rows: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _batches(rows: list[tuple[np.ndarray, np.ndarray]]) -> list[list]:
     """Enough quantities at a time to vectorise, and few enough to stay in the CPU's cache."""
     step = max(1, _ELEMENTS_AT_ONCE // rows[0][0].size) if rows else 1
-    for start in range(0, len(rows), step):
-        draws, active = zip(*rows[start : start + step])
-        yield np.array(draws, float), np.array(active)
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 def _brief_table(

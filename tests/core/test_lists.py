@@ -39,7 +39,7 @@ def test_list_map_is_one_call_for_any_length(count, num_devices):
         calls.append(tree)
         return tree["a"] * tree["b"][0], {"sum": tree["a"].sum()}
 
-    devices = num_devices and jax.devices()[:num_devices]
+    devices = num_devices and jax.devices("cpu")[:num_devices]
     found = pp.list_map(fun, devices=devices)(*trees(count))
     assert len(calls) == min(count, 1)
     assert len(found) == count
@@ -47,7 +47,7 @@ def test_list_map_is_one_call_for_any_length(count, num_devices):
 
 
 def test_list_map_shares_the_work_out():
-    mapped = pp.list_map(jnp.sin, devices=jax.devices())
+    mapped = pp.list_map(jnp.sin, devices=jax.devices("cpu"))
     text = jax.jit(mapped).lower(*np.ones((8, 5))).compile().as_text()
     assert "f32[2,5]" in text
 

@@ -1,4 +1,3 @@
-import arviz
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +34,7 @@ DRAWS = {
 
 @pytest.mark.parametrize("draws", DRAWS.values(), ids=DRAWS)
 def test_the_summary_agrees_with_arviz(draws):
+    arviz = pytest.importorskip("arviz")
     expected = {
         "mean": draws.mean(),
         "sd": draws.std(ddof=1),

@@ -142,7 +142,7 @@ def test_nested_r_hat():
 @pytest.mark.parametrize(("num_chains", "num_devices"), [(8, 1), (5, 2)])
 def test_any_number_of_chains_runs_on_any_number_of_devices(num_chains, num_devices):
     kernel = inference.hmc() if num_devices == 1 else inference.nuts()
-    devices = jax.devices()[:num_devices]
+    devices = jax.devices("cpu")[:num_devices]
     fit = inference.mcmc(regression, kernel, num_chains=num_chains, devices=devices)
     draws = np.asarray(fit(KEY, X, Y).samples["b"])
     assert z_normal(draws, MEAN, SD) < MAX_Z
@@ -159,7 +159,8 @@ def test_a_crowd_runs_under_jit_and_resumes():
 
 
 def test_rows_can_be_sharded(monkeypatch):
-    rows = NamedSharding(jax.make_mesh((2,), ("rows",)), PartitionSpec("rows"))
+    mesh = jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])
+    rows = NamedSharding(mesh, PartitionSpec("rows"))
     x, y = jax.device_put((X.astype("f"), Y.astype("f")), rows)
     seen, run = [], sampler.Sampler.run
 
@@ -171,7 +172,7 @@ def test_rows_can_be_sharded(monkeypatch):
     assert z_normal(inference.mcmc(regression)(KEY, x, y).samples["b"], MEAN, SD) < MAX_Z
     assert seen and all(len(x.addressable_shards[0].data) == 32 for x in seen)
     with model_error("sharded already"):
-        inference.mcmc(regression, devices=jax.devices())(KEY, x, y)
+        inference.mcmc(regression, devices=jax.devices("cpu"))(KEY, x, y)
     with model_error("nan at index (40, 1)"):
         pp.check(regression)(jax.device_put(jnp.asarray(X).at[40, 1].set(np.nan), rows), y)
     with model_error("devices is"):

@@ -134,7 +134,7 @@ def test_on_several_devices_by_nuts_from_a_vague_prior():
     x = rng.normal(size=(50, 1)) + 0.1 * rng.normal(size=(50, 3))
     y = rng.normal(x.sum(1))
     run = inference.smc(
-        regression, num_particles=300, kernel=inference.nuts(), devices=jax.devices()[:2]
+        regression, num_particles=300, kernel=inference.nuts(), devices=jax.devices("cpu")[:2]
     )
     runs = [run(key, x, y) for key in KEYS[:10]]
     assert len(runs[0].samples["b"].sharding.device_set) == 2
@@ -178,7 +178,7 @@ def test_bad_priors_and_options_are_refused():
         with model_error("smc draws from the prior", "'s'", "test_smc.py"):
             inference.smc(lambda prior=prior: pp.sample("s", prior), num_particles=10)(KEY)
     with model_error("divide equally", "num_particles=12"):
-        inference.smc(two_modes, num_particles=10, devices=jax.devices()[:3])
+        inference.smc(two_modes, num_particles=10, devices=jax.devices("cpu")[:3])
     with model_error("no latent"):
         inference.smc(lambda: pp.factor("f", 1.0), num_particles=10)(KEY)
     for name, value in {"kernel": "nuts", "num_moves": 0, "target_ess": 1, "devices": 2}.items():

@@ -1,6 +1,5 @@
 import functools
 
-import arviz as az
 import jax
 import jax.numpy as jnp
 import line
@@ -16,6 +15,7 @@ from scipy import stats
 import probprim as pp
 from probprim import inference
 
+az = pytest.importorskip("arviz")
 IS_OLD = az.__version__.startswith("0.")
 DAYS = ["mon", "tue", "wed", "thu", "fri", "sat"]
 NAMED = {"dims": {"y": ["day"], "mean": ["day"]}, "coords": {"day": DAYS}}
