@@ -17,7 +17,6 @@ from probprim import ModelError, Target
 from . import arguments, noise, spans
 from .kernel import Info, Kernel, Point, Tuning, built_in, finite_or_impossible, init_point, select
 from .leapfrog import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
-from .spans import Span
 
 _DEEPEST = 20
 
@@ -57,7 +56,8 @@ class Trajectory(NamedTuple):
     other_end: Phase
     old: _Draw
     new: _Draw  # From the half that is being added.
-    stack: Span
+    momentum_sum: jax.Array
+    stack: spans.Start
     top: jax.Array  # It is 0 when the last doubling is complete.
     num_steps: jax.Array
     acceptance_sum: jax.Array
@@ -89,7 +89,7 @@ class NutsStep:
             path = lax.while_loop(
                 lambda path: path.is_doubling,
                 lambda path: _extend(target, tuning, path, spans.push),
-                _open_half(path),
+                _with_far_end(_open_half(path)),
             )
             return _close_half(path)
 
@@ -101,14 +101,14 @@ class NutsStep:
         start = kick_off(seed, point, tuning.metric)
         zero, none, no = jnp.zeros_like(start.energy), jnp.uint32(0), jnp.array(False)
         draw = _Draw(point, start.energy, zero + 1)
-        stack = Span(*[jnp.tile(start.momentum, (self.max_depth + 1, 1))] * 3)
-        origin = (seed, start.energy, zero, tuning.step_size, start, start)
-        return Trajectory(*origin, draw, draw, stack, none, none, zero, no, no)
+        stack = spans.empty(self.max_depth, start.momentum)
+        origin = (seed, start.energy, zero, tuning.step_size, start, start, draw, draw)
+        return Trajectory(*origin, start.momentum, stack, none, none, zero, no, no)
 
     def fly(self, target: Target, path: Trajectory, tuning: Tuning) -> Trajectory:
         """One leapfrog step, with no loop or branch (Dance et al. 2025)."""
         path = select(path.top == 0, _open_half(path), path)
-        path = _extend(target, tuning, path, spans.push_at_once)
+        path = _extend(target, tuning, _with_far_end(path), spans.push_at_once)
         return select(path.is_doubling, path, _close_half(path))
 
     def goes_on(self, path: Trajectory, tuning: Tuning) -> jax.Array:
@@ -138,9 +138,12 @@ def _open_half(path: Trajectory) -> Trajectory:
         end=end,
         other_end=other_end,
         new=path.new._replace(weight=jnp.zeros_like(path.new.weight)),
-        stack=spans.with_ends(path.stack, other_end.momentum, end.momentum),
         top=jnp.uint32(1),
     )
+
+
+def _with_far_end(path: Trajectory) -> Trajectory:
+    return path._replace(stack=spans.with_far_end(path.stack, path.other_end.momentum))
 
 
 def _extend(target: Target, tuning: Tuning, path: Trajectory, push: Callable) -> Trajectory:
@@ -151,12 +154,14 @@ def _extend(target: Target, tuning: Tuning, path: Trajectory, push: Callable) ->
     weight, shrinkage = select(log_weight > path.log_unit, (1.0, ratio), (ratio, 1.0))
     total = shrinkage * path.new.weight + weight
     take = noise.once(path.uniform(0) * total < weight)
-    stack, top, turned = push(path.stack, path.num_steps + 1, end.momentum)
+    point = spans.Start(end.momentum, path.end.momentum, path.momentum_sum)
+    stack, top, turned = push(path.stack, path.num_steps + 1, point)
     return path._replace(
         log_unit=jnp.maximum(path.log_unit, log_weight),
         end=end,
         old=path.old._replace(weight=shrinkage * path.old.weight),
         new=select(take, _Draw(end.point, end.energy, total), path.new._replace(weight=total)),
+        momentum_sum=path.momentum_sum + end.momentum,
         stack=stack,
         top=top,
         num_steps=path.num_steps + 1,

@@ -1,4 +1,9 @@
-"""Finds the U-turns of a trajectory that grows one point at a time."""
+"""Finds the U-turns of a trajectory that grows one point at a time.
+
+Its points form a binary tree, whose finished subtrees lie on a stack. Like carrying in a binary
+counter, point number i merges once for each trailing one of i. A merged span starts where its
+earlier part did, so the stack holds only the starts of spans, and a merge writes nothing.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,71 +15,61 @@ from jax import lax
 from .kernel import get_row, put_row
 
 
-class Span(NamedTuple):
-    """The momenta of a run of consecutive points: at its two ends, and summed over it."""
+class Start(NamedTuple):
+    """Of a span of points: its first momentum, the one before, and all before it summed."""
 
     first: jax.Array
-    last: jax.Array
-    total: jax.Array
+    previous: jax.Array
+    before: jax.Array
 
 
-def turns(a: Span, b: Span) -> jax.Array:
-    """Whether the run made of `a` and then `b` has turned back.
+def empty(depth: int, like: jax.Array) -> Start:
+    return Start(*[jnp.zeros_like(like, shape=(depth + 1, len(like)))] * 3)
+
+
+def with_far_end(stack: Start, momentum: jax.Array) -> Start:
+    """The lowest span is the whole old half, which starts at the end that is not growing."""
+    return stack._replace(first=put_row(stack.first, 0, momentum))
+
+
+def push(stack: Start, index: jax.Array, point: Start) -> tuple[Start, jax.Array, jax.Array]:
+    """Adds point number `index`. Returns the stack, the place of its top, and whether it turned."""
+    height = lax.population_count(index)
+    stack = Start(*(put_row(rows, height, x) for rows, x in zip(stack, point)))
+
+    def merge(state: Any) -> Any:
+        bits, top, _ = state
+        earlier, later = (Start(*(get_row(rows, i) for rows in stack)) for i in (top - 1, top))
+        return bits >> 1, top - 1, _turns(earlier, later, point)
+
+    state = (index, height, jnp.array(False))
+    _, top, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[2], merge, state)
+    return stack, top, turned
+
+
+def push_at_once(
+    stack: Start, index: jax.Array, point: Start
+) -> tuple[Start, jax.Array, jax.Array]:
+    """`push`, with every merge made side by side, so that vectorised chains have no inner loop."""
+    height, lowest = lax.population_count(index), lax.population_count(index + 1) - 1
+    stack = Start(*(put_row(rows, height, x) for rows, x in zip(stack, point)))
+    places = jnp.arange(len(stack.first) - 1, dtype=index.dtype)
+    found = _turns(Start(*(x[:-1] for x in stack)), Start(*(x[1:] for x in stack)), point)
+    turned = found & (lowest <= places) & (places < height)
+    return stack, jnp.where(turned, places, lowest).max(), turned.any()
+
+
+def _turns(a: Start, b: Start, last: Start) -> jax.Array:
+    """Whether the span made of `a` and then `b`, up to the point `last`, has turned back.
 
     The last two tests reach one point across the join. They catch the turns that the first
     misses on nearly isotropic Gaussians.
     """
+    total = last.before + last.first
     spans = (
-        Span(a.first, b.last, a.total + b.total),
-        Span(a.first, b.first, a.total + b.first),
-        Span(a.last, b.last, a.last + b.total),
+        (a.first, last.first, total - a.before),
+        (a.first, b.first, b.before - a.before + b.first),
+        (b.previous, last.first, total - b.before + b.previous),
     )
-    progress = [(end * span.total).sum() for span in spans for end in (span.first, span.last)]
+    progress = [(end * summed).sum(-1) for *ends, summed in spans for end in ends]
     return ~(functools.reduce(jnp.minimum, progress) > 0)
-
-
-def push(stack: Span, index: jax.Array, momentum: jax.Array) -> tuple[Span, jax.Array, jax.Array]:
-    """Adds point number `index` to a binary tree, whose finished subtrees are on the stack.
-
-    Like carrying in a binary counter, it merges once for each trailing one of `index`, and stops
-    at a turn. Returns the stack, the place of its top, and whether there was a turn.
-    """
-
-    height = lax.population_count(index)
-    # A merged span starts where its earlier part did, so only its total need be carried.
-    stack = stack._replace(first=put_row(stack.first, height, momentum))
-
-    def merge(state: Any) -> Any:
-        bits, top, total, _ = state
-        earlier = Span(*(get_row(rows, top - 1) for rows in stack))
-        later = Span(get_row(stack.first, top), momentum, total)
-        return bits >> 1, top - 1, earlier.total + total, turns(earlier, later)
-
-    state = (index, height, momentum, jnp.array(False))
-    _, top, total, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[3], merge, state)
-    last, total = put_row(stack.last, top, momentum), put_row(stack.total, top, total)
-    return Span(stack.first, last, total), top, turned
-
-
-def push_at_once(
-    stack: Span, index: jax.Array, momentum: jax.Array
-) -> tuple[Span, jax.Array, jax.Array]:
-    """`push`, with every merge made side by side, so that vectorised chains have no inner loop."""
-    places = jnp.arange(len(stack.total), dtype=index.dtype)
-    height, lowest = lax.population_count(index), lax.population_count(index + 1) - 1
-    is_held = (places < height)[:, None]
-    # Row i is the span from place i to the new point.
-    totals = momentum + (places[:, None] <= places) @ jnp.where(is_held, stack.total, 0)
-    merged = Span(jnp.where(is_held, stack.first, momentum), momentum, totals)
-    later = Span(*(jnp.vstack([x[1:], momentum]) if x.ndim > 1 else x for x in merged))
-    found = jax.vmap(turns, (0, Span._make([0, None, 0])))(stack, later)
-    turned = found & is_held[:, 0] & (places >= lowest)
-    top = jnp.where(turned, places, lowest).max()
-    span = Span(get_row(merged.first, top), momentum, get_row(totals, top))
-    stack = Span(*(jnp.where((places == top)[:, None], *pair) for pair in zip(span, stack)))
-    return stack, top, turned.any()
-
-
-def with_ends(stack: Span, first: jax.Array, last: jax.Array) -> Span:
-    """The stack, with these at the ends of its lowest span."""
-    return Span(put_row(stack.first, 0, first), put_row(stack.last, 0, last), stack.total)

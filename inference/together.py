@@ -133,7 +133,9 @@ def _fly(
     step: NutsStep, target: Target, one: Chain, tuning: Tuning, flight: Any, is_live: jax.Array
 ) -> Any:
     is_under_way, path = flight
-    path = select(is_under_way, path, step.launch(chain.key_of(one), one.state, tuning))
+    # What a trajectory reads of its stack is its own or never changes, so the old one serves.
+    fresh = step.launch(chain.key_of(one), one.state, tuning)._replace(stack=path.stack)
+    path = select(is_under_way, path, fresh)
     path = step.fly(target, path, tuning)
     return (is_live & step.goes_on(path, tuning), path), step.land(path)
 

@@ -6,10 +6,9 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from helpers import KEY, MAX_Z, close, z_independent
-from probprim.inference import metric, noise
+from probprim.inference import metric, noise, spans
 from probprim.inference.kernel import Tuning, evaluate, init_point, metropolis
 from probprim.inference.leapfrog import Phase, kick_off, leapfrog
-from probprim.inference.spans import Span, push
 from scipy import stats
 
 import probprim as pp
@@ -53,15 +52,17 @@ def first_turn(momenta, extra_checks=True):
     return len(momenta) - 1 if has_turned(momenta, extra_checks) else None
 
 
-def test_the_stack_finds_the_same_turn_as_recursion(x64):
+@pytest.mark.parametrize("push", [spans.push, spans.push_at_once])
+def test_the_stack_finds_the_same_turn_as_recursion(push, x64):
     @jax.jit
     def turns(momenta):
         def add(stack, item):
             stack, _, turned = push(stack, *item)
             return stack, turned
 
-        stack = Span(*[jnp.zeros((6, 2))] * 3)
-        return jax.lax.scan(add, stack, (jnp.arange(32, dtype=jnp.uint32), momenta))[1]
+        points = spans.Start(momenta, jnp.roll(momenta, 1, 0), momenta.cumsum(0) - momenta)
+        items = (jnp.arange(32, dtype=jnp.uint32), points)
+        return jax.lax.scan(add, spans.empty(5, momenta[0]), items)[1]
 
     rng = np.random.default_rng(0)
     found, expected, without_extra = [], [], []
