@@ -1,4 +1,4 @@
-"""Many arrays as one for each type. Each array that leaves a program costs time to compile."""
+"""Many arrays as one of each type. Each result of a program slows its compilation and its calls."""
 
 import math
 from dataclasses import dataclass, field

@@ -10,27 +10,28 @@ import numpy as np
 from scipy import fft, special
 
 MIN_DRAWS = 4
+# Correlations that end within this many lags need a shorter transform.
+_USUAL_LAGS = 76
 # Twice the ESS that earns a warning, and under half of the variance between chains that does.
 _SCREEN_BATCHES, _SCREEN_ESS, _SCREEN_BETWEEN = 80, 800, 0.008
 
 
 def r_hat_and_bulk_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Rank-normalised split R-hat, the worse of bulk and tails, and the ESS of the same ranks."""
-    halves = _split(draws)
-    scores = _normal_scores(halves)
-    return np.fmax(_r_hat(scores), _r_hat(_normal_scores(_folded(halves)))), _ess(scores)
+    bulk, tails = _normal_scores(_split(draws))
+    return np.fmax(_r_hat(bulk), _r_hat(tails)), _ess(bulk)
 
 
 def nested_r_hat(draws: np.ndarray, num_superchains: int) -> np.ndarray:
     """For many short chains (Margossian et al. 2024), on ranks, the worse of bulk and tails."""
 
     def of(values: np.ndarray) -> np.ndarray:
-        scores = _by_superchain(_normal_scores(values), num_superchains)
+        scores = _by_superchain(values, num_superchains)
         means = scores.mean(3)
         within = means.var(2, ddof=1) + (scores.var(3, ddof=1).mean(2) if draws.shape[2] > 1 else 0)
         return np.sqrt(1 + means.mean(2).var(1, ddof=1) / within.mean(1))
 
-    return np.fmax(of(draws), of(_folded(draws)))
+    return np.fmax(*map(of, _normal_scores(draws)))
 
 
 def _by_superchain(draws: np.ndarray, count: int) -> np.ndarray:
@@ -65,7 +66,8 @@ def is_plainly_mixed(draws: np.ndarray, num_superchains: int) -> np.ndarray:
 
 def tail_ess(draws: np.ndarray) -> np.ndarray:
     """The smaller effective sample size, of the 5% and the 95% quantile."""
-    ordered = _sorted(draws)
+    # NumPy sorts far sooner than it finds a quantile.
+    ordered = np.sort(draws.reshape(len(draws), -1)).T[..., None, None]
     low, high = (ordered[int(share * (len(ordered) - 1))] for share in (0.05, 0.95))
     return np.minimum(_ess(_split(draws <= low)), _ess(_split(draws <= high)))
 
@@ -86,30 +88,32 @@ def _split(draws: np.ndarray) -> np.ndarray:
     return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1, dtype=float)
 
 
-def _sorted(draws: np.ndarray) -> np.ndarray:
-    """Shaped (rank, quantity, 1, 1). NumPy sorts far sooner than it finds a quantile."""
-    return np.sort(draws.reshape(len(draws), -1)).T[..., None, None]
-
-
-def _folded(draws: np.ndarray) -> np.ndarray:
-    ordered = _sorted(draws)
-    return np.abs(draws - (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2)
-
-
-def _normal_scores(draws: np.ndarray) -> np.ndarray:
+def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the ranks of the draws, and from those of their distances to the median."""
     flat = draws.reshape(len(draws), -1)
     size = flat.shape[1]
-    order = (np.argsort(flat) + size * np.arange(len(flat))[:, None]).ravel()
-    ordered = flat.ravel()[order]
+    offsets = size * np.arange(len(flat))[:, None]
+    order = np.argsort(flat) + offsets
+    ordered = flat.take(order)
+    folded = np.abs(ordered - (ordered[:, [(size - 1) // 2]] + ordered[:, [size // 2]]) / 2)
+    again = np.argsort(folded, kind="stable") + offsets  # This merges two sorted runs.
+    bulk, tails = np.empty((2, flat.size))
+    bulk[order] = _scores_in_order(ordered)
+    tails[order.take(again)] = _scores_in_order(folded.take(again))
+    return bulk.reshape(draws.shape), tails.reshape(draws.shape)
+
+
+def _scores_in_order(ordered: np.ndarray) -> np.ndarray:
+    size = ordered.shape[1]
+    table = _score_table(size)
+    scores = np.tile(table[::2], len(ordered))
+    is_repeat = np.zeros(ordered.shape, bool)
+    np.equal(ordered[:, 1:], ordered[:, :-1], out=is_repeat[:, 1:])
     # Ties share their mean rank: half the sum of the first and last places of their run.
-    starts = np.append(True, ordered[1:] != ordered[:-1])
-    starts[::size] = True
-    first = np.flatnonzero(starts)
-    lengths = np.diff(first, append=flat.size)
-    places = np.tile(np.arange(size), len(flat))[first]
-    scores = np.empty(flat.size)
-    scores[order] = np.repeat(_score_table(size)[2 * places + lengths - 1], lengths)
-    return scores.reshape(draws.shape)
+    first, last = np.flatnonzero(np.diff(is_repeat.ravel(), append=False)).reshape(-1, 2).T
+    scores[first] = shared = table[first % size + last % size]
+    scores[is_repeat.ravel()] = np.repeat(shared, last - first)
+    return scores.reshape(ordered.shape)
 
 
 @functools.lru_cache(maxsize=4)
@@ -124,24 +128,26 @@ def _r_hat(draws: np.ndarray) -> np.ndarray:
     return np.sqrt((length - 1) / length + draws.mean(2).var(1, ddof=1) / within)
 
 
-def _ess(draws: np.ndarray) -> np.ndarray:
+def _ess(draws: np.ndarray, num_lags: int = _USUAL_LAGS) -> np.ndarray:
     _, num_chains, length = draws.shape
-    size = num_chains * length
+    size, num_lags = num_chains * length, min(num_lags, length)
     means = draws.mean(2, keepdims=True)
-    padded = fft.next_fast_len(2 * length, real=True)
+    padded = fft.next_fast_len(length + num_lags, real=True)
     spectrum = fft.rfft(draws - means, padded)
     power = (spectrum.real**2 + spectrum.imag**2).mean(1)
-    covariance = fft.irfft(power, padded)[:, :length] / length
+    covariance = fft.irfft(power, padded)[:, :num_lags] / length
     within = covariance[:, :1] * length / (length - 1)
     total = covariance[:, :1] + means.var(1, ddof=1)
     correlation = 1 - (within - covariance) / total
     correlation[:, 0] = 1
 
     # Geyer's initial sequence: sums of pairs, while they are positive, made non-increasing.
-    num_pairs = max((length - 1) // 2, 1)
+    num_pairs = max((num_lags - 1) // 2, 1)
     even = correlation[:, 0 : 2 * num_pairs : 2]
     pairs = even + correlation[:, 1 : 2 * num_pairs : 2]
     kept = np.logical_and.accumulate(pairs > 0, axis=1)
+    if num_lags < length and kept[:, -1].any():
+        return _ess(draws, length)
     kept[:, -1] = False
     following = np.take_along_axis(even, kept.sum(1, keepdims=True), axis=1)[:, 0]
     time = 2 * (np.minimum.accumulate(pairs, axis=1) * kept).sum(1) - 1 + np.maximum(following, 0)

@@ -14,6 +14,7 @@ import numpy as np
 from probprim import ModelError, Target
 
 from . import chain, driver, together
+from .bundle import Bundle, bundle
 from .chain import Chain, Rows
 from .plan import Plan
 
@@ -61,8 +62,12 @@ def _filled(target: Target, given: list) -> Target:
     return jax.tree.map(lambda x: given[x.place] if is_given(x) else x, target, is_leaf=is_given)
 
 
-def _bare(one: Chain, rows: Rows) -> tuple[Chain, Rows]:
-    return one._replace(warmup=None), rows  # type: ignore[arg-type]
+def _advance(*args: Any) -> tuple[Bundle, tuple]:
+    """`chain.advance`, with what is small in a bundle. The rest is not worth a copy."""
+    moved, rows = chain.advance(*args)
+    tuner: Any = moved.warmup
+    small = moved._replace(warmup=tuner._replace(metric=None, draws=None, gradients=None))
+    return bundle((small, rows.stats)), (rows.positions, tuner.metric, tuner.draws, tuner.gradients)
 
 
 class Sampler:
@@ -90,7 +95,7 @@ class Sampler:
             looping = (self._capacity, plan.thin, plan.kernel)
             one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
             examples = (like, one, np.int32(0))
-            self._advance = driver.Prepared(chain.advance, looping, examples, hot=True)
+            self._advance = driver.Prepared(_advance, looping, examples, hot=True)
             self._notes = self._advance.notes
             is_hot = math.prod(shape) > _HOT_BLOCK
             self._constrain = driver.Prepared(
@@ -124,15 +129,25 @@ class Sampler:
         if self._plan.together:
             found = self._run_together(target, chains, stop)
             found = driver.to_host(jax.block_until_ready(found)) if driver.on_host() else found
-        elif driver.on_host() and np.all(chains.iteration >= chains.warmup.length):
-            # Warm-up changes no more, and its memory can be far larger than a block of draws.
-            moved, rows = driver.each(lambda one: _bare(*self._advance(target, one, stop)), chains)
-            found = moved._replace(warmup=chains.warmup), rows
         else:
-            found = driver.each(lambda one: self._advance(target, one, stop), chains)
+            found = self._run_apart(target, chains, stop)
         if driver.on_host():
             self._notes["rate"] = (stop - chains.iteration.min()) / (time.perf_counter() - start)
         return found
+
+    def _run_apart(self, target: Target, chains: Chain, stop: Any) -> tuple[Chain, Rows]:
+        # After warm-up its memory changes no more, and can be far larger than a block of draws.
+        is_tuned = driver.on_host() and np.all(chains.iteration >= chains.warmup.length)
+
+        def advance(one: Chain) -> tuple:
+            small, (positions, *memory) = self._advance(target, one, stop)
+            return small, positions, () if is_tuned else memory
+
+        small, positions, memory = driver.each(advance, chains)
+        moved, stats = small.open()
+        learnt = dict(zip(("metric", "draws", "gradients"), memory))
+        tuner = chains.warmup if is_tuned else moved.warmup._replace(**learnt)
+        return moved._replace(warmup=tuner), Rows(positions, stats)
 
     def constrain(self, positions: Any) -> tuple[dict, dict]:
         """The samples at one block of positions, and whether they are active."""

@@ -21,6 +21,8 @@ _NUM_STARTS, _MAX_ATTEMPTS, _BOX_ATTEMPTS = 8, 100, 10
 _SCALE_ROUNDS, _SCALE_DRAWS = 12, 16
 _TINY_GAIN, _SMALL_GAIN = 1e-11, 0.01
 _MAX_CLIMBS = 4
+# A larger Hessian is made a row at a time, to spare memory.
+_ROWS_AT_ONCE = 16
 
 
 class Climb(NamedTuple):
@@ -154,9 +156,11 @@ def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> M
 
 
 def hessian(fun: Callable, x: jax.Array) -> jax.Array:
-    """A row at a time, to spare memory, and in reverse mode, which is all that some models have."""
+    """In reverse mode, which is all that some models have."""
     _, pull_back = jax.vjp(jax.grad(fun), x)
-    return lax.map(lambda row: pull_back(row)[0], jnp.eye(len(x)))
+    if len(x) <= _ROWS_AT_ONCE:
+        return jax.vmap(pull_back)(jnp.eye(len(x)))[0]
+    return lax.map(pull_back, jnp.eye(len(x)))[0]
 
 
 def triangular(root: jax.Array) -> jax.Array:
