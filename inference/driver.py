@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import threadpoolctl
+from jax.extend.backend import backends
 from jax.extend.core import find_top_trace
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -80,7 +81,9 @@ def namespace(array: Any) -> Any:
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """A GPU's default matrix products round so coarsely that they spoil an energy."""
-    with jax.default_matmul_precision(_settings().matmul_precision or "highest"):
+    # A CPU has full precision anyway, and asking for it makes XLA emit a loop three times slower.
+    wanted = None if is_cpu() and len(backends()) == 1 else "highest"
+    with jax.default_matmul_precision(_settings().matmul_precision or wanted):
         yield
 
 

@@ -25,7 +25,7 @@ class Phase(NamedTuple):
 
 
 def kick_off(seed: jax.Array, point: Point, metric: Metric) -> Phase:
-    momentum = noise.normal(seed, point.position.size)
+    momentum = noise.once(noise.normal(seed, point.position.size))
     return Phase(point, momentum, metric.scale_gradient(point.gradient))
 
 

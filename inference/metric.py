@@ -61,17 +61,13 @@ class Metric(NamedTuple):
             return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
         return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
 
-    @staticmethod
-    def _times(matrix: jax.Array, z: jax.Array) -> jax.Array:
-        return matrix @ z
-
     def _correct_in_full(self, z: jax.Array, factor: Any) -> jax.Array:
         if self.matrix is not None:
-            return factor * (z + self._times(self.matrix, z))
+            return factor * (z + self.matrix @ z)
         if self.directions is None:
             return factor * z
-        amounts = self.excess * self._times(self.directions, z)
-        return factor * (z + self._times(self.directions.T, amounts))
+        amounts = self.excess * (self.directions @ z)
+        return factor * (z + amounts @ self.directions)
 
     def _correct(self, z: jax.Array, factor: Any) -> jax.Array:
         def along_few() -> jax.Array:
@@ -85,14 +81,6 @@ class Metric(NamedTuple):
             return in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
         return lax.switch(form, [lambda: factor * z, along_few, in_full])
-
-
-class OnOneCore(Metric):
-    """Inside a loop that it makes one kernel, XLA vectorises a sum but not a matrix product."""
-
-    @staticmethod
-    def _times(matrix: jax.Array, z: jax.Array) -> jax.Array:
-        return (matrix * z).sum(-1)
 
 
 class Unbranched(Metric):

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import KEY, MAX_Z, close, compilations, doubts, model_error, z_chains, z_normal
 from jax import lax
-from probprim.inference import progress
+from probprim.inference import driver, progress
 from scipy import stats
 
 import probprim as pp
@@ -243,3 +243,14 @@ def test_draws_that_cannot_fit_in_memory_are_refused_at_once():
 
     with model_error("16,000", "GB", "thin=", "keep="):
         inference.mcmc(model, num_samples=10**6)(KEY)
+
+
+@pytest.mark.skipif(not driver.is_cpu(), reason="test_together.py covers accelerators")
+def test_a_cpu_is_asked_for_no_precision_unless_the_user_chose_one():
+    def program():
+        fit = inference.mcmc(lambda: pp.sample("x", dist.Normal(), sample_shape=2), num_warmup=10)
+        return str(jax.make_jaxpr(fit)(KEY))
+
+    assert "dot_general" in (plain := program()) and "HIGHEST" not in plain
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in program()
