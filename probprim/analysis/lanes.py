@@ -104,9 +104,11 @@ def _lanes_of(step: Step) -> Iterator[_Lane]:
 
 
 def _is_stackable(eqn: Equation) -> bool:
-    inner = (x for one in compat.inner_jaxprs(eqn) for x in compat.open_jaxpr(one)[0].eqns)
+    inner = [x for one in compat.inner_jaxprs(eqn) for x in compat.open_jaxpr(one)[0].eqns]
     is_plain = eqn.primitive.name in _STACKABLE or compat.is_elementwise(eqn)
-    return is_plain and all(map(_is_stackable, inner))
+    # Each lane would have its own copy of a large array inside.
+    sizes = (var.aval.size for x in inner for var in (*x.invars, *x.outvars))
+    return is_plain and max(sizes, default=0) <= rows.LARGEST_ROW and all(map(_is_stackable, inner))
 
 
 class _Stacks:

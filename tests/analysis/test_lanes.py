@@ -67,8 +67,14 @@ def own_rules(count):
         pp.factor(f"g{i}", same(pp.sample(f"v{i}", dist.Normal())))
 
 
+def empty(count):
+    for i in range(count):
+        pp.factor(f"h{i}", pp.sample(f"none{i}", dist.Normal(), sample_shape=0).sum())
+    pp.sample("one", dist.Normal())
+
+
 FLAT = [chain, counts, groups, indexed, branches, own_rules]
-MODELS = [*FLAT, recursion, pooled]
+MODELS = [*FLAT, recursion, pooled, empty]
 
 
 def assert_same_density(model):
@@ -104,6 +110,19 @@ def test_random_mixtures_of_loops_keep_their_density(parts):
 
     with jax.enable_x64(True):
         assert_same_density(model)
+
+
+def test_a_large_array_in_a_branch_is_not_copied_for_each_site():
+    def model():
+        for i in range(16):
+            u = pp.sample(f"u{i}", dist.Normal())
+            pp.factor(
+                f"f{i}", jax.lax.cond(u > 0, lambda u, x: (u * x).sum(), lambda u, x: u, u, X)
+            )
+
+    target = pp.unconstrain(model)().precompute()
+    program = jax.make_jaxpr(target.log_density)(np.zeros(16))
+    assert max(var.aval.size for eqn in program.eqns for var in eqn.outvars) <= X.size
 
 
 def test_a_callback_runs_once_for_each_site():
