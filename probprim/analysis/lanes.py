@@ -15,8 +15,8 @@ import numpy as np
 
 from ..core import compat, rows
 from ..core.compat import Equation
+from ..core.structure import signature
 from .expressions import Expressions, Step, Value, upstream
-from .likeness import signature
 
 # Beside the elementwise ones. A loop is left out, since all its lanes would wait for the longest.
 _STACKABLE = {"reduce_sum", "reduce_max", "reduce_and", "reduce_or", "dot_general", "dynamic_slice"}
@@ -44,9 +44,11 @@ def in_lanes(expressions: Expressions, argument: Value, total: Value) -> Value:
         if not any(map(_is_wide, groups)):
             return total
     inputs = [argument, *(x for x in leaves if x.is_known and not x.is_literal)]
-    return expressions.call(lambda *xs: _Stacks(dict(zip(inputs, xs)), groups).sum(terms), *inputs)[
-        0
-    ]
+
+    def summed(*arrays: Any) -> jax.Array:
+        return _Stacks(dict(zip(inputs, arrays)), groups).sum(terms)
+
+    return expressions.call(summed, *inputs)[0]
 
 
 def _terms(total: Value) -> list[Value]:

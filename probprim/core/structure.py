@@ -102,6 +102,16 @@ def fingerprint(closed: Jaxpr, slots: dict[int, int], *, probe: bool = True) -> 
     return (*parts, tuple(map(use, jaxpr.outvars)))
 
 
+def signature(eqn: Equation) -> Hashable:
+    """Equal for two equations only if they make the same values and derivatives of operands."""
+    if not compat.derivative_rules(eqn):
+        return eqn.primitive, _params(eqn, {}, True)
+    # A library's rule may wrap the user's, so each is traced. One that refuses is like no other.
+    derivative = _probe(_derivative, eqn)
+    is_refused = isinstance(derivative, str)
+    return object() if is_refused else (eqn.primitive, _params(eqn, {}, False), derivative)
+
+
 def _params(eqn: Equation, slots: dict[int, int], probe: bool) -> Hashable:
     def describe(value: Any) -> Hashable:
         if compat.is_jaxpr(value):
