@@ -94,6 +94,14 @@ def blackjax_mams(density: Callable, start: jax.Array, key: jax.Array) -> Any:
     return positions, jnp.sum(gradients)
 
 
+SAMPLERS = {
+    "chees": functools.partial(ours, inference.chees),
+    "BlackJAX ChEES": functools.partial(theirs, blackjax_chees),
+    "mams": functools.partial(ours, inference.mams),
+    "BlackJAX MAMS": functools.partial(theirs, blackjax_mams),
+}
+
+
 def row(name: str, root: Path, samplers: dict[str, Callable]) -> list[str]:
     problem, cells = PROBLEMS[name], [name]
     draws = posteriordb.load_reference(root, problem.source)
@@ -117,18 +125,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--posteriordb", type=Path, required=True, metavar="PATH")
     parser.add_argument("--problems", nargs="+", choices=names, default=names)
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--alone", action="store_true", help="leave BlackJAX out")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    samplers = {
-        "chees": functools.partial(ours, inference.chees),
-        "BlackJAX ChEES": functools.partial(theirs, blackjax_chees),
-        "mams": functools.partial(ours, inference.mams),
-        "BlackJAX MAMS": functools.partial(theirs, blackjax_mams),
-    }
+    samplers = {name: SAMPLERS[name] for name in options.samplers}
     if options.alone or importlib.util.find_spec("blackjax") is None:
-        samplers = {name: samplers[name] for name in ("chees", "mams")}
+        samplers = {name: run for name, run in samplers.items() if "BlackJAX" not in name}
     rows = (row(name, options.posteriordb, samplers) for name in options.problems)
     print_table(["ESS per 1,000 gradients", *samplers], rows)
 
