@@ -14,7 +14,7 @@ from .bundle import Bundle, bundle
 from .gibbs import GibbsState
 from .kernel import Info, Kernel, Point, Tuning, get_row, put_row, require_position, shortfall
 from .langevin import LangevinState
-from .metric import Metric
+from .metric import Metric, OnOneCore
 from .warmup import Warmup
 
 
@@ -85,6 +85,7 @@ def advance(
     @functools.partial(jax.jit, inline=True)
     def transition(chain: Chain) -> tuple[Chain, Rows]:
         tuning = chain.warmup.tuning(chain.iteration)
+        tuning = tuning._replace(metric=OnOneCore(*tuning.metric))
         state, info = kernel.step(key_of(chain), target, chain.state, tuning)
         return record(target, chain, tuning, state, info, shortfall(kernel, info))
 

@@ -7,6 +7,7 @@ nothing. Values between calls are then NumPy arrays, since each eager JAX operat
 import collections
 import contextlib
 import functools
+import gc
 import hashlib
 import math
 import os
@@ -207,7 +208,18 @@ def _abstract(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """While a program is traced, Python's collector can take a tenth of a first fit, in vain."""
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled():
+            afterwards.callback(gc.enable)
+            gc.disable()
+        yield
+
+
 @functools.lru_cache(maxsize=_CACHED_PROGRAMS)
+@_uncollected()
 def _trace(
     fun: Callable,
     static: tuple,

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .noise import once
+
 # Up to this size any number of directions may be corrected, at d² a step. Above it, _MAX_RANK.
 DENSE_LIMIT = 128
 _MAX_RANK, _SMALL_RANK = 32, 4
@@ -24,6 +26,7 @@ _ALWAYS_MULTIPLY = 32
 _DENSE_DRAWS = 40
 _LOW_RANK_DRAWS = 60
 _RIDGE = 1e-5
+_LONGEST_PLAIN_SUM = 32
 
 
 class Metric(NamedTuple):
@@ -61,9 +64,12 @@ class Metric(NamedTuple):
             return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
         return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
 
+    def _matrix_times(self, z: jax.Array) -> jax.Array:
+        return self.matrix @ z
+
     def _correct_in_full(self, z: jax.Array, factor: Any) -> jax.Array:
         if self.matrix is not None:
-            return factor * (z + self.matrix @ z)
+            return factor * (z + self._matrix_times(z))
         if self.directions is None:
             return factor * z
         amounts = self.excess * (self.directions @ z)
@@ -81,6 +87,14 @@ class Metric(NamedTuple):
             return in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
         return lax.switch(form, [lambda: factor * z, along_few, in_full])
+
+
+class OnOneCore(Metric):
+    """For one vector, XLA's sums are faster than its product, as long as it leaves them whole."""
+
+    def _matrix_times(self, z: jax.Array) -> jax.Array:
+        is_whole = len(z) <= _LONGEST_PLAIN_SUM or z.dtype == np.float64
+        return (self.matrix * z).sum(-1) if is_whole else self.matrix @ z
 
 
 class Unbranched(Metric):
@@ -110,7 +124,7 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
     size = rows.shape[2]
     used = (jnp.arange(rows.shape[1]) < count)[:, None]
     offsets = jnp.where(used, rows - rows[:, :1], 0.0)  # Exact, however far from the origin.
-    centred = jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0)
+    centred = once(jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0))
     unit: Any = 1.0
     if rows.dtype != np.float64:  # The squares could overflow.
         unit = jnp.abs(centred).max(1) + jnp.finfo(rows.dtype).tiny
@@ -124,22 +138,22 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
     if size == 1 or (previous.matrix is None and previous.directions is None):
         return previous._replace(scales=scales)
 
-    white = centred * jnp.stack([1 / scales, scales])[:, None]
     least = min(size + 2, _DENSE_DRAWS) if size <= DENSE_LIMIT else _LOW_RANK_DRAWS
     return lax.cond(
-        count >= least, lambda: _corrected(scales, white, count, reach), lambda: diagonal(scales)
+        count >= least, lambda: _corrected(scales, centred, count, reach), lambda: diagonal(scales)
     )
 
 
-def _corrected(scales: jax.Array, white: jax.Array, count: jax.Array, reach: jax.Array) -> Metric:
-    size = scales.size
-    if size <= DENSE_LIMIT:
+def _corrected(scales: jax.Array, rows: jax.Array, count: jax.Array, reach: jax.Array) -> Metric:
+    white = rows * jnp.stack([1 / scales, scales])[:, None]
+    if scales.size <= DENSE_LIMIT:
+        white = compress(white)
         directions, stretches = _all_directions(white, count)
     else:
         directions, stretches, common = _strongest_directions(white, count)
         scales, white = scales * common, white / common
     spreads = jnp.sqrt(((white[0] @ directions.T) ** 2).sum(0) / count)
-    excess = jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1
+    excess = once(jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1)
     is_sound = (excess > -1).all()  # NaN fails this too.
     excess, directions = jnp.where(is_sound, excess, 0), jnp.where(is_sound, directions, 0)
     return _assembled(scales, excess, directions)
@@ -161,7 +175,7 @@ def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array,
     proposes = (jnp.arange(rows.shape[1]) < count // 2)[:, None]
     proposing = jnp.where(proposes, rows, 0)[:, : rows.shape[1] // 2]
     basis, _ = jnp.linalg.qr(jnp.concatenate(proposing).T)
-    directions = solve_fisher(proposing @ basis)[0] @ basis.T
+    directions = solve_fisher(compress(proposing @ basis))[0] @ basis.T
     x_size, g_size = jnp.linalg.norm(jnp.where(proposes, 0, rows) @ directions.T, axis=1)
     log_stretches = jnp.nan_to_num(0.5 * jnp.log(x_size / g_size), posinf=0, neginf=0)
     common = jnp.minimum(jnp.median(log_stretches), 0.0)  # The scales have been capped already.
@@ -186,14 +200,19 @@ def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
     return ranks[cost.argmin()]
 
 
-def solve_fisher(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def compress(rows: jax.Array) -> jax.Array:
+    """As few rows as there are coordinates, with the same sums of products but for a ridge."""
+    ridge = _RIDGE**0.5 * jnp.eye(rows.shape[2])
+    return jnp.linalg.qr(jnp.concatenate([rows, jnp.stack([ridge, ridge])], axis=1), mode="r")
+
+
+def solve_fisher(compressed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The eigenvectors of Σ, as rows, and the square roots of its eigenvalues.
 
     With C = AᵀA, G = BᵀB and ABᵀ = USVᵀ, Σ is LLᵀ for L = AᵀU/√S. No covariance is formed, so
     Σ is positive definite in float32 too.
     """
-    ridge = jnp.sqrt(_RIDGE) * jnp.eye(rows.shape[2])
-    a, b = jnp.linalg.qr(jnp.concatenate([rows, jnp.stack([ridge, ridge])], axis=1), mode="r")
+    a, b = compressed
     u, s, _ = jnp.linalg.svd(a @ b.T)
     vectors, stretches, _ = jnp.linalg.svd(a.T @ u / jnp.sqrt(s))
     return vectors.T, stretches

@@ -59,9 +59,9 @@ def below(seed: jax.Array, count: int, bound: int) -> jax.Array:
     return once(jax.lax.rem(first + second, np.uint32(bound)).astype(jnp.int32))
 
 
-def once(drawn: jax.Array) -> jax.Array:
-    """XLA would otherwise hash again for each element that depends on it."""
-    return jax.lax.optimization_barrier(drawn)
+def once(arrays: Any) -> Any:
+    """XLA would otherwise compile and run their computation again in each kernel that uses them."""
+    return jax.lax.optimization_barrier(arrays)
 
 
 def in_box(place: jax.Array, exponent: jax.Array, reach: Any) -> jax.Array:

@@ -166,7 +166,7 @@ def _begin_all(
     def origin(row: tuple[jax.Array, dict]) -> tuple[jax.Array, jax.Array]:
         index, given = row
         serial = (index * _MAX_ROUNDS + round_number) * _MAX_ATTEMPTS + attempt
-        seed = noise.derive(noise.seed_of(key), serial)
+        seed = noise.once(noise.derive(noise.seed_of(key), serial))
         place, exponent = (
             noise.uniform(seed, jnp.arange(2 * target.size)).reshape(2, -1).astype(float)
         )
@@ -176,7 +176,7 @@ def _begin_all(
             x = jnp.where(jnp.isfinite(drawn), drawn, x)
         if given:
             x = target.unconstrain(given, fill=x)
-        return seed, x
+        return noise.once((seed, x))
 
     def begin(seed: jax.Array, x: jax.Array, state: Any = None) -> Chain:
         return chain.begin(plan.kernel, target, seed, x, length, plan.is_crowd, state)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from . import metric
+from . import metric, noise
 from .kernel import Tuning, put_row, select
 
 # How many draws a chain remembers, alone and in a crowd. Both are powers of two.
@@ -122,6 +122,7 @@ def refit(warmup: Warmup) -> Warmup:
     share = jnp.where(is_early, 1 / 3, jnp.where(next_fit == _NEVER, 2 / 3, 1 / 2))
     shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
     count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, warmup.memory - 1)
+    next_fit, count = noise.once((next_fit, count))
     rows = warmup.newest_first(warmup.memory)
     step = after_fit(warmup, warmup.step)
     return warmup._replace(

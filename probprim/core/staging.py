@@ -16,6 +16,7 @@ from . import compat, layout, rows, structure
 from .compat import Jaxpr
 from .data import as_arguments, require_finite
 from .errors import ModelError, describe_first, format_source, is_library, user_source
+from .garbage import uncollected
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
@@ -130,6 +131,7 @@ def _explain(error: Exception, arguments: Any) -> None:
                 ) from error
 
 
+@uncollected()
 def _trace(call: Callable[[], Any]) -> tuple[Program, list[object]]:
     """Also returns, for each inner function, an object that is new whenever that is traced."""
     layouts = []
@@ -179,6 +181,7 @@ def compiled(fun: Callable) -> Callable:
     """Like `jax.jit`, but with a bounded cache, and results that need not all be arrays."""
 
     @functools.wraps(fun)
+    @uncollected()
     def call(*args: Any) -> Any:
         # Hashing takes each fingerprint now, before a global that it reads can be rebound.
         nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Program))

@@ -42,7 +42,7 @@ def test_any_d_plus_one_points_give_a_gaussians_covariance(x64):
     points = 1e3 * np.random.default_rng(0).uniform(size=(6, 5))
     points -= points.mean(0)
     directions, stretches = metric.solve_fisher(
-        jnp.stack([points, -points @ np.linalg.inv(covariance)])
+        metric.compress(jnp.stack([points, -points @ np.linalg.inv(covariance)]))
     )
     close(directions.T * stretches**2 @ directions, covariance, 1e-3)
 
