@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     """The iterations after warm-up that one call of `advance` made, from the first row on."""
 
     positions: jax.Array
-    stats: dict[str, Any]
+    stats: Any  # By name, or a `Bundle` of that.
 
 
 def begin(
@@ -73,7 +73,7 @@ def begin(
 def advance(
     capacity: int, thin: int, kernel: Kernel, target: Target, chain: Chain, stop: Any
 ) -> tuple[Chain, Rows]:
-    """Runs until iteration `stop`. The draws on the way must fit in `capacity` rows.
+    """Runs until iteration `stop`. The draws must fit in `capacity` rows. Stats come bundled.
 
     An iteration's key depends on its number alone, so stopping and going on changes no draw. The
     inner loop holds no linear algebra, so on a CPU it can compile to a single kernel.
@@ -87,7 +87,8 @@ def advance(
         tuning = chain.warmup.tuning(chain.iteration)
         tuning = tuning._replace(metric=OnOneCore(*tuning.metric))
         state, info = kernel.step(key_of(chain), target, chain.state, tuning)
-        return record(target, chain, tuning, state, info, shortfall(kernel, info))
+        chain, row = record(target, chain, tuning, state, info, shortfall(kernel, info))
+        return chain, row._replace(stats=bundle(row.stats))
 
     def step(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
         chain, row = transition(carry[0])

@@ -138,7 +138,19 @@ class Point(NamedTuple):
 
 
 def evaluate(target: Target, x: jax.Array) -> Point:
+    if not isinstance(target, Target):  # It may be no pytree.
+        return _evaluate(target, x)
+    return _traced_once(jax.tree.structure(target))(target, x)
+
+
+def _evaluate(target: Target, x: jax.Array) -> Point:
     return Point(x, *jax.value_and_grad(target.log_density)(x))
+
+
+@functools.lru_cache(maxsize=4)
+def _traced_once(structure: Any) -> Callable[[Target, jax.Array], Point]:
+    """A chain's start and its steps share a trace, which JAX forgets when this cache does."""
+    return jax.jit(functools.partial(_evaluate), inline=True)
 
 
 def init_point(key: jax.Array, target: Target, x: jax.Array) -> Point:

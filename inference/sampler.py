@@ -62,12 +62,12 @@ def _filled(target: Target, given: list) -> Target:
     return jax.tree.map(lambda x: given[x.place] if is_given(x) else x, target, is_leaf=is_given)
 
 
-def _advance(*args: Any) -> tuple[Bundle, tuple]:
+def _advance(*args: Any) -> tuple[Bundle, Rows, tuple]:
     """`chain.advance`, with what is small in a bundle. The rest is not worth a copy."""
     moved, rows = chain.advance(*args)
     tuner: Any = moved.warmup
     small = moved._replace(warmup=tuner._replace(metric=None, draws=None, gradients=None))
-    return bundle((small, rows.stats)), (rows.positions, tuner.metric, tuner.draws, tuner.gradients)
+    return bundle(small), rows, (tuner.metric, tuner.draws, tuner.gradients)
 
 
 class Sampler:
@@ -140,14 +140,13 @@ class Sampler:
         is_tuned = driver.on_host() and np.all(chains.iteration >= chains.warmup.length)
 
         def advance(one: Chain) -> tuple:
-            small, (positions, *memory) = self._advance(target, one, stop)
-            return small, positions, () if is_tuned else memory
+            small, rows, memory = self._advance(target, one, stop)
+            return small, rows, () if is_tuned else memory
 
-        small, positions, memory = driver.each(advance, chains)
-        moved, stats = small.open()
-        learnt = dict(zip(("metric", "draws", "gradients"), memory))
+        small, rows, memory = driver.each(advance, chains)
+        moved, learnt = small.open(), dict(zip(("metric", "draws", "gradients"), memory))
         tuner = chains.warmup if is_tuned else moved.warmup._replace(**learnt)
-        return moved._replace(warmup=tuner), Rows(positions, stats)
+        return moved._replace(warmup=tuner), rows._replace(stats=rows.stats.open())
 
     def constrain(self, positions: Any) -> tuple[dict, dict]:
         """The samples at one block of positions, and whether they are active."""
