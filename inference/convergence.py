@@ -50,7 +50,8 @@ def is_plainly_mixed(draws: np.ndarray, num_superchains: int) -> np.ndarray:
     if batch < 20 or length % (2 * per_half) > length // 50:
         return np.zeros(count, bool)
     is_mixed = np.isfinite(draws.sum((1, 2)))
-    flat = (draws[..., : 2 * per_half * batch] - draws[:, :1, :1]).astype("f").reshape(count, -1)
+    used = draws[..., : 2 * per_half * batch]
+    flat = np.subtract(used, draws[:, :1, :1], out=np.empty(used.shape, "f")).reshape(count, -1)
     places = (np.array([0.05, 0.2, 0.5, 0.8, 0.95]) * flat.shape[1]).astype(int)
     cuts = np.sort(flat)[:, places]
     ones = np.ones(batch, "f")

@@ -138,9 +138,12 @@ class Sampler:
     def _run_apart(self, target: Target, chains: Chain, stop: Any) -> tuple[Chain, Rows]:
         # After warm-up its memory changes no more, and can be far larger than a block of draws.
         is_tuned = driver.on_host() and np.all(chains.iteration >= chains.warmup.length)
+        has_no_draws = driver.on_host() and np.all(stop <= chains.warmup.length)
 
         def advance(one: Chain) -> tuple:
             small, rows, memory = self._advance(target, one, stop)
+            if has_no_draws:
+                rows = jax.tree.map(lambda x: np.empty((0, *x.shape[1:]), x.dtype), rows)
             return small, rows, () if is_tuned else memory
 
         small, rows, memory = driver.each(advance, chains)
