@@ -47,6 +47,16 @@ def test_any_d_plus_one_points_give_a_gaussians_covariance(x64):
     close(directions.T * stretches**2 @ directions, covariance, 1e-3)
 
 
+@pytest.mark.parametrize("size", [5, 40])
+def test_the_metric_by_sums_is_the_metric_by_products(x64, size):
+    covariance = random_covariance(size, 1e4)
+    fit = fitted(covariance, exact_draws(covariance, 200))
+    assert fit.rank > 2 * size // 3
+    z = np.random.default_rng(3).normal(size=size)
+    close(metric.OnOneCore(*fit).scale(z), fit.scale(z), 1e-10)
+    close(metric.OnOneCore(*fit).scale_gradient(z), fit.scale_gradient(z), 1e-10)
+
+
 def test_two_points_give_a_diagonal_gaussians_scales(x64):
     fit = fitted(np.diag([0.01, 4.0, 9.0]), np.array([[5.0, 1, 2], [4, 3, -1]]))
     close(fit.scales, [0.1, 2, 3])
