@@ -149,9 +149,10 @@ def test_float32_keeps_its_digits_far_from_the_origin():
     exact = -0.5 * ((y - points.astype(float) @ [np.ones(len(x)), x]) ** 2).sum(1)
     scores = jax.jit(lambda target: jax.vmap(target.precompute().log_density)(points))
     assert np.abs(np.diff(scores(pp.unconstrain(model)()) - exact)).max() < 0.3
-    # Sums of squares and products are off by hundreds.
+    # Sums of squares and products are far off. BLAS is avoided: its rounding depends on the CPU.
     columns, weights = np.stack([np.ones_like(x), x, y]), np.c_[points, -np.ones(3, np.float32)]
-    squared = -0.5 * ((weights @ (columns @ columns.T)) * weights).sum(1)
+    products = (columns[:, None] * columns).sum(2)
+    squared = -0.5 * (weights[:, :, None] * products * weights[:, None]).sum((1, 2))
     assert np.abs(np.diff(squared - exact)).max() > 100
 
 

@@ -123,7 +123,7 @@ def test_a_flow_recovers_the_neck_of_a_funnel():
     with doubts():
         fit = inference.vi(funnel, inference.flow(num_layers=4, width=16))(KEY)
     assert abs(fit.sample(KEY, 20_000)["v"].var() / 9 - 1) < 0.15
-    noise = RNG.normal(size=10).astype("f")
+    noise = np.random.default_rng(0).normal(size=10).astype("f")
     x, log_q = fit.params.draw(noise[None])
     jacobian = jax.jit(jax.jacfwd(lambda z: fit.params.draw(z[None])[0][0]))(noise)
     close(log_q[0], stats.norm.logpdf(noise).sum() - np.linalg.slogdet(jacobian)[1], 1e-3)
@@ -152,20 +152,22 @@ def test_pathfinder_is_exact_when_isotropic_and_weighs_modes():
 
 
 def test_one_strong_update_of_batch_and_match_is_exact(x64):
-    z, truth = RNG.normal(size=(5, 3)), np.cov(RNG.normal(size=(3, 9)))
+    rng = np.random.default_rng(0)
+    z, truth = rng.normal(size=(5, 3)), np.cov(rng.normal(size=(3, 9)))
     found = match(z, (1 - z) @ np.linalg.inv(truth), 1e10)
     close((found.loc, found.scale_tril @ found.scale_tril.T), (np.ones(3), truth), 1e-6)
 
 
 def test_a_low_rank_density():
-    q = gaussians.LowRank(np.ones(4), np.arange(1.0, 5), RNG.normal(size=(4, 2)))
-    x, log_q = q.draw(RNG.normal(size=(3, 6)))
+    rng = np.random.default_rng(0)
+    q = gaussians.LowRank(np.ones(4), np.arange(1.0, 5), rng.normal(size=(4, 2)))
+    x, log_q = q.draw(rng.normal(size=(3, 6)))
     covariance = np.diag(q.scale**2) + q.factor @ q.factor.T
     close(log_q, stats.multivariate_normal(q.loc, covariance).logpdf(x))
 
 
 def test_pareto_shape():
-    x = RNG.exponential(size=(200, 4000))
+    x = np.random.default_rng(0).exponential(size=(200, 4000))
     for rate in (0.2, 0.7):
         shapes = jax.jit(jax.vmap(psis.smooth))((1 - rate) * x)[1]
         # The prior pulls the estimate a twentieth of the way to a half.
@@ -194,7 +196,7 @@ def test_an_amortised_guide_and_the_models_parameters_are_learnt_from_minibatche
     network = eqx.nn.MLP("scalar", "scalar", 1, 0, key=KEY)
     options = {"batch_size": {"rows": 50}, "model_params": {"mean": 0.0}}
     run = inference.vi(noisy, inference.custom_guide(guide, (network, 0.0)), **options)
-    y = 1 + 2**0.5 * RNG.normal(size=500)
+    y = 1 + 2**0.5 * np.random.default_rng(0).normal(size=500)
     fit = run(KEY, y)
     close(fit.model_params["mean"], y.mean(), 0.02)
     close(fit.params[0](jnp.array(3.0)), (3 + y.mean()) / 2, 0.02)
