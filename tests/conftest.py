@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -24,6 +25,12 @@ def pytest_configure(config):
     if jax.__version__.startswith("0.10.") and config.option.markexpr == "not slow":
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_collection_finish():
+    # The collector would search the imported modules again and again, for 5% of the time.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture
