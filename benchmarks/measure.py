@@ -27,7 +27,7 @@ ENOUGH_SECONDS = 30
 LONG_SECONDS = 100
 
 
-def in_new_process(problem: str, contender: str, root: Path, seeds: int, limit: float) -> dict:
+def in_new_process(problem: str, contender: str, root: Path, seeds: range, limit: float) -> dict:
     """The record of a measurement. If a run takes over `limit` seconds, of the runs before it."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -56,7 +56,7 @@ def peak_megabytes() -> float:
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def _measure(name: str, who: str, root: Path, seeds: int, cache: str, sender: Connection) -> None:
+def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: Connection) -> None:
     problem, contender = PROBLEMS[name], CONTENDERS[who]
     # Nobody starts with compiled code on disk.
     os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
@@ -70,18 +70,18 @@ def _measure(name: str, who: str, root: Path, seeds: int, cache: str, sender: Co
     start = time.perf_counter()
     fit = contender.prepare(problem, data)
     preparation, runs, spent = time.perf_counter() - start, [], 0.0
-    for seed in range(seeds + 1):
+    for seed in seeds:
         start = time.perf_counter()
         samples, gradients, divergences = jax.block_until_ready(fit(seed))
         seconds = time.perf_counter() - start
-        if seed == 0:
+        if not runs:
             sender.send({"cold": preparation + seconds, "megabytes": peak_megabytes()})
             reported = _reported(name, root, data)
         runs.append(
             {
                 "seconds": seconds,
                 # A peer's program is ready before its first fit, while probprim's is not.
-                "is_warm": seed > 0 or contender.is_peer or seconds > LONG_SECONDS,
+                "is_warm": bool(runs) or contender.is_peer or seconds > LONG_SECONDS,
                 "gradients": int(gradients),
                 "divergences": int(divergences),
                 "moments": agreement.moments({site: samples[site] for site in reported}),

@@ -6,6 +6,7 @@ python benchmarks/speed.py --posteriordb PATH [--quick]
 import argparse
 import importlib.util
 import json
+import math
 import platform
 import sys
 from importlib.metadata import version
@@ -17,6 +18,8 @@ from contenders import CONTENDERS, NUM_CORES
 from problems import PROBLEMS
 
 QUICK = ["eight_schools", "kidiq", "mesquite", "arK"]
+# A peer whose first cold fit is this many times the fastest peer's is not timed again.
+OUT_OF_THE_RACE = 1.5
 
 
 def parse() -> argparse.Namespace:
@@ -26,12 +29,42 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--seeds", type=int, default=4, help="runs besides the cold one")
+    parser.add_argument("--rounds", type=int, help="cold fits of the fastest: 3, or 1 if quick")
     parser.add_argument("--limit", type=float, default=900, help="seconds that a run may take")
     parser.add_argument("--results", type=Path, help="a file of measurements, to go on from")
     options = parser.parse_args()
     if not options.posteriordb.is_dir() or options.seeds < 1:
         parser.error("give posteriordb's folder, and at least one seed")
+    if options.rounds is None:
+        options.rounds = 1 if options.quick else 3
     return options
+
+
+def keep(record: dict, records: tables.Records, results: Path | None) -> None:
+    records[record["problem"], record["contender"]] = record
+    if results:
+        with results.open("a") as file:
+            print(json.dumps(record), file=file)
+
+
+def repeat_cold_fits(
+    problem: str, contenders: list[str], records: tables.Records, options: argparse.Namespace
+) -> None:
+    """The contenders take turns, since a machine's speed drifts by more than they differ."""
+    found = {who: records.get((problem, who), {}) for who in contenders}
+    firsts = {who: record["cold"] for who, record in found.items() if "cold" in record}
+    peers = {who: cold for who, cold in firsts.items() if CONTENDERS[who].is_peer}
+    close = [
+        w for w in firsts if w not in peers or peers[w] < OUT_OF_THE_RACE * min(peers.values())
+    ]
+    for seed in range(1, options.rounds):
+        for who in close:
+            later = found[who].setdefault("later_colds", [])
+            if len(later) < seed:
+                print(f"{problem}: {who}, cold again", file=sys.stderr, flush=True)
+                task = (problem, who, options.posteriordb, range(seed, seed + 1), options.limit)
+                later.append(measure.in_new_process(*task).get("cold", math.inf))
+                keep(found[who], records, options.results)
 
 
 def main() -> None:
@@ -45,17 +78,16 @@ def main() -> None:
     if options.results and options.results.exists():
         for record in map(json.loads, options.results.read_text().splitlines()):
             records[record["problem"], record["contender"]] = record
+    contenders = [who for who in options.contenders if not absent & set(CONTENDERS[who].packages)]
     for problem in problems:
-        for who in options.contenders:
+        for who in contenders:
             is_hopeless = CONTENDERS[who].is_dense and not PROBLEMS[problem].suits_dense_metric
-            if (problem, who) in records or is_hopeless or absent & set(CONTENDERS[who].packages):
+            if (problem, who) in records or is_hopeless:
                 continue
             print(f"{problem}: {who}", file=sys.stderr, flush=True)
-            task = (problem, who, options.posteriordb, options.seeds, options.limit)
-            records[problem, who] = measure.in_new_process(*task)
-            if options.results:
-                with options.results.open("a") as file:
-                    print(json.dumps(records[problem, who]), file=file)
+            task = (problem, who, options.posteriordb, range(options.seeds + 1), options.limit)
+            keep(measure.in_new_process(*task), records, options.results)
+        repeat_cold_fits(problem, contenders, records, options)
     versions = [f"{name} {version(name)}" for name in sorted(packages - absent - {"probprim"})]
     print(f"jax {version('jax')}, {', '.join(versions)}; {NUM_CORES} {platform.machine()} cores")
     tables.show(records, problems, options.posteriordb)

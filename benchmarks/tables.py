@@ -56,7 +56,7 @@ def _score(record: dict, reference: Moments | None) -> Score | str:
     if not warm:
         return "disagrees"
     return Score(
-        record["cold"],
+        statistics.median([record["cold"], *record.get("later_colds", [])]),
         statistics.median(ess / run["seconds"] for ess, run in warm),
         statistics.median(1000 * ess / run["gradients"] for ess, run in warm),
         record["megabytes"],
