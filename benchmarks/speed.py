@@ -40,6 +40,11 @@ def parse() -> argparse.Namespace:
     return options
 
 
+def run(problem: str, who: str, seeds: range, options: argparse.Namespace) -> dict:
+    print(f"{problem}: {who}, from seed {seeds.start}", file=sys.stderr, flush=True)
+    return measure.in_new_process(problem, who, options.posteriordb, seeds, options.limit)
+
+
 def keep(record: dict, records: tables.Records, results: Path | None) -> None:
     records[record["problem"], record["contender"]] = record
     if results:
@@ -54,16 +59,14 @@ def repeat_cold_fits(
     found = {who: records.get((problem, who), {}) for who in contenders}
     firsts = {who: record["cold"] for who, record in found.items() if "cold" in record}
     peers = {who: cold for who, cold in firsts.items() if CONTENDERS[who].is_peer}
-    close = [
-        w for w in firsts if w not in peers or peers[w] < OUT_OF_THE_RACE * min(peers.values())
-    ]
+    cutoff = OUT_OF_THE_RACE * min(peers.values(), default=math.inf)
+    close = [who for who in firsts if who not in peers or peers[who] < cutoff]
     for seed in range(1, options.rounds):
         for who in close:
             later = found[who].setdefault("later_colds", [])
             if len(later) < seed:
-                print(f"{problem}: {who}, cold again", file=sys.stderr, flush=True)
-                task = (problem, who, options.posteriordb, range(seed, seed + 1), options.limit)
-                later.append(measure.in_new_process(*task).get("cold", math.inf))
+                again = run(problem, who, range(seed, seed + 1), options)
+                later.append(again.get("cold", math.inf))
                 keep(found[who], records, options.results)
 
 
@@ -84,9 +87,7 @@ def main() -> None:
             is_hopeless = CONTENDERS[who].is_dense and not PROBLEMS[problem].suits_dense_metric
             if (problem, who) in records or is_hopeless:
                 continue
-            print(f"{problem}: {who}", file=sys.stderr, flush=True)
-            task = (problem, who, options.posteriordb, range(options.seeds + 1), options.limit)
-            keep(measure.in_new_process(*task), records, options.results)
+            keep(run(problem, who, range(options.seeds + 1), options), records, options.results)
         repeat_cold_fits(problem, contenders, records, options)
     versions = [f"{name} {version(name)}" for name in sorted(packages - absent - {"probprim"})]
     print(f"jax {version('jax')}, {', '.join(versions)}; {NUM_CORES} {platform.machine()} cores")
