@@ -6,6 +6,7 @@ python benchmarks/crowds.py --posteriordb PATH
 import argparse
 import functools
 import importlib.util
+import multiprocessing
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -102,22 +103,29 @@ SAMPLERS = {
 }
 
 
-def row(name: str, root: Path, samplers: dict[str, Callable]) -> list[str]:
-    problem, cells = PROBLEMS[name], [name]
+def measured(name: str, who: str, root: Path) -> str:
+    jax.config.update("jax_enable_x64", True)
+    warnings.simplefilter("ignore")
+    problem = PROBLEMS[name]
     draws = posteriordb.load_reference(root, problem.source)
-    model, reference = (
-        functools.partial(getattr(models, problem.model), pp),
-        agreement.moments(draws),
-    )
-    for sampler in samplers.values():
-        samples, gradients = sampler(model, problem.data(root))
-        found = agreement.moments({site: samples[site] for site in draws})
-        z = agreement.worst_z(found, reference)
-        fault = (
-            "" if agreement.agrees(found, reference) else f" (R-hat {found.r_hat:.3f}, z {z:.1f})"
-        )
-        cells.append(figure(1000 * found.ess / int(gradients)) + fault)
-    return cells
+    model = functools.partial(getattr(models, problem.model), pp)
+    samples, gradients = SAMPLERS[who](model, problem.data(root))
+    found = agreement.moments({site: samples[site] for site in draws})
+    reference, text = agreement.moments(draws), figure(1000 * found.ess / int(gradients))
+    if agreement.agrees(found, reference):
+        return text
+    return f"{text} (R-hat {found.r_hat:.3f}, z {agreement.worst_z(found, reference):.1f})"
+
+
+def cell(name: str, who: str, options: argparse.Namespace) -> str:
+    """A badly tuned run can take hours, and only a process of its own can be stopped."""
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        try:
+            return process.apply_async(measured, (name, who, options.posteriordb)).get(
+                options.limit
+            )
+        except multiprocessing.TimeoutError:
+            return f"over {options.limit:.0f} s"
 
 
 def main() -> None:
@@ -127,13 +135,12 @@ def main() -> None:
     parser.add_argument("--problems", nargs="+", choices=names, default=names)
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     parser.add_argument("--alone", action="store_true", help="leave BlackJAX out")
+    parser.add_argument("--limit", type=float, default=300, help="seconds that a run may take")
     options = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    warnings.simplefilter("ignore")
-    samplers = {name: SAMPLERS[name] for name in options.samplers}
+    samplers = options.samplers
     if options.alone or importlib.util.find_spec("blackjax") is None:
-        samplers = {name: run for name, run in samplers.items() if "BlackJAX" not in name}
-    rows = (row(name, options.posteriordb, samplers) for name in options.problems)
+        samplers = [who for who in samplers if "BlackJAX" not in who]
+    rows = ([name, *(cell(name, who, options) for who in samplers)] for name in options.problems)
     print_table(["ESS per 1,000 gradients", *samplers], rows)
 
 
