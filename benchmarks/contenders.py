@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import numpyro
+import threadpoolctl
 from numpyro.infer import NUTS, util
 from problems import Problem
 from probprim.inference import driver
@@ -20,6 +21,7 @@ from probprim import inference
 NUM_CHAINS = 4
 NUM_CORES = driver.num_cores()
 STANS_WARMUP = 1000
+CACHE_BYTES = 2**25
 
 # From a seed to the draws by name, the number of gradients and the number of divergences.
 Fit = Callable[[int], tuple[dict[str, Any], int, int]]
@@ -43,10 +45,29 @@ def probprim(problem: Problem, data: dict, **options: Any) -> Fit:
     return fit
 
 
+def _fastest_layout(one_chain: Callable, data: dict) -> Fit:
+    outgrows_cache = sum(np.asarray(x).nbytes for x in data.values()) > CACHE_BYTES
+    return (_vectorised if outgrows_cache else _on_threads)(one_chain, data)
+
+
+def _vectorised(one_chain: Callable, data: dict) -> Fit:
+    """One pass over the data serves all chains, and XLA divides it between the cores."""
+
+    def whole(seed: int, data: dict) -> Any:
+        keys = jax.vmap(jax.random.key)(NUM_CHAINS * seed + jnp.arange(NUM_CHAINS))
+        samples, steps, diverging = jax.vmap(one_chain, (0, None))(keys, data)
+        return samples, steps.sum(), diverging.sum()
+
+    data = jax.device_put(data)
+    program = jax.jit(whole).lower(0, data).compile()
+    return lambda seed: jax.device_get(program(seed, data))
+
+
 def _on_threads(one_chain: Callable, data: dict) -> Fit:
     """One program for a whole chain, and a thread for each core.
 
-    That is faster than NumPyro's `MCMC.run`, cold and warm, and than vectorised chains.
+    That is faster than NumPyro's `MCMC.run`, cold and warm, and than vectorised chains unless
+    the data outgrow the cache.
     """
     # XLA folds small data into the program, to its gain, but takes minutes over large ones.
     large = {name: jnp.asarray(x) for name, x in data.items() if np.size(x) > 50_000}
@@ -67,7 +88,7 @@ def _on_threads(one_chain: Callable, data: dict) -> Fit:
 
 
 def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
-    return _on_threads(numpyro_chain(problem, dense), data)
+    return _fastest_layout(numpyro_chain(problem, dense), data)
 
 
 def numpyro_chain(problem: Problem, dense: bool) -> Callable:
@@ -117,7 +138,7 @@ def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
         samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
         return samples, steps.sum() + warmup_steps.sum(), diverging
 
-    return _on_threads(one_chain, data)
+    return _fastest_layout(one_chain, data)
 
 
 def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
@@ -128,6 +149,8 @@ def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
     with pymc.Model() as model:
         getattr(pymc_models, problem.model)(data)
     program = nutpie.compile_pymc_model(model)
+    # With more threads than cores, a product with a large matrix takes nearly twice as long.
+    threadpoolctl.threadpool_limits(max(1, NUM_CORES // NUM_CHAINS), "blas")
 
     def fit(seed: int) -> Any:
         run = nutpie.sample(

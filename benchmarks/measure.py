@@ -23,7 +23,7 @@ import probprim as pp
 
 # No further seed is started once the runs have taken this long.
 ENOUGH_SECONDS = 30
-# A first fit that takes this long stands for a warm one, although it includes compilation.
+# A first fit that takes this long stands for a warm one, compilation and all, and is not repeated.
 LONG_SECONDS = 100
 
 

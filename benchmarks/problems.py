@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     num_samples: int = 1000
     target_acceptance: float = 0.8
     suits_dense_metric: bool = True
+    limit_seconds: float = 120
 
     @property
     def has_reference_draws(self) -> bool:
@@ -74,8 +75,8 @@ PROBLEMS = {
     "radon_all": Problem("radon", "radon_all", 2000),
     "irt_2pl": Problem("irt_2pl", "irt_2pl", 4000),
     "gp_pois_regr": Problem("gp_pois_regr", "gp_pois_regr-gp_pois_regr", 4000, 0.95),
-    "diamonds": Problem("diamonds", "diamonds-diamonds"),
+    "diamonds": Problem("diamonds", "diamonds-diamonds", limit_seconds=300),
     "gaussian": Problem("gaussian", gaussian_data, suits_dense_metric=False),
     "volatility": Problem("volatility", volatility_data, 2000, suits_dense_metric=False),
-    "logistic": Problem("logistic", logistic_data),
+    "logistic": Problem("logistic", logistic_data, limit_seconds=900),
 }

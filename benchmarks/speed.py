@@ -30,7 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--seeds", type=int, default=4, help="runs besides the cold one")
     parser.add_argument("--rounds", type=int, help="cold fits of the fastest: 3, or 1 if quick")
-    parser.add_argument("--limit", type=float, default=900, help="seconds that a run may take")
+    parser.add_argument("--limit", type=float, help="seconds for a run, in place of each problem's")
     parser.add_argument("--results", type=Path, help="a file of measurements, to go on from")
     options = parser.parse_args()
     if not options.posteriordb.is_dir() or options.seeds < 1:
@@ -42,7 +42,8 @@ def parse() -> argparse.Namespace:
 
 def run(problem: str, who: str, seeds: range, options: argparse.Namespace) -> dict:
     print(f"{problem}: {who}, from seed {seeds.start}", file=sys.stderr, flush=True)
-    return measure.in_new_process(problem, who, options.posteriordb, seeds, options.limit)
+    limit = PROBLEMS[problem].limit_seconds if options.limit is None else options.limit
+    return measure.in_new_process(problem, who, options.posteriordb, seeds, limit)
 
 
 def keep(record: dict, records: tables.Records, results: Path | None) -> None:
@@ -61,6 +62,7 @@ def repeat_cold_fits(
     peers = {who: cold for who, cold in firsts.items() if CONTENDERS[who].is_peer}
     cutoff = OUT_OF_THE_RACE * min(peers.values(), default=math.inf)
     close = [who for who in firsts if who not in peers or peers[who] < cutoff]
+    close = [who for who in close if firsts[who] < measure.LONG_SECONDS]
     for seed in range(1, options.rounds):
         for who in close:
             later = found[who].setdefault("later_colds", [])
