@@ -120,12 +120,13 @@ def measured(name: str, who: str, root: Path) -> str:
 def cell(name: str, who: str, options: argparse.Namespace) -> str:
     """A badly tuned run can take hours, and only a process of its own can be stopped."""
     with multiprocessing.get_context("spawn").Pool(1) as process:
-        try:
-            return process.apply_async(measured, (name, who, options.posteriordb)).get(
-                options.limit
-            )
-        except multiprocessing.TimeoutError:
+        result = process.apply_async(measured, (name, who, options.posteriordb))
+        process.close()
+        result.wait(options.limit)
+        if not result.ready():
             return f"over {options.limit:.0f} s"
+        process.join()  # One that is killed leaves its locks behind.
+        return result.get()
 
 
 def main() -> None:
