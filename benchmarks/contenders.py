@@ -17,11 +17,11 @@ from probprim.inference import driver
 
 import probprim as pp
 from probprim import inference
+from probprim.analysis.blocks import CACHE_BYTES
 
 NUM_CHAINS = 4
 NUM_CORES = driver.num_cores()
 STANS_WARMUP = 1000
-CACHE_BYTES = 2**25
 
 # From a seed to the draws by name, the number of gradients and the number of divergences.
 Fit = Callable[[int], tuple[dict[str, Any], int, int]]

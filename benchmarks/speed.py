@@ -58,11 +58,14 @@ def repeat_cold_fits(
 ) -> None:
     """The contenders take turns, since a machine's speed drifts by more than they differ."""
     found = {who: records.get((problem, who), {}) for who in contenders}
-    firsts = {who: record["cold"] for who, record in found.items() if "cold" in record}
+    firsts = {
+        who: record["cold"]
+        for who, record in found.items()
+        if record.get("cold", math.inf) < measure.LONG_SECONDS
+    }
     peers = {who: cold for who, cold in firsts.items() if CONTENDERS[who].is_peer}
     cutoff = OUT_OF_THE_RACE * min(peers.values(), default=math.inf)
     close = [who for who in firsts if who not in peers or peers[who] < cutoff]
-    close = [who for who in close if firsts[who] < measure.LONG_SECONDS]
     for seed in range(1, options.rounds):
         for who in close:
             later = found[who].setdefault("later_colds", [])
