@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-SWEEP := tests/data/test_every_distribution.py
+SWEEP := tests/distributions/test_every_distribution.py
 
 .PHONY: example test test-slow sweep notebooks lint benchmark
 
@@ -26,7 +26,7 @@ notebooks: $(VENV)/.installed-notebooks
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy probprim inference
+	$(BIN)/mypy -p probprim
 
 benchmark: $(VENV)/.installed-peers
 	$(BIN)/python benchmarks/speed.py --posteriordb "$(POSTERIORDB)" $(OPTIONS)

@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from probprim.inference import convergence, driver
+
+from probprim.inference.results import convergence
+from probprim.inference.runtime import driver
 
 MAX_Z = 4.5
 MAX_R_HAT = 1.01

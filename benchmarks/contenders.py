@@ -13,11 +13,11 @@ import numpyro
 import threadpoolctl
 from numpyro.infer import NUTS, util
 from problems import Problem
-from probprim.inference import driver
 
 import probprim as pp
 from probprim import inference
-from probprim.analysis.blocks import CACHE_BYTES
+from probprim.inference.runtime import driver
+from probprim.optimize.blocks import CACHE_BYTES
 
 NUM_CHAINS = 4
 NUM_CORES = driver.num_cores()

@@ -21,7 +21,7 @@ from problems import PROBLEMS, logistic_data, volatility_data
 from tables import print_table
 
 import probprim as pp
-from probprim.distributions.repairs import REPAIRS
+from probprim.distributions.stable import REPAIRS
 
 RNG = np.random.default_rng(0)
 

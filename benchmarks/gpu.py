@@ -24,11 +24,11 @@ from contenders import numpyro_chain
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 from numpyro.optim import Adam
 from problems import Problem, logistic_data
-from probprim.inference import driver
 from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.runtime import driver
 
 NUM_SAMPLES, BATCH = 1000, 1000
 _ONE_AT_A_TIME = threading.Lock()  # NumPyro keeps its handlers in a global stack.

@@ -20,7 +20,7 @@ from jax import lax
 
 import probprim as pp
 from probprim import inference
-from probprim.distributions.repairs import REPAIRS
+from probprim.distributions.stable import REPAIRS
 
 ROWS = 2000
 RNG = np.random.default_rng(0)

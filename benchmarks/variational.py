@@ -23,12 +23,12 @@ import optax
 import posteriordb
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 from problems import PROBLEMS, logistic_data
-from probprim.inference.variational import psis
-from probprim.inference.workbench.compare import errors
 from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.results import psis
+from probprim.inference.workbench.compare import errors
 
 NUM_DRAWS = 10_000
 RATES = (0.001, 0.01, 0.1, 1.0)

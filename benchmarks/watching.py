@@ -18,10 +18,10 @@ from unittest import mock
 import jax
 import numpy as np
 import numpyro.distributions as dist
-from probprim.inference import progress
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.runtime import progress
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 

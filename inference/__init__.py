@@ -1,27 +1,33 @@
 """Inference algorithms, written with probprim's public names alone."""
 
+# A checkout has this folder at its top level, where a second import would copy every class.
+if __name__ != "probprim.inference":
+    raise ModuleNotFoundError(
+        "No module named 'inference'. Write `from probprim import inference`.", name=__name__
+    )
+
 from probprim import InferenceWarning
 
-from .chees import chees
-from .gibbs import gibbs
-from .hmc import hmc
-from .kernel import Kernel
-from .langevin import sghmc, sgld
-from .mala import mala
-from .mams import mams
-from .mcmc import mcmc, resume
-from .nuts import nuts
+from .kernels.chees import chees
+from .kernels.gibbs import gibbs
+from .kernels.hmc import hmc
+from .kernels.kernel import Kernel
+from .kernels.langevin import sghmc, sgld
+from .kernels.mala import mala
+from .kernels.mams import mams
+from .kernels.nuts import nuts
+from .kernels.random_walk import random_walk
+from .loading import load
 from .particles.filter import particle_filter
-from .particles.particles import Particles
 from .particles.smc import smc
-from .posterior import Posterior
-from .random_walk import random_walk
-from .saving.load import load
+from .results.fit import Fit
+from .results.particles import Particles
+from .results.posterior import Posterior
+from .sampling.mcmc import mcmc, resume
 from .variational.batch_and_match import batch_and_match
 from .variational.centring import learn_centring
 from .variational.custom import custom_guide
 from .variational.dadvi import dadvi
-from .variational.fit import Fit
 from .variational.flow import flow
 from .variational.guides import full_rank, low_rank, mean_field
 from .variational.laplace import laplace

@@ -4,10 +4,10 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from probprim.inference import convergence
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.results import convergence
 
 KEY = jax.random.key(0)
 MAX_Z = 4.5

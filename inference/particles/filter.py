@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
-from .. import arguments, driver, noise
-from ..variational.fit import Draws
-from . import prior, weights
-from .particles import Doubt, Particles, reviewed
+from ..results import weights
+from ..results.fit import Draws
+from ..results.particles import Doubt, Particles, reviewed
+from ..runtime import arguments, driver, noise
+from . import prior
 
 # With fewer effective particles than this at some step, the evidence is unreliable.
 _FEWEST_EFFECTIVE = 5
@@ -68,9 +70,8 @@ def _without_gradient(log_evidence: jax.Array) -> jax.Array:
 
 @_without_gradient.defjvp
 def _refuse_gradient(*_: Any) -> Any:
-    raise pp.ModelError(
+    raise usage_error(
         "the evidence of particle_filter was differentiated, but resampling would bias that.",
-        None,
         "Use it inside Metropolis-Hastings, or fit the whole model with inference.mcmc.",
     )
 

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logit
 
-from .. import chain, metric, noise
-from ..crowd import CrowdStep
-from ..kernel import Info, Kernel, Point, Tuning, require_position, shortfall
+from ..adaptation import metric
+from ..adaptation.ensemble import CrowdStep
+from ..kernels.kernel import Info, Kernel, Point, Tuning, require_position, shortfall
+from ..runtime import noise
+from ..sampling import chain
 
 MOST_MOVES = 500
 # The correlation with where it began, under which a quantity has mixed.

@@ -11,17 +11,19 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
-from .. import arguments, driver, noise
-from ..chees import chees
-from ..faults import explain_failure
-from ..kernel import Kernel, Tuning, require_kernel
-from ..langevin import LangevinStep
-from ..plan import devices_of_data
-from ..progress import Progress
-from ..variational.fit import Draws
-from . import moves, prior, weights
-from .particles import Doubt, Particles, reviewed
+from ..initialization.faults import explain_failure
+from ..kernels.chees import chees
+from ..kernels.kernel import Kernel, Tuning, require_kernel
+from ..kernels.langevin import LangevinStep
+from ..results import weights
+from ..results.fit import Draws
+from ..results.particles import Doubt, Particles, reviewed
+from ..runtime import arguments, driver, noise
+from ..runtime.progress import Progress
+from ..sampling.plan import devices_of_data
+from . import moves, prior
 
 _MOST_STAGES = 1000
 _FEWEST_EFFECTIVE = 20
@@ -83,14 +85,13 @@ def smc(
         None if devices is None else Mesh(np.array(arguments.devices(devices)), ("particles",)),
     )
     if isinstance(plan.kernel.step, LangevinStep):
-        raise pp.ModelError(
-            "sgld and sghmc are not exact, so they cannot move particles.", None, "Use mala(), say."
+        raise usage_error(
+            "sgld and sghmc are not exact, so they cannot move particles.", "Use mala(), say."
         )
     # Unequal shares can crash XLA's partitioner.
     if plan.mesh is not None and (extra := num_particles % plan.mesh.size):
-        raise pp.ModelError(
+        raise usage_error(
             f"{num_particles:,} particles do not divide equally between {plan.mesh.size} devices.",
-            None,
             f"Use num_particles={num_particles - extra + plan.mesh.size}.",
         )
 

@@ -13,14 +13,15 @@ from numpyro.distributions import constraints
 
 import probprim as pp
 
-from .. import batches, driver, noise
-from . import descent, flat, guides, modes
+from ..initialization import modes
+from ..initialization.gaussians import FullRank, MeanField
+from ..initialization.modes import Mode
+from ..results.fit import Fit
+from ..runtime import driver, minibatches, noise
+from . import descent, flat, guides
 from .descent import Descent, Schedule
-from .fit import Fit
 from .flow import FlowGuide
-from .gaussians import FullRank, MeanField
 from .guides import AutomaticGuide
-from .modes import Mode
 from .objectives import Elbo
 from .task import Arrays, Task
 
@@ -194,7 +195,7 @@ def _density(task: Task, whole: pp.Target, params: Arrays, mode: Mode, seed: jax
     model = functools.partial(
         pp.minibatch(task.model_with(params), task.rows(seed)), *args, **kwargs
     )
-    return batches.density(model, whole, None if task.has_params else mode.point)
+    return minibatches.density(model, whole, None if task.has_params else mode.point)
 
 
 @jax.tree_util.register_dataclass

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from probprim import Target
 
-from .. import arguments, noise
-from ..kernel import select
-from . import flat, modes
-from .fit import Fit
-from .gaussians import FullRank
+from ..initialization import modes
+from ..initialization.gaussians import FullRank
+from ..kernels.kernel import select
+from ..results.fit import Fit
+from ..runtime import arguments, noise
+from . import flat
 
 # It has converged if its second half moved no mean, and changed no scale, by more than this.
 _TOLERANCE = 0.15

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 import probprim as pp
 
-from .. import arguments, driver
+from ..initialization.gaussians import MeanField
+from ..runtime import arguments, driver
 from . import descent, flat
 from .automatic import antithetic_elbo
 from .descent import Schedule
-from .gaussians import MeanField
 
 _LEARNING_RATE, _NUM_DRAWS, _BLOCK, _FIRST_SCALE = 0.1, 8, 500, 0.1
 

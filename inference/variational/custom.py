@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
-from .. import driver, noise
-from . import descent, estimators, flat, psis
+from ..results import psis
+from ..results.fit import Draws, Fit
+from ..runtime import driver, noise
+from . import descent, estimators, flat
 from .descent import Schedule
 from .estimators import Choices
-from .fit import Draws, Fit
 from .task import Arrays, Task, learnable
 
 # Each weight takes a pass over all the rows.
@@ -38,8 +40,8 @@ def custom_guide(fun: Callable, params: Any) -> CustomGuide:
     3.0
     """
     if not callable(fun):
-        raise pp.ModelError(
-            f"custom_guide was given {fun!r:.80}.", None, "Pass the function, then its parameters."
+        raise usage_error(
+            f"custom_guide was given {fun!r:.80}.", "Pass the function, then its parameters."
         )
     return CustomGuide(fun, params)
 
@@ -105,8 +107,8 @@ def fit(
 ) -> Fit:
     first = (learnable(guide.params), model_params)
     if not jax.tree.leaves(first):
-        raise pp.ModelError(
-            "there is nothing to learn.", None, "Give the guide parameters that are floats."
+        raise usage_error(
+            "there is nothing to learn.", "Give the guide parameters that are floats."
         )
     args, kwargs = task.given.whole()
     names = tuple(pp.graph(task.model_with(model_params))(*args, **kwargs).sites)

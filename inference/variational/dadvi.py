@@ -10,10 +10,11 @@ from jax.scipy.linalg import solve_triangular
 
 from probprim import Target
 
-from .. import arguments, noise
-from . import flat, modes
-from .fit import Fit
-from .gaussians import FullRank
+from ..initialization import modes
+from ..initialization.gaussians import FullRank
+from ..results.fit import Fit
+from ..runtime import arguments, noise
+from . import flat
 
 
 def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callable[..., Fit]:

@@ -15,9 +15,9 @@ import numpy as np
 import optax
 from jax import lax
 
-from .. import driver, noise
-from ..kernel import select
-from ..progress import Progress
+from ..kernels.kernel import select
+from ..runtime import driver, noise
+from ..runtime.progress import Progress
 
 MOST_STEPS = 20_000
 REMEDY = "Give it more steps with num_steps=, or another optimizer=, and look at Fit.losses."

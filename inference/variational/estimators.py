@@ -16,6 +16,7 @@ import numpy as np
 from numpyro import distributions as dist
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
 _MOST_ENUMERATED = 1024
 
@@ -133,9 +134,8 @@ def survey(model: Callable, guide: Callable, choices: Choices, args: Any, check:
     """Holds the guide against the model, and finds each site's estimator."""
     shapes = _matched_shapes(model, guide, args)
     for name in {*choices.enumerated, *choices.scored} - set(shapes):
-        raise pp.ModelError(
+        raise usage_error(
             f"the objective names {name!r}, but the guide has no such latent.",
-            None,
             f"It has: {', '.join(shapes)}.",
         )
     estimators, classes = {}, {}
@@ -197,9 +197,8 @@ def _assignments(sites: dict[str, tuple[int, tuple[int, ...]]]) -> dict[str, Any
     sizes = [math.prod(shape) for _, shape in sites.values()]
     log_count = sum(size * math.log10(count) for size, (count, _) in zip(sizes, sites.values()))
     if log_count > math.log10(_MOST_ENUMERATED) + 1e-9:
-        raise pp.ModelError(
+        raise usage_error(
             f"enumerating {', '.join(map(repr, sites))} would take 10^{log_count:.1f} terms.",
-            None,
             f"Enumerate at most {_MOST_ENUMERATED:,} joint values. Other sites get the "
             "score-function estimator.",
         )

@@ -12,12 +12,13 @@ from jax import lax
 
 import probprim as pp
 
-from .. import arguments, driver, noise
-from ..faults import explain_failure
-from . import modes, psis
-from .fit import Draws, Fit, Fitted, review
-from .gaussians import Approximation
-from .modes import Mode
+from ..initialization import modes
+from ..initialization.faults import explain_failure
+from ..initialization.gaussians import Approximation
+from ..initialization.modes import Mode
+from ..results import psis
+from ..results.fit import Draws, Fit, Fitted, review
+from ..runtime import arguments, driver, noise
 
 NUM_WEIGHTS = 4000
 INTERRUPTED = "It was interrupted, so .elbo is the mean of its last steps, and .khat is unknown."

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from probprim import ModelError
+from probprim._util.errors import usage_error
 
-from .. import arguments, noise
-from .gaussians import log_standard_normal
+from ..initialization.gaussians import log_standard_normal
+from ..initialization.modes import Mode
+from ..runtime import arguments, noise
 from .guides import AutomaticGuide, Within
-from .modes import Mode
 
 
 def flow(*, num_layers: int = 10, width: int = 32) -> AutomaticGuide:
@@ -84,9 +84,8 @@ class FlowGuide(AutomaticGuide):
 
     def init(self, seed: jax.Array, size: int) -> Couplings:
         if size < 2:
-            raise ModelError(
+            raise usage_error(
                 "flow() needs at least two coordinates, and this model has one.",
-                None,
                 "Use the default guide, and then Fit.resample.",
             )
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import arguments, noise
-from .gaussians import FullRank, LowRank, MeanField, log_determinant
-from .modes import Mode
+from ..initialization.gaussians import FullRank, LowRank, MeanField, log_determinant
+from ..initialization.modes import Mode
+from ..runtime import arguments, noise
 
 
 class AutomaticGuide:

@@ -5,8 +5,8 @@ from typing import Any
 
 from probprim import Target
 
+from ..results.fit import Fit
 from . import flat
-from .fit import Fit
 
 
 def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:

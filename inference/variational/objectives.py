@@ -13,7 +13,7 @@ from jax.lax import stop_gradient
 
 import probprim as pp
 
-from .. import arguments
+from ..runtime import arguments
 from . import estimators
 from .estimators import Choices
 

@@ -10,11 +10,13 @@ from jax.scipy.linalg import solve_triangular
 
 from probprim import Target
 
-from .. import arguments, driver, noise
-from ..kernel import Point, select
-from . import flat, modes, psis
-from .fit import Fit
-from .gaussians import Mixture, log_determinant, log_standard_normal
+from ..initialization import modes
+from ..initialization.gaussians import Mixture, log_determinant, log_standard_normal
+from ..kernels.kernel import Point, select
+from ..results import psis
+from ..results.fit import Fit
+from ..runtime import arguments, driver, noise
+from . import flat
 
 _ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
 

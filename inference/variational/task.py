@@ -11,8 +11,8 @@ import numpy as np
 
 import probprim as pp
 
-from .. import batches
-from ..batches import Batches
+from ..runtime import minibatches
+from ..runtime.minibatches import Batches
 
 
 class _Same:
@@ -68,7 +68,7 @@ class Task:
         return pp.freeze(fun)(*args, **kwargs)
 
     def rows(self, seed: jax.Array) -> dict[str, jax.Array]:
-        return batches.rows(self.batches, seed)
+        return minibatches.rows(self.batches, seed)
 
 
 def make(model: Callable, params: Any, batch_size: Any, args: tuple, kwargs: dict) -> Task:
@@ -77,4 +77,6 @@ def make(model: Callable, params: Any, batch_size: Any, args: tuple, kwargs: dic
     if batch_size is None:
         return task
     plates = pp.graph(task.model_with(learnable(params)))(*args, **kwargs).plates
-    return Task(given, model, task.has_params, batches.of_plates(batches.sizes(batch_size), plates))
+    return Task(
+        given, model, task.has_params, minibatches.of_plates(minibatches.sizes(batch_size), plates)
+    )

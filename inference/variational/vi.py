@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
-from .. import arguments, driver
+from ..results.fit import Fit
+from ..runtime import arguments, driver
 from . import automatic, custom, flat, task
 from .custom import CustomGuide
 from .descent import Schedule
-from .fit import Fit
 from .guides import AutomaticGuide
 from .objectives import elbo
 
@@ -83,8 +84,7 @@ def vi(
 
 def _require(value: Any, is_sound: bool, name: str, example: str) -> None:
     if value is not None and not is_sound:
-        raise pp.ModelError(
+        raise usage_error(
             f"the {name} is {value!r:.80}.",
-            None,
             f"Pass one such as {example}. The key and data go in the second call.",
         )

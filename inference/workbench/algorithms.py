@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from probprim import ModelError
+from probprim._util.errors import usage_error
 
-from ..kernel import Kernel
-from ..mcmc import mcmc
-from ..posterior import Posterior
+from ..kernels.kernel import Kernel
+from ..results.posterior import Posterior
+from ..sampling.mcmc import mcmc
 
 Algorithm = Callable[[Callable], Callable] | Kernel
 
@@ -19,9 +19,8 @@ def as_algorithm(algorithm: Any, **for_kernel: Any) -> Callable[[Callable], Call
     if isinstance(algorithm, Kernel):
         return functools.partial(mcmc, kernel=algorithm, progress=False, **for_kernel)
     if not callable(algorithm):
-        raise ModelError(
+        raise usage_error(
             f"the algorithm is {algorithm!r:.80}.",
-            None,
             "Pass a Kernel, or a function of the model, such as inference.vi or "
             "lambda model: inference.smc(model, num_particles=1000).",
         )
@@ -39,15 +38,13 @@ def draws_of(
     if callable(getattr(samples, "sample", None)):
         samples = samples.sample(key, count)
     if not isinstance(samples, Mapping):
-        raise ModelError(
+        raise usage_error(
             f"the algorithm returned {result!r:.80}.",
-            None,
             "Return a dict of draws by site name, or an object with one as .samples.",
         )
     for name in (name for name in names or () if name not in samples):
-        raise ModelError(
+        raise usage_error(
             f"the algorithm returned no draws of {name!r}.",
-            None,
             f"It returned: {', '.join(samples) or 'nothing'}.",
         )
     chosen = {name: samples[name] for name in (samples if names is None else names)}

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
-from .. import arguments, driver
-from ..crowd import CrowdStep
-from ..nuts import nuts
-from ..particles.weights import take
-from ..progress import Progress
+from ..adaptation.ensemble import CrowdStep
+from ..kernels.nuts import nuts
+from ..results.weights import take
+from ..runtime import arguments, driver
+from ..runtime.progress import Progress
 from .algorithms import Algorithm, as_algorithm, draws_of
 from .joint import Joint
 from .report import Verdict, panels
@@ -184,17 +185,15 @@ def _thinned(truth: dict, draws: dict, log_weights: Any, key: jax.Array, count: 
     for name in truth:
         found, wanted = (jax.tree.map(jnp.shape, x[name]) for x in (draws, truth))
         if jax.tree.map(lambda x: jnp.shape(x)[1:], draws[name]) != wanted or found == wanted:
-            raise pp.ModelError(
+            raise usage_error(
                 f"the algorithm's draws of {name!r} have shape {found}, and the site has {wanted}.",
-                None,
                 "Return the draws along one leading axis.",
             )
     draws = jax.tree.map(lambda xs, x: jnp.asarray(xs).astype(jnp.result_type(xs, x)), draws, truth)
     total = min(map(len, jax.tree.leaves(draws)))
     if total < count:
-        raise pp.ModelError(
+        raise usage_error(
             f"the algorithm returned {total} draws, and num_draws is {count}.",
-            None,
             "Ask the algorithm for more, or lower num_draws.",
         )
     if log_weights is None:

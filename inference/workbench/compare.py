@@ -12,12 +12,13 @@ import numpy as np
 from scipy import special
 
 from probprim import Graph, InferenceWarning, ModelError, graph
+from probprim._util.errors import usage_error
 
-from .. import arguments
-from ..mcmc import mcmc
-from ..nuts import nuts
-from ..particles.weights import systematic, take
-from ..progress import Progress
+from ..kernels.nuts import nuts
+from ..results.weights import systematic, take
+from ..runtime import arguments
+from ..runtime.progress import Progress
+from ..sampling.mcmc import mcmc
 from .algorithms import Algorithm, as_algorithm, draws_of
 from .comparison import Comparison, Run
 from .joint import require_host
@@ -64,15 +65,13 @@ def compare(
     references = reference if isinstance(model, Mapping) else {"": reference}
     references = dict.fromkeys(models) if reference is None else references
     if not (isinstance(algorithms, Mapping) and algorithms and models):
-        raise ModelError(
+        raise usage_error(
             f"compare was given {len(models)} models, and the algorithms {algorithms!r:.80}.",
-            None,
             'Pass a model and a dict by name, such as {"NUTS": inference.nuts()}.',
         )
     if not isinstance(references, Mapping) or not models.keys() <= references.keys():
-        raise ModelError(
+        raise usage_error(
             "with several models, the reference must have an entry for each.",
-            None,
             f"Give a dict with the keys {list(models)}. An entry may be None.",
         )
     contenders = [
@@ -175,10 +174,9 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float
             for x in (draws, reference)
         )
         if len(ours) != len(theirs) or not all(map(_are_alike, ours, theirs)):
-            raise ModelError(
+            raise usage_error(
                 f"the draws of {name!r} have shapes {[x.shape for x in ours]}, and those of the "
                 f"reference {[x.shape for x in theirs]}.",
-                None,
                 "Give the draws along one leading axis, followed by the site's own shape.",
             )
         for x, y in zip(ours, theirs):
@@ -190,7 +188,7 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float
                 abs(np.array([mean - y.mean(0), sd - y.std(0)]))[:, varies] / y.std(0)[varies]
             )
     if not sum(x.size for x in found):
-        raise ModelError("nothing varies in the reference.", None, "Give many draws of each site.")
+        raise usage_error("nothing varies in the reference.", "Give many draws of each site.")
     worst = np.concatenate(found, axis=1).max(1)
     return tuple(np.where(np.isnan(worst), np.inf, worst).tolist())
 

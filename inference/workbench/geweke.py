@@ -12,11 +12,11 @@ from scipy import special
 
 import probprim as pp
 
-from .. import arguments, driver, noise
-from ..gibbs import GibbsStep
-from ..kernel import Kernel, Tuning, require_kernel, require_position
-from ..metric import Metric
+from ..adaptation.metric import Metric
+from ..kernels.gibbs import GibbsStep
+from ..kernels.kernel import Kernel, Tuning, require_kernel, require_position
 from ..particles import moves, prior
+from ..runtime import arguments, driver, noise
 from .joint import Joint
 from .report import Verdict
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
+from probprim._util.errors import usage_error
 
-from .. import driver
 from ..particles import prior
-from ..summary import summarize
+from ..results.summary import summarize
+from ..runtime import driver
 
 LOG_LIKELIHOOD = "log likelihood"
 _MISSING = "/missing"
@@ -19,8 +20,8 @@ _MISSING = "/missing"
 
 def require_host(who: str) -> None:
     if not driver.on_host():
-        raise pp.ModelError(
-            f"{who} was called inside jit or vmap.", None, "Call it directly: it compiles itself."
+        raise usage_error(
+            f"{who} was called inside jit or vmap.", "Call it directly: it compiles itself."
         )
 
 
@@ -46,9 +47,8 @@ class Joint:
                     "Write it as an observed site, with a distribution that can be sampled.",
                 )
         if not self._data:
-            raise pp.ModelError(
+            raise usage_error(
                 f"{who} simulates the data, but the model observes no site.",
-                None,
                 "Mark the data with obs= or pp.condition. Any values of the right shape will do.",
             )
         self._recorded: list[str] = []
@@ -56,7 +56,7 @@ class Joint:
         self.after_data: set[str] = set()
         found = jax.eval_shape(lambda: self._survey(jax.random.key(0)))
         if not self.latents:
-            raise pp.ModelError("the model has no latent.", None, "Leave some site unobserved.")
+            raise usage_error("the model has no latent.", "Leave some site unobserved.")
         one = jax.tree.map(lambda x: np.zeros((1, 1, *x.shape)), found)
         ordered, active = {name: one[name] for name in self._recorded}, np.ones((1, 1), bool)
         table = summarize(ordered, dict.fromkeys(ordered, active), 0, independent=True)

@@ -1,1 +1,1 @@
-"""What can be proved from a jaxpr, and the rewrites that follow from it."""
+"""What can be proved about a program: dependence, affinity, missing values and bad data."""

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core.primitives import jit_p
 
-from ..core import compat
-from ..core.compat import Equation, Jaxpr
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
 from ..core.primitives import SiteSpec
-from . import axes
-from .expressions import Step, Value, upstream
-from .flow import NO_MARKS, Flow, Marks
+from ..jaxpr import axes
+from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
+from ..optimize.expressions import Step, Value, upstream
 
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "copy"}
 _ELEMENTWISE |= {"convert_element_type"}

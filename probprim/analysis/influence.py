@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
-from ..core import compat
-from ..core.compat import Equation, Jaxpr
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
 from ..core.records import Noise, record_type
-from .flow import NO_MARKS, Flow, Marks
+from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
 
 _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from . import layout, rows
-from .layout import PyTree
+from ..jaxpr import layout
+from ..jaxpr.layout import PyTree
+from . import rows
 
 
 def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int], PyTree]]:

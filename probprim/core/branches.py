@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import cond_p
 
-from .compat import Equation
+from .._util.compat import Equation
 from .control_flow import Key, Named
 from .staging import Program
 from .walker import Handler, Walker

@@ -14,9 +14,10 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
-from . import calls, compat, layout
-from .compat import Equation
-from .errors import ModelError
+from .._util import compat
+from .._util.compat import Equation
+from .._util.errors import ModelError
+from ..jaxpr import calls, layout
 from .plates import bind_plate, plate_name
 from .primitives import first_site, recording_sites, site_effect, vmapped_p
 

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._util.errors import ModelError, usage_error
+from ..analysis.missing import stage_whole
+from ..data.boundary import as_arguments, as_key
+from ..data.masked import is_masked
+from ..jaxpr.layout import PyTree
 from .control_flow import Key, Named
-from .data import as_arguments, as_key
-from .errors import ModelError, user_source
 from .inventory import ROLES, Entry
-from .layout import PyTree
-from .masked import is_masked
-from .missing import stage_whole
 from .staging import Model, Program, require_model
 from .walker import Handler, Walker
 
@@ -48,9 +48,8 @@ def interpret(
     require_model(model)
     for primitive in rules or ():
         if not hasattr(primitive, "defvjp") or isinstance(primitive, jax.custom_vjp):
-            raise ModelError(
+            raise usage_error(
                 f"`rules` has the key {primitive!r:.80}.",
-                user_source(),
                 "Its keys must be functions made by pp.primitive.",
             )
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import primitives as jax_primitives
 
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
+from .._util.errors import ModelError, listed, nearest, usage_error, user_source
+from ..data.masked import is_masked
 from ..distributions import shapes
-from . import compat
-from .compat import Equation, Jaxpr
-from .errors import ModelError, listed, nearest, user_source
-from .layout import PyTree
-from .masked import is_masked
+from ..jaxpr.layout import PyTree
 from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, SiteSpec, refuse_derivative, site_effect, vmapped_p
 from .records import record_type
@@ -136,9 +136,8 @@ class Inventory(dict[str, Entry]):
     def check_names(self, values: Any, caller: str, roles: Iterable[str]) -> None:
         """Each name in `values` must be that of a site in one of these roles."""
         if not isinstance(values, Mapping):
-            raise ModelError(
+            raise usage_error(
                 f"{caller} takes a dict of values by site name, not {values!r:.80}.",
-                user_source(),
                 "Pass {name: value}, before the model's own arguments.",
             )
         for name in values:

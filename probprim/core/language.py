@@ -4,10 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from .._util.errors import ModelError, user_source
+from ..data.boundary import as_array
 from ..distributions import parts, shapes
-from .data import as_array
-from .errors import ModelError, user_source
-from .layout import PyTree
+from ..jaxpr.layout import PyTree
 from .site import Site
 
 

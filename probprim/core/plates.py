@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from . import compat
-from .compat import Equation
-from .data import as_arguments
-from .errors import ModelError, user_source
+from .._util import compat
+from .._util.compat import Equation
+from .._util.errors import usage_error
+from ..data.boundary import as_arguments
 from .primitives import site_effect, vmapped_p
 
 
@@ -36,20 +36,17 @@ def plate(name: str, fun: Callable) -> Callable:
     {'rows': 3}
     """
     if not isinstance(name, str) or not name or not callable(fun):
-        raise ModelError(
-            f"plate was given {name!r:.80} and {fun!r:.80}.",
-            user_source(),
-            'Write pp.plate("name", fun)(*rows).',
+        raise usage_error(
+            f"plate was given {name!r:.80} and {fun!r:.80}.", 'Write pp.plate("name", fun)(*rows).'
         )
 
     def mapped(*rows: Any) -> Any:
         rows = as_arguments(rows, f"the rows of plate {name!r}")
         sizes = {jax.numpy.shape(leaf)[:1] for leaf in jax.tree.leaves(rows)}
         if len(sizes) != 1 or sizes == {()}:
-            raise ModelError(
+            raise usage_error(
                 f"the arguments of plate {name!r} must be arrays of one length, but their leading "
                 f"axes are {sorted(sizes)}.",
-                user_source(),
                 "Let the function close over what the rows share.",
             )
         return bind_plate(name, fun, rows, sizes.pop()[0])

@@ -16,10 +16,10 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from . import compat
-from .compat import Jaxpr
-from .errors import ModelError
-from .layout import Layout
+from .._util import compat
+from .._util.compat import Jaxpr
+from .._util.errors import ModelError
+from ..jaxpr.layout import Layout
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .layout import Packed
+from ..jaxpr.layout import Packed
 
 _ABSORBED = "/absorbed "
 

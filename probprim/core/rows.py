@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import layout
-from .layout import Layout, PyTree
+from ..jaxpr import layout
+from ..jaxpr.layout import Layout, PyTree
 
 SMALLEST_GROUP = 16
 # Larger arrays are not worth a copy.

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from ..distributions import parts, repairs, scoring, shapes
+from .._util.errors import ModelError
+from ..data.boundary import as_array, require_finite
+from ..data.masked import Masked, is_masked, unmasked
+from ..distributions import parts, scoring, shapes, stable
 from ..distributions.parts import Shape
+from ..jaxpr.layout import PyTree
 from . import rows
 from .alike import map_alike, sum_alike
-from .data import as_array, require_finite
-from .errors import ModelError
-from .layout import PyTree
-from .masked import Masked, is_masked, unmasked
 from .primitives import SiteSpec, bind_site
 
 
@@ -118,7 +118,7 @@ class Site:
 
     def _draw(self, part: parts.Part, key: jax.Array) -> PyTree:
         try:
-            draw = repairs.sample(part, key)
+            draw = stable.sample(part, key)
         except (NotImplementedError, ImportError) as error:
             raise ModelError(
                 f"site {self.name!r} cannot be simulated: its distribution is improper, or has "

@@ -12,11 +12,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import compat, layout, rows, structure
-from .compat import Jaxpr
-from .data import as_arguments, require_finite
-from .errors import ModelError, describe_first, format_source, is_library, user_source
-from .garbage import uncollected
+from .._util import compat
+from .._util.compat import Jaxpr
+from .._util.errors import (
+    ModelError,
+    describe_first,
+    format_source,
+    is_library,
+    usage_error,
+)
+from .._util.garbage import uncollected
+from ..data.boundary import as_arguments, require_finite
+from ..jaxpr import layout
+from . import rows, structure
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
@@ -70,9 +78,8 @@ class Program:
 
 def require_model(model: Any) -> None:
     if not (callable(model) or isinstance(model, Program)):
-        raise ModelError(
+        raise usage_error(
             f"a model must be a function, not {model!r:.80}.",
-            user_source(),
             "Pass the function itself. Its arguments go in the second call.",
         )
 
@@ -163,9 +170,8 @@ def _one_level_deeper() -> Iterator[None]:
     """Lets a model call itself under a transformation, without our frames using up its stack."""
     depth = _depth.get()
     if depth >= _DEEPEST_NESTING:
-        raise ModelError(
+        raise usage_error(
             f"transformations are nested {depth} deep: the model calls itself without end.",
-            user_source(),
             "End the recursion on a Python value, such as a depth or the shape of a tree.",
         )
     token, extra_frames = _depth.set(depth + 1), _FRAMES_PER_LEVEL * (depth >= _ORDINARY_NESTING)

@@ -10,9 +10,10 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
-from . import compat, site
-from .calls import CallPrimitive
-from .compat import Equation, Jaxpr
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
+from ..jaxpr.calls import CallPrimitive
+from . import site
 from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, site_effect
 

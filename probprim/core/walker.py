@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from . import calls, compat, control_flow, site, structure
-from .compat import Equation, Jaxpr
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
+from .._util.errors import ModelError
+from ..data.masked import unmasked
+from ..jaxpr import calls
+from ..jaxpr.layout import PyTree
+from . import control_flow, site, structure
 from .control_flow import Key, Named
-from .errors import ModelError
 from .inventory import Entry
-from .layout import PyTree
-from .masked import unmasked
 from .primitives import SITE_PRIMITIVES, SiteSpec, first_site
 from .records import Noise, record_type
 from .site import Site

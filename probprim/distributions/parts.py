@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from ..core.layout import PyTree
+from ..jaxpr.layout import PyTree
 from .supports import Constraint
 from .true_supports import support
 

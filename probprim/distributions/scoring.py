@@ -10,10 +10,10 @@ import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from ..core.errors import ModelError, describe_first
-from ..core.layout import PyTree
-from ..core.masked import hide_where_false, is_masked, unmasked
-from . import parts, repairs, supports
+from .._util.errors import ModelError, describe_first
+from ..data.masked import hide_where_false, is_masked, unmasked
+from ..jaxpr.layout import PyTree
+from . import parts, stable, supports
 from .true_supports import support as support_of
 
 # Matrix parameters are not tested: a bad one fails its own factorisation, and gives NaN.
@@ -100,7 +100,7 @@ def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array
         x = supports.replace_events(tests[-1], x, support)
     if isinstance(support, constraints.integer_interval):
         x = x.astype(int)  # Classes are used as indices.
-    log_prob = jnp.asarray(repairs.log_prob(d, x, score), jnp.result_type(x, float))
+    log_prob = jnp.asarray(stable.log_prob(d, x, score), jnp.result_type(x, float))
     if not trusted and isinstance(support, constraints.greater_than):
         # Where a formula breaks down at the very end of its support, the density there is 0.
         tests.append((x > support.lower_bound) | ~jnp.isnan(log_prob))

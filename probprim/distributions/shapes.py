@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
-from ..core.data import as_array, as_table, is_table, require_finite
-from ..core.errors import ModelError
-from ..core.layout import ARRAY_TYPES, PyTree
-from ..core.masked import Masked, hide_where_false, is_masked
+from .._util.errors import ModelError
+from ..data.boundary import as_array, as_table, is_table, require_finite
+from ..data.masked import Masked, hide_where_false, is_masked
+from ..jaxpr.layout import ARRAY_TYPES, PyTree
 from . import parts
 from .parts import Shape
 

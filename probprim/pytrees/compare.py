@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.layout import ARRAY_TYPES, PyTree
+from ..jaxpr.layout import ARRAY_TYPES, PyTree
 
 _NUMERIC = (*ARRAY_TYPES, jax.ShapeDtypeStruct, int, float, complex)
 

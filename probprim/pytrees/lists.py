@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.data import require_finite
-from ..core.errors import ModelError, user_source
-from ..core.layout import Packed, PyTree, pack
+from .._util.errors import usage_error
+from ..data.boundary import require_finite
+from ..jaxpr.layout import Packed, PyTree, pack
 from .compare import first_difference, is_numeric, outline
 
 
@@ -25,7 +25,7 @@ def stack(trees: Iterable[PyTree], *, ignore_static: bool = False) -> PyTree:
     """
     trees = list(trees)
     if not trees:
-        raise ModelError("there are no trees to stack.", user_source(), "Give at least one.")
+        raise usage_error("there are no trees to stack.", "Give at least one.")
     require_finite(trees, "a tree to stack")
     flat = [jax.tree.flatten(tree) for tree in trees]
 
@@ -38,10 +38,9 @@ def stack(trees: Iterable[PyTree], *, ignore_static: bool = False) -> PyTree:
             continue
         if difference := first_difference(trees[0], tree, ignore_static=ignore_static):
             path, first, other = difference
-            raise ModelError(
+            raise usage_error(
                 f"tree {index} differs from tree 0 at {path}: it has {outline(other)} where "
                 f"tree 0 has {outline(first)}.",
-                user_source(),
                 "Give all the same structure and shapes. If their static parts differ but mean "
                 "the same, pass ignore_static=True.",
             )
@@ -67,13 +66,12 @@ def unstack(tree: PyTree) -> list[PyTree]:
     found, treedef = jax.tree.flatten_with_path(tree)
     lengths = [(path, np.shape(leaf)[:1]) for path, leaf in found if is_numeric(leaf)]
     if not lengths:
-        raise ModelError("the tree to unstack has no array.", user_source(), "Give it one.")
+        raise usage_error("the tree to unstack has no array.", "Give it one.")
     for path, length in lengths:
         if not length or length != lengths[0][1]:
-            raise ModelError(
+            raise usage_error(
                 f"the tree to unstack, {outline(tree)}, has no common leading axis: see "
                 f"{jax.tree_util.keystr(path) or 'the root'}.",
-                user_source(),
                 "Give every array a leading axis of the same length.",
             )
     (size,) = lengths[0][1]
@@ -94,7 +92,7 @@ def list_map(
     [2, 6]
     """
     if devices is not None and not len(devices):
-        raise ModelError("list_map was given no devices.", user_source(), "Give some, or None.")
+        raise usage_error("list_map was given no devices.", "Give some, or None.")
 
     def vectorized(stacked: Packed, size: int) -> Packed:
         if devices is not None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from ..core import layout
-from ..core.calls import Call, bind_call
-from ..core.data import require_finite
-from ..core.errors import ModelError, format_source, user_source
-from ..core.layout import PyTree
+from .._util.errors import ModelError, format_source, usage_error
+from ..data.boundary import require_finite
+from ..jaxpr import layout
+from ..jaxpr.calls import Call, bind_call
+from ..jaxpr.layout import PyTree
 from .compare import first_difference, outline
 
 
@@ -143,5 +143,5 @@ def primitive(fun: Callable, *, name: str | None = None) -> Primitive:
     3.0
     """
     if not callable(fun):
-        raise ModelError(f"primitive was given {fun!r:.80}.", user_source(), "Pass a function.")
+        raise usage_error(f"primitive was given {fun!r:.80}.", "Pass a function.")
     return Primitive(fun, name or str(getattr(fun, "__name__", type(fun).__name__)).strip("<>"))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from .._util.errors import ModelError
+from ..analysis.audit import audit
 from ..analysis.influence import Cause, influences
-from ..checks.audit import audit
-from ..core.errors import ModelError
-from ..core.missing import stage_whole
+from ..analysis.missing import stage_whole
 from ..core.staging import Model, Program, require_model
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .._util.errors import ModelError
+from ..analysis.missing import missing_name
 from ..core.control_flow import Key
-from ..core.data import as_table, is_table
-from ..core.errors import ModelError
 from ..core.interpret import interpret
-from ..core.layout import PyTree
-from ..core.missing import missing_name
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..data.boundary import as_table, is_table
+from ..jaxpr.layout import PyTree
 
 
 def condition(model: Model, values: Mapping[str, PyTree]) -> Model:

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..analysis.missing import stage_whole
 from ..core.interpret import interpret
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.staging import Model, Program, require_model
 from ..core.walker import unchanged
+from ..jaxpr.layout import PyTree
 
 
 @jax.tree_util.register_dataclass

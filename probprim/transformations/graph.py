@@ -8,16 +8,16 @@ import jax
 from numpyro.distributions import constraints
 
 from ..analysis.influence import Parent, influences
+from ..analysis.missing import stage_whole
+from ..core import trace_table as tables
 from ..core.control_flow import Key
 from ..core.interpret import interpret
 from ..core.inventory import Entry, Frame
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.site import Site
 from ..core.staging import Model, Program, require_model
-from ..display import tables
-from ..display.drawing import digraph
 from ..distributions import parts, supports
+from ..jaxpr.layout import PyTree
+from .drawing import digraph
 
 
 @dataclasses.dataclass(frozen=True)

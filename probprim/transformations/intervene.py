@@ -5,9 +5,9 @@ from typing import Any
 
 from ..core.control_flow import Key
 from ..core.interpret import interpret
-from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..jaxpr.layout import PyTree
 
 
 def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..analysis.missing import stage_whole
 from ..core.control_flow import Key
 from ..core.interpret import interpret
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.site import Site
 from ..core.staging import Model, Program, compiled, require_model
+from ..jaxpr.layout import PyTree
 
 
 def log_density(model: Model) -> Callable[..., jax.Array]:

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 
-from ..core import layout
+from ..analysis.missing import stage_whole
 from ..core.branches import EveryBranch
 from ..core.control_flow import Key, Named
+from ..core.coordinates import Coordinates
 from ..core.interpret import interpret
 from ..core.language import deterministic
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.records import Absorbed, Noise
 from ..core.site import Site, scaled
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.walker import unchanged
 from ..distributions import parts, shapes
-from ..distributions.coordinates import Coordinates
-from ..marginals import plan
-from ..marginals.plan import Plan
+from ..jaxpr import layout
+from ..jaxpr.layout import PyTree
+from ..rewrites import plan
+from ..rewrites.plan import Plan
 
 
 def marginalize(model: Model, names: str | Sequence[str] | None = None) -> Model:

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import compat, control_flow
-from ..core.compat import Equation
+from .._util import compat
+from .._util.compat import Equation
+from .._util.errors import ModelError, listed, usage_error
+from ..analysis.missing import stage_whole
+from ..core import control_flow
 from ..core.control_flow import Key, Named
-from ..core.data import as_array
-from ..core.errors import ModelError, listed, user_source
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.plates import plate_name
 from ..core.site import Site
 from ..core.staging import Model, Program, require_model
 from ..core.walker import Walker
+from ..data.boundary import as_array
+from ..jaxpr.layout import PyTree
 
 
 def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
@@ -45,9 +46,8 @@ def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
 
 def _checked(name: str, indices: Any, sizes: dict[str, int]) -> jax.Array:
     if name not in sizes:
-        raise ModelError(
+        raise usage_error(
             f"the model has no plate {name!r} with a site inside.",
-            user_source(),
             f"Its plates are: {listed(sizes) or 'none'}. Make one with pp.plate.",
         )
     indices = as_array(indices, f"the rows of plate {name!r}")
@@ -55,9 +55,8 @@ def _checked(name: str, indices: Any, sizes: dict[str, int]) -> jax.Array:
     if is_sound and not isinstance(indices, jax.core.Tracer):
         is_sound = np.asarray(indices).min() >= 0 and np.asarray(indices).max() < sizes[name]
     if not is_sound:
-        raise ModelError(
+        raise usage_error(
             f"plate {name!r} has {sizes[name]:,} rows, and was given {indices!r:.80}.",
-            user_source(),
             "Give a vector of fewer indices than that, counted from 0.",
         )
     return jnp.asarray(indices)

@@ -11,15 +11,15 @@ from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 from numpyro.distributions import transforms
 
+from .._util.errors import ModelError
 from ..core.control_flow import Key
-from ..core.data import as_array
-from ..core.errors import ModelError
 from ..core.interpret import interpret
 from ..core.inventory import Entry, Inventory
-from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..data.boundary import as_array
 from ..distributions import parts
+from ..jaxpr.layout import PyTree
 
 _SCALARS = (
     dist.Normal,

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._util.errors import usage_error
+from ..analysis.missing import stage_whole
 from ..core.control_flow import Key, Named
-from ..core.data import as_key
-from ..core.errors import ModelError, user_source
 from ..core.interpret import interpret
 from ..core.inventory import Inventory
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.site import Site
 from ..core.staging import Model, Program, compiled, require_model
+from ..data.boundary import as_key
+from ..jaxpr.layout import PyTree
 from .trace import with_site_types
 
 
@@ -53,9 +53,8 @@ def predict(model: Model, *, num_samples: int | None = None) -> Callable[..., Na
     if num_samples is not None and not (
         isinstance(num_samples, int | np.integer) and num_samples > 0
     ):
-        raise ModelError(
+        raise usage_error(
             f"predict was given num_samples={num_samples!r}.",
-            user_source(),
             "Give a positive integer, or None for one draw for each of `samples`.",
         )
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from .._util.errors import usage_error
 from ..core.control_flow import Key
-from ..core.errors import ModelError, user_source
 from ..core.interpret import interpret
-from ..core.layout import PyTree
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..jaxpr.layout import PyTree
 
 
 def scope(model: Model, name: str) -> Model:
@@ -19,10 +19,8 @@ def scope(model: Model, name: str) -> Model:
     """
     require_model(model)
     if not isinstance(name, str) or not name:
-        raise ModelError(
-            f"a scope's name must be a string, not {name!r:.80}.",
-            user_source(),
-            'Write pp.scope(model, "name").',
+        raise usage_error(
+            f"a scope's name must be a string, not {name!r:.80}.", 'Write pp.scope(model, "name").'
         )
 
     def rename(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core.primitives import remat_p, scan_p
 
-from ..core import compat
-from ..core.compat import Equation
+from .._util import compat
+from .._util.compat import Equation
+from .._util.errors import ModelError, usage_error
+from ..analysis.missing import stage_whole
 from ..core.control_flow import Key, Named
-from ..core.errors import ModelError, user_source
-from ..core.layout import PyTree
-from ..core.missing import stage_whole
 from ..core.primitives import site_effect
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import Walker, unchanged
+from ..jaxpr.layout import PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -192,9 +192,8 @@ def _find_scan(program: Program) -> int:
 
     ranks = {i: rank(eqn) for i, eqn in enumerate(eqns) if _holds_scan(eqn)}
     if not ranks:
-        raise ModelError(
+        raise usage_error(
             "the model has no lax.scan with a site inside.",
-            user_source(),
             "Write its steps with jax.lax.scan, in place of a Python loop or a while_loop. For a "
             "model that has no steps, use inference.smc.",
         )

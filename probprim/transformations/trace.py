@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
+from ..analysis.missing import stage_whole
+from ..core import trace_table as tables
 from ..core.control_flow import Key, Named
-from ..core.data import as_key
 from ..core.interpret import interpret
 from ..core.inventory import Entry
-from ..core.layout import PyTree
-from ..core.masked import unmasked
-from ..core.missing import stage_whole
 from ..core.records import Absorbed
 from ..core.site import Site, activity
 from ..core.staging import Model, Program, compiled, require_model
-from ..display import tables
+from ..data.boundary import as_key
+from ..data.masked import unmasked
+from ..jaxpr.layout import PyTree
 from .log_density import tally, total
 
 

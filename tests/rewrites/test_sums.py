@@ -15,7 +15,7 @@ from jax import lax
 from scipy import special, stats
 
 import probprim as pp
-from probprim.sums import tables
+from probprim.rewrites.sums import tables
 
 Y = np.array([0.3, -1.2, 2.0, 0.8, -0.4], "f")
 A = np.array([[0.8, 0.2], [0.35, 0.65]], "f")

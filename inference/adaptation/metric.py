@@ -1,0 +1,218 @@
+"""The linear map that makes a posterior look standard normal, fitted to draws and gradients.
+
+The fit minimises the Fisher divergence to N(0, I) (Seyboldt, Carlson and Carpenter 2026). With C
+and G the covariances of draws and gradients, the map's square Σ solves ΣGΣ = C. That is exact for
+a Gaussian after d + 1 draws, wherever they lie.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..runtime.noise import once
+
+# Up to this size any number of directions may be corrected, at d² a step. Above it, _MAX_RANK.
+DENSE_LIMIT = 128
+_MAX_RANK, _SMALL_RANK = 32, 4
+# Of a step with no correction, the small rank and the largest, where a gradient is not very cheap.
+_STEP_COSTS = (1.0, 1.4, 2.5)
+# Up to this size, a product with a matrix costs less than asking whether it is needed.
+_ALWAYS_MULTIPLY = 32
+# Fewer draws than these fit only the scales.
+_DENSE_DRAWS = 40
+_LOW_RANK_DRAWS = 60
+_RIDGE = 1e-5
+_LONGEST_PLAIN_SUM = 32
+
+
+class Metric(NamedTuple):
+    """The map z -> scales * (z + correction z), with a symmetric correction of some rank.
+
+    A rank of 0 is a diagonal metric, and a rank near the dimension a dense one. The correction is
+    `directions.T @ diag(excess) @ directions`, strongest first. Up to `DENSE_LIMIT` it is kept as
+    a `matrix`, with only its first few directions. With neither, only the scales are ever fitted.
+    """
+
+    scales: jax.Array
+    rank: jax.Array
+    matrix: Any = None
+    excess: Any = None
+    directions: Any = None
+
+    def scale(self, z: jax.Array) -> jax.Array:
+        """The displacement of `x` for a displacement `z` in whitened coordinates."""
+        return self._correct(z, self.scales)
+
+    def scale_gradient(self, gradient: jax.Array) -> jax.Array:
+        """A gradient with respect to `x`, in whitened coordinates: the transpose of `scale`."""
+        return self._correct(self.scales * gradient, 1)
+
+    def among(self, places: np.ndarray) -> "Metric":
+        """The part of the map that acts within these coordinates."""
+        matrix = None if self.matrix is None else self.matrix[np.ix_(places, places)]
+        directions = None if self.directions is None else self.directions[:, places]
+        return Metric(self.scales[places], self.rank, matrix, self.excess, directions)
+
+    def whiten(self, rows: jax.Array) -> jax.Array:
+        """The inverse of `scale`, for each row."""
+        z = rows / self.scales
+        if self.matrix is not None:
+            return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
+        return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
+
+    def _matrix_times(self, z: jax.Array) -> jax.Array:
+        return self.matrix @ z
+
+    def _correct_in_full(self, z: jax.Array, factor: Any) -> jax.Array:
+        if self.matrix is not None:
+            return factor * (z + self._matrix_times(z))
+        if self.directions is None:
+            return factor * z
+        amounts = self.excess * (self.directions @ z)
+        return factor * (z + amounts @ self.directions)
+
+    def _correct(self, z: jax.Array, factor: Any) -> jax.Array:
+        def along_few() -> jax.Array:
+            # XLA would not vectorise a matrix product with a slice.
+            rows = self.directions[:_SMALL_RANK]
+            amounts = lax.optimization_barrier(self.excess[:_SMALL_RANK] * (rows * z).sum(-1))
+            return factor * sum((amount * row for amount, row in zip(amounts, rows)), z)
+
+        in_full = functools.partial(self._correct_in_full, z, factor)
+        if self.directions is None:
+            return in_full()
+        form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
+        return lax.switch(form, [lambda: factor * z, along_few, in_full])
+
+
+class OnOneCore(Metric):
+    """For one vector, XLA's sums are faster than its product, as long as it leaves them whole."""
+
+    def _matrix_times(self, z: jax.Array) -> jax.Array:
+        is_whole = len(z) <= _LONGEST_PLAIN_SUM or z.dtype == np.float64
+        return (self.matrix * z).sum(-1) if is_whole else self.matrix @ z
+
+
+class Unbranched(Metric):
+    """On an accelerator a branch waits for the host, and under `vmap` all branches are taken."""
+
+    _correct = Metric._correct_in_full
+
+
+def diagonal(scales: jax.Array) -> Metric:
+    like = jax.eval_shape(
+        _assembled, scales, np.zeros(_MAX_RANK), np.zeros((_MAX_RANK, scales.size))
+    )
+    return jax.tree.map(jnp.zeros_like, like)._replace(scales=scales)
+
+
+def _assembled(scales: jax.Array, excess: jax.Array, directions: jax.Array) -> Metric:
+    size, rank = scales.size, (excess != 0).sum(dtype=jnp.int32)
+    matrix = directions.T @ (excess[:, None] * directions) if size <= DENSE_LIMIT else None
+    if size <= _ALWAYS_MULTIPLY:
+        return Metric(scales, rank, matrix)
+    _, first = lax.top_k(jnp.abs(jnp.log1p(excess)), _MAX_RANK if matrix is None else _SMALL_RANK)
+    return Metric(scales, rank, matrix, excess[first], directions[first])
+
+
+def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
+    """The metric for the first `count` draws, `rows[0]`, and their gradients, `rows[1]`."""
+    size = rows.shape[2]
+    used = (jnp.arange(rows.shape[1]) < count)[:, None]
+    offsets = jnp.where(used, rows - rows[:, :1], 0.0)  # Exact, however far from the origin.
+    centred = once(jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0))
+    unit: Any = 1.0
+    if rows.dtype != np.float64:  # The squares could overflow.
+        unit = jnp.abs(centred).max(1) + jnp.finfo(rows.dtype).tiny
+    x_spread, g_spread = unit * jnp.sqrt(((centred.swapaxes(0, 1) / unit) ** 2).sum(0) / count)
+    # A gradient is blind to hard walls and says nothing on a plateau. There the draws' own
+    # spread is the limit, loosely at first so that a scale that is far too small can grow.
+    reach = 2 + 200 / count
+    scales = jnp.minimum(jnp.sqrt(x_spread) / jnp.sqrt(g_spread), reach * x_spread)
+    scales = jnp.where(g_spread > 0, scales, x_spread)
+    scales = jnp.where(jnp.isfinite(scales) & (scales > 0), scales, previous.scales)
+    if size == 1 or (previous.matrix is None and previous.directions is None):
+        return previous._replace(scales=scales)
+
+    least = min(size + 2, _DENSE_DRAWS) if size <= DENSE_LIMIT else _LOW_RANK_DRAWS
+    return lax.cond(
+        count >= least, lambda: _corrected(scales, centred, count, reach), lambda: diagonal(scales)
+    )
+
+
+def _corrected(scales: jax.Array, rows: jax.Array, count: jax.Array, reach: jax.Array) -> Metric:
+    white = rows * jnp.stack([1 / scales, scales])[:, None]
+    if scales.size <= DENSE_LIMIT:
+        white = compress(white)
+        directions, stretches = _all_directions(white, count)
+    else:
+        directions, stretches, common = _strongest_directions(white, count)
+        scales, white = scales * common, white / common
+    spreads = jnp.sqrt(((white[0] @ directions.T) ** 2).sum(0) / count)
+    excess = once(jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1)
+    is_sound = (excess > -1).all()  # NaN fails this too.
+    excess, directions = jnp.where(is_sound, excess, 0), jnp.where(is_sound, directions, 0)
+    return _assembled(scales, excess, directions)
+
+
+def _all_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Leaves alone the directions whose stretch could be noise."""
+    directions, stretches = solve_fisher(rows)
+    noise = jnp.minimum(0.5 * jnp.log(2.0), jnp.sqrt(rows.shape[2] / count))
+    return directions, jnp.where(jnp.abs(jnp.log(stretches)) > noise, stretches, 1.0)
+
+
+def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
+    """The most stretched directions, their stretches, and the stretch common to all the rest.
+
+    With fewer draws than dimensions, noise alone makes directions look stretched. So half of the
+    draws propose directions, and the other half measure them.
+    """
+    proposes = (jnp.arange(rows.shape[1]) < count // 2)[:, None]
+    proposing = jnp.where(proposes, rows, 0)[:, : rows.shape[1] // 2]
+    basis, _ = jnp.linalg.qr(jnp.concatenate(proposing).T)
+    directions = solve_fisher(compress(proposing @ basis))[0] @ basis.T
+    x_size, g_size = jnp.linalg.norm(jnp.where(proposes, 0, rows) @ directions.T, axis=1)
+    log_stretches = jnp.nan_to_num(0.5 * jnp.log(x_size / g_size), posinf=0, neginf=0)
+    common = jnp.minimum(jnp.median(log_stretches), 0.0)  # The scales have been capped already.
+    log_stretches -= common
+    order = jnp.argsort(-jnp.abs(log_stretches))
+    ranked, strongest = log_stretches[order], order[:_MAX_RANK]
+    is_strong = jnp.abs(ranked[:_MAX_RANK]) > 0.5 * jnp.log(3.0)
+    is_used = is_strong & (jnp.arange(_MAX_RANK) < _rank_that_pays(ranked, rows.shape[2]))
+    stretches = jnp.where(is_used, jnp.exp(ranked[:_MAX_RANK]), 1.0)
+    return directions[strongest], stretches, jnp.exp(common)
+
+
+def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
+    """Where many directions are stretched alike, correcting some of them costs more than it saves.
+
+    A trajectory takes steps in proportion to the widest scale, times (Σ scale⁻⁴)^¼.
+    """
+    ranks = jnp.array([0, _SMALL_RANK, _MAX_RANK])
+    left = jnp.where(jnp.arange(len(log_stretches)) < ranks[:, None], 0.0, log_stretches)
+    stiffness = jnp.exp(-4 * left).sum(1) + max(size - len(log_stretches), 0)
+    cost = jnp.exp(left.max(1)) * stiffness**0.25 * jnp.array(_STEP_COSTS)
+    return ranks[cost.argmin()]
+
+
+def compress(rows: jax.Array) -> jax.Array:
+    """As few rows as there are coordinates, with the same sums of products but for a ridge."""
+    ridge = _RIDGE**0.5 * jnp.eye(rows.shape[2])
+    return jnp.linalg.qr(jnp.concatenate([rows, jnp.stack([ridge, ridge])], axis=1), mode="r")
+
+
+def solve_fisher(compressed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The eigenvectors of Σ, as rows, and the square roots of its eigenvalues.
+
+    With C = AᵀA, G = BᵀB and ABᵀ = USVᵀ, Σ is LLᵀ for L = AᵀU/√S. No covariance is formed, so
+    Σ is positive definite in float32 too.
+    """
+    a, b = compressed
+    u, s, _ = jnp.linalg.svd(a @ b.T)
+    vectors, stretches, _ = jnp.linalg.svd(a.T @ u / jnp.sqrt(s))
+    return vectors.T, stretches

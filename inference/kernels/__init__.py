@@ -1,0 +1,1 @@
+"""The protocol of a Markov kernel, and one kernel in each file."""

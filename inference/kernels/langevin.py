@@ -1,0 +1,210 @@
+"""Stochastic-gradient samplers. They never reject, so their draws are biased by the step size."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import probprim as pp
+from probprim._util.errors import usage_error
+
+from ..initialization import modes
+from ..runtime import minibatches, noise
+from .kernel import Info, Kernel, Point, Tuning, select
+
+StepSize = float | Callable[[jax.Array], Any] | None
+# A chosen step inflates the variances of a Gaussian posterior by at most about this share.
+_BIAS = 0.05
+_LONGEST_STEP = 0.25
+_TRIAL_BATCHES = 16
+_ROUGH_ROWS = 1000
+
+
+def sgld(
+    batch_size: Mapping[str, int], step_size: StepSize = None, *, control_variates: bool = True
+) -> Kernel:
+    """Stochastic-gradient Langevin dynamics (Welling and Teh 2011): x += εg + √(2ε) ξ.
+
+    Unless it has a `step_size` and no control variates, each chain first climbs to a peak on all
+    the rows, and starts there. Chains that are bound for the same peak share that work.
+
+    Args:
+        batch_size: For each named `plate`, the number of rows that a step draws.
+        step_size: ε, or a schedule such as Optax's, from the number of steps made to ε. By
+            default `x` is whitened by the curvature at the peak, ξ is the mean of this step's
+            noise and the last one's, which allows longer steps (Leimkuhler and Matthews 2013),
+            and ε is chosen to inflate variances by at most about 5%.
+        control_variates: Whether to subtract the batch's error at the peak (Baker et al. 2019).
+
+    >>> def model(y):
+    ...     mean = pp.sample("mean", dist.Normal(0, 10))
+    ...     pp.plate("rows", lambda one: pp.sample("y", dist.Normal(mean), obs=one))(y)
+    >>> run = inference.mcmc(model, inference.sgld({"rows": 20}), thin=20)
+    >>> round(run(jax.random.key(0), jnp.linspace(2, 4, 10_000)).summary()["mean"]["sd"], 3)
+    0.01
+    """
+    return _kernel(batch_size, step_size, control_variates, None)
+
+
+def sghmc(
+    batch_size: Mapping[str, int],
+    step_size: StepSize = None,
+    *,
+    friction: float = 1.0,
+    control_variates: bool = True,
+) -> Kernel:
+    """Stochastic-gradient HMC (Chen, Fox and Guestrin 2014), with the options of `sgld`.
+
+    With a the friction, a step is x += εp and then p += εg - aεp + √(2aε) ξ.
+
+    >>> def model(y):
+    ...     mean = pp.sample("mean", dist.Normal(0, 10))
+    ...     pp.plate("rows", lambda one: pp.sample("y", dist.Normal(mean), obs=one))(y)
+    >>> kernel = inference.sghmc({"rows": 20}, 0.01, control_variates=False, friction=20)
+    >>> run = inference.mcmc(model, kernel, thin=20)
+    >>> round(run(jax.random.key(0), jnp.linspace(2, 4, 100)).summary()["mean"]["mean"], 1)
+    3.0
+    """
+    return _kernel(batch_size, step_size, control_variates, _positive("friction", friction))
+
+
+def _positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise usage_error(f"{name} is {value!r:.80}.", "Give a positive number.")
+    return float(value)
+
+
+def _kernel(
+    batch_size: Any, step_size: StepSize, controlled: bool, friction: float | None
+) -> Kernel:
+    if step_size is not None and not callable(step_size):
+        step_size = _positive("step_size", step_size)
+    step = LangevinStep(minibatches.sizes(batch_size), step_size, bool(controlled), friction)
+    # A chain that starts at a peak, whitened, has only to spread out.
+    num_warmup = 100 if step_size is None else 200 if controlled else 1000
+    return Kernel(LangevinInit(step), step, num_warmup=num_warmup)
+
+
+class LangevinState(NamedTuple):
+    position: jax.Array
+    momentum: jax.Array  # Without friction, the last step's noise.
+    num_steps: jax.Array
+    step_size: jax.Array
+    anchor: Point | None
+    root: jax.Array  # Of the covariance by which `x` is whitened. A vector if that is diagonal.
+
+    def scale(self, z: jax.Array) -> jax.Array:
+        return self.root @ z if self.root.ndim == 2 else self.root * z
+
+
+@dataclasses.dataclass(frozen=True)
+class LangevinStep:
+    batch_size: tuple[tuple[str, int], ...]
+    step_size: StepSize
+    is_controlled: bool
+    friction: float | None
+
+    @property
+    def climbs(self) -> bool:
+        return self.is_controlled or self.step_size is None
+
+    def plates(self, target: pp.Target) -> minibatches.Batches:
+        return minibatches.of_plates(self.batch_size, pp.graph(target.model)().plates)
+
+    def force(self, seed: jax.Array, target: pp.Target, state: LangevinState) -> jax.Array:
+        """A batch's estimate of the gradient, whitened."""
+        batch = pp.minibatch(target.model, minibatches.rows(self.plates(target), seed))
+        density = minibatches.density(batch, target, state.anchor)
+        gradient = jax.grad(density)(state.position)
+        return state._replace(root=state.root.T).scale(gradient)
+
+    def __call__(
+        self, key: jax.Array, target: pp.Target, state: LangevinState, tuning: Tuning
+    ) -> tuple[LangevinState, Info]:
+        seed, step, friction = noise.seed_of(key), state.step_size, self.friction
+        if callable(self.step_size):
+            step = jnp.asarray(self.step_size(state.num_steps), step.dtype)
+        fresh, spread = noise.normal(noise.once(seed), target.size), jnp.sqrt(2 * step)
+        if friction is None:
+            kick = (fresh + state.momentum) / 2 if self.step_size is None else fresh
+            move = step * self.force(seed, target, state) + spread * kick
+            new = state._replace(position=state.position + state.scale(move), momentum=fresh)
+        else:
+            new = state._replace(position=state.position + step * state.scale(state.momentum))
+            push = self.force(seed, target, new) - friction * state.momentum
+            kick = friction**0.5 * spread * fresh
+            new = new._replace(momentum=state.momentum + step * push + kick)
+        is_sound = jnp.isfinite(new.position).all() & jnp.isfinite(new.momentum).all()
+        new = select(is_sound, new, state._replace(momentum=-state.momentum))
+        info = {"step_size": step, "diverging": ~is_sound, "n_steps": 1 + self.is_controlled}
+        return new._replace(num_steps=state.num_steps + 1), info
+
+
+@dataclasses.dataclass(frozen=True)
+class LangevinInit:
+    step: LangevinStep
+
+    def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> LangevinState:
+        step, seed = self.step, noise.seed_of(key)
+        size = jnp.asarray(step.step_size if isinstance(step.step_size, float) else 0, x.dtype)
+        state = LangevinState(
+            x, noise.normal(seed, len(x)), jnp.int32(0), size, None, jnp.ones_like(x)
+        )
+        if not step.climbs:
+            return state
+        mode = modes.approach(target, x, seed) if step.step_size is None else None
+        peak = (mode or modes.maximize(target.log_density, x)).point
+        state = state._replace(position=peak.position, anchor=peak if step.is_controlled else None)
+        if mode is None:
+            return state
+        state = state._replace(
+            root=mode.diagonal.scale if mode.dense is None else mode.dense.scale_tril
+        )
+
+        def squared_noise(number: jax.Array) -> jax.Array:
+            own = noise.derive(seed, number)
+            moved = state._replace(position=peak.position + state.scale(noise.normal(own, len(x))))
+            forces = jax.vmap(lambda i: step.force(noise.derive(own, i), target, moved))(
+                jnp.arange(2)
+            )
+            return (forces[0] - forces[1]) ** 2 / 2
+
+        each = jnp.nanmean(jax.lax.map(squared_noise, jnp.arange(_TRIAL_BATCHES)), axis=0)
+        variance = (each.mean() + each.max()) / 2
+        if step.friction is None:
+            return state._replace(step_size=jnp.minimum(_LONGEST_STEP, 2 * _BIAS / variance))
+        longest = _LONGEST_STEP / max(1.0, step.friction)
+        return state._replace(step_size=1 / (1 / longest + variance / (2 * _BIAS * step.friction)))
+
+    def shares_climbs(self, target: pp.Target) -> bool:
+        sizes = [size for _, size, _ in self.step.plates(target)]
+        return self.step.climbs and max(sizes, default=0) >= 20 * _ROUGH_ROWS
+
+    def all_chains(self, seeds: jax.Array, target: pp.Target, xs: jax.Array) -> LangevinState:
+        """A chain whose climb on a few rows ends where the last one's did takes the same peak."""
+        few = tuple((x, n, _ROUGH_ROWS) for x, n, _ in self.step.plates(target) if n > _ROUGH_ROWS)
+        rough = minibatches.density(
+            pp.minibatch(target.model, minibatches.rows(few, seeds[0])), target, None
+        )
+        alone = jax.jit(lambda seed, x: self(noise.key_of(seed), target, x), inline=True)
+
+        def go_on(seed: jax.Array, x: jax.Array, end: jax.Array) -> LangevinState:
+            # The other rows may be impossible at the peak of a few.
+            return alone(seed, jnp.where(jnp.isfinite(target.log_density(end)), end, x))
+
+        def begin(last: tuple[Point, LangevinState], row: Any) -> Any:
+            (before, shared), (seed, x) = last, row
+            end = modes.maximize(rough, x).point
+            # A ridge fails the first test, and two narrow peaks the second.
+            is_same = (jnp.abs(end.position - before.position) < 0.01).all()
+            between = rough((end.position + before.position) / 2)
+            is_same &= between > jnp.maximum(end.log_density, before.log_density) - 1
+            state = jax.lax.cond(is_same, lambda: shared, lambda: go_on(seed, x, end.position))
+            return (end, state), state._replace(momentum=noise.normal(seed, len(x)))
+
+        nowhere = Point(xs[0] * jnp.nan, jnp.zeros(()), xs[0])
+        blank = jax.tree.map(jnp.zeros_like, alone.eval_shape(seeds[0], xs[0]))
+        return jax.lax.scan(begin, (nowhere, blank), (seeds, xs))[1]

@@ -1,0 +1,1 @@
+"""What algorithms return, with summaries, warnings, ArviZ's groups and saved files."""

@@ -1,0 +1,101 @@
+"""Reasons to doubt a set of draws, each with its remedy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..sampling.chain import Chain
+from .summary import Summary
+
+_MAX_R_HAT = 1.01
+_MIN_ESS = 400
+# Rounding of this size, in the energy or in standard deviations, biases the draws noticeably.
+_MAX_ROUNDING = 0.1
+
+
+def doubts(
+    summary: Summary, stats: dict[str, Any], chains: Chain, num_superchains: int
+) -> Iterator[str]:
+    if not np.all(chains.is_started):
+        yield (
+            "The chains did not run, and their draws are NaN: no point of finite density was "
+            "found, or resume was given other data. Run it outside jit and vmap to see why."
+        )
+        return
+    yield from about_transitions(stats)
+    if num_superchains:
+        # Even independent draws leave the means of small superchains apart.
+        size = np.prod(stats["step_size"].shape[-2:]) / num_superchains
+        yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + 4 / size) ** 0.5)
+    else:
+        yield from _about_agreement(summary, "r_hat", _MAX_R_HAT)
+    yield from _about_sample_size(summary)
+    yield from _about_rounding(chains)
+
+
+def about_transitions(stats: dict[str, Any]) -> Iterator[str]:
+    def share(name: str) -> str | None:
+        flags = np.asarray(stats.get(name, False))
+        return f"{flags.sum()} of {flags.size} transitions" if flags.any() else None
+
+    if diverged := share("diverging"):
+        remedy = (
+            "nuts(target_acceptance=0.95), or write hierarchical latents in non-centred form, as "
+            "pp.noncenter does"
+            if "acceptance_rate" in stats
+            else "a smaller step_size"
+        )
+        yield f"{diverged} diverged, so the draws may miss part of the posterior. Try {remedy}."
+    if saturated := share("reached_max_treedepth"):
+        yield (
+            f"{saturated} reached the maximum tree depth, so the chains move slowly. Check that "
+            "the posterior is proper, then try a longer warm-up or a higher max_tree_depth."
+        )
+    if "acceptance_rate" in stats and (np.asarray(stats["acceptance_rate"]).max(-1) < 1e-6).any():
+        yield "A chain never moved. Try a longer warm-up, or another init=."
+
+
+def _about_agreement(summary: Summary, column: str, limit: float) -> Iterator[str]:
+    labels, r_hat = list(summary), summary.column(column)
+    if (high := r_hat >= limit).any():
+        worst, name = np.nanargmax(r_hat), "R-hat" if column == "r_hat" else "Nested R-hat"
+        yield (
+            f"{name} is {r_hat[worst]:.3f} for {labels[worst]}, and at least {limit:.4g} for "
+            f"{high.sum()} of {len(labels)} quantities: the chains disagree. Run longer "
+            "(num_warmup, num_samples). If it stays high, look for several modes."
+        )
+
+
+def _about_sample_size(summary: Summary) -> Iterator[str]:
+    labels, bulk, tail = list(summary), summary.column("ess_bulk"), summary.column("ess_tail")
+    ess = np.minimum(bulk, tail)
+    if (low := ess < _MIN_ESS).any():
+        worst = np.nanargmin(ess)
+        yield (
+            f"The effective sample size is {ess[worst]:.0f} for {labels[worst]}, and under "
+            f"{_MIN_ESS} for {low.sum()} of {len(labels)} quantities. Raise num_samples, or go on "
+            "with inference.resume."
+        )
+    if (unknown := np.isnan(ess)).any():
+        yield (
+            f"Convergence cannot be judged for {labels[unknown.argmax()]}: it has draws that are "
+            "not finite, or too few in some chain. Check how it is computed, or raise num_samples."
+        )
+
+
+def _about_rounding(chains: Chain) -> Iterator[str]:
+    position, log_density = np.asarray(chains.state.position), np.asarray(chains.log_density)
+    in_energy = np.spacing(np.abs(log_density)).max()
+    in_position = (np.spacing(np.abs(position)) / np.asarray(chains.warmup.metric.scales)).max()
+    if position.dtype == np.float64 or max(in_energy, in_position) < _MAX_ROUNDING:
+        return
+    seen = (
+        f"the log density, of size {np.abs(log_density).max():.2g}, to steps of {in_energy:.2g}"
+        if in_energy > in_position
+        else f"a latent to steps of {in_position:.2g} standard deviations"
+    )
+    yield (
+        f"{position.dtype} rounds {seen}, which spoils the energy. Call "
+        'jax.config.update("jax_enable_x64", True) first, or centre and scale the data.'
+    )

@@ -1,0 +1,131 @@
+"""Named draws as ArviZ's groups, for its versions 0.23 and 1.x."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+import probprim as pp
+from probprim._util.errors import usage_error
+
+from ..runtime import arguments, driver
+from .labels import DRAW_AXES, Labels
+from .pointwise import pointwise
+
+
+def to_arviz(
+    model: Callable | None,
+    samples: dict[str, Any],
+    active: dict[str, Any],
+    stats: dict[str, Any],
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    log_likelihood: bool | Sequence[str] = True,
+    predictive: jax.Array | None = None,
+    prior: jax.Array | None = None,
+) -> Any:
+    """The draws are shaped (chain, draw, ...). `model` is frozen, or None if it is not at hand."""
+    try:
+        import arviz
+        import xarray
+    except ImportError as error:
+        raise ImportError("to_arviz() needs ArviZ: pip install arviz") from error
+    shape = min((x.shape for x in jax.tree.leaves(stats)), key=len)
+    if len(shape) != 2:
+        raise usage_error(
+            "to_arviz() takes one run, and vmap made several.",
+            "Take one with jax.tree.map(lambda x: x[i], posterior).",
+        )
+    predictive = None if predictive is None else arguments.random_key(predictive, "predictive")
+    prior = None if prior is None else arguments.random_key(prior, "prior")
+    labels = Labels(dims, coords)
+    groups = {
+        "posterior": labels.dataset(samples, DRAW_AXES, active),
+        "sample_stats": Labels(None, None).dataset(stats, DRAW_AXES),
+    }
+    if model is not None:
+        sites = _Sites(model)
+        groups |= _about_data(sites, labels, samples, log_likelihood, predictive)
+        if prior is not None:
+            groups |= _from_prior(sites, labels, prior, math.prod(shape))
+        labels.require_all_used(list(sites.nodes))
+    elif predictive is not None or prior is not None or not isinstance(log_likelihood, bool):
+        raise usage_error(
+            "this run was loaded without its model and data.",
+            "Load it with like=functools.partial(model, *args).",
+        )
+    groups = {name: group for name, group in groups.items() if group.data_vars}
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+class _Sites:
+    """A model's names by role, in program order."""
+
+    def __init__(self, model: Callable):
+        self.model, self.nodes = model, pp.graph(model)().sites
+        random = [name for name, x in self.nodes.items() if x.kind == "sample"]
+        self.observed = [name for name in random if self.nodes[name].observed]
+        self.latents = [name for name in random if not self.nodes[name].observed]
+        self.factors = [name for name, x in self.nodes.items() if x.kind == "factor"]
+
+    def scored(self, choice: bool | Sequence[str]) -> tuple[str, ...]:
+        """A factor is taken for data only if it is named, or if nothing is observed."""
+        if isinstance(choice, bool):
+            return tuple(self.observed or self.factors) if choice else ()
+        for name in set(names := arguments.names(choice)) - {*self.observed, *self.factors}:
+            raise usage_error(
+                f"log_likelihood has {name!r}, which is not an observed site or a factor.",
+                f"Choose from: {', '.join(self.observed + self.factors):.300}.",
+            )
+        return names
+
+
+def _about_data(
+    sites: _Sites, labels: Labels, samples: dict, log_likelihood: Any, predictive: Any
+) -> dict[str, Any]:
+    scored = sites.scored(log_likelihood)
+    if lacking := [name for name in sites.latents if name not in samples]:
+        problem = f"the draws of {lacking[0]!r} were not kept, so the data cannot be"
+        if predictive is not None:
+            raise usage_error(f"{problem} predicted.", "Name every latent in keep=.")
+        if scored:
+            message = f"ArviZ gets no data: {problem} scored. Name every latent in keep=."
+            warnings.warn(message, pp.InferenceWarning, stacklevel=4)
+        return {}
+    if not (sites.observed or scored):
+        return {}
+    latents = {name: samples[name] for name in sites.latents}
+    points = pointwise(sites.model, latents, scored)
+    observed, counts = {name: points.data(name) for name in sites.observed}, points.counts
+
+    def group(values: Mapping, names: Sequence[str], leading: tuple, active: Any = None) -> Any:
+        present = {name: values[name] for name in names if counts[name].any()}
+        return labels.dataset(present, leading, active, counts)
+
+    groups = {
+        "observed_data": group(observed, sites.observed, ()),
+        "log_likelihood": group(points.log_likelihood, scored, DRAW_AXES),
+    }
+    if predictive is not None:
+        with driver.full_precision():
+            drawn = pp.predict(sites.model)(predictive, latents)
+        active = getattr(drawn, "active", None)
+        groups["posterior_predictive"] = group(drawn, sites.observed, DRAW_AXES, active)
+    return groups
+
+
+def _from_prior(sites: _Sites, labels: Labels, key: Any, count: int) -> dict[str, Any]:
+    with driver.full_precision():
+        drawn = pp.predict(sites.model, num_samples=count)(key, {})
+    as_chain = jax.tree.map(lambda x: driver.read(x)[None], drawn)
+    unobserved = [name for name in sites.nodes if name in drawn and name not in sites.observed]
+    return {
+        group: labels.dataset(
+            {name: as_chain[name] for name in names}, DRAW_AXES, getattr(as_chain, "active", None)
+        )
+        for group, names in (("prior", unobserved), ("prior_predictive", sites.observed))
+    }

@@ -1,0 +1,154 @@
+"""`Posterior`: the result of MCMC."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from probprim import InferenceWarning
+from probprim._util.errors import usage_error
+
+from .. import tables
+from ..sampling.state import State
+from .diagnostics import about_transitions, doubts
+from .inference_data import to_arviz
+from .summary import Summary, summarize
+
+_SHOWN_ROWS = 20
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """Draws from MCMC. Each array is shaped (chain, draw, ...).
+
+    Attributes:
+        samples: The latents and deterministic values, by name.
+        stats: What the kernel reported, under ArviZ's names, and the step size.
+        active: By name, whether the site's branch was taken. Where it was not, the draw is zero.
+        num_gradients: The gradients that this call used, in all chains, warm-up included.
+        state: What `resume` continues from.
+
+    >>> posterior = inference.mcmc(lambda: pp.sample("x", dist.Normal()))(jax.random.key(0))
+    >>> posterior.samples["x"].shape, posterior.stats["diverging"].shape
+    ((4, 1000), (4, 1000))
+    """
+
+    samples: dict[str, Any]
+    stats: dict[str, jax.Array]
+    active: dict[str, jax.Array]
+    num_gradients: jax.Array
+    state: State
+
+    def __repr__(self) -> str:
+        return f"Posterior({_caption(self)})"
+
+    def _repr_html_(self) -> str | None:
+        if not (tables.is_concrete(self.num_gradients) and self.stats["step_size"].size):
+            return None
+        summary = _summarize(self, most_rows=_SHOWN_ROWS + 1)
+        if len(summary) > _SHOWN_ROWS:
+            notes = ["There are more rows, which .summary() shows and checks."]
+            notes += about_transitions(self.stats)
+        else:
+            notes = _doubts(self, summary)
+        return tables.as_html(summary._cells(_SHOWN_ROWS), f"Posterior: {_caption(self)}", notes)
+
+    def summary(self) -> Summary:
+        """A table of means, quantiles and diagnostics, over the draws that were active.
+
+        It raises an `InferenceWarning` for each reason to doubt them. After `vmap`, each run has
+        its own rows.
+        """
+        return review(self, brief=False, stacklevel=3)
+
+    def to_arviz(
+        self,
+        *,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        log_likelihood: bool | Sequence[str] = True,
+        predictive: jax.Array | None = None,
+        prior: jax.Array | None = None,
+    ) -> Any:
+        """An `InferenceData` for ArviZ 0.23, or a `DataTree` for 1.x.
+
+        It has the posterior, the sampler's statistics, the observed data and their pointwise log
+        likelihood. The last two need the model, which a loaded run has only from `like=`.
+
+        Args:
+            dims: By site, names for its leading axes.
+            coords: By the name of an axis, its labels.
+            log_likelihood: False for none, or the observed sites and factors to score.
+            predictive: A random key, to add the posterior predictive draws.
+            prior: A random key, to add draws from the prior and the prior predictive.
+
+        >>> def model(y):
+        ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
+        >>> posterior = inference.mcmc(model)(jax.random.key(0), [2.5, 3.0, 3.5])
+        >>> posterior.to_arviz(dims={"y": ["day"]}).log_likelihood["y"].dims
+        ('chain', 'draw', 'day')
+        """
+        _require_draws(self, "to_arviz")
+        draws = (in_program_order(self), self.active, self.stats)
+        return to_arviz(self.state.model, *draws, dims, coords, log_likelihood, predictive, prior)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the draws and the state to one file, for `load`. The write is atomic."""
+        from ..sampling import saving
+
+        saving.save(self, path)
+
+
+def review(posterior: Posterior, *, brief: bool, stacklevel: int) -> Summary:
+    _require_draws(posterior, "summary")
+    summary = _summarize(posterior, brief=brief)
+    for doubt in _doubts(posterior, summary):
+        warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel)
+    return summary
+
+
+def _require_draws(posterior: Posterior, method: str) -> None:
+    if isinstance(posterior.num_gradients, jax.core.Tracer):
+        raise usage_error(
+            f"{method}() was called inside jit or vmap.", "Return the posterior, then call it."
+        )
+    if not posterior.stats["step_size"].size:
+        raise usage_error(
+            "the run stopped in warm-up, and has no draws.", "Go on with inference.resume."
+        )
+
+
+def _summarize(posterior: Posterior, **options: Any) -> Summary:
+    return summarize(
+        in_program_order(posterior),
+        posterior.active,
+        posterior.stats["step_size"].ndim - 2,
+        num_superchains=posterior.state.plan.num_superchains,
+        **options,
+    )
+
+
+def _doubts(posterior: Posterior, summary: Summary) -> list[str]:
+    state = posterior.state
+    return list(doubts(summary, posterior.stats, state.chains, state.plan.num_superchains))
+
+
+def _caption(posterior: Posterior) -> str:
+    shape = " x ".join(map(str, getattr(posterior.stats["step_size"], "shape", "?")))
+    parts = [f"{shape} draws of {tables.listed(list(in_program_order(posterior)))}"]
+    flags: Any = posterior.stats.get("diverging")
+    if tables.is_concrete(flags) and np.any(flags):
+        parts.append(f"{np.count_nonzero(flags)} diverged")
+    if posterior.state.num_owed:
+        parts.append(f"stopped {posterior.state.num_owed} draws short")
+    return "; ".join(parts)
+
+
+def in_program_order(posterior: Posterior) -> dict[str, Any]:
+    samples = posterior.samples
+    return {name: samples[name] for name in posterior.state.site_order if name in samples}

@@ -1,0 +1,1 @@
+"""The container of a saved result. The format is a promise, and docs/results.md describes it."""

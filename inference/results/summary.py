@@ -1,0 +1,210 @@
+"""`Summary`: a table with one row for each scalar in a set of draws."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import tables
+from ..runtime import driver
+from . import convergence
+
+COLUMNS = (
+    "mean",
+    "sd",
+    "q5",
+    "q50",
+    "q95",
+    "mcse_mean",
+    "mcse_sd",
+    "ess_bulk",
+    "ess_tail",
+    "r_hat",
+)
+_ELEMENTS_AT_ONCE = 2**18
+_SHOWN_ROWS = 60
+
+
+class Summary(Mapping[str, dict[str, float]]):
+    """Statistics by row and then column, as in `summary["theta[0]"]["mean"]`."""
+
+    def __init__(self, labels: list[str], columns: dict[str, np.ndarray]):
+        self._rows = {label: i for i, label in enumerate(labels)}
+        self._columns = columns
+
+    def __getitem__(self, label: str) -> dict[str, float]:
+        return {name: float(column[self._rows[label]]) for name, column in self._columns.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def column(self, name: str) -> np.ndarray:
+        """One statistic, for all rows in order."""
+        return self._columns[name]
+
+    def to_dataframe(self) -> Any:
+        """The table as a pandas DataFrame, with the rows' names as its index."""
+        import pandas as pd  # type: ignore[import-untyped]
+
+        rows = list(self._rows.values())
+        return pd.DataFrame({name: x[rows] for name, x in self._columns.items()}, list(self))
+
+    def __str__(self) -> str:
+        return tables.as_text(self._cells(len(self)))
+
+    def __repr__(self) -> str:
+        return "\n".join([tables.as_text(self._cells(_SHOWN_ROWS)), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._cells(_SHOWN_ROWS), notes=self._notes())
+
+    def _cells(self, num_rows: int) -> tables.Rows:
+        labels = itertools.islice(self, num_rows)
+        return [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
+
+    def _notes(self) -> list[str]:
+        hidden = len(self) - _SHOWN_ROWS
+        return [f"... and {hidden} more rows, which print() shows"] if hidden > 0 else []
+
+
+def _cells(row: dict[str, float]) -> list[str]:
+    # Three figures of the standard deviation set the precision of the whole row.
+    sd = row.get("sd", 0.0)
+    decimals = max(0, 2 - math.floor(math.log10(sd))) if 0 < sd < math.inf else 3
+    usual = f".{decimals}f" if decimals < 9 and not abs(row.get("mean", 0.0)) > 1e12 else ".4e"
+    formats = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f", "r_hat_nested": ".3f"}
+    return [format(value, formats.get(name, usual)) for name, value in row.items()]
+
+
+def summarize(
+    samples: dict[str, Any],
+    active: dict[str, Any],
+    num_run_axes: int,
+    *,
+    brief: bool = False,
+    num_superchains: int = 0,
+    independent: bool = False,
+    most_rows: int | None = None,
+) -> Summary:
+    """Arrays are shaped (runs..., chain, draw, ...).
+
+    A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
+    For `independent` draws it has neither.
+    """
+    found = list(itertools.islice(_quantities(samples, active, num_run_axes), most_rows))
+    labels, rows = [label for label, _ in found], [row for _, row in found]
+    names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
+    names = COLUMNS[:5] if independent else names
+
+    def part(batch: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        draws, active = zip(*batch)
+        with np.errstate(all="ignore"):
+            table = _brief_table if brief else _table
+            return table(np.array(draws, float), np.array(active), names, num_superchains)
+
+    parts = driver.on_all_cores(part, _batches(rows))
+    values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
+    return Summary(labels, dict(zip(names, values)))
+
+
+def _quantities(
+    samples: dict[str, Any], active: dict[str, Any], num_run_axes: int
+) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """Each scalar's label, with its draws and whether they are active."""
+    for name, tree in samples.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            leaf = np.asarray(leaf)
+            is_active = along(active[name], leaf)
+            flags = _by_quantity(np.broadcast_to(is_active, leaf.shape), num_run_axes)
+            # What was never drawn, such as an entry that is not missing, has no row.
+            is_drawn: Any = (
+                np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
+            )
+            labels = _labels(name + path_text(path), leaf.shape, num_run_axes)
+            rows = zip(_by_quantity(leaf, num_run_axes), flags)
+            yield from itertools.compress(zip(labels, rows), is_drawn)
+
+
+def along(flags: Any, array: Any) -> Any:
+    """Flags for the leading axes of an array, shaped to broadcast against it."""
+    flags = driver.read(flags)
+    return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
+
+
+def path_text(path: tuple) -> str:
+    return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _labels(name: str, shape: tuple[int, ...], num_run_axes: int) -> Iterator[str]:
+    def text(index: tuple[int, ...]) -> str:
+        return ", ".join(map(str, index))
+
+    return (
+        (f"run {text(run)}: " if run else "") + name + (f"[{text(element)}]" if element else "")
+        for run in np.ndindex(shape[:num_run_axes])
+        for element in np.ndindex(shape[num_run_axes + 2 :])
+    )
+
+
+def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:
+    moved = np.moveaxis(array, (num_run_axes, num_run_axes + 1), (-2, -1))
+    return moved.reshape(math.prod(moved.shape[:-2]), *moved.shape[-2:])
+
+
+def _batches(rows: list[tuple[np.ndarray, np.ndarray]]) -> list[list]:
+    """Enough quantities at a time to vectorise, and few enough to stay in the CPU's cache."""
+    step = max(1, _ELEMENTS_AT_ONCE // rows[0][0].size) if rows else 1
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def _brief_table(
+    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
+) -> np.ndarray:
+    table = np.array([[np.inf if "ess" in name else 1.0] * len(draws) for name in names])
+    doubtful = ~(convergence.is_plainly_mixed(draws, groups) & active.all((1, 2)))
+    if doubtful.any():
+        table[:, doubtful] = _table(draws[doubtful], active[doubtful], names, groups)
+    return table
+
+
+def _table(
+    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
+) -> np.ndarray:
+    table = _statistics(draws.reshape(len(draws), -1), draws, names, groups)
+    for i in np.flatnonzero(~active.all((1, 2))):
+        # Diagnostics need chains of one length, so each gives as many draws as the shortest has.
+        chains = [chain[flags] for chain, flags in zip(draws[i], active[i])]
+        even = np.array([chain[: min(map(len, chains))] for chain in chains])
+        table[:, i] = _statistics(np.concatenate(chains)[None], even[None], names, groups)[:, 0]
+    return table
+
+
+def _statistics(
+    pooled: np.ndarray, chains: np.ndarray, names: tuple[str, ...], groups: int
+) -> np.ndarray:
+    found: dict[str, np.ndarray] = {}
+    if "mean" in names and pooled.size:
+        found["mean"] = pooled.mean(1)
+        found["q5"], found["q50"], found["q95"] = np.quantile(pooled, [0.05, 0.5, 0.95], axis=1)
+        if pooled.shape[1] > 1:
+            found["sd"] = pooled.std(1, ddof=1)
+    if groups and chains.size and np.isfinite(chains).any():
+        found["r_hat_nested"] = convergence.nested_r_hat(chains, groups)
+        # Chains too short for an estimate are worth at least a draw each.
+        is_finite = np.isfinite(chains).all((1, 2))
+        found["ess_bulk"] = found["ess_tail"] = np.where(is_finite, chains.shape[1], np.nan)
+    if "r_hat" in names and chains.shape[2] >= convergence.MIN_DRAWS:
+        r_hat, bulk_ess = convergence.r_hat_and_bulk_ess(chains)
+        measures = {"r_hat": r_hat, "ess_bulk": bulk_ess, "ess_tail": convergence.tail_ess(chains)}
+        if "mcse_mean" in names:
+            measures["mcse_mean"] = convergence.mcse_mean(chains)
+            measures["mcse_sd"] = convergence.mcse_sd(chains)
+        is_finite = np.isfinite(chains).all((1, 2))
+        found |= {name: np.where(is_finite, x, np.nan) for name, x in measures.items()}
+    return np.array([found.get(name, np.full(len(pooled), np.nan)) for name in names])

@@ -1,0 +1,59 @@
+"""Minibatches, as `vi` and the stochastic-gradient samplers draw them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+import probprim as pp
+from probprim._util.errors import usage_error
+
+from ..kernels.kernel import Point
+from . import arguments, noise
+
+# For each plate, its name, its number of rows and the size of a batch.
+Batches = tuple[tuple[str, int, int], ...]
+
+
+def sizes(batch_size: Any) -> tuple[tuple[str, int], ...]:
+    if not isinstance(batch_size, Mapping):
+        raise usage_error(f"batch_size is {batch_size!r:.80}.", _REMEDY)
+    return tuple((x, arguments.count(f"batch_size[{x!r}]", n)) for x, n in batch_size.items())
+
+
+def of_plates(wanted: tuple[tuple[str, int], ...], plates: dict[str, int]) -> Batches:
+    if not dict(wanted).keys() <= plates.keys():
+        problem = f"batch_size is {dict(wanted)}, and the model's plates are {list(plates)}."
+        raise usage_error(problem, _REMEDY)
+    return tuple((name, plates[name], n) for name, n in wanted if n < plates[name])
+
+
+def rows(batches: Batches, seed: jax.Array) -> dict[str, jax.Array]:
+    """Drawn with replacement, which takes no time for the rows that are not drawn."""
+    return {
+        name: noise.below(noise.derive(seed, 2 + i), count, size)
+        for i, (name, size, count) in enumerate(batches)
+    }
+
+
+def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable:
+    """An unbiased estimate of `whole.log_density`, from a `pp.minibatch` of no arguments.
+
+    What a batch gets wrong at the `anchor` it gets wrong nearby too, so that is taken out.
+    """
+    target = pp.unconstrain(batch, discrete="sum")()
+    for name in (name for name in whole.slices if whole.slices[name] != target.slices[name]):
+        raise pp.ModelError(
+            f"site {name!r} is a latent inside a minibatched plate, so a step would have "
+            "parameters for every row.",
+            whole.sources[name],
+            "Use vi with a custom_guide that computes each row's parameters from its data.",
+        )
+    if anchor is None:
+        return target.log_density
+    at, height, slope = anchor
+    value, gradient = jax.value_and_grad(target.log_density)(at)
+    return lambda x: target.log_density(x) - value + height - (gradient - slope) @ (x - at)
+
+
+_REMEDY = "Give {name: rows in a batch}, for plates made with pp.plate."

@@ -1,0 +1,1 @@
+"""Markov chain Monte Carlo: from a model and a kernel to a `Posterior`."""

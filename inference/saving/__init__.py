@@ -1,1 +1,0 @@
-"""Saved runs. The format is a promise, and docs/results.md describes it."""

@@ -1,0 +1,103 @@
+"""`ModelError`, and the pieces from which its messages are made."""
+
+import difflib
+import linecache
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import jax
+import numpy as np
+import numpyro
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(jax.__file__) + os.sep,
+    os.path.dirname(numpyro.__file__) + os.sep,
+)
+
+
+class ModelError(Exception):
+    """A mistake in a model, its data or its arguments.
+
+    The message says what happened, at which line of the user's code, and what to do.
+
+    >>> print(pp.ModelError("the scale is -1.", "model.py:3", "Make it positive."))
+    the scale is -1.
+      at model.py:3
+    Make it positive.
+    """
+
+    __module__ = "probprim"
+
+    def __init__(self, problem: str, source: str | None = None, remedy: str | None = None):
+        lines = [problem, source and f"  at {source}", remedy]
+        super().__init__("\n".join(line for line in lines if line))
+
+
+class InferenceWarning(UserWarning):
+    """A reason not to trust a result. The message says what was seen, and what to try.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = pp.trace(lambda t: pp.deterministic("t", t))(jax.random.key(0), [1.7e9, 1.7e9 + 50])
+    >>> caught[0].category is pp.InferenceWarning
+    True
+    """
+
+    __module__ = "probprim"
+
+
+def usage_error(problem: str, remedy: str) -> ModelError:
+    """A `ModelError` that points at the line of the user's code that is now running."""
+    return ModelError(problem, user_source(), remedy)
+
+
+def is_library(filename: str) -> bool:
+    """Whether a file is part of probprim, JAX or NumPyro, and so not the user's."""
+    return filename.startswith(_LIBRARY_FOLDERS)
+
+
+def format_source(filename: str, line: int, function: str) -> str:
+    code = linecache.getline(filename, line).strip()
+    place = f"{os.path.basename(filename)}:{line} in {function}"
+    return f"{place}: {code}" if code else place
+
+
+def calling_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_source() -> str:
+    """The innermost line of the user's code that is now running."""
+    for frame in calling_frames():
+        # A generated `__init__` has no file, and a decorator's frame may be the standard library's.
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_plumbing = package in ("probprim", "contextlib", "dataclasses", "functools")
+        if not (is_plumbing or is_library(frame.f_code.co_filename)):
+            return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return "an unknown line"
+
+
+def nearest(name: object, names: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(str(name), list(names), n=1, cutoff=0.4)
+    return matches[0] if matches else None
+
+
+def listed(names: Iterable[object], most: int = 10) -> str:
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def describe_first(is_bad: np.ndarray, values: np.ndarray) -> str:
+    """Such as "-0.5 at index 1 (2 of 10 values)". `values` may have more axes than `is_bad`."""
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(is_bad), is_bad.shape))
+    if not index:
+        return f"the value {values!s:.80}"
+    place = index[0] if len(index) == 1 else index
+    return f"{values[index]!s:.80} at index {place} ({is_bad.sum():,} of {is_bad.size:,} values)"

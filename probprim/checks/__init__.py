@@ -1,1 +1,0 @@
-"""What `check` looks for in the data of a model."""

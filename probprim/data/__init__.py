@@ -1,0 +1,1 @@
+"""The boundary at which data, as people hold them, become arrays."""

@@ -1,1 +1,0 @@
-"""How a trace and a graph show themselves."""

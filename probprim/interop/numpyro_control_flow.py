@@ -1,0 +1,107 @@
+"""NumPyro's `scan` and `cond` as JAX's own, with the sites inside them.
+
+NumPyro hides a body from the handlers around it, and shows them the stacked sites afterwards. Here
+they see one step's sites, so what they did to a site is read as NumPyro would have meant it.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro.contrib.control_flow.cond import cond_wrapper
+from numpyro.contrib.control_flow.scan import scan_wrapper
+from numpyro.primitives import Messenger
+
+from .._util.errors import usage_error
+from ..data.boundary import as_array
+
+Message = dict[str, Any]
+# NumPyro sends the sites of this trace up its stack after the body, but ours have been there.
+_NO_SITES = SimpleNamespace(trace={})
+
+
+class _Exit(NamedTuple):
+    """A site as it left a body. `step` counts the steps taken, and is None for a branch."""
+
+    name: str
+    kind: str
+    value: Any
+    shape: tuple[int, ...]
+    step: jax.Array | None
+    length: int
+
+
+class _Body(Messenger):
+    def __init__(self, step: jax.Array | None = None, length: int = 0):
+        super().__init__()
+        self._step, self._length = step, length
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] in ("sample", "deterministic"):
+            shape = msg["fn"].batch_shape if msg["type"] == "sample" else ()
+            found = _Exit(msg["name"], msg["type"], msg["value"], shape, self._step, self._length)
+            msg["exits"] = {**msg.get("exits", {}), self: found}
+
+    def postprocess_message(self, msg: Message) -> None:
+        found = msg.get("exits", {}).get(self)
+        if found is None or found.value is msg["value"] or found.kind != msg["type"]:
+            return
+        if not msg.get("is_carried_over"):
+            raise usage_error(
+                f"a handler around a scan or cond replaces the value of site {found.name!r}. "
+                "In NumPyro, the body would not see that.",
+                "Move the handler into the body, or use pp.intervene.",
+            )
+
+
+def _scan(fun: Callable, init: Any, xs: Any, length: int | None, reverse: bool) -> Any:
+    size = len(jax.tree.leaves(xs)[0]) if length is None else length
+
+    def body(state: tuple[jax.Array, Any], x: Any) -> Any:
+        step, carry = state
+        with _Body(step, size):
+            carry, y = fun(carry, x)
+        return (step + 1, carry), y
+
+    (_, carry), ys = jax.lax.scan(body, (jnp.zeros((), int), init), xs, length, reverse)
+    return (size, None, carry), (_NO_SITES, ys)
+
+
+def _cond(flag: Any, if_true: Callable, if_false: Callable, operand: Any) -> Any:
+    def branch(fun: Callable) -> Any:
+        with _Body():
+            return fun(operand)
+
+    return jax.lax.cond(flag, lambda: branch(if_true), lambda: branch(if_false)), _NO_SITES
+
+
+CONTROL_FLOW: dict[Callable, Callable] = {scan_wrapper: _scan, cond_wrapper: _cond}
+
+
+def value_at_this_step(msg: Message) -> Any:
+    """A `sample` message's value. One that came from outside a scan may hold every step's."""
+    name, value = msg["name"], msg["value"]
+    scans = [found for found in msg.get("exits", {}).values() if found.step is not None][::-1]
+    if any(found.shape != msg["fn"].batch_shape for found in scans):
+        raise usage_error(
+            f"a mask around a scan enlarges site {name!r}, as one with an axis for time does.",
+            "Scan over the mask too, and apply each step's part in the body.",
+        )
+    scans = [found for found in scans if found.value is not value]
+    if not scans or value is None:
+        return value
+    value = as_array(value, f"the value of site {name!r}")
+    shape = msg["fn"].shape(msg["kwargs"]["sample_shape"])
+    if value.ndim == len(shape):
+        return value
+    lengths = tuple(found.length for found in scans)
+    if value.shape[: value.ndim - len(shape)] != lengths or value.ndim < len(shape):
+        raise usage_error(
+            f"a handler around a scan gives site {name!r} a value of shape {value.shape}, but all "
+            f"its steps have shape {lengths + shape}.",
+            "Give a value for every step. To forecast, go on from the last carry in a second scan, "
+            "whose sites have other names.",
+        )
+    return jax.tree.map(lambda x: jnp.asarray(x)[tuple(found.step for found in scans)], value)

@@ -1,0 +1,1 @@
+"""Tools for any jaxpr, which know nothing of sites."""

@@ -1,1 +1,0 @@
-"""The exact sums and integrals over a program's latents, and draws from their conditionals."""

@@ -1,0 +1,1 @@
+"""Makes a log density cheaper to evaluate, without changing its value."""

@@ -1,0 +1,149 @@
+"""A function as a flat list of steps. Whatever is known already is computed as it is met."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.extend.core import primitives
+
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
+from ..jaxpr.calls import CallPrimitive
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array in a function. It is `known` if it does not depend on the function's argument."""
+
+    aval: Any
+    step: "Step | None" = None
+    known: Any = None
+    is_literal: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def size(self) -> int:
+        return self.aval.size
+
+    @property
+    def is_known(self) -> bool:
+        return self.known is not None
+
+    @property
+    def operation(self) -> str | None:
+        return self.step.eqn.primitive.name if self.step else None
+
+    @property
+    def operands(self) -> list["Value"]:
+        return self.step.operands if self.step else []
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    number: int
+    eqn: Equation
+    operands: list[Value]
+    results: list[Value]
+
+
+# Given an equation that depends on the argument, other values for its results, or None.
+Rewrite = Callable[["Expressions", Equation, list[Value]], list[Value] | None]
+
+
+class Expressions:
+    """Inlines calls, and gives one `Value` to a known or elementwise result that is made twice."""
+
+    def __init__(self, rewrite: Rewrite | None = None):
+        self.steps: list[Step] = []
+        self.has_merged = False  # Whether that has spared any work on the argument.
+        self._rewrite = rewrite
+        self._made: dict[Hashable, list[Value]] = {}
+
+    def constant(self, array: Any) -> Value:
+        return self._made.setdefault(id(array), [Value(jax.typeof(array), known=array)])[0]
+
+    def call(self, fun: Callable, *args: Value, rewrite: bool = False) -> list[Value]:
+        return self.inline(jax.make_jaxpr(fun)(*(x.aval for x in args)), args, rewrite)
+
+    def inline(self, closed: Jaxpr, args: Sequence[Value], rewrite: bool) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.constant, consts), *args]))
+
+        def read(atom: Any) -> Value:
+            if not isinstance(atom, core.Literal):
+                return env[atom]
+            literal = Value(atom.aval, known=atom.val, is_literal=True)
+            name = (atom.aval, np.asarray(atom.val).tobytes())
+            return self._made.setdefault(name, [literal])[0]
+
+        for eqn in jaxpr.eqns:
+            env.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars)), rewrite)))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: Equation, operands: list[Value], rewrite: bool) -> list[Value]:
+        if eqn.primitive is primitives.jit_p or isinstance(eqn.primitive, CallPrimitive):
+            return self.inline(eqn.params["jaxpr"], operands, rewrite)
+        is_known = not eqn.effects and all(x.is_known for x in operands)
+        name = _name(eqn, operands) if is_known or compat.is_elementwise(eqn) else object()
+        if name in self._made:
+            self.has_merged |= not is_known
+        elif is_known:
+            found = compat.rebind(eqn, [x.known for x in operands])
+            self._made[name] = self._record(eqn, operands, found)
+        else:
+            other = self._rewrite(self, eqn, operands) if rewrite and self._rewrite else None
+            unknown = [None] * len(eqn.outvars)
+            self._made[name] = self._record(eqn, operands, unknown) if other is None else other
+        return self._made[name]
+
+    def _record(self, eqn: Equation, operands: list[Value], known: list[Any]) -> list[Value]:
+        step = Step(len(self.steps), eqn, operands, [])
+        step.results += [Value(var.aval, step, x) for var, x in zip(eqn.outvars, known)]
+        self.steps.append(step)
+        return step.results
+
+
+def _name(eqn: Equation, operands: list[Value]) -> Hashable:
+    try:
+        name = (eqn.primitive, *sorted(eqn.params.items()), *operands)
+        hash(name)
+    except TypeError:
+        return object()
+    return object() if eqn.effects else name
+
+
+def is_stored(value: Value) -> bool:
+    # A stored broadcast would be read from memory; a repeated one is fused away.
+    return value.is_known and value.operation != "broadcast_in_dim"
+
+
+def upstream(
+    results: Iterable[Value], is_leaf: Callable[[Value], bool], more: Iterable[Step] = ()
+) -> tuple[list[Step], list[Value]]:
+    """The steps that make these values from leaves, in order, and those leaves."""
+    steps = set(more)
+    leaves: dict[Value, None] = {}
+    pending = [*results, *(x for step in more for x in step.operands)]
+    while pending:
+        value = pending.pop()
+        if value.step is None or is_leaf(value):
+            leaves[value] = None
+        elif value.step not in steps:
+            steps.add(value.step)
+            pending += value.operands
+    return sorted(steps, key=lambda step: step.number), list(leaves)
+
+
+def evaluate(steps: Iterable[Step], given: Mapping[Value, Any], results: list[Value]) -> list:
+    """Values that are `given` keep that array, even if a step makes them."""
+    env = dict(given)
+    for step in steps:
+        found = compat.rebind(step.eqn, [env.get(x, x.known) for x in step.operands])
+        env.update(pair for pair in zip(step.results, found) if pair[0] not in given)
+    return [env.get(x, x.known) for x in results]

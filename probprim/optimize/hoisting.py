@@ -1,0 +1,145 @@
+"""Splits off the part of a function that does not depend on its argument."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax.extend.core import primitives
+
+from .._util import compat
+from .._util.compat import Equation
+from .exponentials import rewrite_exp
+from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
+from .lanes import in_lanes
+from .sufficient import rewrite_sum
+
+# Anything else is as quick to compute again in a scan as to read from memory.
+_DEAR = {"lgamma", "digamma", "log", "log1p", "exp", "expm1", "pow", "erf", "erfc", "erf_inv"}
+_DEAR |= {"sin", "cos", "tanh", "logistic", "cholesky", "triangular_solve", "dot_general"}
+# Work on the latents is done for all of a scan's steps at once only if it takes little memory.
+_LIGHT = {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze"}
+_MOST_ELEMENTS = 64
+
+
+def hoist(fun: Callable[[Any], Any], example: Any, *, sufficient: bool) -> jax.tree_util.Partial:
+    """`fun`, from an array to a scalar, with all that its closure decides done now.
+
+    XLA leaves such work inside a loop, where `lgamma(y + 1)` can cost more than all the rest.
+    """
+    expressions = Expressions(functools.partial(_rewrite, sufficient))
+    argument = Value(jax.core.ShapedArray(example.shape, example.dtype))
+    (total,) = expressions.call(fun, argument, rewrite=True)
+    rest, stored = _remainder(expressions, [argument], [in_lanes(expressions, argument, total)])
+    return jax.tree_util.Partial(lambda arrays, x: rest(arrays, [x])[0], [x.known for x in stored])
+
+
+def _rewrite(sufficient: bool, into: Expressions, eqn: Equation, operands: list[Value]) -> Any:
+    if eqn.primitive is primitives.scan_p and not eqn.effects:
+        return _out_of_scan(into, eqn, operands)
+    return rewrite_exp(into, eqn, operands) or rewrite_sum(into, eqn, operands, sufficient)
+
+
+def _remainder(
+    expressions: Expressions, arguments: list[Value], results: list[Value]
+) -> tuple[Callable[[list, list], list], list[Value]]:
+    """What is left to do, as a function of stored values and the arguments; and those values."""
+    effects = [step for step in expressions.steps if step.eqn.effects]
+    given = set(arguments)
+    steps, leaves = upstream(results, lambda x: is_stored(x) or x in given, effects)
+    stored = [x for x in leaves if x.is_known and not x.is_literal]
+
+    # The function is cached, so it gets copies that hold on to no array or tracer.
+    @functools.cache
+    def bare(value: Value) -> Value:
+        return value if value.is_literal else Value(value.aval)
+
+    steps = [Step(0, s.eqn, [*map(bare, s.operands)], [*map(bare, s.results)]) for s in steps]
+    names, outputs = [*map(bare, [*stored, *arguments])], [*map(bare, results)]
+    return functools.partial(_run, steps, names, outputs), stored
+
+
+def _run(steps: list[Step], names: list[Value], outputs: list[Value], *arrays: list) -> list:
+    return evaluate(steps, dict(zip(names, [*arrays[0], *arrays[1]])), outputs)
+
+
+def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:
+    """Computes for all steps at once what the data decide, and dear work that needs no carry."""
+    consts, init, xs = compat.split_scan_operands(eqn, operands)
+    body = eqn.params["jaxpr"]
+    avals = [var.aval for var in compat.open_jaxpr(body)[0].invars]
+    is_known = [x.is_known for x in consts] + [False] * len(init) + [x.is_known for x in xs]
+    found: dict[str, Any] = {}
+
+    def split(data: list) -> tuple[list, list]:
+        inner = Expressions(functools.partial(_rewrite, False))
+        known = iter([*(x.known for x in consts if x.is_known), *data])
+        args = [inner.constant(next(known)) if k else Value(a) for k, a in zip(is_known, avals)]
+        results = inner.inline(body, args, rewrite=True)
+        unknown = [x for x in args if not x.is_known]
+        carry = args[len(consts) : len(consts) + len(init)]
+        rows = [x for x in args[len(consts) + len(init) :] if not x.is_known]
+        early = _made_early(inner, carry, rows, results)
+        found["early"], before = _remainder(inner, [x for x in unknown if x not in carry], early)
+        found["rest"], after = _remainder(inner, [*unknown, *early], results)
+        done = (step for step in inner.steps if step.results and step.results[0].is_known)
+        found["pays"] = bool(early) or _is_dear(done) or inner.has_merged
+        arrays = [[x.known for x in before], [x.known for x in after]]
+        return (
+            [[None if compat.is_batched(x) else x for x in some] for some in arrays],
+            [[x if compat.is_batched(x) else None for x in some] for some in arrays],
+        )
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    for_all = jax.vmap(split, out_axes=(None, 0), axis_size=options["length"])
+    fixed, varying = for_all([x.known for x in xs if x.is_known])
+    if not found["pays"]:
+        return None
+    later = [[x for x in consts if not x.is_known], init, [x for x in xs if not x.is_known]]
+    flat, tree = jax.tree.flatten(later)
+
+    def stored(part: int, row: list) -> list:
+        return [b if a is None else a for a, b in zip(fixed[part], row)]
+
+    def scan(*arrays: Any) -> Any:
+        shared, start, inputs = jax.tree.unflatten(tree, arrays)
+
+        def early(data: list, row: list) -> list:
+            return found["early"](stored(0, data), [*shared, *row])
+
+        def step(carry: list, row: Any) -> Any:
+            outs = found["rest"](stored(1, row[0]), [*shared, *carry, *row[1], *row[2]])
+            return outs[: len(init)], outs[len(init) :]
+
+        made = jax.vmap(early, axis_size=options["length"])(varying[0], inputs)
+        return jax.lax.scan(step, start, (varying[1], inputs, made), **options)
+
+    return into.call(scan, *flat)
+
+
+def _made_early(
+    body: Expressions, carry: list[Value], rows: list[Value], results: list[Value]
+) -> list[Value]:
+    """What a step needs that differs between steps and yet needs no carry, if that is dear."""
+    if any(step.eqn.effects for step in body.steps):
+        return []
+    late, free = set(carry), set(rows)
+    for step in body.steps:
+        if all(x.is_known for x in step.operands):
+            continue
+        if not (late.isdisjoint(step.operands) and _is_light(step.eqn)):
+            late.update(step.results)
+        elif any(x in free or compat.is_batched(x.known) for x in step.operands):
+            free.update(step.results)
+    _, needed = upstream(results, lambda x: is_stored(x) or x in free)
+    early = [x for x in needed if x in free and x.step]
+    return early if _is_dear(upstream(early, lambda x: x not in free)[0]) else []
+
+
+def _is_light(eqn: Equation) -> bool:
+    is_plain = eqn.primitive.name in _LIGHT or compat.is_elementwise(eqn)
+    return is_plain and all(x.aval.size <= _MOST_ELEMENTS for x in eqn.outvars)
+
+
+def _is_dear(steps: Iterable[Step]) -> bool:
+    return any(step.eqn.primitive.name in _DEAR for step in steps)

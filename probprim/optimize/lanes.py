@@ -1,0 +1,175 @@
+"""Does many like steps on small arrays as one step on their stack, each in its own lane.
+
+A Python loop over sites leaves a few operations for each. Past some hundreds, XLA takes far longer
+to compile each of them, and to start it, than to do its arithmetic.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util import compat
+from .._util.compat import Equation
+from ..core import rows
+from ..core.structure import signature
+from .expressions import Expressions, Step, Value, upstream
+
+# Beside the elementwise ones. A loop is left out, since all its lanes would wait for the longest.
+_STACKABLE = {"reduce_sum", "reduce_max", "reduce_and", "reduce_or", "dot_general", "dynamic_slice"}
+_STACKABLE |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "concatenate", "stack"}
+_STACKABLE |= {"slice", "split", "cumsum", "iota", "jit", "cond", "custom_jvp_call"}
+
+
+class _Lane(NamedTuple):
+    """A step, or one `piece` that a step cuts from its operand: the starts and the ends."""
+
+    step: Step
+    results: list[Value]
+    piece: tuple[list[int], list[int]] | None = None
+
+
+def in_lanes(expressions: Expressions, argument: Value, total: Value) -> Value:
+    """The scalar `total` again, by fewer steps if many of them are alike."""
+    if any(step.eqn.effects for step in expressions.steps):
+        return total
+    terms = _terms(total)
+    steps, leaves = upstream(terms, lambda x: x.is_known)
+    # The first look is quick, and spares most models the second.
+    for name in (lambda eqn: eqn.primitive, signature):
+        groups = _grouped(steps, name)
+        if not any(map(_is_wide, groups)):
+            return total
+    inputs = [argument, *(x for x in leaves if x.is_known and not x.is_literal)]
+
+    def summed(*arrays: Any) -> jax.Array:
+        return _Stacks(dict(zip(inputs, arrays)), groups).sum(terms)
+
+    return expressions.call(summed, *inputs)[0]
+
+
+def _terms(total: Value) -> list[Value]:
+    steps, _ = upstream([total], lambda x: x.is_known)
+    uses = collections.Counter(x for step in steps for x in step.operands)
+    terms, pending = [], [total]
+    while pending:
+        value = pending.pop()
+        if value.operation == "add" and not value.is_known and uses[value] <= 1:
+            pending += value.operands[::-1]
+        else:
+            terms.append(value)
+    return terms
+
+
+def _is_wide(group: list[_Lane]) -> bool:
+    return len(group) >= rows.SMALLEST_GROUP
+
+
+def _grouped(steps: list[Step], name: Callable[[Equation], Hashable]) -> list[list[_Lane]]:
+    """Each operand of a group's lanes comes from one earlier group, or is known in all of them."""
+    groups: dict[Hashable, list[_Lane]] = {}
+    kinds: dict[Value, Hashable] = {}
+
+    def kind(x: Value) -> Hashable:
+        # A large array may be shared by the lanes, but is not worth stacking.
+        is_small = x.size <= rows.LARGEST_ROW and isinstance(x.aval.dtype, np.dtype)
+        return (kinds.get(x), x.shape, x.aval.dtype) if is_small else x
+
+    for lane in (lane for step in steps for lane in _lanes_of(step)):
+        eqn, operands = lane.step.eqn, lane.step.operands
+        key: Hashable = object()
+        if all(x.size <= rows.LARGEST_ROW for x in lane.results):
+            if lane.piece:
+                key = (operands[0], lane.results[0].shape)
+            elif _is_stackable(eqn):
+                key = (name(eqn), *(x.shape for x in lane.results), *map(kind, operands))
+        group = groups.setdefault(key, [])
+        group.append(lane)
+        kinds.update((x, (id(group), i)) for i, x in enumerate(lane.results))
+    return list(groups.values())
+
+
+def _lanes_of(step: Step) -> Iterator[_Lane]:
+    operation, params = step.eqn.primitive.name, step.eqn.params
+    if operation == "slice" and set(params["strides"] or ()) <= {1}:
+        yield _Lane(step, step.results, (params["start_indices"], params["limit_indices"]))
+    elif operation == "split" and len(step.results) >= rows.SMALLEST_GROUP:
+        starts = np.zeros(len(step.operands[0].shape), int)
+        for x in step.results:
+            yield _Lane(step, [x], (starts.tolist(), (starts + x.shape).tolist()))
+            starts[params["axis"]] += x.shape[params["axis"]]
+    else:
+        yield _Lane(step, step.results)
+
+
+def _is_stackable(eqn: Equation) -> bool:
+    inner = [x for one in compat.inner_jaxprs(eqn) for x in compat.open_jaxpr(one)[0].eqns]
+    is_plain = eqn.primitive.name in _STACKABLE or compat.is_elementwise(eqn)
+    # Each lane would have its own copy of a large array inside.
+    sizes = (var.aval.size for x in inner for var in (*x.invars, *x.outvars))
+    return is_plain and max(sizes, default=0) <= rows.LARGEST_ROW and all(map(_is_stackable, inner))
+
+
+class _Stacks:
+    """The arrays of all the values that the groups make."""
+
+    def __init__(self, given: dict[Value, Any], groups: list[list[_Lane]]):
+        self._alone = given
+        self._stacks: list[tuple[jax.Array, list[Value]]] = []
+        self._places: dict[Value, tuple[int, int]] = {}
+        for group in groups:
+            if _is_wide(group):
+                for i, stack in enumerate(self._run_together(group)):
+                    values = [lane.results[i] for lane in group]
+                    self._places |= {x: (len(self._stacks), at) for at, x in enumerate(values)}
+                    self._stacks.append((stack, values))
+            else:
+                for lane in group:
+                    self._alone.update(zip(lane.results, self._run_alone(lane)))
+
+    def sum(self, terms: list[Value]) -> jax.Array:
+        parts = collections.defaultdict(list)
+        for x in terms:
+            # Known terms go apart, so that their sum is known too.
+            parts[self._places[x][:1] if x in self._places else x.is_known].append(x)
+        return functools.reduce(jnp.add, (self._stack(part).sum() for part in parts.values()))
+
+    def _run_alone(self, lane: _Lane) -> list:
+        operands = list(map(self._one, lane.step.operands))
+        if lane.piece:
+            return [jax.lax.slice(operands[0], *lane.piece)]
+        return compat.rebind(lane.step.eqn, operands)
+
+    def _run_together(self, group: list[_Lane]) -> list:
+        first = group[0]
+        if first.piece:
+            whole, shape = self._one(first.step.operands[0]), first.results[0].shape
+            starts = np.array([lane.piece[0] for lane in group if lane.piece])
+            offsets = np.indices(shape).reshape(len(shape), 1, -1)
+            places = np.ravel_multi_index(tuple(starts.T[..., None] + offsets), whole.shape)
+            return [rows.take(whole.ravel(), places.ravel()).reshape(len(group), *shape)]
+        columns = list(zip(*(lane.step.operands for lane in group)))
+        axes = [0 if len(set(column)) > 1 else None for column in columns]
+        operands = [self._one(c[0]) if a is None else self._stack(c) for a, c in zip(axes, columns)]
+        apply = functools.partial(compat.rebind, first.step.eqn)
+        return jax.vmap(apply, (axes,), axis_size=len(group))(operands)
+
+    def _one(self, value: Value) -> Any:
+        if value in self._places and value not in self._alone:
+            stack, values = self._stacks[self._places[value][0]]
+            self._alone.update(zip(values, jnp.unstack(stack)))
+        return self._alone.get(value, value.known)
+
+    def _stack(self, values: Any) -> jax.Array:
+        if values[0] in self._places:
+            stack, _ = self._stacks[self._places[values[0]][0]]
+            return rows.take(stack, np.array([self._places[x][1] for x in values]))
+        if all(x.is_literal for x in values):
+            return jnp.asarray(np.array([x.known for x in values], values[0].aval.dtype))
+        distinct = {x: i for i, x in enumerate(dict.fromkeys(values))}
+        stack = jnp.stack([jnp.asarray(self._one(x), x.aval.dtype) for x in distinct])
+        return rows.take(stack, np.array([distinct[x] for x in values]))

@@ -1,0 +1,98 @@
+"""Runs a function that works row by row on only some of its rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
+from ..jaxpr.axes import REMOVE_AXES, follow, is_call
+
+# The parameter, if any, that spells out the length of the result's axes.
+_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
+_SHAPELESS = {"dot_general", "transpose", "gather", *REMOVE_AXES}
+
+
+def can_narrow(eqn: Equation) -> bool:
+    is_listed = eqn.primitive.name in (*_SHAPES, *_SHAPELESS) or compat.is_elementwise(eqn)
+    return is_listed and len(eqn.outvars) == 1 and not eqn.effects
+
+
+class Narrowed(NamedTuple):
+    """`run` takes each argument cut to a few rows along its axis, or whole if that is None."""
+
+    run: Callable[..., list]
+    axes: list[int | None]
+
+
+def narrowed(fun: Callable, types: Sequence[Any], axis: int, size: int) -> Narrowed | None:
+    """`size` rows along this axis of all the results, or None if they may depend on other rows.
+
+    Custom derivatives are lost, so `run` must not be differentiated where it is not linear.
+    """
+    nested = jax.make_jaxpr(fun)(*types)
+    flat = jax.make_jaxpr(lambda *args: _evaluate(nested, args, compat.rebind))(*types)
+    jaxpr, _ = compat.open_jaxpr(flat)
+    axes = _row_axes(jaxpr, axis)
+    if axes is None or any(axes.get(var) is not None for var in jaxpr.constvars):
+        return None
+    count = jaxpr.outvars[0].aval.shape[axis]
+    if any(count in var.aval.shape for var, along in axes.items() if along is None):
+        return None
+
+    def apply(eqn: Equation, operands: list) -> list:
+        (result, *_), name = eqn.outvars, _SHAPES.get(eqn.primitive.name)
+        if result not in axes:
+            return [None] * len(eqn.outvars)
+        if name is None or axes[result] is None:
+            return compat.rebind(eqn, operands)
+        shape = tuple(size if i == axes[result] else n for i, n in enumerate(result.aval.shape))
+        return compat.rebind(eqn.replace(params=eqn.params | {name: shape}), operands)
+
+    return Narrowed(lambda *args: _evaluate(flat, args, apply), [*map(axes.get, jaxpr.invars)])
+
+
+def _evaluate(closed: Jaxpr, args: Sequence[Any], apply: Callable[[Equation, list], list]) -> list:
+    """Goes into each call, so `apply` sees none."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
+
+    def read(atoms: list) -> list:
+        return [atom.val if isinstance(atom, core.Literal) else env[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        if is_call(eqn):
+            found = _evaluate(compat.inner_jaxprs(eqn)[0], read(eqn.invars), apply)
+        else:
+            found = apply(eqn, read(eqn.invars))
+        env.update(zip(eqn.outvars, found))
+    return read(jaxpr.outvars)
+
+
+def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Any, int | None] | None:
+    """For each variable that is needed, the axis of its rows, or None if it is needed whole."""
+    axes: dict[Any, int | None] = dict.fromkeys(jaxpr.outvars, axis)
+    for eqn in reversed(jaxpr.eqns):
+        if not any(var in axes for var in eqn.outvars):
+            continue
+        if not can_narrow(eqn):
+            return None
+        wanted, name = axes[eqn.outvars[0]], eqn.primitive.name
+        sources = [_source(eqn, i, wanted) for i in range(len(eqn.invars))]
+        is_from_rows = any(source is not None for source in sources)
+        if wanted is not None and not is_from_rows and name != "broadcast_in_dim":
+            return None
+        if name == "gather" and sources[0] is not None:  # Its windows would have to shrink.
+            return None
+        for atom, source in zip(eqn.invars, sources):
+            if not isinstance(atom, core.Literal) and axes.setdefault(atom, source) != source:
+                return None
+    return axes
+
+
+def _source(eqn: Equation, position: int, wanted: int | None) -> int | None:
+    """The axis of an operand that becomes this axis of the result."""
+    choices = () if wanted is None else range(eqn.invars[position].aval.ndim)
+    return next((axis for axis in choices if follow(eqn, position, axis) == wanted), None)

@@ -1,0 +1,209 @@
+"""Rewrites a sum over rows so that it costs nothing for each row, where that can be proved.
+
+The sum is pushed down through all that the rows share, such as a Normal's scale. What remains must
+be known, or a square. If that is the square of an affine function of a few values, it is factored.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._util import compat
+from .._util.compat import Equation
+from ..analysis.affinity import Affine, affine_part, keeps_rows_apart
+from . import factoring
+from .blocks import sum_in_blocks
+from .expressions import Expressions, Value, evaluate
+
+_FEWEST_ROWS = 32
+_SAME_SUM = ("reshape", "transpose", "squeeze", "copy", "convert_element_type", "reduce_sum")
+# The design matrix is made whole, once. It may be larger than the data only if it is this small.
+_SMALL_MATRIX = 2**24
+
+# Computes nothing until the whole sum is known to be rewritable.
+Plan = Callable[[], Value]
+
+
+def rewrite_sum(
+    into: Expressions, eqn: Equation, operands: list[Value], may_factor: bool
+) -> list[Value] | None:
+    if eqn.primitive.name != "reduce_sum" or eqn.outvars[0].aval.shape:
+        return None
+    (rows,) = operands
+    if rows.size < 2 or not jnp.issubdtype(rows.aval.dtype, jnp.floating):
+        return None
+    plan = _Sums(into, rows.aval.dtype, may_factor).total(rows)
+    found = plan() if plan else sum_in_blocks(into, rows) if may_factor else None
+    return None if found is None else [found]
+
+
+class _Sums:
+    def __init__(self, into: Expressions, dtype: Any, may_factor: bool):
+        self._into, self._dtype, self._may_factor = into, dtype, may_factor
+        self.total = functools.cache(self._total)
+
+    def _then(self, fun: Callable, *parts: Plan | Value | None) -> Plan | None:
+        def build() -> Value:
+            values = [x if isinstance(x, Value) else x() for x in parts]  # type: ignore[misc]
+            return self._into.call(fun, *values)[0]
+
+        return None if None in parts else functools.cache(build)
+
+    def _total(self, x: Value) -> Plan | None:
+        name, operands = x.operation, x.operands
+        if x.aval.dtype != self._dtype or not x.size:
+            return None
+        if x.is_known or x.size == 1:
+            return self._then(jnp.sum, x)
+        if name in _SAME_SUM:
+            return self.total(operands[0])
+
+        def repeated(operand: Value) -> Plan | None:
+            return self._then(lambda total: total * (x.size // operand.size), self.total(operand))
+
+        if name == "broadcast_in_dim":
+            return repeated(operands[0])
+        if name in ("add", "sub", "neg"):
+            return self._then(getattr(lax, name), *map(repeated, operands))
+        if name == "select_n" and (choice := _shared(operands[0])):
+            cases = map(repeated, operands[1:])
+            return self._then(lambda i, *xs: lax.select_n(i.reshape(()), *xs), choice, *cases)
+        if name == "select_n" and operands[0].is_known and _is_impossible(operands[1]):
+            valid, total = operands[0], repeated(operands[-1])
+            if valid.aval.dtype == bool:
+                return self._then(lambda ok, t: jnp.where(ok.all(), t, -jnp.inf), valid, total)
+        if _is_square(x):
+            return self._squares(operands[0])
+        return self._scaled(x, self.total, 1)
+
+    def _scaled(self, x: Value, total: Callable[[Value], Plan | None], power: int) -> Plan | None:
+        """The total of x, if x is other rows times a shared factor, or over one."""
+
+        def scale(rest: jax.Array, factor: jax.Array) -> jax.Array:
+            # One power at a time, since a square could overflow.
+            return functools.reduce(getattr(lax, str(x.operation)), [factor.sum()] * power, rest)
+
+        orders = {"mul": [x.operands, x.operands[::-1]], "div": [x.operands]}
+        for rows, factor in orders.get(x.operation or "", ()):
+            if rows.size == x.size and (shared := _shared(factor)):
+                return self._then(scale, total(rows), shared)
+        return None
+
+    def _squares(self, x: Value) -> Plan | None:
+        if found := self._scaled(x, self._squares, 2):
+            return found
+        if self._may_factor and not x.is_known and x.size >= _FEWEST_ROWS:
+            found = _factored(self._into, x)
+        return found or functools.cache(lambda: self._sum(*self._into.call(lambda x: x**2, x)))
+
+    def _sum(self, rows: Value) -> Value:
+        found = sum_in_blocks(self._into, rows) if self._may_factor else None
+        return found or self._into.call(jnp.sum, rows)[0]
+
+
+def _shared(x: Value) -> Value | None:
+    """The one number that every element of x repeats."""
+    while x.size > 1 and x.operation == "broadcast_in_dim":
+        (x,) = x.operands
+    return x if x.size == 1 else None
+
+
+def _is_impossible(x: Value) -> bool:
+    while x.operation in ("broadcast_in_dim", "convert_element_type"):
+        (x,) = x.operands
+    return x.is_literal and bool(np.all(np.asarray(x.known) == -np.inf))
+
+
+def _is_square(x: Value) -> bool:
+    if x.step and x.operation == "integer_pow":
+        return x.step.eqn.params["y"] == 2
+    return x.operation == "square" or (x.operation == "mul" and len(set(x.operands)) == 1)
+
+
+def _factored(into: Expressions, rows: Value) -> Plan | None:
+    def is_small(x: Value) -> bool:
+        return 2 * x.size <= max(rows.shape)
+
+    def is_input(x: Value) -> bool:
+        return is_small(x) and all(one.is_known or is_small(one) for one in x.operands)
+
+    whole = affine_part(rows, is_input)
+    if not all(map(is_small, whole.inputs)):
+        return None
+    lookups = _lookups_by_group(whole, is_small)
+    inputs = affine_part(rows, lambda x: is_input(x) or x in lookups).inputs
+    shared = [x for x in inputs if x not in lookups]
+    count = len(lookups) and lookups[0].operands[0].shape[0]
+    width, depth = sum(x.size // rows.size for x in lookups), sum(x.size for x in shared) + 1
+    before = sum(max(x.size for x in (*step.operands, *step.results)) for step in whole.steps)
+    after = count * width * (width + depth) + depth**2
+    if 2 * after > before or rows.size * (width + depth) > max(_SMALL_MATRIX, 2 * before):
+        return None
+
+    def total(factors: factoring.Factors, *arrays: jax.Array) -> jax.Array:
+        tables, values = arrays[: len(lookups)], arrays[len(lookups) :]
+        u = jnp.concatenate([*map(jnp.ravel, values), jnp.ones(1, rows.aval.dtype)])
+        v = jnp.concatenate([x.reshape(count, -1).T for x in tables]) if tables else None
+        return factoring.sum_of_squares(factors, v, u)
+
+    def build() -> Value:
+        factors = _factors(whole, lookups, shared)
+        tables = [x.operands[0] for x in lookups]
+        (found,) = into.call(functools.partial(total, factors), *tables, *shared)
+        return found
+
+    return build
+
+
+def _lookups_by_group(affine: Affine, is_small: Callable[[Value], bool]) -> list[Value]:
+    """The values `table[group]` that share one `group`, that with the largest tables."""
+    found: dict[tuple, list[Value]] = {}
+    for step in affine.steps:
+        if step.eqn.primitive.name != "gather" or len(affine.result.shape) != 1:
+            continue
+        (table, index), (picked,) = step.operands, step.results
+        numbers = step.eqn.params["dimension_numbers"]
+        takes_whole_rows = (
+            index.shape == (affine.result.size, 1)
+            and tuple(numbers.start_index_map) == (0,)
+            and tuple(step.eqn.params["slice_sizes"]) == (1, *table.shape[1:])
+            and 0 not in numbers.offset_dims
+            and not numbers.operand_batching_dims
+        )
+        if takes_whole_rows and is_small(table) and keeps_rows_apart(affine, picked):
+            found.setdefault((index, table.shape[0]), []).append(picked)
+    return max(found.values(), key=lambda xs: sum(x.operands[0].size for x in xs), default=[])
+
+
+def _factors(affine: Affine, lookups: list[Value], shared: list[Value]) -> factoring.Factors:
+    """Reads the coefficients off the function's derivative, which is exact since it is affine."""
+    size, dtype = affine.result.size, affine.result.aval.dtype
+    zeros = {x: jnp.zeros(x.shape, dtype) for x in affine.inputs}
+
+    def looked_up(picked: Value, table: jax.Array) -> jax.Array:
+        return compat.rebind(picked.step.eqn, [table, picked.operands[1].known])[0]  # type: ignore[union-attr]
+
+    def rows(entries: list[jax.Array], values: list[jax.Array]) -> jax.Array:
+        # Every group is given the same entry, so each row sees that of its own group.
+        tables = (jnp.broadcast_to(e, x.operands[0].shape) for x, e in zip(lookups, entries))
+        given = (
+            zeros | dict(zip(shared, values)) | dict(zip(lookups, map(looked_up, lookups, tables)))
+        )
+        return evaluate(affine.steps, given, [affine.result])[0].ravel()
+
+    origin = (
+        [jnp.zeros(x.operands[0].shape[1:], dtype) for x in lookups],
+        [zeros[x] for x in shared],
+    )
+    local, dense = ([x.reshape(size, -1) for x in xs] for xs in jax.jacfwd(rows, (0, 1))(*origin))
+    columns = jnp.concatenate([*dense, rows(*origin)[:, None]], axis=1)
+    if not lookups:  # A column of ones, whose coefficient is zero, centres the others.
+        return factoring.factor(jnp.ones((size, 1), dtype), columns, None, 1)
+    table, index = lookups[0].operands
+    group = jnp.clip(index.known[:, 0], 0, table.shape[0] - 1)
+    return factoring.factor(jnp.concatenate(local, axis=1), columns, group, table.shape[0])

@@ -1,0 +1,191 @@
+"""Variable elimination, with plates and chains (Obermeyer et al. 2019), and joint draws."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...distributions.special import log_with_finite_slope, with_value
+from . import alignment
+from .alignment import Group
+from .tables import Axes, Table, Variable, is_too_large, num_values
+from .tabulate import Tabulator
+
+# From labels, one array for each variable, to arrays whose entries add up to a log density.
+Terms = Callable[[list[jax.Array]], list[jax.Array]]
+# XLA is quicker over a few slices than over a short axis.
+_MOST_UNROLLED = 4
+
+
+class TooLarge(Exception):
+    """The sum would run over `size` joint values of these variables."""
+
+    def __init__(self, variables: Sequence[Variable], size: int):
+        self.names, self.size = list(dict.fromkeys(one.name for one in variables)), size
+
+
+class Mixed(Exception):
+    """These axes of variables cannot be taken an entry at a time."""
+
+    def __init__(self, axes: Axes):
+        self.axes = axes
+
+
+def with_joint_axes(attempt: Callable[[list[Variable]], Any], variables: list[Variable]) -> Any:
+    """Tries again, with the axes that turn out to be mixed made joint."""
+    while True:
+        try:
+            return attempt(variables)
+        except Mixed as error:
+            variables = [
+                dataclasses.replace(one, joint=one.joint | {i for x, i in error.axes if x is one})
+                for one in variables
+            ]
+
+
+def tabulate(jaxpr: Any, arguments: list[Table]) -> list[Table]:
+    terms = [y for x in Tabulator().run(jaxpr, arguments) for y in x.parts or (x,)]
+    if mixed := frozenset().union(*(term.mixed for term in terms)):
+        raise Mixed(mixed)
+    return terms
+
+
+def log_sum(terms: Terms, variables: list[Variable]) -> jax.Array:
+    """The log of the sum of the density over all labels."""
+    return _solve(lambda tables, found: _eliminate(tables, found, None), terms, variables)
+
+
+def draw(key: jax.Array, terms: Terms, variables: list[Variable]) -> list[jax.Array]:
+    """Labels, jointly in proportion to the density.
+
+    Each sum passes its gradient to one of its terms, drawn at random. So the gradient for a zero
+    weight on each label marks the ones that a backward pass would draw.
+    """
+
+    def drawn(tables: list[Table], variables: list[Variable]) -> list[jax.Array]:
+        def weighted(weights: list) -> jax.Array:
+            more = (_summed(Table.of(*pair)) for pair in zip(variables, weights))
+            return _eliminate([*tables, *more], variables, key)
+
+        zeros = [
+            jnp.zeros((one.size, *(n if i in one.plates else 1 for i, n in enumerate(one.shape))))
+            for one in variables
+        ]
+        marks = jax.grad(weighted)(zeros)
+        return [_as_labels(one, x.argmax(0)) for one, x in zip(variables, marks)]
+
+    return _solve(drawn, terms, variables)
+
+
+def _solve(use: Callable, terms: Terms, variables: list[Variable]) -> Any:
+    jaxpr = jax.make_jaxpr(terms)([jnp.zeros(one.shape, int) for one in variables])
+
+    def attempt(variables: list[Variable]) -> Any:
+        for one in variables:
+            if is_too_large(Table.of(one).names):
+                raise TooLarge([one], one.size)
+        tables = tabulate(jaxpr, [Table.of(one, _all_labels(one)) for one in variables])
+        for table in (table for table in tables if table.array is None):
+            raise TooLarge([read.variable for read in table.reads], num_values(table.names))
+        return use(list(map(_summed, tables)), variables)
+
+    return with_joint_axes(attempt, variables)
+
+
+def _all_labels(variable: Variable) -> jax.Array:
+    shape = [n if i in variable.joint else 1 for i, n in enumerate(variable.shape)]
+    return variable.labels(jnp.arange(variable.size)).reshape(variable.size, *shape)
+
+
+def _as_labels(variable: Variable, numbers: jax.Array) -> jax.Array:
+    joint = sorted(variable.joint)
+    blocks = variable.labels(numbers.squeeze(joint))
+    blocks = blocks.reshape(*blocks.shape[:-1], *(variable.shape[i] for i in joint))
+    return jnp.moveaxis(blocks, range(-len(joint), 0), joint)
+
+
+def _summed(term: Table) -> Table:
+    """Without the axes along which it reads no variable."""
+    kept = sorted({at.axis for read in term.reads for at in read.indices} - {None})
+    gone = [axis for axis in range(len(term.shape)) if axis not in kept]
+    repeats = math.prod(term.shape[axis] for axis in gone if term.is_constant(axis))
+    array = jnp.sum(term.array, [len(term.names) + axis for axis in gone]) * repeats
+    table = Table(tuple(term.shape[axis] for axis in kept), array, term.names)
+    return table.moved(lambda at: at if at.axis is None else at._replace(axis=kept.index(at.axis)))
+
+
+def _eliminate(terms: list[Table], variables: list[Variable], key: Any) -> jax.Array:
+    left = list(variables)
+    while left:
+        group = _cheapest(left, terms)
+        left = [one for one in left if one not in group.variables]
+        used = {one.term for one in group.placements}
+        own_key = None if key is None else jax.random.fold_in(key, len(left))
+        terms = [*(term for term in terms if term not in used), _summed(_sum_out(group, own_key))]
+    return sum((term.array for term in terms), jnp.zeros(()))
+
+
+def _cheapest(variables: list[Variable], terms: list[Table]) -> Group:
+    groups = [group for one in variables if (group := alignment.group_around(one, terms))]
+    if small := [group for group in groups if not is_too_large(group.names)]:
+        return min(small, key=lambda group: group.cost)
+    if axes := [(one, i) for one in variables for i in one.plates]:
+        raise Mixed(frozenset([min(axes, key=lambda x: x[0].size ** x[0].shape[x[1]])]))
+    names = min(groups, key=lambda group: group.cost).names
+    raise TooLarge([read.variable for read in names], num_values(names))
+
+
+def _sum_out(group: Group, key: Any) -> Table:
+    total, scale = alignment.total(group), group.variables[0].scale
+    # A minibatch's weight goes on each row's sum, not on the terms inside it.
+    array = total.filled(total.names) if scale is None else total.filled(total.names) / scale
+    count = len(total.names) - len(group.others)
+    if group.time is None:
+        found = Table(total.shape, _reduce(array, key), total.names[count:])
+    else:
+        lengths = [len(group.window(one)) for one in group.variables]
+        array = _forward(jnp.moveaxis(array, len(total.names) + group.time, 0), lengths, key)
+        shape = tuple(1 if i == group.time else n for i, n in enumerate(total.shape))
+        array = jnp.expand_dims(array, len(group.others) + group.time)
+        found = Table(shape, array, total.names[count:])
+    return found if scale is None else dataclasses.replace(found, array=found.array * scale)
+
+
+def _forward(steps: jax.Array, lengths: list[int], key: Any) -> jax.Array:
+    """The forward algorithm. A step's first axes are each variable's window, of these lengths."""
+    ends = [sum(lengths[: i + 1]) for i in range(len(lengths))]
+    oldest = [end - length for end, length in zip(ends, lengths)]
+    newest = [end - 1 for end in ends]
+
+    def over(table: jax.Array, axes: Sequence[int], key: Any) -> jax.Array:
+        table = jnp.moveaxis(table, axes, range(len(axes)))
+        return _reduce(table.reshape(-1, *table.shape[len(axes) :]), key)
+
+    def advance(message: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
+        return over(jnp.expand_dims(message, newest) + inputs[0], oldest, inputs[1]), None
+
+    key, keys = (None, None) if key is None else (key, jax.random.split(key, len(steps)))
+    shape = [n for i, n in enumerate(steps.shape[1:]) if i not in oldest]
+    last, _ = lax.scan(advance, jnp.zeros(shape, steps.dtype), (steps, keys))
+    final_key = None if key is None else jax.random.fold_in(key, len(steps))
+    return over(last, range(ends[-1] - len(lengths)), final_key)
+
+
+def _reduce(table: jax.Array, key: Any) -> jax.Array:
+    """The log of the sum of exponentials along the first axis. With a key, see `draw`."""
+    if key is not None:
+        fixed = lax.stop_gradient(table)
+        chosen = jax.random.categorical(key, jnp.where(jnp.isnan(fixed), -jnp.inf, fixed), axis=0)
+        return with_value(jnp.take_along_axis(table, chosen[None], 0)[0], _reduce(fixed, None))
+    is_short = len(table) <= _MOST_UNROLLED
+    top = functools.reduce(jnp.maximum, table) if is_short else table.max(0)
+    top = lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0))
+    terms = jnp.exp(table - top)
+    return top + log_with_finite_slope(
+        functools.reduce(jnp.add, terms) if is_short else terms.sum(0)
+    )

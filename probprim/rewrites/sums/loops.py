@@ -1,0 +1,171 @@
+"""A scan over tables. What its carry soon forgets is computed for all steps side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..._util import compat
+from ..._util.compat import Equation
+from ...jaxpr.dataflow import Flow
+from .tables import At, Loop, Table, all_names, axes_read_along
+
+if TYPE_CHECKING:
+    from .tabulate import Tabulator
+
+_MOST_READS = 16
+
+
+def scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Table]:
+    """The first steps, which still see the start, are computed one by one."""
+    consts, init, xs = compat.split_scan_operands(eqn, operands)
+    body, length, is_reversed = (eqn.params[name] for name in ("jaxpr", "length", "reverse"))
+    recurrent, memory = _memory(eqn, len(consts), len(init))
+    history, last = _recur(type(tabulator), eqn, recurrent, consts, init, xs)
+
+    def step(carry: list[Table], number: int, loop: Loop | None) -> list[Table]:
+        start = length - number - (loop.size if loop else 1) if is_reversed else number
+        carry = [
+            _window(history[i], start, loop) if i in history else x for i, x in enumerate(carry)
+        ]
+        return tabulator.run(body, [*consts, *carry, *(_window(x, start, loop) for x in xs)])
+
+    singly = memory if length - memory > 1 else length
+    carry, pieces = init, []
+    for number in range(singly):
+        outs = step(carry, number, None)
+        carry = outs[: len(init)]
+        pieces.append([_stacked(y, None) for y in outs[len(init) :]])
+    if singly < length:
+        loop, carry = Loop(length - memory), [Table(x.shape, None) for x in init]
+        for number in range(memory + 1):
+            outs = step(carry, number, loop)
+            carry = outs[: len(init)]
+        pieces.append([_stacked(y, loop) for y in outs[len(init) :]])
+        carry = [
+            _window(_stacked(x, loop), 0 if is_reversed else loop.size - 1, None) for x in carry
+        ]
+
+    def joined(column: tuple[Table, ...], var: Any) -> Table:
+        column = column[::-1] if is_reversed else column
+        (whole,) = tabulator.call(
+            lambda *ys: lax.concatenate(ys, 0), column, [var.aval.dtype] * len(column)
+        )
+        return dataclasses.replace(whole, parts=tuple(y for x in column for y in x.parts or (x,)))
+
+    ys = map(joined, zip(*pieces), eqn.outvars[len(init) :])
+    return [*(last.get(i, x) for i, x in enumerate(carry)), *ys]
+
+
+def _memory(eqn: Equation, num_consts: int, num_carry: int) -> tuple[list[int], int]:
+    """The carries that need the steps in turn, and the number of steps that the others recall."""
+    marks = [frozenset({i - num_consts} & {*range(num_carry)}) for i in range(len(eqn.invars))]
+    parents = Flow().run(eqn.params["jaxpr"], marks)[:num_carry]
+    ancestors = list(parents)
+    for _ in range(num_carry):
+        ancestors = [found.union(*(parents[i] for i in found)) for found in ancestors]
+    recurrent = set().union(*(found for i, found in enumerate(ancestors) if i in found))
+    known, memory = set(recurrent), 0
+    while len(known) < num_carry:
+        known |= {i for i, found in enumerate(parents) if found <= known}
+        memory += 1
+    return sorted(recurrent), memory
+
+
+def _recur(
+    new_tabulator: Any, eqn: Equation, places: list[int], consts: list, init: list, xs: list
+) -> tuple[dict[int, Table], dict[int, Table]]:
+    """For the recurrent carries, their values before each step, and after the last."""
+    if not places:
+        return {}, {}
+    loop = Loop(eqn.params["length"])
+    rows = [_window(x, 0, loop) for x in xs]
+
+    def step(consts: list[Table], own: list[Table], rows: list[Table]) -> list[Table]:
+        carry = [dict(zip(places, own)).get(i, Table(x.shape, None)) for i, x in enumerate(init)]
+        outs = new_tabulator(allows_lookups=False).run(
+            eqn.params["jaxpr"], [*consts, *carry, *rows]
+        )
+        return [outs[i] for i in places]
+
+    def grown(old: Table, new: Table) -> Table:
+        names = tuple(name for name in all_names([old, new]) if name is not loop)
+        mixed = old.mixed | new.mixed | axes_read_along(new, loop)
+        if len(names) > _MOST_READS:  # Each step reads further, as a recursion along a row does.
+            mixed |= {(read.variable, i) for read in new.reads for i in read.variable.plates}
+        return Table(old.shape, None, old.names if mixed else names, mixed)
+
+    bare = [[x.without_array() for x in some] for some in (consts, rows)]
+    types = [init[i].without_array() for i in places]
+    while True:
+        before, types = types, list(map(grown, types, step(bare[0], types, bare[1])))
+        if all((a.names, a.mixed) == (b.names, b.mixed) for a, b in zip(before, types)):
+            break
+
+    def typed(arrays: list) -> list[Table]:
+        return [dataclasses.replace(x, array=array) for x, array in zip(types, arrays)]
+
+    def filled(tables: list[Table]) -> list:
+        pairs = zip(tables, types)
+        return [None if a.array is None or b.mixed else a.filled(b.names) for a, b in pairs]
+
+    def one_row(row: Table, array: Any) -> Table:
+        if array is None:
+            return row
+        return dataclasses.replace(row, array=array, names=row.names[1:])
+
+    def advance(arrays: list, scanned: list) -> list:
+        return filled(step(consts, typed(arrays), list(map(one_row, rows, scanned))))
+
+    scanned = [x.array if loop in x.names else None for x in rows]
+    first, count = filled([init[i] for i in places]), len(places)
+    # One that cannot be computed spoils those that it reaches.
+    for _ in range(count):
+        one = [None if x is None else x[0] for x in scanned]
+        first = [None if new is None else old for old, new in zip(first, advance(first, one))]
+        if all(x is not None for x in first):
+            break
+
+    def one_step(arrays: list, row: list) -> tuple[list, list]:
+        return [None if a is None else b for a, b in zip(arrays, advance(arrays, row))], arrays
+
+    ends, stacks = lax.scan(one_step, first, scanned, loop.size, eqn.params["reverse"])
+    history = (
+        _stacked(dataclasses.replace(x, names=(loop, *x.names)), loop) for x in typed(stacks)
+    )
+    return dict(zip(places, history)), dict(zip(places, typed(ends)))
+
+
+def _window(x: Table, start: int, loop: Loop | None) -> Table:
+    """Rows of the first axis from `start`: one for each step of the loop, or just one."""
+
+    def move(at: At) -> At:
+        if at.axis == 0:
+            return At(loop, at.shift + start, at.lookup)
+        return at._replace(axis=at.axis - 1) if isinstance(at.axis, int) else at
+
+    x = x.moved(move)
+    array, names, axis = x.array, x.names, len(x.names)
+    if array is not None and loop and not x.is_constant(0):
+        array = jnp.moveaxis(lax.slice_in_dim(array, start, start + loop.size, axis=axis), axis, 0)
+        names = (loop, *names)
+    elif array is not None:
+        array = lax.index_in_dim(array, 0 if x.is_constant(0) else start, axis, keepdims=False)
+    return Table(x.shape[1:], array, names, x.mixed)
+
+
+def _stacked(x: Table, loop: Loop | None) -> Table:
+    """With a new first axis: the steps of the loop, or one of length 1."""
+
+    def move(at: At) -> At:
+        if isinstance(at.axis, int):
+            return at._replace(axis=at.axis + 1)
+        return at._replace(axis=0) if loop and at.axis is loop else at
+
+    parts, x = tuple(_stacked(part, loop) for part in x.parts), x.moved(move)
+    names = tuple(name for name in x.names if name is not loop)
+    array = None if x.array is None else x.over((*names, loop or Loop(1)))
+    return Table((loop.size if loop else 1, *x.shape), array, names, x.mixed, parts)

@@ -1,0 +1,215 @@
+"""Evaluates a jaxpr on tables, and so proves which entries of its arguments each result reads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.extend.core import primitives
+
+from ..._util import compat
+from ..._util.compat import Equation, Jaxpr
+from ...core.branches import every_branch
+from ...distributions.special import needs_exact_form
+from ...jaxpr import axes
+from . import loops
+from .tables import At, Lookup, Read, Table, all_names, axes_read_along, is_too_large
+
+# These work on an axis of any length, so a constant one need not be filled in.
+_RESIZABLE = {*axes.REMOVE_AXES, *axes.ALONG_AXES}
+_RESIZABLE |= {"transpose", "stack", "reshape", "gather", "dot_general"}
+_CHOICE_OF_FORM = needs_exact_form.__name__  # type: ignore[attr-defined]
+_KEEPS_THE_SUM = {"transpose", "reshape", "squeeze"}
+
+
+class Tabulator:
+    """Gives one table to what is computed twice, so that equal lookups are known to be equal."""
+
+    def __init__(self, allows_lookups: bool = True):
+        self._allows_lookups = allows_lookups
+        self._seen: dict[Hashable, list[Table]] = {}
+
+    def run(self, closed: Jaxpr, args: Sequence[Table]) -> list[Table]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        env.update(
+            (var, Table(var.aval.shape, jnp.asarray(x))) for var, x in zip(jaxpr.constvars, consts)
+        )
+
+        def read(atom: Any) -> Table:
+            if not isinstance(atom, core.Literal):
+                return env[atom]
+            value = np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
+            name = (value.dtype, value.shape, value.tobytes())
+            return self._seen.setdefault(name, [Table(value.shape, value)])[0]
+
+        for eqn in jaxpr.eqns:
+            env.update(zip(eqn.outvars, self._once(eqn, list(map(read, eqn.invars))), strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def call(self, fun: Callable, tables: Sequence[Table], dtypes: Sequence[Any]) -> list[Table]:
+        types = (jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(tables, dtypes))
+        return self.run(jax.make_jaxpr(fun)(*types), tables)
+
+    def _once(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+        try:
+            name: Hashable = (eqn.primitive, *sorted(eqn.params.items()), *operands)
+            hash(name)
+        except TypeError:
+            name = object()
+        if name not in self._seen or eqn.effects:
+            self._seen[name] = self._evaluate(eqn, operands)
+        return self._seen[name]
+
+    def _evaluate(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+        name = eqn.primitive.name
+        if eqn.primitive is primitives.jit_p and eqn.params["name"] == _CHOICE_OF_FORM:
+            return [Table((), np.array(True))]  # Both forms are right, so the choice joins no rows.
+        if axes.is_call(eqn) and not compat.derivative_rules(eqn):
+            return self.run(compat.inner_jaxprs(eqn)[0], operands)
+        if any(x.reads or x.array is None for x in operands):
+            if eqn.primitive is primitives.scan_p and eqn.params["length"]:
+                return loops.scan(self, eqn, operands)
+            if eqn.primitive is primitives.cond_p and not eqn.params.get("branches_platforms"):
+                dtypes = [atom.aval.dtype for atom in eqn.invars]
+                return self.call(functools.partial(_select_branch, eqn), operands, dtypes)
+        parts = operands[0].parts if name in _KEEPS_THE_SUM else ()
+        if eqn.primitive is lax.concatenate_p:
+            operands = _joined(eqn, operands)
+        else:
+            operands = [self._carried(eqn, i, operands) for i in range(len(operands))]
+        names, mixed = all_names(operands), frozenset().union(*(x.mixed for x in operands))
+        if mixed or is_too_large(names) or any(x.array is None for x in operands):
+            arrays = [None] * len(eqn.outvars)
+        else:
+            arrays = _compute(eqn, operands, names)
+        return [
+            Table(x.aval.shape, array, names, mixed, parts) for x, array in zip(eqn.outvars, arrays)
+        ]
+
+    def _carried(self, eqn: Equation, position: int, operands: list[Table]) -> Table:
+        """An operand, with its reads in terms of the axes of the results."""
+        table = operands[position]
+        lost: set = set()
+
+        def move(at: At) -> At:
+            if not isinstance(at.axis, int):
+                return at
+            if (axis := axes.follow(eqn, position, at.axis)) is not None:
+                return at._replace(axis=axis)
+            if eqn.primitive is lax.slice_p:
+                found = _sliced(eqn, at)
+            else:
+                is_lookup = eqn.primitive is lax.gather_p and position == 0 and self._allows_lookups
+                found = _looked_up(eqn, operands[1], at) if is_lookup else None
+            if found is None:
+                lost.update(axes_read_along(table, at.axis))
+            return found or At(None)
+
+        return dataclasses.replace(table.moved(move), mixed=table.mixed | lost)
+
+
+def _select_branch(eqn: Equation, index: Any, *operands: Any) -> list:
+    branches = list(map(core.jaxpr_as_fun, eqn.params["branches"]))
+    return every_branch(index, list(operands), lambda i, xs: branches[i](*xs), len(branches))
+
+
+def _sliced(eqn: Equation, at: At) -> At | None:
+    length = eqn.outvars[0].aval.shape[at.axis]
+    if length > 1 and eqn.params["strides"] and eqn.params["strides"][at.axis] != 1:
+        return None
+    shift = at.shift + int(eqn.params["start_indices"][at.axis])
+    return At(None if length == 1 else at.axis, shift, at.lookup)
+
+
+def _looked_up(eqn: Equation, indices: Table, at: At) -> At | None:
+    dims = eqn.params["dimension_numbers"]
+    long = [axis for axis, size in enumerate(indices.shape[:-1]) if size != 1]
+    if at.lookup or indices.names or indices.mixed or len(long) > 1:
+        return None
+    if at.axis not in dims.start_index_map or eqn.params["slice_sizes"][at.axis] != 1:
+        return None
+    length = eqn.invars[0].aval.shape[at.axis]
+    lookup = Lookup(indices, dims.start_index_map.index(at.axis), length, at.shift)
+    return At(axes.follow(eqn, 1, long[0]) if long else None, 0, lookup)
+
+
+def _joined(eqn: Equation, pieces: list[Table]) -> list[Table]:
+    """The pieces of a concatenation, with their reads in terms of the whole."""
+    axis, start, found = eqn.params["dimension"], 0, []
+    along = frozenset().union(*(axes_read_along(piece, axis) for piece in pieces))
+
+    def moved(read: Read, is_single: bool) -> Read:
+        index = [
+            At(axis, at.shift - start, at.lookup)
+            if at.axis == axis or (is_single and at.axis is None and (read.variable, i) in along)
+            else at
+            for i, at in zip(read.variable.plates, read.indices)
+        ]
+        return Read(read.variable, tuple(index))
+
+    for piece in pieces:
+        is_single = piece.shape[axis] == 1
+        found.append(
+            piece.renamed([moved(x, is_single) if isinstance(x, Read) else x for x in piece.names])
+        )
+        start += piece.shape[axis]
+    return found
+
+
+def _compute(eqn: Equation, operands: list[Table], names: tuple) -> list:
+    if eqn.primitive in (lax.broadcast_in_dim_p, lax.slice_p):
+        return [_rearranged(eqn, operands[0])]
+    constant = _constant_axes(eqn, operands)
+    arrays = []
+    for i, x in enumerate(operands):
+        is_short = [
+            bool(constant) and axes.follow(eqn, i, a) in constant for a in range(len(x.shape))
+        ]
+        own = tuple(name for name in names if name in x.names)
+        arrays.append(Table(x.shape, x.over(own), own).whole(_shortened(x.shape, is_short)))
+    if eqn.primitive is lax.reshape_p:
+        sizes = _shortened(
+            eqn.params["new_sizes"], [i in constant for i in range(eqn.outvars[0].aval.ndim)]
+        )
+        eqn = eqn.replace(params=eqn.params | {"new_sizes": sizes})
+
+    def apply(*arrays: Any) -> list:
+        return compat.rebind(eqn, arrays)
+
+    for name in reversed(names):
+        apply = jax.vmap(apply, tuple(0 if name in x.names else None for x in operands))
+    return apply(*arrays)
+
+
+def _shortened(shape: Sequence[int], flags: Sequence[bool]) -> tuple[int, ...]:
+    return tuple(1 if flag else size for size, flag in zip(shape, flags))
+
+
+def _constant_axes(eqn: Equation, operands: list[Table]) -> set[int]:
+    """The axes of the results along which no operand varies."""
+    if not (eqn.primitive.name in _RESIZABLE or compat.is_elementwise(eqn)):
+        return set()
+    is_constant: dict[Any, bool] = {}
+    for i, x in enumerate(operands):
+        for axis in range(len(x.shape)):
+            found = axes.follow(eqn, i, axis)
+            is_constant[found] = is_constant.get(found, True) and x.is_constant(axis)
+    fixed = eqn.params["dimension_numbers"].offset_dims if eqn.primitive is lax.gather_p else ()
+    return {axis for axis, flag in is_constant.items() if flag} - {None, *fixed}
+
+
+def _rearranged(eqn: Equation, x: Table) -> Any:
+    leading, params = len(x.names), eqn.params
+    if eqn.primitive is lax.broadcast_in_dim_p:
+        new = set(range(len(params["shape"]))) - set(params["broadcast_dimensions"])
+        return jnp.expand_dims(x.array, [leading + axis for axis in new])
+    strides = params["strides"] or (1,) * len(x.shape)
+    windows = map(slice, params["start_indices"], params["limit_indices"], strides)
+    own = [slice(None) if x.is_constant(i) else window for i, window in enumerate(windows)]
+    return x.array[(..., *own)]

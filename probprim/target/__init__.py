@@ -1,0 +1,1 @@
+"""A model as a density over one flat vector, and views of that density."""

@@ -1,0 +1,199 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import line
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, MAX_Z, close, doubts, model_error, z_independent
+from jax import lax
+from line import DESIGN, X, Y, regression
+from scipy import stats
+
+import probprim as pp
+from probprim import inference
+from probprim.inference.results.inference_data import to_arviz
+
+az = pytest.importorskip("arviz")
+IS_OLD = az.__version__.startswith("0.")
+DAYS = ["mon", "tue", "wed", "thu", "fri", "sat"]
+NAMED = {"dims": {"y": ["day"], "mean": ["day"]}, "coords": {"day": DAYS}}
+GROUPS = {"posterior", "sample_stats", "log_likelihood", "observed_data"}
+
+
+def groups(data):
+    return set(data.groups() if IS_OLD else data.children)
+
+
+def exact_loo():
+    precision = np.linalg.inv(DESIGN @ DESIGN.T + np.eye(6))
+    sds = np.diag(precision) ** -0.5
+    return stats.norm.logpdf(precision @ Y * sds**2, 0, sds).sum()
+
+
+def elpd(data):
+    found = az.loo(data)
+    return found.elpd_loo if IS_OLD else found.elpd
+
+
+@functools.cache
+def converted():
+    return line.posterior().to_arviz(predictive=KEY, prior=KEY, **NAMED)
+
+
+def test_the_groups_have_names_labels_and_the_right_numbers():
+    data, samples = converted(), line.posterior().samples
+    assert groups(data) == GROUPS | {"posterior_predictive", "prior", "prior_predictive"}
+    assert list(data.posterior.data_vars) == ["line.slope", "line.offset", "part.spare", "mean"]
+    assert set(data.sample_stats.data_vars) == set(line.posterior().stats)
+    close(data.posterior["line.slope"].values, samples["line"].slope, 0)
+    close(data.observed_data["y"].sel(day="tue").values, Y[1])
+    close(data.log_likelihood["y"].values, stats.norm.logpdf(Y, samples["mean"]))
+    assert data.log_likelihood["y"].dims == ("chain", "draw", "day")
+    noise = (data.posterior_predictive["y"] - data.posterior["mean"]).values.reshape(-1, 6)
+    assert max(z_independent(noise, 0), z_independent(noise**2, 1)) < MAX_Z
+    assert z_independent(data.prior_predictive["y"].values[0] ** 2, 2 + X**2) < MAX_Z
+
+
+def test_loo_is_exact_and_compare_prefers_the_right_model():
+    assert abs(elpd(converted()) - exact_loo()) < 0.15
+    worse = inference.mcmc(regression)(KEY, X[[3, 0, 5, 1, 4, 2]], Y).to_arviz(**NAMED)
+    assert abs(elpd(worse) - exact_loo()) > 0.5
+    assert list(az.compare({"worse": worse, "right": converted()}).index) == ["right", "worse"]
+
+
+@pytest.mark.slow
+def test_arvizs_plots_work():
+    pytest.importorskip("matplotlib").use("agg")
+    from matplotlib import pyplot
+
+    names = ["line.slope", "line.offset"]
+    az.plot_trace(converted(), var_names=names)
+    az.plot_pair(converted(), var_names=names)
+    az.plot_ppc(converted(), num_pp_samples=5) if IS_OLD else az.plot_ppc_dist(
+        converted(), num_samples=5
+    )
+    assert len(pyplot.get_fignums()) == 3
+    pyplot.close("all")
+
+
+def test_the_data_are_those_of_the_fit_and_cross_jit():
+    data = {"y": Y.astype("f")}
+    posterior = inference.mcmc(lambda: regression(jnp.asarray(X), data["y"]))(KEY)
+    data["y"][:] = 0
+    data["y"] = Y + 5
+    found = jax.jit(lambda x: x)(posterior).to_arviz()
+    assert groups(found) == GROUPS
+    close(found.observed_data["y"].values, Y)
+    close(found.log_likelihood["y"].values, stats.norm.logpdf(Y, posterior.samples["mean"]))
+
+
+def test_a_loaded_run_has_data_only_with_its_model(tmp_path):
+    line.posterior().save(path := tmp_path / "run")
+    assert groups(inference.load(path).to_arviz()) == {"posterior", "sample_stats"}
+    with model_error("like="):
+        inference.load(path).to_arviz(predictive=KEY)
+    for like in (line.bound, line.posterior()):
+        found = inference.load(path, like).to_arviz(**NAMED)
+        assert found.log_likelihood["y"].equals(converted().log_likelihood["y"])
+    template = inference.mcmc(regression)(KEY, X, -Y)
+    assert "log_likelihood" not in groups(inference.load(path, template).to_arviz())
+
+
+@pytest.mark.slow
+def test_a_fit_is_one_chain():
+    data = line.fit().to_arviz()
+    assert groups(data) == GROUPS and data.posterior["mean"].shape == (1, 4000, 6)
+    assert abs(elpd(data) - exact_loo()) < 0.15
+    evidence = stats.multivariate_normal.logpdf(Y, cov=DESIGN @ DESIGN.T + np.eye(6))
+    close(data.sample_stats["log_weight"].values.mean(), evidence, 1e-3)
+
+
+def from_prior(model, **options):
+    """Any draws will do to test what is computed from them."""
+    frozen = pp.freeze(model)()
+    run = jax.vmap(jax.vmap(pp.trace(frozen)))(jax.random.split(KEY, (2, 20)))
+    return run.values, to_arviz(
+        frozen, run.values, run.active, {"lp": np.zeros((2, 20))}, **options
+    )
+
+
+def test_masked_points_are_left_out_and_factors_are_scored_on_request():
+    seen = np.array([True, False, True, True, False, True])
+
+    def model():
+        m = pp.sample("m", dist.Normal())
+        pp.sample("y", dist.Normal(m), obs=np.ma.array(Y, mask=~seen))
+        pp.sample(
+            "grid", dist.Normal(m).expand((2, 3)).mask(seen.reshape(2, 3)), obs=Y.reshape(2, 3)
+        )
+        pp.sample("flat", dist.Uniform(0, 1), obs=np.array([0.5, 0.25]))
+        pair = {"u": np.ma.array(Y, mask=~seen), "v": Y}
+        pp.sample("pair", {"u": dist.Normal(m), "v": dist.Normal(m)}, obs=pair)
+        pp.factor("penalty", -(m**2))
+
+    values, data = from_prior(model, dims={"y": ["day"]}, coords={"day": DAYS}, predictive=KEY)
+    assert list(data.log_likelihood.data_vars) == ["y", "grid", "flat", "pair"]
+    assert np.array_equal(np.isnan(data.observed_data["pair.u"]), ~seen)
+    terms = stats.norm.logpdf(Y, values["m"][..., None])
+    close(data.log_likelihood["pair"].values, terms * (1 + seen))
+    assert data.log_likelihood["flat"].shape == (2, 20, 2)
+    assert list(data.observed_data["y_point"]) == ["mon", "wed", "thu", "sat"]
+    for name in ("y", "grid"):
+        close(data.observed_data[name].values, Y[seen])
+        close(data.log_likelihood[name].values, terms[..., seen])
+        assert data.posterior_predictive[name].shape == (2, 20, 4)
+    _, data = from_prior(model, log_likelihood=["penalty"])
+    close(data.log_likelihood["penalty"].values, -(values["m"] ** 2))
+
+
+def test_branches_discrete_latents_and_inferred_gaps():
+    def model():
+        z = pp.sample("z", dist.Bernoulli(0.5))
+        x = pp.sample("x", dist.Normal(), obs=np.ma.array([1.0, 0.0], mask=[False, True]))
+
+        def extra():
+            pp.sample("only", dist.Normal(pp.sample("b", dist.Normal())), obs=2.0)
+
+        lax.cond(z, extra, lambda: None)
+        pp.sample("y", dist.Normal(x + z), obs=np.zeros(2))
+
+    values, data = from_prior(model, predictive=KEY)
+    z, x = np.asarray(values["z"]), np.where([True, False], 1.0, values["x/missing"])
+    close(data.log_likelihood["y"].values, stats.norm.logpdf(x + z[..., None]))
+    assert data.observed_data["only"] == 2 and data.log_likelihood["x"].shape == (2, 20, 1)
+    for found in (
+        data.posterior["b"],
+        data.log_likelihood["only"],
+        data.posterior_predictive["only"],
+    ):
+        assert np.array_equal(np.isnan(found), z == 0)
+    assert np.isnan(data.posterior["x.missing"]).mean() == 0.5
+
+
+def test_latents_that_were_not_kept_are_never_drawn_from_the_prior():
+    posterior = inference.mcmc(regression, keep=["mean"])(KEY, X, Y)
+    with doubts() as seen:
+        assert groups(posterior.to_arviz()) == {"posterior", "sample_stats"}
+    assert "'line' were not kept" in seen[0]
+    with model_error("keep="):
+        posterior.to_arviz(predictive=KEY)
+
+
+@pytest.mark.parametrize(
+    ("options", "fragment"),
+    [
+        ({"dims": {"meen": ["day"]}}, "Did you mean 'mean'?"),
+        ({"dims": {"y": ["day", "hour"]}}, "but it has 1"),
+        ({"dims": {"y": ["draw"]}}, "without chain and draw"),
+        ({"dims": {"mean": ["mean"]}}, "both a site"),
+        ({"dims": {"y": ["day"]}, "coords": {"day": DAYS[1:]}}, "6 entries"),
+        ({"dims": {"y": ["day"]}, "coords": {"days": DAYS}}, "Did you mean 'day'?"),
+        ({"log_likelihood": ["mean"]}, "Choose from: y"),
+        ({"predictive": True}, "predictive"),
+    ],
+)
+def test_bad_options_get_a_plain_message(options, fragment):
+    with model_error(fragment):
+        line.posterior().to_arviz(**options)

@@ -1,0 +1,84 @@
+import dataclasses
+from pathlib import Path
+from xml.etree import ElementTree
+
+import jax
+import line
+import numpy as np
+import numpyro.distributions as dist
+from helpers import KEY, close, compilations
+from jax import lax
+
+import probprim as pp
+from probprim import inference
+from probprim.inference.results.summary import summarize
+
+NAME = "<script>alert('$x$ & y')</script>"
+
+
+def shown(result):
+    """The text of each element, as a browser would show it."""
+    page = ElementTree.fromstring(result._repr_html_())
+    assert {x.tag for x in page.iter()} <= {
+        *["div", "p", "b", "table", "thead", "tbody", "tr", "th", "td"]
+    }
+    return [x.text for x in page.iter() if x.text]
+
+
+def renamed(posterior, **samples):
+    state = dataclasses.replace(posterior.state, site_order=tuple(samples))
+    active = dict.fromkeys(samples, np.ones((4, 1000), bool))
+    return dataclasses.replace(posterior, samples=samples, active=active, state=state)
+
+
+def test_a_trace_lists_its_sites():
+    def model():
+        pp.sample(NAME, dist.Normal(), obs=np.arange(1000.0) / 1000)
+        pp.factor("weight", -2.0)
+        lax.cond(False, lambda: pp.sample("unused", dist.Normal()), lambda: 0.0)
+
+    run = pp.trace(model)(KEY)
+    assert {NAME, "observed", "(1000,)", "0, 0.001, 0.002, 0.003, ...", "-2", "idle"} <= {
+        *shown(run)
+    }
+    assert NAME in repr(run) and repr(run).count("\n") == 4
+    assert f"{run.log_density:.4g}" in repr(run)
+    texts = []
+    abstract = jax.eval_shape(lambda run: texts.append(repr(run)) or run, run)
+    for text in (texts[0], repr(abstract), repr(jax.tree.map(np.shape, run))):
+        assert "weight" in text
+
+
+def test_a_posterior_shows_its_summary_and_its_doubts_without_warning():
+    whole = line.posterior()
+    assert repr(whole) == "Posterior(4 x 1000 draws of line, part/spare, mean)"
+    with compilations() as compiled:
+        assert set(shown(whole.summary())) < set(shown(whole))
+    assert compiled == []
+    apart = renamed(
+        whole, **{NAME: np.asarray(whole.samples["part/spare"]) + np.arange(4)[:, None]}
+    )
+    assert NAME in shown(apart) and any("R-hat is" in text for text in shown(apart))
+    assert jax.eval_shape(lambda x: x, whole)._repr_html_() is None
+
+
+def test_large_results_stay_compact():
+    draws = np.broadcast_to(line.posterior().samples["part/spare"][..., None], (4, 1000, 10**5))
+    large = renamed(line.posterior(), **{f"x{i}": draws for i in range(100)})
+    assert len(repr(large)) < 100 and "and 90 more" in repr(large)
+    assert "x0[19]" in shown(large) and "x0[20]" not in shown(large)
+    table = summarize({"x": draws[:1, :, :70]}, {"x": np.array(True)}, 0, independent=True)
+    assert "10 more rows" in shown(table)[-1] and len(table.to_dataframe()) == 70
+
+
+def test_a_summary_converts_to_a_dataframe():
+    summary = line.posterior().summary()
+    frame = summary.to_dataframe()
+    assert frame.to_dict("index") == dict(summary) and list(frame.index) == list(summary)
+    close(frame.loc["line.slope", "mean"], line.posterior().samples["line"].slope.mean())
+
+
+def test_a_fit_shows_its_diagnostics():
+    fit = inference.load(Path(__file__).parent / "files/v1/fit_full_rank.npz")
+    fit = dataclasses.replace(fit, converged=np.False_, _if_unconverged=NAME)
+    assert {f"{fit.elbo:.2f}", "no", f"The fit has not converged. {NAME}"} <= {*shown(fit)}
