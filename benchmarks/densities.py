@@ -21,7 +21,7 @@ from problems import PROBLEMS, logistic_data, volatility_data
 from tables import print_table
 
 import probprim as pp
-from probprim.distributions.stable import REPAIRS
+from probprim.distributions.stable import LOG_DENSITIES
 
 RNG = np.random.default_rng(0)
 
@@ -124,7 +124,7 @@ def over_numpyros(name: str, root: Path) -> str:
         return of_target(pp.unconstrain(model)(PROBLEMS[name].data(root)))
 
     repaired = compiled("repaired")
-    with mock.patch.dict(REPAIRS, clear=True):
+    with mock.patch.dict(LOG_DENSITIES, clear=True):
         original = compiled("original")
     return f"{ratio(repaired, original):.2f}"
 

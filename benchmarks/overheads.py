@@ -20,7 +20,7 @@ from jax import lax
 
 import probprim as pp
 from probprim import inference
-from probprim.distributions.stable import REPAIRS
+from probprim.distributions.stable import LOG_DENSITIES
 
 ROWS = 2000
 RNG = np.random.default_rng(0)
@@ -88,7 +88,7 @@ def repairs() -> None:
 
     for name, likelihood in likelihoods.items():
         repaired = gradients(likelihood, "repaired")
-        with mock.patch.dict(REPAIRS, clear=True):
+        with mock.patch.dict(LOG_DENSITIES, clear=True):
             original = gradients(likelihood, "original")
         print(f"repaired / NumPyro's density and gradient, {name}: {ratio(repaired, original):.2f}")
 

@@ -1,10 +1,10 @@
 """Probabilistic programming as JAX transformations."""
 
 from ._util.errors import InferenceWarning, ModelError
-from .core.interpret import interpret
 from .core.language import deterministic, factor, sample
 from .core.plates import plate
 from .core.site import Site
+from .core.trace import Trace
 from .interop.from_numpyro import from_numpyro
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
@@ -13,6 +13,7 @@ from .transformations.check import check
 from .transformations.condition import condition
 from .transformations.freeze import freeze
 from .transformations.graph import Graph, graph
+from .transformations.interpret import interpret
 from .transformations.intervene import intervene
 from .transformations.log_density import log_density
 from .transformations.marginalize import marginalize
@@ -22,7 +23,7 @@ from .transformations.predict import predict
 from .transformations.scope import scope
 from .transformations.steps import Steps, steps
 from .transformations.substitute import substitute
-from .transformations.trace import Trace, trace
+from .transformations.trace import trace
 
 __all__ = [
     "Graph",

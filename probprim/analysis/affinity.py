@@ -1,17 +1,15 @@
 """Proves that one value is an affine function of others, and that rows do not mix."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core.primitives import jit_p
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from ..core.primitives import SiteSpec
-from ..jaxpr import axes
-from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
-from ..optimize.expressions import Step, Value, upstream
+from ..jaxpr.dataflow import NO_MARKS, Marks
+from .dependence import SiteFlow
 
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "copy"}
 _ELEMENTWISE |= {"convert_element_type"}
@@ -22,14 +20,6 @@ _LINEAR_IN_THE_FIRST = {"div", "gather", "dynamic_slice"}
 _LINEAR = _ELEMENTWISE | _REARRANGEMENTS | _PRODUCTS | _LINEAR_IN_THE_FIRST
 _LINEAR |= {"reduce_sum", "cumsum", "triangular_solve", "dynamic_update_slice", "scatter-add"}
 _COPIES = _REARRANGEMENTS - {"pad"} | {"copy", "convert_element_type", "gather", "dynamic_slice"}
-
-
-class Affine(NamedTuple):
-    """`result` is an affine function of `inputs`, computed by `steps`."""
-
-    result: Value
-    inputs: list[Value]
-    steps: list[Step]
 
 
 def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
@@ -46,33 +36,8 @@ def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
     return name not in _LINEAR_IN_THE_FIRST or not any(varies[1:])
 
 
-def affine_part(result: Value, is_input: Callable[[Value], bool]) -> Affine:
-    """Goes back from `result` to values that `is_input` picks, or that no affine step makes."""
-
-    def is_leaf(value: Value) -> bool:
-        if value.is_known or is_input(value) or not value.step:
-            return True
-        return not is_affine(value.step.eqn, [not x.is_known for x in value.operands])
-
-    steps, leaves = upstream([result], is_leaf)
-    return Affine(result, [x for x in leaves if not x.is_known], steps)
-
-
-def keeps_rows_apart(affine: Affine, source: Value) -> bool:
-    """Whether row i of `source` reaches only row i of the result."""
-    rows: dict[Value, int] = {source: 0}
-    for step in affine.steps:
-        operands = enumerate(step.operands)
-        found = {axes.follow(step.eqn, i, rows[x]) for i, x in operands if x in rows}
-        if None in found or len(found) > 1:
-            return False
-        for axis in found:
-            rows.update(dict.fromkeys(step.results, axis))  # type: ignore[arg-type]
-    return rows.get(affine.result) == 0
-
-
 # Each entry of a value is an entry of the latents, a multiple of one, affine in them, or worse.
-COPY, MULTIPLE, AFFINE, CURVED = range(4)
+COPY, MULTIPLE, AFFINE, NONLINEAR = range(4)
 
 
 class Form(NamedTuple):
@@ -97,13 +62,10 @@ def uses(jaxpr: Jaxpr, latents: Collection[str]) -> list[Use]:
     return list(flow.found.values())
 
 
-class _Forms(Flow):
+class _Forms(SiteFlow):
     def __init__(self, latents: Collection[str]):
         self._latents = latents
         self.found: dict[int, Use] = {}
-
-    def enters(self, eqn: Equation) -> bool:
-        return super().enters(eqn) or eqn.primitive is jit_p
 
     def either(self, *options: Marks) -> Marks:
         has_constant = any(options) and not all(options)
@@ -115,7 +77,7 @@ class _Forms(Flow):
             return [marks] * len(eqn.outvars)
         values = varies[1:] if name == "select_n" else varies
         if not is_affine(eqn, varies):
-            degree = CURVED
+            degree = NONLINEAR
         elif name in ("concatenate", "stack", "select_n"):
             degree = COPY if all(values) else AFFINE
         else:

@@ -1,10 +1,9 @@
-"""Runs the tests over a whole program, and reports those that the data alone make fail.
+"""Runs the tests of `findings` over a whole program, and reports those that the data alone fail.
 
-A test that involves a latent says nothing about the data, and is dropped. An odd index or a NaN
-is an error only if it reaches a site: the program is run again with it changed, to see.
+A test that involves a latent says nothing about the data, and is dropped. A bad index or a NaN is
+an error only if it reaches a site. To find that out, the program is run again with it changed.
 """
 
-import dataclasses
 import math
 import warnings
 from typing import Any
@@ -18,47 +17,40 @@ from .._util import compat
 from .._util.compat import Equation
 from .._util.errors import InferenceWarning, ModelError, describe_first
 from ..core import site
-from ..core.control_flow import Key, Named
+from ..core.inventory import SCORED
 from ..core.records import Absorbed, Noise
-from ..core.site import Site
+from ..core.site import Key, Named, Site
 from ..core.staging import Program, compiled
 from ..core.walker import Walker
 from ..data.sharding import gathered, is_sharded
-from ..distributions import parts, shapes, supports
+from ..distributions import parts, supports
 from ..jaxpr.layout import PyTree
 from . import findings
 from .dependence import independent_of, tied_to
+from .findings import Finding
 
-# Latents are tried at an unremarkable point, whose real coordinates differ and are of this size.
+# Latents are scored at an arbitrary point, whose real coordinates differ and are about this size.
 _PROBE = 0.37
 
 
-@dataclasses.dataclass(frozen=True)
-class _Label:
-    """The static half of a finding."""
-
-    number: int
-    kind: str
-    problem: str
-    remedy: str
-    source: str | None
-
-
 class _Auditor(Walker):
-    """Its results hold each site's log density by name, and each finding by its label's number."""
+    """Its results hold each finding under "#number". Every latent depends on `probe`.
+
+    With `spoiled`, they hold each site's log density instead, and what the bad indices of the
+    finding with that number read is changed.
+    """
 
     has_own_results = True
 
-    def __init__(self, program: Program, probe: jax.Array, spoiled: Any = None):
-        super().__init__(program, self._score, summed=False)
+    def __init__(self, program: Program, probe: jax.Array, spoiled: jax.Array | None = None):
+        super().__init__(program, self._score)
         self._probe, self._spoiled = probe, spoiled
         self._while_depth = 0
-        self.labels: list[_Label] = []
-        self._jaxpr = program.code.jaxpr
+        self.sources: list[str | None] = []  # The line of each finding.
 
-    def run(self) -> Named:
+    def results(self) -> Named:
         has_loop = any(entry.in_while for entry in self.sites.values())
-        return self.walk(self._jaxpr, [], jax.random.key(0) if has_loop else None, {})[1]
+        return self.run(jax.random.key(0) if has_loop else None)[1]
 
     def _score(self, one: Site, key: Key, _: PyTree) -> tuple[PyTree, PyTree]:
         entry = self.sites[one.name]
@@ -69,19 +61,16 @@ class _Auditor(Walker):
         elif entry.in_while:  # A fixed value might keep the loop from ever ending.
             value = tied_to(self._probe, one.sample(key))
         else:
-            value = tied_to(self._probe, shapes.map_parts(self._inside, one.dist))
+            value = tied_to(self._probe, self._inner_point(one.dist))
         if self._spoiled is None or entry.in_while:
             return value, None
         one = _as_it_was(one)
         scored = one.obs if entry.role != "latent" else value
-        return value, value if one.kind == "deterministic" or scored is None else one.log_prob(
-            scored
-        )
+        is_scored = one.kind != "deterministic" and scored is not None
+        return value, one.log_prob(scored) if is_scored else value
 
-    def _inside(self, part: parts.Part) -> PyTree:
-        types, tree = jax.tree.flatten(parts.value_type(part))
-
-        def point(like: Any, support: supports.Constraint) -> jax.Array:
+    def _inner_point(self, distribution: PyTree) -> PyTree:
+        def point(like: jax.ShapeDtypeStruct, support: supports.Constraint) -> jax.Array:
             if self._spoiled is None:  # Only its dependence on the probe is used.
                 return jnp.zeros_like(like)
             if support.is_discrete or (onto := supports.bijection(support)) is None:
@@ -89,61 +78,55 @@ class _Auditor(Walker):
             shape = onto.inverse_shape(like.shape)
             return onto(_PROBE * jnp.cos(jnp.arange(math.prod(shape))).reshape(shape))
 
-        return jax.tree.unflatten(
-            tree, map(point, types, parts.leaf_supports(part, jax.tree.unflatten(tree, types)))
-        )
+        leaves, tree = parts.value_leaves(distribution)
+        return tree.unflatten([point(*leaf) for leaf in leaves])
 
-    def _note(self, results: Named, kind: str, finding: findings.Finding, source: Any) -> int:
-        number = len(self.labels)
-        self.labels.append(_Label(number, kind, finding.problem, finding.remedy, source))
+    def _note(self, results: Named, finding: Finding, source: str | None) -> int:
+        number = len(self.sources)
+        self.sources.append(source)
         if not self._while_depth and self._spoiled is None:
-            results[f"#{number}"] = finding.is_bad, finding.values
+            results[f"#{number}"] = finding
         return number
 
     def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
         spec = eqn.params["site"]
         for finding in findings.at_site(_as_it_was(site.rebuild(spec, operands))):
-            self._note(results, "site", finding, spec.source)
+            self._note(results, finding, spec.source)
         return super().visit(eqn, operands, key, values, results)
 
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
         outs = super().apply(eqn, operands, results)
-        for finding in findings.at_wraparound(eqn, operands):
-            self._note(results, "wraparound", finding, compat.equation_source(eqn))
-        for lookup in findings.at_lookup(eqn, operands):
-            number = self._note(results, "index", lookup.finding, compat.equation_source(eqn))
-            if self._spoiled is not None and isinstance(outs[0].dtype, np.dtype):
-                outs = [lookup.spoil(outs[0], self._spoiled == number)]
+        for finding in findings.at_indexing(eqn, operands):
+            number = self._note(results, finding, compat.equation_source(eqn))
+            can_spoil = finding.kind == "index" and isinstance(outs[0].dtype, np.dtype)
+            if can_spoil and self._spoiled is not None:
+                outs = [findings.spoil(eqn, outs[0], finding.is_bad & (self._spoiled == number))]
         return outs
 
     def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
         self._while_depth += eqn.primitive is while_p
-        found = super().enter(eqn, operands, key, values)
+        walked = super().enter(eqn, operands, key, values)
         self._while_depth -= eqn.primitive is while_p
-        return found
+        return walked
 
 
 def _as_it_was(one: Site) -> Site:
+    """Returns the original site if this is the record of one that `marginalize` absorbed."""
     if not isinstance(one.obs, Absorbed):
         return one
     dist, obs = one.obs.fields.unpack()
-    return Site(
-        Absorbed.site(one.name), "factor" if dist is None else "sample", one.source, dist, obs
-    )
+    name = Absorbed.site(one.name)
+    return Site(name, "factor" if dist is None else "sample", one.source, dist, obs)
 
 
-def _about_data(program: Program) -> list[tuple]:
-    """Each (label, is_bad, values) in which no latent has a part, in program order."""
-    labels: list[_Label] = []
+def _about_data(program: Program) -> dict[int, Finding]:
+    """Returns the findings that depend on no latent, by their number in program order."""
 
     def run(probe: jax.Array) -> Named:
-        auditor = _Auditor(program, probe)
-        results = auditor.run()
-        labels.extend(auditor.labels)
-        return {name: pair for name, pair in results.items() if name not in program.sites}
+        results = _Auditor(program, probe).results()
+        return {name: x for name, x in results.items() if name not in program.sites}
 
-    found = independent_of(run)
-    return [(label, *found[f"#{label.number}"]) for label in labels if f"#{label.number}" in found]
+    return {int(name[1:]): finding for name, finding in independent_of(run).items()}
 
 
 _details = compiled(_about_data)
@@ -152,20 +135,25 @@ _details = compiled(_about_data)
 @compiled
 def _any_failure(program: Program) -> jax.Array:
     """One flag compiles in a fraction of the time that all the details would."""
-    return jnp.array([is_bad.any() for _, is_bad, _ in _about_data(program)], bool).any()
+    return jnp.array([x.is_bad.any() for x in _about_data(program).values()], bool).any()
 
 
-def _source(program: Program, label: _Label) -> str | None:
-    """A cached label may be that of a model with the same structure, written elsewhere."""
-    labels: list[_Label] = []
-    jax.eval_shape(lambda program: labels.extend(one for one, *_ in _about_data(program)), program)
-    return next(one.source for one in labels if one.number == label.number)
+def _source(program: Program, number: int) -> str | None:
+    """Traces the program again, since compiled code is shared by like models on other lines."""
+
+    def run(program: Program, probe: jax.Array) -> None:
+        auditors.append(_Auditor(program, probe))
+        auditors[0].results()
+
+    auditors: list[_Auditor] = []
+    jax.eval_shape(run, program, jnp.zeros(()))
+    return auditors[0].sources[number]
 
 
 @compiled
-def _outcomes(program: Program, spoiled: Any) -> Named:
-    """Each site's log densities or recorded value, with one lookup's stray reads spoiled."""
-    return _Auditor(program, jnp.zeros(()), spoiled).run()
+def _outcomes(program: Program, spoiled: jax.Array) -> Named:
+    """Returns each site's log densities or recorded value. With -1, no index is spoiled."""
+    return _Auditor(program, jnp.zeros(()), spoiled).results()
 
 
 def audit(program: Program) -> None:
@@ -173,27 +161,26 @@ def audit(program: Program) -> None:
         return
     with jax.core.eval_context():
         if _any_failure(program):
-            for label, is_bad, values in _details(program):
-                _report(program, label, gathered(is_bad), gathered(values))
+            for number, finding in sorted(_details(program).items()):
+                _report(program, number, finding)
         _check_predictors(program)
 
 
-def _report(program: Program, label: _Label, is_bad: np.ndarray, values: np.ndarray) -> None:
+def _report(program: Program, number: int, finding: Finding) -> None:
+    is_bad, values = gathered(finding.is_bad), gathered(finding.values)
     if not is_bad.any():
         return
-    if label.kind == "wraparound":
+    if finding.kind == "wraparound":
         # An index that is computed, such as t - 1, is meant to wrap or is not used.
-        codes = (gathered(x) for x in _arrays(program, "i").values() if x.ndim)
-        matters = any((x == -1).any() for x in codes)
+        matters = any((gathered(x) == -1).any() for x in _arrays(program, "i").values() if x.ndim)
     else:
-        matters = label.kind == "site" or _differ(
-            _outcomes(program, -1), _outcomes(program, label.number)
-        )
+        is_site = finding.kind == "site"
+        matters = is_site or _differ(_outcomes(program, -1), _outcomes(program, number))
     if not matters:
         return
-    problem = label.problem.format(describe_first(is_bad, values))
-    error = ModelError(problem, _source(program, label), label.remedy)
-    if label.kind != "wraparound":
+    problem = finding.problem.format(describe_first(is_bad, values))
+    error = ModelError(problem, _source(program, number), finding.remedy)
+    if finding.kind != "wraparound":
         raise error
     warnings.warn(str(error), InferenceWarning, stacklevel=4)
 
@@ -207,13 +194,15 @@ def _differ(first: Named, second: Named) -> bool:
     )
 
 
-def _arrays(program: Program, kind: str) -> dict[int, Any]:
-    found = enumerate(program.data)
-    return {i: x for i, x in found if isinstance(x.dtype, np.dtype) and x.dtype.kind == kind}
+def _arrays(program: Program, kind: str) -> dict[int, jax.Array]:
+    numbered = enumerate(program.data)
+    return {i: x for i, x in numbered if isinstance(x.dtype, np.dtype) and x.dtype.kind == kind}
 
 
 def _check_predictors(program: Program) -> None:
-    def is_suspect(x: Any) -> bool:
+    """Refuses an array whose NaN or infinite entries make some site's density invalid."""
+
+    def is_suspect(x: jax.Array) -> bool:
         xp: Any = jnp if is_sharded(x) else np
         return not (xp.isfinite(xp.asarray(x)).all() if x.ndim else ~xp.isnan(xp.asarray(x)))
 
@@ -222,24 +211,21 @@ def _check_predictors(program: Program) -> None:
         return
 
     def count_spoilt(*kept: int) -> dict[str, int]:
-        """For each site, with every suspect but these made finite."""
-        mended = {
-            i: np.nan_to_num(x, nan=1, posinf=1, neginf=1)
-            for i, x in suspects.items()
-            if i not in kept
-        }
-        data = [mended.get(i, x) for i, x in enumerate(program.data)]
+        """Counts each site's invalid log densities, with every suspect but these made finite."""
+        data = list(program.data)
+        for i in suspects.keys() - kept:
+            data[i] = np.nan_to_num(suspects[i], nan=1, posinf=1, neginf=1)
         outcomes = _outcomes(Program(data, program.code), -1)
         # A latent or a factor may be given no mass on purpose.
         return {
             name: int((~np.isfinite(x) if program.sites[name].spec.observed else np.isnan(x)).sum())
-            for name in program.sites.names("latent", "observed", "factor")
+            for name in program.sites.names(*SCORED)
             if outcomes[name] is not None
             for x in [gathered(outcomes[name])]
         }
 
     with_none, with_all = count_spoilt(), count_spoilt(*suspects)
-    for name in (name for name in with_all if with_all[name] > with_none[name]):
+    if name := next((name for name in with_all if with_all[name] > with_none[name]), None):
         _, index = max((count_spoilt(i)[name], i) for i in suspects)
         culprit = suspects[index]
         first = describe_first(~np.isfinite(culprit), culprit)

@@ -8,7 +8,9 @@ from jax.extend.core import primitives
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from ..core.records import Noise, record_type
-from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
+from ..core.structure import may_hold_data
+from ..jaxpr.dataflow import NO_MARKS, Marks
+from .dependence import SiteFlow
 
 _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}
@@ -41,9 +43,12 @@ def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
     return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in found}
 
 
-class _Influence(Flow):
+class _Influence(SiteFlow):
     def __init__(self) -> None:
         self.found: dict[str, Marks] = {}
+
+    def enters(self, eqn: Equation) -> bool:
+        return may_hold_data(eqn)  # A step such as `jnp.round` is known by the name of its `jit`.
 
     def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         every = NO_MARKS.union(*ins)

@@ -3,10 +3,10 @@
 Each rule builds its construct again through JAX's public functions, around a walk of its body.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,31 +15,34 @@ from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
 from .._util import compat
-from .._util.compat import Equation
+from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError
 from ..jaxpr import calls, layout
+from ..jaxpr.evaluation import Atom
+from ..jaxpr.layout import PyTree
+from .inventory import Inventory
 from .plates import bind_plate, plate_name
-from .primitives import first_site, recording_sites, site_effect, vmapped_p
+from .primitives import recording_sites, site_effect, sites_in, vmapped_p
+from .site import Key, Named
 
-if TYPE_CHECKING:
-    from .walker import Walker
-
-Key = jax.Array | None
-Named = dict[str, Any]
-Rule = Callable[["Walker", Equation, list, Key, Named], tuple[list, Named]]
-
-_RULES: dict[core.Primitive, Rule] = {}
+# The outputs of an equation or a jaxpr, and the handler's results for the sites inside it.
+Walked = tuple[list, Named]
 
 
-def rule_for(primitive: core.Primitive) -> Callable[[Rule], Rule]:
-    return lambda rule: _RULES.setdefault(primitive, rule)
+class Walker(Protocol):
+    """What the rules need from `walker.Walker`, which calls them."""
+
+    sites: Inventory
+    rules: Mapping[Any, Callable]
+    summed: bool
+    has_own_results: bool
+
+    def walk(self, closed: Jaxpr, args: Sequence, key: Key, values: Named) -> Walked: ...
+
+    def require_own_size(self, atoms: Sequence[Atom]) -> None: ...
 
 
-def find_rule(primitive: core.Primitive) -> Rule | None:
-    return _call if isinstance(primitive, calls.CallPrimitive) else _RULES.get(primitive)
-
-
-def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
     call, body = eqn.params["call"], eqn.params["jaxpr"]
     if call.origin in walker.rules:
         return _overridden(walker.rules[call.origin], eqn, operands), {}
@@ -47,7 +50,7 @@ def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
         return walker.walk(body, operands, key, values)
     if walker.has_own_results:
         return walker.walk(body, operands, None, {})
-    # It stays one equation, for the rules of a transformation further out.
+    # The call stays one equation, so that an enclosing transformation's rules can still find it.
     return calls.trace_call(call, lambda *xs: walker.walk(body, xs, None, {})[0], operands), {}
 
 
@@ -57,26 +60,25 @@ def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
     def flat(*arrays: Any) -> list:
         args, kwargs = call.arguments.build(arrays)
         with recording_sites() as made:
-            outs, found = layout.flatten(rule(*args, **kwargs))
-        if spec := first_site(eqn.params) or next(iter(made.values()), None):
-            raise ModelError(
-                f"site {spec.name!r} is inside primitive {call.name!r}, or the rule for it.",
-                spec.source,
+            outs, result = layout.flatten(rule(*args, **kwargs))
+        if spec := next(itertools.chain(sites_in(eqn.params), made.values()), None):
+            raise spec.error(
+                f"is inside primitive {call.name!r}, or the rule for it.",
                 "Move the site out, or leave the primitive out of `rules`.",
             )
-        if found.tree != call.result.tree:
-            raise mismatch(found.tree, call.result.tree)
+        if result.tree != call.result.tree:
+            raise mismatch(result.tree, call.result.tree)
         return outs
 
-    def mismatch(found: Any, expected: Any) -> ModelError:
+    def mismatch(given: object, expected: object) -> ModelError:
         return ModelError(
-            f"the rule for primitive {call.name!r} returned {found}, not {expected}.",
+            f"the rule for primitive {call.name!r} returned {given}, not {expected}.",
             compat.equation_source(eqn),
             "Return the structure and shapes that the primitive itself does.",
         )
 
-    for lanes in call.vmaps:
-        flat = lanes.apply(flat)
+    for vmap in call.vmaps:
+        flat = vmap.apply(flat)
     outs, avals = flat(*call.own(operands)), [var.aval for var in eqn.outvars]
     if (shapes := list(map(jnp.shape, outs))) != [aval.shape for aval in avals]:
         raise mismatch(f"shapes {shapes}", [aval.shape for aval in avals])
@@ -85,22 +87,19 @@ def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
     ]
 
 
-@rule_for(jax_primitives.jit_p)
-def _jit(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _jit(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
     return walker.walk(eqn.params["jaxpr"], operands, key, values)
 
 
-@rule_for(jax_primitives.remat_p)
-def _checkpoint(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
-    def body(*args: Any) -> Any:
+def _checkpoint(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+    def body(*args: Any) -> Walked:
         return walker.walk(eqn.params["jaxpr"], *args)
 
     options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
     return jax.checkpoint(body, **options)(operands, key, values)
 
 
-@rule_for(vmapped_p)
-def _vmap(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _vmap(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
     params = eqn.params
     if plate_name(eqn):
         outs, results = walk_plate(walker, eqn, operands, key, values, params["size"])
@@ -117,25 +116,24 @@ def _vmap(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
 
 def walk_plate(
     walker: Walker, eqn: Equation, operands: list, key: Key, values: Named, size: int
-) -> Any:
-    """If the handler makes sites, they are in a plate again."""
+) -> Walked:
+    """Walks a plate of `size` rows. Any sites that the handler makes are in a plate again."""
     own = [None if axis is None else x for x, axis in zip(operands, eqn.params["in_axes"])]
 
-    def row(own: list, key: Key, values: Named) -> Any:
+    def row(own: list, key: Key, values: Named) -> Walked:
         args = [shared if x is None else x for shared, x in zip(operands, own)]
         return walker.walk(eqn.params["body"], args, key, values)
 
     return bind_plate(str(plate_name(eqn)), row, (own, _split(key, size), values), size)
 
 
-@rule_for(jax_primitives.scan_p)
-def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
     body = eqn.params["jaxpr"]
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     inputs = (xs, _split(key, options["length"]), values)
 
-    def step(carry: list, step_inputs: Any) -> Any:
+    def step(carry: list, step_inputs: tuple) -> tuple[list, PyTree]:
         x, step_key, step_values = step_inputs
         outs, results = walker.walk(body, [*consts, *carry, *x], step_key, step_values)
         walker.require_own_size(compat.open_jaxpr(body)[0].outvars[: len(init)])
@@ -148,7 +146,7 @@ def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
     one_input = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
     traced_step, (_, (_, result_types)) = _trace_once(step, init, one_input)
 
-    def summing_step(state: Any, step_inputs: Any) -> Any:
+    def summing_step(state: Walked, step_inputs: tuple) -> tuple[Walked, list]:
         carry, (ys, results) = traced_step(state[0], step_inputs)
         return (carry, jax.tree.map(jnp.add, state[1], results)), ys
 
@@ -156,8 +154,7 @@ def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
     return [*carry, *ys], totals
 
 
-@rule_for(jax_primitives.cond_p)
-def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
     index, *args = operands
     branches = []
     result_types: Named = {}
@@ -174,33 +171,24 @@ def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
                     "Give the sites the same batch and event shapes, or each its own name.",
                 )
 
-    def padded(branch: Callable) -> Callable:
-        def run(*args: Any) -> Any:
-            outs, results = branch(*args)
-            idle = {name: one for name, one in result_types.items() if name not in results}
-            return outs, _zeros(idle) | results
+    def padded(branch: Callable, *args: Any) -> Walked:
+        outs, results = branch(*args)
+        inactive = {name: one for name, one in result_types.items() if name not in results}
+        return outs, _zeros(inactive) | results
 
-        return run
-
-    return lax.switch(index, [padded(branch) for branch in branches], args, key, values)
+    return lax.switch(index, [functools.partial(padded, x) for x in branches], args, key, values)
 
 
-@rule_for(jax_primitives.while_p)
-def _while(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Any:
+def _while(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    first, second = (
-        eqn.params["cond_nconsts"],
-        eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
-    )
-    test_consts, body_consts, init = operands[:first], operands[first:second], operands[second:]
-    if spec := first_site({"jaxpr": test}):
-        raise ModelError(
-            f"site {spec.name!r} is inside the condition of a while_loop.",
-            spec.source,
+    test_consts, body_consts, init = calls.split_while_operands(eqn, operands)
+    if spec := next(sites_in({"jaxpr": test}), None):
+        raise spec.error(
+            "is inside the condition of a while_loop.",
             "Make it in the body, and carry its value to the condition.",
         )
 
-    def step(count: jax.Array, carry: list) -> Any:
+    def step(count: jax.Array, carry: list) -> Walked:
         step_key = None if key is None else jax.random.fold_in(key, count)
         return walker.walk(body, [*body_consts, *carry], step_key, {})
 
@@ -210,31 +198,45 @@ def _while(walker: Walker, eqn: Equation, operands: list, key: Key, values: Name
         if jax.tree.leaves(one) and not walker.summed:
             walker.sites[name].refuse_in_while()
 
-    def goes_on(state: Any) -> jax.Array:
+    def goes_on(state: tuple) -> jax.Array:
         return walker.walk(test, [*test_consts, *state[1]], None, {})[0][0]
 
-    def summing_step(state: Any) -> Any:
+    def summing_step(state: tuple) -> tuple:
         carry, results = traced_step(state[0], state[1])
         return state[0] + 1, carry, jax.tree.map(jnp.add, state[2], results)
 
     return lax.while_loop(goes_on, summing_step, (start, init, _zeros(result_types)))[1:]
 
 
+_RULES = {
+    jax_primitives.jit_p: _jit,
+    jax_primitives.remat_p: _checkpoint,
+    jax_primitives.scan_p: _scan,
+    jax_primitives.cond_p: _cond,
+    jax_primitives.while_p: _while,
+    vmapped_p: _vmap,
+}
+
+
+def find_rule(primitive: core.Primitive) -> Callable[..., Walked] | None:
+    return _call if isinstance(primitive, calls.CallPrimitive) else _RULES.get(primitive)
+
+
 def _split(key: Key, count: int) -> Key:
     return None if key is None else jax.random.split(key, count)
 
 
-def _zeros(types: Any) -> Any:
+def _zeros(types: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types)
 
 
-def _outline(types: Any) -> tuple:
+def _outline(types: PyTree) -> tuple:
     leaves, tree = jax.tree.flatten(types)
     return tree, [f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves]
 
 
-def _trace_once(fun: Callable, *examples: Any) -> tuple[Callable, Any]:
-    """`fun` and the types of its results. Tracing twice would be exponential in the nesting."""
+def _trace_once(fun: Callable, *examples: PyTree) -> tuple[Callable, PyTree]:
+    """Returns `fun` and its result types. Tracing it twice would be exponential in the nesting."""
     jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(*examples)
     evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
     return lambda *args: jax.tree.unflatten(tree, evaluate(*jax.tree.leaves(args))), types

@@ -1,14 +1,13 @@
 """Maps between a site's value and real coordinates, one array for each leaf of the value."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from numpyro.distributions.transforms import Transform
 
 from .._util.errors import ModelError
-from ..distributions import parts, shapes, supports
+from ..distributions import parts, supports
 from ..jaxpr.layout import PyTree
-from .alike import map_alike, sum_alike
+from .rows import map_alike, sum_alike
 from .site import Site
 
 
@@ -16,27 +15,16 @@ class Coordinates:
     """The bijection onto the support of one latent."""
 
     def __init__(self, site: Site):
-        value_type = shapes.map_parts(parts.value_type, site.dist)
-        self._types, self._tree = jax.tree.flatten(value_type)
-        found, tree = parts.split(site.dist)
-        self._supports = [
-            support
-            for part, part_type in zip(found, tree.flatten_up_to(value_type))
-            for support in parts.leaf_supports(part, part_type)
-        ]
+        leaves, self._tree = parts.value_leaves(site.dist)
+        self._types, self._supports = [x for x, _ in leaves], [support for _, support in leaves]
         self._maps = [_bijection(site, support) for support in self._supports]
-        if any(map(parts.has_point_mass, found)):
-            raise ModelError(
-                f"site {site.name!r} is a latent with a point mass, which real coordinates miss.",
-                site.source,
-                "Record a fixed value with pp.deterministic, or sum over the point and the rest.",
-            )
+        refuse_point_mass(site)
 
     def zeros(self) -> list[jax.Array]:
         return [jnp.zeros(f.inverse_shape(like.shape)) for f, like in zip(self._maps, self._types)]
 
-    def constrain(self, coordinates: list[jax.Array]) -> tuple[PyTree, Any]:
-        """The value, and the log determinant of the Jacobian."""
+    def constrain(self, coordinates: list[jax.Array]) -> tuple[PyTree, jax.Array]:
+        """Returns the value, and the log determinant of the Jacobian."""
         leaves = map_alike(lambda f, x: f(x), list(zip(self._maps, coordinates)))
         log_jacobian = sum_alike(
             lambda f, x, y: jnp.sum(f.log_abs_det_jacobian(x, y)),
@@ -45,7 +33,7 @@ class Coordinates:
         return jax.tree.unflatten(self._tree, leaves), log_jacobian
 
     def unconstrain(self, value: PyTree) -> list[jax.Array]:
-        """NaN outside the support, where an inverse might return a finite, wrong point."""
+        """Returns NaN outside the support, where an inverse might give a finite, wrong point."""
         leaves = [jnp.asarray(leaf, float) for leaf in jax.tree.leaves(value)]
         return map_alike(
             lambda f, support, y: jnp.where(supports.contains(support, y).all(), f.inv(y), jnp.nan),
@@ -53,7 +41,40 @@ class Coordinates:
         )
 
 
-def _bijection(site: Site, support: supports.Constraint) -> Any:
+class Labels:
+    """The coordinates of a discrete latent, which are its own values as floats."""
+
+    def __init__(self, site: Site):
+        self._leaves, self._tree = parts.value_leaves(site.dist)
+        if any(supports.elementwise(support).event_dim for _, support in self._leaves):
+            raise ModelError(
+                f"site {site.name!r} is a discrete latent whose entries cannot change one by one.",
+                site.source,
+                "Draw each entry given those before it, as Binomials make up a Multinomial.",
+            )
+
+    def zeros(self) -> list[jax.Array]:
+        return [jnp.zeros(like.shape) for like, _ in self._leaves]
+
+    def constrain(self, coordinates: list[jax.Array]) -> tuple[PyTree, float]:
+        leaves = [jnp.round(x).astype(t.dtype) for x, (t, _) in zip(coordinates, self._leaves)]
+        return self._tree.unflatten(leaves), 0.0
+
+    def unconstrain(self, value: PyTree) -> list[jax.Array]:
+        pairs = zip(self._leaves, (jnp.asarray(x, float) for x in jax.tree.leaves(value)))
+        return [jnp.where(supports.contains(one, x).all(), x, jnp.nan) for (_, one), x in pairs]
+
+
+def refuse_point_mass(site: Site) -> None:
+    if any(map(parts.has_point_mass, parts.split(site.dist)[0])):
+        raise ModelError(
+            f"site {site.name!r} is a latent with a point mass, which real coordinates miss.",
+            site.source,
+            "Record a fixed value with pp.deterministic, or sum over the point and the rest.",
+        )
+
+
+def _bijection(site: Site, support: supports.Constraint) -> Transform:
     if support.is_discrete and site._needed is not None:
         raise ModelError(
             f"site {site.name!r} stands for missing discrete values on which later sites depend.",
@@ -68,11 +89,11 @@ def _bijection(site: Site, support: supports.Constraint) -> Any:
             "If it is data, observe it with obs= or pp.condition. If it is finite, sum it out "
             "with pp.marginalize. Otherwise use inference.mcmc(model, inference.gibbs()).",
         )
-    if (found := supports.bijection(support)) is None:
+    if (transform := supports.bijection(support)) is None:
         raise ModelError(
             f"site {site.name!r} has the support {support}, onto which there is no bijection.",
             site.source,
             "Draw a latent with a simpler support, and compute this value from it. For a "
             "direction, divide a normal vector by its length.",
         )
-    return found
+    return transform

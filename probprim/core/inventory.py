@@ -1,22 +1,27 @@
 """Lists the sites of a jaxpr without running it, and holds names and values against that list."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import primitives as jax_primitives
+import numpy as np
+from jax.extend.core.primitives import cond_p, scan_p, while_p
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError, listed, nearest, usage_error, user_source
-from ..data.masked import is_masked
+from ..data.boundary import as_arguments
+from ..data.masked import is_masked, unmasked
 from ..distributions import shapes
 from ..jaxpr.layout import PyTree
 from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, SiteSpec, refuse_derivative, site_effect, vmapped_p
 from .records import record_type
+
+# The roles of the sites that have a log density.
+SCORED = ("latent", "observed", "factor")
 
 
 class Frame(NamedTuple):
@@ -32,9 +37,14 @@ class Entry:
     """A site and its place: the axes that it gains, and what else encloses it."""
 
     spec: SiteSpec
-    in_branch: bool = False
+    # The outermost `cond` around it, if any, which goes by the name of its first site.
+    cond: str | None = None
     in_while: bool = False
     frames: tuple[Frame, ...] = ()
+
+    @property
+    def in_branch(self) -> bool:
+        return self.cond is not None
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -63,7 +73,7 @@ class Entry:
         return self.spec.tree.unflatten([jnp.zeros_like(leaf) for leaf in self.spec.leaves])
 
     @property
-    def may_be_idle(self) -> bool:
+    def may_be_inactive(self) -> bool:
         return self.in_branch or self.spec.is_partial
 
     @property
@@ -72,6 +82,17 @@ class Entry:
 
     def arrays(self, value: PyTree) -> list[Any]:
         return shapes.as_value(value, self.spec.tree, self.spec.name, self.spec.source)
+
+    def stacked(self, make: Callable) -> PyTree:
+        """Returns a value for all lanes and steps, whose leaves are `make(shape, dtype)`."""
+        pairs = zip(self.shapes, self.spec.leaves)
+        return self.spec.tree.unflatten([make(shape, like.dtype) for shape, like in pairs])
+
+    def cast(self, value: PyTree) -> PyTree:
+        """Returns the value without its mask, in the site's own types."""
+        pairs = zip(jax.tree.leaves(unmasked(value)), self.spec.leaves)
+        leaves = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
+        return self.spec.tree.unflatten(leaves)
 
     def conform(self, value: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
         """The value as arrays, which must have exactly the site's structure and shapes."""
@@ -90,12 +111,26 @@ class Entry:
                 raise shapes.shape_error(name, source, leaf.shape, leading + shape, where)
         return value
 
+    def sliceable(self, value: PyTree) -> PyTree:
+        """Checks that a handler's value has an axis for each enclosing `vmap` and `scan`."""
+        name = self.spec.name
+        if jax.tree_util.treedef_is_leaf(self.spec.tree):
+            value = as_arguments(value, f"the value of site {name!r}")
+        for leaf in jax.tree.leaves(value, is_leaf=is_masked):
+            if np.shape(leaf)[: len(self.axes)] != self.axes:
+                raise ModelError(
+                    f"the value given for site {name!r} has shape {np.shape(leaf)}, but must start "
+                    f"with {self.axes}.",
+                    self.spec.source,
+                    "Give it one leading axis for each enclosing vmap or scan, outermost first.",
+                )
+        return value
+
     def refuse_in_while(self) -> None:
         if self.in_while:
-            raise ModelError(
-                f"site {self.spec.name!r} is inside a while_loop, so it has no fixed number of "
-                "values. It can be simulated, but not scored, recorded or given a value.",
-                self.spec.source,
+            raise self.spec.error(
+                "is inside a while_loop, so it has no fixed number of values. It can be simulated, "
+                "but not scored, recorded or given a value.",
                 "Use lax.scan up to a bound, with a lax.cond that skips the steps after the end. "
                 "(A fori_loop is a while_loop unless its bounds are Python integers.)",
             )
@@ -116,8 +151,16 @@ class Inventory(dict[str, Entry]):
     def names(self, *roles: str) -> list[str]:
         return [name for name, entry in self.items() if entry.role in roles]
 
+    def unflatten(self, names: Iterable[str], leaves: Iterable[jax.Array]) -> dict[str, PyTree]:
+        """Returns the values of these sites, from the leaves of all of them in order."""
+        remaining, specs = iter(leaves), (self[name].spec for name in names)
+        return {
+            spec.name: spec.tree.unflatten([next(remaining).astype(x.dtype) for x in spec.leaves])
+            for spec in specs
+        }
+
     def plates(self) -> dict[str, int]:
-        """The number of rows of each."""
+        """Returns the number of rows of each plate."""
         sizes: dict[str, int] = {}
         for entry in self.values():
             for name, size in entry.plates:
@@ -212,18 +255,18 @@ ROLES = {
 
 
 def _enclosed(entry: Entry, eqn: Equation, first: str) -> Entry:
-    if eqn.primitive in (vmapped_p, jax_primitives.scan_p):
-        if eqn.primitive is vmapped_p:
-            name = plate_name(eqn)
-            frame = Frame("plate" if name else "vmap", name or "", eqn.params["size"])
-        else:
-            frame = Frame("scan", first, eqn.params["length"])
-        return dataclasses.replace(entry, frames=(frame, *entry.frames))
-    if eqn.primitive is jax_primitives.cond_p:
-        return dataclasses.replace(entry, in_branch=True)
-    if eqn.primitive is jax_primitives.while_p:
+    if eqn.primitive is cond_p:
+        return dataclasses.replace(entry, cond=first)
+    if eqn.primitive is while_p:
         return dataclasses.replace(entry, in_while=True)
-    return entry
+    if eqn.primitive is scan_p:
+        frame = Frame("scan", first, eqn.params["length"])
+    elif eqn.primitive is vmapped_p:
+        name = plate_name(eqn)
+        frame = Frame("plate" if name else "vmap", name or "", eqn.params["size"])
+    else:
+        return entry
+    return dataclasses.replace(entry, frames=(frame, *entry.frames))
 
 
 def _require_alike(first: Entry, second: Entry) -> None:

@@ -39,7 +39,7 @@ def sample(
     d, restore = shapes.set_constants_aside(d, name, source)
     if shape:
         shapes.check_distribution(d, name, source)
-        d = shapes.map_parts(lambda part: parts.repeat(part, shape), d)
+        d = parts.map_parts(lambda part: parts.repeat(part, shape), d)
     if mask is not None:
         mask = as_array(mask, f"the mask of site {name!r}", source)
     return restore(Site(name, "sample", source, d, obs, mask, _sample_shape=shape).emit())

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from .._util import compat
 from .._util.compat import Jaxpr
 from .._util.errors import ModelError
+from ..jaxpr.calls import batched_outputs
 from ..jaxpr.layout import Layout
 
 
@@ -45,6 +46,10 @@ class SiteSpec:
     def observation(self) -> list[int]:
         """The numbers of the arrays that hold it."""
         return jax.tree.leaves(self.fields.build(itertools.count())[1])
+
+    def error(self, predicate: str, remedy: str) -> ModelError:
+        """Returns an error at the site's line, which reads "site 'x' " and then `predicate`."""
+        return ModelError(f"site {self.name!r} {predicate}", self.source, remedy)
 
     def __repr__(self) -> str:
         return repr(self.name) + (" (observed)" if self.observed else "")
@@ -83,9 +88,8 @@ def recording_sites() -> Iterator[dict[str, SiteSpec]]:
 
 def bind_site(spec: SiteSpec, operands: Sequence[Any]) -> list[Any]:
     if compat.is_under_batched_map(STAGING_FRAME):
-        raise ModelError(
-            f"site {spec.name!r} is inside lax.map with a batch_size, which splits its axis.",
-            spec.source,
+        raise spec.error(
+            "is inside lax.map with a batch_size, which splits its axis.",
             "Use jax.vmap, or lax.map without batch_size.",
         )
     if (bound := _bound.get()) is not None:
@@ -93,30 +97,24 @@ def bind_site(spec: SiteSpec, operands: Sequence[Any]) -> list[Any]:
     return SITE_PRIMITIVES[spec.kind].bind(*operands, site=spec)
 
 
-def first_site(params: dict[str, Any]) -> SiteSpec | None:
-    """A site inside the equation that has these parameters, for an error to name."""
+def sites_in(params: dict[str, Any]) -> Iterator[SiteSpec]:
+    """Yields the sites in the equation that has these parameters, for an error to name one."""
     if isinstance(params.get("site"), SiteSpec):
-        return params["site"]
-    inner = (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns)
-    return next((first_site(eqn.params) for eqn in inner if site_effect in eqn.effects), None)
+        yield params["site"]
+    for jaxpr in core.jaxprs_in_params(params):
+        yield from (x for eqn in jaxpr.eqns for x in sites_in(eqn.params))
 
 
 def refuse_bare_call(*_: Any, **params: Any) -> NoReturn:
-    spec = first_site(params)
-    assert spec is not None
-    raise ModelError(
-        f"site {spec.name!r} was reached outside any probprim transformation.",
-        spec.source,
+    raise next(sites_in(params)).error(
+        "was reached outside any probprim transformation.",
         "A model is not called directly. To run it, use pp.trace(model)(key, *args).",
     )
 
 
 def refuse_derivative(*_: Any, **params: Any) -> NoReturn:
-    spec = first_site(params)
-    assert spec is not None
-    raise ModelError(
-        f"site {spec.name!r} is inside a function that is differentiated.",
-        spec.source,
+    raise next(sites_in(params)).error(
+        "is inside a function that is differentiated.",
         "Make the site outside grad or jvp and pass its value in, or differentiate "
         "pp.log_density(model).",
     )
@@ -127,12 +125,14 @@ def _defer_vmap(
     axis: Any,
     operands: Sequence[Any],
     in_axes: Sequence[int | None],
-    params: dict[str, Any],
-    batched_outputs: Sequence[bool] | None = None,
+    is_batched: Sequence[bool] | None = None,
+    /,  # The parameters of an inner `vmapped_p` have some of these names.
+    **params: Any,
 ) -> tuple[list[Any], list[int | None]]:
+    """Binds `vmapped_p` around the equation. By default all outputs vary, as a site's do."""
     lanes = [core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, in_axes)]
     body = jax.make_jaxpr(lambda *xs: primitive.bind(*xs, **params))(*lanes)
-    out_axes = [0 if b else None for b in batched_outputs or [True] * len(body.out_avals)]
+    out_axes = [0 if b else None for b in is_batched or [True] * len(body.out_avals)]
     outs = vmapped_p.bind(
         *operands,
         body=body,
@@ -144,20 +144,9 @@ def _defer_vmap(
     return outs, out_axes
 
 
-def _batch_site(
-    primitive: core.Primitive, axis: Any, operands: Any, dims: Any, **params: Any
-) -> Any:
-    # Each lane has its own value, even if no operand varies.
-    return _defer_vmap(primitive, axis, operands, dims, params)
-
-
-def _batch_vmapped(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
-    outer_lanes = (
-        core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, dims)
-    )
-    lanes = [
-        core.mapped_aval(params["size"], *pair) for pair in zip(params["in_axes"], outer_lanes)
-    ]
+def _batch_vmapped(axis: Any, operands: Sequence, dims: Sequence, **params: Any) -> tuple:
+    outer = (core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, dims))
+    lanes = [core.mapped_aval(params["size"], *pair) for pair in zip(params["in_axes"], outer)]
     (inner,) = params["body"].eqns
     stacked = [
         aval if dim is None else core.unmapped_aval(axis.size, 0, aval)
@@ -166,18 +155,7 @@ def _batch_vmapped(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
     rule = batching.fancy_primitive_batchers[inner.primitive]
     lane_dims = [None if dim is None else 0 for dim in dims]
     batched = batched_outputs(rule, axis, stacked, lane_dims, inner.params)
-    return _defer_vmap(vmapped_p, axis, operands, dims, params, batched)
-
-
-def batched_outputs(rule: Callable, axis: Any, operands: Any, dims: Any, params: Any) -> list[bool]:
-    """Asks a batching rule which outputs vary between lanes, so that `out_axes=None` works."""
-    batched: list[bool] = []
-
-    def ask(*xs: Any) -> None:
-        batched.extend(dim is not None for dim in rule(axis, xs, dims, **params)[1])
-
-    jax.make_jaxpr(ask, axis_env=[(axis.name, axis.size)])(*operands)
-    return batched
+    return _defer_vmap(vmapped_p, axis, operands, dims, batched, **params)
 
 
 def _defer_when_holding_sites(primitive: core.Primitive) -> None:
@@ -191,7 +169,7 @@ def _defer_when_holding_sites(primitive: core.Primitive) -> None:
         if not any(site_effect in jaxpr.effects for jaxpr in core.jaxprs_in_params(params)):
             return original(axis, operands, dims, **params)
         batched = batched_outputs(original, axis, map(jax.typeof, operands), dims, params)
-        return _defer_vmap(primitive, axis, operands, dims, params, batched)
+        return _defer_vmap(primitive, axis, operands, dims, batched, **params)
 
     batching.fancy_primitive_batchers[primitive] = rule
 
@@ -217,7 +195,7 @@ def _define(primitive: core.Primitive, outputs: Callable, batch: Callable) -> No
 
 
 for _primitive in SITE_PRIMITIVES.values():
-    _define(_primitive, _site_outputs, functools.partial(_batch_site, _primitive))
+    _define(_primitive, _site_outputs, functools.partial(_defer_vmap, _primitive))
 _define(vmapped_p, _vmapped_outputs, _batch_vmapped)
 for _primitive in (core.primitives.scan_p, core.primitives.cond_p, core.primitives.while_p):
     _defer_when_holding_sites(_primitive)

@@ -9,7 +9,7 @@ import contextvars
 import functools
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -141,11 +141,16 @@ def unflatten(form: Layout, arrays: Sequence[Any]) -> PyTree:
     )
 
 
-def _groups(kinds: Iterable[Hashable]) -> list[list[int]]:
-    """The places of each kind, other than None, of which there are many."""
-    groups: dict[Hashable, list[int]] = {}
+def _places_by_kind(kinds: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+    places: dict[Hashable, list[int]] = {}
     for i, kind in enumerate(kinds):
-        groups.setdefault(kind, []).append(i)
+        places.setdefault(kind, []).append(i)
+    return places
+
+
+def _groups(kinds: Iterable[Hashable]) -> list[list[int]]:
+    """Returns the positions of each kind that is common enough to stack, except for None."""
+    groups = _places_by_kind(kinds)
     return [x for kind, x in groups.items() if kind is not None and len(x) >= SMALLEST_GROUP]
 
 
@@ -158,3 +163,37 @@ def take(array: jax.Array, indices: np.ndarray) -> jax.Array:
 
 def _is_known(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x).dtype, np.dtype)
+
+
+def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int], PyTree]]:
+    """The places of some items, and `fun(*item)` for them: stacked, unless there is only one."""
+    if len(items) < SMALLEST_GROUP:
+        yield from (([i], fun(*item)) for i, item in enumerate(items))
+        return
+    flat = [layout.flatten(item) for item in items]
+    kinds = [(form, *((x.shape, x.dtype) for x in map(jax.typeof, xs))) for xs, form in flat]
+    for places in _places_by_kind(kinds).values():
+        if len(places) < SMALLEST_GROUP:
+            yield from (([i], fun(*items[i])) for i in places)
+            continue
+        columns = [stack(column) for column in zip(*(flat[i][0] for i in places))]
+        build = flat[places[0]][1].build
+        each = jax.vmap(lambda row, build=build: fun(*build(row)), axis_size=len(places))
+        yield places, each(columns)
+
+
+def map_alike(fun: Callable, items: Sequence[tuple], *, as_outputs: bool = False) -> list[PyTree]:
+    """`[fun(*item) for item in items]`. For `as_outputs`, see `unstack`."""
+    results: list[PyTree] = [None] * len(items)
+    for places, found in in_groups(fun, items):
+        leaves, tree = jax.tree.flatten(found)
+        columns = [unstack(x, as_outputs=as_outputs) if len(places) > 1 else [x] for x in leaves]
+        for row, place in enumerate(places):
+            results[place] = jax.tree.unflatten(tree, [column[row] for column in columns])
+    return results
+
+
+def sum_alike(fun: Callable, items: Sequence[tuple]) -> jax.Array:
+    """`sum(fun(*item) for item in items)`."""
+    terms = (x.sum(0) if len(places) > 1 else x for places, x in in_groups(fun, items))
+    return sum(terms)  # type: ignore[return-value]

@@ -1,7 +1,8 @@
 """`Site`: one random choice, factor or recorded value, as a handler sees it."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,13 +10,17 @@ import jax.numpy as jnp
 
 from .._util.errors import ModelError
 from ..data.boundary import as_array, require_finite
-from ..data.masked import Masked, is_masked, unmasked
+from ..data.masked import Masked, is_masked
 from ..distributions import parts, scoring, shapes, stable
 from ..distributions.parts import Shape
 from ..jaxpr.layout import PyTree
 from . import rows
-from .alike import map_alike, sum_alike
 from .primitives import SiteSpec, bind_site
+from .rows import map_alike, sum_alike
+
+Key = jax.Array | None
+# Pytrees by the name of their site.
+Named = dict[str, PyTree]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,11 +100,8 @@ class Site:
         """
         site = dataclasses.replace(self, **changes)
         site = _checked_choice(site) if site.kind == "sample" else _checked_record(site)
-        if site.kind == "sample":
-            value_type = shapes.map_parts(parts.value_type, site.dist)
-        else:
-            value_type = site.obs if site.kind == "deterministic" else None
-        leaves, tree = jax.tree.flatten(value_type)
+        value = site.obs if site.kind == "deterministic" else parts.value_types(site.dist)
+        leaves, tree = jax.tree.flatten(value)
         operands, fields = rows.flatten(
             (site.dist, site.obs, site.mask, site.substitute, site._needed, site.scale)
         )
@@ -130,6 +132,10 @@ class Site:
         if isinstance(wanted, jax.ShapeDtypeStruct) and jnp.shape(draw) != wanted.shape:
             raise shapes.stale_shape_error(part, f"site {self.name!r}", self.source)
         return jax.tree.map(lambda x, like: jnp.asarray(x).astype(like.dtype), draw, wanted)
+
+
+# Given a site, its key and the value passed for it, returns the site's value and any result.
+Handler = Callable[[Site, Key, PyTree], tuple[PyTree, PyTree]]
 
 
 def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
@@ -176,26 +182,20 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
 
 
 def _checked_choice(site: Site) -> Site:
-    name, source = site.name, site.source
+    name, source, mask = site.name, site.source, site.mask
     shapes.check_distribution(site.dist, name, source)
     if site.obs is None:
         return site
-    tree = jax.tree.structure(shapes.map_parts(parts.value_type, site.dist))
+    tree = jax.tree.structure(parts.value_types(site.dist))
     obs = jax.tree.unflatten(tree, shapes.as_value(site.obs, tree, name, source))
-    dist = shapes.map_parts(
-        lambda part, value: shapes.fit_to_observation(part, value, name, source), site.dist, obs
-    )
-    if site.mask is not None:
-        obs = shapes.map_parts(
-            lambda part, value: shapes.apply_mask(part, value, site.mask, name, source), dist, obs
-        )
-    shapes.map_parts(
-        lambda part, value: scoring.refuse_partial_events(part, value, name, source), dist, obs
-    )
-    sample_shape = _grown_sample_shape(site, dist)
-    return dataclasses.replace(
-        site, dist=dist, obs=obs, substitute=None, _sample_shape=sample_shape
-    )
+    fit = functools.partial(shapes.fit_to_observation, name=name, source=source)
+    dist = parts.map_parts(fit, site.dist, obs)
+    if mask is not None:
+        obs = parts.map_parts(lambda d, x: shapes.apply_mask(d, x, mask, name, source), dist, obs)
+    for part, value in parts.paired(dist, obs):
+        scoring.refuse_partial_events(part, value, name, source)
+    shape = _grown_sample_shape(site, dist)
+    return dataclasses.replace(site, dist=dist, obs=obs, substitute=None, _sample_shape=shape)
 
 
 def _grown_sample_shape(site: Site, enlarged: PyTree) -> Shape:
@@ -212,11 +212,7 @@ def _checked_record(site: Site) -> Site:
     leaves, tree = jax.tree.flatten(site.obs, is_leaf=is_masked)
     arrays = [as_array(leaf, what, site.source) for leaf in leaves]
     if any(map(is_masked, arrays)):
-        raise ModelError(
-            f"{what} is a masked array.", site.source, "Only an observation can have a mask."
-        )
-    obs, scale = (
-        unmasked(jax.tree.unflatten(tree, arrays)),
-        site.scale if site.kind == "factor" else None,
-    )
+        remedy = "Only an observation can have a mask."
+        raise ModelError(f"{what} is a masked array.", site.source, remedy)
+    obs, scale = jax.tree.unflatten(tree, arrays), site.scale if site.kind == "factor" else None
     return Site(site.name, site.kind, site.source, obs=obs, scale=scale)

@@ -1,29 +1,58 @@
 """The one walker over a model's jaxpr."""
 
+import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax import lax
+from jax.extend.core.primitives import cond_p
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError
 from ..data.masked import unmasked
 from ..jaxpr import calls
+from ..jaxpr.evaluation import Atom, evaluate_jaxpr
 from ..jaxpr.layout import PyTree
 from . import control_flow, site, structure
-from .control_flow import Key, Named
+from .control_flow import Walked
 from .inventory import Entry
-from .primitives import SITE_PRIMITIVES, SiteSpec, first_site
+from .primitives import SITE_PRIMITIVES, SiteSpec, sites_in
 from .records import Noise, record_type
-from .site import Site
+from .site import Handler, Key, Named, Site
 from .staging import Program
 
-Handler = Callable[[Site, Key, PyTree], tuple[PyTree, PyTree]]
+
+def run_program(
+    program: Program,
+    handler: Handler,
+    key: Key = None,
+    values: Mapping[str, PyTree] | None = None,
+    *,
+    summed: bool = False,
+    rules: Mapping[Any, Callable] | None = None,
+) -> tuple[PyTree, Named]:
+    """Does what `pp.interpret` does, for a staged model and names that have been checked."""
+    sites = program.sites
+    given = {name: sites[name].sliceable(x) for name, x in (values or {}).items() if x is not None}
+    output, results = Walker(program, handler, summed, rules).run(key, given)
+    return output, {name: results.get(name) for name in sites}
+
+
+def remake(program: Program, values: Named, make: Callable[[Site, PyTree], PyTree]) -> PyTree:
+    """Makes the program's sites again in the surrounding model, and returns its output.
+
+    For each name in `values`, `make(site, value)` is called in place of `site.emit()`.
+    """
+
+    def emit(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
+        return make(site, value) if site.name in values else site.emit(), None
+
+    return run_program(program, emit, None, values)[0]
 
 
 def unchanged(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
@@ -31,8 +60,19 @@ def unchanged(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
     return site.emit(), None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Frozen:
+    """A program as a model of no arguments. It is a pytree whose leaves are the data."""
+
+    _program: Program
+
+    def __call__(self) -> PyTree:
+        return run_program(self._program, unchanged)[0]
+
+
 def site_key(key: jax.Array, name: str) -> jax.Array:
-    """Depends on the name alone. With 32 bits, two of 10,000 names could well share their noise."""
+    """Folds in 64 bits of the name's hash. With 32, two of 10,000 names could well collide."""
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     for word in np.frombuffer(digest, "<u4"):
         key = jax.random.fold_in(key, word)
@@ -46,43 +86,40 @@ class Walker:
     has_own_results = False
 
     def __init__(
-        self, program: Program, handler: Handler, summed: bool, rules: Mapping | None = None
+        self, program: Program, handler: Handler, summed: bool = False, rules: Mapping | None = None
     ):
         self.rules = rules or {}
+        self.code = program.code
         self.sites = program.sites
         self.handler = handler
         self.summed = summed
         self._data = dict(zip(program.code.slots, program.data))
-        self._enlarged: dict[Any, SiteSpec] = {}
+        # By the `id` of a variable, the site that made it larger than it was when staged.
+        self._enlarged: dict[int, SiteSpec] = {}
 
-    def walk(self, closed: Jaxpr, args: Sequence, key: Key, values: Named) -> tuple[list, Named]:
-        jaxpr, _ = compat.open_jaxpr(closed)
-        env = {var: self._data[id(var)] for var in jaxpr.constvars}
-        env.update(zip(jaxpr.invars, args, strict=True))
+    def run(self, key: Key = None, values: Named | None = None) -> tuple[PyTree, Named]:
+        """Returns the model's output, and the handler's results by name."""
+        outs, results = self.walk(self.code.jaxpr, [], key, values or {})
+        return self.code.output.build(outs), results
 
-        def read(atom: Any) -> Any:
-            return self._data.get(id(atom), atom.val) if type(atom) is core.Literal else env[atom]
-
+    def walk(self, closed: Jaxpr, args: Sequence, key: Key, values: Named) -> Walked:
         results: Named = {}
-        for eqn in jaxpr.eqns:
+
+        def dispatch(eqn: Equation, operands: list) -> list:
             self.require_own_size(eqn.invars)
-            operands = [read(atom) for atom in eqn.invars]
             if eqn.primitive in SITE_PRIMITIVES.values():
-                outs = self.visit(eqn, operands, key, values, results)
-            elif structure.may_hold_data(eqn):
-                outs, inner_results = self.enter(eqn, operands, key, values)
-                results.update(inner_results)
-            else:
-                outs = self.apply(eqn, operands, results)
-            env.update(zip(eqn.outvars, outs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars], results
+                return self.visit(eqn, operands, key, values, results)
+            if not structure.may_hold_data(eqn):
+                return self.apply(eqn, operands, results)
+            outs, inner_results = self.enter(eqn, operands, key, values)
+            results.update(inner_results)
+            return outs
+
+        outs = evaluate_jaxpr(closed, args, dispatch, lambda atom, x: self._data.get(id(atom), x))
+        return outs, results
 
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
         """Evaluates an equation that is not entered."""
-        self._require_no_hidden_call(eqn)
-        return compat.rebind(eqn, operands)
-
-    def _require_no_hidden_call(self, eqn: Equation) -> None:
         for primitive in self.rules:
             if calls.hides_call(eqn, primitive):
                 raise ModelError(
@@ -91,27 +128,25 @@ class Walker:
                     compat.equation_source(eqn),
                     "Call the primitive outside grad and functions with custom derivatives.",
                 )
+        return compat.rebind(eqn, operands)
 
-    def require_own_size(self, atoms: Sequence[Any]) -> None:
+    def require_own_size(self, atoms: Sequence[Atom]) -> None:
         """A value larger than the one that the model was staged with may only be returned."""
         for atom in atoms if self._enlarged else ():
             if spec := self._enlarged.get(id(atom)):
-                raise ModelError(
-                    f"site {spec.name!r} was given a value larger than its distribution, whose "
-                    f"shape is {', '.join(str(leaf.shape) for leaf in spec.leaves)}, and the "
-                    "model goes on to compute with it.",
-                    spec.source,
+                shapes = ", ".join(str(leaf.shape) for leaf in spec.leaves)
+                raise spec.error(
+                    f"was given a value larger than its distribution, whose shape is {shapes}, "
+                    "and the model goes on to compute with it.",
                     "Give the site its full shape with sample_shape=, or pass the value as obs=.",
                 )
 
-    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
+    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+        """Evaluates an equation whose inner jaxprs may hold sites or data."""
         inside = self.sites.inside(eqn)
         if (rule := control_flow.find_rule(eqn.primitive)) is None:
-            spec = first_site(eqn.params)
-            assert spec is not None
-            raise ModelError(
-                f"site {spec.name!r} is inside {eqn.primitive.name}, which cannot hold a site.",
-                spec.source,
+            raise next(sites_in(eqn.params)).error(
+                f"is inside {eqn.primitive.name}, which cannot hold a site.",
                 "Make the site outside it and pass the value in. Sites work inside vmap, scan, "
                 "map, fori_loop, cond, switch, jit and checkpoint.",
             )
@@ -119,11 +154,12 @@ class Walker:
         outs, results = rule(self, eqn, operands, key if inside else None, own_values)
         for i, (var, out) in enumerate(zip(eqn.outvars, outs)):
             if self._enlarged and jnp.shape(out) != var.aval.shape:
-                body, _ = compat.open_jaxpr(compat.inner_jaxprs(eqn)[0])
+                body, _ = compat.open_jaxpr(calls.body_of(eqn))
                 self._enlarged[id(var)] = self._enlarged[id(body.outvars[i])]
         return outs, results
 
     def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
+        """Evaluates a site by calling the handler."""
         spec: SiteSpec = eqn.params["site"]
         key = None if key is None else site_key(key, spec.name)
         if key is not None and record_type(spec.tree) is Noise:
@@ -137,7 +173,7 @@ class Walker:
                 "Return a pair: the site's value, and any pytree or None.",
             )
         value, result = answer
-        if self.summed:  # Flags are counted.
+        if self.summed:  # Booleans become integers, so that their sum counts them.
             result = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, int)), result)
         results[spec.name] = result
         if spec.kind == "factor":
@@ -149,3 +185,38 @@ class Walker:
                 self._enlarged[id(var)] = spec
             outs.append(leaf if leaf.dtype == var.aval.dtype else leaf.astype(var.aval.dtype))
         return outs
+
+
+def every_branch(index: Any, operands: list, run: Callable[[int, list], list], count: int) -> list:
+    """Selects the outputs of `run(index, operands)`. Another branch's NaN reaches no gradient."""
+
+    def guarded(number: int, x: Any) -> Any:
+        is_real = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+        return jnp.where(index == number, x, lax.stop_gradient(x)) if is_real else x
+
+    each = [run(number, [guarded(number, x) for x in operands]) for number in range(count)]
+    return [lax.select_n(index, *column) for column in zip(*each)]
+
+
+class EveryBranch(Walker):
+    """A walker that runs all the branches of each `cond` that holds one of the named sites.
+
+    Where branches share a site, the handler's third argument is its result in the branch before.
+    """
+
+    def __init__(self, program: Program, handler: Handler, names: Collection[str]):
+        super().__init__(program, handler)
+        self._names = set(names)
+
+    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+        if eqn.primitive is not cond_p or self._names.isdisjoint(self.sites.inside(eqn)):
+            return super().enter(eqn, operands, key, values)
+        branches = eqn.params["branches"]
+        results: Named = {}
+
+        def run(number: int, args: list) -> list:
+            outs, inner_results = self.walk(branches[number], args, key, values | results)
+            results.update(inner_results)
+            return outs
+
+        return every_branch(operands[0], operands[1:], run, len(branches)), results

@@ -11,8 +11,7 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
 from ..jaxpr.layout import PyTree
-from .supports import Constraint
-from .true_supports import support
+from .supports import Constraint, support_of
 
 Shape = tuple[int, ...]
 Part = Any
@@ -32,6 +31,17 @@ def is_part(node: Any) -> bool:
 
 def split(distribution: PyTree) -> tuple[list[Part], Any]:
     return jax.tree.flatten(distribution, is_leaf=is_part)
+
+
+def paired(distribution: PyTree, value: PyTree) -> list[tuple[Part, PyTree]]:
+    """Returns each part together with its own subtree of the value."""
+    parts, tree = split(distribution)
+    return list(zip(parts, tree.flatten_up_to(value)))
+
+
+def map_parts(fun: Callable[..., PyTree], distribution: PyTree, *trees: PyTree) -> PyTree:
+    """Returns `fun(part, *subtrees)` for each part, in the distribution's own structure."""
+    return jax.tree.map(fun, distribution, *trees, is_leaf=is_part)
 
 
 @jax.tree_util.register_dataclass
@@ -76,16 +86,20 @@ def repeat(part: Part, leading: Shape) -> Part:
 def value_type(part: Part) -> PyTree:
     """The shapes and types of one draw."""
     if isinstance(part, dist.Distribution):
-        dtype = jnp.result_type(int if support(part).is_discrete else float)
+        dtype = jnp.result_type(int if support_of(part).is_discrete else float)
         return jax.ShapeDtypeStruct(tuple(part.shape()), dtype)
     draw = jax.eval_shape(lambda: part.sample(jax.random.key(0)))
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), draw)
 
 
+def value_types(distribution: PyTree) -> PyTree:
+    return map_parts(value_type, distribution)
+
+
 def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
     """One constraint for each leaf of the value. A user's may stand for a whole subtree."""
     if isinstance(part, dist.Distribution):
-        return [support(part)]
+        return [support_of(part)]
     supports, tree = jax.tree.flatten(
         part.support, is_leaf=lambda node: isinstance(node, constraints.Constraint)
     )
@@ -93,8 +107,16 @@ def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
     return [one for one, subtree in zip(supports, subtrees) for _ in jax.tree.leaves(subtree)]
 
 
+def value_leaves(distribution: PyTree) -> tuple[list[tuple[jax.ShapeDtypeStruct, Constraint]], Any]:
+    """Returns the type and the support of each leaf of a draw, and the draw's structure."""
+    types = value_types(distribution)
+    supports = [x for pair in paired(distribution, types) for x in leaf_supports(*pair)]
+    leaves, tree = jax.tree.flatten(types)
+    return list(zip(leaves, supports)), tree
+
+
 def all_supports(distribution: PyTree) -> list[Constraint]:
-    return [one for part in split(distribution)[0] for one in leaf_supports(part, value_type(part))]
+    return [support for _, support in value_leaves(distribution)[0]]
 
 
 def parameters(distribution: dist.Distribution) -> dict[str, tuple[Any, Constraint]]:

@@ -14,7 +14,8 @@ from .._util.errors import ModelError, describe_first
 from ..data.masked import hide_where_false, is_masked, unmasked
 from ..jaxpr.layout import PyTree
 from . import parts, stable, supports
-from .true_supports import support as support_of
+from .shapes import broadcasts_to
+from .supports import event_axes, support_of
 
 # Matrix parameters are not tested: a bad one fails its own factorisation, and gives NaN.
 _CHEAP_TO_TEST = (
@@ -34,8 +35,7 @@ def score(part: parts.Part, value: PyTree, *, trusted: bool = False) -> jax.Arra
     value = jax.tree.map(jnp.asarray, value) if is_masked(value) else jnp.asarray(value)
     base, value = without_masks(part, value)
     if is_masked(value):
-        event_axes = tuple(range(-base.event_dim, 0))
-        whole, touched = value.present.all(event_axes), value.present.any(event_axes)
+        whole, touched = value.present.all(event_axes(base)), value.present.any(event_axes(base))
         x = supports.replace_events(whole, value.data, support_of(base))
         log_prob = _score_plain(_without_gradient_where(~whole, base), x, trusted)
         log_prob = _hide(log_prob, whole, touched)
@@ -49,7 +49,7 @@ def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, 
     """The innermost distribution, and the value with every `.mask()` around it applied."""
     while isinstance(d, parts.WRAPPERS):
         if isinstance(d, dist.MaskedDistribution):
-            flags = jnp.expand_dims(d._mask, tuple(range(-d.event_dim, 0)))
+            flags = jnp.expand_dims(d._mask, event_axes(d))
             value = hide_where_false(value, jnp.broadcast_to(flags, value.shape))
         d = d.base_dist
     return d, value
@@ -57,8 +57,7 @@ def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, 
 
 def partly_missing(d: dist.Distribution, present: Any) -> Any:
     """For each event of an innermost distribution, whether only some of it is there."""
-    axes = tuple(range(-d.event_dim, 0))
-    return present.any(axes) & ~present.all(axes)
+    return present.any(event_axes(d)) & ~present.all(event_axes(d))
 
 
 PARTLY_MISSING = (
@@ -107,13 +106,8 @@ def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array
     if not tests:
         return log_prob
     # A test may have axes of its own, as that of a mixture's or a vector's parameters does.
-    tests = [test if fits(test, log_prob) else test.all() for test in tests]
+    tests = [x if broadcasts_to(x.shape, log_prob.shape) else x.all() for x in tests]
     return jnp.where(functools.reduce(jnp.logical_and, tests), log_prob, -jnp.inf)
-
-
-def fits(test: jax.Array, log_prob: jax.Array) -> bool:
-    sizes = zip(test.shape[::-1], jnp.shape(log_prob)[::-1])
-    return test.ndim <= jnp.ndim(log_prob) and all(a in (1, b) for a, b in sizes)
 
 
 def _without_gradient_where(hidden: jax.Array, d: dist.Distribution) -> dist.Distribution:

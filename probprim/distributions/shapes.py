@@ -1,5 +1,7 @@
 """The shape rules of a site: how a distribution, a value and a mask must fit together."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -108,20 +110,15 @@ def shape_error(name: str, source: str, given: Shape, wanted: Shape, path: str =
     remedy = "Give them the same shape. Each enclosing vmap or scan adds a leading axis to a site."
     if [n for n in given if n != 1] == [n for n in wanted if n != 1]:
         remedy = f"Reshape the value to {wanted}, or give the distribution the value's shape."
-    joint = _broadcast(given, wanted)
-    if joint is not None and np.prod(joint) > np.prod(given):
-        problem += (
-            f"\nBroadcasting them would score {np.prod(joint, dtype=int):,} points "
-            f"instead of {np.prod(given, dtype=int):,}."
-        )
+    with contextlib.suppress(ValueError):  # The shapes may not broadcast at all.
+        scored, size = math.prod(np.broadcast_shapes(given, wanted)), math.prod(given)
+        if scored > size:
+            problem += f"\nBroadcasting them would score {scored:,} points instead of {size:,}."
     return ModelError(problem, source, remedy)
 
 
-def _broadcast(first: Shape, second: Shape) -> Shape | None:
-    try:
-        return np.broadcast_shapes(first, second)
-    except ValueError:
-        return None
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1]))
 
 
 def fit_to_observation(part: parts.Part, obs: PyTree, name: str, source: str) -> parts.Part:
@@ -133,7 +130,7 @@ def fit_to_observation(part: parts.Part, obs: PyTree, name: str, source: str) ->
     if isinstance(part, dist.Distribution):
         cut = max(len(given[0]) - part.event_dim, 0)
         batch, event = given[0][:cut], given[0][cut:]
-        if event != part.event_shape or _broadcast(batch, part.batch_shape) != batch:
+        if event != part.event_shape or not broadcasts_to(part.batch_shape, batch):
             raise shape_error(name, source, given[0], wanted[0])
         return part.expand(batch)
     leading = given[0][: max(len(given[0]) - len(wanted[0]), 0)]
@@ -153,7 +150,7 @@ def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str)
             source,
             "Make it true where there is an observation. To weight observations, use pp.factor.",
         )
-    if _broadcast(mask.shape, batch) != batch:
+    if not broadcasts_to(mask.shape, batch):
         raise ModelError(
             f"the mask of site {name!r} has shape {mask.shape}, but the site's independent draws "
             f"have shape {batch}.",
@@ -167,8 +164,3 @@ def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str)
         return hide_where_false(leaf, xp.broadcast_to(flags, leaf.shape))
 
     return jax.tree.map(hide, obs, is_leaf=is_masked)
-
-
-def map_parts(fun: Callable[..., Any], distribution: PyTree, *trees: PyTree) -> PyTree:
-    """`fun(part, *subtrees)` for each part, in the distribution's own structure."""
-    return jax.tree.map(fun, distribution, *trees, is_leaf=parts.is_part)

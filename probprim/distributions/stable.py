@@ -28,17 +28,17 @@ from .special import (
     with_value,
 )
 
-# Scores an inner distribution, with its own support and repairs.
+# Scores an inner distribution, with its own support and stable log density.
 Score = Callable[[Any, jax.Array], jax.Array]
-Repair = Callable[[Any, jax.Array, Score], jax.Array]
+LogDensity = Callable[[Any, jax.Array, Score], jax.Array]
 
-REPAIRS: dict[type, Repair] = {}
+LOG_DENSITIES: dict[type, LogDensity] = {}
 
 
 def log_prob(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     for cls in type(d).__mro__:
-        if cls in REPAIRS:
-            return REPAIRS[cls](d, x, score)
+        if cls in LOG_DENSITIES:
+            return LOG_DENSITIES[cls](d, x, score)
         if "log_prob" in vars(cls):  # A subclass with a density of its own keeps it.
             break
     return d.log_prob(x)
@@ -63,10 +63,10 @@ def _is_multinomial(d: Any) -> bool:
     return type(d) in (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial)
 
 
-def _repairs(*classes: type) -> Callable[[Repair], Repair]:
-    def register(repair: Repair) -> Repair:
-        REPAIRS.update(dict.fromkeys(classes, repair))
-        return repair
+def _replaces(*classes: type) -> Callable[[LogDensity], LogDensity]:
+    def register(log_density: LogDensity) -> LogDensity:
+        LOG_DENSITIES.update(dict.fromkeys(classes, log_density))
+        return log_density
 
     return register
 
@@ -81,22 +81,22 @@ def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(rows, index[..., None], -1, mode="promise_in_bounds")[..., 0]
 
 
-@_repairs(dist.BernoulliLogits)
+@_replaces(dist.BernoulliLogits)
 def _bernoulli_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return log_sigmoid((2 * _real(x) - 1) * d.logits)
 
 
-@_repairs(dist.BernoulliProbs)
+@_replaces(dist.BernoulliProbs)
 def _bernoulli_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return jnp.log(jnp.where(x == 1, _real(d.probs), 1 - d.probs))
 
 
-@_repairs(dist.CategoricalProbs)
+@_replaces(dist.CategoricalProbs)
 def _categorical_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return jnp.log(_pick(_real(d.probs), x))
 
 
-@_repairs(dist.Poisson)
+@_replaces(dist.Poisson)
 def _poisson(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, rate = _real(x), _real(d.rate)
     plain = jnp.where(k == 0, 0.0, k * log_with_finite_slope(rate)) - rate - gammaln(k + 1)
@@ -110,13 +110,13 @@ def _binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:
     return stirling_rest(successes + failures) - stirling_rest(successes) - stirling_rest(failures)
 
 
-@_repairs(dist.BinomialProbs)
+@_replaces(dist.BinomialProbs)
 def _binomial_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, n = _real(x), _real(d.total_count)
     return _binomial_rest(k, n - k) - deviance(k, n * d.probs) - deviance(n - k, n * (1 - d.probs))
 
 
-@_repairs(dist.BinomialLogits)
+@_replaces(dist.BinomialLogits)
 def _binomial_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, n, logits = _real(x), _real(d.total_count), _real(d.logits)
 
@@ -134,26 +134,22 @@ def _binomial_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return refined(plain, n, exact, k, n, logits, _binomial_rest(k, n - k))
 
 
-@_repairs(dist.MultinomialProbs)
+@_replaces(dist.MultinomialProbs)
 def _multinomial(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, n = _real(x), _real(d.total_count)
     return stirling_rest(n) - (stirling_rest(k) + deviance(k, n[..., None] * d.probs)).sum(-1)
 
 
-@_repairs(dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialProbs)
+@_replaces(dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialProbs)
 def _negative_binomial(d: Any, x: jax.Array, _: Score) -> jax.Array:
     k, r = _real(x), _real(d.concentration)
     q = 1 / (1 + _real(d.rate))
     p = 1 / (1 + 1 / _real(d.rate))
-    return (
-        _binomial_rest(r, k)
-        - jnp.log1p(k / r)
-        - deviance(r, (r + k) * p)
-        - deviance(k, (r + k) * q)
-    )
+    constant = _binomial_rest(r, k) - jnp.log1p(k / r)
+    return constant - deviance(r, (r + k) * p) - deviance(k, (r + k) * q)
 
 
-@_repairs(dist.Gamma)
+@_replaces(dist.Gamma)
 def _gamma(d: Any, x: jax.Array, _: Score) -> jax.Array:
     shape, rate = _real(d.concentration), _real(d.rate)
 
@@ -170,7 +166,7 @@ def _gamma_kernel(shape: jax.Array, ratio: jax.Array) -> jax.Array:
     return xlogy(shape - 1, ratio) - shape * (ratio - 1) - stirling_rest(shape)
 
 
-@_repairs(dist.InverseGamma)
+@_replaces(dist.InverseGamma)
 def _inverse_gamma(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return _gamma(d, 1 / x, score) - 2 * jnp.log(x)
 
@@ -181,19 +177,19 @@ def _dirichlet_density(shapes: jax.Array, x: jax.Array) -> jax.Array:
     return kernels + stirling_rest(total) + (x.shape[-1] - 1) * jnp.log(total)
 
 
-@_repairs(dist.Dirichlet)
+@_replaces(dist.Dirichlet)
 def _dirichlet(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return _dirichlet_density(_real(d.concentration), x)
 
 
-@_repairs(dist.Beta)
+@_replaces(dist.Beta)
 def _beta(d: Any, x: jax.Array, _: Score) -> jax.Array:
     a, b = _real(d.concentration1), _real(d.concentration0)
     kernels = _gamma_kernel(a, x * (1 + b / a)) + _gamma_kernel(b, (1 - x) * (1 + a / b))
     return kernels + stirling_rest(a + b) + jnp.log(a + b)
 
 
-@_repairs(dist.StudentT)
+@_replaces(dist.StudentT)
 def _student_t(d: Any, x: jax.Array, _: Score) -> jax.Array:
     half = _real(d.df) / 2
     gammas = stirling_rest(half + 0.5) - stirling_rest(half) + (half - 0.5) * jnp.log1p(0.5 / half)
@@ -201,7 +197,7 @@ def _student_t(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return constant - (half + 0.5) * jnp.log1p(((x - d.loc) / d.scale) ** 2 / d.df)
 
 
-@_repairs(dist.OrderedLogistic)
+@_replaces(dist.OrderedLogistic)
 def _ordered_logistic(d: Any, x: jax.Array, _: Score) -> jax.Array:
     cuts = _real(d.cutpoints)
     is_first, is_last = x == 0, x == cuts.shape[-1]
@@ -212,22 +208,22 @@ def _ordered_logistic(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return below + above + jnp.where(is_end, 0.0, log1mexp(jnp.where(is_end, -1.0, low - high)))
 
 
-@_repairs(dist.TwoSidedTruncatedDistribution)
+@_replaces(dist.TwoSidedTruncatedDistribution)
 def _truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return score(d.base_dist, x) - log_mass(d.base_dist, _real(d.low), _real(d.high))
 
 
-@_repairs(dist.LeftTruncatedDistribution)
+@_replaces(dist.LeftTruncatedDistribution)
 def _left_truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return score(d.base_dist, x) - log_tail(d.base_dist, _real(d.low), -1)
 
 
-@_repairs(dist.RightTruncatedDistribution)
+@_replaces(dist.RightTruncatedDistribution)
 def _right_truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return score(d.base_dist, x) - log_tail(d.base_dist, _real(d.high), 1)
 
 
-@_repairs(dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
+@_replaces(dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
 def _censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
     sign = 1 if isinstance(d, dist.LeftCensoredDistribution) else -1
     # Each side sees a harmless point where it is not used, so that its gradient stays finite.
@@ -236,7 +232,7 @@ def _censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return jnp.where(d.censored, tail, score(d.base_dist, jnp.where(d.censored, harmless, x)))
 
 
-@_repairs(dist.IntervalCensoredDistribution)
+@_replaces(dist.IntervalCensoredDistribution)
 def _interval_censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
     base, low, high = d.base_dist, x[..., 0], x[..., 1]
     left, right = _real(d.left_censored) > 0, _real(d.right_censored) > 0
@@ -250,13 +246,13 @@ def _interval_censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return jnp.where(is_point, score(base, jnp.where(is_point, low, inner_point(base, low))), mass)
 
 
-@_repairs(dist.GaussianCopula)
+@_replaces(dist.GaussianCopula)
 def _gaussian_copula(d: Any, x: jax.Array, score: Score) -> jax.Array:
     z = normal_score(d.marginal_dist, x)
     return d.base_dist.log_prob(z) + (score(d.marginal_dist, x) - dist.Normal().log_prob(z)).sum(-1)
 
 
-@_repairs(dist.ProjectedNormal)
+@_replaces(dist.ProjectedNormal)
 def _projected_normal(d: Any, x: jax.Array, _: Score) -> jax.Array:
     mean, power = _real(d.concentration), x.shape[-1] - 1
     along = (mean * x).sum(-1)
@@ -264,7 +260,7 @@ def _projected_normal(d: Any, x: jax.Array, _: Score) -> jax.Array:
     return log_partial_moment(along, power) - 0.5 * (across + power * jnp.log(2 * jnp.pi))
 
 
-@_repairs(*([discrete.HurdleProbs] if hasattr(discrete, "HurdleProbs") else []))
+@_replaces(*([discrete.HurdleProbs] if hasattr(discrete, "HurdleProbs") else []))
 def _hurdle(d: Any, x: jax.Array, score: Score) -> jax.Array:
     if hasattr(d, "gate_logits"):
         at_zero, passes = log_sigmoid(_real(d.gate_logits)), log_sigmoid(-_real(d.gate_logits))
@@ -275,24 +271,21 @@ def _hurdle(d: Any, x: jax.Array, score: Score) -> jax.Array:
     return jnp.where(x == 0, at_zero, passes + score(d.base_dist, jnp.where(x == 0, 1, x)))
 
 
-@_repairs(dist.MixtureSameFamily, dist.MixtureGeneral)
+@_replaces(dist.MixtureSameFamily, dist.MixtureGeneral)
 def _mixture(d: Any, x: jax.Array, score: Score) -> jax.Array:
     if isinstance(d, dist.MixtureGeneral):
-        terms = jnp.stack(
-            jnp.broadcast_arrays(*(score(one, x) for one in d.component_distributions)), -1
-        )
+        each_term = (score(one, x) for one in d.component_distributions)
+        terms = jnp.stack(jnp.broadcast_arrays(*each_term), -1)
     else:
         each = jnp.expand_dims(x, d.mixture_dim)
         shape = jnp.broadcast_shapes(each.shape, d.component_distribution.shape())
         terms = score(d.component_distribution, jnp.broadcast_to(each, shape))
-    log_weights = score(
-        d.mixing_distribution,
-        jnp.arange(d.mixture_size).reshape((-1,) + (1,) * len(d.mixing_distribution.batch_shape)),
-    )
+    labels = jnp.arange(d.mixture_size).reshape(-1, *[1] * len(d.mixing_distribution.batch_shape))
+    log_weights = score(d.mixing_distribution, labels)
     return logsumexp(terms + jnp.moveaxis(log_weights, 0, -1), axis=-1)
 
 
-@_repairs(discrete.ZeroInflatedProbs)
+@_replaces(discrete.ZeroInflatedProbs)
 def _zero_inflated(d: Any, x: jax.Array, score: Score) -> jax.Array:
     counted = jnp.log1p(-_real(d.gate)) + score(d.base_dist, x)
     return jnp.where(x == 0, jnp.log(d.gate + jnp.exp(jnp.where(x == 0, counted, 0.0))), counted)

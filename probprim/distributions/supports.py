@@ -1,12 +1,23 @@
-"""Tests of membership in a NumPyro constraint, and bijections onto one."""
+"""The support of a distribution, tests of membership in it, and bijections onto it."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpyro.distributions import biject_to, constraints
+from jax.typing import ArrayLike
+from numpyro import distributions as dist
+from numpyro.distributions import biject_to, constraints, transforms
+
+from ..jaxpr.layout import PyTree
 
 Constraint = Any
+_MONOTONE = (
+    transforms.AffineTransform,
+    transforms.ExpTransform,
+    transforms.PowerTransform,
+    transforms.SigmoidTransform,
+    transforms.SoftplusTransform,
+)
 
 
 def elementwise(support: Constraint) -> Constraint:
@@ -16,6 +27,29 @@ def elementwise(support: Constraint) -> Constraint:
 
 def is_whole_line(support: Constraint) -> bool:
     return elementwise(support) is constraints.real
+
+
+def is_static(support: PyTree) -> bool:
+    """Whether a constraint, or a tree of them, has no array among its parameters."""
+    return not any(isinstance(x, jax.Array) for x in jax.tree.leaves(support))
+
+
+def integer_bounds(support: Constraint) -> tuple[ArrayLike, ArrayLike] | None:
+    """Returns the least and greatest value of a finite support, or None for any other."""
+    support = elementwise(support)
+    if support is constraints.boolean:
+        return 0, 1
+    is_finite = isinstance(support, constraints.integer_interval)
+    return (support.lower_bound, support.upper_bound) if is_finite else None
+
+
+def name_of(support: Constraint) -> str:
+    return type(support).__name__.lstrip("_")
+
+
+def event_axes(owner: Constraint | dist.Distribution) -> tuple[int, ...]:
+    """Returns the trailing axes of a value that make up one event."""
+    return tuple(range(-owner.event_dim, 0))
 
 
 def contains(support: Constraint, x: jax.Array) -> jax.Array:
@@ -55,7 +89,7 @@ def replace_events(keep: jax.Array, x: jax.Array, support: Constraint) -> jax.Ar
         filler = jax.lax.stop_gradient(support.feasible_like(x))
     except NotImplementedError:
         filler = jnp.ones_like(x)
-    keep = jnp.expand_dims(keep, tuple(range(-support.event_dim, 0)))
+    keep = jnp.expand_dims(keep, event_axes(support))
     return jnp.where(keep, x, jnp.asarray(filler).astype(x.dtype))
 
 
@@ -65,3 +99,96 @@ def bijection(support: Constraint) -> Any:
         return biject_to(support)
     except NotImplementedError:
         return None
+
+
+def support_of(d: dist.Distribution) -> Constraint:
+    """Corrects the supports that NumPyro declares too wide, too narrow or without a bijection."""
+    if isinstance(d, dist.ExpandedDistribution | dist.MaskedDistribution):
+        return support_of(d.base_dist)
+    if isinstance(d, dist.Independent):
+        return constraints.independent(support_of(d.base_dist), d.reinterpreted_batch_ndims)
+    if isinstance(d, dist.TwoSidedTruncatedDistribution):
+        return Between(d.low, d.high)
+    if isinstance(d, dist.MixtureGeneral):
+        return _widest([support_of(component) for component in d.component_distributions])
+    if isinstance(d, dist.MixtureSameFamily):
+        return _widest([support_of(d.component_distribution)])
+    if isinstance(d, dist.IntervalCensoredDistribution):  # Its values are pairs of bounds.
+        return constraints.real_vector
+    if type(d) is dist.TransformedDistribution and (image := _image(d)) is not None:
+        return constraints.independent(image, d.event_dim) if d.event_dim else image
+    return constraints.real if d.support is None else d.support
+
+
+def _widest(supports: list[Constraint]) -> Constraint:
+    """A support that holds all of these. Each component still applies its own."""
+    first = supports[0]
+    if not jax.tree.leaves(supports) and all(type(one) is type(first) for one in supports):
+        return first
+    is_discrete = all(one.is_discrete for one in supports)
+    widest = constraints.integer_greater_than(-(2**31)) if is_discrete else constraints.real
+    return constraints.independent(widest, first.event_dim) if first.event_dim else widest
+
+
+def _image(d: dist.TransformedDistribution) -> Constraint | None:
+    """The base's interval, carried through transforms that each move it monotonically."""
+    base = elementwise(support_of(d.base_dist))
+    bounded = constraints.greater_than | constraints.less_than | constraints.interval
+    if base is constraints.real and set(map(type, d.transforms)) <= {transforms.AffineTransform}:
+        return base
+    is_interval = base is constraints.real or isinstance(base, bounded)
+    if not (is_interval and all(isinstance(one, _MONOTONE) for one in d.transforms)):
+        return None
+    ends = [getattr(base, "lower_bound", -jnp.inf), getattr(base, "upper_bound", jnp.inf)]
+    for transform in d.transforms:
+        ends = [_carry(transform, jnp.asarray(end, float)) for end in ends]
+    return Between(jnp.minimum(*ends), jnp.maximum(*ends))
+
+
+def _carry(transform: Any, end: jax.Array) -> jax.Array:
+    """An end at 0 or infinity often has no derivative, and its image then needs none."""
+    limit = jax.lax.stop_gradient(transform)(jax.lax.stop_gradient(end))
+    is_fixed = jnp.isinf(end) | ((end == 0) & isinstance(transform, transforms.PowerTransform))
+    return jnp.where(is_fixed, limit, transform(jnp.where(is_fixed, 1.0, end)))
+
+
+class Between(constraints.interval):
+    """An interval either of whose ends may be infinite."""
+
+    def feasible_like(self, prototype: jax.Array) -> jax.Array:
+        return _OntoBetween(self.lower_bound, self.upper_bound)(jnp.zeros(jnp.shape(prototype)))
+
+
+class _OntoBetween(transforms.Transform):
+    """A sigmoid, an exponential from either end, or the identity, by which ends are finite."""
+
+    def __init__(self, low: Any, high: Any):
+        self.low, self.high = low, high
+
+    def tree_flatten(self) -> tuple:
+        return (self.low, self.high), (("low", "high"), {})
+
+    def _ends(self) -> tuple[jax.Array, ...]:
+        has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
+        low, high = jnp.where(has_low, self.low, 0.0), jnp.where(has_high, self.high, 0.0)
+        return has_low, has_high, low, high, jnp.where(has_low & has_high, high - low, 1.0)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        has_low, has_high, low, high, width = self._ends()
+        gap = jnp.exp(jnp.where(has_low ^ has_high, x, 0.0))
+        from_low = low + jnp.where(has_high, width * jax.nn.sigmoid(x), gap)
+        return jnp.where(has_low, from_low, jnp.where(has_high, high - gap, x))
+
+    def _inverse(self, y: jax.Array) -> jax.Array:
+        has_low, has_high, low, high, _ = self._ends()
+        above = jnp.log(jnp.where(has_low, y - low, 1.0))
+        below = jnp.log(jnp.where(has_high, high - y, 1.0))
+        return jnp.where(has_low, above - below, jnp.where(has_high, below, y))
+
+    def log_abs_det_jacobian(self, x: jax.Array, y: Any, intermediates: Any = None) -> jax.Array:
+        has_low, has_high, _, _, width = self._ends()
+        bounded = jnp.log(width) - jax.nn.softplus(x) - jax.nn.softplus(-x)
+        return jnp.where(has_low & has_high, bounded, jnp.where(has_low | has_high, x, 0.0))
+
+
+biject_to.register(Between, lambda ends: _OntoBetween(ends.lower_bound, ends.upper_bound))

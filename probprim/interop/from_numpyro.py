@@ -154,8 +154,7 @@ def _scale(msg: Message, shape: tuple[int, ...]) -> Any:
     if msg["scale"] is None:
         return None
     scale = as_array(msg["scale"], f"the scale of site {msg['name']!r}")
-    sizes = zip(scale.shape[::-1], shape[::-1])
-    if scale.ndim > len(shape) or any(a not in (1, b) for a, b in sizes):
+    if not shapes.broadcasts_to(scale.shape, shape):
         _refuse(
             f"a scale of shape {scale.shape} on site {msg['name']!r}, whose draws have shape "
             f"{shape}",

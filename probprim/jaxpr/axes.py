@@ -1,33 +1,37 @@
-"""Which axes an equation keeps apart: entry i along one reaches only entry i of its results."""
+"""Finds the axes that an equation keeps: entry i along one affects only entry i of its results."""
 
 import math
-from typing import Any
-
-from jax.extend import core
+from collections.abc import Sequence, Set
 
 from .._util import compat
-from .._util.compat import Equation, Jaxpr
-from .calls import CallPrimitive
+from .._util.compat import Equation
+from .calls import body_of, is_call
+from .evaluation import evaluate_jaxpr
 
-# Each removes the axes, or works along the axis, in the parameter of this name.
+# For each primitive, the parameter that names the axes which it removes, or works along.
 REMOVE_AXES = {"squeeze": "dimensions", "unstack": "axis", "argmax": "axes", "argmin": "axes"}
 REMOVE_AXES |= {f"reduce_{op}": "axes" for op in ("sum", "prod", "max", "min", "and", "or")}
 ALONG_AXES = {"concatenate": "dimension", "sort": "dimension", "split": "axis", "rev": "dimensions"}
 ALONG_AXES |= {f"cum{op}": "axis" for op in ("sum", "prod", "max", "min", "logsumexp")}
 _ON_MATRICES = {"cholesky", "lu", "eigh", "qr", "svd"}
-_CALLS = {"jit", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "closed_call"}
-
-
-def is_call(eqn: Equation) -> bool:
-    return eqn.primitive.name in _CALLS or isinstance(eqn.primitive, CallPrimitive)
 
 
 def follow(eqn: Equation, position: int, axis: int) -> int | None:
-    """The axis of every result that this axis of an operand becomes. None if it is not kept."""
-    size, found = eqn.invars[position].aval.shape[axis], _follow(eqn, position, axis)
-    if found is None or any(x.aval.shape[found : found + 1] != (size,) for x in eqn.outvars):
+    """Returns the axis of the results that an operand's axis becomes, or None if it is mixed."""
+    size, kept = eqn.invars[position].aval.shape[axis], _follow(eqn, position, axis)
+    if kept is None or any(x.aval.shape[kept : kept + 1] != (size,) for x in eqn.outvars):
         return None
-    return int(found)
+    return int(kept)
+
+
+def follow_all(eqn: Equation, axes: Sequence[Set]) -> list[Set]:
+    """Follows one axis of some earlier array from all the operands to the results.
+
+    A value's set holds its own axis that this has become, or None if its entries have been mixed.
+    The set is empty if the earlier array does not affect the value.
+    """
+    kept = {x if x is None else follow(eqn, i, x) for i, some in enumerate(axes) for x in some}
+    return [kept if len(kept) < 2 else {None}] * len(eqn.outvars)
 
 
 def _follow(eqn: Equation, position: int, axis: int) -> int | None:
@@ -45,7 +49,7 @@ def _follow(eqn: Equation, position: int, axis: int) -> int | None:
     if name in _ON_MATRICES:
         return axis if axis < len(shape) - 2 else None
     if is_call(eqn):
-        return _through_jaxpr(compat.inner_jaxprs(eqn)[0], position, axis)
+        return _through_call(eqn, position, axis)
     match name:
         case "broadcast_in_dim":
             return params["broadcast_dimensions"][axis]
@@ -67,15 +71,17 @@ def _follow(eqn: Equation, position: int, axis: int) -> int | None:
     return _scattered(eqn, position, axis) if name.startswith("scatter") else None
 
 
-def _as_tuple(axes: Any) -> tuple[int, ...]:
-    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+def _as_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(axes) if isinstance(axes, Sequence) else (axes,)
 
 
 def _reshaped(shape: tuple[int, ...], params: dict, axis: int) -> int | None:
     order = list(params["dimensions"] or range(len(shape)))
     before, new = math.prod(shape[i] for i in order[: order.index(axis)]), params["new_sizes"]
-    fits = (i for i, size in enumerate(new) if (math.prod(new[:i]), size) == (before, shape[axis]))
-    return next(fits, None)
+    matches = (
+        i for i, size in enumerate(new) if (math.prod(new[:i]), size) == (before, shape[axis])
+    )
+    return next(matches, None)
 
 
 def _multiplied(eqn: Equation, position: int, axis: int) -> int | None:
@@ -116,18 +122,9 @@ def _scattered(eqn: Equation, position: int, axis: int) -> int | None:
     return dict(zip(dims.scatter_indices_batching_dims, dims.operand_batching_dims)).get(axis)
 
 
-def _through_jaxpr(closed: Jaxpr, position: int, axis: int) -> int | None:
-    jaxpr, _ = compat.open_jaxpr(closed)
-    axes: dict[Any, int | None] = {jaxpr.invars[position]: axis}
-
-    def reached(atoms: list) -> list[tuple[int, Any]]:
-        pairs = (pair for pair in enumerate(atoms) if not isinstance(pair[1], core.Literal))
-        return [(i, axes[atom]) for i, atom in pairs if atom in axes]
-
-    for eqn in jaxpr.eqns:
-        found = {one if one is None else follow(eqn, i, one) for i, one in reached(eqn.invars)}
-        if found:
-            axes.update(dict.fromkeys(eqn.outvars, found.pop() if len(found) == 1 else None))
-    # Results that the operand does not reach are right for any axis of its length.
-    found = {one for _, one in reached(jaxpr.outvars)} or {axis}
-    return found.pop() if len(found) == 1 else None
+def _through_call(eqn: Equation, position: int, axis: int) -> int | None:
+    args: list[Set] = [{axis} if i == position else set() for i in range(len(eqn.invars))]
+    outs = evaluate_jaxpr(body_of(eqn), args, follow_all, lambda *_: set())
+    # If the operand affects no result, then any axis of the right length will do.
+    kept = set().union(*outs) or {axis}
+    return kept.pop() if len(kept) == 1 else None

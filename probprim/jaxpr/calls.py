@@ -1,32 +1,62 @@
-"""Primitives that hold a jaxpr, and take every rule from it. `pp.primitive` is built on them."""
+"""Says which equations are calls, and defines the calls that `pp.primitive` makes.
+
+A `CallPrimitive` holds a jaxpr, and takes its derivative and batching rules from those of `jit`.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
-from jax.extend.core.primitives import jit_p
+from jax.extend.core.primitives import cond_p, jit_p, scan_p, while_p
 from jax.interpreters import ad, batching, mlir
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import usage_error
-from ..core.primitives import batched_outputs
 from .layout import Layout
+
+_CALLS = {"jit", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "closed_call"}
 
 
 class CallPrimitive(core.Primitive):
     multiple_results = True
 
 
+def is_call(eqn: Equation) -> bool:
+    """Whether the equation runs one inner jaxpr, once, on all of its operands."""
+    return eqn.primitive.name in _CALLS or isinstance(eqn.primitive, CallPrimitive)
+
+
+def can_inline(eqn: Equation) -> bool:
+    """Whether the equation is a call whose body has the same derivatives as the call itself."""
+    return is_call(eqn) and not compat.derivative_rules(eqn)
+
+
+def body_of(eqn: Equation) -> Jaxpr:
+    return compat.inner_jaxprs(eqn)[0]
+
+
+def is_control_flow(eqn: Equation) -> bool:
+    """Whether it is a loop or a branch. The `cond` by which JAX picks a platform is neither."""
+    return eqn.primitive in (scan_p, cond_p, while_p) and not eqn.params.get("branches_platforms")
+
+
+def split_while_operands(eqn: Equation, operands: list) -> tuple[list, list, list]:
+    """Returns the constants of a `while_loop`'s condition, those of its body, and its carry."""
+    start = eqn.params["cond_nconsts"]
+    end = start + eqn.params["body_nconsts"]
+    return operands[:start], operands[start:end], operands[end:]
+
+
 @dataclasses.dataclass(frozen=True)
-class Lanes:
+class Vmap:
     """One `vmap` that was applied to a call."""
 
     size: int
-    name: Any
+    name: Hashable
     in_axes: tuple[int | None, ...]
     out_axes: tuple[int | None, ...]
 
@@ -36,7 +66,7 @@ class Lanes:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
-    """How an equation's arrays make up the pytrees. Operands before these are closed over."""
+    """How an equation's arrays make up the arguments and result of `origin`, a `pp.primitive`."""
 
     name: str
     arguments: Layout
@@ -44,17 +74,18 @@ class Call:
     result: Layout
     has_custom_derivative: bool
     origin: Any = dataclasses.field(compare=False)
-    vmaps: tuple[Lanes, ...] = ()
+    vmaps: tuple[Vmap, ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.num_arguments} arrays"
 
     def own(self, operands: Sequence[Any]) -> list[Any]:
+        """Returns the operands that are arguments. Those before them are closed over."""
         return list(operands[len(operands) - self.num_arguments :])
 
 
 def bind_call(call: Call, closed: Jaxpr, operands: Sequence[Any]) -> list[Any]:
-    """One equation for a jaxpr, with its constants as further operands."""
+    """Binds a jaxpr as one equation, which takes the jaxpr's constants as further operands."""
     jaxpr, consts = compat.open_jaxpr(closed)
     if consts:
         closed = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(consts, *operands)
@@ -69,26 +100,39 @@ def hides_call(eqn: Equation, origin: Any) -> bool:
     """Whether the equation holds a call of this primitive, or what `grad` made of one."""
     if isinstance(eqn.primitive, CallPrimitive) and eqn.params["call"].origin is origin:
         return True
-    if eqn.primitive is jit_p and _mark(origin) in eqn.params["name"]:
+    if eqn.primitive is jit_p and _jit_name(origin) in eqn.params["name"]:
         return True
     return any(hides_call(one, origin) for j in compat.inner_jaxprs(eqn) for one in j.eqns)
 
 
-def _mark(origin: Any) -> str:
+def _jit_name(origin: Any) -> str:
     return f"<primitive {origin.__name__}>"
 
 
 def _as_jit(jaxpr: Jaxpr, call: Call) -> dict[str, Any]:
-    """The parameters of the same call under `jit`, whose rules keep track of zeros and axes."""
+    """Returns the parameters of the same call as a `jit`, whose rules track zeros and axes."""
 
     def evaluate(*operands: Any) -> list[Any]:
         return core.jaxpr_as_fun(jaxpr)(*operands)
 
-    evaluate.__name__ = _mark(call.origin)
+    evaluate.__name__ = _jit_name(call.origin)
     return compat.jit_params(evaluate, jaxpr.in_avals)
 
 
-def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, call: Call) -> Any:
+def batched_outputs(
+    rule: Callable, axis: Any, avals: Iterable, dims: Sequence[int | None], params: dict
+) -> list[bool]:
+    """Asks a batching rule which outputs vary between lanes, so that `out_axes=None` works."""
+    batched: list[bool] = []
+
+    def ask(*xs: jax.Array) -> None:
+        batched.extend(dim is not None for dim in rule(axis, xs, dims, **params)[1])
+
+    jax.make_jaxpr(ask, axis_env=[(axis.name, axis.size)])(*avals)
+    return batched
+
+
+def _jvp(primals: Sequence, tangents: Sequence, *, jaxpr: Jaxpr, call: Call) -> tuple:
     closed_over = tangents[: len(tangents) - call.num_arguments]
     if call.has_custom_derivative and any(type(t) is not ad.Zero for t in closed_over):
         raise usage_error(
@@ -99,23 +143,25 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, call: Call) -> Any:
     return ad.primitive_jvps[jit_p](primals, tangents, **_as_jit(jaxpr, call))
 
 
-def _transpose(cotangents: Any, *operands: Any, jaxpr: Jaxpr, call: Call) -> list[Any]:
+def _transpose(cotangents: Sequence, *operands: Any, jaxpr: Jaxpr, call: Call) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
     def evaluate(given: dict[int, Any]) -> list[Any]:
         return core.jaxpr_as_fun(jaxpr)(*(given.get(i, x) for i, x in enumerate(operands)))
 
-    (found,) = jax.linear_transpose(evaluate, linear)(list(map(ad.instantiate_zeros, cotangents)))
-    return [found.get(i) for i in range(len(operands))]
+    (transposed,) = jax.linear_transpose(evaluate, linear)(
+        list(map(ad.instantiate_zeros, cotangents))
+    )
+    return [transposed.get(i) for i in range(len(operands))]
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, jaxpr: Jaxpr, call: Call) -> Any:
+def _batch(axis: Any, operands: Sequence, dims: Sequence, *, jaxpr: Jaxpr, call: Call) -> tuple:
     rule, avals = batching.fancy_primitive_batchers[jit_p], map(jax.typeof, operands)
     batched = batched_outputs(rule, axis, avals, dims, _as_jit(jaxpr, call))
-    lanes = Lanes(axis.size, axis.name, tuple(dims), tuple(0 if b else None for b in batched))
-    own_lanes = dataclasses.replace(lanes, in_axes=tuple(call.own(dims)))
-    call = dataclasses.replace(call, vmaps=(*call.vmaps, own_lanes))
-    return trace_call(call, lanes.apply(core.jaxpr_as_fun(jaxpr)), operands), lanes.out_axes
+    vmap = Vmap(axis.size, axis.name, tuple(dims), tuple(0 if b else None for b in batched))
+    own_vmap = dataclasses.replace(vmap, in_axes=tuple(call.own(dims)))
+    call = dataclasses.replace(call, vmaps=(*call.vmaps, own_vmap))
+    return trace_call(call, vmap.apply(core.jaxpr_as_fun(jaxpr)), operands), vmap.out_axes
 
 
 def _evaluate(*operands: Any, jaxpr: Jaxpr, call: Call) -> list[Any]:

@@ -1,51 +1,40 @@
-"""Carries sets of marks forward through a jaxpr, into its calls, loops and branches."""
+"""The one analysis of what depends on what. It carries sets of marks forward through a jaxpr."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend import core
 from jax.extend.core import primitives
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
-from ..core import structure
-from ..core.primitives import SITE_PRIMITIVES
+from . import calls
+from .evaluation import evaluate_jaxpr
 
 Marks = frozenset
 NO_MARKS: Marks = frozenset()
 
 
 class Flow:
-    """As it stands, a result has the marks of all its operands. Subclasses say more."""
+    """Gives each result the marks of all the operands that reach it. Subclasses refine that."""
 
     def enters(self, eqn: Equation) -> bool:
-        return structure.may_hold_data(eqn)
+        """Whether to follow the marks through the equation's inner jaxprs."""
+        return calls.can_inline(eqn) or calls.is_control_flow(eqn)
 
     def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
+        """Returns the marks of the results of an equation that is not entered."""
         return [NO_MARKS.union(*ins)] * len(eqn.outvars)
 
-    def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
-        """`ins` are for the arrays of its fields, and `control` for what decides that it runs."""
-        return self.apply(eqn, ins)
-
     def either(self, *options: Marks) -> Marks:
-        """For a value that is one of several, by the branch or the step."""
+        """Returns the marks of a value that is one of several, depending on the branch or step."""
         return NO_MARKS.union(*options)
 
     def run(self, closed: Jaxpr, args: Sequence[Marks], control: Marks = NO_MARKS) -> list[Marks]:
-        jaxpr, _ = compat.open_jaxpr(closed)
-        env = dict(zip(jaxpr.invars, args))
+        """`control` has the marks of the values that decide whether this jaxpr runs at all."""
+        apply = functools.partial(self.through, control)
+        return evaluate_jaxpr(closed, args, apply, lambda *_: NO_MARKS)
 
-        def read(atom: Any) -> Marks:
-            return NO_MARKS if isinstance(atom, core.Literal) else env.get(atom, NO_MARKS)
-
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._through(eqn, list(map(read, eqn.invars)), control)))
-        return list(map(read, jaxpr.outvars))
-
-    def _through(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
-        if eqn.primitive in SITE_PRIMITIVES.values():
-            return self.visit(eqn, eqn.params["site"].fields.spread(ins), control)
+    def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         if not self.enters(eqn):
             return self.apply(eqn, ins)
         if eqn.primitive is primitives.cond_p:
@@ -59,13 +48,11 @@ class Flow:
                     return [*carry, *outs[len(carry) :]]
                 carry = grown
         if eqn.primitive is primitives.while_p:
-            first = eqn.params["cond_nconsts"]
-            second = first + eqn.params["body_nconsts"]
-            carry = ins[second:]
+            test_consts, body_consts, carry = calls.split_while_operands(eqn, ins)
             while True:
-                (test,) = self.run(eqn.params["cond_jaxpr"], ins[:first] + carry, control)
-                outs = self.run(eqn.params["body_jaxpr"], ins[first:second] + carry, control | test)
+                (test,) = self.run(eqn.params["cond_jaxpr"], test_consts + carry, control)
+                outs = self.run(eqn.params["body_jaxpr"], body_consts + carry, control | test)
                 if (grown := [self.either(*pair) | test for pair in zip(carry, outs)]) == carry:
                     return carry
                 carry = grown
-        return self.run(compat.inner_jaxprs(eqn)[0], ins, control)
+        return self.run(calls.body_of(eqn), ins, control)

@@ -1,6 +1,7 @@
 """A function as a flat list of steps. Whatever is known already is computed as it is met."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from jax.extend.core import primitives
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
-from ..jaxpr.calls import CallPrimitive
+from ..jaxpr.calls import body_of, can_inline
+from ..jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,13 +55,13 @@ class Step:
 
 
 # Given an equation that depends on the argument, other values for its results, or None.
-Rewrite = Callable[["Expressions", Equation, list[Value]], list[Value] | None]
+Simplifier = Callable[["Expressions", Equation, list[Value]], list[Value] | None]
 
 
 class Expressions:
     """Inlines calls, and gives one `Value` to a known or elementwise result that is made twice."""
 
-    def __init__(self, rewrite: Rewrite | None = None):
+    def __init__(self, rewrite: Simplifier | None = None):
         self.steps: list[Step] = []
         self.has_merged = False  # Whether that has spared any work on the argument.
         self._rewrite = rewrite
@@ -72,25 +74,20 @@ class Expressions:
         return self.inline(jax.make_jaxpr(fun)(*(x.aval for x in args)), args, rewrite)
 
     def inline(self, closed: Jaxpr, args: Sequence[Value], rewrite: bool) -> list[Value]:
-        jaxpr, consts = compat.open_jaxpr(closed)
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.constant, consts), *args]))
+        return evaluate_jaxpr(closed, args, functools.partial(self._apply, rewrite), self._read)
 
-        def read(atom: Any) -> Value:
-            if not isinstance(atom, core.Literal):
-                return env[atom]
-            literal = Value(atom.aval, known=atom.val, is_literal=True)
-            name = (atom.aval, np.asarray(atom.val).tobytes())
-            return self._made.setdefault(name, [literal])[0]
+    def _read(self, atom: Atom, array: Any) -> Value:
+        if not isinstance(atom, core.Literal):
+            return self.constant(array)
+        literal = Value(atom.aval, known=array, is_literal=True)
+        return self._made.setdefault((atom.aval, np.asarray(array).tobytes()), [literal])[0]
 
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars)), rewrite)))
-        return list(map(read, jaxpr.outvars))
-
-    def _apply(self, eqn: Equation, operands: list[Value], rewrite: bool) -> list[Value]:
-        if eqn.primitive is primitives.jit_p or isinstance(eqn.primitive, CallPrimitive):
-            return self.inline(eqn.params["jaxpr"], operands, rewrite)
+    def _apply(self, rewrite: bool, eqn: Equation, operands: list[Value]) -> list[Value]:
+        # A checkpoint stays whole, since the user asked for it in order to save memory.
+        if can_inline(eqn) and eqn.primitive is not primitives.remat_p:
+            return self.inline(body_of(eqn), operands, rewrite)
         is_known = not eqn.effects and all(x.is_known for x in operands)
-        name = _name(eqn, operands) if is_known or compat.is_elementwise(eqn) else object()
+        name = equation_key(eqn, operands) if is_known or compat.is_elementwise(eqn) else object()
         if name in self._made:
             self.has_merged |= not is_known
         elif is_known:
@@ -107,15 +104,6 @@ class Expressions:
         step.results += [Value(var.aval, step, x) for var, x in zip(eqn.outvars, known)]
         self.steps.append(step)
         return step.results
-
-
-def _name(eqn: Equation, operands: list[Value]) -> Hashable:
-    try:
-        name = (eqn.primitive, *sorted(eqn.params.items()), *operands)
-        hash(name)
-    except TypeError:
-        return object()
-    return object() if eqn.effects else name
 
 
 def is_stored(value: Value) -> bool:

@@ -8,7 +8,9 @@ from jax.extend import core
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
-from ..jaxpr.axes import REMOVE_AXES, follow, is_call
+from ..jaxpr.axes import REMOVE_AXES, follow
+from ..jaxpr.calls import body_of, is_call
+from ..jaxpr.evaluation import evaluate_jaxpr
 
 # The parameter, if any, that spells out the length of the result's axes.
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
@@ -33,7 +35,7 @@ def narrowed(fun: Callable, types: Sequence[Any], axis: int, size: int) -> Narro
     Custom derivatives are lost, so `run` must not be differentiated where it is not linear.
     """
     nested = jax.make_jaxpr(fun)(*types)
-    flat = jax.make_jaxpr(lambda *args: _evaluate(nested, args, compat.rebind))(*types)
+    flat = jax.make_jaxpr(lambda *args: evaluate_jaxpr(nested, args, _inlined))(*types)
     jaxpr, _ = compat.open_jaxpr(flat)
     axes = _row_axes(jaxpr, axis)
     if axes is None or any(axes.get(var) is not None for var in jaxpr.constvars):
@@ -51,24 +53,13 @@ def narrowed(fun: Callable, types: Sequence[Any], axis: int, size: int) -> Narro
         shape = tuple(size if i == axes[result] else n for i, n in enumerate(result.aval.shape))
         return compat.rebind(eqn.replace(params=eqn.params | {name: shape}), operands)
 
-    return Narrowed(lambda *args: _evaluate(flat, args, apply), [*map(axes.get, jaxpr.invars)])
+    return Narrowed(lambda *args: evaluate_jaxpr(flat, args, apply), [*map(axes.get, jaxpr.invars)])
 
 
-def _evaluate(closed: Jaxpr, args: Sequence[Any], apply: Callable[[Equation, list], list]) -> list:
-    """Goes into each call, so `apply` sees none."""
-    jaxpr, consts = compat.open_jaxpr(closed)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
-
-    def read(atoms: list) -> list:
-        return [atom.val if isinstance(atom, core.Literal) else env[atom] for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        if is_call(eqn):
-            found = _evaluate(compat.inner_jaxprs(eqn)[0], read(eqn.invars), apply)
-        else:
-            found = apply(eqn, read(eqn.invars))
-        env.update(zip(eqn.outvars, found))
-    return read(jaxpr.outvars)
+def _inlined(eqn: Equation, operands: list) -> list:
+    if is_call(eqn):
+        return evaluate_jaxpr(body_of(eqn), operands, _inlined)
+    return compat.rebind(eqn, operands)
 
 
 def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Any, int | None] | None:

@@ -5,8 +5,8 @@ be known, or a square. If that is the square of an affine function of a few valu
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,11 @@ from jax import lax
 
 from .._util import compat
 from .._util.compat import Equation
-from ..analysis.affinity import Affine, affine_part, keeps_rows_apart
+from ..analysis.affinity import is_affine
+from ..jaxpr import axes
 from . import factoring
 from .blocks import sum_in_blocks
-from .expressions import Expressions, Value, evaluate
+from .expressions import Expressions, Step, Value, evaluate, upstream
 
 _FEWEST_ROWS = 32
 _SAME_SUM = ("reshape", "transpose", "squeeze", "copy", "convert_element_type", "reduce_sum")
@@ -125,6 +126,35 @@ def _is_square(x: Value) -> bool:
     return x.operation == "square" or (x.operation == "mul" and len(set(x.operands)) == 1)
 
 
+class _Affine(NamedTuple):
+    """`result` is an affine function of `inputs`, computed by `steps`."""
+
+    result: Value
+    inputs: list[Value]
+    steps: list[Step]
+
+
+def _affine_part(result: Value, is_input: Callable[[Value], bool]) -> _Affine:
+    """Goes back from `result` to values that `is_input` picks, or that no affine step makes."""
+
+    def is_leaf(value: Value) -> bool:
+        if value.is_known or is_input(value) or not value.step:
+            return True
+        return not is_affine(value.step.eqn, [not x.is_known for x in value.operands])
+
+    steps, leaves = upstream([result], is_leaf)
+    return _Affine(result, [x for x in leaves if not x.is_known], steps)
+
+
+def _keeps_rows(affine: _Affine, source: Value) -> bool:
+    """Whether row i of `source` affects only row i of the result."""
+    rows: dict[Value, Set] = {source: {0}}
+    for step in affine.steps:
+        kept = axes.follow_all(step.eqn, [rows.get(x, set()) for x in step.operands])
+        rows.update(pair for pair in zip(step.results, kept) if pair[0] is not source)
+    return rows.get(affine.result) == {0}
+
+
 def _factored(into: Expressions, rows: Value) -> Plan | None:
     def is_small(x: Value) -> bool:
         return 2 * x.size <= max(rows.shape)
@@ -132,11 +162,11 @@ def _factored(into: Expressions, rows: Value) -> Plan | None:
     def is_input(x: Value) -> bool:
         return is_small(x) and all(one.is_known or is_small(one) for one in x.operands)
 
-    whole = affine_part(rows, is_input)
+    whole = _affine_part(rows, is_input)
     if not all(map(is_small, whole.inputs)):
         return None
     lookups = _lookups_by_group(whole, is_small)
-    inputs = affine_part(rows, lambda x: is_input(x) or x in lookups).inputs
+    inputs = _affine_part(rows, lambda x: is_input(x) or x in lookups).inputs
     shared = [x for x in inputs if x not in lookups]
     count = len(lookups) and lookups[0].operands[0].shape[0]
     width, depth = sum(x.size // rows.size for x in lookups), sum(x.size for x in shared) + 1
@@ -160,7 +190,7 @@ def _factored(into: Expressions, rows: Value) -> Plan | None:
     return build
 
 
-def _lookups_by_group(affine: Affine, is_small: Callable[[Value], bool]) -> list[Value]:
+def _lookups_by_group(affine: _Affine, is_small: Callable[[Value], bool]) -> list[Value]:
     """The values `table[group]` that share one `group`, that with the largest tables."""
     found: dict[tuple, list[Value]] = {}
     for step in affine.steps:
@@ -175,12 +205,12 @@ def _lookups_by_group(affine: Affine, is_small: Callable[[Value], bool]) -> list
             and 0 not in numbers.offset_dims
             and not numbers.operand_batching_dims
         )
-        if takes_whole_rows and is_small(table) and keeps_rows_apart(affine, picked):
+        if takes_whole_rows and is_small(table) and _keeps_rows(affine, picked):
             found.setdefault((index, table.shape[0]), []).append(picked)
     return max(found.values(), key=lambda xs: sum(x.operands[0].size for x in xs), default=[])
 
 
-def _factors(affine: Affine, lookups: list[Value], shared: list[Value]) -> factoring.Factors:
+def _factors(affine: _Affine, lookups: list[Value], shared: list[Value]) -> factoring.Factors:
     """Reads the coefficients off the function's derivative, which is exact since it is affine."""
     size, dtype = affine.result.size, affine.result.aval.dtype
     zeros = {x: jnp.zeros(x.shape, dtype) for x in affine.inputs}

@@ -5,27 +5,30 @@ that go with it, as group effects do, so it takes one product with the Hessian f
 of a block, and one for each coordinate of the other latents.
 """
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 
+from .._util.compat import Jaxpr
 from .._util.errors import ModelError, listed
 from ..analysis.affinity import AFFINE
-from ..core.control_flow import Named
+from ..core.site import Named
 from ..core.staging import Program
-from . import terms
-from .conjugacy import require_conjugate
+from .conjugacy import innermost, why_not_conjugate
+from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .sums.elimination import Mixed, tabulate, with_joint_axes
 from .sums.tables import Table, Variable
+from .terms import all_terms, score_sites
 
-PRIORS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
-_MEANS = dict.fromkeys((*PRIORS, dist.LogNormal), "loc")
+_PRIORS = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+_MEANS = dict.fromkeys((*_PRIORS, dist.LogNormal), "loc")
 _LARGEST_MATRIX = 1000
 
 
@@ -46,19 +49,20 @@ class _Blocks(NamedTuple):
         return (groups, width), (sum(math.prod(one.shape) for one in self.shared),)
 
     def leaves(self, rows: jax.Array, shared: jax.Array) -> list[jax.Array]:
-        found = {}
+        arrays = {}
         for one, x in zip(self.local, jax.lax.split(rows, [one.block for one in self.local], 1)):
-            order = sorted(range(len(one.shape)), key=lambda i, one=one: i in one.joint)  # type: ignore[misc]
-            found[one] = jnp.moveaxis(
-                x.reshape([one.shape[i] for i in order]), range(len(order)), order
-            )
+            order = np.argsort([i in one.joint for i in range(len(one.shape))], kind="stable")
+            arrays[one] = x.reshape([one.shape[i] for i in order]).transpose(np.argsort(order))
         for one in self.shared:
-            found[one], shared = jnp.split(shared, [math.prod(one.shape)])
-        return [found[one].reshape(one.shape) for one in self.variables]
+            arrays[one], shared = jnp.split(shared, [math.prod(one.shape)])
+        return [arrays[one].reshape(one.shape) for one in self.variables]
 
 
 class _Conditional(NamedTuple):
-    """`slopes` move the rows' mean with each shared coordinate. The roots are of precisions."""
+    """The latents' conditional: its mean, and the Cholesky factors of its precisions.
+
+    `slopes` says how the mean of the rows moves with each shared coordinate.
+    """
 
     rows: jax.Array
     shared: jax.Array
@@ -67,60 +71,60 @@ class _Conditional(NamedTuple):
     shared_root: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Gaussian:
-    names: tuple[str, ...]
-    sites: tuple[str, ...]
+class Gaussian(Rewrite):
+    """Integrates all the Normal latents out together."""
 
-    def require_exact(self, program: Program) -> None:
-        require_conjugate(program, self.names, _MEANS, AFFINE)
+    def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
+        def is_normal(name: str) -> bool:
+            return all(type(d) in _PRIORS for d in innermost(program.sites[name].spec))
 
-    def log_marginal(self, program: Program, values: Named, idle: Named) -> jax.Array:
-        blocks, density = self._quadratic(program, values)
-        found = _condition(density, blocks)
-        diagonals = [jnp.diagonal(x, 0, -2, -1) for x in (found.row_roots, found.shared_root)]
-        log_volume = sum((0.5 * math.log(2 * math.pi) - jnp.log(x)).sum() for x in diagonals)
-        return density((found.rows, found.shared)) + log_volume
+        if not is_normal(name):
+            return OTHER_KIND
+        names = tuple(filter(is_normal, latents))
+        if reason := why_not_conjugate(program, names, _MEANS, AFFINE):
+            return reason
+        return verified(program, Match(self, names, dependents(program, names)))
 
-    def draw(self, key: jax.Array, program: Program, values: Named, idle: Named) -> Named:
-        blocks, density = self._quadratic(program, values)
-        found = _condition(density, blocks)
-        own, common = map(jax.random.normal, jax.random.split(key), blocks.shapes)
-        move = _divide(found.shared_root, common, "T")
-        rows = (
-            found.rows + jnp.tensordot(move, found.slopes, 1) + _divide(found.row_roots, own, "T")
-        )
-        return self._values(program, blocks.leaves(rows, found.shared + move))
+    def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
+        sites, names = program.sites, match.names
 
-    def _values(self, program: Program, leaves: list[jax.Array]) -> Named:
-        tree = jax.tree.structure([program.sites[name].zeros() for name in self.names])
-        return dict(zip(self.names, jax.tree.unflatten(tree, leaves)))
+        def terms(leaves: list[jax.Array]) -> list[jax.Array]:
+            latents = sites.unflatten(names, leaves)
+            return all_terms(score_sites(program, values | latents, match.sites))
 
-    def _quadratic(self, program: Program, values: Named) -> tuple[_Blocks, Callable]:
-        def each(leaves: list[jax.Array]) -> list[jax.Array]:
-            found = terms.score_sites(program, values | self._values(program, leaves), self.sites)
-            return [term for one in found.values() for term in one.terms]
-
-        variables = [
-            Variable(name, shape, 1) for name in self.names for shape in program.sites[name].shapes
-        ]
-        jaxpr = jax.make_jaxpr(each)([jnp.zeros(one.shape) for one in variables])
-        blocks = with_joint_axes(lambda found: _arrange(jaxpr, found), variables)
+        variables = [Variable(name, shape, 1) for name in names for shape in sites[name].shapes]
+        jaxpr = jax.make_jaxpr(terms)([jnp.zeros(one.shape) for one in variables])
+        blocks = with_joint_axes(functools.partial(_arrange, jaxpr), variables)
         if (size := max(shape[-1] for shape in blocks.shapes)) > _LARGEST_MATRIX:
             raise ModelError(
-                f"integrating out {listed(self.names)} would factor a dense matrix of {size:,} "
+                f"integrating out {listed(names)} would factor a dense matrix of {size:,} "
                 f"rows for each gradient. The limit is {_LARGEST_MATRIX:,}.",
-                program.sites[self.names[0]].spec.source,
+                sites[names[0]].spec.source,
                 "Integrate out fewer latents, or only effects of which each row reads one group's.",
             )
-        return blocks, jax.jit(lambda pair: sum(x.sum() for x in each(blocks.leaves(*pair))))
+        joint = jax.jit(lambda pair: sum(x.sum() for x in terms(blocks.leaves(*pair))))
+        rows, shared, slopes, row_roots, shared_root = _condition(joint, blocks)
+
+        def log_density() -> jax.Array:
+            diagonals = [jnp.diagonal(x, 0, -2, -1) for x in (row_roots, shared_root)]
+            log_volume = sum((0.5 * math.log(2 * math.pi) - jnp.log(x)).sum() for x in diagonals)
+            return joint((rows, shared)) + log_volume
+
+        def draw(key: jax.Array) -> Named:
+            own, common = map(jax.random.normal, jax.random.split(key), blocks.shapes)
+            move = _divide(shared_root, common, "T")
+            moved_rows = rows + jnp.tensordot(move, slopes, 1) + _divide(row_roots, own, "T")
+            return sites.unflatten(names, blocks.leaves(moved_rows, shared + move))
+
+        return Marginal(log_density, draw)
 
 
 def _plate_shape(variable: Variable) -> list[int]:
     return [variable.shape[i] for i in variable.plates]
 
 
-def _arrange(jaxpr: Any, variables: list[Variable]) -> _Blocks:
+def _arrange(jaxpr: Jaxpr, variables: list[Variable]) -> _Blocks:
+    """Picks the local latents: the largest, and those that each term reads at the same index."""
     reads = [term.reads for term in tabulate(jaxpr, list(map(Table.of, variables)))]
     if crossed := frozenset(
         (a.variable, plate)
@@ -143,21 +147,21 @@ def _arrange(jaxpr: Any, variables: list[Variable]) -> _Blocks:
 def _condition(density: Callable, blocks: _Blocks) -> _Conditional:
     (groups, width), (size,) = blocks.shapes
     rows, shared = map(jnp.zeros, blocks.shapes)
-    slope, bend = jax.linearize(jax.grad(density), (rows, shared))
+    slope, hessian_times = jax.linearize(jax.grad(density), (rows, shared))
     probes = jnp.eye(width + size)
     of_rows = jnp.broadcast_to(probes[:, None, :width], (width + size, groups, width))
-    columns = -jax.vmap(bend)((of_rows, probes[:, width:]))[0]
+    columns = -jax.vmap(hessian_times)((of_rows, probes[:, width:]))[0]
     roots = _root(columns[:width].transpose(1, 2, 0))
     rows = _solve(roots, slope[0])
     if not size:
         return _Conditional(rows, shared, columns[width:], roots, jnp.zeros((0, 0)))
     slopes = -jax.vmap(_solve, (None, 0))(roots, columns[width:])
 
-    def along_slopes(gradient: Any) -> jax.Array:
+    def along_slopes(gradient: tuple) -> jax.Array:
         return jnp.tensordot(slopes, gradient[0], 2) + gradient[1]
 
-    # The curvature along the slopes is Schur's complement, without its cancellation in a funnel.
-    root = _root(-jax.vmap(lambda *move: along_slopes(bend(move)))(slopes, jnp.eye(size)))
+    # The curvature along the slopes equals the Schur complement, but does not cancel in a funnel.
+    root = _root(-jax.vmap(lambda *move: along_slopes(hessian_times(move)))(slopes, jnp.eye(size)))
     shared = _solve(root, along_slopes(jax.grad(density)((rows, shared))))
     return _Conditional(rows + jnp.tensordot(shared, slopes, 1), shared, slopes, roots, root)
 

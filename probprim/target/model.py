@@ -15,21 +15,19 @@ from jax.typing import ArrayLike
 
 from .._util.errors import ModelError, listed, usage_error
 from ..analysis.audit import audit
-from ..analysis.missing import known_gaps
+from ..analysis.missing import known_gaps, stage_whole
 from ..core import rows
-from ..core.control_flow import Key, Named
-from ..core.interpret import interpret
-from ..core.site import Site, scaled, score
+from ..core.site import Key, Named, Site, scaled, score
 from ..core.staging import Model, Program, compiled, require_model, restage
+from ..core.trace import Trace, record
+from ..core.walker import Frozen, run_program
 from ..data.boundary import as_array, as_key
 from ..jaxpr.layout import PyTree
 from ..optimize.hoisting import hoist
+from ..rewrites.marginal import without
 from ..rewrites.ranges import discrete_names, finite_ranges
-from ..rewrites.terms import where_idle
+from ..rewrites.terms import where_inactive
 from ..target.redraw import coordinates_of, pseudo_priors, redraw
-from ..transformations.freeze import Frozen, program_of
-from ..transformations.marginalize import without
-from ..transformations.trace import Trace, record
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
 
@@ -227,7 +225,7 @@ def unconstrain(
         raise usage_error(f"discrete is {discrete!r:.80}.", 'Give "refuse", "sum" or "keep".')
 
     def targeted(*args: Any, **kwargs: Any) -> Target:
-        program = whole = program_of(model, args, kwargs)
+        program = whole = stage_whole(model, args, kwargs)
         program.sites.require_fixed_size()
         ranges = {} if discrete == "refuse" else finite_ranges(program)
         if discrete == "sum" and ranges:
@@ -256,7 +254,7 @@ def _coordinate_shapes(code: Any, data_types: tuple, discrete: tuple) -> Shapes:
         return coordinates.constrain(zeros)[0], zeros
 
     program = Program(list(data_types), code)
-    found = jax.eval_shape(lambda program: interpret(program, measure)(None, {})[1], program)
+    found = jax.eval_shape(lambda program: run_program(program, measure)[1], program)
     return tuple((name, tuple(x.shape for x in found[name])) for name in code.sites.names("latent"))
 
 
@@ -275,15 +273,15 @@ def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return value, log_prob.sum() + scaled(site, log_jacobian)
 
     sites, coordinates = target._program.sites, target._split(x)
-    _, terms = interpret(target._program, term, summed=True)(None, coordinates)
+    _, terms = run_program(target._program, term, None, coordinates, summed=True)
     prior = [terms[name] for name in coordinates]
     if branching := [
-        name for name in coordinates if sites[name].may_be_idle and name not in target._kept
+        name for name in coordinates if sites[name].may_be_inactive and name not in target._kept
     ]:
         active, discrete = _run(target, x).active, dict(target._discrete)
         for name in branching:
             idle = pseudo_priors(name, coordinates[name], discrete)
-            prior += [where_idle(active[name], term).sum() for term in idle]
+            prior += [where_inactive(active[name], term).sum() for term in idle]
     if target._padding:
         prior.append(norm.logpdf(x[-target._padding :]).sum())
     likelihood = [terms[name] for name in sites.names("observed", "factor")]
@@ -347,7 +345,7 @@ def _locate(
         return value, coordinates.unconstrain(value)
 
     given = {name: (values.get(name), part) for name, part in target._split(fill).items()}
-    return target._join(interpret(target._program, place)(key, given)[1], fill)
+    return target._join(run_program(target._program, place, key, given)[1], fill)
 
 
 @compiled

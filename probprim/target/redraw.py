@@ -9,17 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.stats import norm
 
-from ..core.control_flow import Key, Named
-from ..core.coordinates import Coordinates
-from ..core.interpret import interpret
-from ..core.labels import Labels
-from ..core.site import Site, scaled
+from ..core.coordinates import Coordinates, Labels
+from ..core.site import Key, Named, Site, scaled
 from ..core.staging import Program
+from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
-from ..rewrites.discrete import within_support
 from ..rewrites.sums import elimination
 from ..rewrites.sums.tables import Variable
-from ..rewrites.terms import site_terms, where_idle
+from ..rewrites.terms import site_terms, where_inactive, within_support
 
 # For each discrete latent, the range of each leaf, or None if it has no known bounds.
 Discrete = Mapping[str, tuple[range, ...] | None]
@@ -94,12 +91,12 @@ def _terms(program: Program, discrete: Discrete, at: Named) -> list[jax.Array]:
         return value, (found, scaled(site, jnp.asarray(log_jacobian)))
 
     terms = []
-    for name, pair in interpret(program, score)(None, at)[1].items():
+    for name, pair in run_program(program, score, None, at)[1].items():
         if pair is not None:
             terms += [*pair[0].terms, jnp.asarray(pair[1])]
-        if name in at and program.sites[name].may_be_idle:
+        if name in at and program.sites[name].may_be_inactive:
             terms += [
-                where_idle(pair[0].active, x) for x in pseudo_priors(name, at[name], discrete)
+                where_inactive(pair[0].active, x) for x in pseudo_priors(name, at[name], discrete)
             ]
     return terms
 

@@ -5,10 +5,8 @@ from typing import Any
 
 from .._util.errors import ModelError
 from ..analysis.missing import missing_name
-from ..core.control_flow import Key
-from ..core.interpret import interpret
-from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..core.walker import remake
 from ..data.boundary import as_table, is_table
 from ..jaxpr.layout import PyTree
 
@@ -25,9 +23,6 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
     require_model(model)
     named = as_table(values, "the values") if is_table(values) else values
 
-    def observe(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
-        return site.emit() if value is None else site.emit(obs=value), None
-
     def conditioned(*args: Any, **kwargs: Any) -> PyTree:
         program = stage(model, args, kwargs)
         sites = program.sites
@@ -40,6 +35,6 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
                     "Apply pp.condition first, and pp.interpret to its result.",
                 )
         data = {n: sites[n].spec.tree.unflatten(sites[n].arrays(named[n])) for n in named}
-        return interpret(program, observe)(None, data)[0]
+        return remake(program, data, lambda site, value: site.emit(obs=value))
 
     return conditioned

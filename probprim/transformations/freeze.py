@@ -1,26 +1,14 @@
 """`freeze`: a model together with its data, as they are now."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..analysis.missing import stage_whole
-from ..core.interpret import interpret
 from ..core.staging import Model, Program, require_model
-from ..core.walker import unchanged
-from ..jaxpr.layout import PyTree
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
-class Frozen:
-    _program: Program
-
-    def __call__(self) -> PyTree:
-        return interpret(self._program, unchanged)(None, {})[0]
+from ..core.walker import Frozen
 
 
 def freeze(model: Model) -> Callable[..., Model]:
@@ -42,10 +30,3 @@ def freeze(model: Model) -> Callable[..., Model]:
         return Frozen(Program(data, program.code))
 
     return frozen
-
-
-def program_of(model: Model, args: tuple, kwargs: dict) -> Program:
-    """`stage_whole`, which a frozen model has been through already."""
-    if isinstance(model, Frozen) and not args and not kwargs:
-        return model._program
-    return stage_whole(model, args, kwargs)

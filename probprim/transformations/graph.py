@@ -7,15 +7,14 @@ from typing import Any
 import jax
 from numpyro.distributions import constraints
 
+from ..analysis.dependence import site_supports
 from ..analysis.influence import Parent, influences
 from ..analysis.missing import stage_whole
 from ..core import trace_table as tables
-from ..core.control_flow import Key
-from ..core.interpret import interpret
 from ..core.inventory import Entry, Frame
-from ..core.site import Site
-from ..core.staging import Model, Program, require_model
-from ..distributions import parts, supports
+from ..core.staging import Model, require_model
+from ..distributions import supports
+from ..distributions.supports import Constraint
 from ..jaxpr.layout import PyTree
 from .drawing import digraph
 
@@ -81,9 +80,8 @@ class Graph:
 
 
 def _describe(support: PyTree) -> str:
-    found = jax.tree.leaves(support, is_leaf=lambda x: isinstance(x, constraints.Constraint))
-    names = (type(supports.elementwise(one)).__name__.lstrip("_") for one in found)
-    return ", ".join(dict.fromkeys(names))
+    leaves = jax.tree.leaves(support, is_leaf=lambda x: isinstance(x, constraints.Constraint))
+    return ", ".join(dict.fromkeys(supports.name_of(supports.elementwise(x)) for x in leaves))
 
 
 def graph(model: Model) -> Callable[..., Graph]:
@@ -98,39 +96,25 @@ def graph(model: Model) -> Callable[..., Graph]:
 
     def graphed(*args: Any, **kwargs: Any) -> Graph:
         program = stage_whole(model, args, kwargs)
-        found, marks = _supports(program), influences(program.code.jaxpr)
+        by_branch = site_supports(program, program.sites.names("latent", "observed"))
+        marks = influences(program.code.jaxpr)
         sites = {name: one for name, one in program.sites.items() if one.role != "hidden"}
-        return Graph(
-            {name: _node(entry, found.get(name)) for name, entry in sites.items()},
-            {
-                name: {x.name for x in marks[name] if isinstance(x, Parent) and x.name in sites}
-                for name in sites
-            },
-            program.sites.plates(),
-            {name: entry.frames for name, entry in sites.items()},
-        )
+        nodes = {name: _node(entry, by_branch.get(name)) for name, entry in sites.items()}
+        named = {name: {x.name for x in marks[name] if isinstance(x, Parent)} for name in sites}
+        parents = {name: some & sites.keys() for name, some in named.items()}
+        frames = {name: entry.frames for name, entry in sites.items()}
+        return Graph(nodes, parents, program.sites.plates(), frames)
 
     return graphed
 
 
-def _node(entry: Entry, support: PyTree) -> Node:
+def _node(entry: Entry, by_branch: list[list[Constraint]] | None) -> Node:
     spec = entry.spec
+    support = by_branch and spec.tree.unflatten(map(_without_arrays, by_branch[-1]))
     return Node(spec.kind, spec.tree.unflatten(entry.shapes), support, spec.observed, spec.source)
 
 
-def _supports(program: Program) -> dict[str, PyTree]:
-    found = {}
-
-    def fixed(support: supports.Constraint) -> supports.Constraint:
-        if not any(isinstance(x, jax.Array) for x in jax.tree.leaves(support)):
-            return support
-        return constraints.dependent(is_discrete=support.is_discrete, event_dim=support.event_dim)
-
-    def note(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
-        spec = program.sites[site.name].spec
-        if site.kind == "sample":
-            found[site.name] = spec.tree.unflatten(map(fixed, parts.all_supports(site.dist)))
-        return program.sites[site.name].zeros(), None
-
-    jax.eval_shape(lambda program: interpret(program, note)(None, {})[1], program)
-    return found
+def _without_arrays(support: Constraint) -> Constraint:
+    if supports.is_static(support):
+        return support
+    return constraints.dependent(is_discrete=support.is_discrete, event_dim=support.event_dim)

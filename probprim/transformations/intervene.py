@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.control_flow import Key
-from ..core.interpret import interpret
-from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..core.walker import remake
 from ..jaxpr.layout import PyTree
 
 
@@ -22,13 +20,10 @@ def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:
     """
     require_model(model)
 
-    def force(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
-        return site.emit() if value is None else site.emit(kind="deterministic", obs=value), None
-
     def intervened(*args: Any, **kwargs: Any) -> PyTree:
         program = stage(model, args, kwargs)
         program.sites.check_names(values, "intervene", ("latent", "observed", "deterministic"))
         constants = {name: program.sites[name].conform(value) for name, value in values.items()}
-        return interpret(program, force)(None, constants)[0]
+        return remake(program, constants, lambda site, x: site.emit(kind="deterministic", obs=x))
 
     return intervened

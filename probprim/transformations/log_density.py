@@ -1,16 +1,15 @@
 """`log_density`: score given values."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ..analysis.missing import stage_whole
-from ..core.control_flow import Key
-from ..core.interpret import interpret
-from ..core.site import Site
+from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
+from ..core.trace import sum_tallies, tally
+from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
 
 
@@ -41,16 +40,5 @@ def _log_density(program: Program, latents: dict[str, PyTree]) -> jax.Array:
         value = site.obs if value is None else value
         return value, tally(site.log_prob(value))
 
-    return total(interpret(program, score, summed=True)(None, latents)[1].values())
-
-
-def tally(log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return log_probs.sum(), (log_probs == -jnp.inf).any()
-
-
-def total(tallies: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """The sum, but -inf if any term is: a value outside its support often makes NaNs later."""
-    log_prob, num_impossible = jnp.zeros(()), jnp.zeros((), int)
-    for term, impossible in tallies:
-        log_prob, num_impossible = log_prob + term, num_impossible + impossible
-    return jnp.where(num_impossible > 0, -jnp.inf, log_prob)
+    _, tallies = run_program(program, score, None, latents, summed=True)
+    return sum_tallies(tallies.values())

@@ -12,9 +12,8 @@ from .._util.compat import Equation
 from .._util.errors import ModelError, listed, usage_error
 from ..analysis.missing import stage_whole
 from ..core import control_flow
-from ..core.control_flow import Key, Named
 from ..core.plates import plate_name
-from ..core.site import Site
+from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, require_model
 from ..core.walker import Walker
 from ..data.boundary import as_array
@@ -38,8 +37,7 @@ def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
         program = stage_whole(model, args, kwargs)
         sizes = program.sites.plates()
         chosen = {name: _checked(name, indices, sizes) for name, indices in rows.items()}
-        outs, _ = _Batcher(program, chosen).walk(program.code.jaxpr, [], None, {})
-        return program.code.output.build(outs)
+        return _Batcher(program, chosen).run()[0]
 
     return batched
 
@@ -66,7 +64,7 @@ class _Batcher(Walker):
     """A value that a plate has made from the chosen rows is known by being shorter than it was."""
 
     def __init__(self, program: Program, rows: dict[str, jax.Array]):
-        super().__init__(program, self._weigh, summed=False)
+        super().__init__(program, self._weigh)
         self._rows = rows
         self._open: dict[str, float] = {}
 

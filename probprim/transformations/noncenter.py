@@ -1,8 +1,9 @@
 """`noncenter`: draw location-scale latents in standard form."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,10 @@ from numpyro import distributions as dist
 from numpyro.distributions import transforms
 
 from .._util.errors import ModelError
-from ..core.control_flow import Key
-from ..core.interpret import interpret
 from ..core.inventory import Entry, Inventory
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..core.walker import remake
 from ..data.boundary import as_array
 from ..distributions import parts
 from ..jaxpr.layout import PyTree
@@ -62,32 +62,19 @@ def noncenter(
         program = stage(model, args, kwargs)
         sites = program.sites
         by_name = centring if isinstance(centring, Mapping) else {}
-        chosen = (
-            [x for x in sites.names("latent") if _qualifies(sites, x)] if wanted is None else wanted
-        )
+        qualified = dict.fromkeys(x for x in sites.names("latent") if _qualifies(sites, x))
+        chosen = qualified if wanted is None else wanted
         sites.check_names(dict.fromkeys([*chosen, *by_name]), "noncenter", ("latent",))
-        for name in (
-            name
-            for name in [*chosen, *by_name]
-            if not _qualifies(sites, name) or name not in chosen
-        ):
+        if unfit := [x for x in [*chosen, *by_name] if x not in qualified or x not in chosen]:
             raise ModelError(
-                f"noncenter was given {name!r}, which has no location and scale, or is not among "
-                "its `names`.",
-                sites[name].spec.source,
+                f"noncenter was given {unfit[0]!r}, which has no location and scale, or is not "
+                "among its `names`.",
+                sites[unfit[0]].spec.source,
                 "Leave it out. Those that have are Normal, StudentT, LogNormal and their like.",
             )
         given = {name: by_name.get(name, 0) if centring is by_name else centring for name in chosen}
-        degrees = {
-            name: _degrees(sites[name], x)
-            for name, x in given.items()
-            if not (isinstance(x, int | float) and x == 0)
-        }
-
-        def standardize(site: Site, key: Key, degree: PyTree) -> tuple[PyTree, None]:
-            return _standardized(site, degree) if site.name in chosen else site.emit(), None
-
-        return interpret(program, standardize)(None, degrees)[0]
+        degrees = {name: _degrees(sites[name], x) for name, x in given.items()}
+        return remake(program, degrees, _standardized)
 
     return noncentered
 
@@ -103,6 +90,9 @@ def _qualifies(sites: Inventory, name: str) -> bool:
 
 
 def _degrees(entry: Entry, given: PyTree) -> PyTree:
+    """Returns a degree for each element of the site's value, or None for the standard form."""
+    if isinstance(given, int | float) and given == 0:
+        return None
     name, source, tree = entry.spec.name, entry.spec.source, entry.spec.tree
     is_one = isinstance(given, int | float | np.number) or getattr(given, "shape", None) == ()
     leaves = [as_array(given, "centring")] * tree.num_leaves if is_one else entry.arrays(given)
@@ -119,34 +109,32 @@ def _degrees(entry: Entry, given: PyTree) -> PyTree:
     )
 
 
-class _Form(NamedTuple):
-    raw: Any
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """The distribution of a raw latent, the map from that to the original one, and its inverse."""
+
+    raw: parts.Part
     restore: Callable
     inverse: Callable
 
 
 def _standardized(site: Site, degree: PyTree) -> PyTree:
-    found, tree = parts.split(site.dist)
-    forms = list(
-        map(_form, found, [None] * len(found) if degree is None else tree.flatten_up_to(degree))
-    )
+    leaves, tree = parts.split(site.dist)
+    degrees = [None] * len(leaves) if degree is None else tree.flatten_up_to(degree)
+    forms = tree.unflatten(map(_form, leaves, degrees))
     start = site.substitute
     if start is not None:
-        start = tree.unflatten(
-            [form.inverse(x) for form, x in zip(forms, tree.flatten_up_to(start))]
-        )
-    raw = site.emit(
-        name=f"{site.name}/raw", dist=tree.unflatten([form.raw for form in forms]), substitute=start
-    )
-    value = tree.unflatten([form.restore(x) for form, x in zip(forms, tree.flatten_up_to(raw))])
-    return site.emit(kind="deterministic", obs=value)
+        start = jax.tree.map(lambda form, x: form.inverse(x), forms, start)
+    raw_dist = jax.tree.map(lambda form: form.raw, forms)
+    raw = site.emit(name=f"{site.name}/raw", dist=raw_dist, substitute=start)
+    return site.emit(kind="deterministic", obs=jax.tree.map(lambda f, x: f.restore(x), forms, raw))
 
 
 def _form(d: Any, degree: Any) -> _Form:
     """A degree of None is 0 for certain. Any other has the shape of the value."""
     if type(d) in (dist.ExpandedDistribution, dist.Independent):
         form = _form(d.base_dist, degree)
-        return form._replace(raw=_shaped(form.raw, d))
+        return dataclasses.replace(form, raw=_shaped(form.raw, d))
     if type(d) in _TRANSFORMED and d.base_dist.shape() == d.shape():
         form, onto = _form(d.base_dist, degree), transforms.ComposeTransform(d.transforms)
         return _Form(
@@ -171,11 +159,8 @@ def _scalar_form(d: Any, degree: Any) -> _Form:
     whole = jnp.where(d.scale > 0, d.scale, jnp.nan)
     loc, scale = (0.0, 1.0) if degree is None else (degree * d.loc, whole**degree)
     ratio = whole / scale
-    arguments = {name: getattr(d, name) for name in d.arg_constraints} | {
-        "loc": loc,
-        "scale": scale,
-    }
-    raw = _shaped(type(d)(**arguments), d)
+    arguments = {name: getattr(d, name) for name in d.arg_constraints}
+    raw = _shaped(type(d)(**arguments | {"loc": loc, "scale": scale}), d)
     return _Form(raw, lambda x: d.loc + ratio * (x - loc), lambda y: loc + (y - d.loc) / ratio)
 
 
@@ -192,12 +177,10 @@ def _vector_form(d: Any, degree: Any) -> _Form:
 
     if type(d) is dist.MultivariateStudentT:
         raw = dist.MultivariateStudentT(d.df, loc, tril)
+    elif degree is None:
+        raw = dist.Normal(loc).to_event(1)
     else:
-        raw = (
-            dist.Normal(loc).to_event(1)
-            if degree is None
-            else dist.MultivariateNormal(loc, scale_tril=tril)
-        )
+        raw = dist.MultivariateNormal(loc, scale_tril=tril)
     return _Form(
         _shaped(raw, d), restore, lambda y: loc + jnp.matvec(tril, _divide(d.scale_tril, y - d.loc))
     )

@@ -10,14 +10,12 @@ import numpy as np
 
 from .._util.errors import usage_error
 from ..analysis.missing import stage_whole
-from ..core.control_flow import Key, Named
-from ..core.interpret import interpret
 from ..core.inventory import Inventory
-from ..core.site import Site
+from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, compiled, require_model
+from ..core.walker import run_program
 from ..data.boundary import as_key
 from ..jaxpr.layout import PyTree
-from .trace import with_site_types
 
 
 @jax.tree_util.register_pytree_node_class
@@ -50,9 +48,7 @@ def predict(model: Model, *, num_samples: int | None = None) -> Callable[..., Na
     [[20.0, 40.0], [30.0, 60.0]]
     """
     require_model(model)
-    if num_samples is not None and not (
-        isinstance(num_samples, int | np.integer) and num_samples > 0
-    ):
+    if not (num_samples is None or (isinstance(num_samples, int | np.integer) and num_samples > 0)):
         raise usage_error(
             f"predict was given num_samples={num_samples!r}.",
             "Give a positive integer, or None for one draw for each of `samples`.",
@@ -61,16 +57,15 @@ def predict(model: Model, *, num_samples: int | None = None) -> Callable[..., Na
     def predicted(key: jax.Array, samples: Mapping, /, *args: Any, **kwargs: Any) -> Named:
         key, program = as_key(key), stage_whole(model, args, kwargs)
         given, leading = _given(program.sites, samples)
-        shape = _Shape(leading, () if num_samples is None else (int(num_samples),))
-        return _predict(key, program, given, shape)
+        repeats = () if num_samples is None else (int(num_samples),)
+        return _predict(key, program, given, _Shapes((leading, repeats)))
 
     return predicted
 
 
 @jax.tree_util.register_static
-class _Shape(tuple):
-    def __new__(cls, leading: tuple[int, ...], repeats: tuple[int, ...]) -> "_Shape":
-        return super().__new__(cls, (leading, repeats))
+class _Shapes(tuple):
+    """The leading axes of the samples, and the axes that `num_samples` adds."""
 
 
 def _given(sites: Inventory, samples: Mapping) -> tuple[Named, tuple[int, ...]]:
@@ -86,8 +81,8 @@ def _given(sites: Inventory, samples: Mapping) -> tuple[Named, tuple[int, ...]]:
 
 
 @compiled
-def _predict(key: jax.Array, program: Program, given: Named, shape: _Shape) -> Named:
-    sites, (leading, repeats) = program.sites, shape
+def _predict(key: jax.Array, program: Program, given: Named, shapes: _Shapes) -> Named:
+    sites, (leading, repeats) = program.sites, shapes
 
     def draw(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         entry = sites[site.name]
@@ -98,10 +93,10 @@ def _predict(key: jax.Array, program: Program, given: Named, shape: _Shape) -> N
         if entry.spec.is_partial:  # Its observed site is drawn whole.
             return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
         value = site.sample(key)
-        return value, None if entry.in_while else (with_site_types(entry, value), jnp.array(True))
+        return value, None if entry.in_while else (entry.cast(value), jnp.array(True))
 
     def simulate(key: jax.Array, values: Named) -> Named:
-        return interpret(program, draw)(key, values)[1]
+        return run_program(program, draw, key, values)[1]
 
     for in_axes in [(0, None)] * len(repeats) + [(0, 0)] * len(leading):
         simulate = jax.vmap(simulate, in_axes)

@@ -3,10 +3,8 @@
 from typing import Any
 
 from .._util.errors import usage_error
-from ..core.control_flow import Key
-from ..core.interpret import interpret
-from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..core.walker import remake
 from ..jaxpr.layout import PyTree
 
 
@@ -23,10 +21,9 @@ def scope(model: Model, name: str) -> Model:
             f"a scope's name must be a string, not {name!r:.80}.", 'Write pp.scope(model, "name").'
         )
 
-    def rename(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
-        return site.emit(name=f"{name}/{site.name}"), None
-
     def scoped(*args: Any, **kwargs: Any) -> PyTree:
-        return interpret(stage(model, args, kwargs), rename)(None, {})[0]
+        program = stage(model, args, kwargs)
+        every_site = dict.fromkeys(program.sites)
+        return remake(program, every_site, lambda site, _: site.emit(name=f"{name}/{site.name}"))
 
     return scoped

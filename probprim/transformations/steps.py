@@ -15,8 +15,8 @@ from .._util import compat
 from .._util.compat import Equation
 from .._util.errors import ModelError, usage_error
 from ..analysis.missing import stage_whole
-from ..core.control_flow import Key, Named
-from ..core.primitives import site_effect
+from ..core.primitives import SiteSpec, site_effect
+from ..core.site import Key, Named
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import Walker, unchanged
 from ..jaxpr.layout import PyTree
@@ -109,8 +109,8 @@ def steps(model: Model) -> Callable[..., Steps]:
         whole = stage_whole(model, args, kwargs)
         for name in whole.sites.names("observed", "factor"):
             whole.sites[name].refuse_in_while()
-        jaxpr = whole.code.jaxpr
-        program = restage(lambda: whole.code.output.build(_run(whole, jaxpr, jaxpr.eqns, [], [])))
+        jaxpr, output = whole.code.jaxpr, whole.code.output
+        program = restage(lambda: output.build(_run(whole, jaxpr, jaxpr.eqns, [], [])))
         return Steps(program, _known_values(program) if _Cut(program).known else ())
 
     return cut
@@ -118,9 +118,6 @@ def steps(model: Model) -> Callable[..., Steps]:
 
 class _Emitter(Walker):
     """Makes each site again, and opens the `jit` and `checkpoint` that might hide a scan."""
-
-    def __init__(self, program: Program):
-        super().__init__(program, unchanged, summed=False)
 
     def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
         if eqn.primitive is remat_p:
@@ -134,7 +131,7 @@ def _run(
     """Runs some of a jaxpr's equations, given the values of the variables in `names`."""
     wanted = jaxpr.outvars if wanted is None else wanted
     part = types.SimpleNamespace(constvars=jaxpr.constvars, invars=names, eqns=eqns, outvars=wanted)
-    outs, _ = _Emitter(program).walk(part, values, None, {})
+    outs, _ = _Emitter(program, unchanged).walk(part, values, None, {})
     return tuple(
         x if isinstance(x, jax.Array) else jnp.asarray(x, atom.aval.dtype)
         for x, atom in zip(outs, wanted)
@@ -187,10 +184,13 @@ def _find_scan(program: Program) -> int:
         roles = {entry.role for entry in inside(eqn).values()}
         return not roles.isdisjoint({"observed", "factor"}), "latent" in roles
 
-    def first_site(place: int) -> Any:
+    def holds_scan(eqn: Equation) -> bool:
+        return any(x.kind == "scan" for entry in inside(eqn).values() for x in entry.frames)
+
+    def first_site(place: int) -> SiteSpec:
         return next(iter(inside(eqns[place]).values())).spec
 
-    ranks = {i: rank(eqn) for i, eqn in enumerate(eqns) if _holds_scan(eqn)}
+    ranks = {i: rank(eqn) for i, eqn in enumerate(eqns) if holds_scan(eqn)}
     if not ranks:
         raise usage_error(
             "the model has no lax.scan with a site inside.",
@@ -214,11 +214,5 @@ def _find_scan(program: Program) -> int:
             "Join them into one scan, or make a model of each.",
         )
     if not eqns[best].params["length"]:
-        site = first_site(best)
-        raise ModelError(f"site {site.name!r} is in a scan of no steps.", site.source, "Pass data.")
+        raise first_site(best).error("is in a scan of no steps.", "Pass data.")
     return best
-
-
-def _holds_scan(eqn: Equation) -> bool:
-    inner = (one for jaxpr in compat.inner_jaxprs(eqn) for one in jaxpr.eqns)
-    return site_effect in eqn.effects and (eqn.primitive is scan_p or any(map(_holds_scan, inner)))

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.control_flow import Key
-from ..core.interpret import interpret
-from ..core.site import Site
 from ..core.staging import Model, require_model, stage
+from ..core.walker import remake
 from ..jaxpr.layout import PyTree
 
 
@@ -21,12 +19,9 @@ def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
     """
     require_model(model)
 
-    def fix(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
-        return site.emit() if value is None else site.emit(substitute=value), None
-
     def substituted(*args: Any, **kwargs: Any) -> PyTree:
         program = stage(model, args, kwargs)
         latents = program.sites.latent_values(values, "substitute", complete=False)
-        return interpret(program, fix)(None, latents)[0]
+        return remake(program, latents, lambda site, value: site.emit(substitute=value))
 
     return substituted

@@ -12,7 +12,7 @@ from numpyro.distributions import transforms
 from scipy import stats
 
 import probprim as pp
-from probprim.distributions.stable import REPAIRS
+from probprim.distributions.stable import LOG_DENSITIES
 
 mp.mp.dps = 250
 HALF_CORRELATED = np.array([[1.0, 0.5], [0.5, 1.0]])
@@ -241,7 +241,9 @@ def test_a_repair_is_right_and_needed(case):
 
 def test_every_repair_has_a_case():
     tested = [type(make(parameter)) for make, parameter, *_ in CASES]
-    assert {next(cls for cls in one.__mro__ if cls in REPAIRS) for one in tested} == set(REPAIRS)
+    assert {next(cls for cls in one.__mro__ if cls in LOG_DENSITIES) for one in tested} == set(
+        LOG_DENSITIES
+    )
 
 
 @pytest.mark.parametrize(

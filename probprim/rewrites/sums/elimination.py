@@ -13,8 +13,8 @@ from jax import lax
 from ...distributions.special import log_with_finite_slope, with_value
 from . import alignment
 from .alignment import Group
+from .loops import LoopTabulator
 from .tables import Axes, Table, Variable, is_too_large, num_values
-from .tabulate import Tabulator
 
 # From labels, one array for each variable, to arrays whose entries add up to a log density.
 Terms = Callable[[list[jax.Array]], list[jax.Array]]
@@ -49,7 +49,7 @@ def with_joint_axes(attempt: Callable[[list[Variable]], Any], variables: list[Va
 
 
 def tabulate(jaxpr: Any, arguments: list[Table]) -> list[Table]:
-    terms = [y for x in Tabulator().run(jaxpr, arguments) for y in x.parts or (x,)]
+    terms = [y for x in LoopTabulator().run(jaxpr, arguments) for y in x.parts or (x,)]
     if mixed := frozenset().union(*(term.mixed for term in terms)):
         raise Mixed(mixed)
     return terms
@@ -90,7 +90,7 @@ def _solve(use: Callable, terms: Terms, variables: list[Variable]) -> Any:
             if is_too_large(Table.of(one).names):
                 raise TooLarge([one], one.size)
         tables = tabulate(jaxpr, [Table.of(one, _all_labels(one)) for one in variables])
-        for table in (table for table in tables if table.array is None):
+        if table := next((table for table in tables if table.array is None), None):
             raise TooLarge([read.variable for read in table.reads], num_values(table.names))
         return use(list(map(_summed, tables)), variables)
 
@@ -186,6 +186,5 @@ def _reduce(table: jax.Array, key: Any) -> jax.Array:
     top = functools.reduce(jnp.maximum, table) if is_short else table.max(0)
     top = lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0))
     terms = jnp.exp(table - top)
-    return top + log_with_finite_slope(
-        functools.reduce(jnp.add, terms) if is_short else terms.sum(0)
-    )
+    total = functools.reduce(jnp.add, terms) if is_short else terms.sum(0)
+    return top + log_with_finite_slope(total)

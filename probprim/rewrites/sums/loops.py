@@ -1,9 +1,7 @@
 """A scan over tables. What its carry soon forgets is computed for all steps side by side."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,19 +10,26 @@ from ..._util import compat
 from ..._util.compat import Equation
 from ...jaxpr.dataflow import Flow
 from .tables import At, Loop, Table, all_names, axes_read_along
-
-if TYPE_CHECKING:
-    from .tabulate import Tabulator
+from .tabulate import Tabulator, is_symbolic
 
 _MOST_READS = 16
 
 
-def scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Table]:
+class LoopTabulator(Tabulator):
+    """A `Tabulator` that also follows variables through the steps of a scan."""
+
+    def apply(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+        if eqn.primitive is lax.scan_p and eqn.params["length"] and is_symbolic(operands):
+            return _scan(self, eqn, operands)
+        return super().apply(eqn, operands)
+
+
+def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Table]:
     """The first steps, which still see the start, are computed one by one."""
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body, length, is_reversed = (eqn.params[name] for name in ("jaxpr", "length", "reverse"))
     recurrent, memory = _memory(eqn, len(consts), len(init))
-    history, last = _recur(type(tabulator), eqn, recurrent, consts, init, xs)
+    history, last = _recur(eqn, recurrent, consts, init, xs)
 
     def step(carry: list[Table], number: int, loop: Loop | None) -> list[Table]:
         start = length - number - (loop.size if loop else 1) if is_reversed else number
@@ -76,7 +81,7 @@ def _memory(eqn: Equation, num_consts: int, num_carry: int) -> tuple[list[int], 
 
 
 def _recur(
-    new_tabulator: Any, eqn: Equation, places: list[int], consts: list, init: list, xs: list
+    eqn: Equation, places: list[int], consts: list, init: list, xs: list
 ) -> tuple[dict[int, Table], dict[int, Table]]:
     """For the recurrent carries, their values before each step, and after the last."""
     if not places:
@@ -86,7 +91,7 @@ def _recur(
 
     def step(consts: list[Table], own: list[Table], rows: list[Table]) -> list[Table]:
         carry = [dict(zip(places, own)).get(i, Table(x.shape, None)) for i, x in enumerate(init)]
-        outs = new_tabulator(allows_lookups=False).run(
+        outs = LoopTabulator(allows_lookups=False).run(
             eqn.params["jaxpr"], [*consts, *carry, *rows]
         )
         return [outs[i] for i in places]

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.extend.core import primitives
+from jax.extend.core.primitives import cond_p, jit_p
 
 from ..._util import compat
 from ..._util.compat import Equation, Jaxpr
-from ...core.branches import every_branch
+from ...core.walker import every_branch
 from ...distributions.special import needs_exact_form
-from ...jaxpr import axes
-from . import loops
+from ...jaxpr import axes, calls
+from ...jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
 from .tables import At, Lookup, Read, Table, all_names, axes_read_along, is_too_large
 
 # These work on an axis of any length, so a constant one need not be filled in.
@@ -35,49 +35,33 @@ class Tabulator:
         self._seen: dict[Hashable, list[Table]] = {}
 
     def run(self, closed: Jaxpr, args: Sequence[Table]) -> list[Table]:
-        jaxpr, consts = compat.open_jaxpr(closed)
-        env = dict(zip(jaxpr.invars, args, strict=True))
-        env.update(
-            (var, Table(var.aval.shape, jnp.asarray(x))) for var, x in zip(jaxpr.constvars, consts)
-        )
-
-        def read(atom: Any) -> Table:
-            if not isinstance(atom, core.Literal):
-                return env[atom]
-            value = np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
-            name = (value.dtype, value.shape, value.tobytes())
-            return self._seen.setdefault(name, [Table(value.shape, value)])[0]
-
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._once(eqn, list(map(read, eqn.invars))), strict=True))
-        return list(map(read, jaxpr.outvars))
+        return evaluate_jaxpr(closed, args, self._once, self._constant)
 
     def call(self, fun: Callable, tables: Sequence[Table], dtypes: Sequence[Any]) -> list[Table]:
         types = (jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(tables, dtypes))
         return self.run(jax.make_jaxpr(fun)(*types), tables)
 
-    def _once(self, eqn: Equation, operands: list[Table]) -> list[Table]:
-        try:
-            name: Hashable = (eqn.primitive, *sorted(eqn.params.items()), *operands)
-            hash(name)
-        except TypeError:
-            name = object()
-        if name not in self._seen or eqn.effects:
-            self._seen[name] = self._evaluate(eqn, operands)
-        return self._seen[name]
+    def _constant(self, atom: Atom, array: Any) -> Table:
+        if not isinstance(atom, core.Literal):
+            return Table(atom.aval.shape, jnp.asarray(array))
+        value = np.asarray(array, atom.aval.dtype)  # type: ignore[attr-defined]
+        key = (value.dtype, value.shape, value.tobytes())
+        return self._seen.setdefault(key, [Table(value.shape, value)])[0]
 
-    def _evaluate(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+    def _once(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+        if (key := equation_key(eqn, operands)) not in self._seen:
+            self._seen[key] = self.apply(eqn, operands)
+        return self._seen[key]
+
+    def apply(self, eqn: Equation, operands: list[Table]) -> list[Table]:
         name = eqn.primitive.name
-        if eqn.primitive is primitives.jit_p and eqn.params["name"] == _CHOICE_OF_FORM:
+        if eqn.primitive is jit_p and eqn.params["name"] == _CHOICE_OF_FORM:
             return [Table((), np.array(True))]  # Both forms are right, so the choice joins no rows.
-        if axes.is_call(eqn) and not compat.derivative_rules(eqn):
-            return self.run(compat.inner_jaxprs(eqn)[0], operands)
-        if any(x.reads or x.array is None for x in operands):
-            if eqn.primitive is primitives.scan_p and eqn.params["length"]:
-                return loops.scan(self, eqn, operands)
-            if eqn.primitive is primitives.cond_p and not eqn.params.get("branches_platforms"):
-                dtypes = [atom.aval.dtype for atom in eqn.invars]
-                return self.call(functools.partial(_select_branch, eqn), operands, dtypes)
+        if calls.can_inline(eqn):
+            return self.run(calls.body_of(eqn), operands)
+        if eqn.primitive is cond_p and calls.is_control_flow(eqn) and is_symbolic(operands):
+            dtypes = [atom.aval.dtype for atom in eqn.invars]
+            return self.call(functools.partial(_select_branch, eqn), operands, dtypes)
         parts = operands[0].parts if name in _KEEPS_THE_SUM else ()
         if eqn.primitive is lax.concatenate_p:
             operands = _joined(eqn, operands)
@@ -112,6 +96,11 @@ class Tabulator:
             return found or At(None)
 
         return dataclasses.replace(table.moved(move), mixed=table.mixed | lost)
+
+
+def is_symbolic(tables: Sequence[Table]) -> bool:
+    """Whether some table is more than a plain array, so that control flow must be opened."""
+    return any(x.reads or x.array is None for x in tables)
 
 
 def _select_branch(eqn: Equation, index: Any, *operands: Any) -> list:

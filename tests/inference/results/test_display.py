@@ -38,7 +38,7 @@ def test_a_trace_lists_its_sites():
         lax.cond(False, lambda: pp.sample("unused", dist.Normal()), lambda: 0.0)
 
     run = pp.trace(model)(KEY)
-    assert {NAME, "observed", "(1000,)", "0, 0.001, 0.002, 0.003, ...", "-2", "idle"} <= {
+    assert {NAME, "observed", "(1000,)", "0, 0.001, 0.002, 0.003, ...", "-2", "inactive"} <= {
         *shown(run)
     }
     assert NAME in repr(run) and repr(run).count("\n") == 4

@@ -4,21 +4,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from .._util.errors import ModelError, usage_error
+from .._util.errors import usage_error
 from ..analysis.missing import stage_whole
-from ..data.boundary import as_arguments, as_key
-from ..data.masked import is_masked
+from ..core.inventory import ROLES
+from ..core.site import Handler, Key, Named
+from ..core.staging import Model, require_model
+from ..core.walker import run_program
+from ..data.boundary import as_key
 from ..jaxpr.layout import PyTree
-from .control_flow import Key, Named
-from .inventory import ROLES, Entry
-from .staging import Model, Program, require_model
-from .walker import Handler, Walker
 
 
 def interpret(
-    model: Model | Program,
+    model: Model,
     handler: Handler,
     *,
     summed: bool = False,
@@ -55,29 +53,8 @@ def interpret(
 
     def interpreted(key: Key, values: Mapping | None, /, *args: Any, **kwargs: Any) -> Any:
         key = None if key is None else as_key(key)
-        program = model if isinstance(model, Program) else stage_whole(model, args, kwargs)
-        sites, values = program.sites, {} if values is None else values
-        sites.check_names(values, "interpret", ROLES)
-        given = {name: _sliceable(sites[name], value) for name, value in values.items()}
-        outs, results = Walker(program, handler, summed, rules).walk(
-            program.code.jaxpr, [], key, given
-        )
-        in_order = {name: results.get(name) for name in sites}
-        return program.code.output.build(outs), in_order
+        program, values = stage_whole(model, args, kwargs), {} if values is None else values
+        program.sites.check_names(values, "interpret", ROLES)
+        return run_program(program, handler, key, values, summed=summed, rules=rules)
 
     return interpreted
-
-
-def _sliceable(entry: Entry, value: PyTree) -> PyTree:
-    name = entry.spec.name
-    if jax.tree_util.treedef_is_leaf(entry.spec.tree):
-        value = as_arguments(value, f"the value of site {name!r}")
-    for leaf in jax.tree.leaves(value, is_leaf=is_masked):
-        if np.shape(leaf)[: len(entry.axes)] != entry.axes:
-            raise ModelError(
-                f"the value given for site {name!r} has shape {np.shape(leaf)}, but must start "
-                f"with {entry.axes}.",
-                entry.spec.source,
-                "Give it one leading axis for each enclosing vmap or scan, outermost first.",
-            )
-    return value

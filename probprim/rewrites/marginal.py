@@ -1,0 +1,120 @@
+"""Makes the sites of a marginal model: those that stay, then one factor, then the redraws."""
+
+import collections
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.stats import norm
+from numpyro import distributions as dist
+
+from ..core.coordinates import Coordinates, refuse_point_mass
+from ..core.language import deterministic
+from ..core.records import Absorbed, Noise
+from ..core.site import Key, Named, Site, scaled
+from ..core.staging import Program, compiled
+from ..core.walker import EveryBranch, run_program, unchanged
+from ..distributions import parts, supports
+from ..jaxpr import layout
+from ..jaxpr.layout import PyTree
+from .protocol import Match, log_marginal
+from .selection import choose
+
+
+def without(program: Program, names: Sequence[str] | None) -> PyTree:
+    """Makes the sites of the model without these latents, and returns the model's output."""
+    sites = program.sites
+    sites.require_fixed_size()
+    sites.check_names(dict.fromkeys(names or ()), "marginalize", ("latent",))
+    if not (matches := choose(program, names)):
+        return run_program(program, unchanged)[0]
+    values, pseudo = _make_staying_sites(program, matches)
+    # One match's latents reach no site of another, so any value can stand in for them there.
+    values |= {name: sites[name].stacked(jnp.ones) for match in matches for name in match.names}
+    factor = sum(log_marginal(program, one, *_inputs(one, values, pseudo)) for one in matches)
+    first = sites[matches[0].names[0]].spec
+    Site(f"{first.name}/marginal", "factor", first.source, obs=factor).emit()
+    noise = deterministic(f"{first.name}/noise", Noise(jnp.zeros(2, jnp.uint32)))
+    draws = _redraw(noise.words, program, matches, values, pseudo)
+    return _record(program, matches, values | draws)
+
+
+def _inputs(match: Match, values: Named, pseudo: Named) -> tuple[Named, Named]:
+    others = {name: x for name, x in values.items() if name not in match.names}
+    return others, {name: pseudo[name] for name in match.opened}
+
+
+def _make_staying_sites(program: Program, matches: Sequence[Match]) -> tuple[Named, Named]:
+    """Returns the latents that stay, and the log pseudo-priors of those whose branch is unknown."""
+    names = {name for match in matches for name in match.names}
+    absorbed = {name for match in matches for name in match.sites}
+    opened = {name for match in matches for name in match.opened}
+
+    def make(site: Site, key: Key, earlier: PyTree) -> tuple[PyTree, PyTree]:
+        entry = program.sites[site.name]
+        if earlier is not None:
+            return earlier[0], earlier
+        if site.name in names:  # No site that is made here depends on it.
+            return entry.zeros(), None
+        if entry.role != "latent":
+            is_made = site.kind != "deterministic" and site.name not in absorbed
+            return site.emit() if is_made else site.obs, None
+        if site.name not in absorbed:
+            value = site.emit()
+            return value, (value, None)
+        refuse_point_mass(site)
+        value = site.emit(dist=parts.map_parts(_flat_prior, site.dist))
+        return value, (value, _pseudo_prior(site, value) if site.name in opened else None)
+
+    _, pairs = EveryBranch(program, make, opened).run()
+    values = {name: pair[0] for name, pair in pairs.items() if pair is not None}
+    return values, {name: pairs[name][1].astype(float) for name in opened}
+
+
+def _flat_prior(part: parts.Part) -> PyTree:
+    if isinstance(part, dist.Distribution):
+        return dist.ImproperUniform(supports.support_of(part), part.batch_shape, part.event_shape)
+    leaves, tree = parts.value_leaves(part)
+    return tree.unflatten([dist.ImproperUniform(support, (), x.shape) for x, support in leaves])
+
+
+def _pseudo_prior(site: Site, value: PyTree) -> jax.Array:
+    """Scores an inactive latent: by a point mass if discrete, else as normal in its coordinates."""
+    if all(one.is_discrete for one in parts.all_supports(site.dist)):
+        pairs = zip(parts.all_supports(site.dist), jax.tree.leaves(value))
+        is_there = jnp.array([(x == one.feasible_like(x)).all() for one, x in pairs]).all()
+        return jnp.where(is_there, 0.0, -jnp.inf)
+    coordinates = Coordinates(site)
+    xs = coordinates.unconstrain(value)
+    return scaled(site, sum(norm.logpdf(x).sum() for x in xs) - coordinates.constrain(xs)[1])
+
+
+@compiled
+def _redraw(
+    words: jax.Array, program: Program, matches: Sequence[Match], values: Named, pseudo: Named
+) -> Named:
+    program, values, pseudo = jax.lax.stop_gradient((program, values, pseudo))
+    keys = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"), len(matches))
+    draws: Named = {}
+    for match, key in zip(matches, keys):
+        draws |= match.rewrite.apply(program, match, *_inputs(match, values, pseudo)).draw(key)
+    return draws
+
+
+def _record(program: Program, matches: Sequence[Match], values: Named) -> PyTree:
+    """Makes the deterministic sites: the model's own, the redraws, and the hidden records."""
+    names = {name for match in matches for name in match.names}
+    absorbed = {name for match in matches for name in match.sites}
+    counts = collections.Counter[str]()
+
+    def record(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
+        if site.name in absorbed:
+            counts[site.name] += 1
+            label = Absorbed.name(site.name, counts[site.name])
+            fields = layout.pack((site.dist, site.obs))
+            Site(label, "deterministic", site.source, obs=Absorbed(fields)).emit()
+        value = site.obs if value is None else value
+        is_recorded = site.kind == "deterministic" or site.name in names
+        return site.emit(kind="deterministic", obs=value) if is_recorded else value, None
+
+    return run_program(program, record, None, values)[0]

@@ -1,0 +1,146 @@
+"""What a rewrite is: a way to take some latents out of a model exactly, and to draw them again."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._util import compat
+from .._util.compat import Jaxpr
+from .._util.errors import ModelError, listed
+from ..analysis.dependence import read_constants, site_supports
+from ..analysis.influence import causes
+from ..core.inventory import SCORED
+from ..core.site import Named, Site
+from ..core.staging import Program, compiled
+from ..distributions import parts, supports
+from ..jaxpr.layout import PyTree
+
+# The latents that are to be taken out. A finite one has the range of each leaf of its value.
+Latents = Mapping[str, tuple[range, ...] | None]
+
+
+class Reason(NamedTuple):
+    """Why a rewrite does not apply, as the arguments of the `ModelError` that would say so."""
+
+    problem: str
+    source: str | None = None
+    remedy: str | None = None
+
+
+# A rewrite's answer for a latent that it was not written for. No user is shown this reason.
+OTHER_KIND = Reason("the latent is of another kind.")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """The part of a model that a rewrite can replace.
+
+    Attributes:
+        names: The latents that it takes out.
+        sites: The sites whose densities become one factor, those latents included.
+        details: Whatever else the rewrite's `apply` needs to know. It must be hashable.
+        opened: Latents among `sites` that stay, but whose branch is no longer known.
+        cost: The number of array elements that one evaluation of the factor computes.
+    """
+
+    rewrite: "Rewrite"
+    names: tuple[str, ...]
+    sites: tuple[str, ...]
+    details: Any = None
+    opened: tuple[str, ...] = ()
+    cost: int = dataclasses.field(default=0, compare=False)
+
+
+class Marginal(NamedTuple):
+    """The log density of a match's sites without its latents, and a draw of those latents."""
+
+    log_density: Callable[[], jax.Array]
+    draw: Callable[[jax.Array], Named]
+
+
+class Rewrite(abc.ABC):
+    """To add a rewrite, put a subclass in its own file and list it in `selection.REWRITES`."""
+
+    @abc.abstractmethod
+    def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
+        """Says whether `name` can be taken out, along with any others of `latents`. Never raises.
+
+        The program's data are abstract, so the answer holds for all data of these shapes. A
+        rewrite tests its own conditions, and then returns `verified(program, Match(self, ...))`.
+        """
+
+    @abc.abstractmethod
+    def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
+        """`values` has all other latents, and `pseudo` the log pseudo-priors of `match.opened`."""
+
+
+def dependents(program: Program, names: Collection[str]) -> tuple[str, ...]:
+    """Returns these latents and the sites whose densities depend on them, in program order."""
+    causes_of, scored = causes(program.code.jaxpr), program.sites.names(*SCORED)
+    return tuple(x for x in scored if x in names or not causes_of[x].isdisjoint(names))
+
+
+@compiled
+def log_marginal(program: Program, match: Match, values: Named, pseudo: Named) -> jax.Array:
+    return match.rewrite.apply(program, match, values, pseudo).log_density()
+
+
+def verified(program: Program, match: Match) -> Match | Reason:
+    """Returns the match with its cost, after the tests that every rewrite must pass.
+
+    The factor is traced without data, so that a limit which `apply` meets becomes a reason here.
+    JAX keeps that trace for when the rewrite is applied.
+    """
+    sites = program.sites
+    others = [name for name in sites.names("latent") if name not in match.names]
+    values = {name: sites[name].stacked(jax.ShapeDtypeStruct) for name in others}
+    real = jnp.result_type(float)
+    pseudo = {name: jax.ShapeDtypeStruct(sites[name].axes, real) for name in match.opened}
+    try:
+        if unfixed := _with_unfixed_support(program, match):
+            return Reason(
+                f"the support of site {unfixed[0]!r} depends on {listed(match.names)}, or on its "
+                "branch.",
+                sites[unfixed[0]].spec.source,
+                "Draw a latent with a fixed support, and compute this value from it. Or use "
+                "inference.mcmc(model, inference.gibbs()).",
+            )
+        jaxpr = jax.make_jaxpr(log_marginal)(program, match, values, pseudo)
+    except ModelError as error:
+        return Reason(str(error))
+    return dataclasses.replace(match, cost=_cost(jaxpr))
+
+
+def _with_unfixed_support(program: Program, match: Match) -> list[str]:
+    """A latent that stays gets a flat prior on its support, which must be known without the sum."""
+    sites = program.sites
+    staying = [x for x in match.sites if sites[x].role == "latent" and x not in match.names]
+    if not staying:
+        return []
+
+    def bounds(site: Site, _: PyTree) -> list | None:
+        leaves = jax.tree.leaves(parts.all_supports(site.dist)) if site.name in staying else None
+        return leaves and [x for x in leaves if isinstance(x, jax.Array)]
+
+    def depends_on_branch(name: str) -> bool:
+        if len(sites.specs[name]) == 1:
+            return sites[name].spec.is_partial
+        first, *others = each = site_supports(program, [name])[name]
+        is_same = supports.is_static(each) and all(one == first for one in others)
+        return sites[name].spec.is_partial or not is_same
+
+    fixed = jax.eval_shape(lambda p: read_constants(p, bounds, match.names, match.opened), program)
+    return [x for x in staying if x not in fixed or (x in match.opened and depends_on_branch(x))]
+
+
+def _cost(closed: Jaxpr) -> int:
+    return sum(
+        eqn.params.get("length", 1) * sum(map(_cost, compat.inner_jaxprs(eqn)))
+        or sum(var.aval.size for var in eqn.outvars)
+        for eqn in compat.open_jaxpr(closed)[0].eqns
+    )
