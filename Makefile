@@ -26,6 +26,7 @@ notebooks: $(VENV)/.installed-notebooks
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p probprim
 
 benchmark: $(VENV)/.installed-peers
