@@ -123,10 +123,10 @@ def over_numpyros(name: str, root: Path) -> str:
         model = pp.scope(functools.partial(getattr(models, PROBLEMS[name].model), pp), scope)
         return of_target(pp.unconstrain(model)(PROBLEMS[name].data(root)))
 
-    repaired = compiled("repaired")
+    stable = compiled("stable")
     with mock.patch.dict(LOG_DENSITIES, clear=True):
         original = compiled("original")
-    return f"{ratio(repaired, original):.2f}"
+    return f"{ratio(stable, original):.2f}"
 
 
 def main() -> None:

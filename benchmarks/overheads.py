@@ -1,4 +1,4 @@
-"""What probprim adds: `primitive`, repaired densities, many leaves, and `check`.
+"""What probprim adds: `primitive`, stable log densities, many leaves, and `check`.
 
 python benchmarks/overheads.py [PART ...]
 """
@@ -60,7 +60,7 @@ def primitives() -> None:
             print(f"primitive / plain function, {fun.__name__}, {label}: {found:.2f}")
 
 
-def repairs() -> None:
+def stable_densities() -> None:
     x, counts = RNG.normal(size=ROWS), RNG.binomial(10, 0.4, ROWS)
     likelihoods = {
         "Bernoulli": lambda eta: (dist.Bernoulli(logits=eta), counts % 2),
@@ -87,10 +87,10 @@ def repairs() -> None:
         return lambda: executable(target)
 
     for name, likelihood in likelihoods.items():
-        repaired = gradients(likelihood, "repaired")
+        stable = gradients(likelihood, "stable")
         with mock.patch.dict(LOG_DENSITIES, clear=True):
             original = gradients(likelihood, "original")
-        print(f"repaired / NumPyro's density and gradient, {name}: {ratio(repaired, original):.2f}")
+        print(f"stable / NumPyro's density and gradient, {name}: {ratio(stable, original):.2f}")
 
 
 def leaves() -> None:
@@ -150,7 +150,7 @@ def checking() -> None:
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}, float32")
-    parts = (primitives, repairs, leaves, leaves_under_jit, leaves_under_mcmc, checking)
+    parts = (primitives, stable_densities, leaves, leaves_under_jit, leaves_under_mcmc, checking)
     for part in parts:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

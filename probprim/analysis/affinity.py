@@ -1,4 +1,4 @@
-"""Proves that one value is an affine function of others, and that rows do not mix."""
+"""Proves that a value is an affine function of others."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _COPIES = _REARRANGEMENTS - {"pad"} | {"copy", "convert_element_type", "gather",
 
 
 def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
-    """In the operands that vary, jointly."""
+    """Whether the equation is jointly affine in the operands that vary."""
     name = eqn.primitive.name
     atoms = [*(x for x, flag in zip(eqn.invars, varies) if flag), *eqn.outvars]
     types = {x.aval.dtype for x in atoms} if name in _LINEAR else set()
@@ -36,12 +36,13 @@ def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
     return name not in _LINEAR_IN_THE_FIRST or not any(varies[1:])
 
 
-# Each entry of a value is an entry of the latents, a multiple of one, affine in them, or worse.
+# How each entry of a value depends on the latents: it equals one of their entries, is a multiple of
+# one, is affine in them, or is none of these.
 COPY, MULTIPLE, AFFINE, NONLINEAR = range(4)
 
 
 class Form(NamedTuple):
-    """How a value depends on some latents, and the line at which it came to."""
+    """How a value depends on some latents, and the user's line that raised it to that degree."""
 
     degree: int
     source: str = ""
@@ -52,20 +53,20 @@ class Use(NamedTuple):
 
     spec: SiteSpec
     forms: list[Form | None]
-    is_decided: bool  # Whether they decide that it runs.
+    is_decided: bool  # Whether the latents choose the branch that holds the site.
 
 
 def uses(jaxpr: Jaxpr, latents: Collection[str]) -> list[Use]:
-    """The latents' own sites are among them."""
+    """Returns the sites that depend on these latents, and the latents' own sites."""
     flow = _Forms(latents)
     flow.run(jaxpr, [])
-    return list(flow.found.values())
+    return list(flow.uses.values())
 
 
 class _Forms(SiteFlow):
     def __init__(self, latents: Collection[str]):
         self._latents = latents
-        self.found: dict[int, Use] = {}
+        self.uses: dict[int, Use] = {}
 
     def either(self, *options: Marks) -> Marks:
         has_constant = any(options) and not all(options)
@@ -92,5 +93,5 @@ class _Forms(SiteFlow):
             return ins
         if control or any(ins) or spec.name in self._latents:
             forms = [max(marks, default=None) for marks in ins]
-            self.found[id(eqn)] = Use(spec, forms, bool(control))
+            self.uses[id(eqn)] = Use(spec, forms, bool(control))
         return [frozenset([Form(COPY)] * (spec.name in self._latents))] * len(eqn.outvars)

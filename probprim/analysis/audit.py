@@ -6,7 +6,6 @@ an error only if it reaches a site. To find that out, the program is run again w
 
 import math
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +33,10 @@ _PROBE = 0.37
 
 
 class _Auditor(Walker):
-    """Its results hold each finding under "#number". Every latent depends on `probe`.
+    """A walker that numbers the findings, and returns each as the result named "#number".
 
-    With `spoiled`, they hold each site's log density instead, and what the bad indices of the
-    finding with that number read is changed.
+    Every latent is made to depend on `probe`. `spoiled`, if given, is the number of a finding: the
+    values that its bad indices read are corrupted, and the results are the sites' log densities.
     """
 
     has_own_results = True
@@ -203,7 +202,7 @@ def _check_predictors(program: Program) -> None:
     """Refuses an array whose NaN or infinite entries make some site's density invalid."""
 
     def is_suspect(x: jax.Array) -> bool:
-        xp: Any = jnp if is_sharded(x) else np
+        xp = jnp if is_sharded(x) else np
         return not (xp.isfinite(xp.asarray(x)).all() if x.ndim else ~xp.isnan(xp.asarray(x)))
 
     suspects = {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}

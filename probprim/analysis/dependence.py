@@ -56,9 +56,9 @@ def read_constants(
     varying: Collection[str | int],
     opened: Collection[str] = (),
 ) -> Named:
-    """Returns `read(site, earlier)` by name, wherever that is not None and nothing varying has a
-    part in it. `varying` holds names of latents, and positions in `program.data`.
+    """Returns `read(site, earlier)` by name, if it is not None and depends on nothing `varying`.
 
+    `varying` holds names of latents, and positions in `program.data`.
     `opened` and `earlier` are for sites that branches share, as in `EveryBranch`.
     """
 

@@ -1,6 +1,6 @@
-"""Which sites' values reach which others, and whether they pass through a step on the way."""
+"""Finds which sites' values reach which others, and any step function, like `floor`, between."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import primitives
@@ -10,42 +10,43 @@ from .._util.compat import Equation, Jaxpr
 from ..core.records import Noise, record_type
 from ..core.structure import may_hold_data
 from ..jaxpr.dataflow import NO_MARKS, Marks
+from ..jaxpr.evaluation import Atom
 from .dependence import SiteFlow
 
 _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}
-# These differ from a constant only on a set of no volume.
+# These are constant almost everywhere, so they do not count as steps.
 _POINT_TESTS = {"eq", "ne", "is_finite", "isnan", "isinf", "_isposneginf"}
 
 
 class Parent(NamedTuple):
-    """The nearest site on some path to a value, deterministic ones included."""
+    """A site, random or deterministic, that reaches a value without passing through another."""
 
     name: str
 
 
 class Cause(NamedTuple):
-    """The nearest random site on some path, and the line of a step on that path, if any."""
+    """A random site that reaches a value, and the line of a step function on the way, if any."""
 
     name: str
     step: str | None
 
 
 def influences(jaxpr: Jaxpr) -> dict[str, Marks]:
-    """What reaches each site, through its operands or by deciding whether it runs."""
+    """Returns each site's `Parent`s and `Cause`s: through its operands, or its branch's test."""
     flow = _Influence()
     flow.run(jaxpr, [])
-    return flow.found
+    return flow.by_site
 
 
 def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
-    found = influences(jaxpr).items()
-    return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in found}
+    by_site = influences(jaxpr).items()
+    return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in by_site}
 
 
 class _Influence(SiteFlow):
     def __init__(self) -> None:
-        self.found: dict[str, Marks] = {}
+        self.by_site: dict[str, Marks] = {}
 
     def enters(self, eqn: Equation) -> bool:
         return may_hold_data(eqn)  # A step such as `jnp.round` is known by the name of its `jit`.
@@ -56,7 +57,7 @@ class _Influence(SiteFlow):
 
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         spec = eqn.params["site"]
-        self.found[spec.name] = self.found.get(spec.name, NO_MARKS).union(*ins, control)
+        self.by_site[spec.name] = self.by_site.get(spec.name, NO_MARKS).union(*ins, control)
         if spec.kind == "deterministic" and record_type(spec.tree) is not Noise:
             random = (frozenset(x for x in one if isinstance(x, Cause)) for one in ins)
             return [one | {Parent(spec.name)} for one in random]
@@ -65,8 +66,8 @@ class _Influence(SiteFlow):
         return [frozenset({Parent(spec.name), Cause(spec.name, None), *given})] * len(eqn.outvars)
 
 
-def _is_step(eqn: Equation, result: Any) -> bool:
-    def is_real(atom: Any) -> bool:
+def _is_step(eqn: Equation, result: Atom) -> bool:
+    def is_real(atom: Atom) -> bool:
         return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
 
     name = eqn.params["name"] if eqn.primitive is primitives.jit_p else eqn.primitive.name

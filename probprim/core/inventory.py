@@ -1,4 +1,4 @@
-"""Lists the sites of a jaxpr without running it, and holds names and values against that list."""
+"""Lists the sites of a jaxpr without running it, and checks names and values against that list."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -69,7 +69,7 @@ class Entry:
         return self.is_scaled and bool(self.plates)
 
     def zeros(self) -> PyTree:
-        """A value for one lane and step."""
+        """Returns a value of zeros, without the axes of the frames."""
         return self.spec.tree.unflatten([jnp.zeros_like(leaf) for leaf in self.spec.leaves])
 
     @property
@@ -95,11 +95,11 @@ class Entry:
         return self.spec.tree.unflatten(leaves)
 
     def conform(self, value: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
-        """The value as arrays, which must have exactly the site's structure and shapes."""
+        """Returns the value as arrays, which must have exactly the site's structure and shapes."""
         name, source = self.spec.name, self.spec.source
         value = self.spec.tree.unflatten(self.arrays(value))
-        found = jax.tree.leaves_with_path(value, is_leaf=is_masked)
-        for (path, leaf), shape in zip(found, self.shapes):
+        leaves = jax.tree.leaves_with_path(value, is_leaf=is_masked)
+        for (path, leaf), shape in zip(leaves, self.shapes):
             if is_masked(leaf):
                 raise ModelError(
                     f"the value given for site {name!r} is a masked array.",
@@ -176,7 +176,7 @@ class Inventory(dict[str, Entry]):
         for entry in self.values():
             entry.refuse_in_while()
 
-    def check_names(self, values: Any, caller: str, roles: Iterable[str]) -> None:
+    def check_names(self, values: object, caller: str, roles: Iterable[str]) -> None:
         """Each name in `values` must be that of a site in one of these roles."""
         if not isinstance(values, Mapping):
             raise usage_error(
@@ -201,9 +201,9 @@ class Inventory(dict[str, Entry]):
             self[name].refuse_in_while()
 
     def latent_values(
-        self, values: Any, caller: str, *, complete: bool = True
+        self, values: Mapping, caller: str, *, complete: bool = True
     ) -> dict[str, PyTree]:
-        """The latents' values as arrays. Recorded values may be among them, and are dropped."""
+        """Returns the latents' values as arrays, and drops any deterministic values."""
         self.check_names(values, caller, ("latent", "deterministic"))
         latents = self.names("latent")
         if complete and (absent := [name for name in latents if name not in values]):
@@ -215,7 +215,7 @@ class Inventory(dict[str, Entry]):
         return {name: self[name].conform(values[name]) for name in latents if name in values}
 
     def _of_jaxpr(self, jaxpr: Jaxpr) -> dict[str, Entry]:
-        found: dict[str, Entry] = {}
+        entries: dict[str, Entry] = {}
         for eqn in jaxpr.eqns:
             if site_effect not in eqn.effects:
                 continue
@@ -223,26 +223,26 @@ class Inventory(dict[str, Entry]):
                 refuse_derivative(**eqn.params)
             self._inside[id(eqn)] = self._of_equation(eqn)
             for name, entry in self._inside[id(eqn)].items():
-                if name in found:
+                if name in entries:
                     raise ModelError(
-                        f"the name {name!r} is used twice: first at {found[name].spec.source}",
+                        f"the name {name!r} is used twice: first at {entries[name].spec.source}",
                         entry.spec.source,
                         "Give each site its own name: in a Python loop add the index, or use "
                         "jax.vmap or lax.scan; around a sub-model, use pp.scope.",
                     )
-                found[name] = entry
-        return found
+                entries[name] = entry
+        return entries
 
     def _of_equation(self, eqn: Equation) -> dict[str, Entry]:
         if eqn.primitive in SITE_PRIMITIVES.values():
             spec = eqn.params["site"]
             self.specs.setdefault(spec.name, []).append(spec)
             return {spec.name: Entry(spec)}
-        found: dict[str, Entry] = {}
+        entries: dict[str, Entry] = {}
         for jaxpr in compat.inner_jaxprs(eqn):
             for name, entry in self._of_jaxpr(jaxpr).items():
-                _require_alike(found.setdefault(name, entry), entry)
-        return {name: _enclosed(entry, eqn, next(iter(found))) for name, entry in found.items()}
+                _require_alike(entries.setdefault(name, entry), entry)
+        return {name: _enclosed(entry, eqn, next(iter(entries))) for name, entry in entries.items()}
 
 
 ROLES = {

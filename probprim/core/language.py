@@ -76,7 +76,7 @@ def _checked_source(name: str) -> str:
     return source
 
 
-def _as_shape(sample_shape: Any, name: str, source: str) -> tuple[int, ...]:
+def _as_shape(sample_shape: int | Sequence[int], name: str, source: str) -> tuple[int, ...]:
     try:
         sizes = sample_shape if isinstance(sample_shape, tuple | list) else (sample_shape,)
         shape = tuple(map(operator.index, sizes))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -11,6 +10,7 @@ from .._util import compat
 from .._util.compat import Equation
 from .._util.errors import usage_error
 from ..data.boundary import as_arguments
+from ..jaxpr.layout import PyTree
 from .primitives import site_effect, vmapped_p
 
 
@@ -40,7 +40,7 @@ def plate(name: str, fun: Callable) -> Callable:
             f"plate was given {name!r:.80} and {fun!r:.80}.", 'Write pp.plate("name", fun)(*rows).'
         )
 
-    def mapped(*rows: Any) -> Any:
+    def mapped(*rows: PyTree) -> PyTree:
         rows = as_arguments(rows, f"the rows of plate {name!r}")
         sizes = {jax.numpy.shape(leaf)[:1] for leaf in jax.tree.leaves(rows)}
         if len(sizes) != 1 or sizes == {()}:
@@ -54,7 +54,7 @@ def plate(name: str, fun: Callable) -> Callable:
     return mapped
 
 
-def bind_plate(name: str, fun: Callable, rows: tuple, size: int) -> Any:
+def bind_plate(name: str, fun: Callable, rows: tuple, size: int) -> PyTree:
     arrays, tree = jax.tree.flatten(rows)
     one_row = [core.mapped_aval(size, 0, jax.typeof(x)) for x in arrays]
     trace = jax.make_jaxpr(lambda *xs: fun(*jax.tree.unflatten(tree, xs)), return_shape=True)

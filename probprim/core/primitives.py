@@ -20,7 +20,7 @@ from .._util import compat
 from .._util.compat import Jaxpr
 from .._util.errors import ModelError
 from ..jaxpr.calls import batched_outputs
-from ..jaxpr.layout import Layout
+from ..jaxpr.layout import Layout, PyTree
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,13 +38,13 @@ class SiteSpec:
     source: str = field(compare=False)
 
     @property
-    def outline(self) -> Any:
-        """The distribution, with each array's number in its place."""
+    def outline(self) -> PyTree:
+        """The distribution, with each array replaced by its position among the site's fields."""
         return self.fields.build(itertools.count())[0]
 
     @property
     def observation(self) -> list[int]:
-        """The numbers of the arrays that hold it."""
+        """The positions of the observation's arrays among the site's fields."""
         return jax.tree.leaves(self.fields.build(itertools.count())[1])
 
     def error(self, predicate: str, remedy: str) -> ModelError:
@@ -165,7 +165,7 @@ def _defer_when_holding_sites(primitive: core.Primitive) -> None:
     """
     original = batching.fancy_primitive_batchers[primitive]
 
-    def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    def rule(axis: Any, operands: Sequence, dims: Sequence, **params: Any) -> tuple:
         if not any(site_effect in jaxpr.effects for jaxpr in core.jaxprs_in_params(params)):
             return original(axis, operands, dims, **params)
         batched = batched_outputs(original, axis, map(jax.typeof, operands), dims, params)
@@ -174,11 +174,11 @@ def _defer_when_holding_sites(primitive: core.Primitive) -> None:
     batching.fancy_primitive_batchers[primitive] = rule
 
 
-def _site_outputs(*_: Any, site: SiteSpec) -> Any:
+def _site_outputs(*_: Any, site: SiteSpec) -> tuple:
     return [jax.core.ShapedArray(leaf.shape, leaf.dtype) for leaf in site.leaves], {site_effect}
 
 
-def _vmapped_outputs(*_: Any, body: Jaxpr, size: int, out_axes: Any, **__: Any) -> Any:
+def _vmapped_outputs(*_: Any, body: Jaxpr, size: int, out_axes: tuple, **__: Any) -> tuple:
     avals = [core.unmapped_aval(size, dim, aval) for aval, dim in zip(body.out_avals, out_axes)]
     return avals, {site_effect}
 

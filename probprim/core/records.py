@@ -13,9 +13,9 @@ _ABSORBED = "/absorbed "
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Noise:
-    """Zeros, in place of which a walker that has a key puts random words."""
+    """Zeros, which a walker that has a key replaces by random bits for the redraws."""
 
-    words: Any
+    words: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +23,7 @@ class Noise:
 class Absorbed:
     """The distribution and value of a site whose density is now part of a factor.
 
-    With it, `check` still sees that site's data, and a trace whether its branch was taken.
+    With it, `check` still sees that site's data, and a trace knows whether its branch was taken.
     """
 
     fields: Packed

@@ -1,7 +1,7 @@
 """Keeps many like arrays as the rows of one. XLA takes minutes over thousands of separate arrays.
 
 Handlers and models see a pytree's leaves one by one. So a stack is taken apart, but its rows are
-remembered: stacking them again gives the stack back, and the steps between are never compiled.
+remembered: stacking them again gives the stack back, and the unstacking is never compiled.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ _origins: contextvars.ContextVar[dict[int, _Origin]] = contextvars.ContextVar("o
 
 @contextlib.contextmanager
 def remembered() -> Iterator[None]:
-    """Rows are remembered only in here, since a stack's trace may keep its rows alive."""
+    """Remembers the origins of rows until the block ends. Any longer would keep tracers alive."""
     token = _origins.set({})
     try:
         yield
@@ -58,7 +58,7 @@ def stack(column: Sequence[Any]) -> jax.Array:
 
 
 def unstack(stacked: jax.Array, *, as_outputs: bool = False) -> Sequence[jax.Array]:
-    """Rows that will leave a compiled program compile sooner `as_outputs`."""
+    """Returns the rows. `as_outputs` compiles faster if they are outputs of a compiled program."""
     if _is_known(stacked):
         with jax.core.eval_context():
             rows = jax.device_put(list(np.asarray(stacked)))
@@ -76,23 +76,23 @@ def unstack(stacked: jax.Array, *, as_outputs: bool = False) -> Sequence[jax.Arr
 
 
 def split(vector: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
-    """Arrays of these shapes, which lie end to end in `vector`."""
+    """Returns the arrays of these shapes that lie end to end in `vector`."""
     sizes = list(map(math.prod, shapes))
     starts = np.cumsum([0, *sizes])
-    found: dict[int, jax.Array] = {}
+    unstacked: dict[int, jax.Array] = {}
     for places in _groups(s if 0 < n <= LARGEST_ROW else None for s, n in zip(shapes, sizes)):
         indices = starts[places][:, None] + np.arange(sizes[places[0]])
         stacked = take(vector, indices.ravel()).reshape(-1, *shapes[places[0]])
-        found.update(zip(places, unstack(stacked)))
-    if len(found) == len(shapes):
-        return [found[i] for i in range(len(shapes))]
+        unstacked.update(zip(places, unstack(stacked)))
+    if len(unstacked) == len(shapes):
+        return [unstacked[i] for i in range(len(shapes))]
     pieces = jax.lax.split(vector, sizes) if len(sizes) > 1 else [vector]
-    return [found[i] if i in found else x.reshape(shapes[i]) for i, x in enumerate(pieces)]
+    return [unstacked[i] if i in unstacked else x.reshape(shapes[i]) for i, x in enumerate(pieces)]
 
 
 @dataclass(frozen=True)
 class _StackedLayout(Layout):
-    """`places` says which array holds each of the tree's, and in which row, if it is a stack."""
+    """For each array of the tree, `places` has its operand, and its row if that is a stack."""
 
     places: tuple[tuple[int, int | None], ...]
 
@@ -166,7 +166,10 @@ def _is_known(x: Any) -> bool:
 
 
 def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int], PyTree]]:
-    """The places of some items, and `fun(*item)` for them: stacked, unless there is only one."""
+    """Applies `fun` to like items by `vmap`, and yields each group's positions and stacked results.
+
+    An item that is in no group is yielded alone, and its result has no extra axis.
+    """
     if len(items) < SMALLEST_GROUP:
         yield from (([i], fun(*item)) for i, item in enumerate(items))
         return
@@ -185,8 +188,8 @@ def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int]
 def map_alike(fun: Callable, items: Sequence[tuple], *, as_outputs: bool = False) -> list[PyTree]:
     """`[fun(*item) for item in items]`. For `as_outputs`, see `unstack`."""
     results: list[PyTree] = [None] * len(items)
-    for places, found in in_groups(fun, items):
-        leaves, tree = jax.tree.flatten(found)
+    for places, result in in_groups(fun, items):
+        leaves, tree = jax.tree.flatten(result)
         columns = [unstack(x, as_outputs=as_outputs) if len(places) > 1 else [x] for x in leaves]
         for row, place in enumerate(places):
             results[place] = jax.tree.unflatten(tree, [column[row] for column in columns])

@@ -39,8 +39,8 @@ class Site:
 
     >>> def score_zero(site, key, value):
     ...     return 0.0, site.log_prob(0.0)
-    >>> _, found = pp.interpret(lambda: pp.sample("x", dist.Normal()), score_zero)(None, {})
-    >>> round(float(found["x"]), 3)
+    >>> _, scores = pp.interpret(lambda: pp.sample("x", dist.Normal()), score_zero)(None, {})
+    >>> round(float(scores["x"]), 3)
     -0.919
     """
 
@@ -52,7 +52,7 @@ class Site:
     mask: Any = None
     substitute: PyTree = None
     _sample_shape: Shape = ()
-    # For the latent that stands for missing values: which of its draws do.
+    # In a `site/missing` latent, which draws stand for a missing value.
     _needed: Any = None
     scale: Any = None
 
@@ -68,17 +68,17 @@ class Site:
                 self.source,
                 "Pass a key to the interpreted model, or a value for this site.",
             )
-        found, tree = parts.split(self.dist)
-        if len(found) == 1:
-            return tree.unflatten([self._draw(found[0], key)])
-        keys = jax.random.split(key, len(found))
+        leaves, tree = parts.split(self.dist)
+        if len(leaves) == 1:
+            return tree.unflatten([self._draw(leaves[0], key)])
+        keys = jax.random.split(key, len(leaves))
 
         def draw(i: int, part: parts.Part) -> PyTree:
             # Without the barrier, XLA would compile the generator again for each leaf.
-            found = self._draw(part, keys[i])
-            return jax.lax.optimization_barrier(found) if isinstance(i, jax.Array) else found
+            value = self._draw(part, keys[i])
+            return jax.lax.optimization_barrier(value) if isinstance(i, jax.Array) else value
 
-        return tree.unflatten(map_alike(draw, list(enumerate(found)), as_outputs=True))
+        return tree.unflatten(map_alike(draw, list(enumerate(leaves)), as_outputs=True))
 
     def log_prob(self, value: PyTree) -> jax.Array:
         """The log density of each draw in `value`: -inf outside the support, 0 where masked.
@@ -158,7 +158,7 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
     if site._needed is not None and not is_masked(value):
         needed = jnp.expand_dims(site._needed, tuple(range(site._needed.ndim, jnp.ndim(value))))
         value = Masked(value, jnp.broadcast_to(needed, jnp.shape(value)))
-    found, tree = parts.split(site.dist)
+    leaves, tree = parts.split(site.dist)
 
     def of_part(part: parts.Part, part_value: PyTree) -> jax.Array:
         term = scoring.score(part, part_value, trusted=trusted)
@@ -177,8 +177,8 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
         return term.sum(range(len(site._sample_shape), term.ndim))
 
     if jax.tree_util.treedef_is_leaf(tree):
-        return scaled(site, of_part(found[0], value))
-    return scaled(site, sum_alike(of_draws, list(zip(found, tree.flatten_up_to(value)))))
+        return scaled(site, of_part(leaves[0], value))
+    return scaled(site, sum_alike(of_draws, list(zip(leaves, tree.flatten_up_to(value)))))
 
 
 def _checked_choice(site: Site) -> Site:

@@ -63,7 +63,7 @@ class Trace:
 
 
 def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace:
-    """The trace in which `choose(site, key, value)` gives each latent and its log density."""
+    """Returns a trace in which `choose(site, key, value)` gives each latent and its log density."""
     sites = program.sites
 
     def note(site: Site, key: Key, given: PyTree) -> tuple[PyTree, PyTree]:

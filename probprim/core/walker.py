@@ -187,10 +187,12 @@ class Walker:
         return outs
 
 
-def every_branch(index: Any, operands: list, run: Callable[[int, list], list], count: int) -> list:
-    """Selects the outputs of `run(index, operands)`. Another branch's NaN reaches no gradient."""
+def every_branch(
+    index: jax.Array, operands: list, run: Callable[[int, list], list], count: int
+) -> list:
+    """Runs all `count` branches and selects one's outputs. The others add nothing to a gradient."""
 
-    def guarded(number: int, x: Any) -> Any:
+    def guarded(number: int, x: jax.Array) -> jax.Array:
         is_real = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
         return jnp.where(index == number, x, lax.stop_gradient(x)) if is_real else x
 

@@ -18,7 +18,7 @@ _DEEPEST_TREE = 400
 
 
 def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
-    """Refuses a cycle. Once JAX has run into one, Python's count of its own depth stays wrong."""
+    """Refuses a tree with a cycle. If JAX met one, Python's recursion counter would stay wrong."""
     pending = [(tree, 0)]
     while pending:
         node, depth = pending.pop()
@@ -72,7 +72,7 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
     return in_jax_precision(array, what, source)
 
 
-def _package(value: Any) -> str:
+def _package(value: object) -> str:
     """Tells pandas' and xarray's objects apart without importing either."""
     packages = [cls.__module__.partition(".")[0] for cls in type(value).__mro__]
     return next((name for name in packages if name in ("pandas", "xarray")), "")
@@ -111,7 +111,7 @@ def _from_pandas(series: Any, what: str, source: str | None) -> np.ndarray:
     return array
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     has_columns = _package(value) and (hasattr(value, "columns") or hasattr(value, "data_vars"))
     return bool(has_columns) or isinstance(value, Table)
 
@@ -128,7 +128,7 @@ def as_table(frame: Any, what: str, source: str | None = None) -> Table:
     return Table(columns)
 
 
-def _is_list_of_numbers(value: Any) -> bool:
+def _is_list_of_numbers(value: object) -> bool:
     if not isinstance(value, list) or not value:
         return False
     return all(isinstance(x, int | float | np.number | np.bool_) for x in value) or (
@@ -146,7 +146,7 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
         if is_table(leaf):
             held = as_table(leaf, label)
         elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "US":
-            return leaf  # Labels, say.
+            return leaf  # Text, such as labels, stays as it is.
         elif isinstance(leaf, np.ndarray) or _package(leaf) or _is_list_of_numbers(leaf):
             held = as_array(leaf, label)
         else:
@@ -158,9 +158,9 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
     if isinstance(tree, list) and not tree:
         tree = np.zeros(0)
     require_finite(tree, what)
-    found, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_list_of_numbers)
-    converted = [convert(path, leaf) for path, leaf in found]
-    unchanged = all(new is old for new, (_, old) in zip(converted, found))
+    leaves, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_list_of_numbers)
+    converted = [convert(path, leaf) for path, leaf in leaves]
+    unchanged = all(new is old for new, (_, old) in zip(converted, leaves))
     return tree if unchanged else jax.tree.unflatten(treedef, converted)
 
 

@@ -1,10 +1,12 @@
 """`Masked`: an array with missing entries that, unlike NumPy's, can cross `vmap` and `scan`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._util.errors import usage_error
 from ..jaxpr.layout import PyTree
@@ -28,7 +30,7 @@ class Masked:
         return self.data.ndim
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.data.dtype
 
     @property
@@ -41,7 +43,7 @@ class Masked:
     def __getitem__(self, index: Any) -> "Masked":
         return jax.tree.map(lambda x: jnp.asarray(x)[index], self)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Masked"]:
         return (self[i] for i in range(len(self)))
 
     def __len__(self) -> int:
@@ -70,7 +72,7 @@ def hide_where_false(value: Any, present: Any) -> Masked:
 
 
 def unmasked(tree: PyTree) -> PyTree:
-    """The values that the model goes on with."""
+    """Returns the tree with each masked array replaced by the values that the model sees."""
 
     def plain(x: Any) -> Any:
         if not is_masked(x):

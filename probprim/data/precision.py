@@ -30,7 +30,7 @@ def in_jax_precision(array: np.ndarray, what: str, source: str | None) -> np.nda
 
 
 def _blurred(array: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Whole numbers that float32 skips, if the values differ by little more than it does."""
+    """Flags the values above 2**24 whose rounding error is over 1% of the array's spread."""
     is_large = (np.abs(held) > 2**24) & (np.abs(held) < 2**53)
     if not is_large.any():
         return is_large

@@ -13,7 +13,7 @@ def is_sharded(x: Any) -> bool:
 
 
 def with_automatic_axes(x: Any) -> Any:
-    """The same buffers. With explicit axes, a model would have to annotate its own operations."""
+    """Returns the same buffers on automatic mesh axes, which need no annotations in a model."""
     if not is_sharded(x) or AxisType.Explicit not in x.sharding.mesh.axis_types:
         return x
     mesh = Mesh(x.sharding.mesh.devices, x.sharding.mesh.axis_names)

@@ -137,8 +137,8 @@ def has_stale_shape(distribution: dist.Distribution) -> bool:
     if inner or not type(distribution).__module__.startswith("numpyro."):
         return False
     try:
-        found = parameters(distribution).values()
-        shapes = [jnp.shape(x)[: jnp.ndim(x) - constraint.event_dim] for x, constraint in found]
+        arrays = parameters(distribution).values()
+        shapes = [jnp.shape(x)[: jnp.ndim(x) - constraint.event_dim] for x, constraint in arrays]
     except NotImplementedError:
         return False
     rank = len(distribution.batch_shape)

@@ -19,7 +19,10 @@ from .parts import Shape
 
 
 def set_constants_aside(distribution: PyTree, name: str, source: str) -> tuple[PyTree, Callable]:
-    """The tree with None for leaves such as a network's activation, and a way to put them back."""
+    """Replaces constant leaves, such as a network's activation function, by None.
+
+    Also returns the function that puts them back into a value of the same structure.
+    """
     require_finite(distribution, f"the distribution of site {name!r}", source)
     leaves, tree = parts.split(distribution)
 
@@ -32,15 +35,15 @@ def set_constants_aside(distribution: PyTree, name: str, source: str) -> tuple[P
         return distribution, lambda value: value
 
     def restore(value: PyTree) -> PyTree:
-        found = tree.flatten_up_to(value)
-        return tree.unflatten([a if c else b for a, b, c in zip(leaves, found, constant)])
+        drawn = tree.flatten_up_to(value)
+        return tree.unflatten([a if c else b for a, b, c in zip(leaves, drawn, constant)])
 
     return tree.unflatten([None if c else leaf for leaf, c in zip(leaves, constant)]), restore
 
 
 def check_distribution(distribution: PyTree, name: str, source: str) -> None:
-    found = jax.tree.leaves_with_path(distribution, is_leaf=parts.is_part)
-    for path, part in found or [((), distribution)]:
+    with_paths = jax.tree.leaves_with_path(distribution, is_leaf=parts.is_part)
+    for path, part in with_paths or [((), distribution)]:
         label = f"site {name!r}" + (f" at {jax.tree_util.keystr(path)}" if path else "")
         if not parts.is_part(part):
             raise ModelError(
@@ -72,7 +75,7 @@ def stale_shape_error(part: parts.Part, label: str, source: str) -> ModelError:
 
 
 def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
-    """The arrays of a value whose structure must be `tree`. What lies below that is data."""
+    """Returns one array for each leaf of `tree`. A list in a leaf's place becomes an array."""
     what = f"the value of site {name!r}"
     if is_table(value) and not jax.tree_util.treedef_is_leaf(tree):
         table = as_table(value, what, source)
@@ -81,9 +84,9 @@ def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
     try:
         leaves = _flatten_up_to(tree, value)
     except (ValueError, TypeError):
-        found = jax.tree.structure(value)
+        given = jax.tree.structure(value)
         raise ModelError(
-            f"{what} has the structure {found!s:.300}, but the site has {tree!s:.300}.",
+            f"{what} has the structure {given!s:.300}, but the site has {tree!s:.300}.",
             source,
             "Give a value with the same containers and keys as the site.",
         ) from None
@@ -96,10 +99,10 @@ def _flatten_up_to(tree: Any, value: PyTree) -> list[Any]:
     except ValueError:  # The value may hold constants where the site has None.
         template = tree.unflatten([True] * tree.num_leaves)
         is_random, wider = jax.tree.flatten(template, is_leaf=lambda node: node is None)
-        found = wider.flatten_up_to(value)  # type: ignore[attr-defined]
-        if any(isinstance(x, ARRAY_TYPES) for x, kept in zip(found, is_random) if not kept):
+        leaves = wider.flatten_up_to(value)  # type: ignore[attr-defined]
+        if any(isinstance(x, ARRAY_TYPES) for x, kept in zip(leaves, is_random) if not kept):
             raise
-        return [x for x, kept in zip(found, is_random) if kept]
+        return [x for x, kept in zip(leaves, is_random) if kept]
 
 
 def shape_error(name: str, source: str, given: Shape, wanted: Shape, path: str = "") -> ModelError:
@@ -159,7 +162,7 @@ def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str)
         )
 
     def hide(leaf: Any) -> Masked:
-        xp: Any = np if isinstance(mask, np.ndarray) else jnp
+        xp = np if isinstance(mask, np.ndarray) else jnp
         flags = mask.astype(bool).reshape(mask.shape + (1,) * (len(leaf.shape) - len(batch)))
         return hide_where_false(leaf, xp.broadcast_to(flags, leaf.shape))
 

@@ -31,7 +31,7 @@ def deviance(k: jax.Array, mean: jax.Array) -> jax.Array:
 
 
 def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array) -> jax.Array:
-    """`plain`, or `exact(*args)` if terms of this size have cancelled in it.
+    """Returns `plain`, or `exact(*args)` if `size` is so large that `plain` loses its digits.
 
     Only the value loses digits, so the gradient is always that of the plain form.
     """
@@ -42,7 +42,7 @@ def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array
     return with_value(plain, jax.lax.cond(is_large, lambda: exact(*args), lambda: fixed))
 
 
-@jax.jit  # An exact sum knows it by its name in the jaxpr.
+@jax.jit  # `rewrites.sums` recognises this call by its name in the jaxpr.
 def needs_exact_form(is_large: jax.Array) -> jax.Array:
     return is_large.any()
 
@@ -58,7 +58,7 @@ with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))
 
 @jax.custom_jvp
 def log_with_finite_slope(x: jax.Array) -> jax.Array:
-    """So that a logarithm of 0 that is not used spoils no gradient."""
+    """`log(x)`, with a finite derivative at 0, so that an unused log(0) spoils no gradient."""
     return jnp.log(x)
 
 
@@ -66,13 +66,13 @@ log_with_finite_slope.defjvps(lambda tangent, _, x: tangent / jnp.where(x == 0, 
 
 
 def log_sigmoid(x: jax.Array) -> jax.Array:
-    """With one exponential for value and gradient together, and the right slope at 0."""
+    """Takes one exponential for value and gradient together, and has the right slope at 0."""
     return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
 @jax.custom_jvp
 def _normal_log_cdf(z: jax.Array) -> jax.Array:
-    """Where the CDF nears underflow, its asymptotic series. Faster than `special.log_ndtr`."""
+    """Uses the asymptotic series near underflow. It is faster than `special.log_ndtr`."""
     is_far = z < (-30.0 if z.dtype == jnp.float64 else -10.0)
     far = jnp.where(is_far, z, -1.0)
     w = 1 / far**2
@@ -155,7 +155,7 @@ def _unexpanded(d: Any) -> Any:
 
 
 def _nearer_tail(d: Any, x: jax.Array) -> jax.Array:
-    """The sign of the tail that x lies in, which alone has digits to spare."""
+    """Returns the `sign` for `log_tail` that picks the smaller tail, which is the accurate one."""
     d, x = jax.lax.stop_gradient((_unexpanded(d), x))
     return jnp.where(x > d.loc if type(d) in _SYMMETRIC else d.cdf(x) > 0.5, -1.0, 1.0)
 
@@ -188,6 +188,6 @@ def normal_score(d: Any, x: jax.Array) -> jax.Array:
     z = jnp.where(tail > -60, special.ndtri(jnp.exp(tail)), far)
     for _ in range(2):  # Newton's method. Its last step carries the gradient.
         z = jax.lax.stop_gradient(z)
-        found, slope = jax.jvp(_normal_log_cdf, (z,), (jnp.ones_like(z),))
-        z += (tail - found) / slope
+        log_cdf, slope = jax.jvp(_normal_log_cdf, (z,), (jnp.ones_like(z),))
+        z += (tail - log_cdf) / slope
     return sign * z

@@ -1,4 +1,4 @@
-"""The table of NumPyro densities that are computed here instead.
+"""Stable log densities, which are used in place of NumPyro's.
 
 Each has a test that shows NumPyro's wrong answer, so that it can go when NumPyro is mended.
 """
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import logsumexp
 from jax.scipy.special import gammaln, xlogy
+from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import discrete  # After ArviZ 1.x is imported, `dist` lacks it.
 
@@ -45,7 +46,7 @@ def log_prob(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
 
 
 def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> Any:
-    """NumPyro's multinomials need a count that is known while tracing."""
+    """`d.sample(key)`, except for multinomials, where NumPyro refuses a traced count."""
     if isinstance(d, dist.ExpandedDistribution) and _is_multinomial(d.base_dist):
         return sample(d.base_dist, key, d.batch_shape)
     if not _is_multinomial(d):
@@ -71,7 +72,7 @@ def _replaces(*classes: type) -> Callable[[LogDensity], LogDensity]:
     return register
 
 
-def _real(x: Any) -> jax.Array:
+def _real(x: ArrayLike) -> jax.Array:
     return jnp.asarray(x, float)
 
 

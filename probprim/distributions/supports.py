@@ -93,7 +93,7 @@ def replace_events(keep: jax.Array, x: jax.Array, support: Constraint) -> jax.Ar
     return jnp.where(keep, x, jnp.asarray(filler).astype(x.dtype))
 
 
-def bijection(support: Constraint) -> Any:
+def bijection(support: Constraint) -> transforms.Transform | None:
     """A map from real arrays onto the support, or None if there is none."""
     try:
         return biject_to(support)
@@ -145,8 +145,8 @@ def _image(d: dist.TransformedDistribution) -> Constraint | None:
     return Between(jnp.minimum(*ends), jnp.maximum(*ends))
 
 
-def _carry(transform: Any, end: jax.Array) -> jax.Array:
-    """An end at 0 or infinity often has no derivative, and its image then needs none."""
+def _carry(transform: transforms.Transform, end: jax.Array) -> jax.Array:
+    """Transforms an interval's end. One at infinity, or at 0 under a power, gets no gradient."""
     limit = jax.lax.stop_gradient(transform)(jax.lax.stop_gradient(end))
     is_fixed = jnp.isinf(end) | ((end == 0) & isinstance(transform, transforms.PowerTransform))
     return jnp.where(is_fixed, limit, transform(jnp.where(is_fixed, 1.0, end)))
@@ -162,7 +162,7 @@ class Between(constraints.interval):
 class _OntoBetween(transforms.Transform):
     """A sigmoid, an exponential from either end, or the identity, by which ends are finite."""
 
-    def __init__(self, low: Any, high: Any):
+    def __init__(self, low: ArrayLike, high: ArrayLike):
         self.low, self.high = low, high
 
     def tree_flatten(self) -> tuple:

@@ -43,7 +43,7 @@ def from_numpyro(model: Callable) -> Model:
 
 
 class _Bridge(Messenger):
-    """The last handler that a message meets, so the model's own have done their work on it."""
+    """The outermost handler. It sees each message after the model's own handlers have."""
 
     def process_message(self, msg: Message) -> None:
         msg["stop"] = True
@@ -59,7 +59,7 @@ class _Bridge(Messenger):
 
 
 def _is_settled(msg: Message) -> bool:
-    """Whether a statement that makes no site has all that it needs."""
+    """Whether a statement that makes no site already has its value, or needs none."""
     if msg["type"] == "prng_key":
         return msg["kwargs"]["rng_key"] is not None
     if msg["type"] in ("param", "plate"):
@@ -117,11 +117,11 @@ def _observed(msg: Message, value: Any, source: str) -> Any:
     name, d = msg["name"], _with_padding(msg["fn"])
     obs = value if value.ndim else jnp.broadcast_to(value, d.shape())
     d = shapes.fit_to_observation(d, obs, name, source)
-    found = Site(name, "sample", source, d, obs, scale=_scale(msg, d.batch_shape)).emit()
-    if found.shape != value.shape:
+    emitted = Site(name, "sample", source, d, obs, scale=_scale(msg, d.batch_shape)).emit()
+    if emitted.shape != value.shape:
         return value
     # Flags must stay flags, for `~` to mean the same.
-    return found if jnp.issubdtype(found.dtype, jnp.inexact) else found.astype(value.dtype)
+    return emitted if jnp.issubdtype(emitted.dtype, jnp.inexact) else emitted.astype(value.dtype)
 
 
 def _latent(msg: Message, value: Any, source: str) -> Any:
@@ -164,7 +164,7 @@ def _scale(msg: Message, shape: tuple[int, ...]) -> Any:
 
 
 class _Padded(dist.MaskedDistribution):
-    """A mask under which the model goes on with the data, as in NumPyro.
+    """A mask whose hidden entries keep their given values in the rest of the model, as in NumPyro.
 
     Under a `MaskedDistribution` itself, entries that later sites use would become latents.
     """

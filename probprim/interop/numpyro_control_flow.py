@@ -18,7 +18,7 @@ from .._util.errors import usage_error
 from ..data.boundary import as_array
 
 Message = dict[str, Any]
-# NumPyro sends the sites of this trace up its stack after the body, but ours have been there.
+# After a body, NumPyro sends this trace's sites to the outer handlers. They have seen ours already.
 _NO_SITES = SimpleNamespace(trace={})
 
 
@@ -41,16 +41,16 @@ class _Body(Messenger):
     def process_message(self, msg: Message) -> None:
         if msg["type"] in ("sample", "deterministic"):
             shape = msg["fn"].batch_shape if msg["type"] == "sample" else ()
-            found = _Exit(msg["name"], msg["type"], msg["value"], shape, self._step, self._length)
-            msg["exits"] = {**msg.get("exits", {}), self: found}
+            on_exit = _Exit(msg["name"], msg["type"], msg["value"], shape, self._step, self._length)
+            msg["exits"] = {**msg.get("exits", {}), self: on_exit}
 
     def postprocess_message(self, msg: Message) -> None:
-        found = msg.get("exits", {}).get(self)
-        if found is None or found.value is msg["value"] or found.kind != msg["type"]:
+        on_exit = msg.get("exits", {}).get(self)
+        if on_exit is None or on_exit.value is msg["value"] or on_exit.kind != msg["type"]:
             return
         if not msg.get("is_carried_over"):
             raise usage_error(
-                f"a handler around a scan or cond replaces the value of site {found.name!r}. "
+                f"a handler around a scan or cond replaces the value of site {on_exit.name!r}. "
                 "In NumPyro, the body would not see that.",
                 "Move the handler into the body, or use pp.intervene.",
             )
@@ -83,20 +83,20 @@ CONTROL_FLOW: dict[Callable, Callable] = {scan_wrapper: _scan, cond_wrapper: _co
 def value_at_this_step(msg: Message) -> Any:
     """A `sample` message's value. One that came from outside a scan may hold every step's."""
     name, value = msg["name"], msg["value"]
-    scans = [found for found in msg.get("exits", {}).values() if found.step is not None][::-1]
-    if any(found.shape != msg["fn"].batch_shape for found in scans):
+    scans = [x for x in msg.get("exits", {}).values() if x.step is not None][::-1]
+    if any(x.shape != msg["fn"].batch_shape for x in scans):
         raise usage_error(
             f"a mask around a scan enlarges site {name!r}, as one with an axis for time does.",
             "Scan over the mask too, and apply each step's part in the body.",
         )
-    scans = [found for found in scans if found.value is not value]
+    scans = [x for x in scans if x.value is not value]
     if not scans or value is None:
         return value
     value = as_array(value, f"the value of site {name!r}")
     shape = msg["fn"].shape(msg["kwargs"]["sample_shape"])
     if value.ndim == len(shape):
         return value
-    lengths = tuple(found.length for found in scans)
+    lengths = tuple(x.length for x in scans)
     if value.shape[: value.ndim - len(shape)] != lengths or value.ndim < len(shape):
         raise usage_error(
             f"a handler around a scan gives site {name!r} a value of shape {value.shape}, but all "
@@ -104,4 +104,4 @@ def value_at_this_step(msg: Message) -> Any:
             "Give a value for every step. To forecast, go on from the last carry in a second scan, "
             "whose sites have other names.",
         )
-    return jax.tree.map(lambda x: jnp.asarray(x)[tuple(found.step for found in scans)], value)
+    return jax.tree.map(lambda x: jnp.asarray(x)[tuple(x.step for x in scans)], value)

@@ -41,7 +41,7 @@ class Layout:
         return self.tree.unflatten([_build_leaf(leaf, remaining) for leaf in self.leaves])
 
     def spread(self, operands: Sequence[Any]) -> list[Any]:
-        """Something known of each operand, for each array that `build` takes."""
+        """Given a fact about each operand of a site, returns one for each array of the tree."""
         return list(operands)
 
     def classes(self) -> Iterator[type]:

@@ -5,7 +5,6 @@ is read once, and all else stays in the cache.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from .._util import compat
+from ..jaxpr.layout import PyTree
 from .expressions import Expressions, Value, evaluate, is_stored, upstream
 from .narrowing import Narrowed, can_narrow, narrowed
 
@@ -22,7 +22,10 @@ _FEWEST_ROWS = 16
 
 
 def sum_in_blocks(into: Expressions, rows: Value) -> Value | None:
-    """The sum, if that pays and each row is provably made from its own data and a few latents."""
+    """Returns the sum of the rows by blocks, or None if that would be slower or is not provable.
+
+    Each row must be computed from its own data and a few latents.
+    """
     if jax.default_backend() != "cpu" or not rows.shape or rows.is_known:
         return None
     axis, count = int(np.argmax(rows.shape)), max(rows.shape)
@@ -42,10 +45,10 @@ def sum_in_blocks(into: Expressions, rows: Value) -> Value | None:
     # A jaxpr holds on to none of the data, as the steps do.
     staged = jax.make_jaxpr(lambda *xs: evaluate(steps, dict(zip(inputs, xs)), [rows]))(*types)
 
-    def all_rows(*args: Any) -> jax.Array:
+    def all_rows(*args: jax.Array) -> jax.Array:
         return jax.core.eval_jaxpr(*compat.open_jaxpr(staged), *args)[0]
 
-    def with_changes(*args: Any) -> Any:
+    def with_changes(*args: jax.Array) -> tuple:
         return _jvp(all_rows, args[: len(types)], dict(zip(moving, args[len(types) :])))
 
     try:
@@ -65,13 +68,16 @@ def _bytes(x: Value) -> int:
 def _total(
     all_rows: Callable, block: Narrowed, num_latents: int, count: int, places: np.ndarray
 ) -> Callable:
-    """The sum of `all_rows`. Only its value, and its slope in the first arguments, go by blocks."""
+    """Returns the sum of `all_rows` as a function, whose first arguments are the latents.
 
-    def plain(*args: Any) -> jax.Array:
+    Its value and its gradient in the latents go by blocks. Other derivatives use all rows at once.
+    """
+
+    def plain(*args: jax.Array) -> jax.Array:
         return all_rows(*args).sum()
 
     @jax.custom_jvp
-    def value_and_slopes(*args: Any) -> Any:
+    def value_and_slopes(*args: jax.Array) -> tuple:
         zeros = [jnp.zeros_like(x) for x in args[:num_latents]]
 
         def add(slopes: list, first: jax.Array) -> tuple[list, jax.Array]:
@@ -82,8 +88,8 @@ def _total(
             ]
 
             def sums(tangents: list) -> list:
-                found = reversed(block.run(*pieces, *tangents))
-                return [jnp.where(start + places >= first, x, 0).sum() for x in found]
+                terms = reversed(block.run(*pieces, *tangents))
+                return [jnp.where(start + places >= first, x, 0).sum() for x in terms]
 
             more, value = jax.grad(sums, has_aux=True)(zeros)
             return [a + b for a, b in zip(slopes, more)], value
@@ -91,10 +97,10 @@ def _total(
         slopes, values = lax.scan(add, zeros, jnp.arange(0, count, places.size))
         return values.sum(), tuple(slopes)
 
-    def curvature(args: tuple, tangents: tuple) -> Any:
+    def curvature(args: tuple, tangents: tuple) -> tuple:
         return _jvp(jax.value_and_grad(plain, tuple(range(num_latents))), args, _nonzero(tangents))
 
-    def change(args: tuple, tangents: tuple) -> Any:
+    def change(args: tuple, tangents: tuple) -> tuple:
         moving = _nonzero(tangents)
         if not moving or max(moving) >= num_latents:
             return _jvp(plain, args, moving)
@@ -112,14 +118,14 @@ def _cut(x: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Array:
     return lax.optimization_barrier(lax.dynamic_slice_in_dim(x, start, size, axis))
 
 
-def _nonzero(tangents: Sequence[Any]) -> dict[int, Any]:
+def _nonzero(tangents: Sequence[jax.Array | SymbolicZero]) -> dict[int, jax.Array]:
     return {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
 
 
-def _jvp(fun: Callable, args: Sequence[Any], tangents: dict[int, Any]) -> Any:
-    """With tangents for the arguments at only some places."""
+def _jvp(fun: Callable, args: Sequence[jax.Array], tangents: dict[int, jax.Array]) -> tuple:
+    """`jax.jvp`, in only the arguments whose positions are the keys of `tangents`."""
 
-    def of(moving: dict[int, Any]) -> Any:
+    def of(moving: dict[int, jax.Array]) -> PyTree:
         return fun(*(moving.get(i, x) for i, x in enumerate(args)))
 
     return jax.jvp(of, ({i: args[i] for i in tangents},), (tangents,))

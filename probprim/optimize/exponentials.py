@@ -1,4 +1,4 @@
-"""Cancels what a density does to a parameter that is an exponential, as scales and rates are."""
+"""Simplifies logarithms, quotients and sign tests of `exp(y)`, as a scale or a rate often is."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,4 +1,4 @@
-"""A function as a flat list of steps. Whatever is known already is computed as it is met."""
+"""A function as a flat list of steps. Steps that do not need its argument are computed at once."""
 
 import dataclasses
 import functools
@@ -54,7 +54,7 @@ class Step:
     results: list[Value]
 
 
-# Given an equation that depends on the argument, other values for its results, or None.
+# Given an equation that depends on the argument, returns cheaper values for its results, or None.
 Simplifier = Callable[["Expressions", Equation, list[Value]], list[Value] | None]
 
 
@@ -63,7 +63,7 @@ class Expressions:
 
     def __init__(self, rewrite: Simplifier | None = None):
         self.steps: list[Step] = []
-        self.has_merged = False  # Whether that has spared any work on the argument.
+        self.has_merged = False  # Whether any result that depends on the argument was shared.
         self._rewrite = rewrite
         self._made: dict[Hashable, list[Value]] = {}
 
@@ -91,8 +91,8 @@ class Expressions:
         if name in self._made:
             self.has_merged |= not is_known
         elif is_known:
-            found = compat.rebind(eqn, [x.known for x in operands])
-            self._made[name] = self._record(eqn, operands, found)
+            arrays = compat.rebind(eqn, [x.known for x in operands])
+            self._made[name] = self._record(eqn, operands, arrays)
         else:
             other = self._rewrite(self, eqn, operands) if rewrite and self._rewrite else None
             unknown = [None] * len(eqn.outvars)
@@ -114,7 +114,7 @@ def is_stored(value: Value) -> bool:
 def upstream(
     results: Iterable[Value], is_leaf: Callable[[Value], bool], more: Iterable[Step] = ()
 ) -> tuple[list[Step], list[Value]]:
-    """The steps that make these values from leaves, in order, and those leaves."""
+    """Returns the steps that `results` and `more` need, in order, and the leaves that they read."""
     steps = set(more)
     leaves: dict[Value, None] = {}
     pending = [*results, *(x for step in more for x in step.operands)]
@@ -129,9 +129,9 @@ def upstream(
 
 
 def evaluate(steps: Iterable[Step], given: Mapping[Value, Any], results: list[Value]) -> list:
-    """Values that are `given` keep that array, even if a step makes them."""
+    """Runs the steps and returns the arrays of `results`. No step overwrites a `given` value."""
     env = dict(given)
     for step in steps:
-        found = compat.rebind(step.eqn, [env.get(x, x.known) for x in step.operands])
-        env.update(pair for pair in zip(step.results, found) if pair[0] not in given)
+        arrays = compat.rebind(step.eqn, [env.get(x, x.known) for x in step.operands])
+        env.update(pair for pair in zip(step.results, arrays) if pair[0] not in given)
     return [env.get(x, x.known) for x in results]

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 
 class Factors(NamedTuple):
-    """Row i of the data is `local[i] @ v[group[i]] + shared[i] @ u`. These have equal squares.
+    """Triangular factors for the sum over rows i of `(local[i] @ v[group[i]] + shared[i] @ u)**2`.
 
-    They are triangular factors. No column is ever squared, which would lose half its digits.
+    They come from a QR decomposition, since the normal equations would lose half the digits.
     """
 
     # Arrays over groups have that axis last, where a CPU can vectorise it.

@@ -1,7 +1,7 @@
 """Runs a function that works row by row on only some of its rows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.extend import core
@@ -10,7 +10,7 @@ from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from ..jaxpr.axes import REMOVE_AXES, follow
 from ..jaxpr.calls import body_of, is_call
-from ..jaxpr.evaluation import evaluate_jaxpr
+from ..jaxpr.evaluation import Atom, evaluate_jaxpr
 
 # The parameter, if any, that spells out the length of the result's axes.
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
@@ -29,8 +29,10 @@ class Narrowed(NamedTuple):
     axes: list[int | None]
 
 
-def narrowed(fun: Callable, types: Sequence[Any], axis: int, size: int) -> Narrowed | None:
-    """`size` rows along this axis of all the results, or None if they may depend on other rows.
+def narrowed(
+    fun: Callable, types: Sequence[jax.core.ShapedArray], axis: int, size: int
+) -> Narrowed | None:
+    """Returns `fun` for `size` rows along this axis of its results, or None if rows may mix.
 
     Custom derivatives are lost, so `run` must not be differentiated where it is not linear.
     """
@@ -62,9 +64,12 @@ def _inlined(eqn: Equation, operands: list) -> list:
     return compat.rebind(eqn, operands)
 
 
-def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Any, int | None] | None:
-    """For each variable that is needed, the axis of its rows, or None if it is needed whole."""
-    axes: dict[Any, int | None] = dict.fromkeys(jaxpr.outvars, axis)
+def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Atom, int | None] | None:
+    """Maps each variable that the outputs need to the axis of its rows, or to None if it has none.
+
+    Returns None if some equation mixes the rows.
+    """
+    axes: dict[Atom, int | None] = dict.fromkeys(jaxpr.outvars, axis)
     for eqn in reversed(jaxpr.eqns):
         if not any(var in axes for var in eqn.outvars):
             continue

@@ -6,7 +6,7 @@ be known, or a square. If that is the square of an affine function of a few valu
 
 import functools
 from collections.abc import Callable, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,8 @@ _SAME_SUM = ("reshape", "transpose", "squeeze", "copy", "convert_element_type", 
 # The design matrix is made whole, once. It may be larger than the data only if it is this small.
 _SMALL_MATRIX = 2**24
 
-# Computes nothing until the whole sum is known to be rewritable.
-Plan = Callable[[], Value]
+# A sum that is built only when called, so that nothing is computed for a rewrite that then fails.
+LazySum = Callable[[], Value]
 
 
 def rewrite_sum(
@@ -38,24 +38,26 @@ def rewrite_sum(
     (rows,) = operands
     if rows.size < 2 or not jnp.issubdtype(rows.aval.dtype, jnp.floating):
         return None
-    plan = _Sums(into, rows.aval.dtype, may_factor).total(rows)
-    found = plan() if plan else sum_in_blocks(into, rows) if may_factor else None
-    return None if found is None else [found]
+    build = _Sums(into, rows.aval.dtype, may_factor).total(rows)
+    total = build() if build else sum_in_blocks(into, rows) if may_factor else None
+    return None if total is None else [total]
 
 
 class _Sums:
-    def __init__(self, into: Expressions, dtype: Any, may_factor: bool):
+    """`total(x)` returns the sum of all elements of x in a cheaper form, or None if it has none."""
+
+    def __init__(self, into: Expressions, dtype: np.dtype, may_factor: bool):
         self._into, self._dtype, self._may_factor = into, dtype, may_factor
         self.total = functools.cache(self._total)
 
-    def _then(self, fun: Callable, *parts: Plan | Value | None) -> Plan | None:
+    def _then(self, fun: Callable, *parts: LazySum | Value | None) -> LazySum | None:
         def build() -> Value:
             values = [x if isinstance(x, Value) else x() for x in parts]  # type: ignore[misc]
             return self._into.call(fun, *values)[0]
 
         return None if None in parts else functools.cache(build)
 
-    def _total(self, x: Value) -> Plan | None:
+    def _total(self, x: Value) -> LazySum | None:
         name, operands = x.operation, x.operands
         if x.aval.dtype != self._dtype or not x.size:
             return None
@@ -64,7 +66,7 @@ class _Sums:
         if name in _SAME_SUM:
             return self.total(operands[0])
 
-        def repeated(operand: Value) -> Plan | None:
+        def repeated(operand: Value) -> LazySum | None:
             return self._then(lambda total: total * (x.size // operand.size), self.total(operand))
 
         if name == "broadcast_in_dim":
@@ -82,8 +84,10 @@ class _Sums:
             return self._squares(operands[0])
         return self._scaled(x, self.total, 1)
 
-    def _scaled(self, x: Value, total: Callable[[Value], Plan | None], power: int) -> Plan | None:
-        """The total of x, if x is other rows times a shared factor, or over one."""
+    def _scaled(
+        self, x: Value, total: Callable[[Value], LazySum | None], power: int
+    ) -> LazySum | None:
+        """Returns the sum of `x**power`, if x is rows multiplied or divided by one number."""
 
         def scale(rest: jax.Array, factor: jax.Array) -> jax.Array:
             # One power at a time, since a square could overflow.
@@ -95,20 +99,20 @@ class _Sums:
                 return self._then(scale, total(rows), shared)
         return None
 
-    def _squares(self, x: Value) -> Plan | None:
-        if found := self._scaled(x, self._squares, 2):
-            return found
+    def _squares(self, x: Value) -> LazySum | None:
+        if total := self._scaled(x, self._squares, 2):
+            return total
         if self._may_factor and not x.is_known and x.size >= _FEWEST_ROWS:
-            found = _factored(self._into, x)
-        return found or functools.cache(lambda: self._sum(*self._into.call(lambda x: x**2, x)))
+            total = _factored(self._into, x)
+        return total or functools.cache(lambda: self._sum(*self._into.call(lambda x: x**2, x)))
 
     def _sum(self, rows: Value) -> Value:
-        found = sum_in_blocks(self._into, rows) if self._may_factor else None
-        return found or self._into.call(jnp.sum, rows)[0]
+        total = sum_in_blocks(self._into, rows) if self._may_factor else None
+        return total or self._into.call(jnp.sum, rows)[0]
 
 
 def _shared(x: Value) -> Value | None:
-    """The one number that every element of x repeats."""
+    """Returns the one number that every element of x repeats, or None."""
     while x.size > 1 and x.operation == "broadcast_in_dim":
         (x,) = x.operands
     return x if x.size == 1 else None
@@ -155,7 +159,9 @@ def _keeps_rows(affine: _Affine, source: Value) -> bool:
     return rows.get(affine.result) == {0}
 
 
-def _factored(into: Expressions, rows: Value) -> Plan | None:
+def _factored(into: Expressions, rows: Value) -> LazySum | None:
+    """Returns the sum of squares by sufficient statistics, if that at least halves the work."""
+
     def is_small(x: Value) -> bool:
         return 2 * x.size <= max(rows.shape)
 
@@ -184,15 +190,14 @@ def _factored(into: Expressions, rows: Value) -> Plan | None:
     def build() -> Value:
         factors = _factors(whole, lookups, shared)
         tables = [x.operands[0] for x in lookups]
-        (found,) = into.call(functools.partial(total, factors), *tables, *shared)
-        return found
+        return into.call(functools.partial(total, factors), *tables, *shared)[0]
 
     return build
 
 
 def _lookups_by_group(affine: _Affine, is_small: Callable[[Value], bool]) -> list[Value]:
-    """The values `table[group]` that share one `group`, that with the largest tables."""
-    found: dict[tuple, list[Value]] = {}
+    """Returns the values `table[group]` for one index `group`: the one with the largest tables."""
+    by_index: dict[tuple, list[Value]] = {}
     for step in affine.steps:
         if step.eqn.primitive.name != "gather" or len(affine.result.shape) != 1:
             continue
@@ -206,8 +211,8 @@ def _lookups_by_group(affine: _Affine, is_small: Callable[[Value], bool]) -> lis
             and not numbers.operand_batching_dims
         )
         if takes_whole_rows and is_small(table) and _keeps_rows(affine, picked):
-            found.setdefault((index, table.shape[0]), []).append(picked)
-    return max(found.values(), key=lambda xs: sum(x.operands[0].size for x in xs), default=[])
+            by_index.setdefault((index, table.shape[0]), []).append(picked)
+    return max(by_index.values(), key=lambda xs: sum(x.operands[0].size for x in xs), default=[])
 
 
 def _factors(affine: _Affine, lookups: list[Value], shared: list[Value]) -> factoring.Factors:

@@ -11,7 +11,7 @@ from ..jaxpr.layout import ARRAY_TYPES, PyTree
 _NUMERIC = (*ARRAY_TYPES, jax.ShapeDtypeStruct, int, float, complex)
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: object) -> bool:
     return isinstance(leaf, _NUMERIC)
 
 
@@ -34,13 +34,13 @@ class _Text(str):
 
 def first_difference(
     expected: PyTree,
-    found: PyTree,
+    given: PyTree,
     *,
     ignore_static: bool = False,
     is_wildcard: Callable[[Any], bool] = lambda _: False,
 ) -> tuple[str, Any, Any] | None:
     """The first path at which structure, shape or static data differ, and what each has there."""
-    pending: list[tuple[tuple, Any, Any]] = [((), expected, found)]
+    pending: list[tuple[tuple, Any, Any]] = [((), expected, given)]
     while pending:
         path, a, b = pending.pop()
         if is_wildcard(b):

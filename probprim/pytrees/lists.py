@@ -63,8 +63,8 @@ def unstack(tree: PyTree) -> list[PyTree]:
     [0, 1, 2]
     """
     require_finite(tree, "the tree to unstack")
-    found, treedef = jax.tree.flatten_with_path(tree)
-    lengths = [(path, np.shape(leaf)[:1]) for path, leaf in found if is_numeric(leaf)]
+    leaves, treedef = jax.tree.flatten_with_path(tree)
+    lengths = [(path, np.shape(leaf)[:1]) for path, leaf in leaves if is_numeric(leaf)]
     if not lengths:
         raise usage_error("the tree to unstack has no array.", "Give it one.")
     for path, length in lengths:
@@ -75,7 +75,7 @@ def unstack(tree: PyTree) -> list[PyTree]:
                 "Give every array a leading axis of the same length.",
             )
     (size,) = lengths[0][1]
-    columns = [list(leaf) if is_numeric(leaf) else [leaf] * size for _, leaf in found]
+    columns = [list(leaf) if is_numeric(leaf) else [leaf] * size for _, leaf in leaves]
     return [jax.tree.unflatten(treedef, row) for row in zip(*columns)]
 
 

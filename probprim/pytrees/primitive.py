@@ -101,18 +101,18 @@ class Primitive:
         self,
         rule: Callable,
         expected: PyTree,
-        found: PyTree,
+        answer: PyTree,
         meaning: str,
         allow_none: bool = False,
     ) -> PyTree:
         difference = first_difference(
-            expected, found, is_wildcard=lambda x: allow_none and x is None
+            expected, answer, is_wildcard=lambda x: allow_none and x is None
         )
         if difference is None:
-            return found
+            return answer
         code = getattr(rule, "__code__", None)
         raise ModelError(
-            f"a derivative rule of primitive {self.__name__!r} returned\n    {outline(found)}\n"
+            f"a derivative rule of primitive {self.__name__!r} returned\n    {outline(answer)}\n"
             f"but must return\n    {outline(expected)}\nThey first differ at {difference[0]}.",
             code and format_source(code.co_filename, code.co_firstlineno, code.co_name),
             f"Return {meaning}, with those containers and shapes.",

@@ -1,4 +1,4 @@
-"""A program's density as separate terms, with nothing added up that could be kept apart."""
+"""A program's log density as unsummed terms, so that each reads as few latents as possible."""
 
 import copy
 from collections.abc import Collection, Mapping

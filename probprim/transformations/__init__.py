@@ -1,1 +1,1 @@
-"""One transformation a file, each a handler for `interpret`."""
+"""The public transformations, one in each file. Most are a handler for the walker."""

@@ -1,6 +1,6 @@
 """`minibatch`: a model on some rows of its plates, weighted to stand for all of them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -61,7 +61,7 @@ def _checked(name: str, indices: Any, sizes: dict[str, int]) -> jax.Array:
 
 
 class _Batcher(Walker):
-    """A value that a plate has made from the chosen rows is known by being shorter than it was."""
+    """Runs plates on the chosen rows. Their outputs are then shorter than the jaxpr says."""
 
     def __init__(self, program: Program, rows: dict[str, jax.Array]):
         super().__init__(program, self._weigh)
@@ -74,15 +74,14 @@ class _Batcher(Walker):
         weight = float(np.prod(list(self._open.values())))
         return site.emit(scale=weight * (1.0 if site.scale is None else site.scale)), None
 
-    def _require_whole(self, eqn: Equation, operands: list, among: Any = None) -> None:
-        for i, (atom, x) in enumerate(zip(eqn.invars, operands)):
-            if (among is None or i in among) and jnp.shape(x) != atom.aval.shape:
-                raise ModelError(
-                    f"the model computes with what plate {listed(self._rows)} returned, which in "
-                    "a minibatch has only some of the rows.",
-                    compat.equation_source(eqn),
-                    "Do that inside the plate's function.",
-                )
+    def _require_whole(self, eqn: Equation, operands: list, exempt: Collection[int] = ()) -> None:
+        if _shortened(eqn, operands).difference(exempt):
+            raise ModelError(
+                f"the model computes with what plate {listed(self._rows)} returned, which in "
+                "a minibatch has only some of the rows.",
+                compat.equation_source(eqn),
+                "Do that inside the plate's function.",
+            )
 
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
         self._require_whole(eqn, operands)
@@ -97,8 +96,8 @@ class _Batcher(Walker):
             self._require_whole(eqn, operands)
             return super().enter(eqn, operands, key, values)
         rows, size, axes = self._rows[name], eqn.params["size"], eqn.params["in_axes"]
-        self._require_whole(eqn, operands, [i for i, axis in enumerate(axes) if axis is None])
-        if name in self._open or (len(self._rows) > 1 and _has_short_rows(eqn, operands)):
+        self._require_whole(eqn, operands, [i for i, axis in enumerate(axes) if axis is not None])
+        if name in self._open or (len(self._rows) > 1 and _shortened(eqn, operands)):
             raise ModelError(
                 f"plate {name!r} is inside itself, or takes rows from one of several minibatches.",
                 compat.equation_source(eqn),
@@ -109,16 +108,17 @@ class _Batcher(Walker):
             for x, axis in zip(operands, axes)
         ]
         self._open[name] = size / len(rows)
-        found = control_flow.walk_plate(self, eqn, chosen, None, {}, len(rows))
+        walked = control_flow.walk_plate(self, eqn, chosen, None, {}, len(rows))
         del self._open[name]
-        return found
+        return walked
 
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
-    """All NaN if a traced index is out of range. Asking for each element would take longer."""
+    """Returns `x[rows]`, or all NaN if any index is out of range. One test is faster than many."""
     is_within = (rows.astype(int).min() >= -len(x)) & (rows.astype(int).max() < len(x))
     return jnp.where(is_within, x.at[rows].get(mode="clip"), x.at[len(x)].get(mode="fill"))
 
 
-def _has_short_rows(eqn: Equation, operands: list) -> bool:
-    return any(jnp.shape(x) != atom.aval.shape for atom, x in zip(eqn.invars, operands))
+def _shortened(eqn: Equation, operands: list) -> set[int]:
+    """Returns the positions of the operands that hold only a minibatch's rows."""
+    return {i for i, x in enumerate(operands) if jnp.shape(x) != eqn.invars[i].aval.shape}

@@ -80,13 +80,13 @@ def noncenter(
 
 
 def _qualifies(sites: Inventory, name: str) -> bool:
-    def has_form(d: Any) -> bool:
+    def has_form(d: parts.Part) -> bool:
         if type(d) in (dist.ExpandedDistribution, dist.Independent, *_TRANSFORMED):
             return has_form(d.base_dist)
         return type(d) in (*_SCALARS, *_VECTORS)
 
-    entry, found = sites[name], parts.split([spec.outline for spec in sites.specs[name]])[0]
-    return not (entry.in_while or entry.spec.is_partial) and any(map(has_form, found))
+    entry, leaves = sites[name], parts.split([spec.outline for spec in sites.specs[name]])[0]
+    return not (entry.in_while or entry.spec.is_partial) and any(map(has_form, leaves))
 
 
 def _degrees(entry: Entry, given: PyTree) -> PyTree:
@@ -130,8 +130,8 @@ def _standardized(site: Site, degree: PyTree) -> PyTree:
     return site.emit(kind="deterministic", obs=jax.tree.map(lambda f, x: f.restore(x), forms, raw))
 
 
-def _form(d: Any, degree: Any) -> _Form:
-    """A degree of None is 0 for certain. Any other has the shape of the value."""
+def _form(d: parts.Part, degree: jax.Array | None) -> _Form:
+    """`degree` has the shape of the value, or is None for the standard form."""
     if type(d) in (dist.ExpandedDistribution, dist.Independent):
         form = _form(d.base_dist, degree)
         return dataclasses.replace(form, raw=_shaped(form.raw, d))
@@ -148,14 +148,14 @@ def _form(d: Any, degree: Any) -> _Form:
 
 
 def _shaped(raw: dist.Distribution, like: dist.Distribution) -> dist.Distribution:
-    """With the events of `like`, and at least its batch."""
+    """Returns `raw` with the event shape of `like`, expanded to at least its batch shape."""
     grouped = like.event_dim - raw.event_dim
     batch = jnp.broadcast_shapes(raw.batch_shape, like.shape()[: len(like.shape()) - raw.event_dim])
     return raw.expand(batch).to_event(grouped)
 
 
-def _scalar_form(d: Any, degree: Any) -> _Form:
-    # The standard form cannot rule out a scale that is not positive, so what follows from it must.
+def _scalar_form(d: parts.Part, degree: jax.Array | None) -> _Form:
+    # The standard form has no test of the scale, so one that is not positive makes the value NaN.
     whole = jnp.where(d.scale > 0, d.scale, jnp.nan)
     loc, scale = (0.0, 1.0) if degree is None else (degree * d.loc, whole**degree)
     ratio = whole / scale
@@ -164,7 +164,7 @@ def _scalar_form(d: Any, degree: Any) -> _Form:
     return _Form(raw, lambda x: d.loc + ratio * (x - loc), lambda y: loc + (y - d.loc) / ratio)
 
 
-def _vector_form(d: Any, degree: Any) -> _Form:
+def _vector_form(d: parts.Part, degree: jax.Array | None) -> _Form:
     identity = jnp.eye(d.event_shape[0])
     loc, tril = jnp.zeros(d.event_shape), identity
     if degree is not None:

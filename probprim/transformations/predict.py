@@ -69,7 +69,7 @@ class _Shapes(tuple):
 
 
 def _given(sites: Inventory, samples: Mapping) -> tuple[Named, tuple[int, ...]]:
-    """The values of random sites, and the leading axes that they all must share."""
+    """Returns the values of random sites, and the leading axes that they all must share."""
     sites.check_names(samples, "predict", ("latent", "observed", "deterministic"))
     names = [name for name in sites.names("latent", "observed") if name in samples]
     if not samples:

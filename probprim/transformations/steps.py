@@ -12,13 +12,14 @@ from jax.extend import core
 from jax.extend.core.primitives import remat_p, scan_p
 
 from .._util import compat
-from .._util.compat import Equation
+from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError, usage_error
 from ..analysis.missing import stage_whole
 from ..core.primitives import SiteSpec, site_effect
 from ..core.site import Key, Named
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import Walker, unchanged
+from ..jaxpr.evaluation import Atom
 from ..jaxpr.layout import PyTree
 
 
@@ -59,8 +60,8 @@ class Steps:
         """
         cut = _Cut(self._program)
         wanted = (cut.init, cut.shared, cut.scanned, cut.later)
-        found = iter(cut.run(cut.random, cut.known, self._known, list(itertools.chain(*wanted))))
-        state, shared, inputs, later = (tuple(next(found) for _ in atoms) for atoms in wanted)
+        arrays = iter(cut.run(cut.random, cut.known, self._known, list(itertools.chain(*wanted))))
+        state, shared, inputs, later = (tuple(next(arrays) for _ in atoms) for atoms in wanted)
         return (state, shared), inputs, later
 
     def step(self, carry: tuple, row: tuple, t: Any) -> tuple[tuple, tuple]:
@@ -69,7 +70,7 @@ class Steps:
         consts = cut.run([], cut.known + cut.shared, (*self._known, *shared), cut.consts)
         drawn = dict(zip(map(id, cut.scanned), row))
 
-        def at_t(atom: Any) -> jax.Array:
+        def at_t(atom: Atom) -> jax.Array:
             (data,) = cut.run([], cut.known, self._known, [atom])
             return jax.lax.dynamic_index_in_dim(data, t, keepdims=False)
 
@@ -126,7 +127,12 @@ class _Emitter(Walker):
 
 
 def _run(
-    program: Program, jaxpr: Any, eqns: list, names: list, values: Sequence, wanted: Any = None
+    program: Program,
+    jaxpr: Jaxpr,
+    eqns: list,
+    names: list,
+    values: Sequence,
+    wanted: list | None = None,
 ) -> tuple:
     """Runs some of a jaxpr's equations, given the values of the variables in `names`."""
     wanted = jaxpr.outvars if wanted is None else wanted
@@ -148,7 +154,7 @@ class _Cut:
         self.consts, self.init, self.xs = compat.split_scan_operands(self.scan, self.scan.invars)
         self.random: list[Equation] = []
         self.certain: list[Equation] = []
-        varying: set[Any] = set()
+        varying: set[Atom] = set()
         for eqn in jaxpr.eqns[:place]:
             if site_effect in eqn.effects or _among(eqn.invars, varying):
                 self.random.append(eqn)
@@ -161,23 +167,23 @@ class _Cut:
         self.shared, self.scanned = _among(self.consts, varying), _among(self.xs, varying)
         self.later = _among(afterwards, varying)
 
-    def run(self, eqns: list, names: list, values: Sequence, wanted: Any = None) -> tuple:
+    def run(self, eqns: list, names: list, values: Sequence, wanted: list | None = None) -> tuple:
         return _run(self._program, self._program.code.jaxpr, eqns, names, values, wanted)
 
 
-def _among(atoms: Iterable[Any], variables: set) -> list:
+def _among(atoms: Iterable[Atom], variables: set) -> list:
     return list({x: None for x in atoms if not isinstance(x, core.Literal) and x in variables})
 
 
 @compiled
 def _known_values(program: Program) -> tuple:
-    """What the data alone decide is computed once, or a step could cost as much as all of them."""
+    """Computes the values that depend only on the data, so that no step has to repeat that work."""
     cut = _Cut(program)
     return cut.run(cut.certain, [], [], cut.known)
 
 
 def _find_scan(program: Program) -> int:
-    """The place of the scan that does most: holding latents counts, and observations count more."""
+    """Returns the position of the main scan. Scans rank by having observations, then latents."""
     eqns, inside = program.code.jaxpr.eqns, program.sites.inside
 
     def rank(eqn: Equation) -> tuple[bool, bool]:

@@ -132,7 +132,7 @@ def test_only_the_branch_taken_counts():
     close(score({"k": 0, "u": [9, 9], "v": 1.0}), np.log(0.7) - 1)
 
 
-def test_each_lane_takes_its_own_branch_and_idle_values_poison_nothing():
+def test_each_lane_takes_its_own_branch_and_inactive_values_poison_nothing():
     def score(u, v):
         return pp.log_density(lanes(branching, 2))({"k": [1, 0], "u": u, "v": v})
 

@@ -1,4 +1,4 @@
-"""Each repair against high-precision arithmetic, beside the fault in NumPyro that it mends."""
+"""Each stable log density against high-precision arithmetic, beside the fault in NumPyro's."""
 
 import jax
 import jax.numpy as jnp
@@ -218,7 +218,7 @@ def agrees(score, parameter, exact):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: type(case[0](case[1])).__name__)
-def test_a_repair_is_right_and_needed(case):
+def test_a_stable_density_is_right_and_needed(case):
     make, parameter, value, exact = case
     for x64 in (False, True):
         with jax.enable_x64(x64):
@@ -234,16 +234,15 @@ def test_a_repair_is_right_and_needed(case):
         is_mended = False
     if is_mended:
         assert not numpyro.__version__.startswith("0.21."), (
-            "No supported NumPyro needs this repair."
+            "No supported NumPyro needs this density."
         )
-        pytest.skip("This NumPyro is right. The repair can go once the older ones are dropped.")
+        pytest.skip("This NumPyro is right. Our density can go once the older ones are dropped.")
 
 
-def test_every_repair_has_a_case():
+def test_every_stable_density_has_a_case():
     tested = [type(make(parameter)) for make, parameter, *_ in CASES]
-    assert {next(cls for cls in one.__mro__ if cls in LOG_DENSITIES) for one in tested} == set(
-        LOG_DENSITIES
-    )
+    covered = {next(cls for cls in one.__mro__ if cls in LOG_DENSITIES) for one in tested}
+    assert covered == set(LOG_DENSITIES)
 
 
 @pytest.mark.parametrize(

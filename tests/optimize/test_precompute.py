@@ -40,7 +40,7 @@ AFFINE = {
     "mapped": lambda a, b, m: jax.vmap(lambda g, x: m[g] @ x)(GROUP, X),
 }
 NOT_AFFINE = {
-    "curved": lambda a, b, m: jnp.tanh(X @ b),
+    "nonlinear": lambda a, b, m: jnp.tanh(X @ b),
     "product of latents": lambda a, b, m: a[GROUP] * (X @ b),
     "quotient": lambda a, b, m: X[:, 0] / (5 + a[GROUP] ** 2),
     "kinked": lambda a, b, m: jnp.where(X @ b > 100, 0.0, X @ b),
@@ -126,7 +126,7 @@ def test_ways_to_write_a_likelihood(name, x64):
     assert_same_density(target)
 
 
-def test_it_can_be_turned_off_and_is_not_used_where_it_is_dearer():
+def test_it_can_be_turned_off_and_is_not_used_where_it_costs_more():
     assert visits_rows(regression(AFFINE["product"]), sufficient_statistics=False)
 
     def crossed():
@@ -171,7 +171,7 @@ def test_work_on_the_data_leaves_a_scan(x64):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_dear_work_that_needs_no_carry_leaves_a_scan(reverse, x64):
+def test_expensive_work_that_needs_no_carry_leaves_a_scan(reverse, x64):
     def model(y):
         scale = pp.sample("scale", dist.HalfNormal())
 

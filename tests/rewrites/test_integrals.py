@@ -144,9 +144,9 @@ def test_random_affine_models(steps):
     st.lists(st.sampled_from(AFFINE), max_size=2), st.sampled_from(LOOK_AFFINE), st.integers(0, 2)
 )
 @settings(max_examples=25)
-def test_models_that_only_look_affine_are_refused(steps, curved, place):
+def test_models_that_only_look_affine_are_refused(steps, nonlinear, place):
     with model_error("'x'", "not provably affine", "test_integrals.py"):
-        pp.graph(pp.marginalize(through([*steps[:place], curved, *steps[place:]]), "x"))()
+        pp.graph(pp.marginalize(through([*steps[:place], nonlinear, *steps[place:]]), "x"))()
 
 
 def test_beta_binomial_and_gamma_poisson():

@@ -203,7 +203,7 @@ LOOK_INDEPENDENT = {
     "branched": lambda z: lax.cond(z.sum() > 2, lambda: z, lambda: -z),
 }
 INDEPENDENT = {
-    "curved": jnp.tanh,
+    "nonlinear": jnp.tanh,
     "custom": jax.nn.softplus,
     "stacked": lambda z: jnp.stack([z, z**2], 1) @ jnp.array([0.5, -1.0]),
     "mapped": lambda z: lax.map(lambda x: x * x - 1, z),
@@ -304,7 +304,7 @@ def test_the_size_of_the_program_does_not_grow_with_rows_or_steps():
     assert cost((10, 30)).count("\n") == cost((100, 300)).count("\n")
 
 
-def test_latents_in_branches_get_a_pseudo_prior_and_say_when_they_were_idle():
+def test_latents_in_branches_get_a_pseudo_prior_and_say_when_they_were_inactive():
     def model():
         def first():
             see(pp.sample("u", dist.Normal()) + flip("extra"), 1.0)

@@ -212,7 +212,7 @@ def test_x_holds_the_sites_in_program_order_with_sizes_from_their_bijections():
         target.unconstrain({"z": np.full((2, 4), 0.1)}, fill=x)
 
 
-def test_an_idle_latent_has_a_standard_normal_pseudo_prior(x64):
+def test_an_inactive_latent_has_a_standard_normal_pseudo_prior(x64):
     def model():
         a = pp.sample("a", dist.Normal(1, 1))
         lax.cond(a > 0, lambda: pp.sample("b", dist.Exponential(2.0)), lambda: 0.0)

@@ -1,4 +1,4 @@
-"""Puts the terms that read some variables on common axes: one for each plate of the first."""
+"""Aligns the terms that read a group of variables, with an axis for each plate of the first."""
 
 import math
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class Group(NamedTuple):
         return list(dict.fromkeys(read for one in self.placements for read in one.reads))
 
     def window(self, variable: Variable) -> list[Read]:
-        """The reads of a variable, and any steps between them, earliest first."""
+        """Returns a variable's reads. In a chain, that is each step from the first to the last."""
         reads, time = [read for read in self.reads if read.variable is variable], self.time
         if time is None:
             return reads
@@ -53,7 +53,10 @@ class Group(NamedTuple):
 
 
 def group_around(variable: Variable, terms: list[Table]) -> Group | None:
-    """None if some term has an axis that the variable lacks, or reads it in no simple order."""
+    """Returns the variable, those in the same chain, and the terms that read them.
+
+    Returns None if a term has an axis that the variable lacks, or reads it in no simple order.
+    """
     frames, time = {variable: Read(variable, tuple(map(At, range(len(variable.plates)))))}, None
     while True:
         placements = [
@@ -102,7 +105,7 @@ def _in_common_axes(read: Read, anchor: list[At], lengths: list[int]) -> Read | 
     index: list[At] = []
     for at, plate in zip(read.indices, read.variable.plates):
         matches = [axis for axis, base in enumerate(anchor) if base.axis == at.axis]
-        if at.axis is None:  # It goes along an axis of its own length, to line up with its like.
+        if at.axis is None:  # A fixed index is put on a common axis of its plate's length.
             free = (axis for axis in matches if all(x.axis != axis for x in index))
             matches = [axis for axis in free if lengths[axis] == read.variable.shape[plate]]
         if not matches:

@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..._util.compat import Jaxpr
 from ...distributions.special import log_with_finite_slope, with_value
 from . import alignment
 from .alignment import Group
 from .loops import LoopTabulator
 from .tables import Axes, Table, Variable, is_too_large, num_values
 
+T = TypeVar("T")
 # From labels, one array for each variable, to arrays whose entries add up to a log density.
 Terms = Callable[[list[jax.Array]], list[jax.Array]]
 # XLA is quicker over a few slices than over a short axis.
@@ -36,8 +38,8 @@ class Mixed(Exception):
         self.axes = axes
 
 
-def with_joint_axes(attempt: Callable[[list[Variable]], Any], variables: list[Variable]) -> Any:
-    """Tries again, with the axes that turn out to be mixed made joint."""
+def with_joint_axes(attempt: Callable[[list[Variable]], T], variables: list[Variable]) -> T:
+    """Returns `attempt(variables)`. If that raises `Mixed`, makes those axes joint and retries."""
     while True:
         try:
             return attempt(variables)
@@ -48,7 +50,7 @@ def with_joint_axes(attempt: Callable[[list[Variable]], Any], variables: list[Va
             ]
 
 
-def tabulate(jaxpr: Any, arguments: list[Table]) -> list[Table]:
+def tabulate(jaxpr: Jaxpr, arguments: list[Table]) -> list[Table]:
     terms = [y for x in LoopTabulator().run(jaxpr, arguments) for y in x.parts or (x,)]
     if mixed := frozenset().union(*(term.mixed for term in terms)):
         raise Mixed(mixed)
@@ -56,12 +58,12 @@ def tabulate(jaxpr: Any, arguments: list[Table]) -> list[Table]:
 
 
 def log_sum(terms: Terms, variables: list[Variable]) -> jax.Array:
-    """The log of the sum of the density over all labels."""
-    return _solve(lambda tables, found: _eliminate(tables, found, None), terms, variables)
+    """Returns the log of the sum of the density over all labels."""
+    return _solve(functools.partial(_eliminate, key=None), terms, variables)
 
 
 def draw(key: jax.Array, terms: Terms, variables: list[Variable]) -> list[jax.Array]:
-    """Labels, jointly in proportion to the density.
+    """Draws the labels of all variables jointly, in proportion to the density.
 
     Each sum passes its gradient to one of its terms, drawn at random. So the gradient for a zero
     weight on each label marks the ones that a backward pass would draw.
@@ -82,10 +84,10 @@ def draw(key: jax.Array, terms: Terms, variables: list[Variable]) -> list[jax.Ar
     return _solve(drawn, terms, variables)
 
 
-def _solve(use: Callable, terms: Terms, variables: list[Variable]) -> Any:
+def _solve(use: Callable[..., T], terms: Terms, variables: list[Variable]) -> T:
     jaxpr = jax.make_jaxpr(terms)([jnp.zeros(one.shape, int) for one in variables])
 
-    def attempt(variables: list[Variable]) -> Any:
+    def attempt(variables: list[Variable]) -> T:
         for one in variables:
             if is_too_large(Table.of(one).names):
                 raise TooLarge([one], one.size)
@@ -110,7 +112,7 @@ def _as_labels(variable: Variable, numbers: jax.Array) -> jax.Array:
 
 
 def _summed(term: Table) -> Table:
-    """Without the axes along which it reads no variable."""
+    """Sums the term over the axes along which it reads no variable."""
     kept = sorted({at.axis for read in term.reads for at in read.indices} - {None})
     gone = [axis for axis in range(len(term.shape)) if axis not in kept]
     repeats = math.prod(term.shape[axis] for axis in gone if term.is_constant(axis))
@@ -119,7 +121,7 @@ def _summed(term: Table) -> Table:
     return table.moved(lambda at: at if at.axis is None else at._replace(axis=kept.index(at.axis)))
 
 
-def _eliminate(terms: list[Table], variables: list[Variable], key: Any) -> jax.Array:
+def _eliminate(terms: list[Table], variables: list[Variable], key: jax.Array | None) -> jax.Array:
     left = list(variables)
     while left:
         group = _cheapest(left, terms)
@@ -140,33 +142,33 @@ def _cheapest(variables: list[Variable], terms: list[Table]) -> Group:
     raise TooLarge([read.variable for read in names], num_values(names))
 
 
-def _sum_out(group: Group, key: Any) -> Table:
+def _sum_out(group: Group, key: jax.Array | None) -> Table:
     total, scale = alignment.total(group), group.variables[0].scale
     # A minibatch's weight goes on each row's sum, not on the terms inside it.
     array = total.filled(total.names) if scale is None else total.filled(total.names) / scale
     count = len(total.names) - len(group.others)
     if group.time is None:
-        found = Table(total.shape, _reduce(array, key), total.names[count:])
+        summed = Table(total.shape, _reduce(array, key), total.names[count:])
     else:
         lengths = [len(group.window(one)) for one in group.variables]
         array = _forward(jnp.moveaxis(array, len(total.names) + group.time, 0), lengths, key)
         shape = tuple(1 if i == group.time else n for i, n in enumerate(total.shape))
         array = jnp.expand_dims(array, len(group.others) + group.time)
-        found = Table(shape, array, total.names[count:])
-    return found if scale is None else dataclasses.replace(found, array=found.array * scale)
+        summed = Table(shape, array, total.names[count:])
+    return summed if scale is None else dataclasses.replace(summed, array=summed.array * scale)
 
 
-def _forward(steps: jax.Array, lengths: list[int], key: Any) -> jax.Array:
+def _forward(steps: jax.Array, lengths: list[int], key: jax.Array | None) -> jax.Array:
     """The forward algorithm. A step's first axes are each variable's window, of these lengths."""
     ends = [sum(lengths[: i + 1]) for i in range(len(lengths))]
     oldest = [end - length for end, length in zip(ends, lengths)]
     newest = [end - 1 for end in ends]
 
-    def over(table: jax.Array, axes: Sequence[int], key: Any) -> jax.Array:
+    def over(table: jax.Array, axes: Sequence[int], key: jax.Array | None) -> jax.Array:
         table = jnp.moveaxis(table, axes, range(len(axes)))
         return _reduce(table.reshape(-1, *table.shape[len(axes) :]), key)
 
-    def advance(message: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
+    def advance(message: jax.Array, inputs: tuple) -> tuple[jax.Array, None]:
         return over(jnp.expand_dims(message, newest) + inputs[0], oldest, inputs[1]), None
 
     key, keys = (None, None) if key is None else (key, jax.random.split(key, len(steps)))
@@ -176,7 +178,7 @@ def _forward(steps: jax.Array, lengths: list[int], key: Any) -> jax.Array:
     return over(last, range(ends[-1] - len(lengths)), final_key)
 
 
-def _reduce(table: jax.Array, key: Any) -> jax.Array:
+def _reduce(table: jax.Array, key: jax.Array | None) -> jax.Array:
     """The log of the sum of exponentials along the first axis. With a key, see `draw`."""
     if key is not None:
         fixed = lax.stop_gradient(table)

@@ -1,14 +1,15 @@
-"""A scan over tables. What its carry soon forgets is computed for all steps side by side."""
+"""A scan over tables. A carry that depends on only the last few steps needs no loop."""
 
 import dataclasses
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..._util import compat
 from ..._util.compat import Equation
 from ...jaxpr.dataflow import Flow
+from ...jaxpr.evaluation import Atom
 from .tables import At, Loop, Table, all_names, axes_read_along
 from .tabulate import Tabulator, is_symbolic
 
@@ -25,7 +26,7 @@ class LoopTabulator(Tabulator):
 
 
 def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Table]:
-    """The first steps, which still see the start, are computed one by one."""
+    """Computes the steps that depend on the initial carry one by one, and the others at once."""
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body, length, is_reversed = (eqn.params[name] for name in ("jaxpr", "length", "reverse"))
     recurrent, memory = _memory(eqn, len(consts), len(init))
@@ -54,7 +55,7 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Ta
             _window(_stacked(x, loop), 0 if is_reversed else loop.size - 1, None) for x in carry
         ]
 
-    def joined(column: tuple[Table, ...], var: Any) -> Table:
+    def joined(column: tuple[Table, ...], var: Atom) -> Table:
         column = column[::-1] if is_reversed else column
         (whole,) = tabulator.call(
             lambda *ys: lax.concatenate(ys, 0), column, [var.aval.dtype] * len(column)
@@ -66,16 +67,19 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Ta
 
 
 def _memory(eqn: Equation, num_consts: int, num_carry: int) -> tuple[list[int], int]:
-    """The carries that need the steps in turn, and the number of steps that the others recall."""
+    """Returns the positions of the recurrent carries, and how many steps the others look back.
+
+    A carry is recurrent if it depends on its own earlier value, or if such a carry depends on it.
+    """
     marks = [frozenset({i - num_consts} & {*range(num_carry)}) for i in range(len(eqn.invars))]
     parents = Flow().run(eqn.params["jaxpr"], marks)[:num_carry]
     ancestors = list(parents)
     for _ in range(num_carry):
-        ancestors = [found.union(*(parents[i] for i in found)) for found in ancestors]
-    recurrent = set().union(*(found for i, found in enumerate(ancestors) if i in found))
+        ancestors = [carries.union(*(parents[i] for i in carries)) for carries in ancestors]
+    recurrent = set().union(*(carries for i, carries in enumerate(ancestors) if i in carries))
     known, memory = set(recurrent), 0
     while len(known) < num_carry:
-        known |= {i for i, found in enumerate(parents) if found <= known}
+        known |= {i for i, carries in enumerate(parents) if carries <= known}
         memory += 1
     return sorted(recurrent), memory
 
@@ -83,7 +87,7 @@ def _memory(eqn: Equation, num_consts: int, num_carry: int) -> tuple[list[int], 
 def _recur(
     eqn: Equation, places: list[int], consts: list, init: list, xs: list
 ) -> tuple[dict[int, Table], dict[int, Table]]:
-    """For the recurrent carries, their values before each step, and after the last."""
+    """Returns the values of the recurrent carries before each step, and those after the last."""
     if not places:
         return {}, {}
     loop = Loop(eqn.params["length"])
@@ -117,7 +121,7 @@ def _recur(
         pairs = zip(tables, types)
         return [None if a.array is None or b.mixed else a.filled(b.names) for a, b in pairs]
 
-    def one_row(row: Table, array: Any) -> Table:
+    def one_row(row: Table, array: jax.Array | None) -> Table:
         if array is None:
             return row
         return dataclasses.replace(row, array=array, names=row.names[1:])
@@ -127,7 +131,7 @@ def _recur(
 
     scanned = [x.array if loop in x.names else None for x in rows]
     first, count = filled([init[i] for i in places]), len(places)
-    # One that cannot be computed spoils those that it reaches.
+    # If a carry cannot be computed, then neither can those that depend on it.
     for _ in range(count):
         one = [None if x is None else x[0] for x in scanned]
         first = [None if new is None else old for old, new in zip(first, advance(first, one))]
@@ -145,7 +149,7 @@ def _recur(
 
 
 def _window(x: Table, start: int, loop: Loop | None) -> Table:
-    """Rows of the first axis from `start`: one for each step of the loop, or just one."""
+    """Takes rows from `start` on the first axis: one for each step of the loop, or just one."""
 
     def move(at: At) -> At:
         if at.axis == 0:
@@ -163,7 +167,7 @@ def _window(x: Table, start: int, loop: Loop | None) -> Table:
 
 
 def _stacked(x: Table, loop: Loop | None) -> Table:
-    """With a new first axis: the steps of the loop, or one of length 1."""
+    """Adds a first axis, which holds the steps of the loop, or has length 1 if there is none."""
 
     def move(at: At) -> At:
         if isinstance(at.axis, int):

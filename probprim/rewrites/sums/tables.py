@@ -92,8 +92,9 @@ Axes = frozenset[tuple[Variable, int]]
 class Table:
     """`array` has a leading axis for each name. Its own axes have length 1 where it is constant.
 
-    It is None if it was not computed: if it is too large, or an entry reads a whole axis of some
-    variable, which is then `mixed`. The `parts`, if any, have the same sum and read less.
+    It is None if it is too large, or if an entry reads a whole axis of some variable. That axis
+    is then in `mixed`. The `parts`, if any, are tables that add up to the same total as this one,
+    and that each read fewer variables.
     """
 
     shape: tuple[int, ...]
@@ -121,7 +122,7 @@ class Table:
         return Table(self.shape, None, self.names, self.mixed)
 
     def moved(self, move: Callable[[At], At]) -> "Table":
-        """With other indices. Reads that become the same share an axis."""
+        """Applies `move` to every index. Reads that become equal then share an axis."""
         names = [name.moved(move) if isinstance(name, Read) else name for name in self.names]
         return self.renamed(names)
 

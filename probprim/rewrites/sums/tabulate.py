@@ -28,7 +28,7 @@ _KEEPS_THE_SUM = {"transpose", "reshape", "squeeze"}
 
 
 class Tabulator:
-    """Gives one table to what is computed twice, so that equal lookups are known to be equal."""
+    """Equal computations share one table, so that two uses of `z[group]` are known to be equal."""
 
     def __init__(self, allows_lookups: bool = True):
         self._allows_lookups = allows_lookups
@@ -87,13 +87,13 @@ class Tabulator:
             if (axis := axes.follow(eqn, position, at.axis)) is not None:
                 return at._replace(axis=axis)
             if eqn.primitive is lax.slice_p:
-                found = _sliced(eqn, at)
+                moved = _sliced(eqn, at)
             else:
                 is_lookup = eqn.primitive is lax.gather_p and position == 0 and self._allows_lookups
-                found = _looked_up(eqn, operands[1], at) if is_lookup else None
-            if found is None:
+                moved = _looked_up(eqn, operands[1], at) if is_lookup else None
+            if moved is None:
                 lost.update(axes_read_along(table, at.axis))
-            return found or At(None)
+            return moved or At(None)
 
         return dataclasses.replace(table.moved(move), mixed=table.mixed | lost)
 
@@ -103,7 +103,7 @@ def is_symbolic(tables: Sequence[Table]) -> bool:
     return any(x.reads or x.array is None for x in tables)
 
 
-def _select_branch(eqn: Equation, index: Any, *operands: Any) -> list:
+def _select_branch(eqn: Equation, index: jax.Array, *operands: jax.Array) -> list:
     branches = list(map(core.jaxpr_as_fun, eqn.params["branches"]))
     return every_branch(index, list(operands), lambda i, xs: branches[i](*xs), len(branches))
 
@@ -130,7 +130,7 @@ def _looked_up(eqn: Equation, indices: Table, at: At) -> At | None:
 
 def _joined(eqn: Equation, pieces: list[Table]) -> list[Table]:
     """The pieces of a concatenation, with their reads in terms of the whole."""
-    axis, start, found = eqn.params["dimension"], 0, []
+    axis, start, renamed = eqn.params["dimension"], 0, []
     along = frozenset().union(*(axes_read_along(piece, axis) for piece in pieces))
 
     def moved(read: Read, is_single: bool) -> Read:
@@ -144,11 +144,11 @@ def _joined(eqn: Equation, pieces: list[Table]) -> list[Table]:
 
     for piece in pieces:
         is_single = piece.shape[axis] == 1
-        found.append(
+        renamed.append(
             piece.renamed([moved(x, is_single) if isinstance(x, Read) else x for x in piece.names])
         )
         start += piece.shape[axis]
-    return found
+    return renamed
 
 
 def _compute(eqn: Equation, operands: list[Table], names: tuple) -> list:
@@ -168,7 +168,7 @@ def _compute(eqn: Equation, operands: list[Table], names: tuple) -> list:
         )
         eqn = eqn.replace(params=eqn.params | {"new_sizes": sizes})
 
-    def apply(*arrays: Any) -> list:
+    def apply(*arrays: jax.Array) -> list:
         return compat.rebind(eqn, arrays)
 
     for name in reversed(names):
@@ -184,13 +184,13 @@ def _constant_axes(eqn: Equation, operands: list[Table]) -> set[int]:
     """The axes of the results along which no operand varies."""
     if not (eqn.primitive.name in _RESIZABLE or compat.is_elementwise(eqn)):
         return set()
-    is_constant: dict[Any, bool] = {}
+    is_constant: dict[int | None, bool] = {}
     for i, x in enumerate(operands):
         for axis in range(len(x.shape)):
-            found = axes.follow(eqn, i, axis)
-            is_constant[found] = is_constant.get(found, True) and x.is_constant(axis)
+            result_axis = axes.follow(eqn, i, axis)
+            is_constant[result_axis] = is_constant.get(result_axis, True) and x.is_constant(axis)
     fixed = eqn.params["dimension_numbers"].offset_dims if eqn.primitive is lax.gather_p else ()
-    return {axis for axis, flag in is_constant.items() if flag} - {None, *fixed}
+    return {axis for axis, flag in is_constant.items() if flag and axis is not None} - set(fixed)
 
 
 def _rearranged(eqn: Equation, x: Table) -> Any:
