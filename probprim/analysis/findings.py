@@ -72,10 +72,10 @@ def _of_distribution(
     base, value = scoring.without_masks(d, jnp.zeros(d.shape()) if obs is None else obs)
     if is_masked(value):
         active = value.present.all(supports.event_axes(base))
-        problem = f"{label} has a multivariate draw that is only partly missing: {{}}."
+        problem = f"{label} {scoring.PARTLY_MISSING}: {{}}."
         if base.event_dim:
             is_bad = scoring.partly_missing(base, value.present)
-            yield Finding(is_bad, value.present, problem, scoring.PARTLY_MISSING)
+            yield Finding(is_bad, value.present, problem, scoring.MASK_WHOLE)
     yield from _of_parameters(label, base, active)
     if obs is None or isinstance(base, dist.IntervalCensoredDistribution):
         return

@@ -42,9 +42,8 @@ def _require_unused_redraws(code: Code) -> None:
     hidden, causes_of = code.sites.names("hidden"), causes(code.jaxpr)
     for name in code.sites.names(*SCORED):
         if not causes_of[name].isdisjoint(hidden):
-            raise ModelError(
-                f"site {name!r} depends on a latent that pp.marginalize has summed out.",
-                code.sites[name].spec.source,
+            raise code.sites[name].spec.error(
+                "depends on a latent that pp.marginalize has summed out.",
                 "Apply pp.marginalize to the whole model, with this site in it.",
             )
 

@@ -6,7 +6,7 @@ Each rule builds its construct again through JAX's public functions, around a wa
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Walker(Protocol):
     """What the rules need from `walker.Walker`, which calls them."""
 
     sites: Inventory
-    rules: Mapping[Any, Callable]
+    rules: Mapping[Callable, Callable]
     summed: bool
     has_own_results: bool
 
@@ -57,7 +57,7 @@ def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
 def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
     call = eqn.params["call"]
 
-    def flat(*arrays: Any) -> list:
+    def flat(*arrays: jax.Array) -> list:
         args, kwargs = call.arguments.build(arrays)
         with recording_sites() as made:
             outs, result = layout.flatten(rule(*args, **kwargs))
@@ -92,7 +92,7 @@ def _jit(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named)
 
 
 def _checkpoint(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
-    def body(*args: Any) -> Walked:
+    def body(*args: PyTree) -> Walked:
         return walker.walk(eqn.params["jaxpr"], *args)
 
     options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
@@ -171,7 +171,7 @@ def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
                     "Give the sites the same batch and event shapes, or each its own name.",
                 )
 
-    def padded(branch: Callable, *args: Any) -> Walked:
+    def padded(branch: Callable, *args: PyTree) -> Walked:
         outs, results = branch(*args)
         inactive = {name: one for name, one in result_types.items() if name not in results}
         return outs, _zeros(inactive) | results

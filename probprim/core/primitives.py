@@ -20,7 +20,7 @@ from .._util import compat
 from .._util.compat import Jaxpr
 from .._util.errors import ModelError
 from ..jaxpr.calls import batched_outputs
-from ..jaxpr.layout import Layout, PyTree
+from ..jaxpr.layout import Layout, PyTree, TreeDef
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +33,7 @@ class SiteSpec:
     is_partial: bool
     fields: Layout
     sample_shape: tuple[int, ...]
-    tree: Any
+    tree: TreeDef
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     source: str = field(compare=False)
 

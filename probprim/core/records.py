@@ -1,11 +1,10 @@
 """The hidden values that a marginalised model records. They appear in no result."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
-from ..jaxpr.layout import Packed
+from ..jaxpr.layout import Packed, TreeDef
 
 _ABSORBED = "/absorbed "
 
@@ -37,6 +36,6 @@ class Absorbed:
         return name.rpartition(_ABSORBED)[0]
 
 
-def record_type(tree: Any) -> type | None:
+def record_type(tree: TreeDef) -> type | None:
     cls = (tree.node_data() or (None,))[0]
     return cls if cls in (Noise, Absorbed) else None

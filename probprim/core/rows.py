@@ -36,7 +36,7 @@ _origins: contextvars.ContextVar[dict[int, _Origin]] = contextvars.ContextVar("o
 
 @contextlib.contextmanager
 def remembered() -> Iterator[None]:
-    """Remembers the origins of rows until the block ends. Any longer would keep tracers alive."""
+    """Remembers the origins of rows until the block ends. Keeping them would leak tracers."""
     token = _origins.set({})
     try:
         yield

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +33,7 @@ def run_program(
     values: Mapping[str, PyTree] | None = None,
     *,
     summed: bool = False,
-    rules: Mapping[Any, Callable] | None = None,
+    rules: Mapping[Callable, Callable] | None = None,
 ) -> tuple[PyTree, Named]:
     """Does what `pp.interpret` does, for a staged model and names that have been checked."""
     sites = program.sites

@@ -34,7 +34,7 @@ def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
                 pending += [(child, depth + 1) for child in children]
 
 
-def _children(node: Any) -> list[Any]:
+def _children(node: PyTree) -> list[PyTree]:
     visits = itertools.count()
     return jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
 
@@ -78,7 +78,7 @@ def _package(value: object) -> str:
     return next((name for name in packages if name in ("pandas", "xarray")), "")
 
 
-def _from_numpy(value: Any) -> np.ndarray:
+def _from_numpy(value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype == object and array.ndim:  # None stands for a missing number.

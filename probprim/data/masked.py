@@ -61,7 +61,7 @@ class Masked:
     __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
-def is_masked(value: Any) -> bool:
+def is_masked(value: object) -> bool:
     return isinstance(value, Masked)
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from ..jaxpr.layout import PyTree
+from ..jaxpr.layout import PyTree, TreeDef
 from .supports import Constraint, support_of
 
 Shape = tuple[int, ...]
@@ -23,13 +24,13 @@ def unwrapped(part: Part) -> Part:
     return unwrapped(part.base_dist) if isinstance(part, WRAPPERS) else part
 
 
-def is_part(node: Any) -> bool:
+def is_part(node: object) -> bool:
     return isinstance(node, dist.Distribution) or (
         hasattr(node, "log_prob") and hasattr(node, "sample") and not isinstance(node, type)
     )
 
 
-def split(distribution: PyTree) -> tuple[list[Part], Any]:
+def split(distribution: PyTree) -> tuple[list[Part], TreeDef]:
     return jax.tree.flatten(distribution, is_leaf=is_part)
 
 
@@ -107,7 +108,9 @@ def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
     return [one for one, subtree in zip(supports, subtrees) for _ in jax.tree.leaves(subtree)]
 
 
-def value_leaves(distribution: PyTree) -> tuple[list[tuple[jax.ShapeDtypeStruct, Constraint]], Any]:
+def value_leaves(
+    distribution: PyTree,
+) -> tuple[list[tuple[jax.ShapeDtypeStruct, Constraint]], TreeDef]:
     """Returns the type and the support of each leaf of a draw, and the draw's structure."""
     types = value_types(distribution)
     supports = [x for pair in paired(distribution, types) for x in leaf_supports(*pair)]
@@ -119,7 +122,7 @@ def all_supports(distribution: PyTree) -> list[Constraint]:
     return [support for _, support in value_leaves(distribution)[0]]
 
 
-def parameters(distribution: dist.Distribution) -> dict[str, tuple[Any, Constraint]]:
+def parameters(distribution: dist.Distribution) -> dict[str, tuple[ArrayLike, Constraint]]:
     """The arrays that a distribution was built from, each with its constraint."""
     stored = vars(distribution)
     return {

@@ -60,9 +60,8 @@ def partly_missing(d: dist.Distribution, present: Any) -> Any:
     return present.any(event_axes(d)) & ~present.all(event_axes(d))
 
 
-PARTLY_MISSING = (
-    "Mask such a draw whole, or write the distribution of the coordinates that are seen."
-)
+PARTLY_MISSING = "has a multivariate draw that is only partly missing"
+MASK_WHOLE = "Mask such a draw whole, or write the distribution of the coordinates that are seen."
 
 
 def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: str) -> None:
@@ -71,8 +70,8 @@ def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: st
     if not (is_known and isinstance(part, dist.Distribution)):
         return
     if (is_bad := partly_missing(parts.unwrapped(part), value.present)).any():
-        problem = f"site {name!r} has a multivariate draw that is only partly missing: "
-        raise ModelError(problem + describe_first(is_bad, value.present), source, PARTLY_MISSING)
+        problem = f"site {name!r} {PARTLY_MISSING}: {describe_first(is_bad, value.present)}"
+        raise ModelError(problem, source, MASK_WHOLE)
 
 
 def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:

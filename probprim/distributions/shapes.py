@@ -13,7 +13,7 @@ from numpyro import distributions as dist
 from .._util.errors import ModelError
 from ..data.boundary import as_array, as_table, is_table, require_finite
 from ..data.masked import Masked, hide_where_false, is_masked
-from ..jaxpr.layout import ARRAY_TYPES, PyTree
+from ..jaxpr.layout import ARRAY_TYPES, PyTree, TreeDef
 from . import parts
 from .parts import Shape
 
@@ -26,7 +26,7 @@ def set_constants_aside(distribution: PyTree, name: str, source: str) -> tuple[P
     require_finite(distribution, f"the distribution of site {name!r}", source)
     leaves, tree = parts.split(distribution)
 
-    def is_constant(leaf: Any) -> bool:
+    def is_constant(leaf: object) -> bool:
         is_plain = callable(leaf) or isinstance(leaf, str | int | float)
         return is_plain and not (parts.is_part(leaf) or isinstance(leaf, type))
 
@@ -74,7 +74,7 @@ def stale_shape_error(part: parts.Part, label: str, source: str) -> ModelError:
     )
 
 
-def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
+def as_value(value: PyTree, tree: TreeDef, name: str, source: str) -> list[Any]:
     """Returns one array for each leaf of `tree`. A list in a leaf's place becomes an array."""
     what = f"the value of site {name!r}"
     if is_table(value) and not jax.tree_util.treedef_is_leaf(tree):
@@ -93,7 +93,7 @@ def as_value(value: PyTree, tree: Any, name: str, source: str) -> list[Any]:
     return [as_array(leaf, what, source) for leaf in leaves]
 
 
-def _flatten_up_to(tree: Any, value: PyTree) -> list[Any]:
+def _flatten_up_to(tree: TreeDef, value: PyTree) -> list[Any]:
     try:
         return tree.flatten_up_to(value)
     except ValueError:  # The value may hold constants where the site has None.

@@ -1,7 +1,6 @@
 """Forms of special functions that keep their digits where the usual ones cancel."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -123,10 +122,10 @@ _SYMMETRIC: dict[type, Callable] = {
 }
 
 
-def log_tail(d: Any, x: jax.Array, sign: Any) -> jax.Array:
+def log_tail(d: dist.Distribution, x: jax.Array, sign: int | jax.Array) -> jax.Array:
     """The log probability below x where `sign` is 1, and above x where it is -1."""
 
-    def by_sign(below: Callable[[], Any], above: Callable[[], Any]) -> jax.Array:
+    def by_sign(below: Callable[[], jax.Array], above: Callable[[], jax.Array]) -> jax.Array:
         if isinstance(sign, int):
             return below() if sign > 0 else above()
         return jnp.where(sign > 0, below(), above())
@@ -150,24 +149,24 @@ def log_tail(d: Any, x: jax.Array, sign: Any) -> jax.Array:
     return jnp.log(by_sign(lambda: d.cdf(x), lambda: 1 - d.cdf(x)))
 
 
-def _unexpanded(d: Any) -> Any:
+def _unexpanded(d: dist.Distribution) -> dist.Distribution:
     return _unexpanded(d.base_dist) if isinstance(d, dist.ExpandedDistribution) else d
 
 
-def _nearer_tail(d: Any, x: jax.Array) -> jax.Array:
+def _nearer_tail(d: dist.Distribution, x: jax.Array) -> jax.Array:
     """Returns the `sign` for `log_tail` that picks the smaller tail, which is the accurate one."""
     d, x = jax.lax.stop_gradient((_unexpanded(d), x))
     return jnp.where(x > d.loc if type(d) in _SYMMETRIC else d.cdf(x) > 0.5, -1.0, 1.0)
 
 
-def inner_point(d: Any, like: jax.Array) -> jax.Array:
+def inner_point(d: dist.Distribution, like: jax.Array) -> jax.Array:
     """A stand-in for a value that is not used, so that no gradient is NaN."""
     d = jax.lax.stop_gradient(_unexpanded(d))
     is_symmetric = type(d) in _SYMMETRIC or isinstance(d, dist.StudentT)
     return d.loc + d.scale if is_symmetric else d.support.feasible_like(like)
 
 
-def log_mass(d: Any, low: Any, high: Any) -> jax.Array:
+def log_mass(d: dist.Distribution, low: jax.Array, high: jax.Array) -> jax.Array:
     """The log probability of an interval. An end may be infinite."""
     stand_in = inner_point(d, low)
     sign = jnp.where(jnp.isinf(low), 1.0, _nearer_tail(d, low))
@@ -178,7 +177,7 @@ def log_mass(d: Any, low: Any, high: Any) -> jax.Array:
     return large + jnp.where(jnp.isinf(outer), 0.0, rest)
 
 
-def normal_score(d: Any, x: jax.Array) -> jax.Array:
+def normal_score(d: dist.Distribution, x: jax.Array) -> jax.Array:
     """The standard normal quantile of the same rank as x."""
     if type(normal := _unexpanded(d)) is dist.Normal:
         return (x - normal.loc) / normal.scale

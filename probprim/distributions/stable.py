@@ -4,7 +4,6 @@ Each has a test that shows NumPyro's wrong answer, so that it can go when NumPyr
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import discrete  # After ArviZ 1.x is imported, `dist` lacks it.
 
+from ..jaxpr.layout import PyTree
 from .special import (
     deviance,
     inner_point,
@@ -30,8 +30,8 @@ from .special import (
 )
 
 # Scores an inner distribution, with its own support and stable log density.
-Score = Callable[[Any, jax.Array], jax.Array]
-LogDensity = Callable[[Any, jax.Array, Score], jax.Array]
+Score = Callable[[dist.Distribution, jax.Array], jax.Array]
+LogDensity = Callable[[dist.Distribution, jax.Array, Score], jax.Array]
 
 LOG_DENSITIES: dict[type, LogDensity] = {}
 
@@ -45,7 +45,7 @@ def log_prob(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     return d.log_prob(x)
 
 
-def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> Any:
+def sample(d: dist.Distribution, key: jax.Array, shape: tuple[int, ...] = ()) -> PyTree:
     """`d.sample(key)`, except for multinomials, where NumPyro refuses a traced count."""
     if isinstance(d, dist.ExpandedDistribution) and _is_multinomial(d.base_dist):
         return sample(d.base_dist, key, d.batch_shape)
@@ -60,7 +60,7 @@ def sample(d: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> Any:
     return jax.random.multinomial(key, jnp.broadcast_to(_real(d.total_count), shape[:-1]), probs)
 
 
-def _is_multinomial(d: Any) -> bool:
+def _is_multinomial(d: dist.Distribution) -> bool:
     return type(d) in (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial)
 
 
@@ -83,22 +83,22 @@ def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
 
 
 @_replaces(dist.BernoulliLogits)
-def _bernoulli_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _bernoulli_logits(d: dist.BernoulliLogits, x: jax.Array, _: Score) -> jax.Array:
     return log_sigmoid((2 * _real(x) - 1) * d.logits)
 
 
 @_replaces(dist.BernoulliProbs)
-def _bernoulli_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _bernoulli_probs(d: dist.BernoulliProbs, x: jax.Array, _: Score) -> jax.Array:
     return jnp.log(jnp.where(x == 1, _real(d.probs), 1 - d.probs))
 
 
 @_replaces(dist.CategoricalProbs)
-def _categorical_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _categorical_probs(d: dist.CategoricalProbs, x: jax.Array, _: Score) -> jax.Array:
     return jnp.log(_pick(_real(d.probs), x))
 
 
 @_replaces(dist.Poisson)
-def _poisson(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _poisson(d: dist.Poisson, x: jax.Array, _: Score) -> jax.Array:
     k, rate = _real(x), _real(d.rate)
     plain = jnp.where(k == 0, 0.0, k * log_with_finite_slope(rate)) - rate - gammaln(k + 1)
     if plain.dtype == jnp.float64:  # It has digits to spare.
@@ -112,13 +112,13 @@ def _binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:
 
 
 @_replaces(dist.BinomialProbs)
-def _binomial_probs(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _binomial_probs(d: dist.BinomialProbs, x: jax.Array, _: Score) -> jax.Array:
     k, n = _real(x), _real(d.total_count)
     return _binomial_rest(k, n - k) - deviance(k, n * d.probs) - deviance(n - k, n * (1 - d.probs))
 
 
 @_replaces(dist.BinomialLogits)
-def _binomial_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _binomial_logits(d: dist.BinomialLogits, x: jax.Array, _: Score) -> jax.Array:
     k, n, logits = _real(x), _real(d.total_count), _real(d.logits)
 
     def exact(k: jax.Array, n: jax.Array, logits: jax.Array, rest: jax.Array) -> jax.Array:
@@ -136,13 +136,13 @@ def _binomial_logits(d: Any, x: jax.Array, _: Score) -> jax.Array:
 
 
 @_replaces(dist.MultinomialProbs)
-def _multinomial(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _multinomial(d: dist.MultinomialProbs, x: jax.Array, _: Score) -> jax.Array:
     k, n = _real(x), _real(d.total_count)
     return stirling_rest(n) - (stirling_rest(k) + deviance(k, n[..., None] * d.probs)).sum(-1)
 
 
 @_replaces(dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialProbs)
-def _negative_binomial(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _negative_binomial(d: dist.Distribution, x: jax.Array, _: Score) -> jax.Array:
     k, r = _real(x), _real(d.concentration)
     q = 1 / (1 + _real(d.rate))
     p = 1 / (1 + 1 / _real(d.rate))
@@ -151,7 +151,7 @@ def _negative_binomial(d: Any, x: jax.Array, _: Score) -> jax.Array:
 
 
 @_replaces(dist.Gamma)
-def _gamma(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _gamma(d: dist.Gamma, x: jax.Array, _: Score) -> jax.Array:
     shape, rate = _real(d.concentration), _real(d.rate)
 
     def exact(shape: jax.Array, rate: jax.Array, x: jax.Array) -> jax.Array:
@@ -168,7 +168,7 @@ def _gamma_kernel(shape: jax.Array, ratio: jax.Array) -> jax.Array:
 
 
 @_replaces(dist.InverseGamma)
-def _inverse_gamma(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _inverse_gamma(d: dist.InverseGamma, x: jax.Array, score: Score) -> jax.Array:
     return _gamma(d, 1 / x, score) - 2 * jnp.log(x)
 
 
@@ -179,19 +179,19 @@ def _dirichlet_density(shapes: jax.Array, x: jax.Array) -> jax.Array:
 
 
 @_replaces(dist.Dirichlet)
-def _dirichlet(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _dirichlet(d: dist.Dirichlet, x: jax.Array, _: Score) -> jax.Array:
     return _dirichlet_density(_real(d.concentration), x)
 
 
 @_replaces(dist.Beta)
-def _beta(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _beta(d: dist.Beta, x: jax.Array, _: Score) -> jax.Array:
     a, b = _real(d.concentration1), _real(d.concentration0)
     kernels = _gamma_kernel(a, x * (1 + b / a)) + _gamma_kernel(b, (1 - x) * (1 + a / b))
     return kernels + stirling_rest(a + b) + jnp.log(a + b)
 
 
 @_replaces(dist.StudentT)
-def _student_t(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _student_t(d: dist.StudentT, x: jax.Array, _: Score) -> jax.Array:
     half = _real(d.df) / 2
     gammas = stirling_rest(half + 0.5) - stirling_rest(half) + (half - 0.5) * jnp.log1p(0.5 / half)
     constant = gammas - 0.5 - 0.5 * jnp.log(2 * jnp.pi) - jnp.log(_real(d.scale))
@@ -199,7 +199,7 @@ def _student_t(d: Any, x: jax.Array, _: Score) -> jax.Array:
 
 
 @_replaces(dist.OrderedLogistic)
-def _ordered_logistic(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _ordered_logistic(d: dist.OrderedLogistic, x: jax.Array, _: Score) -> jax.Array:
     cuts = _real(d.cutpoints)
     is_first, is_last = x == 0, x == cuts.shape[-1]
     low, high = _pick(cuts, jnp.maximum(x - 1, 0)), _pick(cuts, jnp.minimum(x, cuts.shape[-1] - 1))
@@ -210,22 +210,22 @@ def _ordered_logistic(d: Any, x: jax.Array, _: Score) -> jax.Array:
 
 
 @_replaces(dist.TwoSidedTruncatedDistribution)
-def _truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _truncated(d: dist.TwoSidedTruncatedDistribution, x: jax.Array, score: Score) -> jax.Array:
     return score(d.base_dist, x) - log_mass(d.base_dist, _real(d.low), _real(d.high))
 
 
 @_replaces(dist.LeftTruncatedDistribution)
-def _left_truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _left_truncated(d: dist.LeftTruncatedDistribution, x: jax.Array, score: Score) -> jax.Array:
     return score(d.base_dist, x) - log_tail(d.base_dist, _real(d.low), -1)
 
 
 @_replaces(dist.RightTruncatedDistribution)
-def _right_truncated(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _right_truncated(d: dist.RightTruncatedDistribution, x: jax.Array, score: Score) -> jax.Array:
     return score(d.base_dist, x) - log_tail(d.base_dist, _real(d.high), 1)
 
 
 @_replaces(dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
-def _censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _censored(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     sign = 1 if isinstance(d, dist.LeftCensoredDistribution) else -1
     # Each side sees a harmless point where it is not used, so that its gradient stays finite.
     harmless = inner_point(d.base_dist, x)
@@ -234,7 +234,9 @@ def _censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
 
 
 @_replaces(dist.IntervalCensoredDistribution)
-def _interval_censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _interval_censored(
+    d: dist.IntervalCensoredDistribution, x: jax.Array, score: Score
+) -> jax.Array:
     base, low, high = d.base_dist, x[..., 0], x[..., 1]
     left, right = _real(d.left_censored) > 0, _real(d.right_censored) > 0
     is_point, is_outside = (low == high) & ~left & ~right, left & right
@@ -248,13 +250,13 @@ def _interval_censored(d: Any, x: jax.Array, score: Score) -> jax.Array:
 
 
 @_replaces(dist.GaussianCopula)
-def _gaussian_copula(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _gaussian_copula(d: dist.GaussianCopula, x: jax.Array, score: Score) -> jax.Array:
     z = normal_score(d.marginal_dist, x)
     return d.base_dist.log_prob(z) + (score(d.marginal_dist, x) - dist.Normal().log_prob(z)).sum(-1)
 
 
 @_replaces(dist.ProjectedNormal)
-def _projected_normal(d: Any, x: jax.Array, _: Score) -> jax.Array:
+def _projected_normal(d: dist.ProjectedNormal, x: jax.Array, _: Score) -> jax.Array:
     mean, power = _real(d.concentration), x.shape[-1] - 1
     along = (mean * x).sum(-1)
     across = ((mean - along[..., None] * x) ** 2).sum(-1)
@@ -262,7 +264,7 @@ def _projected_normal(d: Any, x: jax.Array, _: Score) -> jax.Array:
 
 
 @_replaces(*([discrete.HurdleProbs] if hasattr(discrete, "HurdleProbs") else []))
-def _hurdle(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _hurdle(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     if hasattr(d, "gate_logits"):
         at_zero, passes = log_sigmoid(_real(d.gate_logits)), log_sigmoid(-_real(d.gate_logits))
     else:
@@ -273,7 +275,7 @@ def _hurdle(d: Any, x: jax.Array, score: Score) -> jax.Array:
 
 
 @_replaces(dist.MixtureSameFamily, dist.MixtureGeneral)
-def _mixture(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _mixture(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     if isinstance(d, dist.MixtureGeneral):
         each_term = (score(one, x) for one in d.component_distributions)
         terms = jnp.stack(jnp.broadcast_arrays(*each_term), -1)
@@ -287,6 +289,6 @@ def _mixture(d: Any, x: jax.Array, score: Score) -> jax.Array:
 
 
 @_replaces(discrete.ZeroInflatedProbs)
-def _zero_inflated(d: Any, x: jax.Array, score: Score) -> jax.Array:
+def _zero_inflated(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     counted = jnp.log1p(-_real(d.gate)) + score(d.base_dist, x)
     return jnp.where(x == 0, jnp.log(d.gate + jnp.exp(jnp.where(x == 0, counted, 0.0))), counted)

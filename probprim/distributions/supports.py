@@ -1,16 +1,14 @@
 """The support of a distribution, tests of membership in it, and bijections onto it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import biject_to, constraints, transforms
+from numpyro.distributions.constraints import Constraint
 
 from ..jaxpr.layout import PyTree
 
-Constraint = Any
 _MONOTONE = (
     transforms.AffineTransform,
     transforms.ExpTransform,
@@ -52,7 +50,7 @@ def event_axes(owner: Constraint | dist.Distribution) -> tuple[int, ...]:
     return tuple(range(-owner.event_dim, 0))
 
 
-def contains(support: Constraint, x: jax.Array) -> jax.Array:
+def contains(support: Constraint, x: ArrayLike) -> jax.Array:
     """Whether each event of `x` is in the support's closure, up to rounding.
 
     NumPyro's own tests reject the end of a half line, where many densities are finite, and
@@ -185,7 +183,9 @@ class _OntoBetween(transforms.Transform):
         below = jnp.log(jnp.where(has_high, high - y, 1.0))
         return jnp.where(has_low, above - below, jnp.where(has_high, below, y))
 
-    def log_abs_det_jacobian(self, x: jax.Array, y: Any, intermediates: Any = None) -> jax.Array:
+    def log_abs_det_jacobian(
+        self, x: jax.Array, y: jax.Array, intermediates: None = None
+    ) -> jax.Array:
         has_low, has_high, _, _, width = self._ends()
         bounded = jnp.log(width) - jax.nn.softplus(x) - jax.nn.softplus(-x)
         return jnp.where(has_low & has_high, bounded, jnp.where(has_low | has_high, x, 0.0))

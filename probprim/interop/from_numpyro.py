@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -100,7 +101,7 @@ def _refuse(what: str, remedy: str) -> NoReturn:
     raise usage_error(f"from_numpyro cannot carry over {what}.", remedy)
 
 
-def _sample(msg: Message) -> Any:
+def _sample(msg: Message) -> PyTree:
     name, d, source = msg["name"], msg["fn"], user_source()
     shapes.check_distribution(d, name, source)
     value = value_at_this_step(msg)
@@ -113,7 +114,7 @@ def _sample(msg: Message) -> Any:
     return (_observed if msg["is_observed"] else _latent)(msg, value, source)
 
 
-def _observed(msg: Message, value: Any, source: str) -> Any:
+def _observed(msg: Message, value: PyTree, source: str) -> PyTree:
     name, d = msg["name"], _with_padding(msg["fn"])
     obs = value if value.ndim else jnp.broadcast_to(value, d.shape())
     d = shapes.fit_to_observation(d, obs, name, source)
@@ -124,7 +125,7 @@ def _observed(msg: Message, value: Any, source: str) -> Any:
     return emitted if jnp.issubdtype(emitted.dtype, jnp.inexact) else emitted.astype(value.dtype)
 
 
-def _latent(msg: Message, value: Any, source: str) -> Any:
+def _latent(msg: Message, value: PyTree, source: str) -> PyTree:
     # pp.condition may yet observe it, so its masks are padding too.
     name, d = msg["name"], _with_padding(msg["fn"]).expand_by(msg["kwargs"]["sample_shape"])
     if msg["kwargs"]["rng_key"] is not None:
@@ -150,7 +151,7 @@ def _latent(msg: Message, value: Any, source: str) -> Any:
     return Site(name, "sample", source, d, substitute=value, scale=msg["scale"]).emit()
 
 
-def _scale(msg: Message, shape: tuple[int, ...]) -> Any:
+def _scale(msg: Message, shape: tuple[int, ...]) -> jax.Array | None:
     if msg["scale"] is None:
         return None
     scale = as_array(msg["scale"], f"the scale of site {msg['name']!r}")

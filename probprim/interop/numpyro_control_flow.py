@@ -16,6 +16,7 @@ from numpyro.primitives import Messenger
 
 from .._util.errors import usage_error
 from ..data.boundary import as_array
+from ..jaxpr.layout import PyTree
 
 Message = dict[str, Any]
 # After a body, NumPyro sends this trace's sites to the outer handlers. They have seen ours already.
@@ -27,7 +28,7 @@ class _Exit(NamedTuple):
 
     name: str
     kind: str
-    value: Any
+    value: PyTree
     shape: tuple[int, ...]
     step: jax.Array | None
     length: int
@@ -56,10 +57,10 @@ class _Body(Messenger):
             )
 
 
-def _scan(fun: Callable, init: Any, xs: Any, length: int | None, reverse: bool) -> Any:
+def _scan(fun: Callable, init: PyTree, xs: PyTree, length: int | None, reverse: bool) -> tuple:
     size = len(jax.tree.leaves(xs)[0]) if length is None else length
 
-    def body(state: tuple[jax.Array, Any], x: Any) -> Any:
+    def body(state: tuple[jax.Array, PyTree], x: PyTree) -> tuple[tuple, PyTree]:
         step, carry = state
         with _Body(step, size):
             carry, y = fun(carry, x)
@@ -69,8 +70,8 @@ def _scan(fun: Callable, init: Any, xs: Any, length: int | None, reverse: bool) 
     return (size, None, carry), (_NO_SITES, ys)
 
 
-def _cond(flag: Any, if_true: Callable, if_false: Callable, operand: Any) -> Any:
-    def branch(fun: Callable) -> Any:
+def _cond(flag: jax.Array, if_true: Callable, if_false: Callable, operand: PyTree) -> tuple:
+    def branch(fun: Callable) -> PyTree:
         with _Body():
             return fun(operand)
 
@@ -80,7 +81,7 @@ def _cond(flag: Any, if_true: Callable, if_false: Callable, operand: Any) -> Any
 CONTROL_FLOW: dict[Callable, Callable] = {scan_wrapper: _scan, cond_wrapper: _cond}
 
 
-def value_at_this_step(msg: Message) -> Any:
+def value_at_this_step(msg: Message) -> PyTree:
     """A `sample` message's value. One that came from outside a scan may hold every step's."""
     name, value = msg["name"], msg["value"]
     scans = [x for x in msg.get("exits", {}).values() if x.step is not None][::-1]

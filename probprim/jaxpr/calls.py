@@ -73,18 +73,18 @@ class Call:
     num_arguments: int
     result: Layout
     has_custom_derivative: bool
-    origin: Any = dataclasses.field(compare=False)
+    origin: Callable = dataclasses.field(compare=False)
     vmaps: tuple[Vmap, ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.num_arguments} arrays"
 
-    def own(self, operands: Sequence[Any]) -> list[Any]:
+    def own(self, operands: Sequence) -> list:
         """Returns the operands that are arguments. Those before them are closed over."""
         return list(operands[len(operands) - self.num_arguments :])
 
 
-def bind_call(call: Call, closed: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+def bind_call(call: Call, closed: Jaxpr, operands: Sequence) -> list:
     """Binds a jaxpr as one equation, which takes the jaxpr's constants as further operands."""
     jaxpr, consts = compat.open_jaxpr(closed)
     if consts:
@@ -92,11 +92,11 @@ def bind_call(call: Call, closed: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     return _primitive_named(call.name).bind(*consts, *operands, jaxpr=closed, call=call)
 
 
-def trace_call(call: Call, fun: Callable, operands: Sequence[Any]) -> list[Any]:
+def trace_call(call: Call, fun: Callable, operands: Sequence) -> list:
     return bind_call(call, jax.make_jaxpr(fun)(*operands), operands)
 
 
-def hides_call(eqn: Equation, origin: Any) -> bool:
+def hides_call(eqn: Equation, origin: Callable) -> bool:
     """Whether the equation holds a call of this primitive, or what `grad` made of one."""
     if isinstance(eqn.primitive, CallPrimitive) and eqn.params["call"].origin is origin:
         return True
@@ -105,14 +105,14 @@ def hides_call(eqn: Equation, origin: Any) -> bool:
     return any(hides_call(one, origin) for j in compat.inner_jaxprs(eqn) for one in j.eqns)
 
 
-def _jit_name(origin: Any) -> str:
+def _jit_name(origin: Callable) -> str:
     return f"<primitive {origin.__name__}>"
 
 
 def _as_jit(jaxpr: Jaxpr, call: Call) -> dict[str, Any]:
     """Returns the parameters of the same call as a `jit`, whose rules track zeros and axes."""
 
-    def evaluate(*operands: Any) -> list[Any]:
+    def evaluate(*operands: jax.Array) -> list:
         return core.jaxpr_as_fun(jaxpr)(*operands)
 
     evaluate.__name__ = _jit_name(call.origin)
@@ -143,10 +143,10 @@ def _jvp(primals: Sequence, tangents: Sequence, *, jaxpr: Jaxpr, call: Call) -> 
     return ad.primitive_jvps[jit_p](primals, tangents, **_as_jit(jaxpr, call))
 
 
-def _transpose(cotangents: Sequence, *operands: Any, jaxpr: Jaxpr, call: Call) -> list[Any]:
+def _transpose(cotangents: Sequence, *operands: jax.Array, jaxpr: Jaxpr, call: Call) -> list:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
-    def evaluate(given: dict[int, Any]) -> list[Any]:
+    def evaluate(given: dict[int, jax.Array]) -> list:
         return core.jaxpr_as_fun(jaxpr)(*(given.get(i, x) for i, x in enumerate(operands)))
 
     (transposed,) = jax.linear_transpose(evaluate, linear)(
@@ -164,7 +164,7 @@ def _batch(axis: Any, operands: Sequence, dims: Sequence, *, jaxpr: Jaxpr, call:
     return trace_call(call, vmap.apply(core.jaxpr_as_fun(jaxpr)), operands), vmap.out_axes
 
 
-def _evaluate(*operands: Any, jaxpr: Jaxpr, call: Call) -> list[Any]:
+def _evaluate(*operands: jax.Array, jaxpr: Jaxpr, call: Call) -> list:
     return core.jaxpr_as_fun(jaxpr)(*operands)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 PyTree = Any
+TreeDef = Any  # JAX gives `PyTreeDef` no usable annotations.
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 
 
@@ -20,8 +21,8 @@ ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 class _Static:
     """A leaf that is no array. It compares by value if it can be hashed, else by identity."""
 
-    key: Any
-    value: Any = field(compare=False)
+    key: tuple
+    value: object = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class _Fields:
 
 @dataclass(frozen=True)
 class Layout:
-    tree: Any
+    tree: TreeDef
     leaves: tuple[_Static | _Fields | None, ...]  # None stands for an array.
 
     def build(self, arrays: Iterable[Any]) -> PyTree:

@@ -1,7 +1,6 @@
 """Finds where two pytrees first differ, for an error to show."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ def is_numeric(leaf: object) -> bool:
 def outline(tree: PyTree) -> str:
     """The tree, with each array shown as its shape."""
 
-    def shown(leaf: Any) -> Any:
+    def shown(leaf: PyTree) -> object:
         return _Text(f"array{list(np.shape(leaf))}") if is_numeric(leaf) else leaf
 
     leaves, treedef = jax.tree.flatten(tree)
@@ -37,10 +36,10 @@ def first_difference(
     given: PyTree,
     *,
     ignore_static: bool = False,
-    is_wildcard: Callable[[Any], bool] = lambda _: False,
-) -> tuple[str, Any, Any] | None:
+    is_wildcard: Callable[[PyTree], bool] = lambda _: False,
+) -> tuple[str, PyTree, PyTree] | None:
     """The first path at which structure, shape or static data differ, and what each has there."""
-    pending: list[tuple[tuple, Any, Any]] = [((), expected, given)]
+    pending: list[tuple[tuple, PyTree, PyTree]] = [((), expected, given)]
     while pending:
         path, a, b = pending.pop()
         if is_wildcard(b):
@@ -59,7 +58,7 @@ def first_difference(
     return None
 
 
-def _children(node: Any) -> tuple[dict, Any]:
+def _children(node: PyTree) -> tuple[dict, object]:
     """The children by key, and all else about the node."""
     children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if children and not children[0][0]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._util.errors import usage_error
 from ..data.boundary import require_finite
-from ..jaxpr.layout import Packed, PyTree, pack
+from ..jaxpr.layout import Packed, PyTree, TreeDef, pack
 from .compare import first_difference, is_numeric, outline
 
 
@@ -29,7 +29,7 @@ def stack(trees: Iterable[PyTree], *, ignore_static: bool = False) -> PyTree:
     require_finite(trees, "a tree to stack")
     flat = [jax.tree.flatten(tree) for tree in trees]
 
-    def signature(leaves: list, treedef: Any) -> tuple:
+    def signature(leaves: list, treedef: TreeDef) -> tuple:
         return treedef, [np.shape(x) if is_numeric(x) else (x,) for x in leaves]
 
     wanted = signature(*flat[0])

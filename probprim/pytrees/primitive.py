@@ -57,7 +57,7 @@ class Primitive:
             fun = _with_keywords(self._fun, kwargs)
 
             @functools.wraps(rule)
-            def checked(primals: tuple, tangents: tuple) -> Any:
+            def checked(primals: tuple, tangents: tuple) -> PyTree:
                 answer, result = rule(primals, tangents, **kwargs), jax.eval_shape(fun, *primals)
                 return self._require(rule, (result, result), _as_tuple(answer), "(result, tangent)")
 
@@ -79,14 +79,14 @@ class Primitive:
             fun, types = _with_keywords(self._fun, kwargs), jax.eval_shape(lambda: args)
 
             @functools.wraps(forward)
-            def checked_forward(*args: Any) -> Any:
+            def checked_forward(*args: PyTree) -> PyTree:
                 answer = _as_tuple(forward(*args, **kwargs))
                 residuals = answer[1] if isinstance(answer, tuple) and len(answer) == 2 else ...
                 expected = (jax.eval_shape(fun, *args), residuals)
                 return self._require(forward, expected, answer, "(result, residuals)")
 
             @functools.wraps(backward)
-            def checked_backward(residuals: Any, cotangent: Any) -> Any:
+            def checked_backward(residuals: PyTree, cotangent: PyTree) -> PyTree:
                 answer = _as_tuple(backward(residuals, cotangent))
                 meaning = "a cotangent for each argument"
                 return self._require(backward, types, answer, meaning, allow_none=True)
@@ -120,13 +120,13 @@ class Primitive:
 
 
 def _with_keywords(fun: Callable, kwargs: dict) -> Callable:
-    def by_position(*args: Any) -> Any:
+    def by_position(*args: PyTree) -> PyTree:
         return fun(*args, **kwargs)
 
     return by_position
 
 
-def _as_tuple(answer: Any) -> Any:
+def _as_tuple(answer: PyTree) -> PyTree:
     return tuple(answer) if isinstance(answer, list) else answer
 
 

@@ -20,7 +20,7 @@ def interpret(
     handler: Handler,
     *,
     summed: bool = False,
-    rules: Mapping[Any, Callable] | None = None,
+    rules: Mapping[Callable, Callable] | None = None,
 ) -> Callable[..., tuple[PyTree, Named]]:
     """Runs a model, asking `handler` what happens at each site.
 
@@ -51,7 +51,7 @@ def interpret(
                 "Its keys must be functions made by pp.primitive.",
             )
 
-    def interpreted(key: Key, values: Mapping | None, /, *args: Any, **kwargs: Any) -> Any:
+    def interpreted(key: Key, values: Mapping | None, /, *args: Any, **kwargs: Any) -> tuple:
         key = None if key is None else as_key(key)
         program, values = stage_whole(model, args, kwargs), {} if values is None else values
         program.sites.check_names(values, "interpret", ROLES)

@@ -64,7 +64,7 @@ class Steps:
         state, shared, inputs, later = (tuple(next(arrays) for _ in atoms) for atoms in wanted)
         return (state, shared), inputs, later
 
-    def step(self, carry: tuple, row: tuple, t: Any) -> tuple[tuple, tuple]:
+    def step(self, carry: tuple, row: tuple, t: int | jax.Array) -> tuple[tuple, tuple]:
         """The sites at index `t` of the scan, given that row of `inputs`: `(carry, output)`."""
         cut, (state, shared) = _Cut(self._program), carry
         consts = cut.run([], cut.known + cut.shared, (*self._known, *shared), cut.consts)

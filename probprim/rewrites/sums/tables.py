@@ -20,7 +20,7 @@ class Variable:
     shape: tuple[int, ...]
     count: int
     joint: frozenset[int] = frozenset()
-    scale: Any = None
+    scale: jax.Array | None = None
 
     @property
     def plates(self) -> list[int]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import cond_p, jit_p
+from jax.typing import ArrayLike
 
 from ..._util import compat
 from ..._util.compat import Equation, Jaxpr
@@ -37,11 +37,13 @@ class Tabulator:
     def run(self, closed: Jaxpr, args: Sequence[Table]) -> list[Table]:
         return evaluate_jaxpr(closed, args, self._once, self._constant)
 
-    def call(self, fun: Callable, tables: Sequence[Table], dtypes: Sequence[Any]) -> list[Table]:
+    def call(
+        self, fun: Callable, tables: Sequence[Table], dtypes: Sequence[np.dtype]
+    ) -> list[Table]:
         types = (jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(tables, dtypes))
         return self.run(jax.make_jaxpr(fun)(*types), tables)
 
-    def _constant(self, atom: Atom, array: Any) -> Table:
+    def _constant(self, atom: Atom, array: ArrayLike) -> Table:
         if not isinstance(atom, core.Literal):
             return Table(atom.aval.shape, jnp.asarray(array))
         value = np.asarray(array, atom.aval.dtype)  # type: ignore[attr-defined]
@@ -193,7 +195,7 @@ def _constant_axes(eqn: Equation, operands: list[Table]) -> set[int]:
     return {axis for axis, flag in is_constant.items() if flag and axis is not None} - set(fixed)
 
 
-def _rearranged(eqn: Equation, x: Table) -> Any:
+def _rearranged(eqn: Equation, x: Table) -> jax.Array:
     leading, params = len(x.names), eqn.params
     if eqn.primitive is lax.broadcast_in_dim_p:
         new = set(range(len(params["shape"]))) - set(params["broadcast_dimensions"])
