@@ -1,28 +1,40 @@
 """All that differs between JAX versions, or leans on how JAX is put together."""
 
 import contextlib
+import functools
 import inspect
 import itertools
+import os
 import pathlib
+import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.experimental import hijax
 from jax.extend import core, source_info_util
 from jax.interpreters import batching, mlir
+from numpyro.distributions import Distribution
 
 from .errors import calling_frames, format_source, is_library
 
 # `Jaxpr` and `ClosedJaxpr` are two classes on 0.10 and one from 0.11.
 Jaxpr = Any
 Equation = Any
+Atom = Any  # A variable or a literal.
 
 _trace_epoch = jax.make_user_context(default_value=0)  # type: ignore[attr-defined]
 _epochs = itertools.count(1)
 _ELEMENTWISE_BY_HAND = {"select_n", "add_any", "clamp", "stop_gradient", "convert_element_type"}
 _LAX_MAP = inspect.unwrap(jax.lax.map).__code__
+_OWN_FOLDER = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
+_ODE_FILE = str(pathlib.Path(jax.__file__).parent / "experimental" / "ode.py")
+_FIRST_ORDER = re.compile(
+    r"jax._src.(numpy.(?!ufunc_api|vectorize)|nn|ops|random|scipy.(special|stats|linalg))"
+)
+_holds_users_code: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
 def allow_effect(effect: type) -> None:
@@ -31,12 +43,13 @@ def allow_effect(effect: type) -> None:
 
 
 def is_eager() -> bool:
+    """Whether no transformation of JAX's, such as `jit` or `grad`, is tracing this call."""
     with jax.core.eval_context():
         untraced = core.find_top_trace(())
     return core.find_top_trace(()) is untraced
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
@@ -50,6 +63,12 @@ def without_constants(closed: Jaxpr) -> Jaxpr:
     jaxpr, consts = open_jaxpr(closed)
     fields = {name: getattr(jaxpr, name) for name in ("constvars", "invars", "eqns", "outvars")}
     return types.SimpleNamespace(**fields, consts=[None] * len(consts))
+
+
+def detach_constants(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that holds no constants, and those that `eval_jaxpr` must be given for it."""
+    jaxpr, consts = open_jaxpr(closed)
+    return jaxpr.replace(constvars=jaxpr.constvars), list(consts)
 
 
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
@@ -138,7 +157,7 @@ def is_elementwise(eqn: Equation) -> bool:
     return all(x.aval.ndim == rank for x in eqn.outvars)
 
 
-def is_batched(value: Any) -> bool:
+def is_batched(value: object) -> bool:
     """Whether a value varies along the `vmap` that is now being traced."""
     return getattr(value, "batch_dim", None) is not None
 
@@ -148,10 +167,13 @@ def is_differentiated(eqn: Equation) -> bool:
     return any(type(entry).__name__ == "Transform" and entry.name == "jvp" for entry in entries)
 
 
+def function_source(traced: Any) -> str:
+    """The file and line of the function behind a jaxpr, or a derivative rule in an equation."""
+    return (open_jaxpr(traced)[0].debug_info.func_src_info or "").partition(" at ")[2]
+
+
 def is_users_function(traced: Any) -> bool:
-    """Whether a jaxpr, or a derivative rule in an equation, came from the user's code."""
-    description = open_jaxpr(traced)[0].debug_info.func_src_info or ""
-    return not is_library(description.partition(" at ")[2])
+    return not is_library(function_source(traced))
 
 
 def derivative_rules(eqn: Equation) -> dict[str, Any]:
@@ -160,6 +182,91 @@ def derivative_rules(eqn: Equation) -> dict[str, Any]:
         return {}
     names = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
     return {name: eqn.params[name] for name in names if name in eqn.params}
+
+
+def expansion(eqn: Equation) -> Callable | None:
+    """What an equation computes from its operands, if its primitive holds Python functions.
+
+    From 0.11 that of `custom_root` does. The functions are new at each trace, so never equal.
+    """
+    holder = eqn.params.get("_prim")
+    if holder is None or not any(map(inspect.isfunction, holder.params.values())):
+        return None
+    return lambda *operands: holder.expand(*holder.in_tree.unflatten(operands))
+
+
+def rule_origin(eqn: Equation) -> tuple[str, ...]:
+    """The source lines of a function with a custom derivative, and of its rules."""
+    holder = eqn.params.get("_prim", eqn)
+    rules = [rule for rule in derivative_rules(eqn).values() if hasattr(rule, "debug_info")]
+    return type(holder).__name__, *map(function_source, [*inner_jaxprs(holder), *rules])
+
+
+def is_about_closed_over_value(error: Exception) -> bool:
+    """Whether a `custom_vjp` function refused a derivative by something that it closed over."""
+    return type(error).__name__ == "CustomVJPException"
+
+
+def library_rule(eqn: Equation) -> Hashable | None:
+    """Identifies a derivative rule, if it is a library's and can reach nothing more of the user's.
+
+    JAX keeps a `custom_jvp` rule in a chain of closures. A chain that is not recognised gives None.
+    """
+    if _is_odeint(eqn):
+        return "odeint"  # Its rule reads only what the equation's jaxpr shows.
+    link = eqn.params.get("jvp_jaxpr_fun")
+    while _is_library_function(rule := getattr(link, "f", link)):
+        cells = dict(zip(rule.__code__.co_freevars, rule.__closure__ or ()))
+        if rule.__code__.co_argcount >= 2:
+            parts = cells["jvps"].cell_contents if "jvps" in cells else [rule]  # From `defjvps`.
+            wrappers = {wrap.__name__: args for wrap, args in getattr(link, "transforms", ())}
+            static = [x.val for x in wrappers.get("_prepend_static_args", [()])[0]]
+            is_plain = (
+                len(static) == rule.__code__.co_argcount - 2
+                and all(isinstance(x, int) for x in jax.tree.leaves(static))
+                and all(not x or (_is_library_function(x) and not x.__closure__) for x in parts)
+            )
+            return (repr(static), *(x and x.__code__ for x in parts)) if is_plain else None
+        names = cells.keys() & {"fn", "jvp", "jvp_jaxpr_fun"}
+        link = cells[names.pop()].cell_contents if len(names) == 1 else None
+    return None
+
+
+def _is_odeint(eqn: Equation) -> bool:
+    return "bwd" in eqn.params and function_source(eqn.params["bwd"]).startswith(_ODE_FILE)
+
+
+def _is_library_function(fun: object) -> bool:
+    return inspect.isfunction(fun) and is_library(fun.__code__.co_filename)
+
+
+def hides_users_code(eqn: Equation) -> bool:
+    """Whether the user's code ran inside an equation, where JAX may have cached its trace."""
+    if expansion(eqn) or _is_odeint(eqn) or (derivative_rules(eqn) and not library_rule(eqn)):
+        return True
+    if eqn.primitive is core.primitives.jit_p:
+        if function_source(eqn.params["jaxpr"]).startswith(_OWN_FOLDER):
+            return False  # What probprim compiles is keyed by its fingerprint.
+        if eqn.params["name"] == "_piecewise":  # A constant piece leaves no equation to tell by.
+            return True
+    return any(map(_has_users_code, inner_jaxprs(eqn)))
+
+
+def _has_users_code(closed: Jaxpr) -> bool:
+    jaxpr, _ = open_jaxpr(closed)
+    if jaxpr not in _holds_users_code:
+        # An equation's traceback reaches back only to the start of its own trace. But one that was
+        # traced for an interpreter has the user's line that was being interpreted, so tracebacks
+        # are not read for those of JAX's functions that are known to call nothing of the user's.
+        eqns = () if _FIRST_ORDER.search(function_source(jaxpr)) else jaxpr.eqns
+        tracebacks = filter(None, (eqn.source_info.traceback for eqn in eqns))
+        files = {code.co_filename for one in tracebacks for code in one.raw_frames()[0]}
+        _holds_users_code[jaxpr] = (
+            is_users_function(jaxpr)
+            or not all(map(is_library, files - {contextlib.__file__, functools.__file__}))
+            or any(map(hides_users_code, jaxpr.eqns))
+        )
+    return _holds_users_code[jaxpr]
 
 
 def is_under_batched_map(boundary: str) -> bool:
@@ -174,6 +281,24 @@ def is_under_batched_map(boundary: str) -> bool:
 
 @contextlib.contextmanager
 def bypass_trace_caches() -> Iterator[None]:
-    """Makes `jit`, `scan` and the like trace their functions again, even ones seen before."""
-    with _trace_epoch(next(_epochs)):
-        yield
+    """Makes `jit`, `scan` and the like trace their functions again, even ones seen before.
+
+    NumPyro's checks of parameters are exempt. They run at once, so they would also compile again.
+    """
+    validate = Distribution.validate_args
+
+    def validate_with_caches(*args: object, **kwargs: object) -> None:
+        with use_trace_caches():
+            validate(*args, **kwargs)
+
+    Distribution.validate_args = validate_with_caches
+    try:
+        with _trace_epoch(next(_epochs)):
+            yield
+    finally:
+        Distribution.validate_args = validate
+
+
+def use_trace_caches() -> contextlib.AbstractContextManager:
+    """Suspends `bypass_trace_caches`, for code that looks for outdated traces by itself."""
+    return _trace_epoch(0)

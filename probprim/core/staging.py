@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from .._util import compat
+from .._util.cache import cached
 from .._util.compat import Jaxpr
 from .._util.errors import (
     ModelError,
@@ -21,15 +22,16 @@ from .._util.errors import (
     is_library,
     usage_error,
 )
+from .._util.fingerprint import Fingerprint, fingerprint
 from .._util.garbage import uncollected
 from ..data.boundary import as_arguments, require_finite
 from ..jaxpr import layout
+from ..jaxpr.layout import PyTree
 from . import rows, structure
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
 Model = Callable[..., Any]
-_CACHED_PROGRAMS = 64
 # XLA takes minutes over thousands of separate arrays. Such a model runs one operation at a time.
 _MOST_LEAVES_COMPILED = 200
 _ORDINARY_NESTING, _DEEPEST_NESTING, _FRAMES_PER_LEVEL = 10, 120, 40
@@ -48,12 +50,12 @@ class Code:
         self.num_leaves = sum(len(entry.spec.leaves) for entry in self.sites.values())
 
     @functools.cached_property
-    def _key(self) -> tuple[int, Hashable]:
-        key = (structure.fingerprint(self.jaxpr, self.slots), self.output)
-        return hash(key), key
+    def _key(self) -> Fingerprint:
+        operations = fingerprint(self.jaxpr, self.slots, structure.may_hold_data)
+        return Fingerprint(operations, self.output)
 
     def __hash__(self) -> int:
-        return self._key[0]
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Code) and self._key == other._key)
@@ -64,7 +66,7 @@ class Code:
 class Program:
     """A staged model: a pytree whose leaves are all the data that the model touched."""
 
-    data: list[Any]
+    data: list[Any]  # Arrays, or their types.
     code: Code = field(metadata={"static": True})
 
     @property
@@ -76,7 +78,7 @@ class Program:
         return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.data)
 
 
-def require_model(model: Any) -> None:
+def require_model(model: object) -> None:
     if not (callable(model) or isinstance(model, Program)):
         raise usage_error(
             f"a model must be a function, not {model!r:.80}.",
@@ -91,18 +93,29 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
     kwargs = {k: as_arguments(x, f"argument {k!r} of the model") for k, x in (kwargs or {}).items()}
     call = functools.partial(model, *args, **kwargs)
     try:
-        program, traces = _trace(call)
+        if not _tests_freshness.get():
+            return _trace(call)[0]
+        with compat.use_trace_caches():
+            return _trace_current(call)
     except (TypeError, ValueError) as error:
         _explain(error, (args, kwargs))
         raise
-    if not traces or not _tests_freshness.get():
-        return program
-    # JAX remembers the jaxpr of a function that outlives the model, such as a scan's step defined
-    # at the top of a notebook, and with it the old values of any globals that it reads. A second
-    # run shows whether there is one, since it gets the very same trace.
+
+
+def _trace_current(call: Callable[[], PyTree]) -> Program:
+    """Traces the model, again if JAX may have served it an outdated trace of some function.
+
+    JAX remembers the jaxpr of a function that outlives the model, such as a scan's step defined at
+    the top of a notebook, and with it the old values of any globals that it reads. A second run
+    shows whether there is one, since it gets the very same trace. That test cannot see into a
+    library's `jit` or a custom derivative, so the user's code in those is always traced again.
+    """
+    program, traces = _trace(call)
     token = _tests_freshness.set(False)
     try:
-        if set(map(id, traces)).isdisjoint(map(id, _trace(call)[1])):
+        if not structure.hides_users_code(program.code.jaxpr) and (
+            not traces or set(map(id, traces)).isdisjoint(map(id, _trace(call)[1]))
+        ):
             return program
         with compat.bypass_trace_caches():
             return _trace(call)[0]
@@ -110,12 +123,12 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
         _tests_freshness.reset(token)
 
 
-def restage(walk: Callable[[], Any]) -> Program:
+def restage(walk: Callable[[], PyTree]) -> Program:
     """`stage`, for a walk over a program. That reads no globals, so once is enough."""
     return _trace(walk)[0]
 
 
-def _explain(error: Exception, arguments: Any) -> None:
+def _explain(error: Exception, arguments: PyTree) -> None:
     """Turns errors of JAX and NumPyro that come from bad data into ours."""
     frames = traceback.extract_tb(error.__traceback__)
     users = [frame for frame in frames if not is_library(frame.filename)]
@@ -139,11 +152,11 @@ def _explain(error: Exception, arguments: Any) -> None:
 
 
 @uncollected()
-def _trace(call: Callable[[], Any]) -> tuple[Program, list[object]]:
+def _trace(call: Callable[[], PyTree]) -> tuple[Program, list[object]]:
     """Also returns, for each inner function, an object that is new whenever that is traced."""
     layouts = []
 
-    def run() -> list[Any]:
+    def run() -> list:
         output = call()
         require_finite(output, "the model's output")
         arrays, output_layout = layout.flatten(output)
@@ -155,7 +168,8 @@ def _trace(call: Callable[[], Any]) -> tuple[Program, list[object]]:
         jaxpr = jax.make_jaxpr(run)()
     data = structure.find_data(jaxpr)
     program = Program(list(data.values()), Code(jaxpr, layouts[0], list(data)))
-    for name in bound.keys() - program.sites.keys():
+    if lost := bound.keys() - program.sites.keys():
+        name = min(lost)
         raise ModelError(
             f"site {name!r} was made, but is not in the model's jaxpr.",
             bound[name].source,
@@ -195,12 +209,13 @@ def compiled(fun: Callable) -> Callable:
         if compat.is_eager() and any(code.num_leaves > _MOST_LEAVES_COMPILED for code in codes):
             with rows.remembered():
                 return fun(*args)
-        return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
+        with compat.use_trace_caches():
+            return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
 
     return call
 
 
-@functools.lru_cache(maxsize=_CACHED_PROGRAMS)
+@cached
 def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
     # JAX's own caches hold this closure weakly, so they forget it when this one does.
     def run(*args: Any) -> layout.Packed:

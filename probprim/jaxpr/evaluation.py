@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 from jax.extend import core
 
 from .._util import compat
-from .._util.compat import Equation, Jaxpr
+from .._util.compat import Atom, Equation, Jaxpr
 
-# A variable or a literal of a jaxpr.
-Atom = Any
 T = TypeVar("T")
 
 

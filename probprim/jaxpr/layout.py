@@ -46,18 +46,21 @@ class Layout:
         return list(operands)
 
     def classes(self) -> Iterator[type]:
-        """The classes of all custom nodes and distributions inside."""
+        """The classes of all custom nodes, distributions and static values inside."""
         nodes = [self.tree]
         while nodes:
             node = nodes.pop()
             nodes.extend(node.children())
             if node.node_data() is not None:
                 yield node.node_data()[0]
+                yield from map(type, jax.tree.leaves(node.node_data()[1]))
         for leaf in self.leaves:
             if isinstance(leaf, _Fields):
                 yield leaf.cls
                 yield from leaf.parameters.classes()
                 yield from leaf.settings.classes()
+            elif leaf is not None:
+                yield type(leaf.value)
 
 
 def flatten(

@@ -15,8 +15,8 @@ import numpy as np
 
 from .._util import compat
 from .._util.compat import Equation
+from .._util.fingerprint import signature
 from ..core import rows
-from ..core.structure import signature
 from .expressions import Expressions, Step, Value, upstream
 
 # Beside the elementwise ones. A loop is left out, since all its lanes would wait for the longest.

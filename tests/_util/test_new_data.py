@@ -15,7 +15,7 @@ from numpyro.distributions import constraints
 from scipy import stats
 
 import probprim as pp
-from probprim._util import compat
+from probprim._util import cache, compat
 
 DATA = np.zeros(3)
 SHIFT = 0.0
@@ -147,10 +147,10 @@ def test_the_cache_is_bounded():
     def score(name):
         return pp.log_density(lambda: pp.factor(name, 1.0))({})
 
-    for i in range(70):
+    for i in range(cache.MAX_ENTRIES + 6):
         score(f"site {i}")
     with compilations() as again:
-        score("site 69")
+        score(f"site {cache.MAX_ENTRIES + 5}")
         score("site 0")
     assert len(again) == 1
 
