@@ -8,7 +8,7 @@ from .core.trace import Trace
 from .interop.from_numpyro import from_numpyro
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
-from .target.model import Target, unconstrain
+from .target.target import Target, unconstrain
 from .transformations.check import check
 from .transformations.condition import condition
 from .transformations.freeze import freeze

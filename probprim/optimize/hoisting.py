@@ -1,8 +1,8 @@
 """Splits off the part of a function that does not depend on its argument."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 from jax.extend.core import primitives
@@ -15,35 +15,63 @@ from .lanes import in_lanes
 from .sufficient import rewrite_sum
 
 # Anything else is as quick to compute again in a scan as to read from memory.
-_DEAR = {"lgamma", "digamma", "log", "log1p", "exp", "expm1", "pow", "erf", "erfc", "erf_inv"}
-_DEAR |= {"sin", "cos", "tanh", "logistic", "cholesky", "triangular_solve", "dot_general"}
+_EXPENSIVE = {"lgamma", "digamma", "log", "log1p", "exp", "expm1", "pow", "erf", "erfc", "erf_inv"}
+_EXPENSIVE |= {"sin", "cos", "tanh", "logistic", "cholesky", "triangular_solve", "dot_general"}
 # Work on the latents is done for all of a scan's steps at once only if it takes little memory.
 _LIGHT = {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze"}
 _MOST_ELEMENTS = 64
 
 
-def hoist(fun: Callable[[Any], Any], example: Any, *, sufficient: bool) -> jax.tree_util.Partial:
-    """`fun`, from an array to a scalar, with all that its closure decides done now.
+def hoist(
+    fun: Callable[[jax.Array], Sequence[jax.Array]],
+    example: jax.ShapeDtypeStruct,
+    *,
+    sufficient: bool,
+) -> jax.tree_util.Partial:
+    """Does now all the work of `fun` that does not depend on its argument.
 
     XLA leaves such work inside a loop, where `lgamma(y + 1)` can cost more than all the rest.
+    `fun` returns several scalars. The result is a function `(x, wanted)` that computes only those
+    at the indices `wanted`.
     """
     expressions = Expressions(functools.partial(_rewrite, sufficient))
     argument = Value(jax.core.ShapedArray(example.shape, example.dtype))
-    (total,) = expressions.call(fun, argument, rewrite=True)
-    rest, stored = _remainder(expressions, [argument], [in_lanes(expressions, argument, total)])
-    return jax.tree_util.Partial(lambda arrays, x: rest(arrays, [x])[0], [x.known for x in stored])
+    totals = in_lanes(expressions, argument, expressions.call(fun, argument, rewrite=True))
+    rest, stored = _remainder(expressions, [argument], totals)
+    arrays = [x.known for x in stored]
+    return jax.tree_util.Partial(lambda arrays, x, wanted: rest(arrays, [x], wanted), arrays)
 
 
-def _rewrite(sufficient: bool, into: Expressions, eqn: Equation, operands: list[Value]) -> Any:
+def _rewrite(
+    sufficient: bool, into: Expressions, eqn: Equation, operands: list[Value]
+) -> list[Value] | None:
     if eqn.primitive is primitives.scan_p and not eqn.effects:
         return _out_of_scan(into, eqn, operands)
     return rewrite_exp(into, eqn, operands) or rewrite_sum(into, eqn, operands, sufficient)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Remainder:
+    """The steps that are left, as a function of the stored arrays and the arguments."""
+
+    steps: list[Step]
+    inputs: list[Value]
+    outputs: list[Value]
+
+    def __call__(self, stored: list, arguments: list, wanted: Sequence[int] | None = None) -> list:
+        outputs = self.outputs if wanted is None else [self.outputs[i] for i in wanted]
+        needed, steps = set(outputs), []
+        for step in reversed(self.steps):
+            if step.eqn.effects or not needed.isdisjoint(step.results):
+                needed.update(step.operands)
+                steps.append(step)
+        return evaluate(reversed(steps), dict(zip(self.inputs, [*stored, *arguments])), outputs)
+
+
 def _remainder(
     expressions: Expressions, arguments: list[Value], results: list[Value]
-) -> tuple[Callable[[list, list], list], list[Value]]:
-    """What is left to do, as a function of stored values and the arguments; and those values."""
+) -> tuple[_Remainder, list[Value]]:
+    """Returns the work that depends on the arguments, and the known values that it reads."""
     effects = [step for step in expressions.steps if step.eqn.effects]
     given = set(arguments)
     steps, leaves = upstream(results, lambda x: is_stored(x) or x in given, effects)
@@ -55,21 +83,21 @@ def _remainder(
         return value if value.is_literal else Value(value.aval)
 
     steps = [Step(0, s.eqn, [*map(bare, s.operands)], [*map(bare, s.results)]) for s in steps]
-    names, outputs = [*map(bare, [*stored, *arguments])], [*map(bare, results)]
-    return functools.partial(_run, steps, names, outputs), stored
-
-
-def _run(steps: list[Step], names: list[Value], outputs: list[Value], *arrays: list) -> list:
-    return evaluate(steps, dict(zip(names, [*arrays[0], *arrays[1]])), outputs)
+    return _Remainder(steps, [*map(bare, [*stored, *arguments])], [*map(bare, results)]), stored
 
 
 def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:
-    """Computes for all steps at once what the data decide, and dear work that needs no carry."""
+    """Rewrites a scan so that work which needs no carry is done first, for all steps at once.
+
+    That is the work on the data alone, and expensive work on the latents. Returns None if there is
+    nothing to gain.
+    """
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body = eqn.params["jaxpr"]
     avals = [var.aval for var in compat.open_jaxpr(body)[0].invars]
     is_known = [x.is_known for x in consts] + [False] * len(init) + [x.is_known for x in xs]
-    found: dict[str, Any] = {}
+    # The body in two parts, before the loop and inside it, if splitting it pays.
+    halves: list[_Remainder] = []
 
     def split(data: list) -> tuple[list, list]:
         inner = Expressions(functools.partial(_rewrite, False))
@@ -80,10 +108,11 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
         carry = args[len(consts) : len(consts) + len(init)]
         rows = [x for x in args[len(consts) + len(init) :] if not x.is_known]
         early = _made_early(inner, carry, rows, results)
-        found["early"], before = _remainder(inner, [x for x in unknown if x not in carry], early)
-        found["rest"], after = _remainder(inner, [*unknown, *early], results)
+        first, before = _remainder(inner, [x for x in unknown if x not in carry], early)
+        second, after = _remainder(inner, [*unknown, *early], results)
         done = (step for step in inner.steps if step.results and step.results[0].is_known)
-        found["pays"] = bool(early) or _is_dear(done) or inner.has_merged
+        if early or _is_expensive(done) or inner.has_merged:
+            halves.extend([first, second])
         arrays = [[x.known for x in before], [x.known for x in after]]
         return (
             [[None if compat.is_batched(x) else x for x in some] for some in arrays],
@@ -93,22 +122,23 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     for_all = jax.vmap(split, out_axes=(None, 0), axis_size=options["length"])
     fixed, varying = for_all([x.known for x in xs if x.is_known])
-    if not found["pays"]:
+    if not halves:
         return None
+    before_loop, in_loop = halves
     later = [[x for x in consts if not x.is_known], init, [x for x in xs if not x.is_known]]
     flat, tree = jax.tree.flatten(later)
 
     def stored(part: int, row: list) -> list:
         return [b if a is None else a for a, b in zip(fixed[part], row)]
 
-    def scan(*arrays: Any) -> Any:
+    def scan(*arrays: jax.Array) -> tuple[list, list]:
         shared, start, inputs = jax.tree.unflatten(tree, arrays)
 
         def early(data: list, row: list) -> list:
-            return found["early"](stored(0, data), [*shared, *row])
+            return before_loop(stored(0, data), [*shared, *row])
 
-        def step(carry: list, row: Any) -> Any:
-            outs = found["rest"](stored(1, row[0]), [*shared, *carry, *row[1], *row[2]])
+        def step(carry: list, row: tuple) -> tuple[list, list]:
+            outs = in_loop(stored(1, row[0]), [*shared, *carry, *row[1], *row[2]])
             return outs[: len(init)], outs[len(init) :]
 
         made = jax.vmap(early, axis_size=options["length"])(varying[0], inputs)
@@ -120,7 +150,10 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
 def _made_early(
     body: Expressions, carry: list[Value], rows: list[Value], results: list[Value]
 ) -> list[Value]:
-    """What a step needs that differs between steps and yet needs no carry, if that is dear."""
+    """Returns the values in a scan's body that read `xs` but not the carry, if they are expensive.
+
+    They can be computed for all steps at once, before the loop.
+    """
     if any(step.eqn.effects for step in body.steps):
         return []
     late, free = set(carry), set(rows)
@@ -133,7 +166,7 @@ def _made_early(
             free.update(step.results)
     _, needed = upstream(results, lambda x: is_stored(x) or x in free)
     early = [x for x in needed if x in free and x.step]
-    return early if _is_dear(upstream(early, lambda x: x not in free)[0]) else []
+    return early if _is_expensive(upstream(early, lambda x: x not in free)[0]) else []
 
 
 def _is_light(eqn: Equation) -> bool:
@@ -141,5 +174,5 @@ def _is_light(eqn: Equation) -> bool:
     return is_plain and all(x.aval.size <= _MOST_ELEMENTS for x in eqn.outvars)
 
 
-def _is_dear(steps: Iterable[Step]) -> bool:
-    return any(step.eqn.primitive.name in _DEAR for step in steps)
+def _is_expensive(steps: Iterable[Step]) -> bool:
+    return any(step.eqn.primitive.name in _EXPENSIVE for step in steps)

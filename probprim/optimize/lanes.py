@@ -6,8 +6,9 @@ to compile each of them, and to start it, than to do its arithmetic.
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,42 +20,45 @@ from .._util.fingerprint import signature
 from ..core import rows
 from .expressions import Expressions, Step, Value, upstream
 
-# Beside the elementwise ones. A loop is left out, since all its lanes would wait for the longest.
+# Elementwise primitives are stackable too. A loop is not: all its lanes would wait for the longest.
 _STACKABLE = {"reduce_sum", "reduce_max", "reduce_and", "reduce_or", "dot_general", "dynamic_slice"}
 _STACKABLE |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "concatenate", "stack"}
 _STACKABLE |= {"slice", "split", "cumsum", "iota", "jit", "cond", "custom_jvp_call"}
 
 
 class _Lane(NamedTuple):
-    """A step, or one `piece` that a step cuts from its operand: the starts and the ends."""
+    """A step, or one slice that it cuts from its operand, with that slice's starts and ends."""
 
     step: Step
     results: list[Value]
     piece: tuple[list[int], list[int]] | None = None
 
 
-def in_lanes(expressions: Expressions, argument: Value, total: Value) -> Value:
-    """The scalar `total` again, by fewer steps if many of them are alike."""
+def in_lanes(expressions: Expressions, argument: Value, totals: list[Value]) -> list[Value]:
+    """The scalars `totals` again, by fewer steps if many of them are alike."""
     if any(step.eqn.effects for step in expressions.steps):
-        return total
-    terms = _terms(total)
-    steps, leaves = upstream(terms, lambda x: x.is_known)
-    # The first look is quick, and spares most models the second.
-    for name in (lambda eqn: eqn.primitive, signature):
-        groups = _grouped(steps, name)
+        return totals
+    steps, _ = upstream(totals, lambda x: x.is_known)
+    uses = collections.Counter(x for step in steps for x in step.operands)
+    sums = [_terms(total, uses) for total in totals]
+    steps, leaves = upstream(itertools.chain(*sums), lambda x: x.is_known)
+    # Lanes of the first total are kept from the others', whose NaNs would enter its gradient.
+    first = set(upstream(sums[0], lambda x: x.is_known)[0])
+    # Grouping by primitive alone is quick, and shows that most models have no wide group.
+    for describe in (lambda eqn: eqn.primitive, signature):
+        groups = _grouped(steps, describe, first)
         if not any(map(_is_wide, groups)):
-            return total
+            return totals
     inputs = [argument, *(x for x in leaves if x.is_known and not x.is_literal)]
 
-    def summed(*arrays: Any) -> jax.Array:
-        return _Stacks(dict(zip(inputs, arrays)), groups).sum(terms)
+    def summed(*arrays: jax.Array) -> list[jax.Array]:
+        return list(map(_Stacks(dict(zip(inputs, arrays)), groups).sum, sums))
 
-    return expressions.call(summed, *inputs)[0]
+    return expressions.call(summed, *inputs)
 
 
-def _terms(total: Value) -> list[Value]:
-    steps, _ = upstream([total], lambda x: x.is_known)
-    uses = collections.Counter(x for step in steps for x in step.operands)
+def _terms(total: Value, uses: Mapping[Value, int]) -> list[Value]:
+    """The values that add up to `total`. A partial sum with other uses stays whole."""
     terms, pending = [], [total]
     while pending:
         value = pending.pop()
@@ -69,8 +73,13 @@ def _is_wide(group: list[_Lane]) -> bool:
     return len(group) >= rows.SMALLEST_GROUP
 
 
-def _grouped(steps: list[Step], name: Callable[[Equation], Hashable]) -> list[list[_Lane]]:
-    """Each operand of a group's lanes comes from one earlier group, or is known in all of them."""
+def _grouped(
+    steps: list[Step], describe: Callable[[Equation], Hashable], separate: set[Step]
+) -> list[list[_Lane]]:
+    """Groups the steps that can run as one. Those in `separate` are grouped only with each other.
+
+    Each operand of a group's lanes comes from one earlier group, or is known in all of them.
+    """
     groups: dict[Hashable, list[_Lane]] = {}
     kinds: dict[Value, Hashable] = {}
 
@@ -86,8 +95,8 @@ def _grouped(steps: list[Step], name: Callable[[Equation], Hashable]) -> list[li
             if lane.piece:
                 key = (operands[0], lane.results[0].shape)
             elif _is_stackable(eqn):
-                key = (name(eqn), *(x.shape for x in lane.results), *map(kind, operands))
-        group = groups.setdefault(key, [])
+                key = (describe(eqn), *(x.shape for x in lane.results), *map(kind, operands))
+        group = groups.setdefault((key, not lane.piece and lane.step in separate), [])
         group.append(lane)
         kinds.update((x, (id(group), i)) for i, x in enumerate(lane.results))
     return list(groups.values())
@@ -117,13 +126,13 @@ def _is_stackable(eqn: Equation) -> bool:
 class _Stacks:
     """The arrays of all the values that the groups make."""
 
-    def __init__(self, given: dict[Value, Any], groups: list[list[_Lane]]):
+    def __init__(self, given: dict[Value, jax.Array], groups: list[list[_Lane]]):
         self._alone = given
         self._stacks: list[tuple[jax.Array, list[Value]]] = []
         self._places: dict[Value, tuple[int, int]] = {}
         for group in groups:
             if _is_wide(group):
-                for i, stack in enumerate(self._run_together(group)):
+                for i, stack in enumerate(self._run_stacked(group)):
                     values = [lane.results[i] for lane in group]
                     self._places |= {x: (len(self._stacks), at) for at, x in enumerate(values)}
                     self._stacks.append((stack, values))
@@ -134,7 +143,7 @@ class _Stacks:
     def sum(self, terms: list[Value]) -> jax.Array:
         parts = collections.defaultdict(list)
         for x in terms:
-            # Known terms go apart, so that their sum is known too.
+            # Known terms are summed on their own, so that their sum is known too.
             parts[self._places[x][:1] if x in self._places else x.is_known].append(x)
         return functools.reduce(jnp.add, (self._stack(part).sum() for part in parts.values()))
 
@@ -144,7 +153,7 @@ class _Stacks:
             return [jax.lax.slice(operands[0], *lane.piece)]
         return compat.rebind(lane.step.eqn, operands)
 
-    def _run_together(self, group: list[_Lane]) -> list:
+    def _run_stacked(self, group: list[_Lane]) -> list:
         first = group[0]
         if first.piece:
             whole, shape = self._one(first.step.operands[0]), first.results[0].shape
@@ -158,13 +167,13 @@ class _Stacks:
         apply = functools.partial(compat.rebind, first.step.eqn)
         return jax.vmap(apply, (axes,), axis_size=len(group))(operands)
 
-    def _one(self, value: Value) -> Any:
+    def _one(self, value: Value) -> jax.Array:
         if value in self._places and value not in self._alone:
             stack, values = self._stacks[self._places[value][0]]
             self._alone.update(zip(values, jnp.unstack(stack)))
         return self._alone.get(value, value.known)
 
-    def _stack(self, values: Any) -> jax.Array:
+    def _stack(self, values: Sequence[Value]) -> jax.Array:
         if values[0] in self._places:
             stack, _ = self._stacks[self._places[values[0]][0]]
             return rows.take(stack, np.array([self._places[x][1] for x in values]))

@@ -1,11 +1,12 @@
-"""`unconstrain`: a model as a density over one flat real vector."""
+"""The density of a staged model over one flat real vector."""
 
 import dataclasses
+import enum
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,170 +14,110 @@ import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
-from .._util.errors import ModelError, listed, usage_error
-from ..analysis.audit import audit
-from ..analysis.missing import known_gaps, stage_whole
+from .._util.cache import cached
+from .._util.errors import ModelError
+from ..analysis.missing import known_gaps
 from ..core import rows
 from ..core.site import Key, Named, Site, scaled, score
-from ..core.staging import Model, Program, compiled, require_model, restage
+from ..core.staging import Code, Program, compiled, restage
 from ..core.trace import Trace, record
-from ..core.walker import Frozen, run_program
-from ..data.boundary import as_array, as_key
+from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
 from ..optimize.hoisting import hoist
 from ..rewrites.marginal import without
 from ..rewrites.ranges import discrete_names, finite_ranges
 from ..rewrites.terms import where_inactive
-from ..target.redraw import coordinates_of, pseudo_priors, redraw
+from .redraw import Power, coordinates_of, pseudo_priors, redraw
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
+DiscreteOption = Literal["refuse", "sum", "keep"]
+
+
+class Part(enum.Enum):
+    """A log density, by the indices of what it adds up from `(log_prior, log_likelihood)`."""
+
+    PRIOR = (0,)
+    LIKELIHOOD = (1,)
+    DENSITY = (0, 1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Target:
-    """A model and its data as a density over a real vector `x`, the latents in program order.
+class ModelDensity:
+    """What a `Target` that is not a view computes. `Target` documents and checks the arguments."""
 
-    It is a pytree whose leaves are the data, so a function compiled for one target serves any
-    other of the same structure. A latent in a branch that is not taken has a standard normal
-    density on its part of `x`.
-
-    >>> target = pp.unconstrain(lambda: pp.sample("s", dist.Exponential()))()
-    >>> float(target.constrain([0.0])["s"]), float(target.log_density([0.0]))
-    (1.0, -1.0)
-    """
-
-    _program: Program
+    program: Program
+    unsummed: Program | None  # The program as it was, if discrete latents have been summed out.
     _shapes: Shapes = dataclasses.field(metadata={"static": True})
     # For a latent of missing values, the places of those that are really missing.
-    _kept: dict[str, Any] = dataclasses.field(default_factory=dict)
-    _precomputed: Callable | None = None
-    _discrete: tuple[tuple[str, Any], ...] = dataclasses.field(
-        default=(), metadata={"static": True}
+    _kept: dict[str, np.ndarray]
+    _discrete: tuple[tuple[str, tuple[range, ...] | None], ...] = dataclasses.field(
+        metadata={"static": True}
     )
     # Coordinates of no latent, at the end. They are the noise for what was marginalised.
-    _padding: int = dataclasses.field(default=0, metadata={"static": True})
-    _unsummed: Program | None = None
+    _padding: int = dataclasses.field(metadata={"static": True})
+    _precomputed: jax.tree_util.Partial | None = None
 
     def __repr__(self) -> str:
         return f"Target(size={self.size}, latents={list(self.slices)})"
 
     @property
+    def root(self) -> "ModelDensity":
+        return self
+
+    @property
     def size(self) -> int:
-        """The length of `x`."""
         return sum(self._sizes()) + self._padding
 
     @property
     def slices(self) -> dict[str, slice]:
-        """Each latent's part of `x`."""
-        bounds = itertools.pairwise(itertools.accumulate(self._sizes(), initial=0))
-        return {name: slice(*ends) for (name, _), ends in zip(self._shapes, bounds)}
-
-    @property
-    def model(self) -> Model:
-        """The model with its data, as `freeze` gives it. Minibatches are drawn from that."""
-        return Frozen(self._unsummed or self._program)
+        return consecutive(zip(dict(self._shapes), self._sizes()))
 
     @property
     def discrete(self) -> list[str]:
-        """The latents whose parts of `x` hold whole numbers."""
         return [name for name, _ in self._discrete]
 
-    @property
-    def sources(self) -> dict[str, str]:
-        """The source line of every site, in program order."""
-        entries = self._program.sites.items()
-        return {name: entry.spec.source for name, entry in entries if entry.role != "hidden"}
+    def score(self, x: jax.Array, part: Part) -> jax.Array:
+        if self._precomputed is not None:
+            return functools.reduce(operator.add, self._precomputed(x, part.value))
+        return _log_density(self, x) if part is Part.DENSITY else _log_terms(self, x)[part.value[0]]
 
-    def log_density(self, x: ArrayLike) -> jax.Array:
-        """`log_prior(x) + log_likelihood(x)`."""
-        x = self._vector(x)
-        return _log_density(self, x) if self._precomputed is None else self._precomputed(x)
+    def constrain(self, x: jax.Array) -> Named:
+        return _constrain(self, x)
 
-    def log_prior(self, x: ArrayLike) -> jax.Array:
-        """The log density of the latents, with the Jacobian of the map from `x`."""
-        return _log_terms(self, self._vector(x))[0]
+    def trace(self, x: jax.Array) -> Trace:
+        return _trace(self, x)
 
-    def log_likelihood(self, x: ArrayLike) -> jax.Array:
-        """The log density of the observations, and the factors."""
-        return _log_terms(self, self._vector(x))[1]
-
-    def constrain(self, x: ArrayLike) -> Named:
-        """The latents at `x`, by name."""
-        return _constrain(self, self._vector(x))
-
-    def trace(self, x: ArrayLike) -> Trace:
-        """The whole run of the model at `x`. Its densities leave out the Jacobian.
-
-        What was marginalised is drawn with noise that is a hash of `x`.
-        """
-        return _trace(self, self._vector(x))
-
-    def unconstrain(
-        self, values: Mapping[str, PyTree], *, fill: ArrayLike | None = None
-    ) -> jax.Array:
-        """The `x` at which the latents have these values.
-
-        With `fill`, latents may be left out, and keep the coordinates that they have there.
-        """
-        sites = self._program.sites
+    def unconstrain(self, values: Mapping[str, PyTree], fill: jax.Array | None) -> jax.Array:
+        sites = self.program.sites
         latents = sites.latent_values(values, "unconstrain", complete=fill is None)
-        x = _unconstrain(self, latents, self._vector(np.zeros(self.size) if fill is None else fill))
-        for name, part in self.slices.items() if not isinstance(x, jax.core.Tracer) else ():
-            if name in latents and not np.isfinite(np.asarray(x)[part]).all():
-                raise ModelError(
-                    f"the value given for site {name!r} is not inside its support: "
-                    f"{values[name]!r:.200}.",
-                    sites[name].spec.source,
-                    "Give a value strictly inside it.",
-                )
+        x = _unconstrain(self, latents, jnp.zeros(self.size) if fill is None else fill)
+        if isinstance(x, jax.core.Tracer):
+            return x
+        is_finite = np.isfinite(np.asarray(x))
+        parts = self.slices.items()
+        if outside := [name for name, at in parts if name in latents and not is_finite[at].all()]:
+            raise ModelError(
+                f"the value given for site {outside[0]!r} is not inside its support: "
+                f"{values[outside[0]]!r:.200}.",
+                sites[outside[0]].spec.source,
+                "Give a value strictly inside it.",
+            )
         return x
 
-    def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:
-        """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
-        return _sample_prior(self, as_key(key), self._vector(fill))
+    def sample_prior(self, key: jax.Array, fill: jax.Array) -> jax.Array:
+        return _sample_prior(self, key, fill)
 
     def redraw(
-        self, key: jax.Array, x: ArrayLike, names: Sequence[str], *, step: ArrayLike = 1.0
+        self, key: jax.Array, x: jax.Array, names: Sequence[str], step: ArrayLike, power: Power
     ) -> jax.Array:
-        """`x`, with these discrete latents moved in a way that leaves the density invariant.
+        return _redraw(self, key, x, dict.fromkeys(names), step, power)
 
-        Finite ones are drawn from their exact conditional: jointly, or one entry at a time if that
-        sum is too large. Others take a Metropolis step of about `step`, which may be like `x`.
-        """
-        if isinstance(names, str) or not names or not set(names) <= set(self.discrete):
-            raise usage_error(
-                f"redraw was given {names!r:.80}.",
-                f"Give a list of the discrete latents: {listed(self.discrete) or 'none'}.",
-            )
-        return _redraw(self, as_key(key), self._vector(x), dict.fromkeys(names), step)
-
-    def check(self) -> None:
-        """Does what `pp.check` does, for this target's model and data."""
-        audit(self._program)
-
-    def precompute(self, *, sufficient_statistics: bool = True) -> "Target":
-        """The same target, with all of `log_density` that depends only on the data done now.
-
-        Call it inside the compiled function, before the loop that evaluates the density.
-
-        Args:
-            sufficient_statistics: Where a Normal likelihood has an affine mean and a shared
-                scale, and it is cheaper, put a small factorisation in place of its rows. On a
-                CPU, sum other rows that outgrow the cache a block at a time.
-        """
-        example = jax.ShapeDtypeStruct((self.size,), jnp.result_type(float))
-        density = hoist(lambda x: _log_density(self, x), example, sufficient=sufficient_statistics)
-        return dataclasses.replace(self, _precomputed=density)
-
-    def _vector(self, x: Any) -> jax.Array:
-        x = as_array(x, "x")
-        if x.shape != (self.size,):
-            raise usage_error(
-                f"this target takes a vector of shape ({self.size},), not {x.shape}.",
-                "For several points, use jax.vmap.",
-            )
-        return x.astype(jnp.result_type(float))
+    def precompute(self, sufficient: bool) -> "ModelDensity":
+        hoisted = hoist(
+            lambda x: _log_terms(self, x), vector_type(self.size), sufficient=sufficient
+        )
+        return dataclasses.replace(self, _precomputed=hoisted)
 
     def _sizes(self) -> list[int]:
         return [
@@ -202,50 +143,41 @@ class Target:
         return jnp.concatenate([*pieces, fill[self.size - self._padding :]])
 
 
+def consecutive(sizes: Iterable[tuple[str, int]]) -> dict[str, slice]:
+    """Slices of these names and sizes, end to end."""
+    slices, start = {}, 0
+    for name, size in sizes:
+        slices[name] = slice(start, start + size)
+        start += size
+    return slices
+
+
+def vector_type(size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size,), jnp.result_type(float))
+
+
 def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
     return jax.lax.split(x, sizes) if len(sizes) > 1 else [x] * len(sizes)
 
 
-def unconstrain(
-    model: Model, *, discrete: Literal["refuse", "sum", "keep"] = "refuse"
-) -> Callable[..., Target]:
-    """The model as a `Target`, from a function of the model's arguments.
-
-    Args:
-        discrete: What to do with discrete latents: "refuse" them, "sum" out the finite ones as
-            `marginalize` does, or "keep" them in `x` as whole numbers, for `Target.redraw` to move.
-
-    >>> target = pp.unconstrain(lambda: pp.sample("p", dist.Dirichlet(jnp.ones(4))))()
-    >>> target.size, target.constrain(jnp.zeros(3))["p"].shape
-    (3, (4,))
-    """
-    require_model(model)
-
-    if discrete not in ("refuse", "sum", "keep"):
-        raise usage_error(f"discrete is {discrete!r:.80}.", 'Give "refuse", "sum" or "keep".')
-
-    def targeted(*args: Any, **kwargs: Any) -> Target:
-        program = whole = stage_whole(model, args, kwargs)
-        program.sites.require_fixed_size()
-        ranges = {} if discrete == "refuse" else finite_ranges(program)
-        if discrete == "sum" and ranges:
-            program = restage(lambda: without(whole, list(ranges)))
-        names = discrete_names(program) if discrete == "keep" else []
-        labels = tuple((name, ranges.get(name)) for name in names)
-        shapes = _coordinate_shapes(program.code, program.data_types, labels)
-        kept = {
-            name: np.flatnonzero(_along(flags, dict(shapes)[name][0])).astype(np.int32)
-            for name, flags in known_gaps(program).items()
-        }
-        needs_noise = len(shapes) == len(labels) and bool(program.sites.names("hidden"))
-        unsummed = None if program is whole else whole
-        return Target(program, shapes, kept, None, labels, int(needs_noise), unsummed)
-
-    return targeted
+def density_of(whole: Program, discrete: DiscreteOption) -> ModelDensity:
+    whole.sites.require_fixed_size()
+    ranges = {} if discrete == "refuse" else finite_ranges(whole)
+    is_summed = discrete == "sum" and bool(ranges)
+    program = restage(lambda: without(whole, list(ranges))) if is_summed else whole
+    names = discrete_names(program) if discrete == "keep" else []
+    labels = tuple((name, ranges.get(name)) for name in names)
+    shapes = _coordinate_shapes(program.code, program.data_types, labels)
+    kept = {
+        name: np.flatnonzero(_along(flags, dict(shapes)[name][0])).astype(np.int32)
+        for name, flags in known_gaps(program).items()
+    }
+    padding = int(len(shapes) == len(labels) and bool(program.sites.names("hidden")))
+    return ModelDensity(program, whole if is_summed else None, shapes, kept, labels, padding)
 
 
-@functools.lru_cache(maxsize=16)
-def _coordinate_shapes(code: Any, data_types: tuple, discrete: tuple) -> Shapes:
+@cached
+def _coordinate_shapes(code: Code, data_types: tuple, discrete: tuple) -> Shapes:
     def measure(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         if code.sites[site.name].role != "latent":
             return site.obs, None
@@ -254,55 +186,60 @@ def _coordinate_shapes(code: Any, data_types: tuple, discrete: tuple) -> Shapes:
         return coordinates.constrain(zeros)[0], zeros
 
     program = Program(list(data_types), code)
-    found = jax.eval_shape(lambda program: run_program(program, measure)[1], program)
-    return tuple((name, tuple(x.shape for x in found[name])) for name in code.sites.names("latent"))
+    types = jax.eval_shape(lambda program: run_program(program, measure)[1], program)
+    return tuple((name, tuple(x.shape for x in types[name])) for name in code.sites.names("latent"))
 
 
-def _value(target: Target, site: Site, coordinates: list) -> tuple[PyTree, jax.Array, Any]:
+def _value(
+    density: ModelDensity, site: Site, coordinates: list
+) -> tuple[PyTree, jax.Array, jax.Array]:
     """A latent, its log density and the log determinant of its Jacobian."""
-    discrete = dict(target._discrete)
+    discrete = dict(density._discrete)
     value, log_jacobian = coordinates_of(site, discrete).constrain(coordinates)
-    return value, score(site, value, trusted=site.name not in discrete), log_jacobian
+    return value, score(site, value, trusted=site.name not in discrete), jnp.asarray(log_jacobian)
 
 
-def _terms(target: Target, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The log prior and the log likelihood."""
+
     def term(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, jax.Array]:
         if coordinates is None:
             return site.obs, site.log_prob(site.obs).sum()
-        value, log_prob, log_jacobian = _value(target, site, coordinates)
+        value, log_prob, log_jacobian = _value(density, site, coordinates)
         return value, log_prob.sum() + scaled(site, log_jacobian)
 
-    sites, coordinates = target._program.sites, target._split(x)
-    _, terms = run_program(target._program, term, None, coordinates, summed=True)
+    sites, coordinates = density.program.sites, density._split(x)
+    _, terms = run_program(density.program, term, None, coordinates, summed=True)
     prior = [terms[name] for name in coordinates]
     if branching := [
-        name for name in coordinates if sites[name].may_be_inactive and name not in target._kept
+        name for name in coordinates if sites[name].may_be_inactive and name not in density._kept
     ]:
-        active, discrete = _run(target, x).active, dict(target._discrete)
+        active, discrete = _run(density, x).active, dict(density._discrete)
         for name in branching:
-            idle = pseudo_priors(name, coordinates[name], discrete)
-            prior += [where_inactive(active[name], term).sum() for term in idle]
-    if target._padding:
-        prior.append(norm.logpdf(x[-target._padding :]).sum())
+            if_inactive = pseudo_priors(name, coordinates[name], discrete)
+            prior += [where_inactive(active[name], term).sum() for term in if_inactive]
+    if density._padding:
+        prior.append(norm.logpdf(x[-density._padding :]).sum())
     likelihood = [terms[name] for name in sites.names("observed", "factor")]
     return sum(prior, jnp.zeros(())), sum(likelihood, jnp.zeros(()))
 
 
-def _along(flags: Any, shape: tuple[int, ...]) -> Any:
-    """A flag for each draw, as one for each coordinate."""
+def _along(flags: jax.Array | np.ndarray, shape: tuple[int, ...]) -> jax.Array | np.ndarray:
+    """Broadcasts a flag for each draw to a flag for each coordinate."""
     flags = flags.reshape(flags.shape + (1,) * (len(shape) - flags.ndim))
     return (np if isinstance(flags, np.ndarray) else jnp).broadcast_to(flags, shape)
 
 
-def _run(target: Target, x: jax.Array) -> Trace:
+def _run(density: ModelDensity, x: jax.Array) -> Trace:
     def choose(site: Site, key: Key, coordinates: list) -> tuple[PyTree, jax.Array]:
-        return _value(target, site, coordinates)[:2]
+        return _value(density, site, coordinates)[:2]
 
-    key = _hashed(x) if target._program.sites.names("hidden") else None
-    return record(target._program, choose, key, target._split(x))
+    key = _hashed(x) if density.program.sites.names("hidden") else None
+    return record(density.program, choose, key, density._split(x))
 
 
 def _hashed(x: jax.Array) -> jax.Array:
+    """A random key that is a hash of `x`."""
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.uint32).ravel()
     odd = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1
     words = [
@@ -317,25 +254,25 @@ _trace = compiled(_run)
 
 
 @compiled
-def _log_density(target: Target, x: jax.Array) -> jax.Array:
-    prior, likelihood = _terms(target, x)
+def _log_density(density: ModelDensity, x: jax.Array) -> jax.Array:
+    prior, likelihood = _terms(density, x)
     return prior + likelihood
 
 
 @compiled
-def _constrain(target: Target, x: jax.Array) -> Named:
-    return _run(target, x).values
+def _constrain(density: ModelDensity, x: jax.Array) -> Named:
+    return _run(density, x).values
 
 
 def _locate(
-    target: Target, choose: Callable, key: Key, values: Named, fill: jax.Array
+    density: ModelDensity, choose: Callable, key: Key, values: Named, fill: jax.Array
 ) -> jax.Array:
     """The `x` of the values that `choose(site, key, value)` returns; `fill` where it has none."""
 
-    def place(site: Site, key: Key, given: Any) -> tuple[PyTree, PyTree]:
+    def place(site: Site, key: Key, given: tuple | None) -> tuple[PyTree, PyTree]:
         if given is None:
             return site.obs, None
-        coordinates = coordinates_of(site, dict(target._discrete))
+        coordinates = coordinates_of(site, dict(density._discrete))
         value = choose(site, key, given[0])
         if value is None:
             return coordinates.constrain(given[1])[0], given[1]
@@ -344,27 +281,30 @@ def _locate(
             value = jnp.where(needed, value, coordinates.constrain(given[1])[0])
         return value, coordinates.unconstrain(value)
 
-    given = {name: (values.get(name), part) for name, part in target._split(fill).items()}
-    return target._join(run_program(target._program, place, key, given)[1], fill)
+    given = {name: (values.get(name), part) for name, part in density._split(fill).items()}
+    return density._join(run_program(density.program, place, key, given)[1], fill)
 
 
 @compiled
-def _unconstrain(target: Target, latents: Named, fill: jax.Array) -> jax.Array:
-    return _locate(target, lambda site, key, value: value, None, latents, fill)
+def _unconstrain(density: ModelDensity, latents: Named, fill: jax.Array) -> jax.Array:
+    return _locate(density, lambda site, key, value: value, None, latents, fill)
 
 
 @compiled
-def _sample_prior(target: Target, key: jax.Array, fill: jax.Array) -> jax.Array:
+def _sample_prior(density: ModelDensity, key: jax.Array, fill: jax.Array) -> jax.Array:
     def draw(site: Site, key: Key, _: PyTree) -> PyTree:
         try:
             return site.sample(key)
         except ModelError:
             return None
 
-    return _locate(target, draw, key, {}, fill)
+    return _locate(density, draw, key, {}, fill)
 
 
 @compiled
-def _redraw(target: Target, key: jax.Array, x: jax.Array, names: dict, step: Any) -> jax.Array:
-    at, steps = target._split(x), target._split(jnp.broadcast_to(step, x.shape))
-    return target._join(redraw(key, target._program, dict(target._discrete), at, names, steps), x)
+def _redraw(
+    density: ModelDensity, key: jax.Array, x: jax.Array, names: dict, step: ArrayLike, power: Power
+) -> jax.Array:
+    at, steps = density._split(x), density._split(jnp.broadcast_to(step, x.shape))
+    moved = redraw(key, density.program, dict(density._discrete), at, names, steps, power)
+    return density._join(moved, x)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +19,20 @@ from ..rewrites.terms import site_terms, where_inactive, within_support
 
 # For each discrete latent, the range of each leaf, or None if it has no known bounds.
 Discrete = Mapping[str, tuple[range, ...] | None]
+Power = jax.Array | None  # Of the likelihood. None stands for 1.
 
 
-def coordinates_of(site: Site, discrete: Discrete) -> Any:
+def weighted(weight: jax.Array, log_density: jax.Array) -> jax.Array:
+    """Their product, which is 0 for a weight of 0 even if the log density is infinite or NaN."""
+    return weight * jnp.where((weight == 0) & ~jnp.isfinite(log_density), 0.0, log_density)
+
+
+def coordinates_of(site: Site, discrete: Discrete) -> Labels | Coordinates:
     return Labels(site) if site.name in discrete else Coordinates(site)
 
 
 def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.Array]:
-    """For a latent that is idle: a standard normal, or a point mass if it is discrete."""
+    """The log density of an inactive latent: a standard normal, or a point mass if discrete."""
     if name not in discrete:
         return list(map(norm.logpdf, coordinates))
     points = [one.start for one in discrete[name] or [range(1)] * len(coordinates)]
@@ -41,11 +46,12 @@ def redraw(
     at: Named,
     names: Collection[str],
     steps: Named,
+    power: Power,
 ) -> Named:
-    """A finite latent's options are all its values. Another's are its own and one at random.
+    """The coordinates `at`, with the named latents drawn in proportion to the density.
 
-    Since that pair is as likely from either end, a draw in proportion to the density is Barker's
-    form of the Metropolis step.
+    A finite latent is drawn among all its values. An unbounded one is drawn between its current
+    value and a symmetric random jump from it, which is Barker's form of the Metropolis step.
     """
     jump_key, draw_key = jax.random.split(key)
     variables: list[Variable] = []
@@ -67,7 +73,7 @@ def redraw(
         return at | {name: [next(moved) for _ in at[name]] for name in names}
 
     def terms(labels: list[jax.Array]) -> list[jax.Array]:
-        return _terms(program, discrete, placed(labels))
+        return _terms(program, discrete, placed(labels), power)
 
     try:
         return placed(elimination.draw(draw_key, terms, variables))
@@ -75,44 +81,50 @@ def redraw(
         if len(names) == 1:
             return placed(_sweep(draw_key, terms, variables, now))
     for name, own_key in zip(names, jax.random.split(draw_key, len(names))):
-        at = redraw(own_key, program, discrete, at, [name], steps)
+        at = redraw(own_key, program, discrete, at, [name], steps, power)
     return at
 
 
-def _terms(program: Program, discrete: Discrete, at: Named) -> list[jax.Array]:
-    def score(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, Any]:
+def _terms(program: Program, discrete: Discrete, at: Named, power: Power) -> list[jax.Array]:
+    """The terms of the log density, with those of the likelihood multiplied by `power`."""
+
+    def score(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, tuple | None]:
         entry = program.sites[site.name]
         if coordinates is None:
             is_scored = site.kind != "deterministic"
             return site.obs, (site_terms(entry, site, site.obs), 0.0) if is_scored else None
         value, log_jacobian = coordinates_of(site, discrete).constrain(coordinates)
-        found = site_terms(entry, site, value, trusted=site.name not in discrete)
+        scored = site_terms(entry, site, value, trusted=site.name not in discrete)
         value = within_support(site, value) if site.name in discrete else value
-        return value, (found, scaled(site, jnp.asarray(log_jacobian)))
+        return value, (scored, scaled(site, jnp.asarray(log_jacobian)))
 
     terms = []
-    for name, pair in run_program(program, score, None, at)[1].items():
-        if pair is not None:
-            terms += [*pair[0].terms, jnp.asarray(pair[1])]
+    for name, result in run_program(program, score, None, at)[1].items():
+        if result is None:
+            continue
+        scored, log_jacobian = result
+        terms += [x if power is None or name in at else weighted(power, x) for x in scored.terms]
+        terms.append(jnp.asarray(log_jacobian))
         if name in at and program.sites[name].may_be_inactive:
             terms += [
-                where_inactive(pair[0].active, x) for x in pseudo_priors(name, at[name], discrete)
+                where_inactive(scored.active, x) for x in pseudo_priors(name, at[name], discrete)
             ]
     return terms
 
 
 def _sweep(key: jax.Array, terms: Callable, variables: list[Variable], labels: list) -> list:
-    """One entry at a time, each given all the others."""
+    """Draws the labels one entry at a time, each given all the others."""
     for i, variable in enumerate(variables):
 
         def update(
             place: jax.Array, own: jax.Array, i: int = i, count: int = variable.count
-        ) -> Any:
+        ) -> jax.Array:
             def put(label: jax.Array) -> jax.Array:
                 return own.ravel().at[place].set(label).reshape(own.shape)
 
-            def density(label: jax.Array) -> Any:
-                return sum(x.sum() for x in terms([*labels[:i], put(label), *labels[i + 1 :]]))
+            def density(label: jax.Array) -> jax.Array:
+                changed = [*labels[:i], put(label), *labels[i + 1 :]]
+                return sum((x.sum() for x in terms(changed)), jnp.zeros(()))
 
             logits = jax.vmap(density)(jnp.arange(count))
             own_key = jax.random.fold_in(jax.random.fold_in(key, i), place)

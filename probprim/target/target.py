@@ -1,0 +1,221 @@
+"""`Target`: a density over one flat real vector, which is all that a kernel sees of a model."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._util.errors import listed, usage_error
+from ..analysis.audit import audit
+from ..analysis.missing import stage_whole
+from ..core.site import Named
+from ..core.staging import Model, require_model
+from ..core.trace import Trace
+from ..core.walker import Frozen
+from ..data.boundary import as_array, as_key
+from ..jaxpr.layout import PyTree
+from . import views
+from .model import DiscreteOption, Part, density_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Target:
+    """A model and its data as a density over a real vector `x`, the latents in program order.
+
+    It is a pytree whose leaves are the data, so a function compiled for one target serves any
+    other of the same structure. A latent in a branch that is not taken has a standard normal
+    density on its part of `x`.
+
+    `temper`, `given` and `warp` return views, which are targets too. Each member of a view is
+    true of that view, or raises a `ModelError`.
+
+    >>> target = pp.unconstrain(lambda: pp.sample("s", dist.Exponential()))()
+    >>> float(target.constrain([0.0])["s"]), float(target.log_density([0.0]))
+    (1.0, -1.0)
+    """
+
+    _density: views.Density
+
+    def __repr__(self) -> str:
+        return repr(self._density)
+
+    @property
+    def size(self) -> int:
+        """The length of `x`."""
+        return self._density.size
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Each latent's part of `x`."""
+        return self._density.slices
+
+    @property
+    def model(self) -> Model:
+        """The model with its data, as `freeze` gives it. Minibatches are drawn from that."""
+        if (root := self._density.root) is not self._density:
+            raise usage_error(
+                f"{self!r} is a view, so no model has its density.",
+                "Take .model from the target that pp.unconstrain returned.",
+            )
+        return Frozen(root.unsummed or root.program)
+
+    @property
+    def discrete(self) -> list[str]:
+        """The latents whose parts of `x` hold whole numbers."""
+        return self._density.discrete
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The source line of every site, in program order."""
+        entries = self._density.root.program.sites.items()
+        return {name: entry.spec.source for name, entry in entries if entry.role != "hidden"}
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        """The kinds of rewrite that made this target: "sum" if discrete latents were summed out."""
+        return () if self._density.root.unsummed is None else ("sum",)
+
+    def log_density(self, x: ArrayLike) -> jax.Array:
+        """`log_prior(x) + log_likelihood(x)`."""
+        return self._density.score(self._vector(x), Part.DENSITY)
+
+    def log_prior(self, x: ArrayLike) -> jax.Array:
+        """The log density of the latents, with the Jacobian of the map from `x`."""
+        return self._density.score(self._vector(x), Part.PRIOR)
+
+    def log_likelihood(self, x: ArrayLike) -> jax.Array:
+        """The log density of the observations, and the factors."""
+        return self._density.score(self._vector(x), Part.LIKELIHOOD)
+
+    def constrain(self, x: ArrayLike) -> Named:
+        """The latents at `x`, by name."""
+        return self._density.constrain(self._vector(x))
+
+    def trace(self, x: ArrayLike) -> Trace:
+        """The whole run of the model at `x`. Its densities leave out the Jacobian.
+
+        What was marginalised is drawn with noise that is a hash of `x`.
+        """
+        return self._density.trace(self._vector(x))
+
+    def unconstrain(
+        self, values: Mapping[str, PyTree], *, fill: ArrayLike | None = None
+    ) -> jax.Array:
+        """The `x` at which the latents have these values.
+
+        With `fill`, latents may be left out, and keep the coordinates that they have there.
+        """
+        return self._density.unconstrain(values, None if fill is None else self._vector(fill))
+
+    def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:
+        """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
+        return self._density.sample_prior(as_key(key), self._vector(fill))
+
+    def redraw(
+        self, key: jax.Array, x: ArrayLike, names: Sequence[str], *, step: ArrayLike = 1.0
+    ) -> jax.Array:
+        """`x`, with these discrete latents moved in a way that leaves the density invariant.
+
+        Finite ones are drawn from their exact conditional: jointly, or one entry at a time if that
+        sum is too large. Others take a Metropolis step of about `step`, which may be like `x`.
+        """
+        if isinstance(names, str) or not names or not set(names) <= set(self.discrete):
+            raise usage_error(
+                f"redraw was given {names!r:.80}.",
+                f"Give a list of the discrete latents: {listed(self.discrete) or 'none'}.",
+            )
+        return self._density.redraw(as_key(key), self._vector(x), names, step, None)
+
+    def check(self) -> None:
+        """Does what `pp.check` does, for this target's model and data."""
+        audit(self._density.root.program)
+
+    def precompute(self, *, sufficient_statistics: bool = True) -> "Target":
+        """The same target, with all of its densities that depends only on the data done now.
+
+        Call it inside the compiled function, before the loop that evaluates the density.
+
+        Args:
+            sufficient_statistics: Where a Normal likelihood has an affine mean and a shared
+                scale, and it is cheaper, put a small factorisation in place of its rows. On a
+                CPU, sum other rows that outgrow the cache a block at a time.
+        """
+        return Target(self._density.precompute(sufficient_statistics))
+
+    def temper(
+        self, power: ArrayLike, reference: Callable[[jax.Array], ArrayLike] | None = None
+    ) -> "Target":
+        """The target with its likelihood raised to `power`. At 0 the likelihood is ignored.
+
+        With `reference`, a log density function of `x`, it is the geometric path from there. The
+        log prior is `reference(x)`, and the log likelihood is `power` times the difference
+        `log_density(x) - reference(x)`. Then `trace`, `sample_prior` and `redraw` refuse.
+
+        >>> target = pp.unconstrain(lambda: pp.factor("f", pp.sample("x", dist.Normal())))()
+        >>> float(target.temper(0.25).log_likelihood([2.0]))
+        0.5
+        """
+        return Target(views.temper(self._density, power, reference))
+
+    def given(self, x: ArrayLike, names: Sequence[str]) -> "Target":
+        """The target over these latents, in program order, with the other coordinates as in `x`.
+
+        Its densities are those of the whole target, and are not normalised again. `constrain` and
+        `trace` give all latents, `unconstrain` ignores the held ones, and `sample_prior` refuses.
+        The name "" stands for the coordinates at the end of `x` that belong to no latent.
+
+        >>> def model():
+        ...     pp.sample("b", dist.Normal(pp.sample("a", dist.Normal())))
+        >>> block = pp.unconstrain(model)().given([3.0, 0.0], ["b"])
+        >>> block.size, jax.grad(block.log_density)(jnp.ones(1)).tolist()
+        (1, [2.0])
+        """
+        return Target(views.given(self._density, self._vector(x), names))
+
+    def warp(self, fun: Callable[[jax.Array], tuple[ArrayLike, ArrayLike]]) -> "Target":
+        """The target over `z`, where the bijection `fun(z)` returns `(x, log_det)`.
+
+        `z` has the size of `x`, and `log_det`, of the Jacobian, joins the log prior. No part of `z`
+        is one latent's, so `slices`, `unconstrain`, `sample_prior`, `redraw` and `given` refuse.
+
+        >>> target = pp.unconstrain(lambda: pp.sample("x", dist.Normal(0.0, 4.0)))()
+        >>> white = target.warp(lambda z: (4 * z, jnp.log(4.0)))
+        >>> float(white.constrain([0.5])["x"]), round(float(white.log_density([0.0])), 3)
+        (2.0, -0.919)
+        """
+        return Target(views.warp(self._density, fun))
+
+    def _vector(self, x: ArrayLike) -> jax.Array:
+        vector = as_array(x, "x")
+        if vector.shape != (self.size,):
+            raise usage_error(
+                f"this target takes a vector of shape ({self.size},), not {vector.shape}.",
+                "For several points, use jax.vmap.",
+            )
+        return vector.astype(jnp.result_type(float))
+
+
+def unconstrain(model: Model, *, discrete: DiscreteOption = "refuse") -> Callable[..., Target]:
+    """The model as a `Target`, from a function of the model's arguments.
+
+    Args:
+        discrete: What to do with discrete latents: "refuse" them, "sum" out the finite ones as
+            `marginalize` does, or "keep" them in `x` as whole numbers, for `Target.redraw` to move.
+
+    >>> target = pp.unconstrain(lambda: pp.sample("p", dist.Dirichlet(jnp.ones(4))))()
+    >>> target.size, target.constrain(jnp.zeros(3))["p"].shape
+    (3, (4,))
+    """
+    require_model(model)
+
+    if discrete not in ("refuse", "sum", "keep"):
+        raise usage_error(f"discrete is {discrete!r:.80}.", 'Give "refuse", "sum" or "keep".')
+
+    def targeted(*args: Any, **kwargs: Any) -> Target:
+        return Target(density_of(stage_whole(model, args, kwargs), discrete))
+
+    return targeted
