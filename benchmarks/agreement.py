@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probprim.inference.results import convergence
-from probprim.inference.runtime import driver
+from probprim.inference.runtime import machine
 
 MAX_Z = 4.5
 MAX_R_HAT = 1.01
@@ -40,7 +40,7 @@ def moments(samples: dict[str, Any]) -> Moments:
         pairs = [(x.mean((1, 2)), convergence.mcse_mean(x) ** 2) for x in (block, squares)]
         return [*pairs[0], *pairs[1], *convergence.r_hat_and_bulk_ess(block)]
 
-    columns = driver.on_all_cores(columns_from, list(range(0, len(quantities), step)))
+    columns = machine.on_all_cores(columns_from, list(range(0, len(quantities), step)))
     *rest, r_hat, ess = np.concatenate(columns, axis=1)
     return Moments(*(x.tolist() for x in rest), float(ess.min()), float(r_hat.max()))
 

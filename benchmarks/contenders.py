@@ -16,11 +16,11 @@ from problems import Problem
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.runtime import driver
+from probprim.inference.runtime import machine
 from probprim.optimize.blocks import CACHE_BYTES
 
 NUM_CHAINS = 4
-NUM_CORES = driver.num_cores()
+NUM_CORES = machine.num_cores()
 STANS_WARMUP = 1000
 
 # From a seed to the draws by name, the number of gradients and the number of divergences.

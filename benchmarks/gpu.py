@@ -28,7 +28,7 @@ from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.runtime import driver
+from probprim.inference.runtime import machine
 
 NUM_SAMPLES, BATCH = 1000, 1000
 _ONE_AT_A_TIME = threading.Lock()  # NumPyro keeps its handlers in a global stack.
@@ -54,7 +54,7 @@ PROBLEMS = {
 
 def ours(kernel: Callable, problem: Problem, num_chains: int) -> Callable:
     model, data = functools.partial(getattr(models, problem.model), pp), problem.source()
-    devices = jax.devices()[:1] if driver.is_cpu() else None  # A CPU vectorises only if asked.
+    devices = jax.devices()[:1] if machine.is_cpu() else None  # A CPU vectorises only if asked.
     options = {"num_chains": num_chains, "num_samples": NUM_SAMPLES, "progress": False}
     fit = inference.mcmc(model, kernel(), devices=devices, **options)
     fit(jax.random.key(0), data)
@@ -101,7 +101,7 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
             return make(PROBLEMS[name], num_chains)
 
     # All compile side by side, before anything is timed.
-    with ThreadPoolExecutor(driver.num_cores()) as threads:
+    with ThreadPoolExecutor(machine.num_cores()) as threads:
         fits = [
             [threads.submit(prepare, one, *case) for one in SAMPLERS.values()] for case in cases
         ]

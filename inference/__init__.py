@@ -8,6 +8,8 @@ if __name__ != "probprim.inference":
 
 from probprim import InferenceWarning
 
+from .adaptation.metric import Metric
+from .adaptation.tuning import Tuning
 from .kernels.chees import chees
 from .kernels.gibbs import gibbs
 from .kernels.hmc import hmc
@@ -42,8 +44,10 @@ __all__ = [
     "Fit",
     "InferenceWarning",
     "Kernel",
+    "Metric",
     "Particles",
     "Posterior",
+    "Tuning",
     "batch_and_match",
     "calibrate",
     "chees",

@@ -3,18 +3,20 @@
 import os
 from typing import Any
 
+from .results import particles
 from .results.fit import Fit
+from .results.particles import Particles
 from .results.posterior import Posterior
-from .results.saving import archive
 from .runtime import arguments
-from .sampling import saving as posteriors
-from .variational import saving as fits
+from .sampling import loading as posteriors
+from .storage import archive
+from .variational import loading as fits
 
-_KINDS: dict[str, Any] = {"posterior": posteriors, "fit": fits}
+_KINDS: dict[str, Any] = {"posterior": posteriors, "fit": fits, "particles": particles}
 
 
-def load(path: str | os.PathLike, like: Any = None) -> Posterior | Fit:
-    """The `Posterior` or `Fit` that `.save` or a checkpoint wrote. Nothing in the file is run.
+def load(path: str | os.PathLike, like: Any = None) -> Posterior | Fit | Particles:
+    """The result that `.save` or a checkpoint wrote. Nothing in the file is run.
 
     Draws, parameters, diagnostics and `resume` need only the file. Without `like`, a pytree class
     of your own comes back as a dict of its fields, a `Fit` cannot draw, and `to_arviz` has no data.

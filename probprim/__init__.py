@@ -25,6 +25,8 @@ from .transformations.steps import Steps, steps
 from .transformations.substitute import substitute
 from .transformations.trace import trace
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Graph",
     "InferenceWarning",

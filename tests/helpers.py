@@ -11,16 +11,16 @@ from probprim.inference.results import convergence
 
 KEY = jax.random.key(0)
 MAX_Z = 4.5
+# The warnings that a run gets for being too short.
+TOO_SHORT = ("R-hat is", "effective sample size")
 
 
 def close(actual, expected, tolerance=2e-5):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected) or isinstance(expected, list)
-    pairs = (
-        [(actual, expected)]
-        if isinstance(expected, list) and not isinstance(actual, list)
-        else None
-    )
-    for a, b in pairs or zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+    """Two pytrees of one structure agree. A list may also stand for an array."""
+    if isinstance(expected, list) and not isinstance(actual, list):
+        actual, expected = np.asarray(actual), np.asarray(expected)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert np.shape(a) == np.shape(b)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
 
@@ -54,13 +54,21 @@ def model_error(*fragments):
 
 
 @contextlib.contextmanager
-def doubts():
+def inference_warnings():
     """Collects the texts of InferenceWarnings, which are otherwise errors in these tests."""
     texts = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", inference.InferenceWarning)
         yield texts
     texts += [str(w.message) for w in caught if w.category is inference.InferenceWarning]
+
+
+@contextlib.contextmanager
+def tolerated(*fragments):
+    """Lets through only the InferenceWarnings that hold one of these texts."""
+    with inference_warnings() as texts:
+        yield
+    assert [text for text in texts if not any(part in text for part in fragments)] == []
 
 
 @contextlib.contextmanager

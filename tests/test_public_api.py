@@ -1,7 +1,13 @@
-"""What is public stays public. A signature may gain keywords, and may change in no other way."""
+"""A program that follows the manual keeps working, so what the manual shows is listed here.
+
+A name may gain optional arguments and attributes. To change or remove an entry is to break users'
+programs, which needs a gain for them and an upgrade step in CHANGELOG.md. All else is free.
+"""
 
 import dataclasses
 import inspect
+import re
+from pathlib import Path
 
 import jax
 import numpyro.distributions as dist
@@ -53,6 +59,9 @@ SIGNATURES = {
     "pp.Target.trace": "(self, x)",
     "pp.Target.sample_prior": "(self, key, fill)",
     "pp.Target.precompute": "(self, *, sufficient_statistics=True)",
+    "pp.Target.temper": "(self, power, reference=None)",
+    "pp.Target.given": "(self, x, names)",
+    "pp.Target.warp": "(self, fun)",
     "pp.Target.check": "(self)",
     "inference.mcmc": (
         "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
@@ -69,7 +78,7 @@ SIGNATURES = {
     "inference.learn_centring": "(model, names=None, *, num_steps=3000)",
     "inference.smc": (
         "(model, *, num_particles, kernel=None, num_moves=None, target_ess=0.5, progress=None, "
-        "check=True, devices=None)"
+        "check=True, devices=None, checkpoint=None)"
     ),
     "inference.particle_filter": "(model, *, num_particles, check=True)",
     "inference.Particles.resample": "(self, key, n)",
@@ -92,7 +101,7 @@ SIGNATURES = {
         "(self, key=None, n=4000, *, dims=None, coords=None, log_likelihood=True, "
         "predictive=None, prior=None)"
     ),
-    "inference.nuts": "(*, target_acceptance=0.8, max_tree_depth=10)",
+    "inference.nuts": "(*, target_acceptance=0.8, max_tree_depth=10, integrator=None)",
     "inference.hmc": "(*, num_steps=8, target_acceptance=0.8)",
     "inference.mala": "(*, target_acceptance=0.574)",
     "inference.random_walk": "(*, target_acceptance=0.234)",
@@ -100,7 +109,7 @@ SIGNATURES = {
     "inference.mams": "(*, target_acceptance=0.9)",
     "inference.vi": (
         "(model, guide=None, *, objective=None, optimizer=None, num_steps=None, progress=None, "
-        "batch_size=None, model_params=None, check=True)"
+        "batch_size=None, model_params=None, check=True, checkpoint=None)"
     ),
     "inference.mean_field": "()",
     "inference.full_rank": "()",
@@ -117,7 +126,15 @@ SIGNATURES = {
     "inference.Fit.resample": "(self, key, n)",
     "inference.Fit.log_prob": "(self, values)",
     "inference.Fit.summary": "(self)",
-    "inference.Kernel": "(init, step, target_acceptance=None, *, num_warmup=1000)",
+    "inference.Kernel": (
+        "(init, step, target_acceptance=None, *, num_warmup=1000, exact=True, discrete='sum', "
+        "adaptation=None)"
+    ),
+    "inference.Tuning": "(step_size, metric)",
+    "inference.Metric": "(scales)",
+    "inference.Metric.scale": "(self, z)",
+    "inference.Metric.scale_gradient": "(self, gradient)",
+    "inference.Particles.save": "(self, path)",
     "inference.Posterior.summary": "(self)",
 }
 ATTRIBUTES = {
@@ -125,7 +142,7 @@ ATTRIBUTES = {
     pp.Graph: "sites parents plates",
     inference.Fit: "params model_params elbo khat losses converged num_gradients",
     pp.Trace: "values observed deterministic log_probs active output log_density",
-    pp.Target: "size slices sources model discrete",
+    pp.Target: "size slices sources model discrete rewrites",
     pp.Steps: "length reverse",
     inference.Particles: "samples log_weights log_evidence active stats num_gradients",
     inference.Posterior: "samples stats active num_gradients state",
@@ -133,20 +150,28 @@ ATTRIBUTES = {
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
+def test_a_signature_has_gained_only_optional_arguments(name):
     parameters = inspect.signature(eval(name)).parameters.values()
-    bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
-    assert str(bare) == SIGNATURES[name]
+    bare = [one.replace(annotation=one.empty) for one in parameters]
+    prefixes = [str(inspect.Signature(bare[:count])) for count in range(len(bare) + 1)]
+    assert SIGNATURES[name] in prefixes
+    assert all(one.default is not one.empty for one in bare[prefixes.index(SIGNATURES[name]) :])
 
 
 @pytest.mark.parametrize("cls", ATTRIBUTES)
 def test_attributes(cls):
-    found = {field.name for field in dataclasses.fields(cls)} | set(vars(cls))
-    methods = {name.split(".")[-1] for name in SIGNATURES if f".{cls.__name__}." in name}
-    assert {name for name in found if name[0] != "_"} == set(ATTRIBUTES[cls].split()) | methods
+    present = {field.name for field in dataclasses.fields(cls)} | set(dir(cls))
+    assert present >= set(ATTRIBUTES[cls].split())
 
 
-def test_nothing_else_is_exported():
+def test_the_manual_shows_all_that_is_listed():
+    pages = (Path(__file__).parent.parent / "docs").glob("*.md")
+    shown = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
+    listed = {name.split(".")[-1] for name in SIGNATURES} | {*" ".join(ATTRIBUTES.values()).split()}
+    assert listed <= shown
+
+
+def test_all_that_is_exported_is_listed():
     listed = {".".join(name.split(".")[:2]) for name in SIGNATURES}
     listed |= {"pp.Trace", "pp.Graph", "pp.InferenceWarning", "inference.InferenceWarning"}
     exported = [f"pp.{name}" for name in pp.__all__] + [

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..runtime.noise import once
+from ..runtime.arrays import barrier
+from ..storage.records import record
 
 # Up to this size any number of directions may be corrected, at d² a step. Above it, _MAX_RANK.
 DENSE_LIMIT = 128
 _MAX_RANK, _SMALL_RANK = 32, 4
-# Of a step with no correction, the small rank and the largest, where a gradient is not very cheap.
+# The relative cost of a step at rank 0, _SMALL_RANK and _MAX_RANK, unless gradients are very cheap.
 _STEP_COSTS = (1.0, 1.4, 2.5)
 # Up to this size, a product with a matrix costs less than asking whether it is needed.
 _ALWAYS_MULTIPLY = 32
@@ -29,19 +30,25 @@ _RIDGE = 1e-5
 _LONGEST_PLAIN_SUM = 32
 
 
+@record("metric")
 class Metric(NamedTuple):
-    """The map z -> scales * (z + correction z), with a symmetric correction of some rank.
+    """The map z -> scales * (z + C z), from whitened coordinates to displacements of `x`.
 
-    A rank of 0 is a diagonal metric, and a rank near the dimension a dense one. The correction is
-    `directions.T @ diag(excess) @ directions`, strongest first. Up to `DENSE_LIMIT` it is kept as
-    a `matrix`, with only its first few directions. With neither, only the scales are ever fitted.
+    `Metric(scales)` is diagonal. The symmetric correction C is `matrix` if that is given, and
+    otherwise `directions.T @ diag(excess) @ directions`, for orthonormal rows `directions`.
+
+    Attributes:
+        rank: If given, how many of the first directions have an excess. The rest are skipped.
+
+    >>> inference.Metric(jnp.array([1.0, 10.0])).scale(jnp.ones(2)).tolist()
+    [1.0, 10.0]
     """
 
     scales: jax.Array
-    rank: jax.Array
-    matrix: Any = None
-    excess: Any = None
-    directions: Any = None
+    rank: jax.Array | None = None
+    matrix: jax.Array | None = None
+    excess: jax.Array | None = None
+    directions: jax.Array | None = None
 
     def scale(self, z: jax.Array) -> jax.Array:
         """The displacement of `x` for a displacement `z` in whitened coordinates."""
@@ -62,39 +69,43 @@ class Metric(NamedTuple):
         z = rows / self.scales
         if self.matrix is not None:
             return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
+        if self.directions is None or self.excess is None:
+            return z
         return z + (z @ self.directions.T * (1 / (1 + self.excess) - 1)) @ self.directions
 
-    def _matrix_times(self, z: jax.Array) -> jax.Array:
-        return self.matrix @ z
+    def _product(self, matrix: jax.Array, z: jax.Array) -> jax.Array:
+        return matrix @ z
 
-    def _correct_in_full(self, z: jax.Array, factor: Any) -> jax.Array:
+    def _correct_in_full(self, z: jax.Array, factor: jax.Array | int) -> jax.Array:
         if self.matrix is not None:
-            return factor * (z + self._matrix_times(z))
-        if self.directions is None:
+            return factor * (z + self._product(self.matrix, z))
+        if self.directions is None or self.excess is None:
             return factor * z
         amounts = self.excess * (self.directions @ z)
         return factor * (z + amounts @ self.directions)
 
-    def _correct(self, z: jax.Array, factor: Any) -> jax.Array:
+    def _correct(self, z: jax.Array, factor: jax.Array | int) -> jax.Array:
+        in_full = functools.partial(self._correct_in_full, z, factor)
+        if self.directions is None or self.excess is None or self.rank is None:
+            return in_full()
+        directions, excess = self.directions, self.excess
+
         def along_few() -> jax.Array:
             # XLA would not vectorise a matrix product with a slice.
-            rows = self.directions[:_SMALL_RANK]
-            amounts = lax.optimization_barrier(self.excess[:_SMALL_RANK] * (rows * z).sum(-1))
+            rows = directions[:_SMALL_RANK]
+            amounts = barrier(excess[:_SMALL_RANK] * (rows * z).sum(-1))
             return factor * sum((amount * row for amount, row in zip(amounts, rows)), z)
 
-        in_full = functools.partial(self._correct_in_full, z, factor)
-        if self.directions is None:
-            return in_full()
         form = (self.rank > 0).astype(jnp.int32) + (self.rank > _SMALL_RANK)
         return lax.switch(form, [lambda: factor * z, along_few, in_full])
 
 
 class OnOneCore(Metric):
-    """For one vector, XLA's sums are faster than its product, as long as it leaves them whole."""
+    """For one vector, XLA's sums beat its matrix product, unless it splits them into blocks."""
 
-    def _matrix_times(self, z: jax.Array) -> jax.Array:
-        is_whole = len(z) <= _LONGEST_PLAIN_SUM or z.dtype == np.float64
-        return (self.matrix * z).sum(-1) if is_whole else self.matrix @ z
+    def _product(self, matrix: jax.Array, z: jax.Array) -> jax.Array:
+        is_plain_sum = len(z) <= _LONGEST_PLAIN_SUM or z.dtype == np.float64
+        return (matrix * z).sum(-1) if is_plain_sum else matrix @ z
 
 
 class Unbranched(Metric):
@@ -103,7 +114,13 @@ class Unbranched(Metric):
     _correct = Metric._correct_in_full
 
 
+def most_rows(size: int, dense: int) -> int:
+    """How many draws to fit to. The low-rank form costs their number cubed, so it takes fewer."""
+    return dense if size <= DENSE_LIMIT else 256
+
+
 def diagonal(scales: jax.Array) -> Metric:
+    """A diagonal metric, with room for the correction that `fit` may add."""
     like = jax.eval_shape(
         _assembled, scales, np.zeros(_MAX_RANK), np.zeros((_MAX_RANK, scales.size))
     )
@@ -115,16 +132,20 @@ def _assembled(scales: jax.Array, excess: jax.Array, directions: jax.Array) -> M
     matrix = directions.T @ (excess[:, None] * directions) if size <= DENSE_LIMIT else None
     if size <= _ALWAYS_MULTIPLY:
         return Metric(scales, rank, matrix)
+    # Beside a matrix, the few strongest directions are kept as a cheaper form for a low rank.
     _, first = lax.top_k(jnp.abs(jnp.log1p(excess)), _MAX_RANK if matrix is None else _SMALL_RANK)
     return Metric(scales, rank, matrix, excess[first], directions[first])
 
 
 def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
-    """The metric for the first `count` draws, `rows[0]`, and their gradients, `rows[1]`."""
+    """The metric for the first `count` draws, `rows[0]`, and their gradients, `rows[1]`.
+
+    It has a correction only if `previous` has room for one.
+    """
     size = rows.shape[2]
     used = (jnp.arange(rows.shape[1]) < count)[:, None]
     offsets = jnp.where(used, rows - rows[:, :1], 0.0)  # Exact, however far from the origin.
-    centred = once(jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0))
+    centred = barrier(jnp.where(used, offsets - offsets.sum(1, keepdims=True) / count, 0.0))
     unit: Any = 1.0
     if rows.dtype != np.float64:  # The squares could overflow.
         unit = jnp.abs(centred).max(1) + jnp.finfo(rows.dtype).tiny
@@ -153,7 +174,7 @@ def _corrected(scales: jax.Array, rows: jax.Array, count: jax.Array, reach: jax.
         directions, stretches, common = _strongest_directions(white, count)
         scales, white = scales * common, white / common
     spreads = jnp.sqrt(((white[0] @ directions.T) ** 2).sum(0) / count)
-    excess = once(jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1)
+    excess = barrier(jnp.minimum(stretches, jnp.maximum(1.0, reach * spreads)) - 1)
     is_sound = (excess > -1).all()  # NaN fails this too.
     excess, directions = jnp.where(is_sound, excess, 0), jnp.where(is_sound, directions, 0)
     return _assembled(scales, excess, directions)

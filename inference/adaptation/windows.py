@@ -1,23 +1,28 @@
-"""Warm-up, shared by all kernels: the step size by dual averaging, the metric at intervals.
+"""The protocol of an adaptation, and the default one, which others extend.
 
-The metric is fitted again whenever the run has grown by 60%, each time to the later part of
-the draws so far. The last stretch tunes only the step size.
+It tunes the step size by dual averaging. It fits the metric again whenever the run has grown by
+60%, each time to the later part of the draws so far. The last stretch tunes only the step size.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from ..kernels.kernel import Tuning, put_row, select
-from ..runtime import noise
+from probprim import Target
+
+from ..runtime.arrays import barrier, put_row, select
+from ..runtime.point import Point
+from ..storage.records import record
 from . import metric
+from .metric import Metric
+from .step_size import DualAveraging, acceptance_error, first_step_size
+from .tuning import NEVER, Transition, Tuning
 
-# How many draws a chain remembers, alone and in a crowd. Both are powers of two.
-_MEMORY, _MEMORY_IN_CROWD = 256, 32
 _SHORTEST_WINDOW = 5
 _EARLY_MAX_STEPS = 31
-_NEVER = 2**31 - 1
 
 
 def early_length(length: Any) -> Any:
@@ -25,119 +30,100 @@ def early_length(length: Any) -> Any:
     return length >> 2
 
 
-class DualAveraging(NamedTuple):
-    """Nesterov's scheme, with the constants of Hoffman and Gelman (2014)."""
-
-    centre: jax.Array
-    error: jax.Array
-    num_updates: jax.Array
-    log_step: jax.Array
-    log_average: jax.Array
-    num_averaged: jax.Array
-
-    @staticmethod
-    def around(log_step: jax.Array) -> "DualAveraging":
-        zero = jnp.zeros(())
-        return DualAveraging(log_step, zero, zero, log_step, log_step, zero)
-
-    def update(self, shortfall: jax.Array) -> "DualAveraging":
-        count, num_averaged = self.num_updates + 1, self.num_averaged + 1
-        error = self.error + (shortfall - self.error) / (count + 10)
-        log_step = jnp.clip(self.centre - error * jnp.sqrt(count) / 0.05, -60.0, 5.0)
-        log_average = self.log_average + num_averaged**-0.75 * (log_step - self.log_average)
-        return DualAveraging(self.centre, error, count, log_step, log_average, num_averaged)
-
-
+@record("warmup")
 class Warmup(NamedTuple):
+    """The state of an adaptation, for one chain."""
+
     length: jax.Array
-    next_fit: jax.Array
-    metric: metric.Metric
+    next_fit: jax.Array  # The iteration at which `refit` is due.
+    metric: Metric
     step: DualAveraging
     # The latest distinct draws and their gradients, in a ring, and how many there have been.
     draws: jax.Array
     gradients: jax.Array
     num_stored: jax.Array
+    # Records that a subclass adds: for this chain, and one for all the chains of an ensemble.
+    own: Any = None
+    shared: Any = None
 
     @property
     def memory(self) -> int:
         return self.draws.shape[-2]
+
+    @property
+    def is_fit_early(self) -> jax.Array:
+        return self.next_fit <= early_length(self.length)
 
     def newest_first(self, count: int) -> jax.Array:
         """The latest draws and their gradients, stacked."""
         places = (self.num_stored - 1 - jnp.arange(count)) & (self.memory - 1)
         return jnp.stack([self.draws, self.gradients]).take(places, axis=1, mode="clip")
 
-    def tuning(self, iteration: jax.Array) -> Tuning:
-        log_step = jnp.where(iteration < self.length, self.step.log_step, self.step.log_average)
-        max_steps = jnp.where(iteration < early_length(self.length), _EARLY_MAX_STEPS, _NEVER)
-        return Tuning(jnp.exp(log_step), self.metric, max_steps.astype(jnp.int32))
 
+@dataclass(frozen=True)
+class Adaptation:
+    """`init`, `update`, `refit` and `tuning`: pure functions of one chain's `Warmup`."""
 
-def begin(
-    length: jax.Array, x: jax.Array, gradient: jax.Array, adapts_step: bool, in_crowd: bool = False
-) -> Warmup:
-    # Steep directions start with short steps. Flat ones start at 1, and grow as they are explored.
-    steepness = jnp.where(jnp.isfinite(gradient) & (length > 0), jnp.abs(gradient), 1.0)
-    first = metric.diagonal(jax.lax.rsqrt(jnp.maximum(steepness, 1.0)))
-    ring = jnp.zeros((_MEMORY_IN_CROWD if in_crowd else _MEMORY, x.size))
-    return Warmup(
-        length=length,
-        next_fit=_fit_after(jnp.zeros_like(length), length),
-        metric=metric.Metric(first.scales, first.rank) if in_crowd else first,
-        step=DualAveraging.around(
-            jnp.log(0.5 * x.size**-0.25 if adapts_step else 1.0) + jnp.zeros(())
-        ),
-        draws=ring.at[0].set(x),
-        gradients=ring.at[0].set(gradient),
-        num_stored=jnp.ones((), jnp.int32),
-    )
+    # Whether the chains must be vectorised, so as to learn from each other. See `ensemble.py`.
+    is_ensemble: ClassVar[bool] = False
+    # Whether a run may spend gradients of the whole density on pilot chains and on the metric.
+    uses_gradients: ClassVar[bool] = True
+    # How many draws a chain remembers. It is a power of two.
+    memory: ClassVar[int] = 256
 
-
-def observe(
-    warmup: Warmup,
-    iteration: jax.Array,
-    x: jax.Array,
-    gradient: jax.Array,
-    shortfall: Any,
-    has_moved: jax.Array,
-) -> Warmup:
-    """Takes in one transition. `shortfall` is the wanted acceptance rate less the one seen."""
-    is_warming = iteration < warmup.length
-    if shortfall is not None:
-        warmup = warmup._replace(
-            step=select(is_warming, warmup.step.update(shortfall), warmup.step)
+    def init(
+        self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
+    ) -> Warmup:
+        x, _, gradient = start
+        # Steep directions start with short steps. Flat ones start at 1, and grow when explored.
+        steepness = jnp.where(jnp.isfinite(gradient) & (length > 0), jnp.abs(gradient), 1.0)
+        first = metric.diagonal(lax.rsqrt(jnp.maximum(steepness, 1.0)))
+        # A correction needs gradients, and an ensemble keeps one for all its chains.
+        is_diagonal = bool(target.discrete) or self.is_ensemble or not self.uses_gradients
+        log_step = jnp.log(first_step_size(target_acceptance, x.size)) + jnp.zeros(())
+        ring = jnp.zeros((self.memory, x.size))
+        return Warmup(
+            length=length,
+            next_fit=_fit_after(jnp.zeros_like(length), length),
+            metric=Metric(first.scales, first.rank) if is_diagonal else first,
+            step=DualAveraging.around(log_step),
+            draws=ring.at[0].set(x),
+            gradients=ring.at[0].set(gradient),
+            num_stored=jnp.ones((), jnp.int32),
         )
-    # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
-    slot = warmup.num_stored & (warmup.memory - 1)
-    return warmup._replace(
-        draws=put_row(warmup.draws, slot, x),
-        gradients=put_row(warmup.gradients, slot, gradient),
-        num_stored=warmup.num_stored + (is_warming & has_moved),
-    )
 
+    def update(self, warmup: Warmup, transition: Transition) -> Warmup:
+        """Takes in every transition, and learns from those of warm-up. It must be cheap."""
+        is_warming, step = transition.iteration < warmup.length, warmup.step
+        if (error := acceptance_error(transition.target_acceptance, transition.info)) is not None:
+            step = select(is_warming, step.update(error), step)
+        # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
+        slot = warmup.num_stored & (warmup.memory - 1)
+        has_moved = (transition.after != transition.before).any()
+        return warmup._replace(
+            step=step,
+            draws=put_row(warmup.draws, slot, transition.after),
+            gradients=put_row(warmup.gradients, slot, transition.gradient),
+            num_stored=warmup.num_stored + (is_warming & has_moved),
+        )
 
-def refit(warmup: Warmup) -> Warmup:
-    """Fits the metric. It is due when the number of iterations reaches `next_fit`."""
-    next_fit = _fit_after(warmup.next_fit, warmup.length)
-    is_early = warmup.next_fit <= early_length(warmup.length)
-    share = jnp.where(is_early, 1 / 3, jnp.where(next_fit == _NEVER, 2 / 3, 1 / 2))
-    shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
-    count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, warmup.memory - 1)
-    next_fit, count = noise.once((next_fit, count))
-    rows = warmup.newest_first(warmup.memory)
-    step = after_fit(warmup, warmup.step)
-    return warmup._replace(
-        next_fit=next_fit, metric=metric.fit(rows, count, warmup.metric), step=step
-    )
+    def refit(self, warmup: Warmup) -> Warmup:
+        """Does the expensive work, such as linear algebra, and sets when it is next due."""
+        next_fit = _fit_after(warmup.next_fit, warmup.length)
+        share = jnp.where(warmup.is_fit_early, 1 / 3, jnp.where(next_fit == NEVER, 2 / 3, 1 / 2))
+        shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
+        count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, warmup.memory - 1)
+        next_fit, count = barrier((next_fit, count))
+        return warmup._replace(
+            next_fit=next_fit,
+            metric=metric.fit(warmup.newest_first(warmup.memory), count, warmup.metric),
+            step=warmup.step.after_fit(warmup.is_fit_early),
+        )
 
-
-def after_fit(warmup: Warmup, step: DualAveraging) -> DualAveraging:
-    """Early fits change the metric so much that what was learnt about the step size is void."""
-    return select(
-        warmup.next_fit <= early_length(warmup.length),
-        DualAveraging.around(step.log_average),
-        step._replace(num_averaged=jnp.minimum(step.num_averaged, 10.0)),
-    )
+    def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
+        max_steps = jnp.where(iteration < early_length(warmup.length), _EARLY_MAX_STEPS, NEVER)
+        step_size = warmup.step.step_size(iteration < warmup.length)
+        return Tuning(step_size, warmup.metric, max_steps.astype(jnp.int32))
 
 
 def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:
@@ -145,4 +131,4 @@ def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:
     last = length - jnp.maximum(div(length, jnp.int32(6)), 10)
     following = iteration + jnp.maximum(div(3 * iteration, jnp.int32(5)), _SHORTEST_WINDOW)
     following = jnp.where(4 * following > 3 * last, last, following)
-    return jnp.where(iteration < last, following, _NEVER).astype(jnp.int32)
+    return jnp.where(iteration < last, following, NEVER).astype(jnp.int32)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from ..storage.records import record
+
 
 class Approximation(Protocol):
     @property
@@ -26,6 +28,7 @@ def log_determinant(tril: jax.Array) -> jax.Array:
     return jnp.log(jnp.abs(jnp.diagonal(tril))).sum()
 
 
+@record("full_rank")
 class FullRank(NamedTuple):
     loc: jax.Array
     scale_tril: jax.Array
@@ -49,6 +52,7 @@ class FullRank(NamedTuple):
         return FullRank(self.loc + self.scale_tril @ inner.loc, self.scale_tril @ inner.scale_tril)
 
 
+@record("mean_field")
 class MeanField(NamedTuple):
     loc: jax.Array
     scale: jax.Array
@@ -67,6 +71,7 @@ class MeanField(NamedTuple):
         return log_standard_normal(self.whiten(x)) - jnp.log(self.scale).sum()
 
 
+@record("low_rank")
 class LowRank(NamedTuple):
     """Its covariance is `diag(scale**2) + factor @ factor.T`."""
 
@@ -92,6 +97,7 @@ class LowRank(NamedTuple):
         return rest - jnp.log(self.scale).sum() - log_determinant(tril)
 
 
+@record("mixture")
 class Mixture(NamedTuple):
     components: Any  # An approximation whose arrays have a leading axis.
     log_weights: jax.Array

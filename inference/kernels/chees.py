@@ -1,16 +1,16 @@
 """Hamiltonian Monte Carlo for many chains, which learn the length of a trajectory together."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 
 from probprim import Target
 
-from ..adaptation.ensemble import CrowdStep, Proposal
+from ..adaptation.duration import EARLY_STEPS, DurationAdaptation, Proposal
+from ..adaptation.tuning import FOR_ADAPTATION, Info, Tuning
 from ..runtime import noise
+from ..runtime.point import Point
 from .hmc import trajectory
-from .kernel import Info, Kernel, Point, Tuning, built_in, init_point
+from .kernel import Kernel, built_in, init_point
 
 
 @built_in
@@ -25,18 +25,20 @@ def chees(*, target_acceptance: float = 0.651) -> Kernel:
     >>> round(fit(jax.random.key(0)).summary()["x"]["r_hat_nested"], 1)
     1.0
     """
-    return Kernel(init_point, CheesStep(), target_acceptance, num_warmup=400)
+    adaptation = DurationAdaptation(is_harmonic=True)
+    return Kernel(init_point, chees_step, target_acceptance, num_warmup=400, adaptation=adaptation)
 
 
-@dataclass(frozen=True)
-class CheesStep(CrowdStep):
-    def propose(
-        self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
-    ) -> tuple[Point, Info, Proposal]:
-        point, info, end = trajectory(noise.seed_of(key), target, point, tuning, num_steps)
-        return point, info, Proposal(end.point.position, end.momentum)
+def chees_step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
+    key, num_steps = trajectory_length(key, tuning)
+    point, info, end = trajectory(noise.seed_of(key), target, point, tuning, num_steps)
+    return point, info | {FOR_ADAPTATION: Proposal(end.point.position, end.momentum)}
 
-    def pooled_acceptance(self, info: Info) -> jax.Array:
-        is_sound = ~info["diverging"]
-        inverses = jnp.where(is_sound, 1 / info["acceptance_rate"], 0.0)
-        return is_sound.mean() * is_sound.sum() / jnp.maximum(inverses.sum(), 1.0)
+
+def trajectory_length(key: jax.Array, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
+    """The number of steps that all chains share or, for a chain on its own, a random one."""
+    if tuning.num_steps is not None:
+        return key, tuning.num_steps
+    key, length_key = jax.random.split(key)
+    longest = jnp.minimum(tuning.max_steps, EARLY_STEPS)
+    return key, jax.random.randint(length_key, (), 1, longest + 1, jnp.int32)

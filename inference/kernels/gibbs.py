@@ -1,24 +1,24 @@
 """Gibbs sampling: each block of latents moves in turn, with the others held still."""
 
-import dataclasses
-import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from probprim import ModelError, Target, Trace, unconstrain
+from probprim import ModelError, Target
 from probprim._util.errors import usage_error
 
-from ..adaptation import windows
-from ..adaptation.windows import DualAveraging, Warmup
+from ..adaptation.step_size import DualAveraging, acceptance_error, first_step_size
+from ..adaptation.tuning import FOR_ADAPTATION, Info, Transition, Tuning
+from ..adaptation.windows import Adaptation, Warmup
 from ..runtime import arguments, noise
-from .kernel import Info, Kernel, Tuning, built_in, select, shortfall
-from .langevin import LangevinStep
+from ..runtime.arrays import select
+from ..runtime.point import Point
+from .kernel import Kernel, built_in, init_state
 from .nuts import nuts
 
 Blocks = tuple[tuple[tuple[str, ...], Kernel | None], ...]
@@ -53,79 +53,33 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
     is_sound = isinstance(blocks, Mapping) and all(
         isinstance(x, Kernel | None) for x in blocks.values()
     )
-    found = tuple((arguments.names(names), x) for names, x in blocks.items()) if is_sound else ()
-    names = [name for some, _ in found for name in some]
-    if not is_sound or len(set(names)) < len(names) or not all(some for some, _ in found):
+    given = tuple((arguments.names(names), x) for names, x in blocks.items()) if is_sound else ()
+    names = [name for some, _ in given for name in some]
+    if not is_sound or len(set(names)) < len(names) or not all(some for some, _ in given):
         raise usage_error(
             f"blocks is {blocks!r:.200}.",
             'Give a dict such as {("a", "b"): inference.nuts(), "z": None}, with each name once.',
         )
-    for _, kernel in found:
-        if kernel and isinstance(kernel.step, GibbsStep | LangevinStep):
-            raise usage_error("gibbs, sgld and sghmc cannot move a block.", "Use nuts(), say.")
-    longest = max([400, *(kernel.num_warmup for _, kernel in found if kernel)])
-    return Kernel(_Init(found), GibbsStep(found), num_warmup=longest)
-
-
-def target_for(kernel: Kernel, model: Callable) -> Callable[..., Target]:
-    """Only `gibbs` can move discrete latents. For other kernels they are summed out."""
-    return unconstrain(model, discrete="keep" if isinstance(kernel.step, GibbsStep) else "sum")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Conditional:
-    """A `Target` over some latents, with the others as they are in `x`."""
-
-    whole: Target
-    x: jax.Array
-    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-
-    @property
-    def places(self) -> np.ndarray:
-        return _places(self.whole, self.names)
-
-    @property
-    def size(self) -> int:
-        return len(self.places)
-
-    @property
-    def slices(self) -> dict[str, slice]:
-        sizes = (len(_places(self.whole, [name])) for name in self.names)
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        return {name: slice(*ends) for name, ends in zip(self.names, bounds)}
-
-    @property
-    def sources(self) -> dict[str, str]:
-        return self.whole.sources
-
-    def completed(self, part: jax.Array) -> jax.Array:
-        return self.x.at[self.places].set(part, unique_indices=True)
-
-    def log_density(self, x: jax.Array) -> jax.Array:
-        return self.whole.log_density(self.completed(x))
-
-    def log_prior(self, x: jax.Array) -> jax.Array:
-        return self.whole.log_prior(self.completed(x))
-
-    def log_likelihood(self, x: jax.Array) -> jax.Array:
-        return self.whole.log_likelihood(self.completed(x))
-
-    def constrain(self, x: jax.Array) -> dict[str, Any]:
-        return self.whole.constrain(self.completed(x))
-
-    def trace(self, x: jax.Array) -> Trace:
-        return self.whole.trace(self.completed(x))
+    kernels = [kernel for _, kernel in given if kernel]
+    if any(not kernel.exact or kernel.discrete == "keep" for kernel in kernels):
+        raise usage_error(
+            "a block's kernel must be exact and move only continuous latents, so gibbs, sgld and "
+            "sghmc cannot move a block.",
+            "Use nuts(), say.",
+        )
+    longest, by_block = max([400, *(x.num_warmup for x in kernels)]), _StepSizeOfEachBlock(given)
+    return Kernel(_init, _Step(given), num_warmup=longest, discrete="keep", adaptation=by_block)
 
 
 def _places(target: Target, names: Sequence[str]) -> np.ndarray:
-    """The empty name stands for coordinates that belong to no latent."""
+    """Their coordinates in `x`, in order. The empty name stands for those of no latent."""
     end = max([0, *(part.stop for part in target.slices.values())])
     slices = target.slices | {"": slice(end, target.size)}
-    return np.concatenate([np.arange(target.size)[slices[name]] for name in names])
+    return np.sort(np.concatenate([np.arange(target.size)[slices[name]] for name in names]))
 
 
 def _complete(blocks: Blocks, target: Target) -> Blocks:
+    """The user's blocks, and one each for the discrete and the continuous latents that are left."""
     for names, kernel in blocks:
         for name in names:
             arguments.require_among("blocks", name, target.slices, "latent")
@@ -141,40 +95,14 @@ def _complete(blocks: Blocks, target: Target) -> Blocks:
     return (*blocks, *((names, x) for names, x in ((discrete, None), (rest, nuts())) if names))
 
 
-class GibbsState(NamedTuple):
-    """`log_steps`, `averages` and `shortfalls` have an entry for each block."""
-
+class _State(NamedTuple):
     position: jax.Array
-    log_steps: jax.Array
-    averages: DualAveraging
-    shortfalls: jax.Array
-
-    def adapt(self, tuner: Warmup, iteration: jax.Array) -> "GibbsState":
-        averages = jax.vmap(DualAveraging.update)(self.averages, self.shortfalls)
-        after_fit = jax.vmap(windows.after_fit, (None, 0))(tuner, averages)
-        averages = select(iteration + 1 == tuner.next_fit, after_fit, averages)
-        log_steps = jnp.where(iteration + 1 < tuner.length, averages.log_step, averages.log_average)
-        return select(
-            iteration < tuner.length, self._replace(log_steps=log_steps, averages=averages), self
-        )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Init:
-    blocks: Blocks
-
-    def __call__(self, key: jax.Array, target: Target, x: jax.Array) -> GibbsState:
-        sizes = [
-            0.5 * len(_places(target, names)) ** -0.25 if kernel and kernel.target_acceptance else 1
-            for names, kernel in _complete(self.blocks, target)
-        ]
-        log_steps = jnp.log(jnp.array(sizes, float))
-        x = _possible(key, target, x) if target.discrete else x
-        return GibbsState(x, log_steps, jax.vmap(DualAveraging.around)(log_steps), 0 * log_steps)
-
-
-def _possible(key: jax.Array, target: Target, x: jax.Array) -> jax.Array:
+def _init(key: jax.Array, target: Target, x: jax.Array) -> _State:
     """A point that has no density gets other discrete values, with ever larger counts."""
+    if not target.discrete:
+        return _State(x)
     places = _places(target, target.discrete)
 
     def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -182,43 +110,82 @@ def _possible(key: jax.Array, target: Target, x: jax.Array) -> jax.Array:
         x = x.at[places].set(jnp.where(count > 0, 2.0 ** (count - 1) // 1, jnp.abs(x[places])))
         return count + 1, target.redraw(jax.random.fold_in(key, count), x, target.discrete)
 
-    def goes_on(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def is_running(state: tuple[jax.Array, jax.Array]) -> jax.Array:
         return (state[0] <= _LARGEST_START) & ~jnp.isfinite(target.log_density(state[1]))
 
     x = x.at[places].set(jnp.round(x[places]))
-    count, found = lax.while_loop(goes_on, attempt, (jnp.int32(0), x))
-    return jnp.where(count > _LARGEST_START, x, found)
+    count, possible = lax.while_loop(is_running, attempt, (jnp.int32(0), x))
+    return _State(jnp.where(count > _LARGEST_START, x, possible))
 
 
-@dataclasses.dataclass(frozen=True)
-class GibbsStep:
+def _first_step_sizes(blocks: Blocks, target: Target) -> jax.Array:
+    sizes = [
+        first_step_size(kernel.target_acceptance if kernel else None, len(_places(target, names)))
+        for names, kernel in _complete(blocks, target)
+    ]
+    return jnp.array(sizes, float)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """`tuning.own` has a factor on the step size for each block."""
+
     blocks: Blocks
 
     def __call__(
-        self, key: jax.Array, target: Target, state: GibbsState, tuning: Tuning
-    ) -> tuple[GibbsState, Info]:
-        x, reports, shortfalls = state.position, [], []
+        self, key: jax.Array, target: Target, state: _State, tuning: Tuning
+    ) -> tuple[_State, Info]:
+        factors = _first_step_sizes(self.blocks, target) if tuning.own is None else tuning.own
+        x, reports, errors = state.position, [], []
         for i, (names, kernel) in enumerate(_complete(self.blocks, target)):
-            own = functools.partial(noise.derive, noise.derive(noise.seed_of(key), i))
-            places, missed = _places(target, names), None
+            seed, error = noise.derive(noise.seed_of(key), i), None
+            first_key, second_key = (noise.key_of(noise.derive(seed, j)) for j in (0, 1))
             if kernel is None:
-                step = jnp.maximum(2 * tuning.metric.scales, 1.0)
-                x = target.redraw(noise.key_of(own(0)), x, names, step=step)
-            else:
-                block: Any = _Conditional(target, x, names)
-                step_size = tuning.step_size * jnp.exp(state.log_steps[i])
-                tuned = Tuning(step_size, tuning.metric.among(places), tuning.max_steps)
-                start = kernel.init(noise.key_of(own(0)), block, x[places])
-                end, info = kernel.step(noise.key_of(own(1)), block, start, tuned)
-                x, missed = block.completed(end.position), shortfall(kernel, info)
-                reports.append(
-                    info | ({"n_steps": info["n_steps"] + 1} if "n_steps" in info else {})
+                x = target.redraw(
+                    first_key, x, names, step=jnp.maximum(2 * tuning.metric.scales, 1)
                 )
-            shortfalls.append(0.0 if missed is None else missed)
+            else:
+                block, places = target.given(x, names), _places(target, names)
+                step_size, metric = tuning.step_size * factors[i], tuning.metric.among(places)
+                start = init_state(kernel, first_key, block, x[places])
+                tuned = Tuning(step_size, metric, tuning.max_steps)
+                end, info = kernel.step(second_key, block, start, tuned)
+                x = x.at[places].set(end.position, unique_indices=True)
+                error = acceptance_error(kernel.target_acceptance, info)
+                # The block's `init` took a gradient too.
+                reports.append(
+                    info | {"n_steps": info["n_steps"] + 1} if "n_steps" in info else info
+                )
+            errors.append(0.0 if error is None else error)
         info = {
-            name: join(jnp.array(found))
+            name: join(jnp.array(values))
             for name, join in _HOW_TO_JOIN.items()
-            if (found := [report[name] for report in reports if name in report])
+            if (values := [report[name] for report in reports if name in report])
         }
-        state = state._replace(position=x, shortfalls=jnp.array(shortfalls, x.dtype))
-        return state, info | {"lp": target.log_density(x)}
+        info |= {"lp": target.log_density(x), FOR_ADAPTATION: jnp.array(errors, x.dtype)}
+        return _State(x), info
+
+
+@dataclass(frozen=True)
+class _StepSizeOfEachBlock(Adaptation):
+    """`warmup.own` is the dual averaging of all the blocks, as one array in each field."""
+
+    blocks: Blocks
+
+    def init(
+        self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
+    ) -> Warmup:
+        steps = jax.vmap(DualAveraging.around)(jnp.log(_first_step_sizes(self.blocks, target)))
+        return super().init(target, start, length, target_acceptance)._replace(own=steps)
+
+    def update(self, warmup: Warmup, transition: Transition) -> Warmup:
+        is_warming = transition.iteration < warmup.length
+        steps = select(is_warming, warmup.own.update(transition.report), warmup.own)
+        return super().update(warmup, transition)._replace(own=steps)
+
+    def refit(self, warmup: Warmup) -> Warmup:
+        return super().refit(warmup)._replace(own=warmup.own.after_fit(warmup.is_fit_early))
+
+    def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
+        factors = warmup.own.step_size(iteration < warmup.length)
+        return super().tuning(warmup, iteration)._replace(own=factors)

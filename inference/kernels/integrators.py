@@ -1,17 +1,24 @@
 """Hamiltonian dynamics, with the momentum in whitened coordinates so that its mass is 1."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from probprim import Target
+from probprim._util.errors import usage_error
 
 from ..adaptation.metric import Metric
 from ..runtime import noise
-from .kernel import Point, evaluate
+from ..runtime.arrays import barrier
+from ..runtime.point import Point, evaluate
 
 # An energy error above this is a divergence, as in Stan.
 MAX_ENERGY_ERROR = 1000.0
+# `integrator(kick, drift, phase, step_size) -> phase`, where each of the two is `(phase, time)`.
+Integrator = Callable[[Callable, Callable, Any, Any], Any]
 
 
 class Phase(NamedTuple):
@@ -24,13 +31,49 @@ class Phase(NamedTuple):
         return 0.5 * (self.momentum**2).sum() - self.point.log_density
 
 
-def kick_off(seed: jax.Array, point: Point, metric: Metric) -> Phase:
-    momentum = noise.once(noise.normal(seed, point.position.size))
+def draw_momentum(seed: jax.Array, point: Point, metric: Metric) -> Phase:
+    momentum = barrier(noise.normal(seed, point.position.size))
     return Phase(point, momentum, metric.scale_gradient(point.gradient))
 
 
-def leapfrog(target: Target, metric: Metric, phase: Phase, step_size: jax.Array) -> Phase:
-    momentum = phase.momentum + 0.5 * step_size * phase.force
-    point = evaluate(target, phase.point.position + step_size * metric.scale(momentum))
-    force = metric.scale_gradient(point.gradient)
-    return Phase(point, momentum + 0.5 * step_size * force, force)
+def leapfrog(kick: Callable, drift: Callable, phase: Any, step_size: Any) -> Any:
+    """An `Integrator`. A kick moves the momentum by the force, and a drift moves the position."""
+    return kick(drift(kick(phase, 0.5 * step_size), step_size), 0.5 * step_size)
+
+
+def integrate(
+    target: Target, metric: Metric, phase: Phase, step_size: Any, integrator: Integrator = leapfrog
+) -> Phase:
+    """One step of the integrator."""
+
+    def kick(phase: Phase, time: jax.Array) -> Phase:
+        return phase._replace(momentum=phase.momentum + time * phase.force)
+
+    def drift(phase: Phase, time: jax.Array) -> Phase:
+        point = evaluate(target, phase.point.position + time * metric.scale(phase.momentum))
+        return Phase(point, phase.momentum, metric.scale_gradient(point.gradient))
+
+    return integrator(kick, drift, phase, step_size)
+
+
+def gradients_per_step(integrator: Integrator) -> int:
+    """Each drift takes one, so the integrator is run on a counter in place of a phase."""
+    return integrator(lambda count, time: count, lambda count, time: count + 1, 0, 1.0)
+
+
+def require_reversible(integrator: Integrator) -> None:
+    """A sampler is exact only if a step with time reversed undoes a step. A pendulum tests that."""
+    remedy = "Give a function (kick, drift, phase, step_size) whose calls read the same backwards."
+    if not callable(integrator):
+        raise usage_error(f"the integrator is {integrator!r:.80}.", remedy)
+
+    def kick(phase: Any, time: Any) -> Any:
+        return phase[0], phase[1] - time * jnp.sin(phase[0])
+
+    def drift(phase: Any, time: Any) -> Any:
+        return phase[0] + time * phase[1], phase[1]
+
+    with jax.ensure_compile_time_eval():
+        end = integrator(kick, drift, integrator(kick, drift, (1.0, 0.5), 1.0), -1.0)
+    if not np.allclose(end, (1.0, 0.5), atol=1e-5):
+        raise usage_error("the integrator is not reversible, so the draws would be biased.", remedy)

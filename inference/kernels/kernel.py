@@ -3,43 +3,40 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, Literal, ParamSpec, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from probprim import Target
 from probprim._util.errors import usage_error
+from probprim._util.fingerprint import fingerprint_of
 
-from ..adaptation.metric import Metric
+from ..adaptation import metric
+from ..adaptation.tuning import Info, Tuning
+from ..adaptation.windows import Adaptation
 from ..runtime import arguments, noise
+from ..runtime.arrays import barrier, select
+from ..runtime.point import Point, evaluate
+from ..runtime.programs import is_library_code
 
-Info = dict[str, Any]
 _Options = ParamSpec("_Options")
 
 
-class Tuning(NamedTuple):
-    """What warm-up has chosen so far.
-
-    Attributes:
-        step_size: In whitened coordinates, where the posterior is about standard normal.
-        metric: `metric.scale(z)` takes a whitened displacement to one of `x`, and
-            `metric.scale_gradient(g)` takes a gradient the other way.
-        max_steps: A kernel that chooses its own number of steps should take no more. It is low
-            only early in warm-up, when long trajectories are wasted on a poor metric.
-    """
-
-    step_size: jax.Array
-    metric: Metric
-    max_steps: jax.Array
+def _cached_point(state: Any) -> Point | None:
+    return state if isinstance(state, Point) else None
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Kernel:
     """A Markov kernel on a `Target`.
+
+    Its fields say all that the algorithms know about it, so `dataclasses.replace(kernel,
+    step=wrapper)` is a kernel of the same nature.
 
     Attributes:
         init: `init(key, target, x) -> state`, any pytree with a `.position`.
@@ -48,13 +45,19 @@ class Kernel:
         target_acceptance: If given, warm-up moves `tuning.step_size` until
             `info["acceptance_rate"]` averages this. Otherwise the step size is 1.
         num_warmup: The length of warm-up that the kernel needs on a small model.
+        exact: Whether it leaves its target invariant. `smc` and `gibbs` take only such kernels.
+        discrete: "sum" to have finite discrete latents summed out, or "keep" to move them itself.
+        adaptation: Its own warm-up, or None for the default.
+        cached: From a state to the `(position, log_density, gradient)` that it holds, or to None.
+            Warm-up and `smc` compute them if the kernel does not say.
 
+    >>> import dataclasses
     >>> mala = inference.mala()
     >>> def twice(key, target, state, tuning):
     ...     for one in jax.random.split(key):
     ...         state, info = mala.step(one, target, state, tuning)
-    ...     return state, info
-    >>> kernel = inference.Kernel(mala.init, twice, target_acceptance=0.6)
+    ...     return state, info | {"n_steps": 2}
+    >>> kernel = dataclasses.replace(mala, step=twice)
     >>> run = inference.mcmc(lambda: pp.sample("x", dist.Normal()), kernel)
     >>> round(float(run(jax.random.key(0)).samples["x"].std()), 1)
     1.0
@@ -65,10 +68,44 @@ class Kernel:
     target_acceptance: float | None = None
     _: KW_ONLY
     num_warmup: int = 1000
+    exact: bool = True
+    discrete: Literal["sum", "keep"] = "sum"
+    adaptation: Adaptation | None = None
+    cached: Callable[[Any], tuple[jax.Array, jax.Array, jax.Array] | None] = _cached_point
 
     def __post_init__(self) -> None:
         if self.target_acceptance is not None:
             arguments.probability("target_acceptance", self.target_acceptance)
+        if self.discrete not in ("sum", "keep"):
+            raise usage_error(f"discrete is {self.discrete!r:.80}.", 'Give "sum" or "keep".')
+        if not isinstance(self.adaptation, Adaptation | None):
+            remedy = "Leave it out, or give that of a kernel such as inference.chees()."
+            raise usage_error(f"adaptation is {self.adaptation!r:.80}.", remedy)
+
+
+@runtime_checkable
+class Stepwise(Protocol):
+    """A `step` that can also run one gradient at a time, so that no vectorised chain waits.
+
+    It is asked of the step itself, and is no field of the kernel, since it would bypass a wrapper.
+    """
+
+    def init_trajectory(self, key: jax.Array, state: Any, tuning: Tuning, spent: Any = None) -> Any:
+        """`spent` is an earlier trajectory, whose memory may be used again."""
+
+    def extend(self, target: Target, trajectory: Any, tuning: Tuning) -> Any: ...
+
+    def is_running(self, trajectory: Any, tuning: Tuning) -> jax.Array: ...
+
+    def finalize(self, trajectory: Any) -> tuple[Any, Info]: ...
+
+
+@runtime_checkable
+class SharedInit(Protocol):
+    """An `init` so expensive that chains which run in turn should share its work."""
+
+    def all_chains(self, seeds: jax.Array, target: Target, xs: jax.Array) -> Any:
+        """Their stacked states, or None if there is nothing to share."""
 
 
 # The only functions that a saved run can ask for.
@@ -107,64 +144,8 @@ def require_kernel(kernel: Any) -> Kernel:
     return kernel
 
 
-def require_position(state: Any) -> None:
-    if not hasattr(state, "position"):
-        raise usage_error(
-            f"the kernel's state, a {type(state).__name__}, has no .position.",
-            "Return a NamedTuple or another pytree whose `position` is the vector x.",
-        )
-
-
-def shortfall(kernel: Kernel, info: Info) -> jax.Array | None:
-    """The wanted acceptance rate less the one seen."""
-    if kernel.target_acceptance is None:
-        return None
-    if "acceptance_rate" not in info:
-        raise usage_error(
-            'the kernel has a target_acceptance, but its info has no "acceptance_rate".',
-            "Report one from `step`, or leave target_acceptance as None.",
-        )
-    return kernel.target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
-
-
-class Point(NamedTuple):
-    """The state of the gradient-based kernels."""
-
-    position: jax.Array
-    log_density: jax.Array
-    gradient: jax.Array
-
-
-def evaluate(target: Target, x: jax.Array) -> Point:
-    if not isinstance(target, Target):  # It may be no pytree.
-        return _evaluate(target, x)
-    return _traced_once(jax.tree.structure(target))(target, x)
-
-
-def _evaluate(target: Target, x: jax.Array) -> Point:
-    return Point(x, *jax.value_and_grad(target.log_density)(x))
-
-
-@functools.lru_cache(maxsize=4)
-def _traced_once(structure: Any) -> Callable[[Target, jax.Array], Point]:
-    """A chain's start and its steps share a trace, which JAX forgets when this cache does."""
-    return jax.jit(functools.partial(_evaluate), inline=True)
-
-
 def init_point(key: jax.Array, target: Target, x: jax.Array) -> Point:
     return evaluate(target, x)
-
-
-def select(flag: jax.Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
-
-
-def get_row(rows: jax.Array, place: Any) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(rows, place, keepdims=False, allow_negative_indices=False)
-
-
-def put_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
 
 
 def metropolis(
@@ -172,9 +153,47 @@ def metropolis(
 ) -> tuple[Any, Any]:
     """The next state, and the probability with which the proposal was accepted."""
     probability = jnp.exp(jnp.minimum(finite_or_impossible(log_ratio), 0.0))
-    return select(noise.once(noise.uniform(seed, 0) < probability), proposed, current), probability
+    return select(barrier(noise.uniform(seed, 0) < probability), proposed, current), probability
 
 
 def finite_or_impossible(log_ratio: jax.Array) -> jax.Array:
     """A point whose density is NaN or infinite is never moved to."""
     return jnp.where(jnp.isfinite(log_ratio), log_ratio, -jnp.inf)
+
+
+def init_state(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array) -> Any:
+    state = kernel.init(key, target, x)
+    if not hasattr(state, "position"):
+        raise usage_error(
+            f"the kernel's state, a {type(state).__name__}, has no .position.",
+            "Return a NamedTuple or another pytree whose `position` is the vector x.",
+        )
+    return state
+
+
+def log_density_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
+    point = kernel.cached(state)
+    return target.log_density(state.position) if point is None else point[1]
+
+
+def gradient_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
+    """For the metric. It is zero if the model has none, and the fit then uses the draws alone."""
+    if (point := kernel.cached(state)) is not None:
+        return point[2]
+    try:
+        return jnp.nan_to_num(jax.grad(target.log_density)(state.position), posinf=0, neginf=0)
+    except (ValueError, NotImplementedError):
+        return jnp.zeros_like(state.position)
+
+
+def fingerprint(kernel: Kernel, target: Target) -> Hashable:
+    """What the kernel's functions compute today, so that a rebound global makes them compile."""
+    if is_library_code(kernel):
+        return None
+
+    def transition(target: Target, seed: jax.Array, x: jax.Array) -> Any:
+        key, tuning = noise.key_of(seed), Tuning(x[0], metric.diagonal(x), seed[0].astype("int32"))
+        state = init_state(kernel, key, target, x)
+        return kernel.step(key, target, state, tuning), kernel.cached(state)
+
+    return fingerprint_of(transition, target, np.zeros(2, np.uint32), np.zeros(target.size))

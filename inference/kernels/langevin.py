@@ -11,9 +11,13 @@ import jax.numpy as jnp
 import probprim as pp
 from probprim._util.errors import usage_error
 
+from ..adaptation.tuning import Info, Tuning
+from ..adaptation.windows import Adaptation
 from ..initialization import modes
 from ..runtime import minibatches, noise
-from .kernel import Info, Kernel, Point, Tuning, select
+from ..runtime.arrays import barrier, select
+from ..runtime.point import Point
+from .kernel import Kernel
 
 StepSize = float | Callable[[jax.Array], Any] | None
 # A chosen step inflates the variances of a Gaussian posterior by at most about this share.
@@ -28,7 +32,7 @@ def sgld(
 ) -> Kernel:
     """Stochastic-gradient Langevin dynamics (Welling and Teh 2011): x += εg + √(2ε) ξ.
 
-    Unless it has a `step_size` and no control variates, each chain first climbs to a peak on all
+    Unless it has a `step_size` and no control variates, each chain first finds a peak on all
     the rows, and starts there. Chains that are bound for the same peak share that work.
 
     Args:
@@ -78,43 +82,51 @@ def _positive(name: str, value: Any) -> float:
 
 
 def _kernel(
-    batch_size: Any, step_size: StepSize, controlled: bool, friction: float | None
+    batch_size: Mapping[str, int], step_size: StepSize, controlled: bool, friction: float | None
 ) -> Kernel:
     if step_size is not None and not callable(step_size):
         step_size = _positive("step_size", step_size)
-    step = LangevinStep(minibatches.sizes(batch_size), step_size, bool(controlled), friction)
+    step = _Step(minibatches.sizes(batch_size), step_size, bool(controlled), friction)
     # A chain that starts at a peak, whitened, has only to spread out.
     num_warmup = 100 if step_size is None else 200 if controlled else 1000
-    return Kernel(LangevinInit(step), step, num_warmup=num_warmup)
+    return Kernel(_Init(step), step, num_warmup=num_warmup, exact=False, adaptation=_FromDraws())
 
 
-class LangevinState(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _FromDraws(Adaptation):
+    """A gradient of the whole density would cost a pass over all the rows."""
+
+    uses_gradients = False
+
+
+class _State(NamedTuple):
     position: jax.Array
     momentum: jax.Array  # Without friction, the last step's noise.
     num_steps: jax.Array
     step_size: jax.Array
     anchor: Point | None
-    root: jax.Array  # Of the covariance by which `x` is whitened. A vector if that is diagonal.
+    # The square root of the covariance by which `x` is whitened, or a vector if that is diagonal.
+    root: jax.Array
 
     def scale(self, z: jax.Array) -> jax.Array:
         return self.root @ z if self.root.ndim == 2 else self.root * z
 
 
 @dataclasses.dataclass(frozen=True)
-class LangevinStep:
+class _Step:
     batch_size: tuple[tuple[str, int], ...]
     step_size: StepSize
     is_controlled: bool
     friction: float | None
 
     @property
-    def climbs(self) -> bool:
+    def finds_peak(self) -> bool:
         return self.is_controlled or self.step_size is None
 
     def plates(self, target: pp.Target) -> minibatches.Batches:
         return minibatches.of_plates(self.batch_size, pp.graph(target.model)().plates)
 
-    def force(self, seed: jax.Array, target: pp.Target, state: LangevinState) -> jax.Array:
+    def force(self, seed: jax.Array, target: pp.Target, state: _State) -> jax.Array:
         """A batch's estimate of the gradient, whitened."""
         batch = pp.minibatch(target.model, minibatches.rows(self.plates(target), seed))
         density = minibatches.density(batch, target, state.anchor)
@@ -122,12 +134,12 @@ class LangevinStep:
         return state._replace(root=state.root.T).scale(gradient)
 
     def __call__(
-        self, key: jax.Array, target: pp.Target, state: LangevinState, tuning: Tuning
-    ) -> tuple[LangevinState, Info]:
+        self, key: jax.Array, target: pp.Target, state: _State, tuning: Tuning
+    ) -> tuple[_State, Info]:
         seed, step, friction = noise.seed_of(key), state.step_size, self.friction
         if callable(self.step_size):
             step = jnp.asarray(self.step_size(state.num_steps), step.dtype)
-        fresh, spread = noise.normal(noise.once(seed), target.size), jnp.sqrt(2 * step)
+        fresh, spread = noise.normal(barrier(seed), target.size), jnp.sqrt(2 * step)
         if friction is None:
             kick = (fresh + state.momentum) / 2 if self.step_size is None else fresh
             move = step * self.force(seed, target, state) + spread * kick
@@ -144,16 +156,14 @@ class LangevinStep:
 
 
 @dataclasses.dataclass(frozen=True)
-class LangevinInit:
-    step: LangevinStep
+class _Init:
+    step: _Step
 
-    def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> LangevinState:
+    def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
         step, seed = self.step, noise.seed_of(key)
         size = jnp.asarray(step.step_size if isinstance(step.step_size, float) else 0, x.dtype)
-        state = LangevinState(
-            x, noise.normal(seed, len(x)), jnp.int32(0), size, None, jnp.ones_like(x)
-        )
-        if not step.climbs:
+        state = _State(x, noise.normal(seed, len(x)), jnp.int32(0), size, None, jnp.ones_like(x))
+        if not step.finds_peak:
             return state
         mode = modes.approach(target, x, seed) if step.step_size is None else None
         peak = (mode or modes.maximize(target.log_density, x)).point
@@ -179,30 +189,29 @@ class LangevinInit:
         longest = _LONGEST_STEP / max(1.0, step.friction)
         return state._replace(step_size=1 / (1 / longest + variance / (2 * _BIAS * step.friction)))
 
-    def shares_climbs(self, target: pp.Target) -> bool:
-        sizes = [size for _, size, _ in self.step.plates(target)]
-        return self.step.climbs and max(sizes, default=0) >= 20 * _ROUGH_ROWS
-
-    def all_chains(self, seeds: jax.Array, target: pp.Target, xs: jax.Array) -> LangevinState:
-        """A chain whose climb on a few rows ends where the last one's did takes the same peak."""
-        few = tuple((x, n, _ROUGH_ROWS) for x, n, _ in self.step.plates(target) if n > _ROUGH_ROWS)
+    def all_chains(self, seeds: jax.Array, target: pp.Target, xs: jax.Array) -> _State | None:
+        """Each chain first maximises on a few rows. Two that end alike there share one peak."""
+        plates = self.step.plates(target)
+        if not (self.step.finds_peak and any(n >= 20 * _ROUGH_ROWS for _, n, _ in plates)):
+            return None
+        few = tuple((name, n, _ROUGH_ROWS) for name, n, _ in plates if n > _ROUGH_ROWS)
         rough = minibatches.density(
             pp.minibatch(target.model, minibatches.rows(few, seeds[0])), target, None
         )
         alone = jax.jit(lambda seed, x: self(noise.key_of(seed), target, x), inline=True)
 
-        def go_on(seed: jax.Array, x: jax.Array, end: jax.Array) -> LangevinState:
+        def refine(seed: jax.Array, x: jax.Array, end: jax.Array) -> _State:
             # The other rows may be impossible at the peak of a few.
             return alone(seed, jnp.where(jnp.isfinite(target.log_density(end)), end, x))
 
-        def begin(last: tuple[Point, LangevinState], row: Any) -> Any:
+        def begin(last: tuple[Point, _State], row: Any) -> Any:
             (before, shared), (seed, x) = last, row
             end = modes.maximize(rough, x).point
             # A ridge fails the first test, and two narrow peaks the second.
             is_same = (jnp.abs(end.position - before.position) < 0.01).all()
             between = rough((end.position + before.position) / 2)
             is_same &= between > jnp.maximum(end.log_density, before.log_density) - 1
-            state = jax.lax.cond(is_same, lambda: shared, lambda: go_on(seed, x, end.position))
+            state = jax.lax.cond(is_same, lambda: shared, lambda: refine(seed, x, end.position))
             return (end, state), state._replace(momentum=noise.normal(seed, len(x)))
 
         nowhere = Point(xs[0] * jnp.nan, jnp.zeros(()), xs[0])

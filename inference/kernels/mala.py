@@ -4,9 +4,11 @@ import jax
 
 from probprim import Target
 
+from ..adaptation.tuning import Info, Tuning
 from ..runtime import noise
-from .integrators import kick_off, leapfrog
-from .kernel import Info, Kernel, Point, Tuning, built_in, init_point, metropolis
+from ..runtime.point import Point
+from .integrators import draw_momentum, integrate
+from .kernel import Kernel, built_in, init_point, metropolis
 
 
 @built_in
@@ -25,7 +27,7 @@ def mala(*, target_acceptance: float = 0.574) -> Kernel:
 def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
     # The proposal is one leapfrog step, and the change in kinetic energy is its Hastings ratio.
     seed = noise.seed_of(key)
-    start = kick_off(seed, point, tuning.metric)
-    end = leapfrog(target, tuning.metric, start, tuning.step_size)
+    start = draw_momentum(seed, point, tuning.metric)
+    end = integrate(target, tuning.metric, start, tuning.step_size)
     point, acceptance = metropolis(seed, start.energy - end.energy, end.point, point)
     return point, {"lp": point.log_density, "acceptance_rate": acceptance, "n_steps": 1}

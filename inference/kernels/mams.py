@@ -1,28 +1,21 @@
 """The Metropolis-adjusted microcanonical sampler: dynamics at a constant speed."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from probprim import ModelError, Target
 
-from ..adaptation.ensemble import CrowdStep, Proposal
+from ..adaptation.duration import DurationAdaptation, Proposal
+from ..adaptation.tuning import FOR_ADAPTATION, Info, Tuning
 from ..runtime import noise
-from .chees import CheesStep
+from ..runtime.point import Point, evaluate
+from .chees import chees_step, trajectory_length
 from .integrators import MAX_ENERGY_ERROR
-from .kernel import (
-    Info,
-    Kernel,
-    Point,
-    Tuning,
-    built_in,
-    evaluate,
-    finite_or_impossible,
-    init_point,
-    metropolis,
-)
+from .kernel import Kernel, built_in, finite_or_impossible, init_point, metropolis
 
 # The share of a step that each outer kick takes, in the integrator of least error.
 _OUTER_KICK = 0.1931833275
@@ -40,20 +33,21 @@ def mams(*, target_acceptance: float = 0.9) -> Kernel:
     >>> round(float(fit(jax.random.key(0)).samples["x"].std()), 1)
     1.0
     """
-    return Kernel(_init, _Step(), target_acceptance, num_warmup=400)
+    adaptation = DurationAdaptation(is_harmonic=False)
+    return Kernel(_init, _step, target_acceptance, num_warmup=400, adaptation=adaptation)
 
 
 def _init(key: jax.Array, target: Target, x: jax.Array) -> Point:
     if target.size < 2:
         raise ModelError(
             "mams() needs at least two coordinates, and this model has one.",
-            target.sources[next(iter(target.slices))],
+            next(iter(target.sources.values())),
             "Use chees() or nuts().",
         )
     return init_point(key, target, x)
 
 
-class _Flight(NamedTuple):
+class _Phase(NamedTuple):
     point: Point
     force: jax.Array  # The gradient, whitened.
     direction: jax.Array
@@ -73,45 +67,50 @@ def kick(direction: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.A
     return turned / jnp.linalg.norm(turned), change
 
 
-@dataclass(frozen=True)
-class _Step(CrowdStep):
-    def scout(self, *args: Any) -> tuple[Point, Info, Proposal]:
-        """HMC gathers speed on its way from a distant start, which constant speed cannot."""
-        point, info, proposal = CheesStep().propose(*args)
+def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
+    """`tuning.own` is false while the chains are on their way from distant starts."""
+
+    def by_hmc() -> tuple[Point, Info]:
+        # HMC gathers speed on that way, which dynamics at a constant speed cannot.
+        moved, info = chees_step(key, target, point, tuning)
         del info["energy"]
-        return point, info, proposal
+        return moved, info
 
-    def propose(
-        self, key: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
-    ) -> tuple[Point, Info, Proposal]:
-        seed, metric = noise.seed_of(key), tuning.metric
-        # At this speed, a step size means about what it does in HMC.
-        speed = target.size**0.5
-        length = speed * tuning.step_size
+    by_mams = functools.partial(_transition, key, target, point, tuning)
+    return by_mams() if tuning.own is None else lax.cond(tuning.own, by_mams, by_hmc)
 
-        def kicked(flight: _Flight, share: jax.Array) -> _Flight:
-            direction, change = kick(flight.direction, flight.force, share * length)
-            return _Flight(flight.point, flight.force, direction, flight.kinetic_change + change)
 
-        def half_step(count: jax.Array, flight: _Flight) -> _Flight:
-            # The outer kicks of neighbouring steps have the same force, so they are made as one.
-            outer = jnp.where(count == 0, 1, 2) * _OUTER_KICK
-            flight = kicked(flight, jnp.where(count % 2 == 0, outer, 1 - 2 * _OUTER_KICK))
-            moved = flight.point.position + length / 2 * metric.scale(flight.direction)
-            point = evaluate(target, moved)
-            return flight._replace(point=point, force=metric.scale_gradient(point.gradient))
+def _transition(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
+    key, num_steps = trajectory_length(key, tuning)
+    seed, metric = noise.seed_of(key), tuning.metric
+    # At this speed, a step size means about what it does in HMC.
+    speed = target.size**0.5
+    length = speed * tuning.step_size
 
-        direction = noise.normal(seed, target.size)
-        direction /= jnp.linalg.norm(direction)
-        start = _Flight(point, metric.scale_gradient(point.gradient), direction, jnp.zeros(()))
-        end = kicked(jax.lax.fori_loop(0, 2 * num_steps, half_step, start), jnp.array(_OUTER_KICK))
-        gain = end.point.log_density - point.log_density
-        log_ratio = finite_or_impossible(gain - end.kinetic_change)
-        chosen, acceptance = metropolis(seed, log_ratio, end.point, point)
-        info = {
-            "lp": chosen.log_density,
-            "acceptance_rate": acceptance,
-            "diverging": log_ratio < -MAX_ENERGY_ERROR,
-            "n_steps": 2 * num_steps,
-        }
-        return chosen, info, Proposal(end.point.position, speed * end.direction)
+    def kicked(phase: _Phase, share: jax.Array) -> _Phase:
+        direction, change = kick(phase.direction, phase.force, share * length)
+        return _Phase(phase.point, phase.force, direction, phase.kinetic_change + change)
+
+    def half_step(count: jax.Array, phase: _Phase) -> _Phase:
+        # The outer kicks of neighbouring steps have the same force, so they are made as one.
+        outer = jnp.where(count == 0, 1, 2) * _OUTER_KICK
+        phase = kicked(phase, jnp.where(count % 2 == 0, outer, 1 - 2 * _OUTER_KICK))
+        moved = phase.point.position + length / 2 * metric.scale(phase.direction)
+        point = evaluate(target, moved)
+        return phase._replace(point=point, force=metric.scale_gradient(point.gradient))
+
+    direction = noise.normal(seed, target.size)
+    direction /= jnp.linalg.norm(direction)
+    start = _Phase(point, metric.scale_gradient(point.gradient), direction, jnp.zeros(()))
+    end = kicked(lax.fori_loop(0, 2 * num_steps, half_step, start), jnp.array(_OUTER_KICK))
+    gain = end.point.log_density - point.log_density
+    log_ratio = finite_or_impossible(gain - end.kinetic_change)
+    chosen, acceptance = metropolis(seed, log_ratio, end.point, point)
+    info = {
+        "lp": chosen.log_density,
+        "acceptance_rate": acceptance,
+        "diverging": log_ratio < -MAX_ENERGY_ERROR,
+        "n_steps": 2 * num_steps,
+        FOR_ADAPTATION: Proposal(end.point.position, speed * end.direction),
+    }
+    return chosen, info

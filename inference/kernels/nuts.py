@@ -15,21 +15,41 @@ from jax import lax
 from probprim import Target
 from probprim._util.errors import usage_error
 
+from ..adaptation.tuning import Info, Tuning
 from ..runtime import arguments, noise
+from ..runtime.arrays import barrier, select
+from ..runtime.point import Point
 from . import spans
-from .integrators import MAX_ENERGY_ERROR, Phase, kick_off, leapfrog
-from .kernel import Info, Kernel, Point, Tuning, built_in, finite_or_impossible, init_point, select
+from .integrators import (
+    MAX_ENERGY_ERROR,
+    Integrator,
+    Phase,
+    draw_momentum,
+    gradients_per_step,
+    integrate,
+    leapfrog,
+    require_reversible,
+)
+from .kernel import Kernel, built_in, finite_or_impossible, init_point
 
 _DEEPEST = 20
 
 
 @built_in
-def nuts(*, target_acceptance: float = 0.8, max_tree_depth: int = 10) -> Kernel:
+def nuts(
+    *,
+    target_acceptance: float = 0.8,
+    max_tree_depth: int = 10,
+    integrator: Integrator | None = None,
+) -> Kernel:
     """The No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017).
 
     Args:
         target_acceptance: Raise it towards 1 for smaller steps, which may cure divergences.
         max_tree_depth: A trajectory has fewer than 2 to this power steps.
+        integrator: `integrator(kick, drift, phase, step_size)` makes one step from calls of
+            `kick(phase, time)` and `drift(phase, time)`, which each return the next phase. The
+            calls must read the same backwards. By default, the leapfrog.
 
     >>> model = lambda: pp.sample("x", dist.Normal())
     >>> posterior = inference.mcmc(model, inference.nuts(target_acceptance=0.9))(jax.random.key(0))
@@ -38,7 +58,10 @@ def nuts(*, target_acceptance: float = 0.8, max_tree_depth: int = 10) -> Kernel:
     """
     if arguments.count("max_tree_depth", max_tree_depth) > _DEEPEST:
         raise usage_error(f"max_tree_depth is {max_tree_depth}.", f"Give at most {_DEEPEST}.")
-    return Kernel(init_point, NutsStep(int(max_tree_depth)), target_acceptance, num_warmup=400)
+    if integrator is not None:
+        require_reversible(integrator)
+    step = NutsStep(int(max_tree_depth), integrator or leapfrog)
+    return Kernel(init_point, step, target_acceptance, num_warmup=400)
 
 
 class _Draw(NamedTuple):
@@ -83,6 +106,7 @@ class NutsStep:
     """A transition, whole or one gradient at a time. The two use the same random numbers."""
 
     max_depth: int
+    integrator: Integrator
 
     def __call__(
         self, key: jax.Array, target: Target, point: Point, tuning: Tuning
@@ -90,40 +114,45 @@ class NutsStep:
         def double(path: Trajectory) -> Trajectory:
             path = lax.while_loop(
                 lambda path: path.is_doubling,
-                lambda path: _extend(target, tuning, path, spans.push),
+                lambda path: _add_point(self.integrator, target, tuning, path, spans.push),
                 _with_far_end(_open_half(path)),
             )
             return _close_half(path)
 
-        start = self.launch(key, point, tuning)
-        return self.land(lax.while_loop(lambda path: self.goes_on(path, tuning), double, start))
+        start = self.init_trajectory(key, point, tuning)
+        return self.finalize(
+            lax.while_loop(lambda path: self.is_running(path, tuning), double, start)
+        )
 
-    def launch(self, key: jax.Array, point: Point, tuning: Tuning) -> Trajectory:
+    def init_trajectory(
+        self, key: jax.Array, point: Point, tuning: Tuning, spent: Trajectory | None = None
+    ) -> Trajectory:
         seed = noise.seed_of(key)
-        start = kick_off(seed, point, tuning.metric)
+        start = draw_momentum(seed, point, tuning.metric)
         zero, none, no = jnp.zeros_like(start.energy), jnp.uint32(0), jnp.array(False)
         draw = _Draw(point, start.energy, zero + 1)
-        stack = spans.empty(self.max_depth, start.momentum)
-        origin = (seed, start.energy, zero, tuning.step_size, start, start, draw, draw)
+        # A trajectory reads only the rows of its stack that it wrote, or that nothing writes.
+        stack = spans.empty(self.max_depth, start.momentum) if spent is None else spent.stack
+        origin = (seed, start.energy, zero, zero + tuning.step_size, start, start, draw, draw)
         return Trajectory(*origin, start.momentum, stack, none, none, zero, no, no)
 
-    def fly(self, target: Target, path: Trajectory, tuning: Tuning) -> Trajectory:
-        """One leapfrog step, with no loop or branch (Dance et al. 2025)."""
+    def extend(self, target: Target, path: Trajectory, tuning: Tuning) -> Trajectory:
+        """One step of the integrator, with no loop or branch (Dance et al. 2025)."""
         path = select(path.top == 0, _open_half(path), path)
-        path = _extend(target, tuning, _with_far_end(path), spans.push_at_once)
+        path = _add_point(self.integrator, target, tuning, _with_far_end(path), spans.push_at_once)
         return select(path.is_doubling, path, _close_half(path))
 
-    def goes_on(self, path: Trajectory, tuning: Tuning) -> jax.Array:
+    def is_running(self, path: Trajectory, tuning: Tuning) -> jax.Array:
         max_steps = jnp.minimum(2**self.max_depth - 1, tuning.max_steps).astype(jnp.uint32)
         return ((path.num_steps < max_steps) | (path.top > 0)) & ~path.has_stopped
 
-    def land(self, path: Trajectory) -> tuple[Point, Info]:
+    def finalize(self, path: Trajectory) -> tuple[Point, Info]:
         return path.old.point, {
             "lp": path.old.point.log_density,
             "energy": path.old.energy,
             "acceptance_rate": path.acceptance_sum / path.num_steps,
             "diverging": path.diverged,
-            "n_steps": path.num_steps.astype(jnp.int32),
+            "n_steps": path.num_steps.astype(jnp.int32) * gradients_per_step(self.integrator),
             "tree_depth": (32 - lax.clz(path.num_steps)).astype(jnp.int32),
             "reached_max_treedepth": ~path.has_stopped,
         }
@@ -131,7 +160,7 @@ class NutsStep:
 
 def _open_half(path: Trajectory) -> Trajectory:
     end, other_end, step_size = select(
-        noise.once(path.uniform(1) < 0.5),
+        barrier(path.uniform(1) < 0.5),
         (path.other_end, path.end, -path.step_size),
         (path.end, path.other_end, path.step_size),
     )
@@ -148,14 +177,16 @@ def _with_far_end(path: Trajectory) -> Trajectory:
     return path._replace(stack=spans.with_far_end(path.stack, path.other_end.momentum))
 
 
-def _extend(target: Target, tuning: Tuning, path: Trajectory, push: Callable) -> Trajectory:
+def _add_point(
+    integrator: Integrator, target: Target, tuning: Tuning, path: Trajectory, push: Callable
+) -> Trajectory:
     """One more point, which replaces the new half's draw in proportion to its weight."""
-    end = leapfrog(target, tuning.metric, path.end, path.step_size)
+    end = integrate(target, tuning.metric, path.end, path.step_size, integrator)
     log_weight = finite_or_impossible(path.start_energy - end.energy)
     ratio = jnp.exp(-jnp.abs(log_weight - path.log_unit))
     weight, shrinkage = select(log_weight > path.log_unit, (1.0, ratio), (ratio, 1.0))
     total = shrinkage * path.new.weight + weight
-    take = noise.once(path.uniform(0) * total < weight)
+    take = barrier(path.uniform(0) * total < weight)
     point = spans.Start(end.momentum, path.end.momentum, path.momentum_sum)
     stack, top, turned = push(path.stack, path.num_steps + 1, point)
     return path._replace(
@@ -178,5 +209,5 @@ def _close_half(path: Trajectory) -> Trajectory:
     # the old half, which moves further and is still reversible.
     old, new = path.old, path.new
     is_sound = (path.top == 0) & ~path.diverged
-    take = noise.once(is_sound & (path.uniform(2) * old.weight < new.weight))
+    take = barrier(is_sound & (path.uniform(2) * old.weight < new.weight))
     return path._replace(old=select(take, new, old)._replace(weight=old.weight + new.weight))

@@ -6,8 +6,9 @@ import jax
 
 from probprim import Target
 
+from ..adaptation.tuning import Info, Tuning
 from ..runtime import noise
-from .kernel import Info, Kernel, Tuning, built_in, metropolis
+from .kernel import Kernel, built_in, metropolis
 
 
 class _State(NamedTuple):

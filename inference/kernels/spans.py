@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .kernel import get_row, put_row
+from ..runtime.arrays import get_row, put_row
 
 
 class Start(NamedTuple):
-    """Of a span of points: its first momentum, the one before, and all before it summed."""
+    """A span's first momentum, the momentum just before it, and the sum of all those before it."""
 
     first: jax.Array
     previous: jax.Array
@@ -54,8 +54,8 @@ def push_at_once(
     height, lowest = lax.population_count(index), lax.population_count(index + 1) - 1
     stack = Start(*(put_row(rows, height, x) for rows, x in zip(stack, point)))
     places = jnp.arange(len(stack.first) - 1, dtype=index.dtype)
-    found = _turns(Start(*(x[:-1] for x in stack)), Start(*(x[1:] for x in stack)), point)
-    turned = found & (lowest <= places) & (places < height)
+    has_turned = _turns(Start(*(x[:-1] for x in stack)), Start(*(x[1:] for x in stack)), point)
+    turned = has_turned & (lowest <= places) & (places < height)
     return stack, jnp.where(turned, places, lowest).max(), turned.any()
 
 

@@ -11,11 +11,13 @@ from jax import lax
 
 import probprim as pp
 from probprim._util.errors import usage_error
+from probprim._util.keys import as_key
 
 from ..results import weights
-from ..results.fit import Draws
-from ..results.particles import Doubt, Particles, reviewed
-from ..runtime import arguments, driver, noise
+from ..results.fitted import Draws
+from ..results.particles import DeferredWarning, Particles, warnings_of
+from ..runtime import arguments, executors, machine, noise
+from ..runtime.arrays import take
 from . import prior
 
 # With fewer effective particles than this at some step, the evidence is unreliable.
@@ -50,15 +52,16 @@ def particle_filter(
     count = arguments.count("num_particles", num_particles)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
-        key = arguments.random_key(key)
-        with driver.full_precision():
+        key, executor = as_key(key), executors.current(vectorised=True)
+        with machine.full_precision():
             steps = cut(*args, **kwargs)
             if check:
                 pp.check(model)(*args, **kwargs)
-            found = driver.spread(_filter, (count,), None)(steps, key)
-        if not driver.on_host():
-            found = dataclasses.replace(found, log_evidence=_without_gradient(found.log_evidence))
-        return reviewed(found)
+            particles = executor.call(_filter, (count,), steps, key)
+        executor.warn(lambda: warnings_of(particles, in_summary=False))
+        return dataclasses.replace(
+            particles, log_evidence=_without_gradient(particles.log_evidence)
+        )
 
     return run
 
@@ -115,9 +118,9 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
             lambda: (weights.systematic(offset, old, count), weights.equal(count)),
             lambda: (everyone, old),
         )
-        carry, origins = weights.take((carry, origins), parents)
+        carry, origins = take((carry, origins), parents)
         # The inputs are as long as the scan, so they stay where they are.
-        row = weights.take(inputs, (origins, t))
+        row = take(inputs, (origins, t))
         (carry, output), draws, log_likelihoods = simulate(
             functools.partial(steps.step, t=t), noise.derive(step_seed, t), carry, row
         )
@@ -131,8 +134,8 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
     _, lineages = lax.scan(
         lambda at, up: (up[at], at), everyone, parents, reverse=not steps.reverse
     )
-    outputs, middle = weights.take(history, (times, lineages.T))
-    later, first = weights.take((later, first), origins)
+    outputs, middle = take(history, (times, lineages.T))
+    later, first = take((later, first), origins)
 
     def finish(*args: Any) -> None:
         steps.after(*args)
@@ -148,16 +151,16 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
         first.active | middle.active | last.active,
         {"ess": sizes, "num_ancestors": num_ancestors},
         jnp.zeros((), int),
-        _doubts(
+        _warnings(
             tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(carry[1])
         ),
         tuple(order),
     )
 
 
-def _doubts(
+def _warnings(
     tally: _Tally, outer_size: jax.Array, sizes: jax.Array, fewest: jax.Array, has_static: bool
-) -> tuple[Doubt, ...]:
+) -> tuple[DeferredWarning, ...]:
     remedy = (
         "The latents drawn before the scan are never drawn again. Use more particles, or fix those "
         "latents and infer them by Metropolis-Hastings on the evidence."
@@ -165,31 +168,31 @@ def _doubts(
         else "The early part of the trajectories is poorly known. Use more particles."
     )
     return (
-        Doubt(
+        DeferredWarning(
             tally.num_invalid > 0,
             tally.num_invalid,
             "A particle's likelihood was NaN or infinite {} times, and was taken as zero. Look "
             "for a root, log or division that a latent can spoil.",
         ),
-        Doubt(
+        DeferredWarning(
             sizes.min() == 0,
             sizes.argmin(),
             "No particle can explain the data at step {}, so the evidence is estimated as zero "
             "and the draws mean nothing. Check that step's data, or use more particles.",
         ),
-        Doubt(
+        DeferredWarning(
             (sizes.min() > 0) & (sizes.min() < _FEWEST_EFFECTIVE),
             sizes.argmin(),
             f"Fewer than {_FEWEST_EFFECTIVE} particles were effective at step {{}}, so the "
             "evidence is unreliable. Use more particles, or look for an outlier there.",
         ),
-        Doubt(
+        DeferredWarning(
             (outer_size < _FEWEST_EFFECTIVE) & (outer_size < sizes.min()),
             outer_size,
             "Observations outside the scan leave {:.1f} effective particles, so the result is "
             "unreliable. Observe each step's data inside the step, or use more particles.",
         ),
-        Doubt(
+        DeferredWarning(
             fewest < _FEWEST_ANCESTORS,
             fewest,
             "All the trajectories descend from {} of the first particles. " + remedy,

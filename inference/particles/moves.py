@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logit
+from jax.sharding import Mesh
+
+from probprim import Target
 
 from ..adaptation import metric
-from ..adaptation.ensemble import CrowdStep
-from ..kernels.kernel import Info, Kernel, Point, Tuning, require_position, shortfall
-from ..runtime import noise
-from ..sampling import chain
+from ..adaptation.step_size import acceptance_error
+from ..adaptation.tuning import Info, Tuning
+from ..kernels.kernel import Kernel, gradient_at, init_state, log_density_at
+from ..runtime import machine, noise
+from ..runtime.arrays import take
 
 MOST_MOVES = 500
 # The correlation with where it began, under which a quantity has mixed.
@@ -23,7 +27,7 @@ _LEVELLED, _FEWEST_TO_LEVEL = 1.25, 4
 # A quarter of the period of a standard normal, after which its position is independent.
 _DURATION = 1.6
 _LONGEST_SHARED, _LONGEST_OWN = 32, 127
-_DENSE_ROWS, _LOW_RANK_ROWS = 512, 256
+_DENSE_ROWS = 512
 
 
 def first_tuning(kernel: Kernel, size: int) -> Tuning:
@@ -34,15 +38,11 @@ def first_tuning(kernel: Kernel, size: int) -> Tuning:
 
 def retuned(kernel: Kernel, step_size: jax.Array, info: Info) -> jax.Array:
     """A population measures its acceptance rate so well that this can be nearly a Newton step."""
-    if (missed := shortfall(kernel, info)) is None:
+    if (errors := acceptance_error(kernel.target_acceptance, info)) is None:
         return step_size
     wanted: Any = kernel.target_acceptance
-    error = logit(jnp.clip(wanted - missed.mean(), 0.01, 0.99)) - logit(wanted)
+    error = logit(jnp.clip(wanted - errors.mean(), 0.01, 0.99)) - logit(wanted)
     return jnp.minimum(step_size * jnp.exp(jnp.clip(0.35 * error, -1, 0.5)), 100.0)
-
-
-def seeds(seed: jax.Array, count: int) -> jax.Array:
-    return jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(count))
 
 
 class Moved(NamedTuple):
@@ -58,9 +58,9 @@ class Moved(NamedTuple):
 def move(
     kernel: Kernel,
     num_moves: int | None,
-    divided: Callable,
+    mesh: Mesh | None,
     seed: jax.Array,
-    target: Any,
+    target: Target,
     positions: jax.Array,
     tuning: Tuning,
 ) -> tuple[Moved, Tuning]:
@@ -68,13 +68,12 @@ def move(
     count, size = positions.shape
     limit = num_moves or MOST_MOVES
     # Made inside the loop, a particle's seed would be hashed again for each of its coordinates.
-    own = divided(seeds(seed, count))
-    states = jax.vmap(lambda seed, x: kernel.init(_key(seed, jnp.int32(1)), target, x))(
+    own = machine.divide(mesh, noise.derive_many(seed, count))
+    states = jax.vmap(lambda seed, x: init_state(kernel, _key(seed, jnp.int32(1)), target, x))(
         own, positions
     )
-    require_position(states)
-    tuning = tuning._replace(metric=_fit_metric(target, states, tuning.metric))
-    watched = _watched(target, states)
+    tuning = tuning._replace(metric=_fit_metric(kernel, target, states, tuning.metric))
+    watched = _watched(kernel, target, states)
     standardise = _standardiser(watched)
     start = standardise(watched)
     variances = start.var(0)
@@ -84,14 +83,14 @@ def move(
         now = tuning._replace(step_size=old.step_size)
         transition = functools.partial(_transition, kernel, target, now, number)
         states, info = jax.vmap(transition)(own, old.states)
-        squares = ((standardise(_watched(target, states)) - start) ** 2).mean(0)
+        squares = ((standardise(_watched(kernel, target, states)) - start) ** 2).mean(0)
         # What does not vary at all is the same in every particle, or they are all one particle.
         distance = jnp.where(variances > 0, squares / (2 * variances), squares > 0)
         distance = distance.at[-1].set(jnp.where(variances[-1] > 0, distance[-1], 1))
         halfway = old.distances[number // 2]
         has_levelled = (number >= _FEWEST_TO_LEVEL) & (distance < _LEVELLED * halfway)
         return Moved(
-            divided(states),
+            machine.divide(mesh, states),
             retuned(kernel, old.step_size, info),
             number,
             old.num_gradients + jnp.asarray(info.get("n_steps", 0), int).sum(),
@@ -99,18 +98,19 @@ def move(
             old.distances.at[number].set(distance),
         )
 
-    def goes_on(moved: Moved) -> jax.Array:
+    def is_running(moved: Moved) -> jax.Array:
         # Under vmap, a run that could not start comes here too, and must not hold up the rest.
         is_wanted = ((num_moves is not None) | ~moved.has_mixed) & jnp.isfinite(
             watched[:, -1]
         ).any()
         return is_wanted & (moved.num_moves < limit)
 
-    spent = count if isinstance(states, Point) else min(count, _most_rows(size))
+    has_gradients = kernel.cached(take(states, 0)) is not None
+    spent = count if has_gradients else min(count, metric.most_rows(size, _DENSE_ROWS))
     counts = jnp.int32(0), jnp.full((), spent, int)
     none = jnp.zeros((limit + 1, size + 1))
-    first = Moved(divided(states), tuning.step_size, *counts, jnp.array(False), none)
-    moved = lax.while_loop(goes_on, one_move, first)
+    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, jnp.array(False), none)
+    moved = lax.while_loop(is_running, one_move, first)
     return moved, tuning._replace(step_size=moved.step_size)
 
 
@@ -119,33 +119,29 @@ def _key(seed: jax.Array, number: jax.Array) -> jax.Array:
 
 
 def _transition(
-    kernel: Kernel, target: Any, tuning: Tuning, number: jax.Array, seed: jax.Array, state: Any
+    kernel: Kernel, target: Target, tuning: Tuning, number: jax.Array, seed: jax.Array, state: Any
 ) -> Any:
     key, typical = _key(seed, number + 1), tuning.step_size
     if kernel.target_acceptance is not None:
         # Some short steps free a particle from a narrow place, and no trajectory is periodic.
         tuning = tuning._replace(step_size=typical * (0.3 + 1.4 * noise.uniform(seed, number)))
-    if not isinstance(kernel.step, CrowdStep):
-        return kernel.step(key, target, state, tuning)
     length = jnp.clip(jnp.round(_DURATION / typical), 1, _LONGEST_SHARED).astype(jnp.int32)
-    return kernel.step.propose(key, target, state, tuning, length)[:2]
+    return kernel.step(key, target, state, tuning._replace(num_steps=length))
 
 
-def _most_rows(size: int) -> int:
-    return _DENSE_ROWS if size <= metric.DENSE_LIMIT else _LOW_RANK_ROWS
-
-
-def _fit_metric(target: Any, states: Any, previous: metric.Metric) -> metric.Metric:
+def _fit_metric(
+    kernel: Kernel, target: Target, states: Any, previous: metric.Metric
+) -> metric.Metric:
     count, size = states.position.shape
-    some = jax.tree.map(lambda x: x[:: -(-count // _most_rows(size))], states)
-    gradients = jax.vmap(lambda state: chain.gradient_at(target, state))(some)
+    some = take(states, slice(None, None, -(-count // metric.most_rows(size, _DENSE_ROWS))))
+    gradients = jax.vmap(lambda state: gradient_at(kernel, target, state))(some)
     rows = jnp.stack([some.position, jnp.nan_to_num(gradients, posinf=0, neginf=0)])
     return metric.fit(rows, jnp.int32(len(gradients)), previous)
 
 
-def _watched(target: Any, states: Any) -> jax.Array:
+def _watched(kernel: Kernel, target: Target, states: Any) -> jax.Array:
     """The coordinates, and the log density, on which the next weights depend."""
-    log_densities = jax.vmap(lambda state: chain.log_density_at(target, state))(states)
+    log_densities = jax.vmap(lambda state: log_density_at(kernel, target, state))(states)
     return jnp.column_stack([states.position, log_densities])
 
 

@@ -49,8 +49,8 @@ def with_pseudo_prior(target: pp.Target, x: jax.Array, normal: jax.Array) -> jax
     run = target.trace(x)
     for name, part in target.slices.items():
         if all(jnp.issubdtype(v.dtype, jnp.floating) for v in jax.tree.leaves(run.values[name])):
-            is_idle = (x[part] == 0) & ~run.active[name].all()
-            x = x.at[part].set(jnp.where(is_idle, normal[part], x[part]))
+            is_inactive = (x[part] == 0) & ~run.active[name].all()
+            x = x.at[part].set(jnp.where(is_inactive, normal[part], x[part]))
     return x
 
 

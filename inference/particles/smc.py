@@ -1,28 +1,29 @@
 """Sequential Monte Carlo by adaptive tempering, from the prior to the posterior."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 import probprim as pp
 from probprim._util.errors import usage_error
+from probprim._util.keys import as_key
 
-from ..initialization.faults import explain_failure
+from ..adaptation.tuning import Tuning
+from ..initialization.starts import explain_failure
 from ..kernels.chees import chees
-from ..kernels.kernel import Kernel, Tuning, require_kernel
-from ..kernels.langevin import LangevinStep
+from ..kernels.kernel import Kernel, fingerprint, require_kernel
 from ..results import weights
-from ..results.fit import Draws
-from ..results.particles import Doubt, Particles, reviewed
-from ..runtime import arguments, driver, noise
-from ..runtime.progress import Progress
-from ..sampling.plan import devices_of_data
+from ..results.fitted import Draws
+from ..results.particles import DeferredWarning, Particles, warnings_of
+from ..runtime import arguments, executors, machine, noise
+from ..runtime.arrays import read, take
+from ..runtime.runner import Runner
 from . import moves, prior
 
 _MOST_STAGES = 1000
@@ -30,18 +31,13 @@ _FEWEST_EFFECTIVE = 20
 _STATS = ("temperature", "ess", "step_size", "num_moves")
 
 
-class _Plan(NamedTuple):
+class _Options(NamedTuple):
     kernel: Kernel
     num_particles: int
     num_moves: int | None
     target_ess: float
     mesh: Mesh | None
-
-    def divided(self, tree: Any) -> Any:
-        if self.mesh is None:
-            return tree
-        by_particle = NamedSharding(self.mesh, PartitionSpec(*self.mesh.axis_names))
-        return jax.lax.with_sharding_constraint(tree, by_particle)
+    fingerprint: Hashable = None  # Of the user's kernel.
 
 
 def smc(
@@ -53,7 +49,8 @@ def smc(
     target_ess: float = 0.5,
     progress: bool | None = None,
     check: bool = True,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    checkpoint: str | os.PathLike | None = None,
 ) -> Callable[..., Particles]:
     """Tempered SMC (Del Moral, Doucet and Jasra 2006), as a pure function `(key, *args)`.
 
@@ -61,12 +58,13 @@ def smc(
     likelihood, resamples them, and moves them by a kernel whose metric and step size they set.
 
     Args:
-        kernel: Any `Kernel`. By default, HMC in which all particles take the same number of steps.
+        kernel: Any exact `Kernel`. By default, HMC with one number of steps for all particles.
         num_moves: Transitions in each stage. By default, as many as the particles need to mix.
         target_ess: The share of the particles that stay effective in a stage.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
         devices: Divide the particles equally between these JAX devices.
+        checkpoint: A file to which the particles are saved every 30 seconds, and at the end.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)
@@ -76,113 +74,48 @@ def smc(
     """
     make_target = pp.unconstrain(prior.drawable(model, "smc"), discrete="keep")
     make_summed = pp.unconstrain(prior.drawable(pp.marginalize(model), "smc"))
-    plan = _Plan(
+    options = _Options(
         # Short steps cost no more here, since fewer moves are needed, and they reach narrow places.
         chees(target_acceptance=0.9) if kernel is None else require_kernel(kernel),
         arguments.count("num_particles", num_particles, least=2),
         None if num_moves is None else arguments.count("num_moves", num_moves),
         arguments.probability("target_ess", target_ess),
-        None if devices is None else Mesh(np.array(arguments.devices(devices)), ("particles",)),
+        arguments.mesh(devices),
     )
-    if isinstance(plan.kernel.step, LangevinStep):
+    if not options.kernel.exact:
         raise usage_error(
-            "sgld and sghmc are not exact, so they cannot move particles.", "Use mala(), say."
+            "this kernel, like sgld and sghmc, is not exact, so it cannot move particles.",
+            "Use mala(), say.",
         )
     # Unequal shares can crash XLA's partitioner.
-    if plan.mesh is not None and (extra := num_particles % plan.mesh.size):
+    if (mesh := options.mesh) and (extra := num_particles % mesh.size):
         raise usage_error(
-            f"{num_particles:,} particles do not divide equally between {plan.mesh.size} devices.",
-            f"Use num_particles={num_particles - extra + plan.mesh.size}.",
+            f"{num_particles:,} particles do not divide equally between {mesh.size} devices.",
+            f"Use num_particles={num_particles - extra + mesh.size}.",
         )
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
-        key = arguments.random_key(key)
-        with driver.full_precision():
+        key, runner = as_key(key), Runner(progress, checkpoint)
+        with machine.full_precision():
             target = make_target(*args, **kwargs)
             if target.discrete:
                 target = make_summed(*args, **kwargs)
             arguments.require_latents(target)
-            begin, advance, finish = _programs(plan, target, key)
-            if check:  # By now they are compiling in the background.
+            current = options._replace(fingerprint=fingerprint(options.kernel, target))
+            loop = _TemperingLoop(current, target, key)
+            if check:  # By now its programs are compiling in the background.
                 target.check()
-            ready, cloud = begin(target, key)
-            if not driver.on_host():
-                cloud = jax.lax.while_loop(_goes_on, functools.partial(advance, ready), cloud)
-                return finish(target, cloud)
-            if not int(cloud.num_possible):
-                raise explain_failure(target, np.asarray(cloud.positions), False, "smc")
-            cloud, was_interrupted = _temper(functools.partial(advance, ready), cloud, progress)
-            found = _cut_short(finish, target, cloud) if was_interrupted else finish(target, cloud)
-        stats = {name: np.asarray(x)[: int(cloud.stage)] for name, x in found.stats.items()}
-        return reviewed(dataclasses.replace(found, stats=jax.device_put(stats)))
+            # BLAS's own threads would spin on the cores after each fit of the metric.
+            with machine.blas().limit(limits=1):
+                particles = runner.run([loop], key, (0, 100))
+        runner.checkpoints.write(particles)
+        runner.executor.warn(lambda: warnings_of(particles, in_summary=False))
+        return particles
 
     return run
 
 
-def _temper(advance: Callable, cloud: "_Cloud", shown: bool | None) -> tuple["_Cloud", bool]:
-    """The last whole stage, and whether an interrupt ended the run there."""
-    try:
-        # BLAS's own threads would spin on the cores after each fit of the metric.
-        with Progress(0, 100, shown, None) as bar, driver.blas().limit(limits=1):
-            while _goes_on(cloud):
-                cloud = driver.interruptibly(advance, cloud)
-                power = float(cloud.temperature)
-                bar.report(int(100 * power), f"stage {int(cloud.stage)}, power {power:.2g}")
-    except KeyboardInterrupt:
-        return cloud, True
-    return cloud, False
-
-
-def _cut_short(finish: Callable, target: pp.Target, cloud: "_Cloud") -> Particles:
-    """The particles so far, weighted by the rest of the likelihood."""
-    power = np.asarray(cloud.temperature)
-    found = finish(target, cloud._replace(temperature=jax.device_put(np.ones_like(power))))
-    log_weights, gain = weights.reweigh(found.log_weights, (1 - power) * cloud.log_likelihoods)
-    text = (
-        "The run was interrupted when the power of the likelihood was {:.3g}. Weights make up the "
-        "rest, so look at the effective number of particles before you trust them."
-    )
-    return dataclasses.replace(
-        found,
-        log_weights=log_weights,
-        log_evidence=found.log_evidence + gain,
-        _doubts=(Doubt(np.array(True), power, text), *found._doubts),
-    )
-
-
-def _programs(plan: _Plan, target: pp.Target, key: jax.Array) -> Sequence[Callable]:
-    if plan.mesh is not None or devices_of_data(target) or not driver.on_host():
-        return [driver.spread(fun, (plan,), plan.mesh) for fun in (_begin, _advance, _finish)]
-    begin = driver.Prepared(_begin, (plan,), (target, key), hot=True)
-    advance = driver.Prepared(_advance, (plan,), begin.types, hot=True)
-    return begin, advance, driver.Prepared(_finish, (plan,), (target, begin.types[1]))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Tempered:
-    """A `Target` whose likelihood is raised to a power."""
-
-    target: pp.Target
-    power: jax.Array
-
-    def log_density(self, x: jax.Array) -> jax.Array:
-        # Only the whole density has had its work on the data done beforehand.
-        return (1 - self.power) * self.target.log_prior(x) + self.power * self.target.log_density(x)
-
-    def log_likelihood(self, x: jax.Array) -> jax.Array:
-        return self.power * (self.target.log_density(x) - self.target.log_prior(x))
-
-    def precompute(self, **options: Any) -> "Tempered":
-        return Tempered(self.target.precompute(**options), self.power)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.target, name)
-
-
-class _Cloud(NamedTuple):
+class _Population(NamedTuple):
     """Equally weighted particles, between two stages."""
 
     seed: jax.Array
@@ -200,121 +133,183 @@ class _Cloud(NamedTuple):
     num_invalid: jax.Array
 
 
-def _log_likelihoods(target: pp.Target, positions: jax.Array) -> jax.Array:
-    return jax.vmap(Tempered(target, jnp.ones(())).log_likelihood)(positions)
+class _TemperingLoop:
+    """A `Loop` of stages. Its progress is the power of the likelihood, in hundredths."""
+
+    def __init__(self, options: _Options, target: pp.Target, key: jax.Array):
+        is_sharded = machine.mesh_of_data(target) is not None
+        executor = executors.current(vectorised=is_sharded, mesh=options.mesh)
+        self._executor, self._target, self._ready = executor, target, target
+        self._begin = executor.compile(_begin, (options,), (target, key), hot=True)
+        self._advance = executor.compile(_advance, (options,), self._begin.types, hot=True)
+        self._finish = executor.compile(_finish, (options,), (target, self._begin.types[1]))
+
+    def init(self, key: jax.Array) -> _Population:
+        self._ready, population = self._begin(self._target, key)
+        self._executor.require(
+            population.num_possible,
+            lambda: explain_failure(self._target, np.asarray(population.positions), False, "smc"),
+        )
+        return population
+
+    def advance(self, population: _Population, num_steps: int | None) -> _Population:
+        return self._executor.interruptibly(lambda x: self._advance(self._ready, x), population)
+
+    def is_done(self, population: _Population) -> Any:
+        power, stage, alive = read(
+            (population.temperature, population.stage, population.num_possible)
+        )
+        return (power >= 1) | (stage >= _MOST_STAGES) | (alive == 0)
+
+    def result(self, population: _Population) -> Particles:
+        if not self._executor.is_host:
+            return self._finish(self._target, population)
+        is_done = self.is_done(population)
+        particles = (
+            self._finish(self._target, population) if is_done else self._cut_short(population)
+        )
+        stats = take(read(particles.stats), slice(int(population.stage)))
+        return dataclasses.replace(particles, stats=jax.device_put(stats))
+
+    def status(self, population: _Population) -> tuple[int, str]:
+        power = float(population.temperature)
+        return int(100 * power), f"stage {int(population.stage)}, power {power:.2g}"
+
+    def _cut_short(self, population: _Population) -> Particles:
+        """The particles so far, weighted by the rest of the likelihood."""
+        power = np.asarray(population.temperature)
+        ended = population._replace(temperature=jax.device_put(np.ones_like(power)))
+        particles, rest = (
+            self._finish(self._target, ended),
+            (1 - power) * population.log_likelihoods,
+        )
+        log_weights, gain = weights.reweigh(particles.log_weights, rest)
+        text = (
+            "The run was interrupted when the power of the likelihood was {:.3g}. Weights make up "
+            "the rest, so look at the effective number of particles before you trust them."
+        )
+        return dataclasses.replace(
+            particles,
+            log_weights=log_weights,
+            log_evidence=particles.log_evidence + gain,
+            _warnings=(DeferredWarning(np.array(True), power, text), *particles._warnings),
+        )
 
 
-def _begin(plan: _Plan, target: pp.Target, key: jax.Array) -> tuple[pp.Target, _Cloud]:
+def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Target, _Population]:
     def draw(seed: jax.Array) -> jax.Array:
         normal = noise.normal(seed, target.size)
         x = target.sample_prior(noise.key_of(noise.derive(seed, 0)), normal)
         return prior.with_pseudo_prior(target, x, normal)
 
     seed, zero, ready = noise.seed_of(key), jnp.zeros((), int), target.precompute()
-    seeds = plan.divided(moves.seeds(noise.derive(seed, 0), plan.num_particles))
+    seeds = machine.divide(
+        options.mesh, noise.derive_many(noise.derive(seed, 0), options.num_particles)
+    )
     positions = jax.vmap(draw)(seeds)
-    found = _log_likelihoods(ready, positions)
-    return ready, _Cloud(
+    log_likelihoods = jax.vmap(ready.log_likelihood)(positions)
+    return ready, _Population(
         seed=noise.derive(seed, 1),
         stage=zero,
         temperature=jnp.zeros(()),
         positions=positions,
-        log_likelihoods=weights.usable(found),
+        log_likelihoods=weights.usable(log_likelihoods),
         log_evidence=jnp.zeros(()),
-        tuning=moves.first_tuning(plan.kernel, target.size),
+        tuning=moves.first_tuning(options.kernel, target.size),
         stats=jnp.full((_MOST_STAGES, len(_STATS)), jnp.nan, float),
         num_gradients=zero,
         num_unmixed=zero,
-        num_possible=jnp.isfinite(found).sum(),
-        num_invalid=(~(found < jnp.inf)).sum(),
+        num_possible=jnp.isfinite(log_likelihoods).sum(),
+        num_invalid=(~(log_likelihoods < jnp.inf)).sum(),
     )
 
 
-def _goes_on(cloud: _Cloud) -> Any:
-    power, stage, alive = map(driver.read, (cloud.temperature, cloud.stage, cloud.num_possible))
-    return (power < 1) & (stage < _MOST_STAGES) & (alive > 0)
-
-
-def _advance(plan: _Plan, target: pp.Target, cloud: _Cloud) -> _Cloud:
-    count, seed, left = plan.num_particles, noise.derive(cloud.seed, cloud.stage), cloud.temperature
+def _advance(options: _Options, target: pp.Target, population: _Population) -> _Population:
+    count, seed, left = (
+        options.num_particles,
+        noise.derive(population.seed, population.stage),
+        population.temperature,
+    )
     # No step is small enough to save a particle whose likelihood is zero.
-    wanted = plan.target_ess * jnp.isfinite(cloud.log_likelihoods).sum()
-    step = weights.temperature_step(cloud.log_likelihoods, 1 - left, wanted)
+    wanted = options.target_ess * jnp.isfinite(population.log_likelihoods).sum()
+    step = weights.temperature_step(population.log_likelihoods, 1 - left, wanted)
     power = jnp.where(step == 1 - left, 1.0, left + step)
-    log_weights, _ = weights.reweigh(weights.equal(count), step * cloud.log_likelihoods)
+    log_weights, _ = weights.reweigh(weights.equal(count), step * population.log_likelihoods)
     parents = weights.systematic(noise.uniform(seed, 0), log_weights, count)
     moved, tuning = moves.move(
-        plan.kernel,
-        plan.num_moves,
-        plan.divided,
+        options.kernel,
+        options.num_moves,
+        options.mesh,
         seed,
-        Tempered(target, power),
-        plan.divided(cloud.positions[parents]),
-        cloud.tuning,
+        target.temper(power),
+        machine.divide(options.mesh, population.positions[parents]),
+        population.tuning,
     )
     row = jnp.array([power, weights.effective_size(log_weights), moved.step_size, moved.num_moves])
-    found = weights.usable(_log_likelihoods(target, moved.states.position))
-    return cloud._replace(
-        stage=cloud.stage + 1,
+    log_likelihoods = weights.usable(jax.vmap(target.log_likelihood)(moved.states.position))
+    return population._replace(
+        stage=population.stage + 1,
         temperature=power,
         positions=moved.states.position,
-        log_likelihoods=found,
-        log_evidence=cloud.log_evidence
-        + weights.bridge(step * cloud.log_likelihoods, step * found),
+        log_likelihoods=log_likelihoods,
+        log_evidence=population.log_evidence
+        + weights.bridge(step * population.log_likelihoods, step * log_likelihoods),
         tuning=tuning,
-        stats=cloud.stats.at[cloud.stage].set(row),
-        num_gradients=cloud.num_gradients + moved.num_gradients,
-        num_unmixed=cloud.num_unmixed + ~moved.has_mixed,
+        stats=population.stats.at[population.stage].set(row),
+        num_gradients=population.num_gradients + moved.num_gradients,
+        num_unmixed=population.num_unmixed + ~moved.has_mixed,
     )
 
 
-def _finish(plan: _Plan, target: pp.Target, cloud: _Cloud) -> Particles:
+def _finish(options: _Options, target: pp.Target, population: _Population) -> Particles:
     # No error can be raised from inside a trace, so a run that did not end must look like one.
-    has_ended = cloud.temperature == 1
-    positions = plan.divided(jnp.where(has_ended, cloud.positions, jnp.nan))
+    has_ended = population.temperature == 1
+    positions = machine.divide(options.mesh, jnp.where(has_ended, population.positions, jnp.nan))
     samples, active = jax.vmap(lambda x: Draws.of(target.trace(x)))(positions)
-    stats = dict(zip(_STATS, cloud.stats.T))
+    stats = dict(zip(_STATS, population.stats.T))
     return Particles(
         samples,
-        weights.equal(plan.num_particles),
-        jnp.where(has_ended, cloud.log_evidence, jnp.nan),
+        weights.equal(options.num_particles),
+        jnp.where(has_ended, population.log_evidence, jnp.nan),
         active,
         stats,
-        cloud.num_gradients,
-        _doubts(plan, cloud, jnp.nanmin(stats["ess"])),
+        population.num_gradients,
+        _warnings(options, population, jnp.nanmin(stats["ess"])),
         tuple(target.sources),
     )
 
 
-def _doubts(plan: _Plan, cloud: _Cloud, smallest_ess: jax.Array) -> tuple[Doubt, ...]:
+def _warnings(
+    options: _Options, population: _Population, smallest_ess: jax.Array
+) -> tuple[DeferredWarning, ...]:
     remedy = (
         "Leave num_moves out, or raise it."
-        if plan.num_moves
+        if options.num_moves
         else f"Try a kernel that uses gradients, a non-centred model, or num_moves above "
         f"{moves.MOST_MOVES}."
     )
     return (
-        Doubt(
-            cloud.temperature != 1,
-            cloud.temperature,
+        DeferredWarning(
+            population.temperature != 1,
+            population.temperature,
             "The power of the likelihood got no further than {:.3g}, so the results are NaN. "
             "Check that the prior can explain the data, or lower target_ess.",
         ),
-        Doubt(
-            cloud.num_invalid > 0,
-            cloud.num_invalid,
+        DeferredWarning(
+            population.num_invalid > 0,
+            population.num_invalid,
             "The density is NaN or infinite at {} of the draws from the prior, which were given "
             "no weight. Use a less vague prior, or look for a root or log that a latent can spoil.",
         ),
-        Doubt(
+        DeferredWarning(
             smallest_ess < _FEWEST_EFFECTIVE,
             smallest_ess,
             "Only {:.0f} particles were effective in one stage. Use more, or a prior that puts "
             "more of them where the data are possible.",
         ),
-        Doubt(
-            cloud.num_unmixed > 0,
-            cloud.num_unmixed,
+        DeferredWarning(
+            population.num_unmixed > 0,
+            population.num_unmixed,
             "The particles did not mix in {} of the stages, so the draws and the evidence may be "
             "biased. " + remedy,
         ),

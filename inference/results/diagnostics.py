@@ -1,11 +1,12 @@
-"""Reasons to doubt a set of draws, each with its remedy."""
+"""Warnings about a set of draws, each with its remedy."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from ..sampling.chain import Chain
+from ..runtime.arrays import read
 from .summary import Summary
 
 _MAX_R_HAT = 1.01
@@ -14,24 +15,32 @@ _MIN_ESS = 400
 _MAX_ROUNDING = 0.1
 
 
-def doubts(
-    summary: Summary, stats: dict[str, Any], chains: Chain, num_superchains: int
-) -> Iterator[str]:
-    if not np.all(chains.is_started):
+class Ends(NamedTuple):
+    """Where the chains stopped, and how many superchains they form, or 0."""
+
+    is_started: jax.Array
+    position: jax.Array
+    log_density: jax.Array
+    scales: jax.Array
+    num_superchains: int
+
+
+def warnings_about(summary: Summary, stats: dict[str, Any], ends: Ends) -> Iterator[str]:
+    if not np.all(ends.is_started):
         yield (
             "The chains did not run, and their draws are NaN: no point of finite density was "
             "found, or resume was given other data. Run it outside jit and vmap to see why."
         )
         return
     yield from about_transitions(stats)
-    if num_superchains:
+    if ends.num_superchains:
         # Even independent draws leave the means of small superchains apart.
-        size = np.prod(stats["step_size"].shape[-2:]) / num_superchains
+        size = np.prod(stats["step_size"].shape[-2:]) / ends.num_superchains
         yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + 4 / size) ** 0.5)
     else:
         yield from _about_agreement(summary, "r_hat", _MAX_R_HAT)
     yield from _about_sample_size(summary)
-    yield from _about_rounding(chains)
+    yield from _about_rounding(ends)
 
 
 def about_transitions(stats: dict[str, Any]) -> Iterator[str]:
@@ -84,10 +93,10 @@ def _about_sample_size(summary: Summary) -> Iterator[str]:
         )
 
 
-def _about_rounding(chains: Chain) -> Iterator[str]:
-    position, log_density = np.asarray(chains.state.position), np.asarray(chains.log_density)
+def _about_rounding(ends: Ends) -> Iterator[str]:
+    position, log_density, scales = read((ends.position, ends.log_density, ends.scales))
     in_energy = np.spacing(np.abs(log_density)).max()
-    in_position = (np.spacing(np.abs(position)) / np.asarray(chains.warmup.metric.scales)).max()
+    in_position = (np.spacing(np.abs(position)) / scales).max()
     if position.dtype == np.float64 or max(in_energy, in_position) < _MAX_ROUNDING:
         return
     seen = (

@@ -2,55 +2,28 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import numpy as np
 
-from probprim import InferenceWarning, Trace
-from probprim._util.errors import usage_error
+from probprim._util import tables
+from probprim._util.errors import usage_error, warn
+from probprim._util.keys import as_key
+from probprim._util.tables import is_concrete
 
-from .. import tables
 from ..runtime import arguments
+from ..runtime.arrays import read, take
+from ..storage import archive, records
 from . import psis
+from .fitted import Draws, Fitted, detached
 from .inference_data import to_arviz
 from .summary import Summary, summarize
 
 _SUMMARY_DRAWS = 4000
 _FEWEST_PROPOSALS = 4000
-
-
-class Draws(NamedTuple):
-    samples: dict[str, Any]
-    active: dict[str, Any]
-
-    @staticmethod
-    def of(run: Trace) -> "Draws":
-        samples = run.values | run.deterministic
-        return Draws(samples, {name: run.active[name] for name in samples})
-
-
-class Fitted(Protocol):
-    """An approximation together with its model: a pytree."""
-
-    @property
-    def params(self) -> Any: ...
-
-    @property
-    def model_params(self) -> Any: ...
-
-    @property
-    def names(self) -> Sequence[str]: ...
-
-    def sample(self, key: jax.Array, count: int) -> Draws: ...
-
-    def log_weights(self, key: jax.Array, count: int) -> jax.Array:
-        """log p - log q, for the draws that `sample` makes from the same key."""
-
-    def log_prob(self, values: Mapping[str, Any]) -> jax.Array: ...
 
 
 @jax.tree_util.register_dataclass
@@ -77,12 +50,12 @@ class Fit:
     _model: Any = None  # The user's, frozen. A fit from a file may have none.
 
     def __repr__(self) -> str:
-        if not tables.is_concrete(self.elbo) or self.elbo.ndim:
+        if not is_concrete(self.elbo) or self.elbo.ndim:
             return f"Fit(of shape {getattr(self.elbo, 'shape', '?')})"
         return f"Fit(elbo={self.elbo:.2f}, khat={self.khat:.2f}, converged={self.converged})"
 
     def _repr_html_(self) -> str | None:
-        if not tables.is_concrete(self.elbo) or self.elbo.ndim:
+        if not is_concrete(self.elbo) or self.elbo.ndim:
             return None
         rows = [
             ["ELBO", f"{self.elbo:.2f}"],
@@ -90,8 +63,8 @@ class Fit:
             ["converged", "yes" if self.converged else "no"],
             ["gradients", f"{int(self.num_gradients):,}"],
         ]
-        caption = f"Fit of a model with the sites {tables.listed(self._fitted.names)}"
-        return tables.as_html([["", "value"], *rows], caption, list(_doubts(self)))
+        caption = f"Fit of a model with the sites {tables.abridged(self._fitted.names)}"
+        return tables.as_html([["", "value"], *rows], caption, list(warnings_of(self)))
 
     @property
     def elbo(self) -> jax.Array:
@@ -115,7 +88,7 @@ class Fit:
 
     def sample(self, key: jax.Array, n: int) -> dict[str, Any]:
         """Independent draws of the latents and deterministic values, by name, shaped (n, ...)."""
-        return self._fitted.sample(arguments.random_key(key), arguments.count("n", n)).samples
+        return self._fitted.sample(as_key(key), arguments.count("n", n)).samples
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
         """The approximation's log density at one value of each latent."""
@@ -127,20 +100,20 @@ class Fit:
         The draws are chosen, with repeats, from ten times as many. It helps if `khat` is under 0.7.
         """
         count = max(_FEWEST_PROPOSALS, 10 * arguments.count("n", n))
-        draw_key, key = jax.random.split(arguments.random_key(key))
+        draw_key, key = jax.random.split(as_key(key))
         places = _choose(key, self._fitted.log_weights(draw_key, count), n)
-        return jax.tree.map(lambda x: x[places], self._fitted.sample(draw_key, count).samples)
+        return take(self._fitted.sample(draw_key, count).samples, places)
 
     def summary(self) -> Summary:
         """The means, standard deviations and quantiles of 4,000 draws.
 
-        It raises an `InferenceWarning` for each reason to doubt the fit.
+        It raises an `InferenceWarning` for each reason not to trust the fit.
         """
-        review(self, stacklevel=3)
+        archive.require_untraced(self.elbo, "summary")
+        warn(*warnings_of(self))
 
         def draw(fitted: Fitted) -> Draws:
-            found = fitted.sample(jax.random.key(0), _SUMMARY_DRAWS)
-            return jax.tree.map(lambda x: x[None], found)
+            return take(fitted.sample(jax.random.key(0), _SUMMARY_DRAWS), None)
 
         for _ in range(self.elbo.ndim):
             draw = jax.vmap(draw)
@@ -164,24 +137,37 @@ class Fit:
         By default the draws are those of `summary`. Their one statistic is `log_weight`: the
         model's log density less the approximation's.
         """
-        if not tables.is_concrete(self.elbo) or self.elbo.ndim:
+        if not is_concrete(self.elbo) or self.elbo.ndim:
             raise usage_error(
                 "to_arviz() takes one fit, outside jit and vmap.",
                 "Return it first. Of several, take one with jax.tree.map(lambda x: x[i], fits).",
             )
-        key = jax.random.key(0) if key is None else arguments.random_key(key)
+        key = jax.random.key(0) if key is None else as_key(key)
         n, fitted = arguments.count("n", n), self._fitted
-        found = (*fitted.sample(key, n), {"log_weight": fitted.log_weights(key, n)})
-        samples, active, stats = jax.tree.map(lambda x: np.asarray(x)[None], found)
+        draws = (*fitted.sample(key, n), {"log_weight": fitted.log_weights(key, n)})
+        samples, active, stats = take(read(draws), None)
         ordered = {name: samples[name] for name in fitted.names if name in samples}
         options = (dims, coords, log_likelihood, predictive, prior)
         return to_arviz(self._model, ordered, active, stats, *options)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the parameters and diagnostics to one file, for `load`. The write is atomic."""
-        from ..variational import saving
-
-        saving.save(self, path)
+        archive.require_untraced(self, "save")
+        held = detached(self._fitted, self._model, not np.ndim(self.elbo))
+        fields = {
+            "approximation": None if held.is_custom else records.described(held.params),
+            "guide_params": held.params if held.is_custom else None,
+            "model_params": held.model_params,
+            "losses": self.losses,
+            "converged": self.converged,
+            "if_unconverged": self._if_unconverged,
+            "num_gradients": self.num_gradients,
+            "quality": records.described(self._quality),
+            "sites": list(held.names),
+            "data": [list(pair) for pair in held.digests],
+            "probe": held.probe,
+        }
+        archive.write(path, "fit", fields)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -190,16 +176,7 @@ def _choose(key: jax.Array, log_weights: jax.Array, count: int) -> jax.Array:
     return jax.random.choice(key, len(weights), (count,), p=weights)
 
 
-def review(fit: Fit, stacklevel: int) -> None:
-    if isinstance(fit.elbo, jax.core.Tracer):
-        raise usage_error(
-            "summary() was called inside jit or vmap.", "Return the fit, then call it."
-        )
-    for doubt in _doubts(fit):
-        warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel)
-
-
-def _doubts(fit: Fit) -> Iterator[str]:
+def warnings_of(fit: Fit) -> Iterator[str]:
     if not np.all(fit.converged):
         yield f"The fit has not converged. {fit._if_unconverged}"
     if not np.isfinite(fit.elbo).all():
@@ -208,7 +185,8 @@ def _doubts(fit: Fit) -> Iterator[str]:
             "guide the model's supports, or use inference.mcmc."
         )
     quality = jax.tree.map(np.ravel, jax.device_get(fit._quality))
-    for i in np.flatnonzero(quality.is_poor)[:1]:
+    if quality.is_poor.any():
+        i = quality.is_poor.argmax()
         yield (
             f"Pareto k-hat is {quality.khat[i]:.2f}, and importance weights leave "
             f"{quality.efficiency[i]:.0%} of the draws effective: the fit misses part of the "

@@ -1,16 +1,17 @@
 """Named draws as ArviZ's groups, for its versions 0.23 and 1.x."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 import probprim as pp
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
+from probprim._util.keys import as_key
 
-from ..runtime import arguments, driver
+from ..runtime import arguments, machine
+from ..runtime.arrays import read, take
 from .labels import DRAW_AXES, Labels
 from .pointwise import pointwise
 
@@ -38,8 +39,8 @@ def to_arviz(
             "to_arviz() takes one run, and vmap made several.",
             "Take one with jax.tree.map(lambda x: x[i], posterior).",
         )
-    predictive = None if predictive is None else arguments.random_key(predictive, "predictive")
-    prior = None if prior is None else arguments.random_key(prior, "prior")
+    predictive = None if predictive is None else as_key(predictive, "predictive")
+    prior = None if prior is None else as_key(prior, "prior")
     labels = Labels(dims, coords)
     groups = {
         "posterior": labels.dataset(samples, DRAW_AXES, active),
@@ -76,9 +77,10 @@ class _Sites:
         """A factor is taken for data only if it is named, or if nothing is observed."""
         if isinstance(choice, bool):
             return tuple(self.observed or self.factors) if choice else ()
-        for name in set(names := arguments.names(choice)) - {*self.observed, *self.factors}:
+        names = arguments.names(choice)
+        if unknown := [name for name in names if name not in self.observed + self.factors]:
             raise usage_error(
-                f"log_likelihood has {name!r}, which is not an observed site or a factor.",
+                f"log_likelihood has {unknown[0]!r}, which is not an observed site or a factor.",
                 f"Choose from: {', '.join(self.observed + self.factors):.300}.",
             )
         return names
@@ -93,8 +95,7 @@ def _about_data(
         if predictive is not None:
             raise usage_error(f"{problem} predicted.", "Name every latent in keep=.")
         if scored:
-            message = f"ArviZ gets no data: {problem} scored. Name every latent in keep=."
-            warnings.warn(message, pp.InferenceWarning, stacklevel=4)
+            warn(f"ArviZ gets no data: {problem} scored. Name every latent in keep=.")
         return {}
     if not (sites.observed or scored):
         return {}
@@ -111,7 +112,7 @@ def _about_data(
         "log_likelihood": group(points.log_likelihood, scored, DRAW_AXES),
     }
     if predictive is not None:
-        with driver.full_precision():
+        with machine.full_precision():
             drawn = pp.predict(sites.model)(predictive, latents)
         active = getattr(drawn, "active", None)
         groups["posterior_predictive"] = group(drawn, sites.observed, DRAW_AXES, active)
@@ -119,9 +120,9 @@ def _about_data(
 
 
 def _from_prior(sites: _Sites, labels: Labels, key: Any, count: int) -> dict[str, Any]:
-    with driver.full_precision():
+    with machine.full_precision():
         drawn = pp.predict(sites.model, num_samples=count)(key, {})
-    as_chain = jax.tree.map(lambda x: driver.read(x)[None], drawn)
+    as_chain = take(read(drawn), None)
     unobserved = [name for name in sites.nodes if name in drawn and name not in sites.observed]
     return {
         group: labels.dataset(

@@ -10,7 +10,8 @@ from probprim import ModelError
 from probprim._util.errors import usage_error
 
 from ..runtime import arguments
-from .summary import along, path_text
+from ..runtime.arrays import along
+from .summary import path_text
 
 DRAW_AXES = ("chain", "draw")
 

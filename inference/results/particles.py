@@ -1,30 +1,36 @@
 """`Particles`: the result of `smc` and `particle_filter`."""
 
 import functools
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from probprim import InferenceWarning
-from probprim._util.errors import usage_error
+from probprim._util import tables
+from probprim._util.errors import usage_error, warn
+from probprim._util.keys import as_key
+from probprim._util.tables import is_concrete
 
-from .. import tables
-from ..runtime import arguments, driver
+from ..runtime import arguments
+from ..runtime.arrays import take
+from ..storage import archive, templates
 from . import weights
 from .summary import Summary, summarize
+
+_SAVED = ("samples", "log_weights", "log_evidence", "active", "stats", "num_gradients")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Doubt:
+class DeferredWarning:
     """A warning that a traced run can carry out with it. `figure` goes in the text's braces."""
 
-    holds: Any
-    figure: Any
+    holds: ArrayLike
+    figure: ArrayLike
     text: str = field(metadata={"static": True})
     # Whether it concerns only what a summary shows, and not the evidence or the last state.
     waits_for_summary: bool = field(default=False, metadata={"static": True})
@@ -55,14 +61,14 @@ class Particles:
     active: dict[str, jax.Array]
     stats: dict[str, jax.Array]
     num_gradients: jax.Array
-    _doubts: tuple[Doubt, ...]
+    _warnings: tuple[DeferredWarning, ...]
     _site_order: tuple[str, ...] = field(metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Particles({', '.join(' '.join(row) for row in self._facts())})"
 
     def _repr_html_(self) -> str:
-        notes = list(_texts(self, in_summary=True)) if self._is_concrete() else []
+        notes = list(warnings_of(self, in_summary=True)) if is_concrete(self.log_evidence) else []
         return tables.as_html([["Particles", ""], *self._facts()], notes=notes)
 
     def resample(self, key: jax.Array, n: int) -> dict[str, Any]:
@@ -71,20 +77,16 @@ class Particles:
             raise usage_error(
                 "these are the particles of several runs.", "Call resample inside the vmap."
             )
-        key, n = arguments.random_key(key), arguments.count("n", n)
+        key, n = as_key(key), arguments.count("n", n)
         return _resample(key, self.samples, self.log_weights, n)
 
     def summary(self) -> Summary:
         """The weighted means, standard deviations and quantiles.
 
-        It raises an `InferenceWarning` for each reason to doubt them.
+        It raises an `InferenceWarning` for each reason not to trust them.
         """
-        if not self._is_concrete():
-            raise usage_error(
-                "summary() was called inside jit or vmap.", "Return the particles, then call it."
-            )
-        for text in _texts(self, in_summary=True):
-            warnings.warn(text, InferenceWarning, stacklevel=2)
+        archive.require_untraced(self.log_evidence, "summary")
+        warn(*warnings_of(self, in_summary=True))
         *runs, count = self.log_weights.shape
         sums = np.cumsum(np.exp(np.asarray(self.log_weights, float)), -1).reshape(-1, count)
         quantiles = (np.arange(count) + 0.5) / count
@@ -99,16 +101,19 @@ class Particles:
         ordered = {name: samples[name] for name in self._names()}
         return summarize(ordered, active, len(runs), independent=True)
 
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the particles and their warnings to one file, for `load`. The write is atomic."""
+        archive.require_untraced(self, "save")
+        names = {"sites": list(self._site_order), "warnings": list(warnings_of(self, True))}
+        archive.write(path, "particles", {name: getattr(self, name) for name in _SAVED} | names)
+
     def _names(self) -> list[str]:
         return [name for name in self._site_order if name in self.samples]
-
-    def _is_concrete(self) -> bool:
-        return not isinstance(self.log_evidence, jax.core.Tracer)
 
     def _facts(self) -> list[list[str]]:
         shape = " x ".join(map(str, self.log_weights.shape))
         facts = [[shape, f"of {', '.join(self._names()) or 'nothing'}"]]
-        if self._is_concrete() and not np.ndim(self.log_evidence):
+        if is_concrete(self.log_evidence) and not np.ndim(self.log_evidence):
             size = 1 / np.exp(2 * np.asarray(self.log_weights, float)).sum()
             facts += [["ESS", f"{size:.0f}"], ["log evidence", f"{self.log_evidence:.2f}"]]
         return facts
@@ -118,18 +123,33 @@ class Particles:
 def _resample(key: jax.Array, samples: dict, log_weights: jax.Array, count: int) -> dict:
     offset_key, order_key = jax.random.split(key)
     places = weights.systematic(jax.random.uniform(offset_key), log_weights, count)
-    return weights.take(samples, jax.random.permutation(order_key, places))
+    return take(samples, jax.random.permutation(order_key, places))
 
 
-def _texts(particles: Particles, *, in_summary: bool) -> Iterator[str]:
-    for doubt in particles._doubts:
-        if in_summary or not doubt.waits_for_summary:
-            for run in np.flatnonzero(np.asarray(doubt.holds))[:1]:
-                yield doubt.text.format(np.asarray(doubt.figure).ravel()[run])
+def warnings_of(particles: Particles, in_summary: bool) -> Iterator[str]:
+    for warning in particles._warnings:
+        holds, figures = np.ravel(warning.holds), np.ravel(warning.figure)
+        if holds.any() and (in_summary or not warning.waits_for_summary):
+            yield warning.text.format(figures[holds.argmax()])
 
 
-def reviewed(particles: Particles) -> Particles:
-    """Warns the caller's caller, unless the run is being traced."""
-    for text in _texts(particles, in_summary=False) if driver.on_host() else ():
-        warnings.warn(text, InferenceWarning, stacklevel=3)
-    return particles
+def from_fields(fields: dict[str, Any]) -> Particles:
+    shape, sites = fields["log_weights"].shape, archive.texts(fields["sites"])
+    archive.require_draws(fields["samples"], fields["active"], shape)
+    counts = (fields["log_evidence"], fields["num_gradients"], dict(fields["stats"]))
+    archive.require_arrays(counts, shape[:-1], "the statistics")
+    # A file's text must not be read as a template.
+    texts = (x.replace("{", "{{").replace("}", "}}") for x in archive.texts(fields["warnings"]))
+    warnings = tuple(DeferredWarning(np.array(True), np.array(0), text) for text in texts)
+    return Particles(*archive.on_device([fields[name] for name in _SAVED]), warnings, sites)  # type: ignore[call-arg,arg-type]
+
+
+def attached(particles: Particles, like: Any) -> Particles:
+    """With the classes that `like` has."""
+    examples = like.samples if isinstance(like, Particles) else like
+    if callable(like):
+        examples = templates.of_model(like)
+    if not isinstance(examples, Mapping):
+        raise templates.unusable(like, "Particles; or a dict of example values by site")
+    templates.require_names(examples, particles._site_order)
+    return replace(particles, samples=templates.by_name(examples, particles.samples))

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
-from probprim._util.errors import usage_error
 
-from ..runtime import driver
-from .summary import along
+from ..runtime import executors, machine
+from ..runtime.arrays import along, read, take
 
 
 class Pointwise(NamedTuple):
@@ -20,7 +19,7 @@ class Pointwise(NamedTuple):
 
     log_likelihood: dict[str, Any]  # NaN where the site's branch was not taken.
     observed: dict[str, Any]
-    # The points that count in some draw: not masked, and not always in an idle branch.
+    # The points that count in some draw: not masked, and not always in a branch that is not taken.
     counts: dict[str, Any]
     present: dict[str, Any]  # For each number that is observed. A point may be partly masked.
 
@@ -36,8 +35,8 @@ class Pointwise(NamedTuple):
 
 def pointwise(model: Callable, latents: dict[str, Any], names: tuple[str, ...]) -> Pointwise:
     """`latents` are shaped (chain, draw, ...). Only the sites in `names` are scored."""
-    with driver.full_precision():
-        return driver.to_host(driver.spread(_over_draws, (names,), None)(model, latents))
+    with machine.full_precision():
+        return read(executors.current(vectorised=True).call(_over_draws, (names,), model, latents))
 
 
 def _over_draws(names: tuple[str, ...], model: Callable, latents: dict[str, Any]) -> Pointwise:
@@ -58,13 +57,10 @@ def _over_draws(names: tuple[str, ...], model: Callable, latents: dict[str, Any]
         flags = jax.tree.map(jnp.logical_or, (one.counts, one.present), seen[1:])
         return ({name: merged(name) for name in one.observed}, *flags), one.log_likelihood
 
-    types = at.eval_shape(jax.tree.map(lambda x: x[0], rows))
+    types = at.eval_shape(take(rows, 0))
     size = math.prod(shape) * sum(x.size * x.dtype.itemsize for x in types.log_likelihood.values())
-    if size > 0.8 * driver.memory_size():
-        raise usage_error(
-            f"the pointwise log likelihood would take {size / 1e9:,.1f} GB.",
-            "Pass log_likelihood=False, or use fewer draws.",
-        )
+    remedy = "Pass log_likelihood=False, or use fewer draws."
+    machine.require_memory(size, "the pointwise log likelihood", remedy)
     unseen = jax.tree.map(jnp.zeros_like, (types.observed, types.counts, types.present))
     seen, terms = jax.lax.scan(step, unseen, rows)
     return Pointwise(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), terms), *seen)

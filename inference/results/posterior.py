@@ -1,24 +1,41 @@
 """`Posterior`: the result of MCMC."""
 
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from probprim import InferenceWarning
-from probprim._util.errors import usage_error
+from probprim._util import tables
+from probprim._util.errors import usage_error, warn
+from probprim._util.tables import is_concrete
 
-from .. import tables
-from ..sampling.state import State
-from .diagnostics import about_transitions, doubts
+from ..storage import archive
+from .diagnostics import Ends, about_transitions, warnings_about
 from .inference_data import to_arviz
 from .summary import Summary, summarize
 
 _SHOWN_ROWS = 20
+
+
+class RunState(Protocol):
+    """What a `Posterior` reads from the state of the run that made it."""
+
+    @property
+    def model(self) -> Callable | None: ...
+
+    @property
+    def site_order(self) -> tuple[str, ...]: ...
+
+    @property
+    def num_owed(self) -> int: ...
+
+    @property
+    def ends(self) -> Ends: ...
+
+    def fields(self) -> dict[str, Any]: ...
 
 
 @jax.tree_util.register_dataclass
@@ -42,29 +59,32 @@ class Posterior:
     stats: dict[str, jax.Array]
     active: dict[str, jax.Array]
     num_gradients: jax.Array
-    state: State
+    state: RunState
 
     def __repr__(self) -> str:
         return f"Posterior({_caption(self)})"
 
     def _repr_html_(self) -> str | None:
-        if not (tables.is_concrete(self.num_gradients) and self.stats["step_size"].size):
+        if not (is_concrete(self.num_gradients) and self.stats["step_size"].size):
             return None
         summary = _summarize(self, most_rows=_SHOWN_ROWS + 1)
         if len(summary) > _SHOWN_ROWS:
             notes = ["There are more rows, which .summary() shows and checks."]
             notes += about_transitions(self.stats)
         else:
-            notes = _doubts(self, summary)
+            notes = list(warnings_about(summary, self.stats, self.state.ends))
         return tables.as_html(summary._cells(_SHOWN_ROWS), f"Posterior: {_caption(self)}", notes)
 
     def summary(self) -> Summary:
         """A table of means, quantiles and diagnostics, over the draws that were active.
 
-        It raises an `InferenceWarning` for each reason to doubt them. After `vmap`, each run has
-        its own rows.
+        It raises an `InferenceWarning` for each reason not to trust them. After `vmap`, each run
+        has its own rows.
         """
-        return review(self, brief=False, stacklevel=3)
+        _require_draws(self, "summary")
+        summary = _summarize(self)
+        warn(*warnings_about(summary, self.stats, self.state.ends))
+        return summary
 
     def to_arviz(
         self,
@@ -94,29 +114,23 @@ class Posterior:
         ('chain', 'draw', 'day')
         """
         _require_draws(self, "to_arviz")
-        draws = (in_program_order(self), self.active, self.stats)
+        draws = (_in_program_order(self), self.active, self.stats)
         return to_arviz(self.state.model, *draws, dims, coords, log_likelihood, predictive, prior)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the draws and the state to one file, for `load`. The write is atomic."""
-        from ..sampling import saving
+        archive.require_untraced(self, "save")
+        fields = {x: getattr(self, x) for x in ("samples", "active", "stats", "num_gradients")}
+        archive.write(path, "posterior", fields | self.state.fields())
 
-        saving.save(self, path)
 
-
-def review(posterior: Posterior, *, brief: bool, stacklevel: int) -> Summary:
-    _require_draws(posterior, "summary")
-    summary = _summarize(posterior, brief=brief)
-    for doubt in _doubts(posterior, summary):
-        warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel)
-    return summary
+def brief_warnings(posterior: Posterior) -> Iterator[str]:
+    """Those of `summary`, in a fraction of its time."""
+    return warnings_about(_summarize(posterior, brief=True), posterior.stats, posterior.state.ends)
 
 
 def _require_draws(posterior: Posterior, method: str) -> None:
-    if isinstance(posterior.num_gradients, jax.core.Tracer):
-        raise usage_error(
-            f"{method}() was called inside jit or vmap.", "Return the posterior, then call it."
-        )
+    archive.require_untraced(posterior.num_gradients, method)
     if not posterior.stats["step_size"].size:
         raise usage_error(
             "the run stopped in warm-up, and has no draws.", "Go on with inference.resume."
@@ -125,30 +139,25 @@ def _require_draws(posterior: Posterior, method: str) -> None:
 
 def _summarize(posterior: Posterior, **options: Any) -> Summary:
     return summarize(
-        in_program_order(posterior),
+        _in_program_order(posterior),
         posterior.active,
         posterior.stats["step_size"].ndim - 2,
-        num_superchains=posterior.state.plan.num_superchains,
+        num_superchains=posterior.state.ends.num_superchains,
         **options,
     )
 
 
-def _doubts(posterior: Posterior, summary: Summary) -> list[str]:
-    state = posterior.state
-    return list(doubts(summary, posterior.stats, state.chains, state.plan.num_superchains))
-
-
 def _caption(posterior: Posterior) -> str:
     shape = " x ".join(map(str, getattr(posterior.stats["step_size"], "shape", "?")))
-    parts = [f"{shape} draws of {tables.listed(list(in_program_order(posterior)))}"]
+    parts = [f"{shape} draws of {tables.abridged(list(_in_program_order(posterior)))}"]
     flags: Any = posterior.stats.get("diverging")
-    if tables.is_concrete(flags) and np.any(flags):
+    if is_concrete(flags) and np.any(flags):
         parts.append(f"{np.count_nonzero(flags)} diverged")
     if posterior.state.num_owed:
         parts.append(f"stopped {posterior.state.num_owed} draws short")
     return "; ".join(parts)
 
 
-def in_program_order(posterior: Posterior) -> dict[str, Any]:
+def _in_program_order(posterior: Posterior) -> dict[str, Any]:
     samples = posterior.samples
     return {name: samples[name] for name in posterior.state.site_order if name in samples}

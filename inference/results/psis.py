@@ -1,26 +1,29 @@
 """Pareto-smoothed importance sampling (Vehtari et al. 2024)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from ..storage.records import record
 
 # Weights whose tail spans less than this, in the log, are equal for all purposes.
 _FLAT = 0.01
 _NEARLY_EQUAL, _FAR_FROM_EQUAL = 0.95, 0.3
 
 
+@record("quality")
 class Quality(NamedTuple):
     """What a set of importance weights says about the approximation that made them."""
 
-    elbo: Any
-    khat: Any
-    efficiency: Any  # The effective sample size, as a share of the draws.
-    highest_khat: Any
+    elbo: jax.Array
+    khat: jax.Array
+    efficiency: jax.Array  # The effective sample size, as a share of the draws.
+    highest_khat: jax.Array
 
     @property
-    def is_poor(self) -> Any:
+    def is_poor(self) -> jax.Array:
         # k-hat is noisy, and blind to scale: it can be high for weights that hardly differ.
         has_heavy_tail = (self.khat > self.highest_khat) & (self.efficiency < _NEARLY_EQUAL)
         return has_heavy_tail | (self.efficiency < _FAR_FROM_EQUAL)

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import tables
-from ..runtime import driver
+from probprim._util import tables
+
+from ..runtime import machine
+from ..runtime.arrays import along
 from . import convergence
 
 COLUMNS = (
@@ -97,8 +99,8 @@ def summarize(
     A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
     For `independent` draws it has neither.
     """
-    found = list(itertools.islice(_quantities(samples, active, num_run_axes), most_rows))
-    labels, rows = [label for label, _ in found], [row for _, row in found]
+    quantities = list(itertools.islice(_quantities(samples, active, num_run_axes), most_rows))
+    labels, rows = [label for label, _ in quantities], [row for _, row in quantities]
     names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
     names = COLUMNS[:5] if independent else names
 
@@ -108,7 +110,7 @@ def summarize(
             table = _brief_table if brief else _table
             return table(np.array(draws, float), np.array(active), names, num_superchains)
 
-    parts = driver.on_all_cores(part, _batches(rows))
+    parts = machine.on_all_cores(part, _batches(rows))
     values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
     return Summary(labels, dict(zip(names, values)))
 
@@ -129,12 +131,6 @@ def _quantities(
             labels = _labels(name + path_text(path), leaf.shape, num_run_axes)
             rows = zip(_by_quantity(leaf, num_run_axes), flags)
             yield from itertools.compress(zip(labels, rows), is_drawn)
-
-
-def along(flags: Any, array: Any) -> Any:
-    """Flags for the leading axes of an array, shaped to broadcast against it."""
-    flags = driver.read(flags)
-    return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
 
 
 def path_text(path: tuple) -> str:
@@ -167,9 +163,9 @@ def _brief_table(
     draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
 ) -> np.ndarray:
     table = np.array([[np.inf if "ess" in name else 1.0] * len(draws) for name in names])
-    doubtful = ~(convergence.is_plainly_mixed(draws, groups) & active.all((1, 2)))
-    if doubtful.any():
-        table[:, doubtful] = _table(draws[doubtful], active[doubtful], names, groups)
+    is_unclear = ~(convergence.is_plainly_mixed(draws, groups) & active.all((1, 2)))
+    if is_unclear.any():
+        table[:, is_unclear] = _table(draws[is_unclear], active[is_unclear], names, groups)
     return table
 
 
@@ -188,17 +184,19 @@ def _table(
 def _statistics(
     pooled: np.ndarray, chains: np.ndarray, names: tuple[str, ...], groups: int
 ) -> np.ndarray:
-    found: dict[str, np.ndarray] = {}
+    columns: dict[str, np.ndarray] = {}
     if "mean" in names and pooled.size:
-        found["mean"] = pooled.mean(1)
-        found["q5"], found["q50"], found["q95"] = np.quantile(pooled, [0.05, 0.5, 0.95], axis=1)
+        columns["mean"] = pooled.mean(1)
+        columns["q5"], columns["q50"], columns["q95"] = np.quantile(
+            pooled, [0.05, 0.5, 0.95], axis=1
+        )
         if pooled.shape[1] > 1:
-            found["sd"] = pooled.std(1, ddof=1)
+            columns["sd"] = pooled.std(1, ddof=1)
     if groups and chains.size and np.isfinite(chains).any():
-        found["r_hat_nested"] = convergence.nested_r_hat(chains, groups)
+        columns["r_hat_nested"] = convergence.nested_r_hat(chains, groups)
         # Chains too short for an estimate are worth at least a draw each.
         is_finite = np.isfinite(chains).all((1, 2))
-        found["ess_bulk"] = found["ess_tail"] = np.where(is_finite, chains.shape[1], np.nan)
+        columns["ess_bulk"] = columns["ess_tail"] = np.where(is_finite, chains.shape[1], np.nan)
     if "r_hat" in names and chains.shape[2] >= convergence.MIN_DRAWS:
         r_hat, bulk_ess = convergence.r_hat_and_bulk_ess(chains)
         measures = {"r_hat": r_hat, "ess_bulk": bulk_ess, "ess_tail": convergence.tail_ess(chains)}
@@ -206,5 +204,5 @@ def _statistics(
             measures["mcse_mean"] = convergence.mcse_mean(chains)
             measures["mcse_sd"] = convergence.mcse_sd(chains)
         is_finite = np.isfinite(chains).all((1, 2))
-        found |= {name: np.where(is_finite, x, np.nan) for name, x in measures.items()}
-    return np.array([found.get(name, np.full(len(pooled), np.nan)) for name in names])
+        columns |= {name: np.where(is_finite, x, np.nan) for name, x in measures.items()}
+    return np.array([columns.get(name, np.full(len(pooled), np.nan)) for name in names])

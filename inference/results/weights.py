@@ -63,7 +63,3 @@ def temperature_step(log_likelihoods: jax.Array, largest: jax.Array, wanted: Any
     ends = jnp.full_like(largest, math.log(_SMALLEST_STEP)), jnp.log(largest)
     low, _ = jax.lax.fori_loop(0, _BISECTIONS, halve, ends)
     return jnp.where(effective_size(largest * centred) >= wanted, largest, jnp.exp(low))
-
-
-def take(tree: Any, places: Any) -> Any:
-    return jax.tree.map(lambda x: x[places], tree)

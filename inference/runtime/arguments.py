@@ -1,17 +1,17 @@
 """Checks of the arguments that all algorithms share."""
 
-import difflib
 import numbers
 import os
 from collections.abc import Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.sharding import Mesh
 
 from probprim import Target
-from probprim._util.errors import usage_error
+from probprim._util.errors import nearest, usage_error
+
+from . import machine
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:
@@ -32,10 +32,10 @@ def names(value: Any) -> tuple[str, ...]:
 
 def require_among(option: str, name: Any, known: Collection[str], what: str) -> None:
     if name not in known:
-        matches = difflib.get_close_matches(str(name), known, n=1, cutoff=0.4)
+        match = nearest(name, known)
         raise usage_error(
             f"{option} has {name!r}, but there is no such {what}.",
-            f"Did you mean {matches[0]!r}?" if matches else f"There are: {', '.join(known):.300}.",
+            f"Did you mean {match!r}?" if match else f"There are: {', '.join(known):.300}.",
         )
 
 
@@ -55,22 +55,12 @@ def path(name: str, value: Any) -> str:
     return os.fsdecode(value)
 
 
-def devices(value: Any) -> tuple[Any, ...]:
-    found = tuple(value) if isinstance(value, list | tuple) else ()
-    if not found or not all(isinstance(x, jax.Device) for x in found) or len({*found}) < len(found):
+def mesh(devices: Any) -> Mesh | None:
+    if devices is None:
+        return None
+    items = tuple(devices) if isinstance(devices, list | tuple) else ()
+    if not items or not all(isinstance(x, jax.Device) for x in items) or len({*items}) < len(items):
         raise usage_error(
-            f"devices is {value!r:.80}.", "Give a list of distinct ones, like jax.devices()."
+            f"devices is {devices!r:.80}.", "Give a list of distinct ones, like jax.devices()."
         )
-    return found
-
-
-def random_key(key: Any, name: str = "the first argument") -> jax.Array:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype == np.uint32 and shape in ((2,), (4,)):
-        return jax.random.wrap_key_data(key)
-    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
-        raise usage_error(
-            f"{name} must be one random key, not {key!r:.80}.",
-            "Pass jax.random.key(seed). To fit with several keys, use jax.vmap.",
-        )
-    return key
+    return machine.mesh_of(items)

@@ -3,16 +3,13 @@
 import os
 import sys
 import time
-import warnings
 from typing import Any
 
 import jax
 
-from probprim import InferenceWarning
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
 
-from ..results.posterior import Posterior
-from . import arguments, driver
+from . import arguments, executors
 
 _SECONDS_BETWEEN_WRITES = 30.0
 _LARGEST_SHARE_OF_TIME = 0.05
@@ -31,11 +28,10 @@ class Checkpoints:
             if every is not None:
                 raise usage_error("checkpoint_every needs a file.", "Pass checkpoint=path.")
             return
-        if not driver.on_host():
-            raise usage_error(
-                "a run under jit or vmap cannot write checkpoints.",
-                "Call it directly, which compiles it too, or save its result afterwards.",
-            )
+        executors.require_host(
+            "a run under jit or vmap cannot write checkpoints.",
+            "Call it directly, which compiles it too, or save its result afterwards.",
+        )
         folder = os.path.dirname(os.path.realpath(self._path))
         if os.path.isdir(self._path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
             raise usage_error(
@@ -53,14 +49,13 @@ class Checkpoints:
             return stop >= self.next_stop(start)
         return self._path is not None and time.monotonic() >= self._due
 
-    def write(self, posterior: Posterior) -> None:
+    def write(self, result: Any) -> None:
         if self._path is None or jax.process_index():
             return
         start = time.monotonic()
         try:
-            posterior.save(self._path)
+            result.save(self._path)
         except OSError as error:  # A full disk must not end the run.
-            message = f"The checkpoint could not be written: {error}. Save the result elsewhere."
-            warnings.warn(message, InferenceWarning, stacklevel=2)
+            warn(f"The checkpoint could not be written: {error}. Save the result elsewhere.")
         now = time.monotonic()
         self._due = now + max(_SECONDS_BETWEEN_WRITES, (now - start) / _LARGEST_SHARE_OF_TIME)

@@ -8,8 +8,8 @@ import jax
 import probprim as pp
 from probprim._util.errors import usage_error
 
-from ..kernels.kernel import Point
 from . import arguments, noise
+from .point import Point
 
 # For each plate, its name, its number of rows and the size of a batch.
 Batches = tuple[tuple[str, int, int], ...]
@@ -42,11 +42,11 @@ def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable
     What a batch gets wrong at the `anchor` it gets wrong nearby too, so that is taken out.
     """
     target = pp.unconstrain(batch, discrete="sum")()
-    for name in (name for name in whole.slices if whole.slices[name] != target.slices[name]):
+    if local := [name for name in whole.slices if whole.slices[name] != target.slices[name]]:
         raise pp.ModelError(
-            f"site {name!r} is a latent inside a minibatched plate, so a step would have "
+            f"site {local[0]!r} is a latent inside a minibatched plate, so a step would have "
             "parameters for every row.",
-            whole.sources[name],
+            whole.sources[local[0]],
             "Use vi with a custom_guide that computes each row's parameters from its data.",
         )
     if anchor is None:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .arrays import barrier
+
 # Counters from here up belong to `normal`, and from twice this up to `derive`.
 _RESERVED = np.uint32(2**30)
 
@@ -24,6 +26,10 @@ def derive(seed: jax.Array, number: Any) -> jax.Array:
     """An independent seed for each number below 2**31."""
     halves = _bits(seed, 2 * _RESERVED + jnp.asarray(number).astype(jnp.uint32))
     return _bits(seed[::-1], halves + np.arange(2, dtype=np.uint32))
+
+
+def derive_many(seed: jax.Array, count: int) -> jax.Array:
+    return jax.vmap(derive, (None, 0))(seed, jnp.arange(count))
 
 
 def nth(seed: jax.Array, number: jax.Array) -> jax.Array:
@@ -53,23 +59,10 @@ def normal_rows(seed: jax.Array, count: int, size: int) -> jax.Array:
 
 def below(seed: jax.Array, count: int, bound: int) -> jax.Array:
     """Integers from 0 up to `bound`. A float32 `uniform` has too few digits for a large one."""
-    bits = _bits(once(seed), jnp.arange(2 * count, dtype=jnp.uint32))
+    bits = _bits(barrier(seed), jnp.arange(2 * count, dtype=jnp.uint32))
     # One remainder is uneven by up to bound / 2**32, and the sum of two by the square of that.
     first, second = jax.lax.rem(bits, np.uint32(bound)).reshape(2, count)
-    return once(jax.lax.rem(first + second, np.uint32(bound)).astype(jnp.int32))
-
-
-def once(arrays: Any) -> Any:
-    """XLA would otherwise compile and run their computation again in each kernel that uses them."""
-    return jax.lax.optimization_barrier(arrays)
-
-
-def in_box(place: jax.Array, exponent: jax.Array, reach: Any) -> jax.Array:
-    """A starting point from uniform noise: in (-2, 2) at a `reach` of 0.
-
-    As that grows to 1, each coordinate takes its own width, from about 1e-3 to 1e7.
-    """
-    return (4 * place - 2) * 10 ** (jnp.clip(reach, 0, 1) * (10 * exponent - 3))
+    return barrier(jax.lax.rem(first + second, np.uint32(bound)).astype(jnp.int32))
 
 
 def _bits(seed: jax.Array, counter: jax.Array) -> jax.Array:

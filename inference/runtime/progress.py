@@ -14,7 +14,7 @@ _FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]
 
 
 class Progress:
-    """Says how far to run next, so that the host hears from the chains about twice a second."""
+    """Its `stride` is the number of steps to run next, for about two reports a second."""
 
     def __init__(self, done: int, total: int, shown: bool | None, rate: float | None):
         in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
@@ -32,7 +32,7 @@ class Progress:
             file=sys.stdout if in_notebook else sys.stderr,
             ncols=_NOTEBOOK_COLUMNS if in_notebook else None,
         )
-        self._done, self._stride, self._time = done, _stride(rate), time.perf_counter()
+        self.done, self.stride, self._time = done, _stride(rate), time.perf_counter()
 
     def __enter__(self) -> "Progress":
         return self
@@ -40,17 +40,13 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    @property
-    def next_stop(self) -> int:
-        return min(self._done + self._stride, self._bar.total)
-
     def report(self, done: int, phase: str) -> None:
         now = time.perf_counter()
-        if done > self._done:
-            self._stride = _stride((done - self._done) / max(now - self._time, 1e-6))
+        if done > self.done:
+            self.stride = _stride((done - self.done) / max(now - self._time, 1e-6))
         self._bar.set_description_str(phase, refresh=False)
-        self._bar.update(done - self._done)
-        self._done, self._time = done, now
+        self._bar.update(done - self.done)
+        self.done, self._time = done, now
 
 
 def _stride(rate: float | None) -> int:

@@ -1,5 +1,6 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,24 +9,24 @@ import jax
 import numpy as np
 
 import probprim as pp
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
+from probprim._util.keys import as_key
 
-from ..initialization.faults import explain_failure
-from ..kernels.gibbs import target_for
-from ..kernels.kernel import Kernel, require_kernel
+from ..kernels.kernel import Kernel, fingerprint, require_kernel
 from ..kernels.nuts import nuts
 from ..results.fit import Fit
-from ..results.posterior import Posterior
-from ..runtime import arguments, driver
-from ..runtime.checkpoints import Checkpoints
-from .chain import Chain
-from .pilots import Scout, Search, given_values
-from .plan import Plan, laid_out
-from .runs import Run
-from .sampler import Sampler, precomputed
-from .saving import attached
+from ..results.posterior import Posterior, brief_warnings
+from ..runtime import arguments, executors, machine
+from ..runtime.arrays import namespace, read
+from ..runtime.runner import Runner
+from .chain import AdaptiveKernel
+from .loading import attached, revived, state_of
+from .options import RunOptions
+from .pilots import PilotLoop, Round
+from .runs import Run, SamplingLoop
+from .sampler import Sampler
+from .starts import Starts, given_values
 from .state import State
-from .states import is_loaded, revived
 
 
 def mcmc(
@@ -47,7 +48,7 @@ def mcmc(
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
 
-    Doubts about the draws are raised as an `InferenceWarning`. Under `jit` or `vmap` they wait
+    Each reason not to trust the draws is an `InferenceWarning`. Under `jit` or `vmap` they wait
     for `Posterior.summary()`. An interrupt returns the draws so far, with a warning.
 
     Finite discrete latents are summed out and drawn again, unless the kernel is `gibbs()`.
@@ -73,43 +74,38 @@ def mcmc(
     3
     """
     freeze = pp.freeze(model)
-    chosen = nuts() if kernel is None else require_kernel(kernel)
-    plan = Plan(
-        chosen,
+    asked = RunOptions(
+        nuts() if kernel is None else require_kernel(kernel),
         arguments.count("num_chains", num_chains),
         arguments.count("num_samples", num_samples),
         arguments.count("thin", thin),
         None if keep is None else arguments.names(keep),
         bool(sufficient_statistics),
+        mesh=arguments.mesh(devices),
     )
-    devices = None if devices is None else arguments.devices(devices)
     if num_warmup is not None:
         num_warmup = arguments.count("num_warmup", num_warmup, least=0)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Posterior:
-        key, checkpoints = arguments.random_key(key), Checkpoints(checkpoint, checkpoint_every)
-        with driver.full_precision():
+        key, runner = as_key(key), Runner(progress, checkpoint, checkpoint_every)
+        with machine.full_precision():
             frozen = freeze(*args, **kwargs)
-            target = target_for(chosen, frozen)()
+            target = pp.unconstrain(frozen, discrete=asked.kernel.discrete)()
             arguments.require_latents(target)
-            length = num_warmup
-            if length is None:
-                to_adapt = 0 if plan.tunes_itself else min(500, 350 + 2 * target.size)
-                length = max(chosen.num_warmup, to_adapt)
             given = given_values(target, init, num_chains, key)
-            _require_known(plan.keep, target)
-            laid = laid_out(plan, target, devices, given.keys() >= target.slices.keys())
-            like, ready = precomputed(laid, target)
-            search = Search(laid, like, key, length, given)
-            sampler = Sampler(laid, like, ready, search.example)
+            _require_known(asked.keep, target)
+            options = asked.laid_out(target, given.keys() >= target.slices.keys())
+            length = _warmup_length(options, target) if num_warmup is None else num_warmup
+            adaptive, (like, ready) = _adaptive(options, target), options.precomputed(target)
+            starts = Starts(options, adaptive, like, key, length, given)
+            sampler = Sampler(options, adaptive, like, ready, starts.example)
             if check:  # By now the sampler is compiling in the background.
                 target.check()
-
-            def start(scout: Scout) -> Chain:
-                return _started(search.start(ready(), scout), target, given)
-
-            whole = Run(laid, frozen, target, sampler, search)
-            return whole.finish(start, 0, length, progress, checkpoints)
+            whole = Run(options, frozen, target, ready, sampler)
+            pilots = PilotLoop(whole, starts)
+            return _finish(
+                runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length
+            )
 
     return run
 
@@ -143,65 +139,85 @@ def resume(
     kernel = None if kernel is None else require_kernel(kernel)
 
     def run(state: State | Posterior, /, *args: Any, **kwargs: Any) -> Posterior:
-        earlier, checkpoints = None, Checkpoints(checkpoint, checkpoint_every)
-        if isinstance(state, Posterior):
-            earlier, state = state, state.state
-        if not isinstance(state, State):
-            raise usage_error(
-                f"resume was given a {type(state).__name__}.", "Pass posterior.state."
-            )
+        runner = Runner(progress, checkpoint, checkpoint_every)
+        earlier, state = state if isinstance(state, Posterior) else None, state_of(state)
         _require_resumable(state, count, earlier)
-        if earlier is None and is_loaded(state) and checkpoint and os.path.exists(checkpoint):
+        if earlier is None and state.is_loaded and checkpoint and os.path.exists(checkpoint):
             raise usage_error(
                 f"the new draws alone would replace those in {os.fspath(checkpoint)!r}.",
                 "Pass the loaded Posterior itself, not its state, or name another checkpoint.",
             )
-        with driver.full_precision():
+        with machine.full_precision():
             frozen = freeze(*args, **kwargs)
+            if earlier and not (count or state.num_owed):
+                return attached(earlier, frozen)  # It has nothing to add, but checks the model.
             target = state.target_of(frozen)
-            if not state.is_of(frozen, target):
+            if not state.has_same_data(frozen, target):
                 raise _another_run()
             state = revived(state, target, kernel)
-            plan = state.plan._replace(num_samples=count or state.num_owed)
-            chains = driver.to_host(state.chains) if driver.on_host() else state.chains
-            like, ready = precomputed(plan, target)
-            # With nothing to add, the model is still checked.
-            sampler = Sampler(plan, like, ready, chains) if plan.num_samples else None
-            is_same = state.has_same_densities(ready())
-            if driver.on_host() and not is_same:
-                raise _another_run()
-            if sampler is None:
-                return attached(earlier, frozen)  # type: ignore[arg-type]
-            chains = chains._replace(
-                is_started=chains.is_started & is_same, num_gradients=0 * chains.num_gradients
-            )
-            length: Any = chains.warmup.length[0]
-            scouting = state.scouting
-            search = scouting and Search(plan, like, scouting.key, length, scouting.given)
-
-            def start(scout: Scout) -> Chain:
-                if scouting and search:
-                    chosen = search.go_on(ready(), scout, chains, np.int32(scouting.round))
-                    return _started(chosen, target, scouting.given)
-                return _started(chains, target, None)
-
-            rest = Run(plan, frozen, target, sampler, search, earlier)
-            return rest.finish(start, chains.iteration.min(), length, progress, checkpoints)
+            options = state.options._replace(num_samples=count or state.num_owed)
+            adaptive, (like, ready) = _adaptive(options, target), options.precomputed(target)
+            sampler = Sampler(options, adaptive, like, ready, state.chains)
+            is_same = state.has_same_densities(target, ready())
+            is_started, spent = read((state.chains.is_started, state.chains.num_gradients))
+            sampler.executor.require(is_same & (is_started | bool(state.pilots)), _another_run)
+            chains = state.chains._replace(is_started=is_started & is_same, num_gradients=0 * spent)
+            done, length = read(chains.iteration).min(), read(chains.warmup.length)[0]
+            whole = Run(options, frozen, target, ready, sampler, earlier)
+            start = sampler.executor.place(chains)
+            if state.pilots is None:
+                return _finish(
+                    runner, whole, [SamplingLoop(whole, lambda x: x)], start, done, length
+                )
+            key, number, given = state.pilots
+            pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))
+            loops = [pilots, SamplingLoop(whole, pilots.chosen)]
+            return _finish(runner, whole, loops, Round(np.int32(number), start), done, length)
 
     return run
+
+
+def _adaptive(options: RunOptions, target: pp.Target) -> AdaptiveKernel:
+    return AdaptiveKernel(options.kernel, options.adaptation, fingerprint(options.kernel, target))
+
+
+def _warmup_length(options: RunOptions, target: pp.Target) -> int:
+    for_metric = min(500, 350 + 2 * target.size) if options.adaptation.uses_gradients else 0
+    return max(options.kernel.num_warmup, for_metric)
+
+
+def _finish(
+    runner: Runner, run: Run, loops: Sequence[Any], start: Any, done: Any, num_warmup: Any
+) -> Posterior:
+    """Runs the loops and checks their draws. `done` iterations were made before this call."""
+    num_samples = run.options.num_samples
+    total = namespace(done).maximum(done, num_warmup) + num_samples * run.options.thin
+    posterior = runner.run(loops, start, (done, total), program=run.sampler.program)
+    if not runner.was_interrupted:
+        with runner.interruptible():
+            runner.checkpoints.write(posterior)
+            run.sampler.executor.warn(lambda: brief_warnings(posterior))
+    if runner.was_interrupted:
+        runner.checkpoints.write(posterior)
+        warn(
+            f"The run was interrupted after {num_samples - posterior.state.num_owed} of "
+            f"{num_samples} draws, which have not been checked: call .summary(). To go on, call "
+            "inference.resume(model, num_samples=None)(posterior, *args)."
+        )
+    on_device = runner.executor.publish(dataclasses.replace(posterior, state=None))
+    return dataclasses.replace(on_device, state=posterior.state)
 
 
 def _require_resumable(state: State, count: int | None, earlier: Posterior | None) -> None:
     if not (count or state.num_owed or earlier):
         raise usage_error("the run lacks no draws.", "Say how many more in num_samples.")
-    if np.ndim(state.chains.iteration) != 1:
+    if not state.is_one_run:
         raise usage_error(
             "resume was given several runs.", "Put it under jax.vmap, as they were made."
         )
-    if state.scouting and not driver.on_host():
-        raise usage_error(
-            "the run stopped while it was scouting.", "Resume it outside jit and vmap."
-        )
+    if state.pilots:
+        problem = "the run stopped before its pilot chains had ended."
+        executors.require_host(problem, "Resume it outside jit and vmap.")
     if (dtype := state.chains.state.position.dtype) != jax.dtypes.canonicalize_dtype(float):
         raise usage_error(
             f"the run was made in {dtype}.",
@@ -217,16 +233,6 @@ def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
     )
     for name in keep:
         arguments.require_among("keep", name, run, "latent or deterministic value")
-
-
-def _started(chains: Chain, target: pp.Target, given: dict | None) -> Chain:
-    """`given` is None for a resumed run."""
-    if not driver.on_host() or np.all(chains.is_started):
-        return chains
-    if given is None:
-        raise _another_run()
-    points = np.asarray(chains.state.position)[~np.asarray(chains.is_started)]
-    raise explain_failure(target, points, given.keys() >= target.slices.keys())
 
 
 def _another_run() -> pp.ModelError:

@@ -1,97 +1,140 @@
-"""What `mcmc` and `resume` share: from chains that are ready to start, to a `Posterior`."""
+"""`Run`, which the loops of MCMC share, and the loop that ends warm-up and makes the draws."""
 
-import dataclasses
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from probprim import InferenceWarning, Target
+from probprim import Target
 
-from ..results.posterior import Posterior, review
-from ..results.saving.trees import restore
-from ..runtime import driver
-from ..runtime.checkpoints import Checkpoints
-from ..runtime.progress import Progress
-from .chain import Chain
-from .collector import Collector, Reached
-from .pilots import Scout, Search
-from .plan import Plan
-from .sampler import Sampler
-from .state import State, latent_sizes
+from ..results.posterior import Posterior
+from ..runtime.arrays import namespace, read
+from ..storage.trees import restore
+from .chain import Chain, Rows
+from .options import RunOptions
+from .sampler import Draws, Sampler
+from .state import Pilots, State, latent_sizes
 
 
 @dataclass(frozen=True)
 class Run:
     """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any."""
 
-    plan: Plan
+    options: RunOptions
     model: Callable
     target: Target
+    ready: Callable[[], Target]  # Waits for the precomputed target.
     sampler: Sampler
-    search: Search | None = None
     earlier: Posterior | None = None
 
-    def finish(
-        self,
-        start: Callable[[Scout], Chain],
-        done: Any,
-        num_warmup: Any,
-        shown: bool | None,
-        checkpoints: Checkpoints,
+    def posterior(
+        self, chains: Chain, draws: Draws, num_draws: int, pilots: Pilots | None = None
     ) -> Posterior:
-        """`start(scout)` gives the chains. `done` iterations were made before this call."""
-        plan, sampler = self.plan, self.sampler
-        if not driver.on_host():
-            chains = start(lambda chains, stop, _: sampler.run(chains, stop)[0])
-            chains, draws = sampler.sample(chains)
-            return self._posterior(Reached(chains, plan.num_samples), draws)
-        total = int(max(done, num_warmup)) + plan.num_samples * plan.thin
-        progress = Progress(int(done), total, shown, sampler.rate)
-        collector = Collector(plan, sampler, progress, checkpoints, self._posterior)
-        try:
-            with progress:
-                collector.sample(start(collector.scout))
-            posterior = collector.result()
-            checkpoints.write(posterior)
-            review(posterior, brief=True, stacklevel=4)
-        except KeyboardInterrupt:
-            if collector.reached is None:
-                raise
-            posterior = collector.result()
-            checkpoints.write(posterior)
-            warnings.warn(
-                f"The run was interrupted after {collector.reached.num_draws} of "
-                f"{plan.num_samples} draws, which have not been checked: call .summary(). To go "
-                "on, call inference.resume(model, num_samples=None)(posterior, *args).",
-                InferenceWarning,
-                stacklevel=3,
-            )
-        on_device = jax.device_put(dataclasses.replace(posterior, state=None))  # type: ignore[arg-type]
-        return dataclasses.replace(on_device, state=posterior.state)
-
-    def _posterior(self, reached: Reached, draws: tuple) -> Posterior:
-        chains, num_draws, number = reached
         state = State(
             chains,
-            self.plan,
+            self.options,
             latent_sizes(self.target),
             tuple(self.target.sources),
+            self.target.rewrites,
             self.model,
-            num_owed=self.plan.num_samples - num_draws,
-            scouting=None if number is None or not self.search else self.search.paused(number),
+            num_owed=self.options.num_samples - num_draws,
+            pilots=pilots,
         )
-        num_gradients = chains.num_gradients.sum()
+        num_gradients = read(chains.num_gradients).sum()
         if earlier := self.earlier:
             before = (earlier.samples, earlier.active, earlier.stats)
             # Draws from a file have dicts in place of the user's classes.
-            draws = jax.tree.map(_joined, draws, restore(draws, before, "the earlier draws"))
-            num_gradients = num_gradients + driver.read(earlier.num_gradients)
+            draws = jax.tree.map(_appended, restore(draws, before, "the earlier draws"), draws)
+            num_gradients = num_gradients + read(earlier.num_gradients)
         samples, active, stats = draws
         return Posterior(samples, stats, active, num_gradients, state)
 
 
-def _joined(new: Any, old: Any) -> Any:
-    return driver.namespace(new).concatenate([driver.read(old), new], axis=1)
+def _appended(old: Any, new: Any) -> Any:
+    return namespace(new).concatenate([read(old), new], axis=1)
+
+
+class Sampled(NamedTuple):
+    chains: Chain
+    first_kept: Any  # The iteration at which this call's first draw begins.
+    iteration: Any
+    num_draws: int = 0
+    block: Rows | None = None  # The block that is being filled, where it was computed.
+    # The draws of all full blocks. Later states write to the same arrays, but only to later rows.
+    draws: Draws | None = None
+
+
+class SamplingLoop:
+    """A `Loop` that begins with the chains `chosen(start)`, anywhere in or after warm-up."""
+
+    def __init__(self, run: Run, chosen: Callable[[Any], Chain]):
+        self._run, self._chosen, self._sampler = run, chosen, run.sampler
+        self._num_samples, self._thin = run.options.num_samples, run.options.thin
+
+    def init(self, start: Any) -> Sampled:
+        chains = self._chosen(start)
+        iteration, length = (x.max() for x in read((chains.iteration, chains.warmup.length)))
+        return Sampled(chains, namespace(iteration).maximum(iteration, length), iteration)
+
+    def advance(self, state: Sampled, num_steps: int | None) -> Sampled:
+        first, thin, num_filled = state.first_kept, self._thin, self._num_filled(state)
+        begin = state.num_draws - num_filled
+        end = min(begin + self._sampler.block_size, self._num_samples)
+        stop, num_draws = first + end * thin, end
+        if num_steps is not None and int(state.iteration) + num_steps < stop:
+            stop = int(state.iteration) + num_steps
+            stop += (first - stop) % thin if stop > first else 0  # It ends on a kept draw.
+            num_draws = max(int(stop - first), 0) // thin
+        chains, block = self._sampler.advance(state.chains, first + begin * thin, stop)
+        if num_filled:
+            block = self._sampler.executor.apply(
+                _joined, (), state.block, block, np.int32(num_filled)
+            )
+        state = state._replace(chains=chains, iteration=stop, num_draws=num_draws, block=block)
+        if num_draws < end:
+            return state
+        return state._replace(block=None, draws=self._with_block(state, begin))
+
+    def is_done(self, state: Sampled) -> bool:
+        return state.num_draws == self._num_samples
+
+    def result(self, state: Sampled) -> Posterior:
+        count, draws = state.num_draws, state.draws or self._sampler.room_for(0)
+        if not self.is_done(state):
+            if num_filled := self._num_filled(state):
+                draws = self._with_block(state, count - num_filled)
+            draws = jax.tree.map(lambda x: x[:, :count], draws)
+        return self._run.posterior(state.chains, draws, count)
+
+    def status(self, state: Sampled) -> tuple[int, str]:
+        if not state.num_draws:
+            return int(state.iteration), "warm-up"
+        num_filled = self._num_filled(state)
+        stats = [(state.draws[2], state.num_draws - num_filled)] if state.draws else []
+        stats += [(read(state.block.stats).open(), num_filled)] if state.block else []
+        count = sum(one["diverging"][:, :n].sum() for one, n in stats if "diverging" in one)
+        return int(state.iteration), f"sampling, {count} diverged"
+
+    def _num_filled(self, state: Sampled) -> int:
+        return 0 if state.block is None else state.num_draws % self._sampler.block_size
+
+    def _with_block(self, state: Sampled, begin: int) -> Draws:
+        """All the draws so far, given that the block begins with draw number `begin`."""
+        assert state.block is not None
+        new = self._sampler.draws(state.block, state.chains.is_started)
+        if self._sampler.block_size == self._num_samples:
+            return new
+        draws = state.draws or self._sampler.room_for(self._num_samples)
+        for whole, part in zip(jax.tree.leaves(draws), jax.tree.leaves(new)):
+            whole[:, begin : state.num_draws] = part[:, : state.num_draws - begin]
+        return draws
+
+
+def _joined(old: Rows, new: Rows, num_old: Any) -> Rows:
+    def join(old: Any, new: Any) -> Any:
+        xp = namespace(new)
+        return xp.where(xp.arange(new.shape[1])[:, None] < num_old, old, new)
+
+    return jax.tree.map(join, old, new)

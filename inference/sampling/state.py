@@ -1,30 +1,44 @@
 """`State`: where a run stopped, and whether a model and its data are the ones that it ran on."""
 
-import collections
-import hashlib
+import functools
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from probprim import Target, unconstrain
 
-from ..runtime import driver
+from ..kernels.kernel import recipe_of
+from ..results.diagnostics import Ends
+from ..runtime import executors, machine, noise
+from ..runtime.arrays import read
+from ..storage import records
+from ..storage.identity import Digests, are_alike, digests_of, has_same_terms, is_rounding, terms_of
 from .chain import Chain
-from .plan import Plan
+from .options import RunOptions
 
-# For each array of data, its type and shape as text, and a hash of its numbers.
-Digests = tuple[tuple[str, str], ...]
+_PROBED_CHAINS = 4
 
 
-class Scouting(NamedTuple):
-    """What it takes to start more scouts, for a run that stopped before its chains were chosen."""
+class Pilots(NamedTuple):
+    """What it takes to start more pilots, for a run that stopped before its chains were chosen."""
 
     key: jax.Array
     round: Any
     given: dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stored:
+    """A kernel's state from a file. It lacks its classes, which only the kernel can supply."""
+
+    position: jax.Array
+    fields: Any
 
 
 @jax.tree_util.register_dataclass
@@ -33,53 +47,117 @@ class State:
     """All that `resume` needs, besides the model and its data."""
 
     chains: Chain
-    plan: Plan = field(metadata={"static": True})
+    options: RunOptions = field(metadata={"static": True})
     latents: tuple[tuple[str, int], ...] = field(metadata={"static": True})
     site_order: tuple[str, ...] = field(metadata={"static": True})
-    # The user's model, frozen. A state from a file has only the digests of its data.
+    rewrites: tuple[str, ...] = field(metadata={"static": True})
+    # The user's model, frozen. A state from a file has `digests` and `terms` in its place.
     model: Any = None
     digests: Digests = field(default=(), metadata={"static": True})
+    terms: dict[str, jax.Array] | None = None
     # The draws that an unfinished run has yet to make.
     num_owed: int = field(default=0, metadata={"static": True})
-    scouting: Scouting | None = None
+    pilots: Pilots | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A jaxpr cannot be pickled, as a pool of processes would need.
-        return vars(self) | {"model": None, "digests": self.data_digests()}
+        return vars(self) | {"model": None, "digests": self._digests(), "terms": self._terms()}
 
-    def data_digests(self) -> Digests:
-        is_one_run = np.ndim(self.chains.iteration) == 1
-        return digests_of(self.model) if self.model is not None and is_one_run else self.digests
+    @property
+    def is_loaded(self) -> bool:
+        return isinstance(self.chains.state, Stored)
+
+    @property
+    def is_one_run(self) -> bool:
+        """It is not if `vmap` made it."""
+        return np.ndim(self.chains.iteration) == 1
+
+    @property
+    def ends(self) -> Ends:
+        chains = self.chains
+        where = (chains.state.position, chains.log_density, chains.warmup.metric.scales)
+        return Ends(chains.is_started, *where, self.options.num_superchains)
 
     def target_of(self, model: Callable) -> Target:
-        """With the discrete latents in `x` if the run had them there."""
-        kept = unconstrain(model, discrete="keep")()
-        return kept if latent_sizes(kept) == self.latents else unconstrain(model, discrete="sum")()
+        return unconstrain(model, discrete="sum" if "sum" in self.rewrites else "keep")()
 
-    def is_of(self, model: Any, target: Target) -> bool:
+    def has_same_data(self, model: Callable, target: Target) -> bool:
         """By the latents and the arrays of data. `has_same_densities` sees the rest."""
         if self.latents != latent_sizes(target):
             return False
-        return not driver.on_host() or are_alike(self.data_digests(), digests_of(model))
+        return not executors.current().is_host or are_alike(self._digests(), digests_of(model))
 
-    def has_same_densities(self, target: Target) -> Any:
-        """Another model shows as another density at the points where the chains stopped."""
-        chains = self.chains
-        densities = driver.spread(_densities, (), self.plan.mesh)
-        found = driver.read(densities(target, chains.state.position))
+    def has_same_densities(self, target: Target, ready: Target) -> Any:
+        """Another model shows as another density at the points where the chains stopped.
+
+        `ready` is `target` precomputed as the run did it, since that changes the rounding.
+        """
+        is_started, positions, old, *_ = read(self.ends)
+        new = read(self.options.executor().call(_densities, (), ready, positions))
         with np.errstate(invalid="ignore"):
-            is_same = is_rounding(found, driver.read(chains.log_density), target.size)
-        return (is_same | ~driver.read(chains.is_started)).all()
+            is_same = (is_rounding(new, old, target.size) | ~is_started).all()
+        terms_at = functools.partial(self._terms_at, target)
+        return is_same & has_same_terms(self._terms(), terms_at, positions[:_PROBED_CHAINS])
 
+    def fields(self) -> dict[str, Any]:
+        """As a file holds them. `loading.py` reads them back."""
+        options, own, pilots = self.options, self.chains.state, self.pilots
+        return {
+            "sites": list(self.site_order),
+            "latents": [list(pair) for pair in self.latents],
+            "rewrites": list(self.rewrites),
+            "data": [list(pair) for pair in self._digests()],
+            "terms": self._terms(),
+            "num_chains": options.num_chains,
+            "num_samples": options.num_samples,
+            "num_owed": self.num_owed,
+            "num_superchains": options.num_superchains,
+            "thin": options.thin,
+            "keep": None if options.keep is None else list(options.keep),
+            "sufficient_statistics": options.sufficient_statistics,
+            "vectorised": options.vectorised,
+            "devices": None if options.mesh is None else [x.id for x in options.mesh.devices.flat],
+            "sharded_data": options.has_sharded_data,
+            "kernel": jax.tree.map(_plain_number, recipe_of(options.kernel)),
+            "target_acceptance": _plain_number(options.kernel.target_acceptance),
+            "position": own.position,
+            "kernel_state": own.fields if self.is_loaded else own,
+            "chains": records.described(self.chains._replace(state=None)),
+            "pilots": pilots
+            and {
+                "seed": noise.seed_of(pilots.key),
+                "round": int(pilots.round),
+                "init": pilots.given,
+            },
+        }
 
-def is_rounding(found: Any, expected: Any, size: int) -> Any:
-    """Whether two log densities of `size` coordinates differ by no more than rounding."""
-    eps = max(np.finfo(found.dtype).eps, np.finfo(expected.dtype).eps)
-    return abs(found - expected) <= 100 * eps * (size + abs(expected)) + 1e-6
+    def _digests(self) -> Digests:
+        return digests_of(self.model) if self.model and self.is_one_run else self.digests
+
+    def _terms(self) -> dict[str, jax.Array] | None:
+        # One process saves alone, so it can compute nothing that needs the others.
+        if not (self.model and self.is_one_run) or jax.process_count() > 1:
+            return self.terms
+        positions = read(self.chains.state.position)[:_PROBED_CHAINS]
+        return self._terms_at(self.target_of(self.model), positions)
+
+    def _terms_at(self, target: Target, positions: jax.Array) -> dict[str, jax.Array]:
+        with machine.full_precision():
+            return read(self.options.executor().call(_terms, (), target, positions))
 
 
 def _densities(target: Target, positions: jax.Array) -> jax.Array:
-    return jax.lax.map(target.log_density, positions)
+    return lax.map(target.log_density, positions)
+
+
+def _terms(target: Target, positions: jax.Array) -> dict[str, jax.Array]:
+    return lax.map(lambda x: terms_of(target.trace(x)), positions)
+
+
+def _plain_number(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
 def latent_sizes(target: Target) -> tuple[tuple[str, int], ...]:
@@ -87,20 +165,3 @@ def latent_sizes(target: Target) -> tuple[tuple[str, int], ...]:
     sizes = {name: part.stop - part.start for name, part in target.slices.items()}
     spare = target.size - sum(sizes.values())
     return (*sizes.items(), *[("", spare)] * bool(spare))
-
-
-def digests_of(model: Any) -> Digests:
-    """Scalars are left out: which of them a program holds depends on how it was traced."""
-    found = set()
-    for leaf in jax.tree.leaves(model):
-        is_at_hand = getattr(leaf, "is_fully_addressable", True)
-        if leaf.shape and isinstance(leaf.dtype, np.dtype) and is_at_hand:
-            numbers = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
-            found.add((f"{leaf.dtype}{list(leaf.shape)}", hashlib.sha256(numbers.data).hexdigest()))
-    return tuple(sorted(found))
-
-
-def are_alike(first: Digests, second: Digests) -> bool:
-    """The same data may reach a model in other pieces, so only like pieces are compared."""
-    counts = [collections.Counter(kind for kind, _ in one) for one in (first, second)]
-    return all(counts[0][kind] != counts[1][kind] for kind, _ in set(first) ^ set(second))

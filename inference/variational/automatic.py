@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +12,16 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
 import probprim as pp
+from probprim._util.fingerprint import fingerprint_of
 
 from ..initialization import modes
 from ..initialization.gaussians import FullRank, MeanField
 from ..initialization.modes import Mode
 from ..results.fit import Fit
-from ..runtime import driver, minibatches, noise
+from ..runtime import executors, minibatches, noise
+from ..runtime.runner import Runner
 from . import descent, flat, guides
-from .descent import Descent, Schedule
+from .descent import Descent, DescentLoop, Descents, Schedule
 from .flow import FlowGuide
 from .guides import AutomaticGuide
 from .objectives import Elbo
@@ -33,6 +35,7 @@ class Recipe(NamedTuple):
     guide: AutomaticGuide
     objective: Callable | None
     schedule: Schedule
+    fingerprint: Hashable = None  # Of the user's optimiser.
 
     @property
     def num_draws(self) -> int:
@@ -58,7 +61,7 @@ def recipe(
 
 
 def fit(
-    task: Task, options: tuple, model_params: Arrays, seed: Any, shown: Any, check: bool
+    task: Task, options: tuple, model_params: Arrays, seed: jax.Array, runner: Runner, check: bool
 ) -> Fit:
     """`options` are the guide, the objective, the optimiser and the number of steps."""
     model = task.frozen(task.model_with(model_params))
@@ -69,42 +72,35 @@ def fit(
     chosen = recipe(target.size, *options)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     mode = flat.find_mode(ready, seed, is_dense)
-    made: list[flat.Outcome] = []
 
     def run(recipe: Recipe, start: Mode) -> flat.Outcome:
-        outcome, was_interrupted = _descend(
-            recipe, task, ready, model_params, mode, start, seed, shown
-        )
-        made.append(outcome)
-        if was_interrupted:
-            raise KeyboardInterrupt
-        return outcome
+        return descents.run(*_descent(recipe, task, ready, model_params, mode, start, seed))
 
-    def with_its_model(outcome: flat.Outcome) -> tuple[Callable, flat.OnTarget]:
-        if not task.has_params:
-            return model, flat.OnTarget(target, outcome.approximation)
-        q, learnt = outcome.approximation
+    def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
+        q, learnt = outcome.approximation if task.has_params else (outcome.approximation, None)
+        if learnt is None:
+            return flat.as_fit(model, flat.OnTarget(target, q), outcome, if_unconverged)
         moved = task.frozen(task.model_with(learnt))
-        return moved, flat.OnTarget(
-            pp.unconstrain(moved, discrete="sum")(), q, learnt.whole(), task
-        )
+        fitted = flat.OnTarget(pp.unconstrain(moved, discrete="sum")(), q, learnt.whole(), task)
+        return flat.as_fit(moved, fitted, outcome, if_unconverged)
 
-    try:
+    def work() -> flat.Outcome:
+        if not task.has_params:
+            return _best(chosen, run, ready, mode, seed)
         # With parameters the density moves, so neither start is a guide to how the fit will end.
-        outcome = run(chosen, mode) if task.has_params else _best(chosen, run, ready, mode, seed)
-        final, fitted = with_its_model(outcome)
-        if task.has_params:
-            outcome = outcome._replace(approximation=fitted.params)
-            outcome = flat.assessed(flat.prepare(final, False)[1], outcome, seed)
-    except KeyboardInterrupt:
-        if not (made and driver.on_host()):
-            raise
-        outcome = flat.cut_short(made)
-        return flat.finish(*with_its_model(outcome), outcome, flat.INTERRUPTED)
-    return flat.finish(final, fitted, outcome, descent.REMEDY)
+        outcome = run(chosen, mode)
+        q, learnt = outcome.approximation
+        final = flat.prepare(task.frozen(task.model_with(learnt)), False)[1]
+        quality = flat.assessed(final, outcome._replace(approximation=q), seed).quality
+        return outcome._replace(quality=quality)
+
+    descents = Descents(runner, as_fit)
+    return descents.fit(work)
 
 
-def _best(chosen: Recipe, run: Callable, target: pp.Target, mode: Mode, seed: Any) -> flat.Outcome:
+def _best(
+    chosen: Recipe, run: Callable, target: pp.Target, mode: Mode, seed: jax.Array
+) -> flat.Outcome:
     if not isinstance(chosen.guide, FlowGuide):
         return flat.from_either_start(functools.partial(run, chosen), target, mode, seed)
     gaussian = recipe(target.size, guides.mean_field() if mode.dense is None else None)
@@ -117,19 +113,21 @@ def _best(chosen: Recipe, run: Callable, target: pp.Target, mode: Mode, seed: An
     return outcome._replace(num_gradients=outcome.num_gradients + first.num_gradients)
 
 
-def _descend(
+def _descent(
     recipe: Recipe,
     task: Task,
     target: pp.Target,
     model_params: Arrays,
     mode: Mode,
     start: Mode,
-    seed: Any,
-    shown: bool | None,
-) -> tuple[flat.Outcome, bool]:
-    """Also says whether it was interrupted."""
-    leaves = model_params.leaves
-    first = driver.Prepared(_begin, (recipe, target.size), (seed, leaves))(seed, leaves)
+    seed: jax.Array,
+) -> tuple[DescentLoop, Descent]:
+    """The loop and its first state. `mode` anchors minibatches, and `start` scales the guide."""
+    executor, leaves = executors.current(), model_params.leaves
+    if recipe.schedule.optimizer is not None:
+        first_update = functools.partial(_first_update, recipe, target.size)
+        recipe = recipe._replace(fingerprint=fingerprint_of(first_update, seed, leaves))
+    first = executor.call(_begin, (recipe, target.size), seed, leaves)
     if task.has_params or task.batches or not isinstance(recipe.objective, Elbo | None):
         # The user's code runs in the loop, so it must be traced again to see today's data.
         def density(leaves: list, seed: jax.Array) -> Callable:
@@ -140,23 +138,29 @@ def _descend(
         def block(*args: Any) -> Descent:
             return _block(recipe, density, *args)
 
-        one_block = driver.by_structure(block, start, seed, first)
+        one_block = executor.compile_closure(block, start, seed, first)
     else:
         examples = (target, start, seed, first)
-        program = driver.Prepared(_block_on_target, (recipe,), examples, hot=True)
+        program = executor.compile(_block_on_target, (recipe,), examples, hot=True)
         one_block = functools.partial(program, target)
-    (params, leaves), losses, converged, num_steps, was_interrupted = descent.descend(
-        recipe.schedule, functools.partial(one_block, start, seed), first, shown
-    )
-    q = driver.Prepared(_finish, (recipe.guide,), (params, start))(params, start)
-    found = (q, dataclasses.replace(model_params, leaves=leaves)) if task.has_params else q
-    return flat.Outcome(found, losses, converged, num_steps * recipe.num_draws), was_interrupted
+
+    def approximation(params: tuple[Any, list]) -> Any:
+        q = executor.call(_finish, (recipe.guide,), params[0], start)
+        return (q, dataclasses.replace(model_params, leaves=params[1])) if task.has_params else q
+
+    one_block = functools.partial(one_block, start, seed)
+    return DescentLoop(recipe.schedule, one_block, approximation, recipe.num_draws), first
 
 
 def _begin(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Descent:
     return descent.begin(
         recipe.schedule, (recipe.guide.init(noise.derive(seed, 2), size), model_params)
     )
+
+
+def _first_update(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Any:
+    first = _begin(recipe, size, seed, model_params)
+    return recipe.schedule.transformation().update(first.params, first.memory, first.params)
 
 
 def _finish(guide: AutomaticGuide, params: Any, start: Mode) -> Any:

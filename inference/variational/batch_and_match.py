@@ -11,9 +11,9 @@ from probprim import Target
 
 from ..initialization import modes
 from ..initialization.gaussians import FullRank
-from ..kernels.kernel import select
 from ..results.fit import Fit
 from ..runtime import arguments, noise
+from ..runtime.arrays import select
 from . import flat
 
 # It has converged if its second half moved no mean, and changed no scale, by more than this.
@@ -36,8 +36,8 @@ def batch_and_match(
         arguments.count("num_draws", num_draws, least=2),
     )
 
-    def fit(target: Target, seed: Any) -> flat.Outcome:
-        run = functools.partial(flat.compiled(_run, *sizes), target, seed)
+    def fit(target: Target, seed: jax.Array) -> flat.Outcome:
+        run = functools.partial(flat.call, _run, sizes, target, seed)
         return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
 
     return flat.method(model, check, fit, "Raise num_steps or num_draws, or use inference.vi.")

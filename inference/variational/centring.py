@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import probprim as pp
 
 from ..initialization.gaussians import MeanField
-from ..runtime import arguments, driver
+from ..runtime import arguments, machine
+from ..runtime.runner import Runner
 from . import descent, flat
 from .automatic import antithetic_elbo
-from .descent import Schedule
+from .descent import DescentLoop, Schedule
 
 _LEARNING_RATE, _NUM_DRAWS, _BLOCK, _FIRST_SCALE = 0.1, 8, 500, 0.1
 
@@ -57,12 +58,19 @@ def learn_centring(
         target = target_of(logits)
         origin = jnp.zeros(target.size)
         schedule = Schedule(None, _LEARNING_RATE, 10 * target.size**0.5, num_steps, _BLOCK)
-        with driver.full_precision():
+        with machine.full_precision():
             start = descent.begin(schedule, (logits, origin, origin))
-            block = driver.by_structure(
-                functools.partial(descent.run_block, schedule, loss), seed, start
-            )
-            found = descent.descend(schedule, functools.partial(block, seed), start, False)[0]
-        return jax.tree.map(jax.nn.sigmoid, found[0])
+            run_block = functools.partial(descent.run_block, schedule, loss)
+            runner = Runner(progress=False)
+            one_block = runner.executor.compile_closure(run_block, seed, start)
+            loop = DescentLoop(schedule, functools.partial(one_block, seed), _degrees)
+            outcome = runner.run([loop], start, (0, num_steps))
+        if runner.was_interrupted:  # A dict of degrees could not say that it is unfinished.
+            raise KeyboardInterrupt
+        return outcome.approximation
 
     return run
+
+
+def _degrees(params: tuple) -> dict[str, Any]:
+    return jax.tree.map(jax.nn.sigmoid, params[0])

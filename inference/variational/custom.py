@@ -12,10 +12,13 @@ import probprim as pp
 from probprim._util.errors import usage_error
 
 from ..results import psis
-from ..results.fit import Draws, Fit
-from ..runtime import driver, noise
+from ..results.fit import Fit
+from ..results.fitted import Draws
+from ..runtime import executors, machine, noise
+from ..runtime.arrays import read
+from ..runtime.runner import Runner
 from . import descent, estimators, flat
-from .descent import Schedule
+from .descent import DescentLoop, Descents, Schedule
 from .estimators import Choices
 from .task import Arrays, Task, learnable
 
@@ -55,6 +58,8 @@ class Guided:
     names: tuple[str, ...] = field(metadata={"static": True})
     frozen: Any = None  # The model and the guide, once the parameters are final.
 
+    is_custom = True
+
     @property
     def params(self) -> Any:
         return self.learnt[0].whole()
@@ -79,8 +84,8 @@ class Guided:
         def all_draws(key: jax.Array) -> Any:
             return jax.lax.map(one, jax.random.split(key, count))
 
-        with driver.full_precision():
-            return driver.by_structure(all_draws, key)(key)
+        with machine.full_precision():
+            return executors.current().compile_closure(all_draws, key)(key)
 
     def sample(self, key: jax.Array, count: int) -> Draws:
         return self._for_draws(lambda run, log_q: Draws.of(run), key, count)
@@ -102,8 +107,8 @@ def fit(
     model_params: Arrays,
     objective: Callable,
     schedule: Schedule,
-    seed: Any,
-    progress: bool | None,
+    seed: jax.Array,
+    runner: Runner,
 ) -> Fit:
     first = (learnable(guide.params), model_params)
     if not jax.tree.leaves(first):
@@ -122,22 +127,21 @@ def fit(
             pair = tuple(map(pp.minibatch, pair, own_rows))  # type: ignore[assignment]
         return -objective(noise.key_of(noise.derive(seed, 0)), *pair, *args, **kwargs)
 
-    start = descent.begin(schedule, first)
-    block = driver.by_structure(functools.partial(descent.run_block, schedule, loss), seed, start)
-    learnt, losses, converged, num_steps, was_interrupted = descent.descend(
-        schedule, functools.partial(block, seed), start, progress
-    )
-    fitted = guided(learnt).finished()
-    outcome = flat.Outcome(None, losses, converged, num_steps * getattr(objective, "num_draws", 1))
-    count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
-    try:
-        if not was_interrupted:
-            log_weights = fitted.log_weights(noise.key_of(jnp.asarray(seed)), count)
-            quality = jax.block_until_ready(flat.compiled(psis.assess)(log_weights))
-            outcome = outcome._replace(quality=quality)
-    except KeyboardInterrupt:
-        if not driver.on_host():
-            raise
-    if outcome.quality is None:
-        return flat.finish(fitted.frozen[0], fitted, flat.cut_short([outcome]), flat.INTERRUPTED)
-    return flat.finish(fitted.frozen[0], fitted, outcome, descent.REMEDY)
+    def work() -> flat.Outcome:
+        start = descent.begin(schedule, first)
+        run_block = functools.partial(descent.run_block, schedule, loss)
+        one_block = functools.partial(runner.executor.compile_closure(run_block, seed, start), seed)
+        num_draws = getattr(objective, "num_draws", 1)
+        loop = DescentLoop(schedule, one_block, lambda x: guided(x).finished(), num_draws)
+        outcome = descents.run(loop, start)
+        count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
+        log_weights = outcome.approximation.log_weights(noise.key_of(jnp.asarray(seed)), count)
+        return outcome._replace(quality=read(flat.call(psis.assess, (), log_weights)))
+
+    descents = Descents(runner, _as_fit)
+    return descents.fit(work)
+
+
+def _as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
+    fitted = outcome.approximation
+    return flat.as_fit(fitted.frozen[0], fitted, outcome, if_unconverged)

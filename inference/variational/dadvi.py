@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +28,14 @@ def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callab
     """
     num_draws = arguments.count("num_draws", num_draws, least=2)
 
-    def fit(target: Target, seed: Any) -> flat.Outcome:
-        run = functools.partial(flat.compiled(_run, num_draws), target, seed)
+    def fit(target: Target, seed: jax.Array) -> flat.Outcome:
+        run = functools.partial(flat.call, _run, (num_draws,), target, seed)
         return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
 
     return flat.method(model, check, fit, "Raise num_draws, or use inference.vi.")
 
 
-def _run(num_draws: int, target: Target, seed: jax.Array, mode: Any) -> flat.Outcome:
+def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> flat.Outcome:
     size = target.size
     fixed = noise.normal_rows(noise.derive(seed, 1), num_draws, size)
 
@@ -51,8 +50,8 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: Any) -> flat.Out
     def objective(params: jax.Array) -> jax.Array:
         return flat.for_rows(functools.partial(term, params), target, fixed).mean()
 
-    climb = modes.maximize(objective, jnp.zeros(2 * size))
-    params = climb.point.position
+    optimum = modes.maximize(objective, jnp.zeros(2 * size))
+    params = optimum.point.position
     tril = jnp.linalg.cholesky(-modes.hessian(objective, params))
     # With H = LLᵀ and J the derivative of the mean over the same draws, the covariance is JH⁻¹Jᵀ.
     mean = functools.partial(draw, z=fixed.mean(0))
@@ -64,7 +63,7 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: Any) -> flat.Out
     converged = (is_sure & (jnp.abs(shifts.mean(1)) < 0.1 * sds)).all()
     plain = jnp.diag(mode.diagonal.scale * jnp.exp(params[size:]))
     scale_tril = jnp.where(jnp.isfinite(root).all(), modes.triangular(root), plain)
-    count = num_draws * (climb.num_gradients + 4 * size + 1)
+    count = num_draws * (optimum.num_gradients + 4 * size + 1)
     return flat.Outcome(
-        FullRank(mean(params), scale_tril), -climb.point.log_density[None], converged, count
+        FullRank(mean(params), scale_tril), -optimum.point.log_density[None], converged, count
     )

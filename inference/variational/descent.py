@@ -5,8 +5,9 @@ their sum outgrows their noise. Once it does not, the rate falls. After a few su
 block's average is the answer. No test involves the loss, whose level is arbitrary.
 """
 
-import time
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -15,18 +16,22 @@ import numpy as np
 import optax
 from jax import lax
 
-from ..kernels.kernel import select
-from ..runtime import driver, noise
-from ..runtime.progress import Progress
+from ..results import psis
+from ..results.fit import Fit
+from ..runtime import executors, noise
+from ..runtime.arrays import read, select
+from ..runtime.executors import Executor
+from ..runtime.runner import Runner
+from .flat import Outcome, reviewed
 
 MOST_STEPS = 20_000
-REMEDY = "Give it more steps with num_steps=, or another optimizer=, and look at Fit.losses."
+_REMEDY = "Give it more steps with num_steps=, or another optimizer=, and look at Fit.losses."
 _NUM_LEVELS, _FALL = 3, 1 / 3
 # Over a block, the mean of (summed gradient)² / (summed squares) is 1 for pure noise.
 _MOST_DRIFT = 1.5
 _MOST_SKIPPED = 0.1
-# An interrupt can wait for a block as quick as this, which spares it the cost of a thread.
-_QUICK_SECONDS = 0.1
+_UNFINISHED = "It was interrupted, so .elbo is the mean of its last steps, and .khat is unknown."
+_LAST_LOSSES = 100
 
 # From the parameters and a seed to an estimate of the loss.
 Loss = Callable[[Any, jax.Array], jax.Array]
@@ -35,7 +40,7 @@ Loss = Callable[[Any, jax.Array], jax.Array]
 class Schedule(NamedTuple):
     """With `num_steps`, all are taken. Without an `optimizer`, it is Adam at `learning_rate`."""
 
-    optimizer: Any
+    optimizer: optax.GradientTransformation | None
     learning_rate: float
     largest_norm: float
     num_steps: int | None
@@ -45,7 +50,7 @@ class Schedule(NamedTuple):
     def limit(self) -> int:
         return self.num_steps or MOST_STEPS
 
-    def transformation(self) -> Any:
+    def transformation(self) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer
         rate: Any = self.learning_rate
@@ -57,8 +62,10 @@ class Schedule(NamedTuple):
 
 class Descent(NamedTuple):
     params: Any
-    average: Any  # Over the last block.
-    memory: Any
+    # The means of the parameters and of the loss over the last block.
+    average: Any
+    mean_loss: jax.Array
+    memory: optax.OptState
     losses: jax.Array
     num_steps: jax.Array
     level: jax.Array
@@ -71,7 +78,8 @@ def begin(schedule: Schedule, params: Any) -> Descent:
         schedule.transformation().init(params),
         jnp.full(schedule.limit, jnp.nan, float),
     )
-    return Descent(params, params, memory, losses, jnp.int32(0), jnp.int32(0), jnp.array(False))
+    zero = jnp.int32(0)
+    return Descent(params, params, losses[0], memory, losses, zero, zero, jnp.array(False))
 
 
 def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent) -> Descent:
@@ -92,19 +100,27 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
             optax.tree.sub(params, descent.params),
             gradient,
             jax.tree.map(jnp.square, gradient),
+            value,
         )
         totals = optax.tree.add(totals, terms)
         return params, memory, losses.at[number].set(value), totals, num_skipped + ~is_finite
 
     zeros = optax.tree.zeros_like(descent.params)
-    start = (descent.params, descent.memory, descent.losses, (zeros,) * 3, 0)
+    start = (
+        descent.params,
+        descent.memory,
+        descent.losses,
+        (zeros, zeros, zeros, jnp.zeros(())),
+        0,
+    )
     end = descent.num_steps + count
     params, memory, losses, totals, num_skipped = lax.fori_loop(descent.num_steps, end, step, start)
     average = jax.tree.map(
         lambda x, moved: x + moved / count.astype(x.dtype), descent.params, totals[0]
     )
-    is_settled = _has_no_drift(*totals[1:]) & (num_skipped <= _MOST_SKIPPED * count)
-    return Descent(params, average, memory, losses, end, descent.level + is_settled, is_settled)
+    is_settled = _has_no_drift(*totals[1:3]) & (num_skipped <= _MOST_SKIPPED * count)
+    level = descent.level + is_settled
+    return Descent(params, average, totals[3] / count, memory, losses, end, level, is_settled)
 
 
 def _has_no_drift(sums: Any, squares: Any) -> jax.Array:
@@ -117,45 +133,82 @@ def _has_no_drift(sums: Any, squares: Any) -> jax.Array:
     return is_small & (drift.max() < 2 * jnp.log(count) + 9)
 
 
-class Descended(NamedTuple):
-    params: Any
-    losses: jax.Array
-    converged: jax.Array
-    num_steps: jax.Array
-    was_interrupted: bool
+@dataclass(frozen=True)
+class DescentLoop:
+    """A `Loop` that takes a block at a time. `approximation` is a function of the parameters."""
+
+    schedule: Schedule
+    one_block: Callable[[Descent], Descent]
+    approximation: Callable[[Any], Any]
+    gradients_per_step: int = 1
+
+    def init(self, start: Descent) -> Descent:
+        return start
+
+    def advance(self, descent: Descent, num_steps: int | None) -> Descent:
+        return self._executor.interruptibly(self.one_block, descent)
+
+    def is_done(self, descent: Descent) -> Any:
+        has_no_steps = read(descent.num_steps) >= self.schedule.limit
+        return has_no_steps if self.schedule.num_steps else has_no_steps | _has_converged(descent)
+
+    def result(self, descent: Descent) -> Outcome:
+        losses, num_steps = read((descent.losses, descent.num_steps))
+        return Outcome(
+            self.approximation(descent.average),
+            losses[:num_steps] if self._executor.is_host else losses,
+            read(descent.is_settled) if self.schedule.num_steps else _has_converged(descent),
+            num_steps * self.gradients_per_step,
+        )
+
+    def status(self, descent: Descent) -> tuple[int, str]:
+        return int(descent.num_steps), f"ELBO {-float(descent.mean_loss):.2f}"
+
+    @functools.cached_property
+    def _executor(self) -> Executor:
+        return executors.current()
 
 
-def descend(
-    schedule: Schedule, one_block: Callable[[Descent], Descent], start: Descent, shown: bool | None
-) -> Descended:
-    """After an interrupt it gives the last whole block's result, if there is one."""
+def _has_converged(descent: Descent) -> Any:
+    return read(descent.level) >= _NUM_LEVELS
 
-    def goes_on(descent: Descent) -> Any:
-        is_unfinished = bool(schedule.num_steps) | (driver.read(descent.level) < _NUM_LEVELS)
-        return is_unfinished & (driver.read(descent.num_steps) < schedule.limit)
 
-    def losses_of(descent: Descent) -> Any:
-        return np.asarray(descent.losses)[: int(descent.num_steps)]
+class Descents:
+    """The descents of one fit. If it is cut short, the best of them so far is the result.
 
-    end, was_interrupted = start, False
-    if not driver.on_host():
-        end = lax.while_loop(goes_on, one_block, start)
-        losses = end.losses
-    else:
-        try:
-            with Progress(0, schedule.limit, shown, None) as progress:
-                is_quick = False
-                while goes_on(end):
-                    began = time.perf_counter()
-                    end = one_block(end) if is_quick else driver.interruptibly(one_block, end)
-                    losses = losses_of(end)
-                    is_quick = time.perf_counter() - began < _QUICK_SECONDS
-                    progress.report(len(losses), f"ELBO {-losses[-schedule.block :].mean():.2f}")
-        except KeyboardInterrupt:
-            if end is start:
-                raise
-            losses, was_interrupted = losses_of(end), True
-    is_done = (
-        driver.read(end.is_settled) if schedule.num_steps else driver.read(end.level) >= _NUM_LEVELS
-    )
-    return Descended(end.average, losses, is_done, driver.read(end.num_steps), was_interrupted)
+    `as_fit(outcome, if_unconverged)` gives an outcome its model.
+    """
+
+    def __init__(self, runner: Runner, as_fit: Callable[[Outcome, str], Fit]):
+        self._runner, self._as_fit = runner, as_fit
+        self._outcomes: list[Outcome] = []
+
+    def run(self, loop: DescentLoop, start: Descent) -> Outcome:
+        outcome = self._runner.run([loop], start, (0, loop.schedule.limit), as_saved=self._so_far)
+        self._outcomes.append(outcome)
+        if self._runner.was_interrupted:
+            raise KeyboardInterrupt
+        return outcome
+
+    def fit(self, work: Callable[[], Outcome]) -> Fit:
+        """`work` calls `run` once or more, and returns the outcome that it has assessed."""
+        with self._runner.interruptible():
+            fit = self._as_fit(work(), _REMEDY)
+        if self._runner.was_interrupted:
+            if not self._outcomes:
+                raise KeyboardInterrupt
+            fit = self._so_far()
+        self._runner.checkpoints.write(fit)
+        return reviewed(fit)
+
+    def _so_far(self, *latest: Outcome) -> Fit:
+        def elbo(outcome: Outcome) -> Any:
+            return -np.nanmean(outcome.losses[-_LAST_LOSSES:])
+
+        outcomes = [*self._outcomes, *latest]
+        best = max(outcomes, key=elbo)
+        unknown: Any = np.full_like(elbo(best), np.nan)
+        quality = psis.Quality(elbo(best), unknown, unknown, unknown)
+        num_gradients = sum(one.num_gradients for one in outcomes)
+        totals: dict[str, Any] = {"converged": np.array(False), "num_gradients": num_gradients}
+        return self._as_fit(best._replace(quality=quality, **totals), _UNFINISHED)

@@ -1,7 +1,6 @@
 """What the methods that approximate a `Target` share: their start, their end and their result."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,18 +10,22 @@ import numpy as np
 from jax import lax
 
 import probprim as pp
+from probprim._util.keys import as_key
 
 from ..initialization import modes
-from ..initialization.faults import explain_failure
 from ..initialization.gaussians import Approximation
 from ..initialization.modes import Mode
+from ..initialization.starts import explain_failure, finite_points
 from ..results import psis
-from ..results.fit import Draws, Fit, Fitted, review
-from ..runtime import arguments, driver, noise
+from ..results.fit import Fit, warnings_of
+from ..results.fitted import Draws, Fitted
+from ..runtime import arguments, executors, machine, noise
+from ..runtime.arrays import read
+from ..runtime.point import Point
+from ..runtime.precompute import precomputed
 
 NUM_WEIGHTS = 4000
-INTERRUPTED = "It was interrupted, so .elbo is the mean of its last steps, and .khat is unknown."
-_LAST_LOSSES = 100
+_NUM_STARTS = 8
 # A model is scored on as many draws at once as make about this many numbers of its data.
 _ELEMENTS_AT_ONCE = 2**20
 
@@ -30,8 +33,8 @@ _ELEMENTS_AT_ONCE = 2**20
 class Outcome(NamedTuple):
     approximation: Any
     losses: jax.Array
-    converged: Any
-    num_gradients: Any
+    converged: jax.Array
+    num_gradients: jax.Array
     quality: Any = None
 
 
@@ -43,24 +46,27 @@ class OnTarget:
     model_params: Any = None
     task: Any = None  # If there are model parameters, what makes the model for others.
 
+    is_custom = False
+
     @property
     def names(self) -> list[str]:
         return list(self.target.sources)
 
     def sample(self, key: jax.Array, count: int) -> Draws:
-        return _call(_sample, (count,), self.target, self.params, key)
+        return call(_sample, (count,), self.target, self.params, key)
 
     def log_weights(self, key: jax.Array, count: int) -> jax.Array:
-        return _call(log_weights, (count,), self.target, self.params, key)
+        return call(log_weights, (count,), self.target, self.params, key)
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
         x = self.target.unconstrain(values)
-        return _call(_log_prob, (), self.target, self.params, x)
+        return call(_log_prob, (), self.target, self.params, x)
 
 
-def _call(fun: Callable, static: tuple, *args: Any) -> Any:
-    with driver.full_precision():
-        return driver.Prepared(fun, static, args, hot=True)(*args)
+def call(fun: Callable, static: tuple, *args: Any) -> Any:
+    """`fun(*static, *args)`, compiled."""
+    with machine.full_precision():
+        return executors.current().call(fun, static, *args, hot=True)
 
 
 def for_rows(fun: Callable, target: pp.Target, rows: jax.Array) -> Any:
@@ -94,8 +100,8 @@ def _assess(target: pp.Target, q: Approximation, seed: jax.Array) -> psis.Qualit
 
 
 def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
-    quality = _call(_assess, (), target, outcome.approximation, seed)
-    return outcome._replace(quality=jax.tree.map(driver.read, quality))
+    quality = call(_assess, (), target, outcome.approximation, seed)
+    return outcome._replace(quality=read(quality))
 
 
 def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
@@ -104,62 +110,50 @@ def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
     arguments.require_latents(target)
     if check:
         target.check()
-    return target, driver.Prepared(pp.Target.precompute, (), (target,))(target)
+    return target, precomputed(target)[1]()
 
 
 def find_mode(target: pp.Target, seed: jax.Array, is_dense: bool) -> Mode:
-    mode = _call(modes.locate, (is_dense,), target, seed)
-    if driver.on_host():
-        mode = driver.to_host(mode)
-        require_finite(target, mode.point)
+    executor = executors.current()
+    starts = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
+    locate = executor.compile(modes.locate, (is_dense,), (target, starts, seed), hot=True)
+    mode = executor.place(locate(target, finite_points(target, seed, _NUM_STARTS), seed))
+    require_finite(target, mode.point)
     return mode
 
 
-def require_finite(target: pp.Target, point: Any) -> None:
-    if not (np.isfinite(point.log_density) and np.isfinite(point.gradient).all()):
-        raise explain_failure(target, np.asarray(point.position)[None], False, "The fit")
+def require_finite(target: pp.Target, point: Point) -> None:
+    def error() -> pp.ModelError:
+        return explain_failure(target, np.asarray(point.position)[None], False, "The fit")
+
+    executors.current().require(point.is_finite, error)
 
 
 def from_either_start(
     fit_from: Callable[[Mode], Outcome], target: pp.Target, mode: Mode, seed: jax.Array
 ) -> Outcome:
-    """The fit from the mode or, if that is doubtful and this is better, from the origin."""
-    first = assessed(target, fit_from(mode), seed)
+    """The fit from the mode or, if that is poor and this is better, from the origin."""
+    executor, first = executors.current(), assessed(target, fit_from(mode), seed)
 
     def better() -> Outcome:
-        second = assessed(target, fit_from(driver.Prepared(modes.plain, (), (mode,))(mode)), seed)
+        second = assessed(target, fit_from(executor.call(modes.at_origin, (), mode)), seed)
         is_better = second.quality.elbo > first.quality.elbo
-        total = driver.read(first.num_gradients) + driver.read(second.num_gradients)
-        return driver.either(is_better, lambda: second, lambda: first)._replace(num_gradients=total)
+        total = read(first.num_gradients) + read(second.num_gradients)
+        return executor.cond(is_better, lambda: second, lambda: first)._replace(num_gradients=total)
 
-    is_good = driver.read(first.converged) & ~first.quality.is_poor
-    found = driver.either(is_good, lambda: first, better)
-    return found._replace(num_gradients=driver.read(found.num_gradients) + mode.num_gradients)
-
-
-def cut_short(outcomes: Sequence[Outcome]) -> Outcome:
-    """The best of the fits made before an interrupt, judged by its last losses alone."""
-
-    def elbo(outcome: Outcome) -> Any:
-        return -np.nanmean(outcome.losses[-_LAST_LOSSES:])
-
-    best = max(outcomes, key=elbo)
-    unknown = np.full_like(elbo(best), np.nan)
-    return best._replace(
-        converged=np.array(False),
-        num_gradients=sum(driver.read(one.num_gradients) for one in outcomes),
-        quality=psis.Quality(elbo(best), unknown, unknown, unknown),
-    )
+    is_good = read(first.converged) & ~first.quality.is_poor
+    best = executor.cond(is_good, lambda: first, better)
+    return best._replace(num_gradients=read(best.num_gradients) + mode.num_gradients)
 
 
-def finish(
-    model: Callable, fitted: Fitted, outcome: Outcome, if_unconverged: str, stacklevel: int = 5
-) -> Fit:
+def as_fit(model: Callable, fitted: Fitted, outcome: Outcome, if_unconverged: str) -> Fit:
     fit = Fit(*outcome[1:], fitted, if_unconverged)
-    if not driver.on_host():
-        return replace(fit, _model=model)
-    review(fit, stacklevel)
-    return replace(jax.device_put(fit), _model=model)
+    return replace(executors.current().publish(fit), _model=model)
+
+
+def reviewed(fit: Fit) -> Fit:
+    executors.current().warn(lambda: warnings_of(fit))
+    return fit
 
 
 def method(
@@ -170,23 +164,15 @@ def method(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed = seed_of(key)
-        with driver.full_precision():
+        with machine.full_precision():
             frozen = freeze(*args, **kwargs)
             target, ready = prepare(frozen, check)
             outcome = fit(ready, seed)
             fitted = OnTarget(target, outcome.approximation)
-            return finish(frozen, fitted, outcome, if_unconverged, stacklevel=4)
+            return reviewed(as_fit(frozen, fitted, outcome, if_unconverged))
 
     return run
 
 
 def seed_of(key: Any) -> Any:
-    return driver.read(noise.seed_of(arguments.random_key(key)))
-
-
-def compiled(fun: Callable, *static: Any) -> Callable:
-    return functools.partial(_call, fun, static)
-
-
-def no_losses() -> Any:
-    return np.zeros(0, jnp.result_type(float))
+    return read(noise.seed_of(as_key(key)))

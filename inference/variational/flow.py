@@ -11,6 +11,7 @@ from probprim._util.errors import usage_error
 from ..initialization.gaussians import log_standard_normal
 from ..initialization.modes import Mode
 from ..runtime import arguments, noise
+from ..storage.records import record
 from .guides import AutomaticGuide, Within
 
 
@@ -27,6 +28,7 @@ def flow(*, num_layers: int = 10, width: int = 32) -> AutomaticGuide:
     return FlowGuide(arguments.count("num_layers", num_layers), arguments.count("width", width))
 
 
+@record("couplings")
 class Couplings(NamedTuple):
     """The weights of one network for each half of each layer, stacked by layer."""
 

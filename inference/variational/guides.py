@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ..initialization.gaussians import FullRank, LowRank, MeanField, log_determinant
 from ..initialization.modes import Mode
 from ..runtime import arguments, noise
+from ..storage.records import record
 
 
 class AutomaticGuide:
@@ -60,6 +61,7 @@ class _LowRank(AutomaticGuide):
         return LowRank(_shifted(shift, start), scale * jnp.exp(log_scale), factor)
 
 
+@record("within")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Within:

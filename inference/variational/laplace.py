@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
+
 from probprim import Target
 
 from ..results.fit import Fit
@@ -23,7 +26,8 @@ def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:
     return flat.method(model, check, _fit, remedy)
 
 
-def _fit(target: Target, seed: Any) -> flat.Outcome:
+def _fit(target: Target, seed: jax.Array) -> flat.Outcome:
     mode = flat.find_mode(target, seed, is_dense=True)
-    outcome = flat.Outcome(mode.dense, flat.no_losses(), mode.is_peak, mode.num_gradients)
+    no_losses: Any = np.zeros(0, mode.point.position.dtype)
+    outcome = flat.Outcome(mode.dense, no_losses, mode.is_peak, mode.num_gradients)
     return flat.assessed(target, outcome, seed)

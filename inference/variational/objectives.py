@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 import probprim as pp
+from probprim._util.keys import as_key
 
 from ..runtime import arguments
 from . import estimators
@@ -75,7 +76,7 @@ class Elbo:
     def __call__(
         self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
     ) -> jax.Array:
-        key, given = arguments.random_key(key), (args, kwargs)
+        key, given = as_key(key), (args, kwargs)
         survey = estimators.survey(model, guide, self.choices, given, self.check)
         num_terms = max([1, *map(len, survey.assignments.values())])
 
@@ -103,7 +104,7 @@ class _ImportanceWeighted:
     def __call__(
         self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
     ) -> jax.Array:
-        key, given, count = arguments.random_key(key), (args, kwargs), self.num_draws
+        key, given, count = as_key(key), (args, kwargs), self.num_draws
         survey = estimators.survey(model, guide, Choices(), given, self.check)
         choices = Choices(sticks=not survey.has_scores)
 
@@ -129,8 +130,8 @@ class _ImportanceWeighted:
 def _without_each(log_weights: jax.Array, counts: jax.Array) -> jax.Array:
     """For each draw, the bound from the others."""
     others = ~jnp.eye(len(log_weights), dtype=bool) & counts
-    found = jax.nn.logsumexp(jnp.where(others, log_weights, -jnp.inf), axis=1)
-    return jnp.where(others.any(1), found - jnp.log(max(len(log_weights) - 1, 1)), 0.0)
+    totals = jax.nn.logsumexp(jnp.where(others, log_weights, -jnp.inf), axis=1)
+    return jnp.where(others.any(1), totals - jnp.log(max(len(log_weights) - 1, 1)), 0.0)
 
 
 def _unscaled_density(model: Callable, values: dict, given: Any) -> jax.Array:

@@ -12,10 +12,13 @@ from probprim import Target
 
 from ..initialization import modes
 from ..initialization.gaussians import Mixture, log_determinant, log_standard_normal
-from ..kernels.kernel import Point, select
+from ..initialization.starts import finite_points
 from ..results import psis
 from ..results.fit import Fit
-from ..runtime import arguments, driver, noise
+from ..runtime import arguments, noise
+from ..runtime.arrays import read, select, take
+from ..runtime.point import Point
+from ..storage.records import record
 from . import flat
 
 _ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
@@ -33,17 +36,21 @@ def pathfinder(
     >>> abs(float(inference.pathfinder(model)(jax.random.key(0)).elbo)) < 0.01
     True
     """
-    sizes = arguments.count("num_paths", num_paths), arguments.count("history", history)
+    num_paths, history = (
+        arguments.count("num_paths", num_paths),
+        arguments.count("history", history),
+    )
 
-    def fit(target: Target, seed: Any) -> flat.Outcome:
-        outcome, end = flat.compiled(_run, *sizes)(target, seed)
-        if driver.on_host():
-            flat.require_finite(target, end)
+    def fit(target: Target, seed: jax.Array) -> flat.Outcome:
+        starts = finite_points(target, seed, num_paths)
+        outcome, end = flat.call(_run, (history,), target, starts, seed)
+        flat.require_finite(target, read(end))
         return flat.assessed(target, outcome, seed)
 
     return flat.method(model, check, fit, "No path found a usable Gaussian. Use inference.vi.")
 
 
+@record("stretched")
 class Stretched(NamedTuple):
     """Independent normals, stretched by `tril` within the span of an orthonormal `basis`."""
 
@@ -105,33 +112,36 @@ class _History(NamedTuple):
         return Stretched(point.position + scale * step, scale, basis, tril)
 
 
-def _one_path(length: int, target: Target, seed: jax.Array) -> Any:
+def _one_path(length: int, target: Target, x: jax.Array, seed: jax.Array) -> tuple:
     z = noise.normal_rows(noise.derive(seed, 1), _ELBO_DRAWS, target.size)
 
     def step(state: Any) -> Any:
         old, history, best = state
-        climb = modes.climb_once(target.log_density, old)
-        history = history.extended(old.point, climb.point)
-        q = history.gaussian(climb.point)
+        lbfgs = modes.lbfgs_step(target.log_density, old)
+        history = history.extended(old.point, lbfgs.point)
+        q = history.gaussian(lbfgs.point)
         x, log_q = q.draw(z)
         elbo = (flat.for_rows(target.log_density, target, x) - log_q).mean()
-        return climb, history, select(elbo > best[0], (elbo, q), best)
+        return lbfgs, history, select(elbo > best[0], (elbo, q), best)
 
-    climb = modes.begin_climb(target.log_density, modes.random_start(target, noise.derive(seed, 0)))
+    lbfgs = modes.lbfgs_init(target.log_density, x)
     none = jnp.zeros((length, target.size))
     history = _History(none, none, jnp.ones(target.size))
     rank = min(2 * length, target.size)
     first = Stretched(none[0], history.diagonal, jnp.eye(target.size, rank), jnp.eye(rank))
-    start = (climb, history, (jnp.full((), -jnp.inf), first))
-    climb, _, best = lax.while_loop(lambda state: state[0].goes_on, step, start)
-    return *best, climb.point, climb.num_gradients
+    start = (lbfgs, history, (jnp.full((), -jnp.inf), first))
+    lbfgs, _, best = lax.while_loop(lambda state: state[0].is_running, step, start)
+    return *best, lbfgs.point, lbfgs.num_gradients
 
 
 def _run(
-    num_paths: int, length: int, target: Target, seed: jax.Array
+    length: int, target: Target, starts: jax.Array, seed: jax.Array
 ) -> tuple[flat.Outcome, Point]:
+    num_paths = len(starts)
     seeds = jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(num_paths) + 2)
-    elbos, paths, ends, counts = lax.map(lambda one: _one_path(length, target, one), seeds)
+    elbos, paths, ends, counts = lax.map(
+        lambda row: _one_path(length, target, *row), (starts, seeds)
+    )
     z = noise.normal_rows(noise.derive(seed, 1), _DRAWS_FOR_WEIGHTS, target.size)
     x = jax.vmap(lambda one: one.draw(z)[0])(paths).reshape(-1, target.size)
     log_q = Mixture(paths, jnp.zeros(num_paths)).log_prob(x)
@@ -139,4 +149,4 @@ def _run(
     mixture = Mixture(paths, jax.nn.logsumexp(log_weights.reshape(num_paths, -1), axis=1))
     highest = jnp.nan_to_num(ends.log_density, nan=-jnp.inf).argmax()
     outcome = flat.Outcome(mixture, -elbos, jnp.isfinite(elbos).any(), counts.sum())
-    return outcome, jax.tree.map(lambda x: x[highest], ends)
+    return outcome, take(ends, highest)

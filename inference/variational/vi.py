@@ -1,5 +1,6 @@
 """`vi`: from a model to a `Fit`."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import probprim as pp
 from probprim._util.errors import usage_error
 
 from ..results.fit import Fit
-from ..runtime import arguments, driver
+from ..runtime import arguments, machine
+from ..runtime.runner import Runner
 from . import automatic, custom, flat, task
 from .custom import CustomGuide
 from .descent import Schedule
@@ -32,6 +34,7 @@ def vi(
     batch_size: Mapping[str, int] | None = None,
     model_params: Any = None,
     check: bool = True,
+    checkpoint: str | os.PathLike | None = None,
 ) -> Callable[..., Fit]:
     """Variational inference, as a pure function `(key, *args)` that returns a `Fit`.
 
@@ -47,6 +50,7 @@ def vi(
         batch_size: For each named `plate`, the number of rows that a step draws.
         model_params: Parameters to learn, for which the model is `model(params, *args)`.
         check: Whether to run `pp.check` first, and refuse a density that may jump.
+        checkpoint: A file to which the fit so far is saved every 30 seconds, and at the end.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -68,16 +72,17 @@ def vi(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed, learnt = flat.seed_of(key), task.learnable(model_params)
-        with driver.full_precision():
+        runner = Runner(progress, checkpoint)
+        with machine.full_precision():
             whole = task.make(model, model_params, batch_size, args, kwargs)
             if not isinstance(guide, CustomGuide):
                 options = (guide, objective, optimizer, steps)
-                return automatic.fit(whole, options, learnt, seed, progress, check)
+                return automatic.fit(whole, options, learnt, seed, runner, check)
             if check:
                 pp.check(whole.model_with(learnt))(*args, **kwargs)
             schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)
             bound = objective or elbo(_CUSTOM_DRAWS, check=check)
-            return custom.fit(whole, guide, learnt, bound, schedule, seed, progress)
+            return custom.fit(whole, guide, learnt, bound, schedule, seed, runner)
 
     return run
 

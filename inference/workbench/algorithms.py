@@ -42,9 +42,9 @@ def draws_of(
             f"the algorithm returned {result!r:.80}.",
             "Return a dict of draws by site name, or an object with one as .samples.",
         )
-    for name in (name for name in names or () if name not in samples):
+    if lacking := [name for name in names or () if name not in samples]:
         raise usage_error(
-            f"the algorithm returned no draws of {name!r}.",
+            f"the algorithm returned no draws of {lacking[0]!r}.",
             f"It returned: {', '.join(samples) or 'nothing'}.",
         )
     chosen = {name: samples[name] for name in (samples if names is None else names)}

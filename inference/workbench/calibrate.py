@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
+from probprim._util.keys import as_key
 
-from ..adaptation.ensemble import CrowdStep
+from ..kernels.kernel import Kernel
 from ..kernels.nuts import nuts
-from ..results.weights import take
-from ..runtime import arguments, driver
+from ..runtime import arguments, executors, machine
+from ..runtime.arrays import take
 from ..runtime.progress import Progress
 from .algorithms import Algorithm, as_algorithm, draws_of
 from .joint import Joint
@@ -111,10 +112,10 @@ def calibrate(
     num_draws = arguments.count("num_draws", num_draws)
     level = arguments.probability("level", level)
     if batch_size is None:
-        batch_size = 1 if driver.is_cpu() or not jit else _BATCH_ON_ACCELERATOR
+        batch_size = 1 if machine.is_cpu() or not jit else _BATCH_ON_ACCELERATOR
     size = min(arguments.count("batch_size", batch_size), num_fits)
-    is_for_crowds = isinstance(getattr(algorithm, "step", None), CrowdStep)
-    chains, length = (32, 32) if is_for_crowds else (1, 1000)
+    adaptation = algorithm.adaptation if isinstance(algorithm, Kernel) else None
+    chains, length = (32, 32) if adaptation and adaptation.is_ensemble else (1, 1000)
     method = as_algorithm(
         nuts() if algorithm is None else algorithm,
         num_chains=chains,
@@ -123,7 +124,7 @@ def calibrate(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Calibration:
         joint = Joint("calibrate", model, args, kwargs)
-        fit = functools.partial(_one_fit, joint, method, num_draws, arguments.random_key(key))
+        fit = functools.partial(_one_fit, joint, method, num_draws, as_key(key))
 
         def batch(numbers: Any) -> Any:
             if size > 1:
@@ -131,12 +132,11 @@ def calibrate(
             return jax.tree.map(lambda x: x[None], fit(numbers[0]))
 
         batches = np.arange(-(-num_fits // size) * size, dtype=np.int32).reshape(-1, size)
-        with driver.full_precision():
-            program = driver.by_structure(batch, batches[0]) if jit else batch
-            found = _run_all(program, batches, jit, progress)
-        report = _judge(joint.labels, num_draws, level, *(x[:num_fits] for x in found))
-        for doubt in report._doubts:
-            warnings.warn(doubt, pp.InferenceWarning, stacklevel=2)
+        with machine.full_precision():
+            program = executors.current().compile_closure(batch, batches[0]) if jit else batch
+            columns = _run_all(program, batches, jit, progress)
+        report = _judge(joint.labels, num_draws, level, *(x[:num_fits] for x in columns))
+        warn(*report._warnings)
         return report
 
     return run
@@ -148,9 +148,9 @@ def _run_all(program: Callable, batches: np.ndarray, jit: bool, shown: bool | No
     with Progress(0, len(batches), shown, 1.0) as progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", pp.InferenceWarning)  # The ranks judge the fits.
         while done < len(batches):
-            rows = batches[done : max(progress.next_stop, done + driver.num_cores())]
+            rows = batches[done : done + max(progress.stride, machine.num_cores())]
             if jit:
-                parts += zip(*driver.each(program, rows))
+                parts += zip(*executors.current().map(program, rows))
             else:
                 parts += map(program, rows)
             done += len(rows)
@@ -183,10 +183,10 @@ def _one_fit(
 
 def _thinned(truth: dict, draws: dict, log_weights: Any, key: jax.Array, count: int) -> dict:
     for name in truth:
-        found, wanted = (jax.tree.map(jnp.shape, x[name]) for x in (draws, truth))
-        if jax.tree.map(lambda x: jnp.shape(x)[1:], draws[name]) != wanted or found == wanted:
+        given, wanted = (jax.tree.map(jnp.shape, x[name]) for x in (draws, truth))
+        if jax.tree.map(lambda x: jnp.shape(x)[1:], draws[name]) != wanted or given == wanted:
             raise usage_error(
-                f"the algorithm's draws of {name!r} have shape {found}, and the site has {wanted}.",
+                f"the algorithm's draws of {name!r} have shape {given}, and the site has {wanted}.",
                 "Return the draws along one leading axis.",
             )
     draws = jax.tree.map(lambda xs, x: jnp.asarray(xs).astype(jnp.result_type(xs, x)), draws, truth)
@@ -210,7 +210,7 @@ def _judge(
     is_nan: np.ndarray,
 ) -> Calibration:
     test, by_name = Uniformity(len(ranks), num_draws + 1), dict(zip(labels, ranks.T))
-    faults, doubts = [], []
+    faults, cautions = [], []
     if is_nan.any():
         name = labels[is_nan.sum(0).argmax()]
         faults.append(f"{is_nan.any(1).sum()} of the fits gave NaN, most often for {name}.")
@@ -220,7 +220,7 @@ def _judge(
     is_high = (typical > _MOST_CORRELATION + 4 * noise) & correlations.any(0)
     if is_high.any():
         worst = np.where(is_high, typical, 0).argmax()
-        doubts.append(
+        cautions.append(
             f"The thinned draws of {labels[worst]} have autocorrelation {typical[worst]:.2f}, "
             "which can fail a right algorithm. Run it for longer, or lower num_draws."
         )
@@ -230,7 +230,7 @@ def _judge(
         _title=f"Calibration by {len(ranks):,} fits",
         _symptoms={name: _symptom(x, num_draws) for name, x in by_name.items()},
         _faults=faults,
-        _doubts=doubts,
+        _warnings=cautions,
         ranks=by_name,
         _test=test,
     )

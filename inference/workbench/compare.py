@@ -12,11 +12,13 @@ import numpy as np
 from scipy import special
 
 from probprim import Graph, InferenceWarning, ModelError, graph
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
+from probprim._util.keys import as_key
 
 from ..kernels.nuts import nuts
-from ..results.weights import systematic, take
+from ..results.weights import systematic
 from ..runtime import arguments
+from ..runtime.arrays import take
 from ..runtime.progress import Progress
 from ..sampling.mcmc import mcmc
 from .algorithms import Algorithm, as_algorithm, draws_of
@@ -83,7 +85,7 @@ def compare(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Comparison:
         require_host("compare")
-        key = arguments.random_key(key)
+        key = as_key(key)
         reference_key, *others = jax.random.split(key, num_seeds)
         keys, done = [key, *others], 0
         rows: dict[tuple, list[tuple]] = {}
@@ -114,11 +116,10 @@ def compare(
                 for first in range(0, len(contenders), _IN_TURN):
                     group = contenders[first : first + _IN_TURN]
                     take_turns({(title, *label): _measure(x, *task) for *label, x in group})
-        runs = [Run(*label, *row) for label, found in rows.items() for row in found]
+        runs = [Run(*label, *row) for label, some in rows.items() for row in some]
         if not runs:
             raise ModelError(refusals[0])
-        for refusal in refusals:
-            warnings.warn(refusal, InferenceWarning, stacklevel=2)
+        warn(*refusals)
         return Comparison(runs, refusals)
 
     return run
@@ -157,17 +158,17 @@ def _measure(
         if first_seconds is None:
             first_seconds = seconds
             continue
-        doubts = tuple(str(x.message) for x in caught if x.category is InferenceWarning)
+        messages = tuple(str(x.message) for x in caught if x.category is InferenceWarning)
         draws, log_weights = draws_of(result, reference, key, _DRAWS_OF_A_FIT)
         costs = float(getattr(result, "num_gradients", np.nan)), seconds, first_seconds
         extra = {name: float(measure(result)) for name, measure in measures.items()}
-        yield seed, *errors(draws, reference, log_weights), *costs, doubts, extra
+        yield seed, *errors(draws, reference, log_weights), *costs, messages, extra
 
 
 def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float, float]:
     """The worst of a mean and of a standard deviation. The reference may have any leading axes."""
     weights = None if log_weights is None else special.softmax(np.asarray(log_weights, float))
-    found = []
+    gaps = []
     for name in reference:
         ours, theirs = (
             [np.asarray(leaf, float) for leaf in jax.tree.leaves(x[name])]
@@ -184,12 +185,12 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float
             mean = np.average(x, 0, weights)
             sd = np.sqrt(np.average((x - mean) ** 2, 0, weights))
             varies = np.ptp(y, axis=0) != 0
-            found.append(
+            gaps.append(
                 abs(np.array([mean - y.mean(0), sd - y.std(0)]))[:, varies] / y.std(0)[varies]
             )
-    if not sum(x.size for x in found):
+    if not sum(x.size for x in gaps):
         raise usage_error("nothing varies in the reference.", "Give many draws of each site.")
-    worst = np.concatenate(found, axis=1).max(1)
+    worst = np.concatenate(gaps, axis=1).max(1)
     return tuple(np.where(np.isnan(worst), np.inf, worst).tolist())
 
 

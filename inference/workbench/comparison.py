@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import tables
+from probprim._util import tables
+
 from .report import Report, panels
 
 _MARKERS = "osD^vPX"

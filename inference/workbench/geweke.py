@@ -1,7 +1,6 @@
 """Geweke's test: whether a kernel leaves the joint distribution of latents and data as it is."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +10,15 @@ import numpy as np
 from scipy import special
 
 import probprim as pp
+from probprim._util.errors import warn
+from probprim._util.keys import as_key
 
 from ..adaptation.metric import Metric
-from ..kernels.gibbs import GibbsStep
-from ..kernels.kernel import Kernel, Tuning, require_kernel, require_position
+from ..adaptation.tuning import Tuning
+from ..kernels.kernel import Kernel, init_state, require_kernel
 from ..particles import moves, prior
-from ..runtime import arguments, driver, noise
+from ..runtime import arguments, executors, machine, noise
+from ..runtime.arrays import read
 from .joint import Joint
 from .report import Verdict
 
@@ -77,26 +79,31 @@ def geweke(
     level = arguments.probability("level", level)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Verdict:
-        joint, key = Joint("geweke", model, args, kwargs), arguments.random_key(key)
+        joint, key = Joint("geweke", model, args, kwargs), as_key(key)
         size = jax.eval_shape(functools.partial(_fresh, joint), noise.seed_of(key))[0].size
         unit = functools.partial(np.ones, dtype=jnp.result_type(float))
         step_size = unit(()) * (1 if kernel.target_acceptance is None else size**-0.25)
         count = len(joint.labels)
-        setting = _Setting(0, 0, False, step_size, unit(size), 0 * unit(count), unit(count))
-        with driver.full_precision():
-            program = driver.by_structure(
+        setting = _Setting(
+            np.int32(0), np.int32(0), False, step_size, unit(size), 0 * unit(count), unit(count)
+        )
+        with machine.full_precision():
+            program = executors.current().compile_closure(
                 functools.partial(_run_chains, joint, kernel, num_chains, key), setting
             )
             # Other chains set the scales and the step size, which so cannot depend on the state.
-            pilot = driver.to_host(program(setting))
+            pilot = read(program(setting))
             centres, spreads = _location_and_scale(pilot.quantities)
             scales = _location_and_scale(pilot.start)[1]
             setting = setting._replace(scales=scales, centres=centres, spreads=spreads)
-            tuned = program(setting._replace(number=1, num_steps=_TUNING_STEPS, adapts=True))
-            setting = setting._replace(number=2, num_steps=num_steps, step_size=tuned.step_size)
-            report = _judge(joint.labels, level, num_steps, driver.to_host(program(setting)))
-        for doubt in report._doubts:
-            warnings.warn(doubt, pp.InferenceWarning, stacklevel=2)
+            tuned = program(
+                setting._replace(number=np.int32(1), num_steps=np.int32(_TUNING_STEPS), adapts=True)
+            )
+            setting = setting._replace(
+                number=np.int32(2), num_steps=np.int32(num_steps), step_size=tuned.step_size
+            )
+            report = _judge(joint.labels, level, num_steps, read(program(setting)))
+        warn(*report._warnings)
         return report
 
     return run
@@ -144,14 +151,14 @@ def _run_chains(
 
     def transition(step_size: jax.Array, seed: jax.Array, x: jax.Array, kept: dict) -> Any:
         x, target = _refreshed(joint, seed, kept, x)
-        if target.discrete and not isinstance(kernel.step, GibbsStep):
+        if target.discrete and kernel.discrete != "keep":
             raise pp.ModelError(
                 f"site {target.discrete[0]!r} is a discrete latent, which this kernel cannot move.",
                 target.sources[target.discrete[0]],
                 "Test the kernel as a block of inference.gibbs.",
             )
         init_key, step_key = (noise.key_of(noise.derive(seed, i)) for i in (1, 2))
-        require_position(state := kernel.init(init_key, target, x))
+        state = init_state(kernel, init_key, target, x)
         tuning = Tuning(step_size, metric, jnp.int32(_MAX_STEPS))
         state, info = kernel.step(step_key, target, state, tuning)
         # They are measured with the data that the step saw: new data would hide its error.
@@ -160,14 +167,14 @@ def _run_chains(
 
     def step(number: jax.Array, carry: Any) -> Any:
         x, kept, sums, jumps, step_size = carry
-        seeds = moves.seeds(noise.derive(seed, number + 1), count)
+        seeds = noise.derive_many(noise.derive(seed, number + 1), count)
         x, kept, values, moved, info = jax.vmap(transition, (None, 0, 0, 0))(
             step_size, seeds, x, kept
         )
         step_size = jnp.where(setting.adapts, moves.retuned(kernel, step_size, info), step_size)
         return x, kept, sums + values, jumps + moved, step_size
 
-    seeds = moves.seeds(noise.derive(seed, 0), _FRESH_DRAWS * count)
+    seeds = noise.derive_many(noise.derive(seed, 0), _FRESH_DRAWS * count)
     draws = jax.vmap(functools.partial(_fresh, joint))(seeds)
     start, kept, quantities = jax.tree.map(lambda x: x[:count], draws)
     expected = tests(draws[2]).reshape(_FRESH_DRAWS, count, 2, -1).mean(0)
@@ -180,14 +187,14 @@ def _run_chains(
 def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -> Verdict:
     """The chains are independent and start in equilibrium, so their means need no ESS."""
     is_nan = np.isnan(outcome.differences).any((1, 2))
-    differences, faults, doubts = outcome.differences[~is_nan].astype(float), [], []
+    differences, faults, cautions = outcome.differences[~is_nan].astype(float), [], []
     if is_nan.mean() > 0.01:
         faults.append(
             f"{is_nan.sum():,} of the chains met NaN, from the kernel or from a prior so vague "
             "that its draws round to the edge of their support."
         )
     elif is_nan.any():
-        doubts.append(f"{is_nan.sum()} of the chains met NaN, and were left out.")
+        cautions.append(f"{is_nan.sum()} of the chains met NaN, and were left out.")
     if outcome.jumps.mean() < _FEWEST_MOVES:
         faults.append(
             f"The kernel moved in {outcome.jumps.mean():.1%} of its steps, so the test shows "
@@ -207,5 +214,5 @@ def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -
         _title=f"Geweke's test by {len(is_nan):,} chains of {num_steps:,} steps",
         _symptoms={name: _SYMPTOMS[which][int(both[which] > 0)] for name, which, both in worst},
         _faults=faults,
-        _doubts=doubts,
+        _warnings=cautions,
     )

@@ -12,17 +12,15 @@ from probprim._util.errors import usage_error
 
 from ..particles import prior
 from ..results.summary import summarize
-from ..runtime import driver
+from ..runtime import executors
 
 LOG_LIKELIHOOD = "log likelihood"
 _MISSING = "/missing"
 
 
 def require_host(who: str) -> None:
-    if not driver.on_host():
-        raise usage_error(
-            f"{who} was called inside jit or vmap.", "Call it directly: it compiles itself."
-        )
+    problem = f"{who} was called inside jit or vmap."
+    executors.require_host(problem, "Call it directly: it compiles itself.")
 
 
 class Joint:
@@ -54,10 +52,10 @@ class Joint:
         self._recorded: list[str] = []
         self.latents: list[str] = []
         self.after_data: set[str] = set()
-        found = jax.eval_shape(lambda: self._survey(jax.random.key(0)))
+        types = jax.eval_shape(lambda: self._survey(jax.random.key(0)))
         if not self.latents:
             raise usage_error("the model has no latent.", "Leave some site unobserved.")
-        one = jax.tree.map(lambda x: np.zeros((1, 1, *x.shape)), found)
+        one = jax.tree.map(lambda x: np.zeros((1, 1, *x.shape)), types)
         ordered, active = {name: one[name] for name in self._recorded}, np.ones((1, 1), bool)
         table = summarize(ordered, dict.fromkeys(ordered, active), 0, independent=True)
         self.labels = [*table, LOG_LIKELIHOOD]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import tables
+from probprim._util import tables
 
 _SHOWN_ROWS = 8
 
@@ -38,9 +38,9 @@ class Verdict(Report):
     _title: str
     # By quantity, what is wrong with it if it fails.
     _symptoms: dict[str, str]
-    # What fails the test whatever the p-values, and what only casts doubt on it.
+    # What fails the test whatever the p-values, and what only makes it less reliable.
     _faults: list[str]
-    _doubts: list[str]
+    _warnings: list[str]
 
     @property
     def passed(self) -> bool:
@@ -68,7 +68,7 @@ class Verdict(Report):
             + f" The {len(rows)} smallest are shown." * (len(rows) < len(self.p_values))
         )
         caption = f"{self._title}: {'passed' if self.passed else 'FAILED'}"
-        return caption, [["", "p", ""], *rows], [count, *self._faults, *self._doubts]
+        return caption, [["", "p", ""], *rows], [count, *self._faults, *self._warnings]
 
 
 def panels(num_rows: int, num_columns: int, size: tuple[float, float]) -> tuple[Any, np.ndarray]:

@@ -4,6 +4,7 @@ import difflib
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -72,15 +73,29 @@ def calling_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_users(frame: FrameType) -> bool:
+    # A generated `__init__` has no file, and a decorator's frame may be the standard library's.
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_plumbing = package in ("probprim", "contextlib", "dataclasses", "functools")
+    return not (is_plumbing or is_library(frame.f_code.co_filename))
+
+
 def user_source() -> str:
     """The innermost line of the user's code that is now running."""
-    for frame in calling_frames():
-        # A generated `__init__` has no file, and a decorator's frame may be the standard library's.
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        is_plumbing = package in ("probprim", "contextlib", "dataclasses", "functools")
-        if not (is_plumbing or is_library(frame.f_code.co_filename)):
-            return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    for frame in filter(_is_users, calling_frames()):
+        return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     return "an unknown line"
+
+
+def warn(*messages: str) -> None:
+    """Raises each as an `InferenceWarning` at the line of the user's code that is now running."""
+    level = 1
+    for frame in calling_frames():
+        if _is_users(frame):
+            break
+        level += 1
+    for message in messages:
+        warnings.warn(message, InferenceWarning, stacklevel=level)
 
 
 def nearest(name: object, names: Iterable[str]) -> str | None:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._util.tables import Rows, as_html, as_text
 from ..jaxpr.layout import ARRAY_TYPES, PyTree
 from .inventory import SCORED, Entry
 from .records import Absorbed
 from .site import Key, Named, Site, activity
 from .staging import Program
-from .trace_table import Rows, as_html, as_text
 from .walker import run_program
 
 _SHOWN_SITES, _SHOWN_NUMBERS = 30, 4
@@ -56,10 +56,11 @@ class Trace:
 
     def __repr__(self) -> str:
         caption, rows = _table(self)
-        return f"{caption}\n{as_text(rows)}"
+        return f"{caption}\n{as_text(rows, 'left')}"
 
     def _repr_html_(self) -> str:
-        return as_html(*_table(self))
+        caption, rows = _table(self)
+        return as_html(rows, caption, align="left")
 
 
 def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util.errors import ModelError, usage_error, user_source
+from .._util.errors import ModelError, user_source
 from ..jaxpr.layout import PyTree
 from .masked import Masked
 from .precision import in_jax_precision
@@ -162,15 +162,3 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
     converted = [convert(path, leaf) for path, leaf in leaves]
     unchanged = all(new is old for new, (_, old) in zip(converted, leaves))
     return tree if unchanged else jax.tree.unflatten(treedef, converted)
-
-
-def as_key(key: Any) -> jax.Array:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
-    if dtype == np.uint32 and shape in ((2,), (4,)):
-        return jax.random.wrap_key_data(key)
-    raise usage_error(
-        f"the first argument must be one random key, not {key!r:.80}.",
-        "Pass jax.random.key(seed), then the model's arguments. For several keys, use jax.vmap.",
-    )

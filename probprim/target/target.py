@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._util.errors import listed, usage_error
+from .._util.keys import as_key
 from ..analysis.audit import audit
 from ..analysis.missing import stage_whole
 from ..core.site import Named
 from ..core.staging import Model, require_model
 from ..core.trace import Trace
 from ..core.walker import Frozen
-from ..data.boundary import as_array, as_key
+from ..data.boundary import as_array
 from ..jaxpr.layout import PyTree
 from . import views
 from .model import DiscreteOption, Part, density_of

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from numpyro.distributions import constraints
 
+from .._util import tables
 from ..analysis.dependence import site_supports
 from ..analysis.influence import Parent, influences
 from ..analysis.missing import stage_whole
-from ..core import trace_table as tables
 from ..core.inventory import Entry, Frame
 from ..core.staging import Model, require_model
 from ..distributions import supports
@@ -76,7 +76,7 @@ class Graph:
             shape = "" if node.shape is None else f"{node.shape!s:.40}"
             line = node.source.partition(" in ")[0]
             table.append([name, role, shape, _describe(node.support), parents, line])
-        return tables.as_text(table)
+        return tables.as_text(table, "left")
 
 
 def _describe(support: PyTree) -> str:

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from .._util.errors import usage_error
+from .._util.keys import as_key
 from ..analysis.missing import stage_whole
 from ..core.inventory import ROLES
 from ..core.site import Handler, Key, Named
 from ..core.staging import Model, require_model
 from ..core.walker import run_program
-from ..data.boundary import as_key
 from ..jaxpr.layout import PyTree
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util.errors import usage_error
+from .._util.keys import as_key
 from ..analysis.missing import stage_whole
 from ..core.inventory import Inventory
 from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.walker import run_program
-from ..data.boundary import as_key
 from ..jaxpr.layout import PyTree
 
 

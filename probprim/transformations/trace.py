@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
+from .._util.keys import as_key
 from ..analysis.missing import stage_whole
 from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.trace import Trace, record
-from ..data.boundary import as_key
 from ..jaxpr.layout import PyTree
 
 

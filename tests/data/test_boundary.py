@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import KEY, close, doubts, model_error
+from helpers import KEY, close, inference_warnings, model_error
 from scipy import stats
 
 import probprim as pp
@@ -115,7 +115,7 @@ def test_values_that_32_bits_cannot_hold():
         with model_error("cannot hold", "jax_enable_x64"):
             pp.log_density(observe)({}, y)
     for y in (1.7e9 + 50, 1.7e9 + np.arange(100.0)):
-        with doubts() as seen:
+        with inference_warnings() as seen:
             pp.log_density(observe)({}, y, 1.7e9, 10.0)
         assert "jax_enable_x64" in seen[0]
     with model_error("'y'", "float32", "jax_enable_x64"):

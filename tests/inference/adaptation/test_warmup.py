@@ -7,7 +7,8 @@ from helpers import KEY, MAX_Z, close, z_normal
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.adaptation import metric, windows
+from probprim.inference.adaptation import metric
+from probprim.inference.adaptation.step_size import DualAveraging
 
 
 def random_covariance(size, condition, seed=0):
@@ -85,7 +86,7 @@ def test_the_rank_follows_the_posterior(size):
 
 
 def test_dual_averaging_follows_its_recurrence(x64):
-    state, error, average = windows.DualAveraging.around(jnp.log(0.5)), 0.0, 0.0
+    state, error, average = DualAveraging.around(jnp.log(0.5)), 0.0, 0.0
     for t, shortfall in enumerate([0.3, -0.2, 0.1, -0.05], start=1):
         state = state.update(shortfall)
         error += (shortfall - error) / (t + 10)

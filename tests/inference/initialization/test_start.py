@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, close, doubts, model_error, z_chains, z_normal
+from helpers import (
+    KEY,
+    MAX_Z,
+    TOO_SHORT,
+    close,
+    inference_warnings,
+    model_error,
+    tolerated,
+    z_chains,
+    z_normal,
+)
 from numpyro.distributions import constraints
 
 import probprim as pp
@@ -50,7 +60,7 @@ def test_a_hard_bound_far_outside_the_starting_box():
     def model(y):
         pp.sample("y", dist.Uniform(0, flat("top", constraints.positive)), obs=y)
 
-    with doubts():  # Trajectories that hit the wall count as divergent.
+    with tolerated("diverged"):  # Trajectories that hit the wall count as divergent.
         top = inference.mcmc(model, num_samples=4000)(KEY, np.linspace(1, 1e5, 10)).samples["top"]
     assert top.min() >= 1e5 * (1 - 1e-6)
     assert z_chains(top, 1e5 * 9 / 8) < MAX_Z
@@ -73,7 +83,7 @@ def two_modes(log_weight):
 
 def chains_on_the_left(log_weight, seeds, **options):
     run = inference.mcmc(two_modes, **options)
-    with doubts() as seen:
+    with inference_warnings() as seen:
         means = [
             run(jax.random.key(seed), log_weight).samples["x"].mean(1) for seed in range(seeds)
         ]
@@ -83,7 +93,7 @@ def chains_on_the_left(log_weight, seeds, **options):
 def test_no_chain_is_left_in_a_mode_of_negligible_mass():
     assert not chains_on_the_left(-30.0, 30)[0].any()
     assert not chains_on_the_left(-30.0, 10, num_chains=1)[0].any()
-    # A warm-up too short for scouting shows that the trap is real.
+    # A warm-up too short for pilot chains shows that the trap is real.
     assert chains_on_the_left(-30.0, 5, num_warmup=90)[0].any()
 
 
@@ -100,7 +110,7 @@ def test_no_chain_is_left_on_a_plateau():
         pp.sample("y", dist.Normal(jnp.maximum(x, 0), 0.1), obs=2.0)
 
     for seed in range(15):
-        with doubts():
+        with tolerated(*TOO_SHORT):
             assert inference.mcmc(model)(jax.random.key(seed)).samples["x"].min() > 1
 
 
@@ -117,7 +127,7 @@ def two_latents():
 
 
 def starts(init):
-    with doubts():
+    with tolerated(*TOO_SHORT):
         return inference.mcmc(two_latents, STAY, num_chains=2, init=init)(KEY).samples
 
 

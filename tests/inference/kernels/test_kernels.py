@@ -12,13 +12,16 @@ import probprim as pp
 from probprim import inference
 from probprim.inference.adaptation import metric
 from probprim.inference.kernels import spans
-from probprim.inference.kernels.integrators import Phase, kick_off, leapfrog
-from probprim.inference.kernels.kernel import Tuning, evaluate, init_point, metropolis
+from probprim.inference.kernels.integrators import Phase, draw_momentum, integrate
+from probprim.inference.kernels.kernel import init_point, metropolis
 from probprim.inference.runtime import noise
+from probprim.inference.runtime.point import evaluate
 
 
 def tuning(step_size, size):
-    return Tuning(jnp.asarray(step_size), metric.diagonal(jnp.ones(size)), jnp.int32(2**20))
+    return inference.Tuning(
+        jnp.asarray(step_size), metric.diagonal(jnp.ones(size)), jnp.int32(2**20)
+    )
 
 
 def standard_normal(size):
@@ -30,7 +33,7 @@ def test_leapfrog_conserves_its_shadow_energy(x64):
     point = evaluate(target, jnp.array([1.3]))
     phase = Phase(point, jnp.array([0.4]), point.gradient)
     for _ in range(5):
-        phase = leapfrog(target, tuning(step_size, 1).metric, phase, step_size)
+        phase = integrate(target, tuning(step_size, 1).metric, phase, step_size)
         shadow = phase.momentum**2 + (1 - step_size**2 / 4) * phase.point.position**2
         close(shadow[0], 0.4**2 + (1 - step_size**2 / 4) * 1.3**2, 1e-12)
 
@@ -126,8 +129,14 @@ def test_nuts_follows_an_exact_trajectory_and_reports_it(x64):
 
 def mala_without_its_correction(key, target, point, tune):
     seed = noise.seed_of(key)
-    end = leapfrog(target, tune.metric, kick_off(seed, point, tune.metric), tune.step_size).point
+    end = integrate(
+        target, tune.metric, draw_momentum(seed, point, tune.metric), tune.step_size
+    ).point
     return metropolis(seed, end.log_density - point.log_density, end, point)[0], {}
+
+
+def drift_kick_drift(kick, drift, phase, step_size):
+    return drift(kick(drift(phase, step_size / 2), step_size), step_size / 2)
 
 
 def drift_from_stationarity(kernel, step_size):
@@ -158,6 +167,7 @@ def drift_from_stationarity(kernel, step_size):
     [
         (inference.nuts(), 0.9),
         (inference.nuts(max_tree_depth=2), 0.4),
+        (inference.nuts(integrator=drift_kick_drift), 0.7),
         (inference.hmc(num_steps=3), 0.8),
         (inference.chees(), 0.8),
         (inference.mams(), 1.5),

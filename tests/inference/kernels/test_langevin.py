@@ -4,7 +4,16 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
-from helpers import KEY, MAX_Z, close, doubts, model_error, z_chains, z_independent, z_normal
+from helpers import (
+    KEY,
+    MAX_Z,
+    close,
+    inference_warnings,
+    model_error,
+    z_chains,
+    z_independent,
+    z_normal,
+)
 
 import probprim as pp
 from probprim import inference
@@ -73,7 +82,7 @@ def test_chains_share_a_climb_only_to_the_same_peak_and_long_default_steps_add_n
     run = inference.mcmc(
         mirrored, inference.sgld(BATCH), num_samples=20_000, init=[{"x": x} for x in starts]
     )
-    with doubts() as texts:
+    with inference_warnings() as texts:
         posterior = run(KEY, y)
     assert any("R-hat" in text for text in texts)
     found, step = posterior.samples["x"] * np.sign(starts)[:, None], posterior.stats["step_size"]
@@ -110,7 +119,7 @@ def test_rows_are_drawn_evenly_where_one_remainder_would_not_be():
 @pytest.mark.slow
 def test_a_schedule_is_followed_and_a_step_that_is_too_long_is_reported():
     schedule = optax.linear_schedule(0.5, 0.1, 400)
-    with doubts() as texts:
+    with inference_warnings() as texts:
         posterior = inference.mcmc(model, inference.sgld(BATCH, schedule), num_warmup=10)(KEY, Y)
     close(posterior.stats["step_size"][0], schedule(10 + jnp.arange(1000)))
     assert any("diverged" in text and "step_size" in text for text in texts)

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, close, compilations, doubts, model_error, z_chains, z_independent
+from helpers import (
+    KEY,
+    MAX_Z,
+    close,
+    compilations,
+    inference_warnings,
+    model_error,
+    z_chains,
+    z_independent,
+)
 from jax import lax
 from scipy import stats
 
@@ -176,7 +185,7 @@ def test_missing_observations_are_skipped_or_inferred():
     assert z_mean(found, exact, found.samples["y/missing"][..., 3], (YS[2] + YS[4]) / 2) < MAX_Z
 
 
-def test_a_run_on_the_host_its_result_and_its_doubts():
+def test_a_run_on_the_host_its_result_and_its_warnings():
     run = inference.particle_filter(linear, num_particles=2000)
     particles = run(KEY, YS)
     close(jax.nn.logsumexp(particles.log_weights), np.float32(0))
@@ -188,13 +197,13 @@ def test_a_run_on_the_host_its_result_and_its_doubts():
 
     outlier, impossible = (np.where(np.arange(8) == 5, np.float32(x), YS) for x in (30, 1e30))
     unchecked = inference.particle_filter(linear, num_particles=2000, check=False)
-    with compilations() as compiled, doubts() as texts:
+    with compilations() as compiled, inference_warnings() as texts:
         assert abs(run(KEY, -2 * YS).log_evidence - kalman(-2 * YS)) < 1
         poor = run(KEY, outlier)
         assert np.asarray(unchecked(KEY, impossible).log_evidence) == -np.inf
     assert [name for name in compiled if "filter" in name] == []
     assert len(texts) == 2 and "effective at step 5" in texts[0] and "data at step 5" in texts[1]
-    with doubts() as texts:
+    with inference_warnings() as texts:
         poor.summary()
     assert "descend from" in texts[1]
     with model_error("'y'", "index 2"):
@@ -204,7 +213,7 @@ def test_a_run_on_the_host_its_result_and_its_doubts():
 
 
 @pytest.mark.slow
-def test_doubts_about_static_latents_nan_and_observations_after_the_scan():
+def test_warnings_about_static_latents_nan_and_observations_after_the_scan():
     def model(ys):
         mean = pp.sample("mean", dist.Normal(0, 30))
 
@@ -214,7 +223,7 @@ def test_doubts_about_static_latents_nan_and_observations_after_the_scan():
 
         pp.sample("total", dist.Normal(lax.scan(step, None, ys)[1].sum(), 1e-3), obs=20.0)
 
-    with doubts() as texts:
+    with inference_warnings() as texts:
         particles = inference.particle_filter(model, num_particles=400, check=False)(KEY, YS)
     assert np.isfinite(particles.log_evidence)
     for fragment in ("NaN", "outside the scan", "never drawn again"):

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, close, compilations, doubts, model_error, z_independent
+from helpers import (
+    KEY,
+    MAX_Z,
+    close,
+    compilations,
+    inference_warnings,
+    model_error,
+    z_independent,
+)
 from scipy import stats
 
 import probprim as pp
@@ -78,7 +86,7 @@ def test_an_interrupt_returns_the_particles_with_weights(monkeypatch):
 
     sds = np.full(2, 0.5)
     monkeypatch.setattr(progress.Progress, "report", interrupt)
-    with doubts() as texts:
+    with inference_warnings() as texts:
         runs = [RUN(key, CENTRES, sds) for key in KEYS]
     assert "interrupted" in texts[0] and runs[0].stats["temperature"].tolist() < [1]
     centres = stats.multivariate_normal.pdf(CENTRES, cov=9.25 * np.eye(2))
@@ -91,7 +99,7 @@ def test_a_likelihood_that_is_zero_for_most_or_all_of_the_prior():
     total = np.hypot(3, 100)
     exact = stats.norm.pdf(0, 0, total) ** 2 * stats.norm.sf(4, 0, 300 / total)
     assert z_independent(found, exact) < MAX_Z
-    with doubts() as texts:
+    with inference_warnings() as texts:
         RUN(KEY, centres, sds, 8.0)
     assert any("particles were effective" in text for text in texts)
     with model_error("smc cannot start", "'modes'"):
@@ -119,7 +127,7 @@ def test_under_jit_and_vmap_with_a_branch_a_substitute_and_no_gradients():
         < MAX_Z
     )
     assert np.isnan(found.log_evidence[-1]) and np.isnan(found.samples["rate"][-1]).all()
-    with doubts() as texts:
+    with inference_warnings() as texts:
         assert abs(found.summary()["run 3: extra"]["mean"] - 5) < 0.03
     assert "no further than 0" in texts[0]
 
@@ -146,13 +154,13 @@ def test_on_several_devices_by_nuts_from_a_vague_prior():
 
 
 @pytest.mark.slow
-def test_a_kernel_that_does_not_mix_and_a_likelihood_of_nan_are_doubted():
+def test_a_kernel_that_does_not_mix_and_a_likelihood_of_nan_are_warned_of():
     def model():
         pp.sample("y", dist.Normal(jnp.sqrt(pp.sample("x", dist.Normal(1))), 0.1), obs=1.0)
 
     walk = inference.random_walk()
     stuck = inference.Kernel(walk.init, lambda key, target, state, tuning: (state, {}))
-    with doubts() as texts:
+    with inference_warnings() as texts:
         found = inference.smc(model, num_particles=500, kernel=stuck, num_moves=3)(KEY)
     assert (found.stats["num_moves"] == 3).all()
     assert len(texts) == 2 and "NaN" in texts[0] and "did not mix" in texts[1]

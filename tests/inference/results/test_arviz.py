@@ -6,7 +6,7 @@ import line
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, close, doubts, model_error, z_independent
+from helpers import KEY, MAX_Z, close, inference_warnings, model_error, z_independent
 from jax import lax
 from line import DESIGN, X, Y, regression
 from scipy import stats
@@ -174,7 +174,7 @@ def test_branches_discrete_latents_and_inferred_gaps():
 
 def test_latents_that_were_not_kept_are_never_drawn_from_the_prior():
     posterior = inference.mcmc(regression, keep=["mean"])(KEY, X, Y)
-    with doubts() as seen:
+    with inference_warnings() as seen:
         assert groups(posterior.to_arviz()) == {"posterior", "sample_stats"}
     assert "'line' were not kept" in seen[0]
     with model_error("keep="):

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, close, doubts
+from helpers import KEY, close, inference_warnings
 from scipy import signal
 
 import probprim as pp
@@ -85,7 +85,7 @@ TROUBLES = {
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_each_trouble_warns_with_a_remedy(trouble):
     run, remedy = TROUBLES[trouble]
-    with doubts() as seen:
+    with inference_warnings() as seen:
         run()
     assert any(trouble in text and remedy in text for text in seen), seen
 
@@ -97,14 +97,14 @@ def test_a_warning_points_at_the_callers_line():
 
 
 def test_a_sound_run_with_a_constant_does_not_warn():
-    with doubts() as seen:
+    with inference_warnings() as seen:
         inference.mcmc(lambda: (normal(), pp.deterministic("one", 1.0)))(KEY).summary()
     assert seen == []
 
 
 def test_a_run_made_under_jit_warns_in_its_summary():
     posterior = jax.jit(inference.mcmc(funnel))(KEY)
-    with doubts() as seen:
+    with inference_warnings() as seen:
         posterior.summary()
     assert any("diverged" in text for text in seen)
 

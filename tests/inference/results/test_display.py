@@ -49,7 +49,7 @@ def test_a_trace_lists_its_sites():
         assert "weight" in text
 
 
-def test_a_posterior_shows_its_summary_and_its_doubts_without_warning():
+def test_a_posterior_shows_its_summary_and_its_warnings_without_raising_them():
     whole = line.posterior()
     assert repr(whole) == "Posterior(4 x 1000 draws of line, part/spare, mean)"
     with compilations() as compiled:
@@ -79,6 +79,6 @@ def test_a_summary_converts_to_a_dataframe():
 
 
 def test_a_fit_shows_its_diagnostics():
-    fit = inference.load(Path(__file__).parent / "files/v1/fit_full_rank.npz")
+    fit = inference.load(Path(__file__).parents[1] / "storage/files/v1/fit_full_rank.npz")
     fit = dataclasses.replace(fit, converged=np.False_, _if_unconverged=NAME)
     assert {f"{fit.elbo:.2f}", "no", f"The fit has not converged. {NAME}"} <= {*shown(fit)}

@@ -1,4 +1,4 @@
-"""Run by test_together.py, with the coordinator's address, this process's number and a folder."""
+"""Run by test_vectorised.py, with the coordinator's address, this process's number and a folder."""
 
 import sys
 from pathlib import Path

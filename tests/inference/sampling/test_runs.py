@@ -6,13 +6,24 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, close, compilations, doubts, model_error, z_chains, z_normal
+from helpers import (
+    KEY,
+    MAX_Z,
+    TOO_SHORT,
+    close,
+    compilations,
+    inference_warnings,
+    model_error,
+    tolerated,
+    z_chains,
+    z_normal,
+)
 from jax import lax
 from scipy import stats
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.runtime import driver, progress
+from probprim.inference.runtime import machine, progress
 
 Y = np.array([1.0, 3.0])
 SD = 3**-0.5
@@ -125,6 +136,20 @@ def test_resume_refuses_other_data_and_other_models():
         inference.resume(pp.scope(conjugate, "s"), num_samples=1000)(state, Y)
 
 
+def test_many_rows_do_not_hide_a_changed_prior_from_resume(tmp_path):
+    def model(y, sd):
+        pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, sd))), obs=y)
+
+    y = np.random.default_rng(0).normal(size=100_000)
+    posterior = inference.mcmc(model)(KEY, y, 1.0)
+    posterior.save(tmp_path / "run")
+    more = inference.resume(model, num_samples=1000)
+    for earlier in (posterior, inference.load(tmp_path / "run")):
+        assert more(earlier, y, 1.0).samples["m"].shape == (4, 2000)
+        with model_error("another model"):
+            more(earlier, y, 1.3)
+
+
 @pytest.mark.parametrize(
     "fit",
     [
@@ -138,7 +163,7 @@ def test_fifty_fits_of_new_data_compile_nothing_and_keep_nothing(fit, monkeypatc
     fit()
     gc.collect()
     num_arrays = len(jax.live_arrays())
-    with compilations() as compiled, doubts():
+    with compilations() as compiled, tolerated(*TOO_SHORT):
         for shift in range(50):
             monkeypatch.setitem(globals(), "Y", np.array([1.0, 3.0]) + shift)
             assert z_chains(fit().samples["m"], Y.sum() / 3) < MAX_Z
@@ -207,8 +232,8 @@ def test_bad_arguments_get_a_plain_message(call, fragment):
         call()
 
 
-def test_one_draw_without_warmup_works_and_is_doubted():
-    with doubts() as seen:
+def test_one_draw_without_warmup_works_and_is_warned_of():
+    with inference_warnings() as seen:
         posterior = inference.mcmc(conjugate, num_chains=1, num_warmup=0, num_samples=1)(KEY, Y)
         assert "twice" in str(posterior.summary())
     assert posterior.samples["m"].shape == (1, 1)
@@ -233,7 +258,7 @@ def test_thinning_hides_no_divergence():
 
     kernel = inference.Kernel(lambda key, target, x: Walker(x, key), step)
     run = inference.mcmc(conjugate, kernel, num_warmup=0, num_samples=3, thin=3, init={"m": 0.0})
-    with doubts():
+    with tolerated("diverged", "cannot be judged"):
         assert run(KEY, Y).stats["diverging"][0].tolist() == [False, True, False]
 
 
@@ -245,7 +270,7 @@ def test_draws_that_cannot_fit_in_memory_are_refused_at_once():
         inference.mcmc(model, num_samples=10**6)(KEY)
 
 
-@pytest.mark.skipif(not driver.is_cpu(), reason="test_together.py covers accelerators")
+@pytest.mark.skipif(not machine.is_cpu(), reason="test_vectorised.py covers accelerators")
 def test_a_cpu_is_asked_for_no_precision_unless_the_user_chose_one():
     def program():
         fit = inference.mcmc(lambda: pp.sample("x", dist.Normal(), sample_shape=2), num_warmup=10)

@@ -6,7 +6,17 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
-from helpers import KEY, MAX_Z, close, compilations, doubts, model_error, z_independent, z_normal
+from helpers import (
+    KEY,
+    MAX_Z,
+    close,
+    compilations,
+    inference_warnings,
+    model_error,
+    tolerated,
+    z_independent,
+    z_normal,
+)
 from scipy import stats
 
 import probprim as pp
@@ -56,7 +66,7 @@ def test_a_fit_samples_scores_starts_mcmc_and_takes_new_data_without_compiling()
     with compilations() as names:
         shifted = inference.vi(regression)(KEY, X, Y + 7)
     assert not names and abs(shifted.params.loc[0] - MEAN[0] - 7) < 0.02
-    with doubts():
+    with tolerated("cannot be judged", "diverged", "never moved"):
         short = inference.mcmc(regression, init=fit, num_warmup=0, num_samples=1)(KEY, X, Y)
     assert np.abs((short.samples["b"] - MEAN) / SD).max() < 5
     assert len(set(short.samples["b"][:, 0, 0].tolist())) == 4
@@ -72,7 +82,7 @@ def test_a_whole_fit_works_under_jit_and_vmap():
 
 
 def test_mean_field_finds_the_conditional_scales_and_says_that_it_is_poor():
-    with doubts() as texts:
+    with inference_warnings() as texts:
         fit = inference.vi(regression, inference.mean_field())(KEY, X, Y)
     assert np.abs((fit.params.loc - MEAN) / SD).max() < 0.05
     assert np.abs(fit.params.scale * np.sqrt(np.diag(np.linalg.inv(COVARIANCE))) - 1).max() < 0.08
@@ -97,7 +107,7 @@ def test_supports_that_depend_on_latents_in_a_pytree_model():
         a = pp.sample("tree", {"a": dist.Uniform(1, 3), "w": dist.Normal(jnp.zeros(2))})["a"]
         pp.sample("b", dist.Uniform(0, a))
 
-    with doubts():
+    with tolerated("k-hat"):
         fit = inference.vi(model)(KEY)
     draws = fit.resample(KEY, 4000)
     assert np.isfinite(fit.losses).all() and draws["tree"]["w"].shape == (4000, 2)
@@ -108,7 +118,7 @@ def test_supports_that_depend_on_latents_in_a_pytree_model():
 
 
 def test_log_prob_has_the_jacobian_and_resampling_corrects_a_fit():
-    with doubts():
+    with tolerated("k-hat"):
         fit = inference.laplace(lambda: pp.sample("x", dist.Gamma(8.0)))(KEY)
     close(fit.log_prob({"x": 5.0}), stats.lognorm(8**-0.5, scale=8).logpdf(5), 1e-3)
     assert z_independent(fit.resample(KEY, 5000)["x"], 8.0) < MAX_Z
@@ -121,7 +131,7 @@ def funnel():
 
 
 def test_a_flow_recovers_the_neck_of_a_funnel():
-    with doubts():
+    with tolerated("k-hat"):
         fit = inference.vi(funnel, inference.flow(num_layers=4, width=16))(KEY)
     assert abs(fit.sample(KEY, 20_000)["v"].var() / 9 - 1) < 0.15
     noise = np.random.default_rng(0).normal(size=10).astype("f")
@@ -132,10 +142,10 @@ def test_a_flow_recovers_the_neck_of_a_funnel():
 
 
 def test_a_bad_fit_warns():
-    with doubts() as texts:
+    with inference_warnings() as texts:
         fit = inference.vi(funnel)(KEY)
     assert -3 < fit.elbo < 0 and any("k-hat" in text for text in texts)
-    with doubts() as texts:
+    with inference_warnings() as texts:
         inference.vi(funnel, optimizer=optax.sgd(1e-5), num_steps=100)(KEY)
     assert any("not converged" in text for text in texts)
 
@@ -228,7 +238,7 @@ def test_a_flax_network_can_amortise_a_guide():
 
 def test_an_automatic_guide_learns_the_models_parameters_with_any_objective():
     options = {"model_params": {"mean": 0.0}, "objective": inference.iw_elbo(8)}
-    with doubts():
+    with tolerated("k-hat"):
         fit = inference.vi(noisy, **options)(KEY, [1.0, 2.0])
     close(fit.model_params["mean"], 1.5, 0.05)
     close(fit.elbo, stats.norm.logpdf([1, 2], 1.5, 2**0.5).sum(), 0.05)

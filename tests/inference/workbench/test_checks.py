@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, compilations, doubts, model_error, z_independent
+from helpers import (
+    KEY,
+    MAX_Z,
+    compilations,
+    inference_warnings,
+    model_error,
+    tolerated,
+    z_independent,
+)
 from scipy import stats
 
 import probprim as pp
@@ -51,7 +59,7 @@ def langevin(has_jacobian=True, has_correction=True):
 
 
 def briefly(kernel, num_chains=1, num_samples=620):
-    """With a start given there are no scouts, which halves the time to compile."""
+    """With a start given there are no pilots, which halves the time to compile."""
     start = {"mean": 0.0, "scale": 1.0}
     options = {"num_chains": num_chains, "num_samples": num_samples, "num_warmup": 200}
     return lambda model: inference.mcmc(model, kernel, init=start, **options)
@@ -103,7 +111,7 @@ def test_geweke_catches_a_missing_correction():
 @pytest.mark.slow
 @pytest.mark.parametrize("bug", ["has_jacobian", "has_correction"])
 def test_calibrate_catches_a_bug_in_a_kernel(bug):
-    with doubts():
+    with tolerated("autocorrelation"):
         report = inference.calibrate(model, briefly(langevin(**{bug: False})))(KEY, Y)
     assert min(report.p_values.values()) < 1e-5 and not report.passed
 
@@ -173,7 +181,7 @@ def test_calibrate_passes_exact_discrete_draws_and_names_each_fault_with_one_com
             "too narrow": calibrated(conjugate(width=0.6)),
         }
         broken = calibrated(conjugate(width=np.nan))
-        with doubts() as texts:
+        with inference_warnings() as texts:
             calibrated(conjugate(repeats=3))
     assert not compiled
     # Only the likelihood can tell the prior from the posterior.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, close, doubts, model_error
+from helpers import KEY, close, inference_warnings, model_error
 
 import probprim as pp
 from probprim import inference
@@ -46,7 +46,7 @@ def test_errors_costs_warnings_and_refusals():
         returning(SimpleNamespace(samples=draws, log_weights=[2, 2, -np.inf], num_gradients=n))
         for n in (10, 2000)
     ]
-    with doubts() as texts:
+    with inference_warnings() as texts:
         report = inference.compare(
             {"first": model, "<second>": lambda: model()},
             {"weighted": weighted, "doubtful": doubtful, "choosy": choosy},

@@ -1,0 +1,113 @@
+"""The ChEES adaptation: an ensemble also learns how long a trajectory should last.
+
+It climbs the criterion of Hoffman, Radul and Sountsov (2021), the mean squared change in a chain's
+squared distance from the centre. The kernel takes `tuning.num_steps`, and reports a `Proposal`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from probprim import Target
+
+from ..runtime.point import Point
+from ..storage.records import record
+from .ensemble import CHAINS, EnsembleAdaptation
+from .metric import Metric
+from .tuning import Transition, Tuning
+from .windows import Warmup
+
+EARLY_STEPS, _MAX_STEPS = 16, 1000
+_FIRST_DURATION = 2.0
+_LEARNING_RATE, _DECAY, _LARGEST_UPDATE = 0.025, 0.95, 0.35
+
+
+class Proposal(NamedTuple):
+    position: jax.Array
+    velocity: jax.Array  # Whitened.
+
+
+@record("duration")
+class Duration(NamedTuple):
+    """Adam's state for the log of the longest trajectory's duration."""
+
+    log_duration: jax.Array
+    log_average: jax.Array
+    mean_square: jax.Array
+    num_updates: jax.Array
+
+    def update(self, slope: jax.Array) -> "Duration":
+        count = self.num_updates + 1
+        mean_square = _DECAY * self.mean_square + (1 - _DECAY) * slope**2
+        update = _LEARNING_RATE * slope / (jnp.sqrt(mean_square / (1 - _DECAY**count)) + 1e-20)
+        log_duration = self.log_duration + jnp.clip(update, -_LARGEST_UPDATE, _LARGEST_UPDATE)
+        log_average = self.log_average + count**-0.75 * (log_duration - self.log_average)
+        return Duration(log_duration, log_average, mean_square, count)
+
+
+@dataclass(frozen=True)
+class DurationAdaptation(EnsembleAdaptation):
+    """`tuning.own` says whether the chains share a metric yet, and so one step size.
+
+    That is tuned by their mean acceptance rate, or by the harmonic mean if `is_harmonic`.
+    """
+
+    is_harmonic: bool
+
+    def init(
+        self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
+    ) -> Warmup:
+        warmup = super().init(target, start, length, target_acceptance)
+        log_duration, zero = jnp.log(_FIRST_DURATION) + jnp.zeros(()), jnp.zeros(())
+        duration = Duration(log_duration, log_duration, zero, zero)
+        return warmup._replace(shared=warmup.shared._replace(own=duration))
+
+    def update(self, warmup: Warmup, transition: Transition) -> Warmup:
+        shared, info, tuning = warmup.shared, transition.info, transition.tuning
+        own = (transition.before, transition.report, info["acceptance_rate"], info["diverging"])
+        before, proposal, acceptance, diverging = lax.all_gather(own, CHAINS)
+        elapsed = tuning.num_steps * lax.pmax(tuning.step_size, CHAINS)
+        duration = lax.cond(
+            shared.is_fitted & (lax.pmax(transition.iteration - warmup.length, CHAINS) < 0),
+            lambda: shared.own.update(
+                elapsed * _slope(shared.metric, before, proposal, acceptance)
+            ),
+            lambda: shared.own,
+        )
+        common = _harmonic_mean(acceptance, ~diverging) if self.is_harmonic else acceptance.mean()
+        info = {"acceptance_rate": jnp.where(shared.is_fitted, common, info["acceptance_rate"])}
+        warmup = super().update(warmup, transition._replace(info=info))
+        return warmup._replace(shared=shared._replace(own=duration))
+
+    def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
+        tuning, (_, is_fitted, duration) = super().tuning(warmup, iteration), warmup.shared
+        iteration, length, step_size = lax.pmax(
+            (iteration, warmup.length, tuning.step_size), CHAINS
+        )
+        # Halton's sequence spreads the number of steps evenly, up to the longest.
+        bits = jnp.arange(16)
+        share = (((iteration + 1 >> bits) & 1) * 0.5 ** (bits + 1)).sum()
+        log_duration = jnp.where(iteration < length, duration.log_duration, duration.log_average)
+        longest = jnp.where(is_fitted, jnp.exp(log_duration) / step_size, EARLY_STEPS)
+        num_steps = jnp.clip(jnp.ceil(share * longest), 1, _MAX_STEPS).astype(jnp.int32)
+        return tuning._replace(num_steps=num_steps, own=is_fitted)
+
+
+def _harmonic_mean(acceptance: jax.Array, is_sound: jax.Array) -> jax.Array:
+    """Over the chains that did not diverge, times their share."""
+    inverses = jnp.where(is_sound, 1 / acceptance, 0.0)
+    return is_sound.mean() * is_sound.sum() / jnp.maximum(inverses.sum(), 1.0)
+
+
+def _slope(
+    metric: Metric, before: jax.Array, proposal: Proposal, acceptance: jax.Array
+) -> jax.Array:
+    """The criterion's derivative by the duration, from all the chains' proposals."""
+    weights = acceptance / (acceptance.sum() + 1e-20)
+    after, velocity = jax.tree.map(lambda x: jnp.where(weights[:, None] > 0, x, 0), proposal)
+    start, end = metric.whiten(jnp.stack([before - before.mean(0), after - weights @ after]))
+    slopes = ((end**2).sum(1) - (start**2).sum(1)) * (end * velocity).sum(1)
+    return jnp.nan_to_num(weights @ jnp.where(weights > 0, slopes, 0), posinf=0, neginf=0)

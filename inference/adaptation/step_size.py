@@ -1,0 +1,59 @@
+"""The step size, by dual averaging towards a target acceptance rate."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probprim._util.errors import usage_error
+
+from ..runtime.arrays import select
+from ..storage.records import record
+
+
+def acceptance_error(target_acceptance: float | None, info: dict[str, Any]) -> jax.Array | None:
+    """The wanted acceptance rate less the one seen, or None if the kernel wants none."""
+    if target_acceptance is None:
+        return None
+    if "acceptance_rate" not in info:
+        raise usage_error(
+            'the kernel has a target_acceptance, but its info has no "acceptance_rate".',
+            "Report one from `step`, or leave target_acceptance as None.",
+        )
+    return target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
+
+
+def first_step_size(target_acceptance: float | None, size: int) -> float:
+    return 1.0 if target_acceptance is None else 0.5 * size**-0.25
+
+
+@record("dual_averaging")
+class DualAveraging(NamedTuple):
+    """Nesterov's scheme, with the constants of Hoffman and Gelman (2014)."""
+
+    centre: jax.Array
+    error: jax.Array
+    num_updates: jax.Array
+    log_step: jax.Array
+    log_average: jax.Array
+    num_averaged: jax.Array
+
+    @staticmethod
+    def around(log_step: jax.Array) -> "DualAveraging":
+        zero = jnp.zeros(())
+        return DualAveraging(log_step, zero, zero, log_step, log_step, zero)
+
+    def update(self, acceptance_error: jax.Array) -> "DualAveraging":
+        count, num_averaged = self.num_updates + 1, self.num_averaged + 1
+        error = self.error + (acceptance_error - self.error) / (count + 10)
+        log_step = jnp.clip(self.centre - error * jnp.sqrt(count) / 0.05, -60.0, 5.0)
+        log_average = self.log_average + num_averaged**-0.75 * (log_step - self.log_average)
+        return DualAveraging(self.centre, error, count, log_step, log_average, num_averaged)
+
+    def step_size(self, is_warming: jax.Array) -> jax.Array:
+        return jnp.exp(jnp.where(is_warming, self.log_step, self.log_average))
+
+    def after_fit(self, is_early: jax.Array) -> "DualAveraging":
+        """An early fit changes the metric so much that what was learnt about the step is void."""
+        forgetful = self._replace(num_averaged=jnp.minimum(self.num_averaged, 10.0))
+        return select(is_early, DualAveraging.around(self.log_average), forgetful)

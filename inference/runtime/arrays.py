@@ -1,0 +1,67 @@
+"""Small operations on arrays and on pytrees of them, which may be JAX's or NumPy's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def select(flag: jax.Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
+
+
+def get_row(rows: jax.Array, place: Any) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(rows, place, keepdims=False, allow_negative_indices=False)
+
+
+def put_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
+
+
+def take(tree: Any, places: Any) -> Any:
+    """The same rows of every leaf."""
+    return jax.tree.map(lambda x: x[places], tree)
+
+
+def keep_rows(flags: Any, kept: Any, others: Any) -> Any:
+    """In every leaf, the rows of `kept` that are flagged, and those of `others` elsewhere."""
+    return jax.tree.map(lambda a, b: namespace(b).where(along(flags, b), a, b), kept, others)
+
+
+def along(flags: Any, array: Any) -> Any:
+    """Flags for the leading axes of an array, shaped to broadcast against it."""
+    flags = read(flags)
+    return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
+
+
+def barrier(tree: Any) -> Any:
+    """Stops XLA from compiling and running its computation again in each kernel that uses it."""
+    return jax.lax.optimization_barrier(tree)
+
+
+def namespace(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def read(tree: Any) -> Any:
+    """The leaves as NumPy arrays, since each eager JAX operation on them would compile.
+
+    Tracers and random keys stay as they are.
+    """
+
+    def read_leaf(leaf: Any) -> Any:
+        is_numeric = not hasattr(leaf, "dtype") or isinstance(leaf.dtype, np.dtype)
+        return np.asarray(leaf) if is_numeric and not isinstance(leaf, jax.core.Tracer) else leaf
+
+    return jax.tree.map(read_leaf, tree)
+
+
+def types_of(tree: Any) -> Any:
+    """Each leaf as its shape and dtype in JAX's present precision."""
+
+    def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+        leaf = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+    return jax.tree.map(type_of, tree)

@@ -1,0 +1,184 @@
+"""Runs an algorithm's pure functions: from the host if it can, else inside the caller's trace.
+
+An algorithm is written once, against an `Executor`. `current` is the one place that asks whether
+the code is being traced, by `jit`, `vmap` or anything else.
+"""
+
+import operator
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from probprim._util import compat
+from probprim._util.errors import usage_error, warn
+from probprim._util.fingerprint import closure
+
+from . import machine
+from .arrays import namespace, read, types_of
+from .programs import Program, compile_ahead, jit_sharded
+
+_MOST_ROWS = 1000
+# An interrupt can wait for a call as quick as this, which spares it the cost of a thread.
+_QUICK_SECONDS = 0.1
+
+
+class Executor:
+    """Calls programs from the host. Between calls their state stays on the devices of `mesh`."""
+
+    is_host = True
+    # The most numbers that a call should return.
+    _most_elements = 2**24
+
+    def __init__(self, mesh: Mesh | None = None):
+        self._mesh, self._was_quick = mesh, False
+
+    def compile(self, fun: Callable, static: tuple, examples: tuple, hot: bool = False) -> Program:
+        """`fun(*static, *args)`, for `args` like the examples. A `hot` one is worth optimising."""
+        return Program(jit_sharded(fun, static, self._mesh), examples)
+
+    def compile_closure(self, fun: Callable, *examples: Any) -> Callable:
+        """`fun`, which closes over the user's code and data, and so is traced again every time.
+
+        Its arrays become operands, so new data of the same shapes compile nothing.
+        """
+        leaves, tree = jax.tree.flatten(types_of(examples))
+        out_trees = []
+
+        # Only leaves cross, since the structure of a user's tree may be equal to no other.
+        def flat(*leaves: Any) -> list:
+            results, out_tree = jax.tree.flatten(fun(*jax.tree.unflatten(tree, leaves)))
+            out_trees.append(out_tree)
+            return results
+
+        closed = closure(flat, *leaves)
+        program = self.compile(operator.call, (), (closed, *leaves), hot=True)
+        return lambda *xs: jax.tree.unflatten(out_trees[0], program(closed, *jax.tree.leaves(xs)))
+
+    def call(self, fun: Callable, static: tuple, *args: Any, hot: bool = False) -> Any:
+        return self.compile(fun, static, args, hot)(*args)
+
+    def apply(self, fun: Callable, static: tuple, *args: Any) -> Any:
+        """A few operations on the state, made where it lies. `fun` must take NumPy's arrays too."""
+        return self.call(fun, static, *args)
+
+    def place(self, state: Any) -> Any:
+        """Puts state that was made elsewhere, as in a file, where this executor keeps it."""
+        return jax.device_put(state, self._mesh and NamedSharding(self._mesh, PartitionSpec()))
+
+    def publish(self, result: Any) -> Any:
+        """The result with JAX's arrays in place of NumPy's."""
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), result)
+
+    def interruptibly(self, program: Callable, state: Any) -> Any:
+        """`program(state)`. An interrupt does not wait for a slow one to end."""
+
+        def call(state: Any) -> Any:
+            return jax.block_until_ready(program(state))
+
+        began = time.perf_counter()
+        state = call(state) if self._was_quick else machine.in_threads(call, [state])[0]
+        self._was_quick = time.perf_counter() - began < _QUICK_SECONDS
+        return state
+
+    def rows_per_call(self, num_rows: int, row_size: int) -> int:
+        """How many rows of results, out of `num_rows` in all, one call should have room for."""
+        return max(1, min(_MOST_ROWS, self._most_elements // row_size))
+
+    def map(self, fun: Callable, rows: Any) -> Any:
+        """`fun(row)` for each row along the leading axis, stacked. Each core takes a row."""
+        leaves, tree = jax.tree.flatten(read(rows))
+        split = [jax.tree.unflatten(tree, [x[i] for x in leaves]) for i in range(len(leaves[0]))]
+        results = machine.on_all_cores(lambda row: read(fun(row)), split)
+        return jax.tree.map(lambda *rows: namespace(rows[0]).array(rows), *results)
+
+    def while_loop(self, condition: Callable, body: Callable, state: Any) -> Any:
+        while condition(state):
+            state = body(state)
+        return state
+
+    def cond(self, flag: Any, if_true: Callable, if_false: Callable) -> Any:
+        """On the host, the branch that is not taken is never compiled."""
+        return if_true() if flag else if_false()
+
+    def require(self, is_sound: Any, error: Callable[[], Exception]) -> None:
+        """Raises unless all the flags are true. A trace cannot, so its result must show it."""
+        if not np.all(read(is_sound)):
+            raise error()
+
+    def warn(self, messages: Callable[[], Iterable[str]]) -> None:
+        """Raises warnings that depend on values. After a trace, they wait for a summary."""
+        warn(*messages())
+
+
+class PerCore(Executor):
+    """Compiles ahead of time for one device, and keeps state in NumPy.
+
+    On a CPU that costs no copy, each core can take a row of it, and `apply` compiles nothing.
+    """
+
+    _most_elements = 2**20
+
+    def compile(self, fun: Callable, static: tuple, examples: tuple, hot: bool = False) -> Program:
+        return compile_ahead(fun, static, examples, hot)
+
+    def apply(self, fun: Callable, static: tuple, *args: Any) -> Any:
+        return fun(*static, *read(args))
+
+    def place(self, state: Any) -> Any:
+        return read(state)
+
+
+class Traced(Executor):
+    """Adds the whole run to the caller's trace."""
+
+    is_host = False
+
+    def compile_closure(self, fun: Callable, *examples: Any) -> Callable:
+        return fun
+
+    def place(self, state: Any) -> Any:
+        return state
+
+    def publish(self, result: Any) -> Any:
+        return jax.tree.map(jnp.asarray, result)
+
+    def interruptibly(self, program: Callable, state: Any) -> Any:
+        return program(state)
+
+    def rows_per_call(self, num_rows: int, row_size: int) -> int:
+        return num_rows
+
+    def map(self, fun: Callable, rows: Any) -> Any:
+        return lax.map(fun, rows)
+
+    def while_loop(self, condition: Callable, body: Callable, state: Any) -> Any:
+        # While the condition is a Python flag, the state is free to change its structure.
+        while (flag := condition(state)) is True:
+            state = body(state)
+        return state if flag is False else lax.while_loop(condition, body, state)
+
+    def cond(self, flag: Any, if_true: Callable, if_false: Callable) -> Any:
+        return lax.cond(flag, if_true, if_false)
+
+    def require(self, is_sound: Any, error: Callable[[], Exception]) -> None:
+        return
+
+    def warn(self, messages: Callable[[], Iterable[str]]) -> None:
+        return
+
+
+def current(*, vectorised: bool = False, mesh: Mesh | None = None) -> Executor:
+    if not compat.is_eager():
+        return Traced()
+    return Executor(mesh) if vectorised or mesh else PerCore()
+
+
+def require_host(problem: str, remedy: str) -> None:
+    if not current().is_host:
+        raise usage_error(problem, remedy)

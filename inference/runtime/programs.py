@@ -1,0 +1,110 @@
+"""Compiles an algorithm's pure functions, through the one cache.
+
+A program is `fun(*static, *args)`. It is found again by `fun`, by `static`, and by the structure
+and types of `args`, which for a `Target` include the fingerprint of its model.
+"""
+
+import dataclasses
+import functools
+import numbers
+import types
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from probprim._util.cache import cached
+from probprim._util.garbage import uncollected
+
+from . import machine
+from .arrays import types_of
+
+
+@dataclass(eq=False)
+class Program:
+    """A jitted function, with its `executable` if that is being compiled ahead of time."""
+
+    jitted: Callable
+    examples: tuple
+    executable: Future | None = None
+    # Steps a second when a runner last ran it, so that a warm run need not measure that again.
+    rate: float | None = None
+
+    @functools.cached_property
+    def types(self) -> Any:
+        """The shapes and dtypes of its results."""
+        return types_of(self.jitted.trace(*self.examples).out_info)  # type: ignore[attr-defined]
+
+    def is_compiled_within(self, seconds: float) -> bool:
+        executable = self.executable
+        return executable is None or executable.done() or bool(wait([executable], seconds).done)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.jitted(*args) if self.executable is None else self.executable.result()(*args)
+
+
+def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> Program:
+    """Traces now and compiles in the background, so that the next program can be traced meanwhile.
+
+    A program that is not `hot` is compiled without optimisation, in half the time.
+    """
+    leaves, tree = jax.tree.flatten(types_of(examples))
+    return _compile_ahead(fun, static, tree, tuple(leaves), hot)
+
+
+@cached
+@uncollected()
+def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: bool) -> Program:
+    options: dict[str, Any] = {}
+    if machine.is_cpu():
+        # Higher levels take far longer to compile, and the result is no faster.
+        is_optimised = hot and not jax.config.read("jax_disable_most_optimizations")
+        options["xla_backend_optimization_level"] = int(is_optimised)
+        if jax.dtypes.canonicalize_dtype(float) == np.float64:
+            # Plain sums are much faster than sums by blocks or by XLA's library of kernels, but
+            # too inexact for float32.
+            options["xla_disable_hlo_passes"] = "tree_reduction_rewriter,dot-library-rewriter"
+    jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
+    examples = tree.unflatten(leaves)
+    traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
+    program = Program(jitted, examples, compiler.submit(traced.lower().compile))
+    compiler.shutdown(wait=False)
+    program.types = types_of(traced.out_info)
+    return program
+
+
+@cached
+def jit_sharded(fun: Callable, static: tuple, mesh: Mesh | None) -> Callable:
+    """`jax.jit`, for arguments that may lie on several devices.
+
+    Each device and process of the mesh, if one is given, gets the whole of the results.
+    """
+
+    def run(*args: Any) -> Any:
+        # A weakly typed result would make the program that it is passed to compile twice.
+        return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), fun(*static, *args))
+
+    whole: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
+    return jax.jit(run, **whole)
+
+
+def is_library_code(value: Any) -> bool:
+    """Whether it holds only numbers, text and probprim's own functions.
+
+    Equality then proves that two such values compute the same. A user's function may read a
+    global that has since been rebound, so it must enter a key by its fingerprint too.
+    """
+    if isinstance(value, tuple):
+        return all(map(is_library_code, value))
+    is_ours = str(getattr(value, "__module__", "")).startswith("probprim.")
+    if dataclasses.is_dataclass(value):
+        parts = (getattr(value, one.name) for one in dataclasses.fields(value))
+        return is_ours and all(map(is_library_code, parts))
+    if isinstance(value, types.FunctionType):
+        return is_ours and not value.__closure__
+    return isinstance(value, numbers.Number | str | None)

@@ -1,0 +1,105 @@
+"""The one host loop, which gives every algorithm its bar, interrupts and checkpoints."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from . import executors
+from .checkpoints import Checkpoints
+from .programs import Program
+from .progress import Progress
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class Loop(Protocol):
+    """An algorithm, or one phase of it. Its state is a pytree that is never changed in place."""
+
+    def init(self, start: Any) -> Any:
+        """The first state, from the caller's `start` or from the last state of the phase before."""
+
+    def advance(self, state: Any, num_steps: int | None) -> Any:
+        """The state about `num_steps` later, or as much later as suits the loop if that is None."""
+
+    def is_done(self, state: Any) -> Any: ...
+
+    def result(self, state: Any) -> Any:
+        """What the user gets if the run ends here, whether or not it is done."""
+
+    def status(self, state: Any) -> tuple[int, str]:
+        """The steps made so far, and a few words for the bar. Only the host asks."""
+
+
+class Runner:
+    """Takes the options that `mcmc`, `vi` and `smc` share, and refuses bad ones at once."""
+
+    def __init__(self, progress: bool | None, checkpoint: Any = None, every: int | None = None):
+        self._shown, self.executor = progress, executors.current()
+        self.checkpoints = Checkpoints(checkpoint, every)
+        self.was_interrupted = False
+
+    def run(
+        self,
+        loops: Sequence[Loop],
+        start: Any,
+        span: tuple[Any, Any],
+        *,
+        program: Program | None = None,
+        as_saved: Callable[[Any], Any] = lambda result: result,
+    ) -> Any:
+        """Runs the loops in turn. Returns the result of the last, or that so far if interrupted.
+
+        Args:
+            span: The steps made before this call, and those that there will be in all.
+            program: What the steps wait for while it compiles.
+            as_saved: From a result to the object whose `save` writes a checkpoint.
+        """
+        state = start
+        if not self.executor.is_host:
+            for loop in loops:
+                state = self._run_traced(loop, loop.init(state))
+            return loop.result(state)
+        # It is replaced whole after each stretch, so an interrupt cannot leave it half true.
+        result_so_far: Callable[[], Any] | None = None
+        try:
+            rate = program.rate if program else None
+            with Progress(int(span[0]), int(span[1]), self._shown, rate) as bar:
+                for loop in loops:
+                    state = loop.init(state)
+                    while program and not program.is_compiled_within(_SECONDS_BETWEEN_LOOKS):
+                        bar.report(bar.done, "compiling")
+                    while not loop.is_done(state):
+                        done, began = loop.status(state)[0], time.perf_counter()
+                        num_steps = min(bar.stride, self.checkpoints.next_stop(done) - done)
+                        state = loop.advance(state, num_steps)
+                        result_so_far = functools.partial(loop.result, state)
+                        reached, text = loop.status(state)
+                        bar.report(reached, text)
+                        if program and reached > done:
+                            program.rate = (reached - done) / (time.perf_counter() - began)
+                        if self.checkpoints.is_due(done, reached):
+                            self.checkpoints.write(as_saved(result_so_far()))
+            return loop.result(state)
+        except KeyboardInterrupt:
+            if result_so_far is None:
+                raise
+            self.was_interrupted = True
+            return result_so_far()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For work after the loops. An interrupt skips it, and the caller keeps what they made."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self.executor.is_host:
+                raise
+            self.was_interrupted = True
+
+    def _run_traced(self, loop: Loop, state: Any) -> Any:
+        def is_running(state: Any) -> Any:
+            return loop.is_done(state) ^ True  # `not` fails on a tracer, and `~` on a Python flag.
+
+        return self.executor.while_loop(is_running, lambda x: loop.advance(x, None), state)

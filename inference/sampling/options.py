@@ -1,0 +1,63 @@
+"""`RunOptions`: all that is fixed about a run, and how its chains are laid out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+
+from probprim import Target
+from probprim._util.errors import usage_error
+
+from ..adaptation.ensemble import EnsembleAdaptation
+from ..adaptation.windows import Adaptation
+from ..kernels.kernel import Kernel
+from ..runtime import executors, machine
+from ..runtime.executors import Executor
+from ..runtime.precompute import precomputed
+
+_SMALLEST_ENSEMBLE = 64
+
+
+class RunOptions(NamedTuple):
+    """A run keeps `num_samples` draws, one in every `thin`, of the sites in `keep`."""
+
+    kernel: Kernel
+    num_chains: int
+    num_samples: int
+    thin: int
+    keep: tuple[str, ...] | None
+    sufficient_statistics: bool
+    # Chains that are not vectorised each have a core to themselves.
+    vectorised: bool = False
+    mesh: Mesh | None = None
+    has_sharded_data: bool = False
+    # Chain i starts where chain i % num_superchains does. Zero if each has its own start.
+    num_superchains: int = 0
+
+    @property
+    def adaptation(self) -> Adaptation:
+        is_many = self.vectorised and self.num_chains >= _SMALLEST_ENSEMBLE
+        return self.kernel.adaptation or (EnsembleAdaptation() if is_many else Adaptation())
+
+    def executor(self) -> Executor:
+        return executors.current(vectorised=self.vectorised, mesh=self.mesh)
+
+    def precomputed(self, target: Target) -> tuple[Target, Callable[[], Target]]:
+        # Sufficient statistics would bring all the rows to one device.
+        is_allowed = self.sufficient_statistics and not self.has_sharded_data
+        return precomputed(target, is_allowed, vectorised=self.vectorised)
+
+    def laid_out(self, target: Target, has_given_start: bool) -> "RunOptions":
+        """A CPU is fastest with a chain on each core, and all else with vectorised chains."""
+        of_data = machine.mesh_of_data(target)
+        if self.mesh and of_data:
+            raise usage_error(
+                "devices= was given, but the data are sharded already.",
+                "Divide either the chains or the rows between devices: leave devices= out.",
+            )
+        mesh = self.mesh or of_data
+        vectorised = bool(mesh) or not machine.is_cpu() or self.adaptation.is_ensemble
+        laid = self._replace(vectorised=vectorised, mesh=mesh, has_sharded_data=bool(of_data))
+        if laid.adaptation.is_ensemble and self.num_chains >= 32 and not has_given_start:
+            return laid._replace(num_superchains=8 if self.num_chains < 128 else 16)
+        return laid

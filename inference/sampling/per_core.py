@@ -1,0 +1,86 @@
+"""Runs each chain as a loop of its own, which on a CPU has a core to itself."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probprim import Target
+
+from ..adaptation.metric import OnOneCore
+from ..runtime.bundle import Bundle, bundle
+from ..runtime.executors import Executor
+from ..runtime.programs import Program
+from .chain import AdaptiveKernel, Chain, Rows, store
+
+_LARGE = ("metric", "draws", "gradients")
+
+
+def advance(
+    adaptive: AdaptiveKernel,
+    capacity: int,
+    thin: int,
+    target: Target,
+    chain: Chain,
+    first_kept: jax.Array,
+    stop: jax.Array,
+) -> tuple[Bundle, dict[str, Any], Rows]:
+    """Runs one chain until iteration `stop`. Its draws from `first_kept` on fill `capacity` rows.
+
+    The inner loop holds no linear algebra, so on a CPU it can compile to a single kernel.
+
+    Returns:
+        The chain's small arrays as a bundle, its warm-up's large ones by name, and the draws.
+    """
+    stop = jnp.where(chain.is_started, stop, 0)
+
+    # The inner jit lets the shapes and the loop share one trace.
+    @functools.partial(jax.jit, inline=True)
+    def transition(chain: Chain) -> tuple[Chain, Rows]:
+        tuning = adaptive.tuning(chain, OnOneCore)
+        state, info = adaptive.kernel.step(chain.key, target, chain.state, tuning)
+        return adaptive.after_step(target, chain, tuning, state, info)
+
+    def step(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
+        chain, row = transition(carry[0])
+        return chain, store(thin, carry[1], row, carry[0].iteration - first_kept)
+
+    def to_next_fit(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
+        end = jnp.minimum(stop, carry[0].warmup.next_fit)
+        chain, rows = lax.while_loop(lambda carry: carry[0].iteration < end, step, carry)
+        is_due = chain.iteration == chain.warmup.next_fit
+        warmup = lax.cond(
+            is_due, lambda: adaptive.adaptation.refit(chain.warmup), lambda: chain.warmup
+        )
+        return chain._replace(warmup=warmup), rows
+
+    row_types = transition.eval_shape(chain)[1]
+    empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row_types)
+    chain, rows = lax.while_loop(lambda c: c[0].iteration < stop, to_next_fit, (chain, empty))
+    small = chain._replace(warmup=chain.warmup._replace(**dict.fromkeys(_LARGE)))  # type: ignore[arg-type]
+    return bundle(adaptive.with_log_density(target, small)), _large(chain), rows
+
+
+def _large(chain: Chain) -> dict[str, Any]:
+    return {name: getattr(chain.warmup, name) for name in _LARGE}
+
+
+def advance_all(
+    executor: Executor, program: Program, target: Target, chains: Chain, first_kept: Any, stop: Any
+) -> tuple[Chain, Rows]:
+    """Calls the compiled `advance` for each chain, and stacks only the results that are new."""
+    is_tuned = executor.is_host and np.all(chains.iteration >= chains.warmup.length)
+    has_no_draws = executor.is_host and stop <= first_kept
+
+    def advance_one(chain: Chain) -> tuple[Bundle, Any, Rows]:
+        small, large, rows = program(target, chain, first_kept, stop)
+        if has_no_draws:
+            rows = jax.tree.map(lambda x: np.empty((0, *x.shape[1:]), x.dtype), rows)
+        return small, None if is_tuned else large, rows
+
+    small, large, rows = executor.map(advance_one, chains)
+    moved = small.open()
+    return moved._replace(warmup=moved.warmup._replace(**(large or _large(chains)))), rows

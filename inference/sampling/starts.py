@@ -1,0 +1,140 @@
+"""Begins chains at points of finite density, or at the values in `init`."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probprim import Target
+from probprim._util.errors import usage_error
+from probprim._util.tables import is_concrete
+
+from ..adaptation.ensemble import CHAINS
+from ..adaptation.windows import early_length
+from ..initialization.starts import MAX_ATTEMPTS, candidate, search
+from ..kernels.kernel import SharedInit
+from ..results.fit import Fit
+from ..runtime import noise
+from ..runtime.arrays import barrier, keep_rows, take
+from ..runtime.programs import Program
+from .chain import AXES, AdaptiveKernel, Chain
+from .options import RunOptions
+
+_FEWEST_PILOTS = 8
+_SHORTEST_PILOT_RUN = 25
+MAX_ROUNDS = 10
+
+
+def given_values(target: Target, init: Any, num_chains: int, key: jax.Array) -> dict[str, Any]:
+    """The latents in `init`, with a leading axis for the chains."""
+    if init is None:
+        return {}
+    if isinstance(init, Fit):
+        drawn = init.sample(key, num_chains)
+        target.unconstrain(take(drawn, 0))  # It must be of the same model.
+        return {name: drawn[name] for name in target.slices}
+    each_chain = list(init) if isinstance(init, list | tuple) else [init]
+    if isinstance(init, list | tuple) and len(init) != num_chains:
+        raise usage_error(
+            f"init is a list of {len(init)}, but there are {num_chains} chains.",
+            "Give one dict of values by site name, or a list with one for each chain.",
+        )
+    checked = []
+    for values in each_chain:
+        # Fails here, with the site's name, if a name, shape or value is wrong.
+        fill = None if not isinstance(values, Mapping) else np.zeros(target.size)
+        latents = target.constrain(target.unconstrain(values, fill=fill))
+        checked.append({name: latents[name] for name in target.slices if name in values})
+    if any(one.keys() != checked[0].keys() for one in checked):
+        raise usage_error("the dicts in init name different sites.", "Name the same in each.")
+
+    def stacked(*values: Any) -> Any:
+        xp = np if all(map(is_concrete, values)) else jnp
+        return xp.stack(values * (num_chains // len(values)))
+
+    return jax.tree.map(stacked, *checked)
+
+
+class Starts:
+    """Makes new stacked chains. `given` holds the values of some latents, for each chain.
+
+    Attributes:
+        num_pilot_steps: How long the chains run before the best are chosen. It is 0 for no choice.
+        example: The types of the chains. There may be more of them than the run keeps.
+    """
+
+    def __init__(
+        self,
+        options: RunOptions,
+        adaptive: AdaptiveKernel,
+        like: Target,
+        key: jax.Array,
+        num_warmup: int,
+        given: dict[str, Any],
+    ):
+        self.key, self.given, self._executor = key, given, options.executor()
+        self.is_given, steps = given.keys() >= like.slices.keys(), early_length(num_warmup)
+        has_pilots = adaptive.adaptation.uses_gradients and not self.is_given
+        self.num_pilot_steps = steps if has_pilots and steps >= _SHORTEST_PILOT_RUN else 0
+        count = max(options.num_chains, _FEWEST_PILOTS if self.num_pilot_steps else 0)
+        self._args = (key, np.int32(num_warmup), take(given, np.arange(count) % options.num_chains))
+        examples = (like, *self._args, np.int32(0), np.int32(0))
+        is_expensive = isinstance(adaptive.kernel.init, SharedInit)
+
+        @functools.cache
+        def program(from_prior: bool) -> Program:
+            static = (adaptive, count, options.vectorised, from_prior)
+            return self._executor.compile(_begin_all, static, examples, is_expensive)
+
+        self._program, self.example = program, program(False).types
+
+    def chains(self, target: Target, round_number: Any) -> Chain:
+        def attempt(from_prior: bool, number: Any) -> Chain:
+            begun = self._program(from_prior)(target, *self._args, round_number, number)
+            return self._executor.place(begun)
+
+        if self.is_given:
+            return attempt(False, np.int32(0))
+        return search(self._executor, attempt, replaced)
+
+
+def replaced(is_good: Any, old: Chain, new: Chain) -> Chain:
+    """The good chains as they were, and new ones in place of the rest."""
+    new = new._replace(num_gradients=new.num_gradients + old.num_gradients)
+    return keep_rows(is_good, old.sharing(None), new.sharing(None)).sharing(old.warmup.shared)
+
+
+def _begin_all(
+    adaptive: AdaptiveKernel,
+    count: int,
+    is_vectorised: bool,
+    from_prior: bool,
+    target: Target,
+    key: jax.Array,
+    num_warmup: jax.Array,
+    given: dict[str, Any],
+    round_number: jax.Array,
+    attempt: jax.Array,
+) -> Chain:
+    def origin(row: tuple[jax.Array, dict]) -> tuple[jax.Array, jax.Array]:
+        index, given = row
+        serial = (index * MAX_ROUNDS + round_number) * MAX_ATTEMPTS + attempt
+        seed = barrier(noise.derive(noise.seed_of(key), serial))
+        x = candidate(target, seed, attempt, from_prior)
+        return barrier((seed, target.unconstrain(given, fill=x) if given else x))
+
+    def begin(seed: jax.Array, x: jax.Array, state: Any = None) -> Chain:
+        return adaptive.begin(target, seed, x, num_warmup, state)
+
+    rows, init = (jnp.arange(count, dtype=jnp.int32), given), adaptive.kernel.init
+    if is_vectorised:
+        return jax.vmap(lambda row: begin(*origin(row)), out_axes=AXES, axis_name=CHAINS)(rows)
+    if isinstance(init, SharedInit) and count > 1:
+        seeds, xs = lax.map(origin, rows)
+        states = init.all_chains(jax.vmap(noise.derive, (0, None))(seeds, 0), target, xs)
+        return lax.map(lambda row: begin(*row), (seeds, xs, states))
+    return lax.map(lambda row: begin(*origin(row)), rows)

@@ -1,0 +1,85 @@
+"""Tells whether a model and its data are those of a saved result, which holds neither.
+
+Arrays of data are compared by their hashes. Scalars and code show in the log density at a few
+points, and in its single terms there: a total over many rows would round a change of prior away.
+"""
+
+import collections
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from probprim import Trace
+
+from ..runtime.arrays import read
+from .archive import require, texts
+
+# For each array of data, its type and shape as text, and a hash of its numbers.
+Digests = tuple[tuple[str, str], ...]
+_MOST_TERMS_OF_A_SITE = 64
+
+
+def digests_of(model: Any) -> Digests:
+    """Those of a frozen model, but for scalars: which it holds depends on how it was traced."""
+    digests = set()
+    for leaf in jax.tree.leaves(model):
+        is_at_hand = getattr(leaf, "is_fully_addressable", True)
+        if leaf.shape and isinstance(leaf.dtype, np.dtype) and is_at_hand:
+            numbers = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
+            digests.add(
+                (f"{leaf.dtype}{list(leaf.shape)}", hashlib.sha256(numbers.data).hexdigest())
+            )
+    return tuple(sorted(digests))
+
+
+def are_alike(first: Digests, second: Digests) -> bool:
+    """The same data may reach a model in other pieces, so only like pieces are compared."""
+    counts = [collections.Counter(kind for kind, _ in one) for one in (first, second)]
+    return all(counts[0][kind] != counts[1][kind] for kind, _ in set(first) ^ set(second))
+
+
+def is_rounding(new: Any, old: Any, size: int) -> Any:
+    """Whether two log densities of `size` coordinates differ by no more than rounding."""
+    eps = max(np.finfo(new.dtype).eps, np.finfo(old.dtype).eps)
+    return abs(new - old) <= 100 * eps * (size + abs(old)) + 1e-6
+
+
+def digests_from(pairs: list) -> Digests:
+    return tuple((kind, digest) for kind, digest in map(texts, pairs))
+
+
+def terms_from(saved: dict[str, Any] | None) -> dict[str, Any] | None:
+    is_sound = saved is None or all(x.dtype.kind == "f" for x in saved.values())
+    require(is_sound, "the terms of the density are not floats")
+    return saved
+
+
+def terms_of(run: Trace) -> dict[str, jax.Array]:
+    """By site, some terms of its log density, evenly spaced."""
+    flat = {name: terms.ravel() for name, terms in run.log_probs.items()}
+    return {name: x[:: 1 + len(x) // _MOST_TERMS_OF_A_SITE] for name, x in flat.items()}
+
+
+def has_same_terms(saved: dict[str, Any] | None, terms_at: Callable, point: Any) -> Any:
+    """Whether `terms_at(point)` is what was saved, up to rounding. Old files have saved none."""
+    if saved is None:
+        return True
+
+    def nudged(x: Any) -> Any:
+        return x * (1 + 4 * np.finfo(x.dtype).eps) if x.dtype.kind == "f" else x
+
+    # Another compiler may move an ill-conditioned term as far as rounding the point would.
+    terms, nearby = (read(terms_at(x)) for x in (point, jax.tree.map(nudged, read(point))))
+    if jax.tree.map(np.shape, terms) != jax.tree.map(np.shape, saved):
+        return False
+    is_same: Any = True
+    with np.errstate(invalid="ignore"):
+        for name, old in read(saved).items():
+            new = terms[name]
+            slack = 10 * abs(nearby[name] - new).max(initial=0)
+            is_near = is_rounding(new, old, 10) | ~(abs(new - old) > slack)
+            is_same &= is_near.all()
+    return is_same

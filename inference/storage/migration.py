@@ -1,0 +1,40 @@
+"""Translates the fields of a file in an earlier version of the format to the present one."""
+
+from typing import Any
+
+import numpy as np
+
+
+def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
+    if version == 1 and kind == "posterior":
+        _posterior_from_version_1(fields)
+    if version == 1 and kind == "fit" and fields["probe"] is not None:
+        fields["probe"]["terms"] = None
+    return fields
+
+
+def _posterior_from_version_1(fields: dict[str, Any]) -> None:
+    """Version 1 kept the state of two adaptations outside the warm-up, and named no rewrites."""
+    warmup, state = fields["chains"]["warmup"], fields["kernel_state"]
+    warmup |= {"own": None, "shared": None}
+    fields |= {"pilots": fields.pop("scouting"), "rewrites": ["sum"], "terms": None}
+    if pool := fields["chains"].pop("pool"):
+        shared = {name: pool.pop(name) for name in ("metric", "is_fitted")}
+        has_duration = fields["kernel"] and fields["kernel"]["name"] in ("chees", "mams")
+        duration = pool | {"record": "duration"} if has_duration else None
+        warmup["shared"] = {"record": "ensemble", "own": duration} | shared
+        # An ensemble's agreement on one step size is now its last fit.
+        is_pending = fields["chains"]["iteration"] < warmup["length"]
+        soonest = np.minimum(warmup["next_fit"], warmup["length"])
+        warmup["next_fit"] = np.where(is_pending, soonest, warmup["next_fit"])
+    if isinstance(state, dict) and set(state) == {
+        "position",
+        "log_steps",
+        "averages",
+        "shortfalls",
+    }:
+        warmup["own"] = {"record": "dual_averaging"} | state["averages"]
+        fields["kernel_state"] = {"position": state["position"]}
+        # Only a run that kept discrete latents in `x` had no room for a correction to its metric.
+        if warmup["metric"]["matrix"] is None and warmup["metric"]["directions"] is None:
+            fields["rewrites"] = []

@@ -1,0 +1,48 @@
+"""What `like=` says about the structure of sites."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+import probprim as pp
+from probprim._util.errors import usage_error
+
+from ..runtime import arguments
+from .trees import restore
+
+
+def of_model(model: Callable) -> dict[str, Any]:
+    """The structure of each site that has a value."""
+
+    def as_type(shape: tuple) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, bool)
+
+    nodes = pp.graph(model)().sites.items()
+    return {name: jax.tree.map(as_type, x.shape, is_leaf=arguments.is_shape) for name, x in nodes}
+
+
+def by_name(templates: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: restore(templates[name], x, repr(name)) if name in templates else x
+        for name, x in values.items()
+    }
+
+
+def require_names(like: Mapping, names: Any) -> None:
+    for name in like:
+        arguments.require_among("like", name, names, "name in the file")
+
+
+def another_model() -> pp.ModelError:
+    return usage_error(
+        "like has another model or other data than the run that was saved.",
+        "Give the same ones, as in like=functools.partial(model, *args).",
+    )
+
+
+def unusable(like: Any, choices: str) -> pp.ModelError:
+    return usage_error(
+        f"like is {like!r:.80}.",
+        f"Give the model with its data, as in functools.partial(model, *args); {choices}.",
+    )

@@ -1,0 +1,128 @@
+"""From the fields of a file to a `Fit`, and from that to one with its model again."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+import probprim as pp
+from probprim._util.errors import usage_error
+
+from ..results.fit import Fit
+from ..results.fitted import Detached, densities_at, of_model_at
+from ..storage import archive, records, templates
+from ..storage.archive import require, require_arrays, texts
+from ..storage.identity import (
+    are_alike,
+    digests_from,
+    digests_of,
+    has_same_terms,
+    is_rounding,
+    terms_from,
+)
+from ..storage.trees import restore
+from . import task as tasks
+from .custom import CustomGuide, Guided
+from .flat import OnTarget
+
+_FAMILIES = ("mean_field", "full_rank", "low_rank", "mixture", "within")
+
+
+def from_fields(fields: dict[str, Any]) -> Fit:
+    quality, described = records.built(fields["quality"], "quality"), fields["approximation"]
+    is_custom, runs, probe = described is None, quality.elbo.shape, fields["probe"]
+    params = fields["guide_params"] if is_custom else records.built(described, *_FAMILIES)
+    losses, converged, num_gradients = (fields[x] for x in ("losses", "converged", "num_gradients"))
+    scalars = (*quality, converged, num_gradients)
+    require(all(x.shape == runs for x in scalars), "the diagnostics' shapes disagree")
+    require(losses.shape[:-1] == runs and (probe is not None or runs), "it is of several fits")
+    if probe is not None:
+        require_arrays((dict(probe["values"]), probe["log_density"]), (), "the probe")
+        names = ("log_density", "log_prob")[: 1 + is_custom]
+        require(all(probe[name].dtype.kind == "f" for name in names), "the probe is not of floats")
+        terms_from(probe["terms"])
+    params, model_params = archive.on_device((params, fields["model_params"]))
+    sites, digests = texts(fields["sites"]), digests_from(fields["data"])
+    held = Detached(params, model_params, probe, sites, digests, is_custom)
+    numbers = archive.on_device((losses, converged, num_gradients, quality))
+    return Fit(*numbers, held, *texts([fields["if_unconverged"]]))  # type: ignore[call-arg,arg-type]
+
+
+def attached(fit: Fit, like: Any) -> Fit:
+    """With the classes and the model that `like` has."""
+    held: Any = fit._fitted
+    if isinstance(like, Mapping):
+        templates.require_names(like, ["params"] * held.is_custom + ["model_params"])
+        examples = templates.by_name(
+            like, {"params": held.params, "model_params": held.model_params}
+        )
+        return replace(fit, _fitted=replace(held, **examples))
+    if held.probe is None or (isinstance(like, Fit) and np.ndim(like.elbo)):
+        raise usage_error(
+            "fits made under vmap cannot be joined to a model together.",
+            "Save and load them one at a time, each taken with jax.tree.map(lambda x: x[i], fits).",
+        )
+    task, guide, model_params = _parts(like, held)
+    learnt = tasks.learnable(model_params)
+    model = task.frozen(task.model_with(learnt))
+    sites = templates.of_model(model)
+    if tuple(sites) != held.names or not are_alike(held.digests, digests_of(model)):
+        raise templates.another_model()
+    fitted: Any
+    if held.is_custom:
+        params = tasks.learnable(restore(guide.params, held.params, "the guide's parameters"))
+        fitted = Guided(task, (params, learnt), guide.fun, held.names).finished()
+    else:
+        kept = task if task.has_params else None
+        fitted = OnTarget(pp.unconstrain(model, discrete="sum")(), held.params, model_params, kept)
+    fit = replace(fit, _fitted=fitted, _model=model)
+    _require_same_densities(fit, held.probe, templates.by_name(sites, held.probe["values"]))
+    return fit
+
+
+def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:
+    """The model with its arguments, the guide if it is the user's, and the model's parameters."""
+    guide, model_params = None, held.model_params
+
+    def task_of(model: Callable) -> tasks.Task:
+        return tasks.make(model, model_params, None, (), {})
+
+    match like:
+        case Fit(_fitted=Guided() | OnTarget() as fitted):
+            if (fitted.model_params is None) != (model_params is None):
+                raise templates.another_model()
+            task = fitted.task or task_of(like._model)
+            model_params = restore(fitted.model_params, model_params, "model_params")
+            guide = CustomGuide(fitted.fun, fitted.params) if isinstance(fitted, Guided) else None
+        case (model, CustomGuide()) if callable(model):
+            task, guide = task_of(model), like[1]
+        case _ if callable(like):
+            task = task_of(like)
+        case _:
+            raise templates.unusable(like, "a pair of that and a custom_guide; or a Fit")
+    if held.is_custom and guide is None:
+        raise usage_error(
+            "the fit has a guide of your own, which a file does not hold.",
+            "Give like=(model, inference.custom_guide(guide, params)), with the data bound in "
+            "both, or a Fit with the same guide.",
+        )
+    return task, guide, model_params
+
+
+def _require_same_densities(fit: Fit, probe: dict[str, Any], values: dict[str, Any]) -> None:
+    try:
+        new = densities_at(fit._fitted, fit._model, values)
+    except pp.ModelError as error:  # The draw has other names or shapes than the model's latents.
+        raise templates.another_model() from error
+    size = sum(map(np.size, jax.tree.leaves(values)))
+
+    def is_same(name: str) -> bool:
+        if name == "terms":
+            return has_same_terms(probe[name], lambda x: of_model_at(fit._model, x)[name], values)
+        is_equal = np.array_equal(new[name], probe[name], equal_nan=True)
+        return is_equal or is_rounding(new[name], probe[name], size)
+
+    if not all(map(is_same, new)):
+        raise templates.another_model()

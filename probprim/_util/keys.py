@@ -1,0 +1,21 @@
+"""The check of a random key, which is the first argument of most functions here."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .errors import usage_error
+
+
+def as_key(key: Any, name: str = "the first argument") -> jax.Array:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(key)
+    raise usage_error(
+        f"{name} must be one random key, not {key!r:.80}.",
+        "Pass jax.random.key(seed). For several keys, use jax.vmap.",
+    )
