@@ -110,7 +110,8 @@ def summarize(
             table = _brief_table if brief else _table
             return table(np.array(draws, float), np.array(active), names, num_superchains)
 
-    parts = machine.on_all_cores(part, _batches(rows))
+    batches = _batches(rows)
+    parts = machine.on_all_cores(part, batches) if len(batches) > 1 else list(map(part, batches))
     values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
     return Summary(labels, dict(zip(names, values)))
 

@@ -51,6 +51,8 @@ def read(tree: Any) -> Any:
     """
 
     def read_leaf(leaf: Any) -> Any:
+        if type(leaf) is np.ndarray:
+            return leaf
         is_numeric = not hasattr(leaf, "dtype") or isinstance(leaf.dtype, np.dtype)
         return np.asarray(leaf) if is_numeric and not isinstance(leaf, jax.core.Tracer) else leaf
 
@@ -59,9 +61,9 @@ def read(tree: Any) -> Any:
 
 def types_of(tree: Any) -> Any:
     """Each leaf as its shape and dtype in JAX's present precision."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(*shape_and_dtype(leaf)), tree)
 
-    def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
-        leaf = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
-    return jax.tree.map(type_of, tree)
+def shape_and_dtype(leaf: Any) -> tuple[tuple[int, ...], Any]:
+    leaf = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return leaf.shape, leaf.dtype

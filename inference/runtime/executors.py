@@ -73,7 +73,12 @@ class Executor:
 
     def publish(self, result: Any) -> Any:
         """The result with JAX's arrays in place of NumPy's."""
-        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), result)
+        leaves, tree = jax.tree.flatten(result)
+        # One call is far quicker than one for each. An array that spans processes may not be put.
+        moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)]))
+        return jax.tree.unflatten(
+            tree, [x if isinstance(x, jax.Array) else next(moved) for x in leaves]
+        )
 
     def interruptibly(self, program: Callable, state: Any) -> Any:
         """`program(state)`. An interrupt does not wait for a slow one to end."""

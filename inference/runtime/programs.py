@@ -22,7 +22,7 @@ from probprim._util.cache import cached
 from probprim._util.garbage import uncollected
 
 from . import machine
-from .arrays import types_of
+from .arrays import shape_and_dtype, types_of
 
 
 @dataclass(eq=False)
@@ -53,8 +53,8 @@ def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> P
 
     A program that is not `hot` is compiled without optimisation, in half the time.
     """
-    leaves, tree = jax.tree.flatten(types_of(examples))
-    return _compile_ahead(fun, static, tree, tuple(leaves), hot)
+    leaves, tree = jax.tree.flatten(examples)
+    return _compile_ahead(fun, static, tree, tuple(map(shape_and_dtype, leaves)), hot)
 
 
 @cached
@@ -70,7 +70,7 @@ def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: 
             # too inexact for float32.
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter,dot-library-rewriter"
     jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
-    examples = tree.unflatten(leaves)
+    examples = tree.unflatten([jax.ShapeDtypeStruct(*one) for one in leaves])
     traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
     program = Program(jitted, examples, compiler.submit(traced.lower().compile))
     compiler.shutdown(wait=False)

@@ -20,16 +20,29 @@ _entries: collections.OrderedDict = collections.OrderedDict()
 _lock = threading.Lock()
 
 
+class Fingerprint:
+    """A large tuple that is hashed only once."""
+
+    def __init__(self, *parts: Hashable):
+        self.parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Fingerprint) and self.parts == other.parts)
+
+
 def lookup(key: Hashable, make: Callable[[], _Value]) -> _Value:
     """The value for `key`, made now if there is none. The least recently used one gives way."""
-    key = (key, tuple(jax.config.values.values()))
+    key = Fingerprint(key, *jax.config.values.values())
     with _lock:
-        if (entry := _entries.pop(key, None)) is not None:
-            _entries[key] = entry
-            return entry[0]
+        if (entry := _entries.get(key)) is not None:
+            _entries.move_to_end(entry[0])
+            return entry[1]
     value = make()  # Outside the lock, since making one value looks up others.
     with _lock:
-        _entries[key] = (value,)
+        _entries[key] = (key, value)
         if len(_entries) > MAX_ENTRIES:
             _entries.popitem(last=False)
     return value

@@ -15,26 +15,13 @@ import numpy as np
 from jax.extend import core
 
 from . import compat
-from .cache import lookup
+from .cache import Fingerprint, lookup
 from .compat import Atom, Equation, Jaxpr
 from .garbage import uncollected
 
 # For a primitive whose parameters can hold the user's Python code: given an equation, functions
 # of its operands that run that code. They are traced to see what it does now.
 PROBES: dict[core.Primitive, Callable[[Equation], Iterable[Callable]]] = {}
-
-
-class Fingerprint:
-    """A large tuple that is hashed only once."""
-
-    def __init__(self, *parts: Hashable):
-        self.parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Fingerprint) and self.parts == other.parts)
 
 
 @dataclasses.dataclass(frozen=True)

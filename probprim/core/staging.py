@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from .._util import compat
-from .._util.cache import cached
+from .._util.cache import Fingerprint, cached
 from .._util.compat import Jaxpr
 from .._util.errors import (
     ModelError,
@@ -22,7 +22,7 @@ from .._util.errors import (
     is_library,
     usage_error,
 )
-from .._util.fingerprint import Fingerprint, fingerprint
+from .._util.fingerprint import fingerprint
 from .._util.garbage import uncollected
 from ..data.boundary import as_arguments, require_finite
 from ..jaxpr import layout
