@@ -38,6 +38,8 @@ from .variational.pathfinder import pathfinder
 from .variational.vi import vi
 from .workbench.calibrate import calibrate
 from .workbench.compare import compare
+from .workbench.cross_validation import cross_validate
+from .workbench.evidence import evidence
 from .workbench.geweke import geweke
 
 __all__ = [
@@ -52,9 +54,11 @@ __all__ = [
     "calibrate",
     "chees",
     "compare",
+    "cross_validate",
     "custom_guide",
     "dadvi",
     "elbo",
+    "evidence",
     "flow",
     "full_rank",
     "geweke",

@@ -44,6 +44,11 @@ def levels(y):
     pp.plate("rows", row)(y)
 
 
+def by_region(region, y=None):
+    effect = pp.sample("effect", dist.Normal(), sample_shape=2)
+    pp.sample("y", dist.Normal(effect[region], 0.1), obs=y)
+
+
 # Kernels whose states have fields of their own.
 OTHER_KERNELS = {"gibbs": inference.gibbs(), "sghmc": inference.sghmc({"rows": 3})}
 START = Line(np.zeros(2), np.zeros(2))

@@ -25,7 +25,7 @@ SIGNATURES = {
     "pp.intervene": "(model, values)",
     "pp.scope": "(model, name)",
     "pp.trace": "(model)",
-    "pp.log_density": "(model)",
+    "pp.log_density": "(model, *, pointwise=False)",
     "pp.unconstrain": "(model, *, discrete='refuse')",
     "pp.noncenter": "(model, names=None, *, centring=0.0)",
     "pp.marginalize": "(model, names=None)",
@@ -37,7 +37,7 @@ SIGNATURES = {
     "pp.Steps.after": "(self, carry, later, outputs)",
     "pp.Graph.draw": "(self)",
     "pp.Target.redraw": "(self, key, x, names, *, step=1.0)",
-    "pp.predict": "(model, *, num_samples=None)",
+    "pp.predict": "(model, *, num_samples=None, extend=(), check=True)",
     "pp.check": "(model, *, smooth_in=())",
     "pp.plate": "(name, fun)",
     "pp.minibatch": "(model, rows)",
@@ -82,7 +82,7 @@ SIGNATURES = {
     ),
     "inference.particle_filter": "(model, *, num_particles, check=True)",
     "inference.Particles.resample": "(self, key, n)",
-    "inference.Particles.summary": "(self)",
+    "inference.Particles.summary": "(self, sites=None)",
     "inference.calibrate": (
         "(model, algorithm=None, *, num_fits=500, num_draws=31, level=0.01, batch_size=None, "
         "jit=True, progress=None)"
@@ -91,6 +91,8 @@ SIGNATURES = {
     "inference.compare": (
         "(model, algorithms, *, reference=None, num_seeds=5, measures=None, progress=None)"
     ),
+    "inference.cross_validate": "(model, site, *, folds=10, groups=None, algorithm=None)",
+    "inference.evidence": "(posterior)",
     "inference.load": "(path, like=None)",
     "inference.Posterior.save": "(self, path)",
     "inference.Fit.save": "(self, path)",
@@ -125,7 +127,7 @@ SIGNATURES = {
     "inference.Fit.sample": "(self, key, n)",
     "inference.Fit.resample": "(self, key, n)",
     "inference.Fit.log_prob": "(self, values)",
-    "inference.Fit.summary": "(self)",
+    "inference.Fit.summary": "(self, sites=None)",
     "inference.Kernel": (
         "(init, step, target_acceptance=None, *, num_warmup=1000, exact=True, discrete='sum', "
         "adaptation=None)"
@@ -135,7 +137,7 @@ SIGNATURES = {
     "inference.Metric.scale": "(self, z)",
     "inference.Metric.scale_gradient": "(self, gradient)",
     "inference.Particles.save": "(self, path)",
-    "inference.Posterior.summary": "(self)",
+    "inference.Posterior.summary": "(self, sites=None)",
 }
 ATTRIBUTES = {
     pp.Site: "name kind source dist obs mask substitute scale",

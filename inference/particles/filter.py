@@ -15,7 +15,7 @@ from probprim._util.keys import as_key
 
 from ..results import weights
 from ..results.fitted import Draws
-from ..results.particles import DeferredWarning, Particles, warnings_of
+from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import take
 from . import prior
@@ -54,10 +54,10 @@ def particle_filter(
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key, executor = as_key(key), executors.current(vectorised=True)
         with machine.full_precision():
-            steps = cut(*args, **kwargs)
+            steps, frozen = cut(*args, **kwargs), pp.freeze(model)(*args, **kwargs)
             if check:
-                pp.check(model)(*args, **kwargs)
-            particles = executor.call(_filter, (count,), steps, key)
+                pp.check(frozen)()
+            particles = with_labels(executor.call(_filter, (count,), steps, key), frozen.labels)
         executor.warn(lambda: warnings_of(particles, in_summary=False))
         return dataclasses.replace(
             particles, log_evidence=_without_gradient(particles.log_evidence)

@@ -18,7 +18,7 @@ def drawable(model: Callable, who: str) -> Callable:
             return site.emit(), None
         if not _is_proper(site):
             raise pp.ModelError(
-                f"{who} draws from the prior, but that of site {site.name!r} is improper, masked, "
+                f"{who} needs a proper prior, but that of site {site.name!r} is improper, masked, "
                 "scaled or has no sampler.",
                 site.source,
                 "Give it a proper prior.",

@@ -20,7 +20,7 @@ from ..kernels.chees import chees
 from ..kernels.kernel import Kernel, fingerprint, require_kernel
 from ..results import weights
 from ..results.fitted import Draws
-from ..results.particles import DeferredWarning, Particles, warnings_of
+from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read, take
 from ..runtime.runner import Runner
@@ -162,14 +162,15 @@ class _TemperingLoop:
         return (power >= 1) | (stage >= _MOST_STAGES) | (alive == 0)
 
     def result(self, population: _Population) -> Particles:
+        labels = self._target.model.labels
         if not self._executor.is_host:
-            return self._finish(self._target, population)
+            return with_labels(self._finish(self._target, population), labels)
         is_done = self.is_done(population)
         particles = (
             self._finish(self._target, population) if is_done else self._cut_short(population)
         )
         stats = take(read(particles.stats), slice(int(population.stage)))
-        return dataclasses.replace(particles, stats=jax.device_put(stats))
+        return with_labels(dataclasses.replace(particles, stats=jax.device_put(stats)), labels)
 
     def status(self, population: _Population) -> tuple[int, str]:
         power = float(population.temperature)

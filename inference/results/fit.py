@@ -12,6 +12,7 @@ import numpy as np
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
+from probprim._util.labels import labelled
 from probprim._util.tables import is_concrete
 
 from ..runtime import arguments
@@ -20,7 +21,7 @@ from ..storage import archive, records
 from . import psis
 from .fitted import Draws, Fitted, detached
 from .inference_data import to_arviz
-from .summary import Summary, summarize
+from .summary import Summary, chosen, summarize
 
 _SUMMARY_DRAWS = 4000
 _FEWEST_PROPOSALS = 4000
@@ -88,7 +89,8 @@ class Fit:
 
     def sample(self, key: jax.Array, n: int) -> dict[str, Any]:
         """Independent draws of the latents and deterministic values, by name, shaped (n, ...)."""
-        return self._fitted.sample(as_key(key), arguments.count("n", n)).samples
+        draws = self._fitted.sample(as_key(key), arguments.count("n", n))
+        return labelled(draws.samples, self._model.labels)
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
         """The approximation's log density at one value of each latent."""
@@ -102,10 +104,10 @@ class Fit:
         count = max(_FEWEST_PROPOSALS, 10 * arguments.count("n", n))
         draw_key, key = jax.random.split(as_key(key))
         places = _choose(key, self._fitted.log_weights(draw_key, count), n)
-        return take(self._fitted.sample(draw_key, count).samples, places)
+        return take(self.sample(draw_key, count), places)
 
-    def summary(self) -> Summary:
-        """The means, standard deviations and quantiles of 4,000 draws.
+    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
+        """The means, standard deviations and quantiles of 4,000 draws, for all or these sites.
 
         It raises an `InferenceWarning` for each reason not to trust the fit.
         """
@@ -118,8 +120,8 @@ class Fit:
         for _ in range(self.elbo.ndim):
             draw = jax.vmap(draw)
         samples, active = draw(self._fitted)
-        ordered = {name: samples[name] for name in self._fitted.names if name in samples}
-        return summarize(ordered, active, self.elbo.ndim, independent=True)
+        ordered, labels = chosen(samples, self._fitted.names, sites), self._model.labels
+        return summarize(ordered, active, self.elbo.ndim, labels=labels, independent=True)
 
     def to_arviz(
         self,
@@ -146,7 +148,7 @@ class Fit:
         n, fitted = arguments.count("n", n), self._fitted
         draws = (*fitted.sample(key, n), {"log_weight": fitted.log_weights(key, n)})
         samples, active, stats = take(read(draws), None)
-        ordered = {name: samples[name] for name in fitted.names if name in samples}
+        ordered = labelled(chosen(samples, fitted.names, None), self._model.labels)
         options = (dims, coords, log_likelihood, predictive, prior)
         return to_arviz(self._model, ordered, active, stats, *options)
 

@@ -1,23 +1,25 @@
 """Named draws as ArviZ's groups, for its versions 0.23 and 1.x."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 import probprim as pp
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
+from probprim._util.labels import labelled, labels_of
 
 from ..runtime import arguments, machine
 from ..runtime.arrays import read, take
-from .labels import DRAW_AXES, Labels
+from .datasets import DRAW_AXES, Datasets
 from .pointwise import pointwise
 
 
 def to_arviz(
-    model: Callable | None,
+    model: Any,
     samples: dict[str, Any],
     active: dict[str, Any],
     stats: dict[str, Any],
@@ -41,17 +43,18 @@ def to_arviz(
         )
     predictive = None if predictive is None else as_key(predictive, "predictive")
     prior = None if prior is None else as_key(prior, "prior")
-    labels = Labels(dims, coords)
+    sites = None if model is None else _Sites(model.as_written)
+    labels = labels_of(samples) if model is None else model.labels
+    datasets = Datasets(dims, coords, labels, sites.nodes if sites else samples)
     groups = {
-        "posterior": labels.dataset(samples, DRAW_AXES, active),
-        "sample_stats": Labels(None, None).dataset(stats, DRAW_AXES),
+        "posterior": datasets.dataset(samples, DRAW_AXES, active),
+        "sample_stats": Datasets(None, None).dataset(stats, DRAW_AXES),
     }
-    if model is not None:
-        sites = _Sites(model)
-        groups |= _about_data(sites, labels, samples, log_likelihood, predictive)
+    if sites is not None:
+        groups |= _about_data(sites, datasets, samples, log_likelihood, predictive)
         if prior is not None:
-            groups |= _from_prior(sites, labels, prior, math.prod(shape))
-        labels.require_all_used(list(sites.nodes))
+            groups |= _from_prior(sites, datasets, prior, math.prod(shape))
+        datasets.require_all_used(list(sites.nodes))
     elif predictive is not None or prior is not None or not isinstance(log_likelihood, bool):
         raise usage_error(
             "this run was loaded without its model and data.",
@@ -66,7 +69,7 @@ def to_arviz(
 class _Sites:
     """A model's names by role, in program order."""
 
-    def __init__(self, model: Callable):
+    def __init__(self, model: Any):
         self.model, self.nodes = model, pp.graph(model)().sites
         random = [name for name, x in self.nodes.items() if x.kind == "sample"]
         self.observed = [name for name in random if self.nodes[name].observed]
@@ -87,7 +90,7 @@ class _Sites:
 
 
 def _about_data(
-    sites: _Sites, labels: Labels, samples: dict, log_likelihood: Any, predictive: Any
+    sites: _Sites, datasets: Datasets, samples: dict, log_likelihood: Any, predictive: Any
 ) -> dict[str, Any]:
     scored = sites.scored(log_likelihood)
     if lacking := [name for name in sites.latents if name not in samples]:
@@ -97,35 +100,39 @@ def _about_data(
         if scored:
             warn(f"ArviZ gets no data: {problem} scored. Name every latent in keep=.")
         return {}
-    if not (sites.observed or scored):
-        return {}
-    latents = {name: samples[name] for name in sites.latents}
-    points = pointwise(sites.model, latents, scored)
+    latents = labelled({name: samples[name] for name in sites.latents}, sites.model.labels)
+    points = pointwise(sites.model, dict(latents), (*scored, *latents))
     observed, counts = {name: points.data(name) for name in sites.observed}, points.counts
 
     def group(values: Mapping, names: Sequence[str], leading: tuple, active: Any = None) -> Any:
         present = {name: values[name] for name in names if counts[name].any()}
-        return labels.dataset(present, leading, active, counts)
+        return datasets.dataset(present, leading, active, counts, values is points.log_likelihood)
 
     groups = {
         "observed_data": group(observed, sites.observed, ()),
         "log_likelihood": group(points.log_likelihood, scored, DRAW_AXES),
+        # A latent in a branch that is not taken adds nothing to the prior.
+        "log_prior": datasets.dataset(
+            {x: np.nan_to_num(points.log_likelihood[x], neginf=-np.inf) for x in latents},
+            DRAW_AXES,
+            is_terms=True,
+        ),
     }
     if predictive is not None:
         with machine.full_precision():
-            drawn = pp.predict(sites.model)(predictive, latents)
+            drawn = pp.predict(sites.model, check=False)(predictive, latents)
         active = getattr(drawn, "active", None)
         groups["posterior_predictive"] = group(drawn, sites.observed, DRAW_AXES, active)
     return groups
 
 
-def _from_prior(sites: _Sites, labels: Labels, key: Any, count: int) -> dict[str, Any]:
+def _from_prior(sites: _Sites, datasets: Datasets, key: Any, count: int) -> dict[str, Any]:
     with machine.full_precision():
-        drawn = pp.predict(sites.model, num_samples=count)(key, {})
+        drawn = pp.predict(sites.model, num_samples=count, check=False)(key, {})
     as_chain = take(read(drawn), None)
     unobserved = [name for name in sites.nodes if name in drawn and name not in sites.observed]
     return {
-        group: labels.dataset(
+        group: datasets.dataset(
             {name: as_chain[name] for name in names}, DRAW_AXES, getattr(as_chain, "active", None)
         )
         for group, names in (("prior", unobserved), ("prior_predictive", sites.observed))

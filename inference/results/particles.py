@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,13 +13,15 @@ from jax.typing import ArrayLike
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
+from probprim._util.labels import Labels, labelled, labels_of
 from probprim._util.tables import is_concrete
 
 from ..runtime import arguments
 from ..runtime.arrays import take
 from ..storage import archive, templates
+from ..storage.labels import saved_labels, with_saved_labels
 from . import weights
-from .summary import Summary, summarize
+from .summary import Summary, chosen, summarize
 
 _SAVED = ("samples", "log_weights", "log_evidence", "active", "stats", "num_gradients")
 
@@ -78,10 +80,12 @@ class Particles:
                 "these are the particles of several runs.", "Call resample inside the vmap."
             )
         key, n = as_key(key), arguments.count("n", n)
-        return _resample(key, self.samples, self.log_weights, n)
+        return labelled(
+            _resample(key, dict(self.samples), self.log_weights, n), labels_of(self.samples)
+        )
 
-    def summary(self) -> Summary:
-        """The weighted means, standard deviations and quantiles.
+    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
+        """The weighted means, standard deviations and quantiles, for all or these sites.
 
         It raises an `InferenceWarning` for each reason not to trust them.
         """
@@ -98,14 +102,18 @@ class Particles:
             return chosen.reshape(*runs, 1, *chosen.shape[1:])
 
         samples, active = jax.tree.map(evened, (self.samples, self.active))
-        ordered = {name: samples[name] for name in self._names()}
-        return summarize(ordered, active, len(runs), independent=True)
+        ordered, labels = chosen(samples, self._site_order, sites), labels_of(self.samples)
+        return summarize(ordered, active, len(runs), labels=labels, independent=True)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the particles and their warnings to one file, for `load`. The write is atomic."""
         archive.require_untraced(self, "save")
         names = {"sites": list(self._site_order), "warnings": list(warnings_of(self, True))}
-        archive.write(path, "particles", {name: getattr(self, name) for name in _SAVED} | names)
+        archive.write(
+            path,
+            "particles",
+            {name: getattr(self, name) for name in _SAVED} | names | saved_labels(self.samples),
+        )
 
     def _names(self) -> list[str]:
         return [name for name in self._site_order if name in self.samples]
@@ -126,6 +134,10 @@ def _resample(key: jax.Array, samples: dict, log_weights: jax.Array, count: int)
     return take(samples, jax.random.permutation(order_key, places))
 
 
+def with_labels(particles: Particles, labels: Labels) -> Particles:
+    return replace(particles, samples=labelled(particles.samples, labels))
+
+
 def warnings_of(particles: Particles, in_summary: bool) -> Iterator[str]:
     for warning in particles._warnings:
         holds, figures = np.ravel(warning.holds), np.ravel(warning.figure)
@@ -138,6 +150,7 @@ def from_fields(fields: dict[str, Any]) -> Particles:
     archive.require_draws(fields["samples"], fields["active"], shape)
     counts = (fields["log_evidence"], fields["num_gradients"], dict(fields["stats"]))
     archive.require_arrays(counts, shape[:-1], "the statistics")
+    fields["samples"] = with_saved_labels(fields)
     # A file's text must not be read as a template.
     texts = (x.replace("{", "{{").replace("}", "}}") for x in archive.texts(fields["warnings"]))
     warnings = tuple(DeferredWarning(np.array(True), np.array(0), text) for text in texts)

@@ -13,6 +13,9 @@ import probprim as pp
 from ..runtime import executors, machine
 from ..runtime.arrays import along, read, take
 
+# The most numbers that one batch of draws makes on the device.
+_ELEMENTS_AT_ONCE = 2**23
+
 
 class Pointwise(NamedTuple):
     """Each dict is by site. A point is one of a site's independent draws."""
@@ -35,15 +38,34 @@ class Pointwise(NamedTuple):
 
 def pointwise(model: Callable, latents: dict[str, Any], names: tuple[str, ...]) -> Pointwise:
     """`latents` are shaped (chain, draw, ...). Only the sites in `names` are scored."""
+    shape, executor = jax.tree.leaves(latents)[0].shape[:2], executors.current()
+    count = math.prod(shape)
+    rows = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), read(latents))
     with machine.full_precision():
-        return read(executors.current(vectorised=True).call(_over_draws, (names,), model, latents))
+        # The inner jit lets the shapes and the loop share one trace.
+        at = jax.jit(lambda values: _at(names, model, values), inline=True)
+        types = at.eval_shape(take(rows, 0))
+        size = sum(x.size for x in types.log_likelihood.values())
+        remedy = "Pass log_likelihood=False, or use fewer draws."
+        machine.require_memory(
+            count * size * jnp.result_type(float).itemsize, "the pointwise log likelihood", remedy
+        )
+        batch = max(1, min(count, _ELEMENTS_AT_ONCE // max(size, 1)))
+        seen = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types[1:])
+        terms = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), types.log_likelihood)
+        program = executor.compile_closure(
+            lambda *xs: _over_draws(at, *xs), seen, take(rows, slice(batch))
+        )
+        # The last batch overlaps the one before, so that all have one shape.
+        for start in np.minimum(np.arange(0, count, batch), count - batch):
+            seen, part = program(seen, take(rows, slice(start, start + batch)))
+            for name in terms:
+                terms[name][start : start + batch] = part[name]
+    return Pointwise(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), terms), *read(seen))
 
 
-def _over_draws(names: tuple[str, ...], model: Callable, latents: dict[str, Any]) -> Pointwise:
-    shape = jax.tree.leaves(latents)[0].shape[:2]
-    rows = jax.tree.map(lambda x: x.reshape(shape[0] * shape[1], *x.shape[2:]), latents)
-    # The inner jit lets the shapes and the loop share one trace.
-    at = jax.jit(lambda values: _at(names, model, values), inline=True)
+def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """`seen` has the last three fields of a `Pointwise`, from all the draws so far."""
 
     def step(seen: tuple, values: dict[str, Any]) -> Any:
         one = at(values)
@@ -57,13 +79,7 @@ def _over_draws(names: tuple[str, ...], model: Callable, latents: dict[str, Any]
         flags = jax.tree.map(jnp.logical_or, (one.counts, one.present), seen[1:])
         return ({name: merged(name) for name in one.observed}, *flags), one.log_likelihood
 
-    types = at.eval_shape(take(rows, 0))
-    size = math.prod(shape) * sum(x.size * x.dtype.itemsize for x in types.log_likelihood.values())
-    remedy = "Pass log_likelihood=False, or use fewer draws."
-    machine.require_memory(size, "the pointwise log likelihood", remedy)
-    unseen = jax.tree.map(jnp.zeros_like, (types.observed, types.counts, types.present))
-    seen, terms = jax.lax.scan(step, unseen, rows)
-    return Pointwise(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), terms), *seen)
+    return jax.lax.scan(step, seen, rows)
 
 
 def _at(names: tuple[str, ...], model: Callable, values: dict[str, Any]) -> Pointwise:
@@ -80,11 +96,9 @@ def _at(names: tuple[str, ...], model: Callable, values: dict[str, Any]) -> Poin
 
     run = pp.trace(pp.substitute(model, values))(jax.random.key(0))
     flags = pp.interpret(model, counted)(None, values)[1]
-    terms = {
-        name: jnp.where(along(run.active[name], run.log_probs[name]), run.log_probs[name], jnp.nan)
-        for name in names
-    }
-    counts = {name: flags[name][0] for name in {*names, *run.observed}}
+    scores = pp.log_density(model, pointwise=True)(values)
+    terms = {x: jnp.where(along(run.active[x], scores[x]), scores[x], jnp.nan) for x in names}
+    counts = {name: flags[name][0] for name in {*names, *run.observed} - values.keys()}
     return Pointwise(terms, run.observed, counts, {name: flags[name][1] for name in run.observed})
 
 

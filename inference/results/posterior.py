@@ -1,7 +1,7 @@
 """`Posterior`: the result of MCMC."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,12 +10,14 @@ import numpy as np
 
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
+from probprim._util.labels import labelled, labels_of
 from probprim._util.tables import is_concrete
 
 from ..storage import archive
+from ..storage.labels import saved_labels
 from .diagnostics import Ends, about_transitions, warnings_about
 from .inference_data import to_arviz
-from .summary import Summary, summarize
+from .summary import Summary, chosen, summarize
 
 _SHOWN_ROWS = 20
 
@@ -24,7 +26,7 @@ class RunState(Protocol):
     """What a `Posterior` reads from the state of the run that made it."""
 
     @property
-    def model(self) -> Callable | None: ...
+    def model(self) -> Any: ...
 
     @property
     def site_order(self) -> tuple[str, ...]: ...
@@ -44,7 +46,8 @@ class Posterior:
     """Draws from MCMC. Each array is shaped (chain, draw, ...).
 
     Attributes:
-        samples: The latents and deterministic values, by name.
+        samples: The latents and deterministic values, by name. If text or categories index some
+            axis, the dict has their `.labels`.
         stats: What the kernel reported, under ArviZ's names, and the step size.
         active: By name, whether the site's branch was taken. Where it was not, the draw is zero.
         num_gradients: The gradients that this call used, in all chains, warm-up included.
@@ -73,16 +76,18 @@ class Posterior:
             notes += about_transitions(self.stats)
         else:
             notes = list(warnings_about(summary, self.stats, self.state.ends))
-        return tables.as_html(summary._cells(_SHOWN_ROWS), f"Posterior: {_caption(self)}", notes)
+        return tables.as_html(
+            summary._cells(list(summary)[:_SHOWN_ROWS]), f"Posterior: {_caption(self)}", notes
+        )
 
-    def summary(self) -> Summary:
+    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
         """A table of means, quantiles and diagnostics, over the draws that were active.
 
         It raises an `InferenceWarning` for each reason not to trust them. After `vmap`, each run
-        has its own rows.
+        has its own rows. With `sites`, it has the rows of those alone.
         """
         _require_draws(self, "summary")
-        summary = _summarize(self)
+        summary = _summarize(self, sites)
         warn(*warnings_about(summary, self.stats, self.state.ends))
         return summary
 
@@ -97,8 +102,9 @@ class Posterior:
     ) -> Any:
         """An `InferenceData` for ArviZ 0.23, or a `DataTree` for 1.x.
 
-        It has the posterior, the sampler's statistics, the observed data and their pointwise log
-        likelihood. The last two need the model, which a loaded run has only from `like=`.
+        It has the posterior, the sampler's statistics, the observed data, their pointwise log
+        likelihood and the log prior. The last three need the model, which a loaded run has only
+        from `like=`.
 
         Args:
             dims: By site, names for its leading axes.
@@ -114,14 +120,18 @@ class Posterior:
         ('chain', 'draw', 'day')
         """
         _require_draws(self, "to_arviz")
-        draws = (_in_program_order(self), self.active, self.stats)
+        draws = (
+            labelled(_in_program_order(self), labels_of(self.samples)),
+            self.active,
+            self.stats,
+        )
         return to_arviz(self.state.model, *draws, dims, coords, log_likelihood, predictive, prior)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the draws and the state to one file, for `load`. The write is atomic."""
         archive.require_untraced(self, "save")
         fields = {x: getattr(self, x) for x in ("samples", "active", "stats", "num_gradients")}
-        archive.write(path, "posterior", fields | self.state.fields())
+        archive.write(path, "posterior", fields | saved_labels(self.samples) | self.state.fields())
 
 
 def brief_warnings(posterior: Posterior) -> Iterator[str]:
@@ -137,11 +147,12 @@ def _require_draws(posterior: Posterior, method: str) -> None:
         )
 
 
-def _summarize(posterior: Posterior, **options: Any) -> Summary:
+def _summarize(posterior: Posterior, sites: Any = None, **options: Any) -> Summary:
     return summarize(
-        _in_program_order(posterior),
+        chosen(posterior.samples, posterior.state.site_order, sites),
         posterior.active,
         posterior.stats["step_size"].ndim - 2,
+        labels=labels_of(posterior.samples),
         num_superchains=posterior.state.ends.num_superchains,
         **options,
     )
@@ -159,5 +170,4 @@ def _caption(posterior: Posterior) -> str:
 
 
 def _in_program_order(posterior: Posterior) -> dict[str, Any]:
-    samples = posterior.samples
-    return {name: samples[name] for name in posterior.state.site_order if name in samples}
+    return chosen(posterior.samples, posterior.state.site_order, None)

@@ -1,16 +1,18 @@
 """`Summary`: a table with one row for each scalar in a set of draws."""
 
+import collections
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from probprim._util import tables
+from probprim._util.labels import Labels, Row, path_text
 
-from ..runtime import machine
+from ..runtime import arguments, machine
 from ..runtime.arrays import along
 from . import convergence
 
@@ -27,18 +29,25 @@ COLUMNS = (
     "r_hat",
 )
 _ELEMENTS_AT_ONCE = 2**18
-_SHOWN_ROWS = 60
+_SHOWN_ROWS, _WORST_ROWS = 60, 3
+_SIGN_OF_BETTER = {"r_hat": -1, "r_hat_nested": -1, "ess_bulk": 1, "ess_tail": 1}
 
 
 class Summary(Mapping[str, dict[str, float]]):
-    """Statistics by row and then column, as in `summary["theta[0]"]["mean"]`."""
+    """Statistics by row and then column, as in `summary["theta[0]"]["mean"]`.
 
-    def __init__(self, labels: list[str], columns: dict[str, np.ndarray]):
+    A row that has a label, such as `effect[south]`, is also found by its position, as `effect[2]`.
+    """
+
+    def __init__(
+        self, labels: list[str], columns: dict[str, np.ndarray], positional: Sequence[str] = ()
+    ):
         self._rows = {label: i for i, label in enumerate(labels)}
+        self._places = {label: i for i, label in enumerate(positional)} | self._rows
         self._columns = columns
 
     def __getitem__(self, label: str) -> dict[str, float]:
-        return {name: float(column[self._rows[label]]) for name, column in self._columns.items()}
+        return {name: float(column[self._places[label]]) for name, column in self._columns.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)
@@ -57,22 +66,39 @@ class Summary(Mapping[str, dict[str, float]]):
         rows = list(self._rows.values())
         return pd.DataFrame({name: x[rows] for name, x in self._columns.items()}, list(self))
 
-    def __str__(self) -> str:
-        return tables.as_text(self._cells(len(self)))
+    def to_string(self) -> str:
+        """The whole table as text. Printing a long one shows only some of its rows."""
+        return tables.as_text(self._cells(list(self)))
 
     def __repr__(self) -> str:
-        return "\n".join([tables.as_text(self._cells(_SHOWN_ROWS)), *self._notes()])
+        return "\n".join([tables.as_text(self._cells(self._shown())), *self._notes()])
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self._cells(_SHOWN_ROWS), notes=self._notes())
+        return tables.as_html(self._cells(self._shown()), notes=self._notes())
 
-    def _cells(self, num_rows: int) -> tables.Rows:
-        labels = itertools.islice(self, num_rows)
+    def _cells(self, labels: Sequence[str]) -> tables.Rows:
         return [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
 
+    def _shown(self) -> list[str]:
+        """In order: the rows with the worst diagnostics, and the first of each site."""
+        labels = list(self)
+        if len(labels) <= _SHOWN_ROWS:
+            return labels
+        seen: collections.Counter[str] = collections.Counter()
+        ranks = np.zeros(len(labels))
+        for i, site in enumerate(label.partition("[")[0] for label in labels):
+            ranks[i] = seen[site]
+            seen[site] += 1
+        for name in self._columns.keys() & _SIGN_OF_BETTER:
+            scores = np.nan_to_num(_SIGN_OF_BETTER[name] * self._columns[name], nan=-np.inf)
+            ranks[np.argsort(scores[list(self._rows.values())], stable=True)[:_WORST_ROWS]] = -1
+        return [labels[i] for i in np.sort(np.argsort(ranks, stable=True)[:_SHOWN_ROWS])]
+
     def _notes(self) -> list[str]:
-        hidden = len(self) - _SHOWN_ROWS
-        return [f"... and {hidden} more rows, which print() shows"] if hidden > 0 else []
+        if (hidden := len(self) - _SHOWN_ROWS) <= 0:
+            return []
+        worst = ", none with a worse R-hat or ESS" * ("r_hat" in self._columns)
+        return [f"... and {hidden} more rows{worst}. .to_string() and .to_dataframe() have all."]
 
 
 def _cells(row: dict[str, float]) -> list[str]:
@@ -89,6 +115,7 @@ def summarize(
     active: dict[str, Any],
     num_run_axes: int,
     *,
+    labels: Labels = Labels(),
     brief: bool = False,
     num_superchains: int = 0,
     independent: bool = False,
@@ -99,8 +126,10 @@ def summarize(
     A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
     For `independent` draws it has neither.
     """
-    quantities = list(itertools.islice(_quantities(samples, active, num_run_axes), most_rows))
-    labels, rows = [label for label, _ in quantities], [row for _, row in quantities]
+    quantities = list(
+        itertools.islice(_quantities(samples, active, num_run_axes, labels), most_rows)
+    )
+    titles, positional, rows = ([one[i] for one in quantities] for i in range(3))
     names = (COLUMNS[-3:] if brief else COLUMNS) + ("r_hat_nested",) * bool(num_superchains)
     names = COLUMNS[:5] if independent else names
 
@@ -113,13 +142,13 @@ def summarize(
     batches = _batches(rows)
     parts = machine.on_all_cores(part, batches) if len(batches) > 1 else list(map(part, batches))
     values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
-    return Summary(labels, dict(zip(names, values)))
+    return Summary(titles, dict(zip(names, values)), positional)
 
 
 def _quantities(
-    samples: dict[str, Any], active: dict[str, Any], num_run_axes: int
-) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
-    """Each scalar's label, with its draws and whether they are active."""
+    samples: dict[str, Any], active: dict[str, Any], num_run_axes: int, labels: Labels
+) -> Iterator[tuple[Any, ...]]:
+    """Each scalar's title by label and by position, with its draws and whether they are active."""
     for name, tree in samples.items():
         for path, leaf in jax.tree.leaves_with_path(tree):
             leaf = np.asarray(leaf)
@@ -129,24 +158,37 @@ def _quantities(
             is_drawn: Any = (
                 np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
             )
-            labels = _labels(name + path_text(path), leaf.shape, num_run_axes)
+            full = name + path_text(path)
+            titles = (
+                _titles(full, leaf.shape, num_run_axes, x) for x in (labels.get(full, {}), {})
+            )
             rows = zip(_by_quantity(leaf, num_run_axes), flags)
-            yield from itertools.compress(zip(labels, rows), is_drawn)
+            yield from itertools.compress(zip(*titles, rows), is_drawn)
 
 
-def path_text(path: tuple) -> str:
-    return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
+def _titles(
+    name: str, shape: tuple[int, ...], num_run_axes: int, labels: Mapping[int, Row]
+) -> Iterator[str]:
+    def along_axis(axis: int) -> list[str]:
+        row = labels.get(axis, [None] * shape[axis])
+        texts = [str(i if label is None else label) for i, label in enumerate(row)]
+        # A position with no label must not pass for a label that is a number.
+        is_ambiguous = any(isinstance(label, int) for label in row)
+        return [f"#{x}" if is_ambiguous and label is None else x for x, label in zip(texts, row)]
+
+    axes = [along_axis(axis) for axis in range(num_run_axes + 2 - len(shape), 0)]
+    for run in np.ndindex(shape[:num_run_axes]):
+        prefix = f"run {', '.join(map(str, run))}: " if run else ""
+        for element in itertools.product(*axes):
+            yield prefix + name + (f"[{', '.join(element)}]" if element else "")
 
 
-def _labels(name: str, shape: tuple[int, ...], num_run_axes: int) -> Iterator[str]:
-    def text(index: tuple[int, ...]) -> str:
-        return ", ".join(map(str, index))
-
-    return (
-        (f"run {text(run)}: " if run else "") + name + (f"[{text(element)}]" if element else "")
-        for run in np.ndindex(shape[:num_run_axes])
-        for element in np.ndindex(shape[num_run_axes + 2 :])
-    )
+def chosen(samples: Mapping[str, Any], order: Sequence[str], sites: Any) -> dict[str, Any]:
+    """The samples of these sites, or else of all in program order."""
+    names = [x for x in order if x in samples] if sites is None else arguments.names(sites)
+    for name in names:
+        arguments.require_among("summary", name, samples, "site among the draws")
+    return {name: samples[name] for name in names}
 
 
 def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From the fields of a file to a `Posterior`, and from its state to one that can run again."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 import probprim as pp
 from probprim import ModelError, Target
 from probprim._util.errors import usage_error
+from probprim._util.labels import labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
@@ -22,6 +24,7 @@ from ..runtime.arrays import types_of
 from ..storage import archive, records, templates
 from ..storage.archive import count, require, require_arrays, require_draws, texts
 from ..storage.identity import digests_from, terms_from
+from ..storage.labels import with_saved_labels
 from ..storage.trees import restore
 from .chain import AXES, AdaptiveKernel, Chain
 from .options import RunOptions
@@ -36,6 +39,7 @@ def from_fields(fields: dict[str, Any]) -> Posterior:
     is_sound = shape[-2] == state.options.num_chains and num_gradients.shape == shape[:-2]
     require(is_sound and set(state.site_order) >= samples.keys(), "the draws are of another run")
     require_draws(samples, active, shape)
+    samples = with_saved_labels(fields)
     return Posterior(*archive.on_device((samples, stats, active, num_gradients)), state)  # type: ignore[call-arg]
 
 
@@ -107,7 +111,8 @@ def attached(posterior: Posterior, like: Any) -> Posterior:
         if other.model and is_one_run and _ran_on(state, other.model):
             state = replace(state, model=other.model)
     elif callable(like):
-        if not _ran_on(state, model := pp.freeze(like)()):
+        model, labels = pp.freeze(like)(), labels_of(posterior.samples)
+        if not _ran_on(state, model) or (labels and labels.axes != model.labels.axes):
             raise templates.another_model()
         examples, state = templates.of_model(model), replace(state, model=model)
     else:
@@ -119,7 +124,8 @@ def attached(posterior: Posterior, like: Any) -> Posterior:
 def state_of(result: Any) -> State:
     state = result.state if isinstance(result, Posterior) else result
     if not isinstance(state, State):
-        raise usage_error(f"resume was given a {type(state).__name__}.", "Pass posterior.state.")
+        remedy = "Only MCMC can be resumed: pass a Posterior, or its .state."
+        raise usage_error(f"resume was given a {type(state).__name__}.", remedy)
     return state
 
 
@@ -148,6 +154,8 @@ def revived(state: State, target: Target, kernel: Kernel | None) -> State:
     like = jax.eval_shape(jax.vmap(begin, out_axes=AXES, axis_name=CHAINS), positions)
     own = chains.state.fields if state.is_loaded else chains.state
     chains = chains._replace(state=restore(like.state, own, "the kernel's state"))
+    with contextlib.suppress(ModelError):  # Another structure is refused next.
+        chains = chains._replace(warmup=restore(like.warmup, chains.warmup, "the warm-up"))
     if _types(chains) != _types(like):
         raise _another_kernel()
     if pilots:

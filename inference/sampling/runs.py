@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from probprim import Target
+from probprim._util.labels import labelled
 
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read
@@ -23,7 +24,7 @@ class Run:
     """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any."""
 
     options: RunOptions
-    model: Callable
+    model: Any
     target: Target
     ready: Callable[[], Target]  # Waits for the precomputed target.
     sampler: Sampler
@@ -44,12 +45,12 @@ class Run:
         )
         num_gradients = read(chains.num_gradients).sum()
         if earlier := self.earlier:
-            before = (earlier.samples, earlier.active, earlier.stats)
+            before = (dict(earlier.samples), earlier.active, earlier.stats)
             # Draws from a file have dicts in place of the user's classes.
             draws = jax.tree.map(_appended, restore(draws, before, "the earlier draws"), draws)
             num_gradients = num_gradients + read(earlier.num_gradients)
         samples, active, stats = draws
-        return Posterior(samples, stats, active, num_gradients, state)
+        return Posterior(labelled(samples, self.model.labels), stats, active, num_gradients, state)
 
 
 def _appended(old: Any, new: Any) -> Any:

@@ -17,7 +17,7 @@ from ..results.diagnostics import Ends
 from ..runtime import executors, machine, noise
 from ..runtime.arrays import read
 from ..storage import records
-from ..storage.identity import Digests, are_alike, digests_of, has_same_terms, is_rounding, terms_of
+from ..storage.identity import Digests, digests_of, has_data, has_same_terms, is_rounding, terms_of
 from .chain import Chain
 from .options import RunOptions
 
@@ -85,7 +85,7 @@ class State:
         """By the latents and the arrays of data. `has_same_densities` sees the rest."""
         if self.latents != latent_sizes(target):
             return False
-        return not executors.current().is_host or are_alike(self._digests(), digests_of(model))
+        return not executors.current().is_host or has_data(model, self._digests())
 
     def has_same_densities(self, target: Target, ready: Target) -> Any:
         """Another model shows as another density at the points where the chains stopped.

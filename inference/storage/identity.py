@@ -16,6 +16,7 @@ from probprim import Trace
 
 from ..runtime.arrays import read
 from .archive import require, texts
+from .migration import RAW
 
 # For each array of data, its type and shape as text, and a hash of its numbers.
 Digests = tuple[tuple[str, str], ...]
@@ -35,8 +36,11 @@ def digests_of(model: Any) -> Digests:
     return tuple(sorted(digests))
 
 
-def are_alike(first: Digests, second: Digests) -> bool:
-    """The same data may reach a model in other pieces, so only like pieces are compared."""
+def has_data(model: Any, saved: Digests) -> bool:
+    """The same data may reach a frozen model in other pieces, so only like pieces are compared."""
+    if model.has_derived_data and any(kind.startswith(RAW) for kind, _ in saved):
+        return True
+    first, second = [(kind.removeprefix(RAW), digest) for kind, digest in saved], digests_of(model)
     counts = [collections.Counter(kind for kind, _ in one) for one in (first, second)]
     return all(counts[0][kind] != counts[1][kind] for kind, _ in set(first) ^ set(second))
 

@@ -4,8 +4,13 @@ from typing import Any
 
 import numpy as np
 
+# Marks a hash from version 1, which is of an argument and not of what the model made of it.
+RAW = "raw "
+
 
 def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
+    if version == 1:
+        fields["data"] = [[RAW + name, digest] for name, digest in fields["data"]]
     if version == 1 and kind == "posterior":
         _posterior_from_version_1(fields)
     if version == 1 and kind == "fit" and fields["probe"] is not None:
@@ -18,6 +23,7 @@ def _posterior_from_version_1(fields: dict[str, Any]) -> None:
     warmup, state = fields["chains"]["warmup"], fields["kernel_state"]
     warmup |= {"own": None, "shared": None}
     fields |= {"pilots": fields.pop("scouting"), "rewrites": ["sum"], "terms": None}
+    fields["labels"] = {"axes": [], "columns": []}
     if pool := fields["chains"].pop("pool"):
         shared = {name: pool.pop(name) for name in ("metric", "is_fitted")}
         has_duration = fields["kernel"] and fields["kernel"]["name"] in ("chees", "mams")

@@ -7,6 +7,7 @@ import jax
 
 import probprim as pp
 from probprim._util.errors import usage_error
+from probprim._util.labels import labelled, labels_of
 
 from ..runtime import arguments
 from .trees import restore
@@ -23,10 +24,11 @@ def of_model(model: Callable) -> dict[str, Any]:
 
 
 def by_name(templates: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    return {
+    restored = {
         name: restore(templates[name], x, repr(name)) if name in templates else x
         for name, x in values.items()
     }
+    return labelled(restored, labels_of(values))
 
 
 def require_names(like: Mapping, names: Any) -> None:

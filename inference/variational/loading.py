@@ -15,9 +15,8 @@ from ..results.fitted import Detached, densities_at, of_model_at
 from ..storage import archive, records, templates
 from ..storage.archive import require, require_arrays, texts
 from ..storage.identity import (
-    are_alike,
     digests_from,
-    digests_of,
+    has_data,
     has_same_terms,
     is_rounding,
     terms_from,
@@ -68,7 +67,7 @@ def attached(fit: Fit, like: Any) -> Fit:
     learnt = tasks.learnable(model_params)
     model = task.frozen(task.model_with(learnt))
     sites = templates.of_model(model)
-    if tuple(sites) != held.names or not are_alike(held.digests, digests_of(model)):
+    if tuple(sites) != held.names or not has_data(model, held.digests):
         raise templates.another_model()
     fitted: Any
     if held.is_custom:

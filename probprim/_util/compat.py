@@ -28,6 +28,7 @@ Atom = Any  # A variable or a literal.
 _trace_epoch = jax.make_user_context(default_value=0)  # type: ignore[attr-defined]
 _epochs = itertools.count(1)
 _ELEMENTWISE_BY_HAND = {"select_n", "add_any", "clamp", "stop_gradient", "convert_element_type"}
+_INDEXING_FILES = (os.path.join("numpy", "indexing.py"), os.path.join("ops", "scatter.py"))
 _LAX_MAP = inspect.unwrap(jax.lax.map).__code__
 _OWN_FOLDER = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
 _ODE_FILE = str(pathlib.Path(jax.__file__).parent / "experimental" / "ode.py")
@@ -132,6 +133,29 @@ def is_part_of_indexing(eqn: Equation) -> bool:
         if not is_library(frame.file_name):
             break
     return False
+
+
+def is_normalising_an_index(eqn: Equation) -> bool:
+    """Whether it is one of the steps by which JAX turns `x[i]` and its kin into a gather."""
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.file_name.endswith(_INDEXING_FILES):
+            return True
+        if not is_library(frame.file_name):
+            break
+    return False
+
+
+def is_parsing_an_index(frame: types.FrameType) -> bool:
+    """Whether this is where JAX asks if an index is an array. It flattens the index afterwards."""
+    return frame.f_code.co_name == "from_index" and frame.f_code.co_filename.endswith(
+        _INDEXING_FILES
+    )
+
+
+def is_finding_a_type(frame: types.FrameType) -> bool:
+    """Whether this is where JAX refuses any object that has `__jax_array__`, an index too."""
+    return frame.f_code.co_name in ("typeof", "get_aval") and is_library(frame.f_code.co_filename)
 
 
 def is_users_own_operation(eqn: Equation) -> bool:
@@ -281,24 +305,34 @@ def is_under_batched_map(boundary: str) -> bool:
 
 @contextlib.contextmanager
 def bypass_trace_caches() -> Iterator[None]:
-    """Makes `jit`, `scan` and the like trace their functions again, even ones seen before.
-
-    NumPyro's checks of parameters are exempt. They run at once, so they would also compile again.
-    """
-    validate = Distribution.validate_args
-
-    def validate_with_caches(*args: object, **kwargs: object) -> None:
-        with use_trace_caches():
-            validate(*args, **kwargs)
-
-    Distribution.validate_args = validate_with_caches
-    try:
-        with _trace_epoch(next(_epochs)):
-            yield
-    finally:
-        Distribution.validate_args = validate
+    """Makes `jit`, `scan` and the like trace their functions again, even ones seen before."""
+    with _trace_epoch(next(_epochs)), validating(lambda _: False):
+        yield
 
 
 def use_trace_caches() -> contextlib.AbstractContextManager:
     """Suspends `bypass_trace_caches`, for code that looks for outdated traces by itself."""
     return _trace_epoch(0)
+
+
+@contextlib.contextmanager
+def validating(is_excused: Callable[[Distribution], bool]) -> Iterator[None]:
+    """Asks whether a distribution is excused, when it fails NumPyro's check of its parameters.
+
+    That check runs at once, so it uses the trace caches, or it would compile again.
+    """
+    validate = Distribution.validate_args
+
+    def validate_args(self: Distribution, strict: bool = True) -> None:
+        try:
+            with use_trace_caches():
+                validate(self, strict)
+        except ValueError:
+            if strict or not is_excused(self):
+                raise
+
+    Distribution.validate_args = validate_args
+    try:
+        yield
+    finally:
+        Distribution.validate_args = validate

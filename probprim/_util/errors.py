@@ -42,7 +42,8 @@ class InferenceWarning(UserWarning):
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
-    ...     _ = pp.trace(lambda t: pp.deterministic("t", t))(jax.random.key(0), [1.7e9, 1.7e9 + 50])
+    ...     run = inference.mcmc(lambda: pp.sample("x", dist.Normal()), num_samples=10)
+    ...     _ = run(jax.random.key(0))
     >>> caught[0].category is pp.InferenceWarning
     True
     """

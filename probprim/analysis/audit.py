@@ -5,7 +5,6 @@ an error only if it reaches a site. To find that out, the program is run again w
 """
 
 import math
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax.extend.core.primitives import while_p
 
 from .._util import compat
 from .._util.compat import Equation
-from .._util.errors import InferenceWarning, ModelError, describe_first
+from .._util.errors import ModelError, describe_first
 from ..core import site
 from ..core.inventory import SCORED
 from ..core.records import Absorbed, Noise
@@ -95,11 +94,11 @@ class _Auditor(Walker):
 
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
         outs = super().apply(eqn, operands, results)
-        for finding in findings.at_indexing(eqn, operands):
+        for finding in findings.at_equation(eqn, operands):
             number = self._note(results, finding, compat.equation_source(eqn))
-            can_spoil = finding.kind == "index" and isinstance(outs[0].dtype, np.dtype)
-            if can_spoil and self._spoiled is not None:
-                outs = [findings.spoil(eqn, outs[0], finding.is_bad & (self._spoiled == number))]
+            if self._spoiled is not None and isinstance(outs[0].dtype, np.dtype):
+                is_spoilt = finding.is_bad & (self._spoiled == number)
+                outs = [findings.spoil(eqn, outs[0], is_spoilt)]
         return outs
 
     def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> tuple[list, Named]:
@@ -169,19 +168,17 @@ def _report(program: Program, number: int, finding: Finding) -> None:
     is_bad, values = gathered(finding.is_bad), gathered(finding.values)
     if not is_bad.any():
         return
-    if finding.kind == "wraparound":
-        # An index that is computed, such as t - 1, is meant to wrap or is not used.
-        matters = any((gathered(x) == -1).any() for x in _arrays(program, "i").values() if x.ndim)
-    else:
-        is_site = finding.kind == "site"
-        matters = is_site or _differ(_outcomes(program, -1), _outcomes(program, number))
-    if not matters:
+    if finding.kind == "wraparound" and not _has_missing_code(program):
         return
-    problem = finding.problem.format(describe_first(is_bad, values))
-    error = ModelError(problem, _source(program, number), finding.remedy)
-    if finding.kind != "wraparound":
-        raise error
-    warnings.warn(str(error), InferenceWarning, stacklevel=4)
+    if finding.kind == "site" or _differ(_outcomes(program, -1), _outcomes(program, number)):
+        problem = finding.problem.format(describe_first(is_bad, values))
+        raise ModelError(problem, _source(program, number), finding.remedy)
+
+
+def _has_missing_code(program: Program) -> bool:
+    """An index that the model computes, such as t - 1, is meant to wrap or is not used."""
+    arrays = (gathered(x) for x in _arrays(program, "i").values() if x.ndim)
+    return "wraps" not in program.facts.tags and any((x == -1).any() for x in arrays)
 
 
 def _differ(first: Named, second: Named) -> bool:

@@ -1,4 +1,4 @@
-"""The tests that `check` makes at one site, or at one indexing operation."""
+"""The tests that `check` makes at one site, or at one other equation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,10 @@ from ..jaxpr.layout import PyTree
 _HOW_TO_MASK = (
     "If it is missing, pass np.ma.masked_invalid(data), or mask=~np.isnan(data) beside obs=."
 )
-_DROP_CODES = "pandas uses -1 for a missing category. If that is what it is, drop those rows."
+_DROP_CODES = (
+    "pandas uses -1 for a missing category: drop those rows. If the last entry is meant, index by "
+    "i % length."
+)
 _HAVE_A_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 # These have parameters of their own, and an inner distribution with more.
 _HAVE_A_BASE = (
@@ -43,7 +46,9 @@ class Finding:
     values: jax.Array
     problem: str = field(metadata={"static": True})
     remedy: str = field(metadata={"static": True})
-    kind: Literal["site", "index", "wraparound"] = field(default="site", metadata={"static": True})
+    kind: Literal["site", "index", "wraparound", "overflow"] = field(
+        default="site", metadata={"static": True}
+    )
 
 
 def at_site(site: Site) -> Iterator[Finding]:
@@ -129,7 +134,21 @@ def _of_parameters(label: str, d: dist.Distribution, active: jax.Array) -> Itera
                 yield from _of_parameters(label, inner, jnp.all(active))
 
 
-def at_indexing(eqn: Equation, operands: list) -> Iterator[Finding]:
+def at_equation(eqn: Equation, operands: list) -> Iterator[Finding]:
+    yield from _at_indexing(eqn, operands)
+    can_overflow = eqn.primitive.name in ("mul", "integer_pow", "square", "reduce_sum", "cumsum")
+    if (
+        can_overflow
+        and eqn.outvars[0].aval.dtype == jnp.int32
+        and compat.is_users_own_operation(eqn)
+    ):
+        (exact,) = compat.rebind(eqn, [jnp.asarray(x, jnp.float32) for x in operands])
+        problem = "whole numbers inside JAX grow to {}, which int32 cannot hold."
+        remedy = "Make them floats first, or compute this from the model's arguments, with NumPy."
+        yield Finding(jnp.abs(exact) > 2.0**31, exact, problem, remedy, "overflow")
+
+
+def _at_indexing(eqn: Equation, operands: list) -> Iterator[Finding]:
     """Only plain `x[i]` counts: `.at[i].get(mode=...)` and `lax.dynamic_slice` are deliberate."""
     if eqn.primitive is select_n_p:  # This is how `x[i]` adds the length to a negative index.
         is_index = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.signedinteger)
@@ -157,8 +176,12 @@ def at_indexing(eqn: Equation, operands: list) -> Iterator[Finding]:
 
 
 def spoil(eqn: Equation, out: jax.Array, is_bad: jax.Array) -> jax.Array:
-    """Returns the result of an indexing equation, changed wherever the index is bad."""
-    is_gather = eqn.primitive is gather_p
-    offset_axes = eqn.params["dimension_numbers"].offset_dims if is_gather else range(out.ndim)
-    other = out * jnp.nan if jnp.issubdtype(out.dtype, jnp.inexact) else out ^ jnp.ones_like(out)
-    return jnp.where(jnp.expand_dims(is_bad, offset_axes), other, out)
+    """Returns the result of an equation, changed wherever a finding is bad."""
+    if (
+        eqn.primitive is select_n_p
+    ):  # It is an index, which must stay in range to read another entry.
+        return jnp.where(is_bad, 0, out)
+    if eqn.primitive is gather_p:
+        is_bad = jnp.expand_dims(is_bad, eqn.params["dimension_numbers"].offset_dims)
+    other = out * jnp.nan if jnp.issubdtype(out.dtype, jnp.inexact) else ~out
+    return jnp.where(is_bad, other, out)

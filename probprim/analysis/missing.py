@@ -1,6 +1,7 @@
 """Missing observations on which later sites depend become latents, named `site/missing`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
@@ -9,14 +10,19 @@ from .._util.errors import ModelError
 from ..core.inventory import SCORED, Entry
 from ..core.site import Named, Site, activity
 from ..core.staging import Code, Model, Program, compiled, restage, stage
-from ..core.walker import Frozen, remake
+from ..core.walker import Frozen, remake, thawed
+from ..data import notes
 from ..data.masked import Masked
+from ..data.sharding import gathered
 from ..distributions import scoring
 from ..distributions.supports import event_axes
 from ..jaxpr.dataflow import NO_MARKS
 from ..jaxpr.layout import PyTree
+from .alignment import require_aligned
+from .audit import audit
 from .dependence import read_constants
 from .influence import Parent, causes, influences
+from .labelling import with_labels
 
 
 def missing_name(name: str) -> str:
@@ -24,10 +30,14 @@ def missing_name(name: str) -> str:
 
 
 def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
-    """`stage`, with a latent for each site whose missing values matter to another."""
+    """`stage`, with its labels settled, and a latent for each site whose missing values matter."""
     if isinstance(model, Frozen) and not args and not kwargs:
-        return model._program
-    program = stage(model, args, kwargs)
+        return thawed(model)
+    with notes.taking():
+        program = with_labels(stage(model, args, kwargs))
+        require_aligned(program)
+    if "invalid" in program.facts.tags:
+        audit(program)
     if program.sites.names("hidden"):
         _require_unused_redraws(program.code)
     if not any(map(_has_mask, program.sites.values())):
@@ -64,6 +74,14 @@ def _needed(program: Program) -> Named:
         return activity(site) if program.sites[site.name].spec.is_partial else None
 
     return read_constants(program, flags, program.sites.names("latent"))
+
+
+def may_mask_nan(program: Program) -> bool:
+    """Whether some site has a mask, and some array of data a NaN that it may hide."""
+    if not any(map(_has_mask, program.sites.values())):
+        return False
+    arrays = (x for x in program.data if x.ndim and jnp.issubdtype(x.dtype, jnp.floating))
+    return any(isinstance(x, jax.core.Tracer) or np.isnan(gathered(x)).any() for x in arrays)
 
 
 def _has_mask(entry: Entry) -> bool:

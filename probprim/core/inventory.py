@@ -12,7 +12,7 @@ from jax.extend.core.primitives import cond_p, scan_p, while_p
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError, listed, nearest, usage_error, user_source
-from ..data.boundary import as_arguments
+from ..data.boundary import as_arrays
 from ..data.masked import is_masked, unmasked
 from ..distributions import shapes
 from ..jaxpr.layout import PyTree
@@ -30,6 +30,7 @@ class Frame(NamedTuple):
     kind: str
     name: str
     size: int
+    is_reversed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Entry:
         """Checks that a handler's value has an axis for each enclosing `vmap` and `scan`."""
         name = self.spec.name
         if jax.tree_util.treedef_is_leaf(self.spec.tree):
-            value = as_arguments(value, f"the value of site {name!r}")
+            value = as_arrays(value, f"the value of site {name!r}")
         for leaf in jax.tree.leaves(value, is_leaf=is_masked):
             if np.shape(leaf)[: len(self.axes)] != self.axes:
                 raise ModelError(
@@ -260,7 +261,7 @@ def _enclosed(entry: Entry, eqn: Equation, first: str) -> Entry:
     if eqn.primitive is while_p:
         return dataclasses.replace(entry, in_while=True)
     if eqn.primitive is scan_p:
-        frame = Frame("scan", first, eqn.params["length"])
+        frame = Frame("scan", first, eqn.params["length"], eqn.params["reverse"])
     elif eqn.primitive is vmapped_p:
         name = plate_name(eqn)
         frame = Frame("plate" if name else "vmap", name or "", eqn.params["size"])

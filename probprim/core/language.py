@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._util.errors import ModelError, user_source
-from ..data.boundary import as_array
+from ..data.arrays import as_array
 from ..distributions import parts, shapes
 from ..jaxpr.layout import PyTree
 from .site import Site

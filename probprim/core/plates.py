@@ -9,7 +9,7 @@ from jax.extend import core
 from .._util import compat
 from .._util.compat import Equation
 from .._util.errors import usage_error
-from ..data.boundary import as_arguments
+from ..data.boundary import as_arrays
 from ..jaxpr.layout import PyTree
 from .primitives import site_effect, vmapped_p
 
@@ -41,7 +41,7 @@ def plate(name: str, fun: Callable) -> Callable:
         )
 
     def mapped(*rows: PyTree) -> PyTree:
-        rows = as_arguments(rows, f"the rows of plate {name!r}")
+        rows = as_arrays(rows, f"the rows of plate {name!r}")
         sizes = {jax.numpy.shape(leaf)[:1] for leaf in jax.tree.leaves(rows)}
         if len(sizes) != 1 or sizes == {()}:
             raise usage_error(

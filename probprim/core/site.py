@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._util.errors import ModelError
-from ..data.boundary import as_array, require_finite
+from ..data.arrays import as_array, require_finite
 from ..data.masked import Masked, is_masked
 from ..distributions import parts, scoring, shapes, stable
 from ..distributions.parts import Shape

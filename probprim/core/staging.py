@@ -4,27 +4,25 @@ import contextlib
 import contextvars
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._util import compat
 from .._util.cache import Fingerprint, cached
 from .._util.compat import Jaxpr
 from .._util.errors import (
     ModelError,
-    describe_first,
-    format_source,
-    is_library,
     usage_error,
 )
 from .._util.fingerprint import fingerprint
 from .._util.garbage import uncollected
-from ..data.boundary import as_arguments, require_finite
+from ..data import notes
+from ..data.arrays import Proxy, require_finite
+from ..data.boundary import as_arguments, explain
+from ..data.notes import Facts
 from ..jaxpr import layout
 from ..jaxpr.layout import PyTree
 from . import rows, structure
@@ -42,10 +40,10 @@ _tests_freshness = contextvars.ContextVar("tests_freshness", default=True)
 class Code:
     """The static half of a program. Two are equal if they differ only in their data."""
 
-    def __init__(self, jaxpr: Jaxpr, output: layout.Layout, data_ids: list[int]):
+    def __init__(self, jaxpr: Jaxpr, output: layout.Layout, slots: dict[int, int]):
         self.jaxpr = compat.without_constants(jaxpr)
         self.output = output
-        self.slots = {atom_id: slot for slot, atom_id in enumerate(data_ids)}
+        self.slots = slots  # By the `id` of a constant or literal, its place among the data.
         self.sites = Inventory(jaxpr)
         self.num_leaves = sum(len(entry.spec.leaves) for entry in self.sites.values())
 
@@ -61,13 +59,19 @@ class Code:
         return self is other or (isinstance(other, Code) and self._key == other._key)
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["data"],
+    meta_fields=["code"],
+    drop_fields=["facts"],
+)
 @dataclass(frozen=True, eq=False)
 class Program:
     """A staged model: a pytree whose leaves are all the data that the model touched."""
 
     data: list[Any]  # Arrays, or their types.
-    code: Code = field(metadata={"static": True})
+    code: Code
+    facts: Facts = Facts()  # They do not enter `jit`, so new labels compile nothing.
 
     @property
     def sites(self) -> Inventory:
@@ -89,17 +93,27 @@ def require_model(model: object) -> None:
 def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program:
     """Runs the model's Python code, on every call, so that it sees today's globals."""
     require_model(model)
+    while type(model) is functools.partial:  # What it has bound are arguments too.
+        bound: Any = model
+        model, args, kwargs = bound.func, bound.args + args, bound.keywords | (kwargs or {})
     args = tuple(as_arguments(x, f"argument {i + 1} of the model") for i, x in enumerate(args))
     kwargs = {k: as_arguments(x, f"argument {k!r} of the model") for k, x in (kwargs or {}).items()}
     call = functools.partial(model, *args, **kwargs)
     try:
         if not _tests_freshness.get():
             return _trace(call)[0]
-        with compat.use_trace_caches():
+        with compat.use_trace_caches(), compat.validating(_is_left_to_check):
             return _trace_current(call)
-    except (TypeError, ValueError) as error:
-        _explain(error, (args, kwargs))
+    except Exception as error:
+        explain(error)
         raise
+
+
+def _is_left_to_check(invalid: Any) -> bool:
+    """A bad parameter from the data may be in a row that is masked, which only `check` knows."""
+    if is_from_data := any(isinstance(x, Proxy) for x in invalid.get_args().values()):
+        notes.tag("invalid")
+    return is_from_data
 
 
 def _trace_current(call: Callable[[], PyTree]) -> Program:
@@ -128,29 +142,6 @@ def restage(walk: Callable[[], PyTree]) -> Program:
     return _trace(walk)[0]
 
 
-def _explain(error: Exception, arguments: PyTree) -> None:
-    """Turns errors of JAX and NumPyro that come from bad data into ours."""
-    frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not is_library(frame.filename)]
-    source = (
-        format_source(users[-1].filename, users[-1].lineno or 0, users[-1].name) if users else None
-    )
-    if "distribution got invalid" in str(error):
-        remedy = "Correct the parameter, or the data that it is computed from."
-        raise ModelError(str(error), source, remedy) from error
-    for path, leaf in jax.tree.leaves_with_path(arguments) if "Indexer" in str(error) else ():
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            values = np.asarray(leaf)
-            if values.dtype.kind == "f" and np.isnan(values).any():
-                raise ModelError(
-                    "an index is not of integers. The model's argument "
-                    f"{jax.tree_util.keystr(path[1:])} "
-                    f"has a missing value: {describe_first(np.isnan(values), values)}.",
-                    source,
-                    "If that is the index, drop the rows in which it is missing.",
-                ) from error
-
-
 @uncollected()
 def _trace(call: Callable[[], PyTree]) -> tuple[Program, list[object]]:
     """Also returns, for each inner function, an object that is new whenever that is traced."""
@@ -164,10 +155,16 @@ def _trace(call: Callable[[], PyTree]) -> tuple[Program, list[object]]:
         return arrays
 
     run.__code__ = run.__code__.replace(co_name=STAGING_FRAME)
-    with _one_level_deeper(), recording_sites() as bound, jax.disable_jit(False), rows.remembered():
+    with (
+        _one_level_deeper(),
+        recording_sites() as bound,
+        notes.taking() as noted,
+        jax.disable_jit(False),
+        rows.remembered(),
+    ):
         jaxpr = jax.make_jaxpr(run)()
-    data = structure.find_data(jaxpr)
-    program = Program(list(data.values()), Code(jaxpr, layouts[0], list(data)))
+    data, slots = structure.in_slots(structure.find_data(jaxpr), noted.columns)
+    program = Program(data, Code(jaxpr, layouts[0], slots), noted.facts)
     if lost := bound.keys() - program.sites.keys():
         name = min(lost)
         raise ModelError(

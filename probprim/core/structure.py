@@ -1,6 +1,7 @@
 """Separates a jaxpr's data from its structure, so that new data can reuse a compiled program."""
 
-from collections.abc import Callable, Iterator
+import collections
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ from jax.extend.core import primitives as jax_primitives
 from .._util import compat
 from .._util.compat import Atom, Equation, Jaxpr
 from .._util.fingerprint import PROBES, is_float
+from ..data.arrays import on_device
 from ..jaxpr.calls import CallPrimitive
 from ..jaxpr.layout import PyTree
 from . import site
 from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, site_effect
 
+_MOST_COMPARED = 32
 _CONTROL_FLOW = (
     jax_primitives.scan_p,
     jax_primitives.cond_p,
@@ -58,7 +61,7 @@ def find_data(closed: Jaxpr) -> dict[int, Any]:
     data: dict[int, Any] = {}
     for inner in user_jaxprs(closed):
         jaxpr, consts = compat.open_jaxpr(inner)
-        data.update(zip(map(id, jaxpr.constvars), consts))
+        data.update(zip(map(id, jaxpr.constvars), on_device(list(consts))))
         atoms = [atom for atom in jaxpr.outvars if is_float(atom)]
         for eqn in jaxpr.eqns:
             if eqn.primitive is jax_primitives.pow_p:
@@ -70,6 +73,34 @@ def find_data(closed: Jaxpr) -> dict[int, Any]:
         literals: list[Atom] = [atom for atom in atoms if isinstance(atom, core.Literal)]
         data.update((id(atom), np.asarray(atom.val, atom.aval.dtype)) for atom in literals)
     return data
+
+
+def in_slots(data: dict[int, Any], columns: Mapping[int, tuple]) -> tuple[list, dict[int, int]]:
+    """Returns the distinct arrays, and the place among them of each of `data`.
+
+    Each mention of a column, as in `a[d.g] + b[d.g]`, makes a new array. Equal indices share one
+    place, so that an analysis can see that they are the same. `columns` is as in the notes.
+    """
+    arrays: list = []
+    slots: dict[int, int] = {}
+    alike: dict[tuple, list[int]] = collections.defaultdict(list)
+    for atom, x in data.items():
+        others: list[int] = []
+        if _may_be_an_index(x):
+            coded = columns[id(x)][1] if id(x) in columns else None
+            meaning = coded and (coded.what, coded.labels, coded.is_optional)
+            others = alike[x.shape, x.dtype, meaning]
+        slots[atom] = next((i for i in others if np.array_equal(arrays[i], x)), len(arrays))
+        if slots[atom] == len(arrays):
+            arrays.append(x)
+            others += [slots[atom]] * (len(others) < _MOST_COMPARED)
+    return arrays, slots
+
+
+def _may_be_an_index(x: Any) -> bool:
+    is_known = not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+    # With a NumPy index come the flags that say which of its entries are negative.
+    return is_known and x.size > 1 and getattr(x.dtype, "kind", None) in ("i", "u", "b")
 
 
 def hides_users_code(jaxpr: Jaxpr) -> bool:

@@ -13,7 +13,10 @@ from jax.extend.core.primitives import cond_p
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError
+from .._util.labels import Labels
+from ..data import notes
 from ..data.masked import unmasked
+from ..data.notes import Facts
 from ..jaxpr import calls
 from ..jaxpr.evaluation import Atom, evaluate_jaxpr
 from ..jaxpr.layout import PyTree
@@ -65,9 +68,30 @@ class Frozen:
     """A program as a model of no arguments. It is a pytree whose leaves are the data."""
 
     _program: Program
+    _facts: Facts = dataclasses.field(default=Facts(), metadata={"static": True})
+    _written: Program | None = None
+
+    @property
+    def labels(self) -> Labels:
+        """Those that its data give to the axes of its sites."""
+        return self._facts.labels
+
+    @property
+    def has_derived_data(self) -> bool:
+        """Whether some of its arrays were computed from the user's, before they met JAX."""
+        return "derived" in self._facts.tags
+
+    @property
+    def as_written(self) -> "Frozen":
+        """The model with the latents and observations that `marginalize` has taken out."""
+        return self if self._written is None else Frozen(self._written, self._facts)
 
     def __call__(self) -> PyTree:
-        return run_program(self._program, unchanged)[0]
+        return run_program(thawed(self), unchanged)[0]
+
+
+def thawed(model: Frozen) -> Program:
+    return dataclasses.replace(model._program, facts=model._facts)
 
 
 def site_key(key: jax.Array, name: str) -> jax.Array:
@@ -87,12 +111,13 @@ class Walker:
     def __init__(
         self, program: Program, handler: Handler, summed: bool = False, rules: Mapping | None = None
     ):
+        notes.report(program.facts)  # Any sites that the handler makes again keep their labels.
         self.rules = rules or {}
         self.code = program.code
         self.sites = program.sites
         self.handler = handler
         self.summed = summed
-        self._data = dict(zip(program.code.slots, program.data))
+        self._data = {atom: program.data[slot] for atom, slot in program.code.slots.items()}
         # By the `id` of a variable, the site that made it larger than it was when staged.
         self._enlarged: dict[int, SiteSpec] = {}
 

@@ -1,164 +1,174 @@
-"""The boundary: where data, as people pass them, become arrays."""
+"""A model's arguments on their way in, and the errors that they cause on the way out."""
 
-import itertools
+import copy
+import re
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._util.errors import ModelError, user_source
+from .._util.errors import ModelError, describe_first, format_source, is_library, listed, nearest
 from ..jaxpr.layout import PyTree
-from .masked import Masked
-from .precision import in_jax_precision
+from . import columns
+from .arrays import Proxy, as_array, is_list_of_numbers, on_device, require_finite
+from .held import Held
+from .proxies import FAILED_ON, hold
 from .sharding import with_automatic_axes
-from .table import Table
 
-_DEEPEST_TREE = 400
-
-
-def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
-    """Refuses a tree with a cycle. If JAX met one, Python's recursion counter would stay wrong."""
-    pending = [(tree, 0)]
-    while pending:
-        node, depth = pending.pop()
-        if depth > _DEEPEST_TREE:
-            raise ModelError(
-                f"{what} contains itself, or is nested over {_DEEPEST_TREE} deep.",
-                source or user_source(),
-                "A pytree must be finite: remove the reference back to a parent.",
-            )
-        if not jax.tree_util.all_leaves([node]):
-            children = _children(node)
-            if not jax.tree_util.all_leaves(children):
-                pending += [(child, depth + 1) for child in children]
-
-
-def _children(node: PyTree) -> list[PyTree]:
-    visits = itertools.count()
-    return jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
-
-
-def as_array(value: Any, what: str, source: str | None = None) -> Any:
-    """One array, from whatever holds its numbers. `what` names it in errors."""
-    if isinstance(value, jax.Array | Masked):
-        return with_automatic_axes(value)
-    if is_table(value):
-        table = as_table(value, what, source)
-        columns = [table[name] for name in table]
-        return (jnp if isinstance(value, Table) else np).stack(columns, axis=-1)
-    if isinstance(value, np.ma.MaskedArray):
-        data = as_array(value.filled(0), what, source)
-        return Masked(data, ~np.ma.getmaskarray(value)) if np.ma.is_masked(value) else data
-    if isinstance(value, list | tuple):
-        require_finite(value, what, source)
-        leaves = jax.tree.leaves(value)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return jnp.asarray(value)
-        if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves):
-            return as_array(np.ma.stack(value), what, source)
-    if _package(value) == "pandas":
-        if getattr(value, "name", None) is not None and repr(value.name) not in what:
-            what = f"{what} (column {value.name!r})"
-        array = _from_pandas(value, what, source)
-    else:
-        array = _from_numpy(value)
-    if array.dtype.kind not in "biufc":
-        raise ModelError(
-            f"{what} is not an array of numbers: {array if array.ndim else value!r:.80}.",
-            source or user_source(),
-            'Pass numbers, in rows of equal length. For labels, use codes or .astype("category").',
-        )
-    return in_jax_precision(array, what, source)
-
-
-def _package(value: object) -> str:
-    """Tells pandas' and xarray's objects apart without importing either."""
-    packages = [cls.__module__.partition(".")[0] for cls in type(value).__mro__]
-    return next((name for name in packages if name in ("pandas", "xarray")), "")
-
-
-def _from_numpy(value: object) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-        if array.dtype == object and array.ndim:  # None stands for a missing number.
-            return np.array([np.nan if x is None else x for x in array.flat]).reshape(array.shape)
-        return array
-    except ValueError:
-        return np.asarray(None)
-
-
-def _from_pandas(series: Any, what: str, source: str | None) -> np.ndarray:
-    """Missing numbers become NaN. Categories of text become their codes."""
-    if not hasattr(series, "isna"):
-        return np.asarray(None)
-    absent = np.asarray(series.isna())
-    categories = getattr(series.dtype, "categories", None)
-    if categories is not None and categories.dtype.kind not in "biuf":
-        if absent.any():
-            raise ModelError(
-                f"{what} has a missing category at index {absent.argmax()} "
-                f"({absent.sum()} in all).",
-                source or user_source(),
-                "Drop those rows, or pass np.ma.masked_less(column.cat.codes, 0).",
-            )
-        return np.asarray(getattr(series, "cat", series).codes)
-    known = _from_numpy(series[~absent].to_numpy() if absent.any() else series.to_numpy())
-    if not absent.any() or known.dtype.kind not in "biuf":
-        return known
-    array = np.full(absent.shape, np.nan)
-    array[~absent] = known
-    return array
-
-
-def is_table(value: object) -> bool:
-    has_columns = _package(value) and (hasattr(value, "columns") or hasattr(value, "data_vars"))
-    return bool(has_columns) or isinstance(value, Table)
-
-
-def as_table(frame: Any, what: str, source: str | None = None) -> Table:
-    if isinstance(frame, Table):
-        return frame
-    columns = {}
-    for name in frame:
-        try:
-            columns[name] = as_array(frame[name], f"column {name!r} of {what}", source)
-        except ModelError as error:
-            columns[name] = str(error)
-    return Table(columns)
-
-
-def _is_list_of_numbers(value: object) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(x, int | float | np.number | np.bool_) for x in value) or (
-        all(map(_is_list_of_numbers, value)) and len({np.shape(x) for x in value}) == 1
-    )
+_NOT_TRACED = (
+    "Data that are globals, or that a function such as pd.cut or np.asarray returns, are plain "
+    "objects. Make them outside the model and pass them as arguments, or use jnp.asarray."
+)
+_NOT_KNOWN = (
+    "What jax.numpy computes has no value while a model is traced, and nor has a latent. Take "
+    "sizes and tests from the data with NumPy or pandas, and branch on a latent with lax.cond."
+)
 
 
 def as_arguments(tree: PyTree, what: str) -> PyTree:
-    """Turns all holders of data into JAX arrays, and leaves everything else as it is."""
+    """Puts a proxy around each holder of data, and leaves everything else as it is."""
 
-    def convert(path: tuple, leaf: Any) -> Any:
-        label = f"{jax.tree_util.keystr(path)} of {what}" if path else what
-        if isinstance(leaf, np.generic) and leaf.dtype.kind in "biuf":
+    def convert(leaf: Any, label: str) -> Any:
+        if is_list_of_numbers(leaf):
+            leaf = np.array(leaf)
+        if isinstance(leaf, Proxy) or not (
+            isinstance(leaf, np.ndarray) or columns.library_of(leaf)
+        ):
+            return leaf
+        return hold(_protected(leaf), label)
+
+    return _converted(convert, tree, what)
+
+
+def as_arrays(tree: PyTree, what: str) -> PyTree:
+    """Turns each holder of data into JAX arrays, and leaves everything else as it is."""
+
+    def convert(leaf: Any, label: str) -> Any:
+        if is_list_of_numbers(leaf):
+            return on_device(as_array(leaf, label))
+        proxy = as_arguments(leaf, label)
+        if not isinstance(proxy, Proxy):
+            return leaf
+        return proxy.held.rows if proxy.held.has_rows else proxy.held.array
+
+    return _converted(convert, tree, what)
+
+
+def _converted(convert: Callable[[Any, str], Any], tree: PyTree, what: str) -> PyTree:
+    def of_leaf(path: tuple, leaf: Any) -> Any:
+        if (
+            not isinstance(leaf, Proxy)
+            and isinstance(leaf, np.generic)
+            and leaf.dtype.kind in "biuf"
+        ):
             return leaf.item()
-        if is_table(leaf):
-            held = as_table(leaf, label)
-        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "US":
-            return leaf  # Text, such as labels, stays as it is.
-        elif isinstance(leaf, np.ndarray) or _package(leaf) or _is_list_of_numbers(leaf):
-            held = as_array(leaf, label)
-        else:
-            return with_automatic_axes(leaf)
-        with jax.core.eval_context():
-            return jax.device_put(held)
+        label = f"{jax.tree_util.keystr(path)} of {what}" if path else what
+        return with_automatic_axes(convert(leaf, label))
 
     # Deeper in a tree, an empty list is more likely the children of a node.
-    if isinstance(tree, list) and not tree:
+    if type(tree) is list and not tree:
         tree = np.zeros(0)
     require_finite(tree, what)
-    leaves, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_list_of_numbers)
-    converted = [convert(path, leaf) for path, leaf in leaves]
-    unchanged = all(new is old for new, (_, old) in zip(converted, leaves))
-    return tree if unchanged else jax.tree.unflatten(treedef, converted)
+    leaves, structure = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda x: isinstance(x, Proxy) or is_list_of_numbers(x)
+    )
+    converted = [of_leaf(path, leaf) for path, leaf in leaves]
+    is_unchanged = all(new is old for new, (_, old) in zip(converted, leaves))
+    return tree if is_unchanged else jax.tree.unflatten(structure, converted)
+
+
+def _protected(holder: Any) -> Any:
+    """The same data, in an object that the model cannot change for its owner."""
+    if isinstance(holder, np.ndarray):
+        view = holder.view()
+        view.flags.writeable = False
+        return view
+    if columns.column_names(holder) is None:
+        return holder
+    return holder.copy(deep=False) if hasattr(holder, "copy") else copy.copy(holder)
+
+
+def explain(error: Exception) -> None:
+    """Raises a `ModelError` if the data, or their meeting with JAX, caused this other error."""
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    is_users = [not _is_dependency(frame) for frame, _ in frames]
+    if isinstance(error, ModelError) or not any(is_users):
+        return
+    last = max(i for i, flag in enumerate(is_users) if flag)
+    code = frames[last][0].f_code
+    source, text = (
+        format_source(code.co_filename, frames[last][1], code.co_name),
+        str(error).strip(),
+    )
+    failure = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}".rstrip(".") + "."
+    if (held := getattr(error, FAILED_ON, None)) is not None:
+        raise _failure_on(held, error, failure, source) from error
+    if "distribution got invalid" in text:
+        remedy = "Correct the parameter, or the data that it is computed from."
+        raise ModelError(text, source, remedy) from error
+    if "non-tuple sequence for multidimensional indexing" in text:
+        remedy = "Pass it as an argument of the model, in np.array(...) if it is of text."
+        raise ModelError("a list is used as an index.", source, remedy) from error
+    inner = [x for frame, _ in frames[last + 1 :] for x in list(frame.f_locals.values())]
+    operands = [y for x in inner for y in (x if type(x) in (tuple, list) else (x,))]
+    for held in (x.held for x in operands if isinstance(x, Proxy)):
+        if "Indexer" in text:
+            _require_whole_index(held, source, error)
+    if isinstance(
+        error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError
+    ):
+        raise ModelError(
+            f"the model needs the value of a traced array. {failure}", source, _NOT_KNOWN
+        ) from error
+    has_holder = any(isinstance(x, Proxy) or columns.library_of(x) for x in operands)
+    has_holder |= any(isinstance(x, np.ndarray) and x.dtype.kind in "OUT" for x in operands)
+    is_about_types = isinstance(error, TypeError | IndexError) and "shape" not in failure
+    if isinstance(error, jax.errors.TracerArrayConversionError) or (has_holder and is_about_types):
+        raise ModelError(
+            f"some data cannot meet JAX as they are. {failure}", source, _NOT_TRACED
+        ) from error
+
+
+def _is_dependency(frame: Any) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    others = ("numpy", "scipy", "contextlib", "functools", *columns.LIBRARIES)
+    return package in others or is_library(frame.f_code.co_filename)
+
+
+def _failure_on(held: Held, error: Exception, failure: str, source: str) -> ModelError:
+    names = columns.column_names(held.source)
+    wanted = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
+    if names and (quoted := re.match(r"No variable named '(\w+)'", str(wanted))):  # From xarray.
+        wanted = quoted[1]
+    if names and isinstance(error, KeyError | AttributeError) and str(wanted).isidentifier():
+        hint = f"Did you mean {match!r}? " if (match := nearest(wanted, map(str, names))) else ""
+        return ModelError(
+            f"the table has no column {wanted!r}.", source, f"{hint}It has {listed(names)}."
+        )
+    remedy = (
+        "Correct the expression, or drop or fill missing values. If it works outside the model, "
+        "compute it there and pass the result in."
+    )
+    if isinstance(error, KeyError):
+        remedy = "pandas looks rows up by their label. For a position, use .iloc or .to_numpy()."
+    return ModelError(f"an expression on {held.what} failed. {failure}", source, remedy)
+
+
+def _require_whole_index(held: Held, source: str, error: Exception) -> None:
+    values = np.asarray(held.array)
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        raise ModelError(
+            f"an index is not of integers: {held.what} has a missing value, "
+            f"{describe_first(np.isnan(values), values)}.",
+            source,
+            "Drop the rows in which it is missing.",
+        ) from error
+    if values.dtype.kind == "f":
+        remedy = (
+            'Use .astype(int) if it holds positions, or .astype("category") if it holds labels.'
+        )
+        raise ModelError(
+            f"{held.what} is an index, but not of integers.", source, remedy
+        ) from error

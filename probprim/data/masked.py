@@ -49,16 +49,17 @@ class Masked:
     def __len__(self) -> int:
         return len(self.data)
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise usage_error(
             "the model computes with a masked array, whose missing entries have no value.",
             'Give it a distribution first, as in x = pp.sample("x", d, obs=x), and compute with '
             "what that returns. Its missing entries are then inferred.",
         )
 
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __neg__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __array__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __neg__ = refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = __array__ = refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = refuse  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
 
 def is_masked(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""`Table`: what a model sees of a pandas DataFrame or an xarray Dataset."""
+"""`Table`: a table's columns as arrays, for a site to observe or a `vmap` or `scan` to read."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,21 +11,25 @@ from .._util.errors import ModelError, listed, nearest, usage_error
 
 @jax.tree_util.register_pytree_node_class
 class Table(Mapping):
-    """Columns as arrays, by item or attribute. A column of text is an error only if it is used."""
+    """Columns as arrays, by item or attribute. One that cannot be an array is an error if used."""
 
-    def __init__(self, columns: dict[Any, Any]):
+    def __init__(self, columns: dict[Any, Any], coded: frozenset = frozenset()):
         self._columns = columns  # An unusable column holds the text of its error.
+        self._coded = coded
 
     def tree_flatten(self) -> tuple[list, tuple]:
         problems = tuple(
             (name, x if isinstance(x, str) else None) for name, x in self._columns.items()
         )
-        return [x for x in self._columns.values() if not isinstance(x, str)], problems
+        return [x for x in self._columns.values() if not isinstance(x, str)], (
+            problems,
+            self._coded,
+        )
 
     @classmethod
-    def tree_unflatten(cls, problems: tuple, arrays: list) -> "Table":
-        remaining = iter(arrays)
-        return cls({name: problem or next(remaining) for name, problem in problems})
+    def tree_unflatten(cls, static: tuple, arrays: list) -> "Table":
+        remaining, (problems, coded) = iter(arrays), static
+        return cls({name: problem or next(remaining) for name, problem in problems}, coded)
 
     def __getitem__(self, name: Any) -> Any:
         if isinstance(name, list | jax.Array):
@@ -36,13 +40,14 @@ class Table(Mapping):
             raise usage_error(f"the table has no column {name!r}.", f"{hint}It has {listed(self)}.")
         if isinstance(column := self._columns[name], str):
             raise ModelError(column)
-        return column
+        # The copy shows in the jaxpr that the model has asked for this column of labels.
+        return jnp.copy(column) if name in self._coded else column
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._columns:
             raise AttributeError(
-                f"{name!r} is not a column. Inside a model a DataFrame offers its columns, "
-                "len(), .shape and .to_numpy()."
+                f"{name!r} is not a column. Inside a plate, vmap or scan, a table offers only its "
+                "columns and .to_numpy()."
             )
         return self[name]
 
@@ -67,6 +72,8 @@ class Table(Mapping):
     @property
     def values(self) -> jax.Array:  # type: ignore[override]
         return self.to_numpy()
+
+    __jax_array__ = to_numpy
 
     def __matmul__(self, other: Any) -> jax.Array:
         return self.to_numpy() @ other

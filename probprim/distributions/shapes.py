@@ -11,7 +11,7 @@ import numpy as np
 from numpyro import distributions as dist
 
 from .._util.errors import ModelError
-from ..data.boundary import as_array, as_table, is_table, require_finite
+from ..data.arrays import as_array, as_table, is_table, require_finite
 from ..data.masked import Masked, hide_where_false, is_masked
 from ..jaxpr.layout import ARRAY_TYPES, PyTree, TreeDef
 from . import parts

@@ -15,7 +15,7 @@ from .._util.errors import usage_error, user_source
 from ..core.language import deterministic
 from ..core.site import Site
 from ..core.staging import Model, require_model
-from ..data.boundary import as_array
+from ..data.arrays import as_array
 from ..distributions import parts, shapes, supports
 from ..jaxpr.layout import PyTree
 from .numpyro_control_flow import CONTROL_FLOW, Message, value_at_this_step

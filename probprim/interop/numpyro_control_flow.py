@@ -15,7 +15,7 @@ from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
 from .._util.errors import usage_error
-from ..data.boundary import as_array
+from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 
 Message = dict[str, Any]

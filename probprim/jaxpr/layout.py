@@ -4,6 +4,7 @@ NumPyro's own flattening drops fields of some classes, keeps arrays of others as
 orders leaves by string hashes. So a distribution is taken apart here by its attributes instead.
 """
 
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -89,9 +90,18 @@ def _flatten_distribution(distribution: Distribution, arrays: list[Any]) -> _Fie
     names = distribution.gather_pytree_data_fields()
     parameters = {name: settings.pop(name) for name in names if name in settings}
     parameter_arrays, parameter_layout = flatten(parameters)
-    setting_arrays, setting_layout = flatten(settings, numbers=())
+    setting_arrays, setting_layout = flatten(_sizes(settings), numbers=())
     arrays += parameter_arrays + setting_arrays
     return _Fields(type(distribution), parameter_layout, setting_layout)
+
+
+def _sizes(setting: Any) -> Any:
+    """A NumPy integer in a shape or a dimension is a size, and no array."""
+    if type(setting) is tuple:
+        return tuple(map(_sizes, setting))
+    if type(setting) in (dict, OrderedDict):
+        return type(setting)((name, _sizes(x)) for name, x in setting.items())
+    return int(setting) if isinstance(setting, np.integer) else setting
 
 
 def _build_leaf(leaf: _Static | _Fields | None, arrays: Iterator[Any]) -> Any:

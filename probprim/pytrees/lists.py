@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util.errors import usage_error
-from ..data.boundary import require_finite
+from ..data.arrays import require_finite
 from ..jaxpr.layout import Packed, PyTree, TreeDef, pack
 from .compare import first_difference, is_numeric, outline
 

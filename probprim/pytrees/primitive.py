@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from .._util.errors import ModelError, format_source, usage_error
-from ..data.boundary import require_finite
+from ..data.arrays import require_finite
 from ..jaxpr import layout
 from ..jaxpr.calls import Call, bind_call
 from ..jaxpr.layout import PyTree

@@ -58,7 +58,7 @@ def _no_rewrite(program: Program, name: str) -> Reason:
         problem = "it has too many values, or no bound that is known before the model runs"
         remedy = "Bound it by a Python integer, or use inference.mcmc(model, inference.gibbs())."
     else:
-        problem = "it is not finite, Normal, Beta or Gamma"
+        problem = "no rewrite knows an integral over its distribution"
         remedy = "Leave it out of pp.marginalize."
     source = program.sites[name].spec.source
     return Reason(f"site {name!r} cannot be marginalised: {problem}.", source, remedy)

@@ -16,13 +16,14 @@ from jax.typing import ArrayLike
 
 from .._util.cache import cached
 from .._util.errors import ModelError
-from ..analysis.missing import known_gaps
+from ..analysis.missing import known_gaps, may_mask_nan
 from ..core import rows
 from ..core.site import Key, Named, Site, scaled, score
 from ..core.staging import Code, Program, compiled, restage
 from ..core.trace import Trace, record
 from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
+from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
 from ..rewrites.marginal import without
 from ..rewrites.ranges import discrete_names, finite_ranges
@@ -56,6 +57,7 @@ class ModelDensity:
     )
     # Coordinates of no latent, at the end. They are the noise for what was marginalised.
     _padding: int = dataclasses.field(metadata={"static": True})
+    _may_mask_nan: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
 
     def __repr__(self) -> str:
@@ -78,6 +80,9 @@ class ModelDensity:
         return [name for name, _ in self._discrete]
 
     def score(self, x: jax.Array, part: Part) -> jax.Array:
+        if self._may_mask_nan:
+            plain = dataclasses.replace(self, _may_mask_nan=False)
+            return ignoring_unused_nan(lambda plain, x: plain.score(x, part), plain, x)
         if self._precomputed is not None:
             return functools.reduce(operator.add, self._precomputed(x, part.value))
         return _log_density(self, x) if part is Part.DENSITY else _log_terms(self, x)[part.value[0]]
@@ -114,6 +119,7 @@ class ModelDensity:
         return _redraw(self, key, x, dict.fromkeys(names), step, power)
 
     def precompute(self, sufficient: bool) -> "ModelDensity":
+        sufficient &= not self._may_mask_nan  # A block's gradient would be summed with its NaN.
         hoisted = hoist(
             lambda x: _log_terms(self, x), vector_type(self.size), sufficient=sufficient
         )
@@ -173,7 +179,8 @@ def density_of(whole: Program, discrete: DiscreteOption) -> ModelDensity:
         for name, flags in known_gaps(program).items()
     }
     padding = int(len(shapes) == len(labels) and bool(program.sites.names("hidden")))
-    return ModelDensity(program, whole if is_summed else None, shapes, kept, labels, padding)
+    unsummed = whole if is_summed else None
+    return ModelDensity(program, unsummed, shapes, kept, labels, padding, may_mask_nan(whole))
 
 
 @cached

@@ -16,7 +16,7 @@ from ..core.site import Named
 from ..core.staging import Model, require_model
 from ..core.trace import Trace
 from ..core.walker import Frozen
-from ..data.boundary import as_array
+from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 from . import views
 from .model import DiscreteOption, Part, density_of
@@ -55,14 +55,15 @@ class Target:
         return self._density.slices
 
     @property
-    def model(self) -> Model:
+    def model(self) -> Frozen:
         """The model with its data, as `freeze` gives it. Minibatches are drawn from that."""
         if (root := self._density.root) is not self._density:
             raise usage_error(
                 f"{self!r} is a view, so no model has its density.",
-                "Take .model from the target that pp.unconstrain returned.",
+                "Take .model, or run sgld or sghmc, on the target that pp.unconstrain returned.",
             )
-        return Frozen(root.unsummed or root.program)
+        program = root.unsummed or root.program
+        return Frozen(program, program.facts)
 
     @property
     def discrete(self) -> list[str]:
@@ -191,11 +192,13 @@ class Target:
         return Target(views.warp(self._density, fun))
 
     def _vector(self, x: ArrayLike) -> jax.Array:
+        if isinstance(x, Mapping):
+            raise usage_error("x is a dict, and not a vector.", "Pass target.unconstrain(values).")
         vector = as_array(x, "x")
         if vector.shape != (self.size,):
             raise usage_error(
                 f"this target takes a vector of shape ({self.size},), not {vector.shape}.",
-                "For several points, use jax.vmap.",
+                "For several points, use jax.vmap. In a kernel, a Metric's scales need that shape.",
             )
         return vector.astype(jnp.result_type(float))
 

@@ -16,7 +16,7 @@ from .._util.errors import ModelError, listed, usage_error
 from .._util.fingerprint import Closure, closure
 from ..core.site import Named
 from ..core.trace import Trace, sum_tallies, tally
-from ..data.boundary import as_array
+from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 from .model import ModelDensity, Part, consecutive, vector_type
 from .redraw import Power, weighted

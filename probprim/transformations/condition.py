@@ -7,7 +7,7 @@ from .._util.errors import ModelError
 from ..analysis.missing import missing_name
 from ..core.staging import Model, require_model, stage
 from ..core.walker import remake
-from ..data.boundary import as_table, is_table
+from ..data.arrays import as_table, is_table
 from ..jaxpr.layout import PyTree
 
 
@@ -21,9 +21,9 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
     -1.838
     """
     require_model(model)
-    named = as_table(values, "the values") if is_table(values) else values
 
     def conditioned(*args: Any, **kwargs: Any) -> PyTree:
+        named = as_table(values, "the values") if is_table(values) else values
         program = stage(model, args, kwargs)
         sites = program.sites
         sites.check_names(named, "condition", ("latent", "observed"))

@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
 from ..analysis.missing import stage_whole
-from ..core.staging import Model, Program, require_model
+from ..core.staging import Model, require_model
 from ..core.walker import Frozen
+from ..data import notes
 
 
-def freeze(model: Model) -> Callable[..., Model]:
+def freeze(model: Model) -> Callable[..., Frozen]:
     """A function of the model's arguments that returns the same model with no arguments.
 
     That model is a pytree whose leaves are all the data that it touched, so it can cross `jit`,
-    and a global that is rebound later does not change it.
+    and a global that is rebound later does not change it. Its `.labels` are those that
+    the data give to its sites' axes.
 
     >>> frozen = pp.freeze(lambda y: pp.sample("y", dist.Normal(), obs=y))([0.0, 0.0])
     >>> round(float(pp.log_density(frozen)({})), 3)
@@ -23,10 +22,13 @@ def freeze(model: Model) -> Callable[..., Model]:
     """
     require_model(model)
 
-    def frozen(*args: Any, **kwargs: Any) -> Model:
+    def frozen(*args: Any, **kwargs: Any) -> Frozen:
         program = stage_whole(model, args, kwargs)
-        # NumPy's arrays can be written to later.
-        data = [x if isinstance(x, jax.Array) or not x.shape else np.array(x) for x in program.data]
-        return Frozen(Program(data, program.code))
+        if "marginal" not in program.facts.tags:
+            return Frozen(program, program.facts)
+        if isinstance(model, Frozen):
+            return model
+        with notes.taking(kept=notes.EVERY_NAME):
+            return Frozen(program, program.facts, stage_whole(model, args, kwargs))
 
     return frozen

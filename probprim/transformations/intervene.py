@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core.staging import Model, require_model, stage
 from ..core.walker import remake
+from ..data import notes
 from ..jaxpr.layout import PyTree
 
 
@@ -24,6 +25,8 @@ def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:
         program = stage(model, args, kwargs)
         program.sites.check_names(values, "intervene", ("latent", "observed", "deterministic"))
         constants = {name: program.sites[name].conform(value) for name, value in values.items()}
+        if not notes.current().kept.isdisjoint(constants):
+            notes.tag("intervened")
         return remake(program, constants, lambda site, x: site.emit(kind="deterministic", obs=x))
 
     return intervened

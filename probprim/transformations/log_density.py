@@ -5,19 +5,25 @@ from typing import Any
 
 import jax
 
-from ..analysis.missing import stage_whole
+from ..analysis.missing import may_mask_nan, stage_whole
 from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.trace import sum_tallies, tally
 from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
+from ..jaxpr.unused_nan import ignoring_unused_nan
+from ..rewrites.pointwise import pointwise as by_point
 
 
-def log_density(model: Model) -> Callable[..., jax.Array]:
+def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
     """The joint log density, as a function `(values, *args)`.
 
     `values` holds every latent by name. Deterministic values among them are ignored. A site in a
     branch that is not taken adds nothing.
+
+    Args:
+        pointwise: Return each site's terms by name, one for each independent draw. Where each row
+            has finite discrete latents of its own, an observation's term has them summed out.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)
@@ -26,10 +32,13 @@ def log_density(model: Model) -> Callable[..., jax.Array]:
     """
     require_model(model)
 
-    def scored(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> jax.Array:
+    def scored(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> Any:
         program = stage_whole(model, args, kwargs)
         program.sites.require_fixed_size()
-        return _log_density(program, program.sites.latent_values(values, "log_density"))
+        latents = program.sites.latent_values(values, "log_density")
+        if pointwise:
+            return by_point(program, latents)
+        return (_despite_nan if may_mask_nan(program) else _log_density)(program, latents)
 
     return scored
 
@@ -42,3 +51,8 @@ def _log_density(program: Program, latents: dict[str, PyTree]) -> jax.Array:
 
     _, tallies = run_program(program, score, None, latents, summed=True)
     return sum_tallies(tallies.values())
+
+
+@compiled
+def _despite_nan(program: Program, latents: dict[str, PyTree]) -> jax.Array:
+    return ignoring_unused_nan(_log_density, program, latents)

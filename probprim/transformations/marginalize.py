@@ -5,8 +5,10 @@ from typing import Any
 
 from ..analysis.missing import stage_whole
 from ..core.staging import Model, require_model
+from ..data import notes
 from ..jaxpr.layout import PyTree
 from ..rewrites.marginal import without
+from ..rewrites.ranges import finite_ranges
 
 
 def marginalize(model: Model, names: str | Sequence[str] | None = None) -> Model:
@@ -28,6 +30,13 @@ def marginalize(model: Model, names: str | Sequence[str] | None = None) -> Model
     chosen = None if names is None else [names] if isinstance(names, str) else list(names)
 
     def marginalized(*args: Any, **kwargs: Any) -> PyTree:
-        return without(stage_whole(model, args, kwargs), chosen)
+        program, kept = stage_whole(model, args, kwargs), notes.current().kept
+        if kept == notes.EVERY_NAME:
+            return without(program, [])
+        notes.tag("marginal")
+        if kept.isdisjoint(program.sites.names("latent")):
+            return without(program, chosen)
+        wanted = finite_ranges(program) if chosen is None else chosen
+        return without(program, [name for name in wanted if name not in kept])
 
     return marginalized

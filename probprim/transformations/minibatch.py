@@ -16,7 +16,7 @@ from ..core.plates import plate_name
 from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, require_model
 from ..core.walker import Walker
-from ..data.boundary import as_array
+from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 
 

@@ -17,7 +17,8 @@ from ..core.inventory import Entry, Inventory
 from ..core.site import Site
 from ..core.staging import Model, require_model, stage
 from ..core.walker import remake
-from ..data.boundary import as_array
+from ..data import notes
+from ..data.arrays import as_array
 from ..distributions import parts
 from ..jaxpr.layout import PyTree
 
@@ -74,7 +75,8 @@ def noncenter(
             )
         given = {name: by_name.get(name, 0) if centring is by_name else centring for name in chosen}
         degrees = {name: _degrees(sites[name], x) for name, x in given.items()}
-        return remake(program, degrees, _standardized)
+        kept = notes.current().kept
+        return remake(program, {x: y for x, y in degrees.items() if x not in kept}, _standardized)
 
     return noncentered
 

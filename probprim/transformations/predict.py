@@ -1,7 +1,7 @@
 """`predict`: simulate the rest of a model, for each of many draws."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,37 +10,53 @@ import numpy as np
 
 from .._util.errors import usage_error
 from .._util.keys import as_key
+from .._util.labels import Labels, Samples, labelled, labels_of
+from ..analysis.audit import audit
 from ..analysis.missing import stage_whole
-from ..core.inventory import Inventory
 from ..core.site import Key, Named, Site
-from ..core.staging import Model, Program, compiled, require_model
-from ..core.walker import run_program
+from ..core.staging import Model, Program, compiled, require_model, restage
+from ..core.walker import remake, run_program
+from ..data import notes
 from ..jaxpr.layout import PyTree
+from .extension import completed
+from .matching import Given, matched
 
 
 @jax.tree_util.register_pytree_node_class
-class Predictions(dict):
+class Predictions(Samples):
     """The predictions of a model with branches. `active[name]` says which draws were made."""
 
-    def __init__(self, draws: Named, active: Named):
-        super().__init__(draws)
+    def __init__(self, draws: Named, labels: Labels, active: Named):
+        super().__init__(draws, labels)
         self.active = active
 
-    def tree_flatten(self) -> tuple[tuple[Named, Named], None]:
-        return (dict(self), self.active), None
+    def tree_flatten(self) -> tuple[tuple[Named, Named], Labels]:
+        return (dict(self), self.active), self.labels
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Named, Named]) -> "Predictions":
-        return cls(*children)
+    def tree_unflatten(cls, labels: Labels, children: tuple[Named, Named]) -> "Predictions":
+        return cls(children[0], labels, children[1])
 
 
-def predict(model: Model, *, num_samples: int | None = None) -> Callable[..., Named]:
+def predict(
+    model: Model,
+    *,
+    num_samples: int | None = None,
+    extend: str | Sequence[str] = (),
+    check: bool = True,
+) -> Callable[..., Named]:
     """Predictive draws, as a function `(key, samples, *args)` that returns a dict by name.
 
     For each draw in `samples`, every site that is not there is drawn afresh, observed ones too,
     and deterministic values are computed anew. The leading axes of `samples` are kept, and
     `num_samples` adds one after them. With `{}` for `samples`, the draws are from the prior.
-    If the model has branches, the dict's `.active` says which draws were made.
+    Labelled axes are matched by label. If the model has branches, the dict's `.active` says which
+    draws were made.
+
+    Args:
+        extend: Sites that may be longer than in `samples`, or have labels that it lacks. Their
+            known entries are kept, the others are drawn given those, and the result has them all.
+        check: Whether to run `pp.check` first, on all but the observations, which are not used.
 
     >>> def model(x):
     ...     pp.deterministic("mean", pp.sample("b", dist.Normal()) * x)
@@ -53,14 +69,32 @@ def predict(model: Model, *, num_samples: int | None = None) -> Callable[..., Na
             f"predict was given num_samples={num_samples!r}.",
             "Give a positive integer, or None for one draw for each of `samples`.",
         )
+    extended = [extend] if isinstance(extend, str) else list(extend)
 
-    def predicted(key: jax.Array, samples: Mapping, /, *args: Any, **kwargs: Any) -> Named:
-        key, program = as_key(key), stage_whole(model, args, kwargs)
-        given, leading = _given(program.sites, samples)
+    def predicted(key: jax.Array, samples: Any, /, *args: Any, **kwargs: Any) -> Named:
+        key, active = as_key(key), getattr(samples, "active", {})
+        if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
+            samples = samples.samples
+        kept = frozenset(samples if isinstance(samples, Mapping) else ())
+        with notes.taking(known=labels_of(samples), kept=kept):
+            program = stage_whole(model, args, kwargs)
+        given, leading = matched(program, samples, active, extended)
+        if check:
+            audit(_unobserved(program))
         repeats = () if num_samples is None else (int(num_samples),)
-        return _predict(key, program, given, _Shapes((leading, repeats)))
+        made = _predict(key, program, given, _Shapes((leading, repeats)))
+        draws, labels = {name: value for name, (value, _) in made.items()}, program.facts.labels
+        if any(program.sites[name].in_branch for name in made):
+            return Predictions(draws, labels, {name: flags for name, (_, flags) in made.items()})
+        return labelled(draws, labels)
 
     return predicted
+
+
+def _unobserved(program: Program) -> Program:
+    if not (names := dict.fromkeys(program.sites.names("observed"))):
+        return program
+    return restage(lambda: remake(program, names, lambda site, _: site.emit(obs=None, mask=None)))
 
 
 @jax.tree_util.register_static
@@ -68,28 +102,18 @@ class _Shapes(tuple):
     """The leading axes of the samples, and the axes that `num_samples` adds."""
 
 
-def _given(sites: Inventory, samples: Mapping) -> tuple[Named, tuple[int, ...]]:
-    """Returns the values of random sites, and the leading axes that they all must share."""
-    sites.check_names(samples, "predict", ("latent", "observed", "deterministic"))
-    names = [name for name in sites.names("latent", "observed") if name in samples]
-    if not samples:
-        return {}, ()
-    first = sites[names[0] if names else next(iter(samples))]
-    shape = first.arrays(samples[first.spec.name])[0].shape
-    leading = shape[: max(len(shape) - len(first.shapes[0]), 0)]
-    return {name: sites[name].conform(samples[name], leading) for name in names}, leading
-
-
 @compiled
-def _predict(key: jax.Array, program: Program, given: Named, shapes: _Shapes) -> Named:
+def _predict(key: jax.Array, program: Program, given: dict[str, Given], shapes: _Shapes) -> Named:
+    """Returns each new value, with a flag that is false where its branch was not taken."""
     sites, (leading, repeats) = program.sites, shapes
 
-    def draw(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
+    def draw(site: Site, key: Key, one: Given | None) -> tuple[PyTree, PyTree]:
         entry = sites[site.name]
-        if value is not None or site.kind == "factor":
-            return value, None
-        if entry.role == "hidden":
+        if site.kind == "factor" or entry.role == "hidden":
             return site.obs, None
+        if one is not None:
+            value = completed(site, key, one)
+            return value, None if one.known is None else (entry.cast(value), jnp.array(True))
         if entry.spec.is_partial:  # Its observed site is drawn whole.
             return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
         value = site.sample(key)
@@ -98,11 +122,8 @@ def _predict(key: jax.Array, program: Program, given: Named, shapes: _Shapes) ->
     def simulate(key: jax.Array, values: Named) -> Named:
         return run_program(program, draw, key, values)[1]
 
-    for in_axes in [(0, None)] * len(repeats) + [(0, 0)] * len(leading):
+    by_draw = {name: one.draw_axes() for name, one in given.items()}
+    for in_axes in [(0, None)] * len(repeats) + [(0, by_draw)] * len(leading):
         simulate = jax.vmap(simulate, in_axes)
     keys = jax.random.split(key, math.prod(leading + repeats)).reshape(leading + repeats)
-    made = {name: pair for name, pair in simulate(keys, given).items() if pair is not None}
-    draws = {name: value for name, (value, _) in made.items()}
-    if any(sites[name].in_branch for name in made):
-        return Predictions(draws, {name: active for name, (_, active) in made.items()})
-    return draws
+    return {name: pair for name, pair in simulate(keys, given).items() if pair is not None}

@@ -1,10 +1,12 @@
 """`scope`: use one sub-model several times."""
 
+from dataclasses import replace
 from typing import Any
 
 from .._util.errors import usage_error
 from ..core.staging import Model, require_model, stage
 from ..core.walker import remake
+from ..data import notes
 from ..jaxpr.layout import PyTree
 
 
@@ -22,7 +24,16 @@ def scope(model: Model, name: str) -> Model:
         )
 
     def scoped(*args: Any, **kwargs: Any) -> PyTree:
-        program = stage(model, args, kwargs)
+        kept = (
+            x.removeprefix(f"{name}/")
+            for x in notes.current().kept
+            if not x or x.startswith(f"{name}/")
+        )
+        with notes.taking(kept=frozenset(kept)):
+            program = stage(model, args, kwargs)
+        labels = program.facts.labels
+        axes = tuple(one._replace(path=f"{name}/{one.path}") for one in labels.axes)
+        program = replace(program, facts=replace(program.facts, labels=replace(labels, axes=axes)))
         every_site = dict.fromkeys(program.sites)
         return remake(program, every_site, lambda site, _: site.emit(name=f"{name}/{site.name}"))
 

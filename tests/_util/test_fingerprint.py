@@ -247,7 +247,7 @@ def test_a_model_that_is_traced_afresh_compiles_nothing_for_new_data(way):
     with compilations() as later:
         pp.log_density(model)({"x": X}, np.ones(3), np.full(3, 2.0))
     assert later == []
-    with model_error("invalid scale"):
+    with model_error("'y'", "scale"):
         pp.log_density(model)({"x": X}, np.ones(3), -np.ones(3))
 
 

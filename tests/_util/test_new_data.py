@@ -162,7 +162,7 @@ def test_static_arguments_reach_the_model_as_they_are():
     )
     assert seen[:4] == [3, "a", True, (1, 2)]
     assert [type(x) for x in seen[:4]] == [int, str, bool, tuple]
-    assert isinstance(seen[4], jax.Array)
+    assert isinstance(seen[4], np.ndarray)
     assert seen[5] == {"key": 4}
 
 

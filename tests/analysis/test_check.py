@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, MAX_Z, compilations, inference_warnings, model_error, z_normal
+from helpers import KEY, MAX_Z, compilations, model_error, z_normal
 from jax import lax
 
 import probprim as pp
@@ -112,9 +112,8 @@ def test_an_index_out_of_range(model):
     pp.check(model)([0, 1, 2])
     with model_error("length 3", "3 at index 2", HERE, "start at 1"):
         pp.check(model)([1, 2, 3])
-    with inference_warnings() as seen:
+    with model_error("-1 at index 1", HERE, "missing category"):
         pp.check(model)([0, -1, 2])
-    assert "missing category" in seen[0]
 
 
 def test_an_index_far_below_zero():

@@ -127,7 +127,8 @@ def test_one_coordinate_of_a_multivariate_observation():
         pp.log_density(lambda: plain(correlated, GAP))({})
     with model_error("'y'", "partly missing"):
         pp.check(lambda y: plain(correlated, y))(GAP)
-    assert np.isnan(pp.log_density(lambda y: plain(correlated, y))({}, GAP))
+    with model_error("partly missing"):
+        pp.log_density(lambda y: plain(correlated, y))({}, GAP)
     with model_error("'y'", "cannot be masked"):
         pp.log_density(lambda: pp.sample("y", correlated, obs=jnp.ones(3), mask=SEEN))({})
     independent = dist.Normal(jnp.zeros(3)).to_event()

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import KEY, close, inference_warnings, model_error
+from helpers import KEY, close, model_error
 from scipy import stats
 
 import probprim as pp
@@ -76,7 +76,7 @@ def test_a_table_is_used_by_column(table):
         rows = jax.vmap(lambda row: row["x"] * row.z)(data)
         return data["x"] + data.z, data[["z", "x"]] @ jnp.array([1.0, 10.0]), rows, len(data)
 
-    expected = np.array([4, 6]), np.array([13, 24]), np.array([3, 8]), 2
+    expected = np.array([4, 6]), np.array([13, 24]), np.array([3, 8]), len(table)
     close(pp.trace(model)(KEY, table).output, expected)
     with model_error("column 'town'", "not an array of numbers", "category"):
         pp.trace(lambda data: data["town"])(KEY, table)
@@ -115,9 +115,8 @@ def test_values_that_32_bits_cannot_hold():
         with model_error("cannot hold", "jax_enable_x64"):
             pp.log_density(observe)({}, y)
     for y in (1.7e9 + 50, 1.7e9 + np.arange(100.0)):
-        with inference_warnings() as seen:
+        with model_error("'y'", "rounds coarsely", "jax_enable_x64"):
             pp.log_density(observe)({}, y, 1.7e9, 10.0)
-        assert "jax_enable_x64" in seen[0]
     with model_error("'y'", "float32", "jax_enable_x64"):
         pp.check(observe)(jnp.array([1.7e9]), 1.7e9, 10.0)
     pp.check(observe)([123456789.0, 987654321.0], 5e8, 1e8)

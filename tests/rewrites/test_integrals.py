@@ -194,7 +194,7 @@ def test_beta_binomial_and_gamma_poisson():
         (dist.Gamma(jnp.ones(2)), lambda x: dist.Poisson(x.sum()), "a multiple"),
         (dist.Beta(2, 2).mask(False), dist.Bernoulli, "masked"),
         (dist.Binomial(10**9, 0.5), dist.Normal, "too many values"),
-        (dist.Laplace(), dist.Normal, "not finite, Normal, Beta or Gamma"),
+        (dist.Laplace(), dist.Normal, "no rewrite knows an integral"),
     ],
 )
 def test_children_that_are_not_conjugate_are_refused(prior, child, fragment):

@@ -183,7 +183,7 @@ def test_discrete_latents_are_summed_out():
 def test_bad_priors_and_options_are_refused():
     flat = dist.ImproperUniform(dist.constraints.positive, (), ())
     for prior in (flat, dist.Normal().mask(False), {"a": dist.Normal(), "b": flat.expand((2,))}):
-        with model_error("smc draws from the prior", "'s'", "test_smc.py"):
+        with model_error("smc needs a proper prior", "'s'", "test_smc.py"):
             inference.smc(lambda prior=prior: pp.sample("s", prior), num_particles=10)(KEY)
     with model_error("divide equally", "num_particles=12"):
         inference.smc(two_modes, num_particles=10, devices=jax.devices("cpu")[:3])

@@ -9,17 +9,19 @@ import pytest
 from helpers import KEY, MAX_Z, close, inference_warnings, model_error, z_independent
 from jax import lax
 from line import DESIGN, X, Y, regression
-from scipy import stats
+from scipy import special, stats
+from sklearn.datasets import load_iris
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.results import pointwise
 from probprim.inference.results.inference_data import to_arviz
 
 az = pytest.importorskip("arviz")
 IS_OLD = az.__version__.startswith("0.")
 DAYS = ["mon", "tue", "wed", "thu", "fri", "sat"]
 NAMED = {"dims": {"y": ["day"], "mean": ["day"]}, "coords": {"day": DAYS}}
-GROUPS = {"posterior", "sample_stats", "log_likelihood", "observed_data"}
+GROUPS = {"posterior", "sample_stats", "log_likelihood", "log_prior", "observed_data"}
 
 
 def groups(data):
@@ -197,3 +199,52 @@ def test_latents_that_were_not_kept_are_never_drawn_from_the_prior():
 def test_bad_options_get_a_plain_message(options, fragment):
     with model_error(fragment):
         line.posterior().to_arviz(**options)
+
+
+def test_the_log_prior_serves_an_analysis_of_sensitivity():
+    data, slope = converted(), line.posterior().samples["line"]
+    close(data.log_prior["line"].values, stats.norm.logpdf(slope).sum(0), 1e-4)
+    if not IS_OLD:
+        assert az.psense_summary(data, var_names=["line.slope"])["prior"].iloc[0] > 0
+
+
+def test_the_labels_of_a_mixture_are_summed_out_of_the_pointwise_likelihood():
+    def model(y):
+        share = pp.sample("share", dist.Beta(2, 2))
+        means = pp.sample("means", dist.Normal(jnp.array([1.5, 5.0]), 0.5))
+        sds = pp.sample("sds", dist.HalfNormal(1), sample_shape=2)
+        k = pp.sample("k", dist.Bernoulli(share), sample_shape=len(y))
+        pp.sample("y", dist.Normal(means[k], sds[k]), obs=y)
+
+    y = load_iris().data[:, 2]
+    posterior = inference.mcmc(model)(KEY, y)
+    share, means, sds = (np.asarray(posterior.samples[x]) for x in ("share", "means", "sds"))
+    terms = stats.norm.logpdf(y, means[..., None], sds[..., None])
+    weights = np.stack([1 - share, share], -1)[..., None]
+    data = posterior.to_arviz()
+    close(data.log_likelihood["y"].values, special.logsumexp(terms, -2, b=weights), 1e-4)
+    assert elpd(data) == pytest.approx(-205.6, abs=0.5)
+
+
+def test_a_marginalised_model_has_the_rows_that_were_written():
+    def local_level(y):
+        def step(x, reading):
+            x = pp.sample("x", dist.Normal(x, scale))
+            pp.sample("y", dist.Normal(x, 0.5), obs=reading)
+            return x, None
+
+        scale = pp.sample("scale", dist.LogNormal(0, 0.5))
+        lax.scan(step, 0.0, y)
+
+    posterior = inference.mcmc(pp.marginalize(local_level))(KEY, Y)
+    data, x = posterior.to_arviz(predictive=KEY), np.asarray(posterior.samples["x"])
+    close(data.observed_data["y"].values, Y)
+    close(data.log_likelihood["y"].values, stats.norm.logpdf(Y, x, 0.5), 1e-4)
+    errors = data.posterior_predictive["y"].values - x
+    assert z_independent(errors.reshape(-1, 6) ** 2, 0.25) < MAX_Z
+
+
+def test_the_pointwise_likelihood_is_the_same_in_batches(monkeypatch):
+    monkeypatch.setattr(pointwise, "_ELEMENTS_AT_ONCE", 12_000)
+    batched = line.posterior().to_arviz(**NAMED).log_likelihood["y"]
+    close(batched.values, converted().log_likelihood["y"].values)

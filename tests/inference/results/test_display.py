@@ -6,7 +6,7 @@ import jax
 import line
 import numpy as np
 import numpyro.distributions as dist
-from helpers import KEY, close, compilations
+from helpers import KEY, close, compilations, model_error, tolerated
 from jax import lax
 
 import probprim as pp
@@ -82,3 +82,22 @@ def test_a_fit_shows_its_diagnostics():
     fit = inference.load(Path(__file__).parents[1] / "storage/files/v1/fit_full_rank.npz")
     fit = dataclasses.replace(fit, converged=np.False_, _if_unconverged=NAME)
     assert {f"{fit.elbo:.2f}", "no", f"The fit has not converged. {NAME}"} <= {*shown(fit)}
+
+
+def test_a_long_summary_is_cut_with_each_site_and_the_worst_row_in_view():
+    draws = np.random.default_rng(0).normal(size=(4, 1000, 300))
+    draws[0, :, 217] += 3
+    with tolerated("many[217]"):
+        summary = renamed(line.posterior(), many=draws, last=draws[..., 0]).summary()
+    rows = [row.split()[0] for row in repr(summary).splitlines()[1:]]
+    assert len(rows) == 61 and {"many[0]", "many[217]", "last"} <= set(rows)
+    assert "241 more rows" in repr(summary) and "many[217]" in shown(summary)
+    assert len(summary) == len(summary.to_string().splitlines()) - 1 == 301
+    assert summary.to_dataframe().loc["many[217]"].to_dict() == summary["many[217]"]
+
+
+def test_a_summary_of_some_sites():
+    assert list(line.posterior().summary("line")) == ["line.slope", "line.offset"]
+    assert next(iter(line.posterior().summary(["part/spare", "line"]))) == "part/spare"
+    with model_error("'lime'", "line"):
+        line.posterior().summary("lime")

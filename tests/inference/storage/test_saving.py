@@ -23,6 +23,7 @@ from helpers import (
     model_error,
     tolerated,
     z_chains,
+    z_independent,
     z_normal,
 )
 from hypothesis import given, settings
@@ -245,6 +246,7 @@ def name_of(path):
 def as_version_1(fields):
     """The fields of a file that was migrated and saved again, put back where they came from."""
     fields = copy.deepcopy(fields)
+    fields["data"] = [[name.removeprefix("raw "), digest] for name, digest in fields["data"]]
     if "chains" not in fields:
         assert fields["probe"].pop("terms") is None
         return fields
@@ -252,6 +254,7 @@ def as_version_1(fields):
     own, shared = warmup.pop("own"), warmup.pop("shared")
     assert fields.pop("terms") is None and rewrites == ([] if own else ["sum"])
     assert not fields["kernel"] or fields["kernel"]["options"].pop("integrator", None) is None
+    assert fields.pop("labels") == {"axes": [], "columns": []}
     fields["scouting"] = fields.pop("pilots")
     fields["chains"]["pool"] = shared and shared.pop("own") | shared | {"record": "pool"}
     if own:
@@ -264,7 +267,7 @@ def as_version_1(fields):
 def test_an_earlier_file_opens_whole(path, tmp_path):
     loaded, fields = inference.load(path), as_documented(path)
     for name in {"samples", "stats", "active", "losses", "num_gradients"} & fields.keys():
-        close(getattr(loaded, name), fields[name], 0)
+        close(dict(x) if isinstance(x := getattr(loaded, name), dict) else x, fields[name], 0)
     loaded.save(tmp_path / "again")
     again = as_documented(tmp_path / "again")
     if path == V1 / "gibbs.npz":  # These two were scratch space, which each step wrote anew.
@@ -286,6 +289,14 @@ def test_an_earlier_run_resumes(path):
     with tolerated("diverged"):
         more = inference.resume(regression, num_samples=1000)(inference.load(path).state, X, Y)
     assert z_normal(np.stack(more.samples["line"], -1), MEAN, SD) < MAX_Z
+
+
+def test_an_earlier_file_has_its_labels():
+    loaded = inference.load(V2 / "labelled.npz")
+    with tolerated(*TOO_SHORT):
+        assert list(loaded.summary()) == ["effect[east]", "effect[west]"]
+    y = pp.predict(line.by_region)(KEY, loaded.samples, np.array(["west"]))["y"]
+    assert z_independent(y.ravel() - loaded.samples["effect"][..., 1].ravel(), 0) < MAX_Z
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import jax
-from line import OTHER_KERNELS, START, Line, X, Y, guide, levels, regression
+import numpy as np
+from line import OTHER_KERNELS, START, Line, X, Y, by_region, guide, levels, regression
 
 from probprim import inference
 
@@ -33,6 +34,8 @@ if __name__ == "__main__":
     PARTICLES(*arguments).save(folder / "particles.npz")
     short = {"num_chains": 2, "num_samples": 100}
     inference.mcmc(regression, **short)(*arguments).save(folder / "posterior.npz")
+    regions = np.repeat(["east", "west"], 3)
+    inference.mcmc(by_region, **short)(arguments[0], regions, Y).save(folder / "labelled.npz")
     ensemble = inference.mcmc(regression, inference.chees(), num_chains=8, num_samples=25)
     ensemble(*arguments).save(folder / "ensemble.npz")
     for name, kernel in OTHER_KERNELS.items():

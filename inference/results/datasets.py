@@ -1,6 +1,6 @@
 """Draws by site as xarray Datasets, with named axes and one variable for each array."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +8,10 @@ import numpy as np
 
 from probprim import ModelError
 from probprim._util.errors import usage_error
+from probprim._util.labels import LabelledAxis, Labels, Row, path_text
 
 from ..runtime import arguments
 from ..runtime.arrays import along
-from .summary import path_text
 
 DRAW_AXES = ("chain", "draw")
 
@@ -22,15 +22,25 @@ def variables(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
         yield (name + path_text(path)).replace("/", "."), leaf
 
 
-class Labels:
-    """The user's `dims` and `coords`, applied alike to every group."""
+class Datasets:
+    """Makes groups with the user's `dims` and `coords`, and else with the data's own `labels`."""
 
-    def __init__(self, dims: Mapping[str, Sequence[str]] | None, coords: Mapping[str, Any] | None):
+    def __init__(
+        self,
+        dims: Mapping[str, Sequence[str]] | None,
+        coords: Mapping[str, Any] | None,
+        labels: Labels = Labels(),
+        sites: Collection[str] = (),
+    ):
         for what, given in (("dims", dims), ("coords", coords)):
             if not isinstance(given, Mapping | None):
                 raise usage_error(f"{what} is {given!r:.80}.", "Give a dict, by name.")
         self._dims = {name: arguments.names(axes) for name, axes in (dims or {}).items()}
         self._coords = dict(coords or {})
+        self._own = {(one.path.replace("/", "."), one.axis): one for one in labels.axes}
+        self._taken = {*sites, *DRAW_AXES, *(x for axes in self._dims.values() for x in axes)}
+        self._rows: dict[str, Row] = {}
+        self._seen: dict[str, tuple[str, ...]] = {}
         self._sizes: dict[str, int] = {}
         self._ranks: dict[str, int] = {}
 
@@ -40,26 +50,34 @@ class Labels:
         leading: tuple[str, ...],
         active: Mapping[str, Any] | None = None,
         counts: Mapping[str, Any] | None = None,
+        is_terms: bool = False,
     ) -> Any:
-        """What is not `active` becomes NaN, and the points that are not in `counts` are dropped."""
+        """What is not `active` becomes NaN, and the points that are not in `counts` are dropped.
+
+        The terms of a log density have the leading axes of their site, which has been seen before.
+        """
         import xarray  # It comes with ArviZ.
 
-        found: dict[str, Any] = {}
+        arrays: dict[str, Any] = {}
         for site, tree in values.items():
             for name, leaf in variables(site, tree):
                 array = np.asarray(leaf)
                 if active and not np.all(active[site]):
                     array = np.where(along(active[site], array), array, np.float32("nan"))
-                axes = leading + self._axes(site, name, array.shape[len(leading) :])
+                shape = array.shape[len(leading) :]
+                if is_terms and name in self._seen:
+                    axes = leading + self._seen[name][: len(shape)]
+                else:
+                    axes = leading + self._seen.setdefault(name, self._axes(site, name, shape))
                 coords = {axis: self._labels(axis, n) for axis, n in zip(axes, array.shape)}
-                if name in found:
+                if name in arrays:
                     raise _clash(name)
-                found[name] = xarray.DataArray(array, coords, axes)
+                arrays[name] = xarray.DataArray(array, coords, axes)
                 if counts and not counts[site].all():
-                    found[name] = _thinned(found[name], site, len(leading), counts[site])
-        for name in found.keys() & {axis for x in found.values() for axis in x.coords}:
+                    arrays[name] = _thinned(arrays[name], site, len(leading), counts[site])
+        for name in arrays.keys() & {axis for x in arrays.values() for axis in x.coords}:
             raise _clash(name)
-        return xarray.Dataset(found, attrs={"inference_library": "probprim"})
+        return xarray.Dataset(arrays, attrs={"inference_library": "probprim"})
 
     def require_all_used(self, sites: Sequence[str]) -> None:
         """`sites` are the model's, some of which may be in no group."""
@@ -79,7 +97,13 @@ class Labels:
         for one in (site, name):
             self._ranks[one] = max(self._ranks.get(one, 0), len(shape))
         given = self._dims.get(name, self._dims.get(site, ()))[: len(shape)]
-        axes = (*given, *(f"{name}_dim_{i}" for i in range(len(given), len(shape))))
+        axes = given
+        for i in range(len(shape)):
+            own = self._own.get((name, i - len(shape)))
+            if i >= len(given):
+                axes += (self._column_of(own, axes) or f"{name}_dim_{i}",)
+            if own is not None:
+                self._rows.setdefault(axes[i], own.labels)
         if len({*axes, *DRAW_AXES}) < len(axes) + 2:
             raise usage_error(
                 f"dims gives {name!r} the axes {given}.",
@@ -94,15 +118,33 @@ class Labels:
         self._sizes |= dict(zip(axes, shape))
         return axes
 
+    def _column_of(self, own: LabelledAxis | None, earlier: tuple[str, ...]) -> str | None:
+        """The name of the column that labels an axis, unless that already names something else."""
+        if (
+            own is None
+            or own.column is None
+            or "/" in own.column
+            or own.column in {*self._taken, *earlier}
+        ):
+            return None
+        return own.column if self._rows.get(own.column, own.labels) == own.labels else None
+
     def _labels(self, axis: str, size: int) -> Any:
         if axis not in self._coords:
-            return np.arange(size)
+            row = self._rows.get(axis, range(size))
+            return np.array([f"#{i}" if label is None else label for i, label in enumerate(row)])
         labels = np.asarray(self._coords[axis])
         if labels.shape != (size,):
             raise usage_error(
                 f"coords gives the axis {axis!r} labels of shape {labels.shape}, but it has "
                 f"{size} entries.",
                 "Give one label for each.",
+            )
+        own = list(self._rows.get(axis, ()))
+        if labels.tolist() != own and set(labels.tolist()) == set(own):
+            raise usage_error(
+                f"coords gives the axis {axis!r} its own labels in another order.",
+                "Leave it out: the axis has its labels already.",
             )
         return labels
 

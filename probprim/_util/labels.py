@@ -1,0 +1,91 @@
+"""The labels that text and categories give to axes, and the dict of draws that carries them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+Label = str | int
+# A place along an axis that no row of the data reads has no label.
+Row = tuple[Label | None, ...]
+
+
+class LabelledAxis(NamedTuple):
+    """`axis` counts from the end, so that it stays true when draws add leading axes."""
+
+    path: str  # A site's name, followed by the path to the array if its value is a pytree.
+    axis: int
+    column: str | None
+    labels: Row
+
+
+@dataclass(frozen=True)
+class Labels(Mapping[str, dict[int, Row]]):
+    """By site and then by axis, as in `labels["effect"][-1] == ("north", "south")`.
+
+    Attributes:
+        columns: For each named column of text or categories, the label of each of its codes.
+    """
+
+    axes: tuple[LabelledAxis, ...] = ()
+    columns: tuple[tuple[str, Row], ...] = ()
+
+    def __getitem__(self, path: str) -> dict[int, Row]:
+        if axes := {one.axis: one.labels for one in self.axes if one.path == path}:
+            return axes
+        raise KeyError(path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(one.path for one in self.axes))
+
+    def __len__(self) -> int:
+        return len(set(self))
+
+    def __bool__(self) -> bool:
+        return bool(self.axes or self.columns)
+
+    def __repr__(self) -> str:
+        return f"Labels({dict(self)})"
+
+    def __or__(self, other: "Labels") -> "Labels":
+        axes = {one[:2]: one for one in (*self.axes, *other.axes)}
+        return Labels(tuple(axes.values()), tuple(dict(self.columns + other.columns).items()))
+
+
+def path_text(path: tuple) -> str:
+    return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Samples(dict):
+    """Draws by name, with the `labels` of their axes. `jax.tree.map` and `|` keep the labels."""
+
+    def __init__(self, draws: Mapping[str, Any], labels: Labels):
+        super().__init__(draws)
+        self.labels = labels
+
+    def __or__(self, other: Mapping) -> "Samples":  # type: ignore[override]
+        return Samples({**self, **other}, self.labels | labels_of(other))
+
+    def __ror__(self, other: Mapping) -> "Samples":  # type: ignore[override]
+        return Samples({**other, **self}, self.labels)
+
+    def copy(self) -> "Samples":
+        return self | {}
+
+    def tree_flatten_with_keys(self) -> tuple[list, Any]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(x), self[x]) for x in names], (names, self.labels)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, draws: Any) -> "Samples":
+        return cls(dict(zip(static[0], draws)), static[1])
+
+
+def labels_of(samples: object) -> Labels:
+    return samples.labels if isinstance(samples, Samples) else Labels()
+
+
+def labelled(draws: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
+    return Samples(draws, labels) if labels else dict(draws)

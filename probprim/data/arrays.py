@@ -1,0 +1,137 @@
+"""Turns whatever holds the numbers of an observation or a value into arrays."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util.errors import ModelError, user_source
+from ..jaxpr.layout import PyTree
+from . import columns, notes
+from .columns import Coded
+from .masked import Masked
+from .precision import in_jax_precision
+from .sharding import with_automatic_axes
+from .table import Table
+
+_DEEPEST_TREE = 400
+
+
+class Proxy:
+    """The base of the classes in `proxies.py`. `held.source` is the user's own object."""
+
+    held: Any
+
+
+def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
+    """Refuses a tree with a cycle. If JAX met one, Python's recursion counter would stay wrong."""
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > _DEEPEST_TREE:
+            raise ModelError(
+                f"{what} contains itself, or is nested over {_DEEPEST_TREE} deep.",
+                source or user_source(),
+                "A pytree must be finite: remove the reference back to a parent.",
+            )
+        if not isinstance(node, Proxy) and not jax.tree_util.all_leaves([node]):
+            children = _children(node)
+            if not jax.tree_util.all_leaves(children):
+                pending += [(child, depth + 1) for child in children]
+
+
+def _children(node: Any) -> list[Any]:
+    visits = itertools.count()
+    return jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
+
+
+def _source_of(value: Any) -> Any:
+    return value.held.source if isinstance(value, Proxy) else value
+
+
+def as_array(value: Any, what: str, source: str | None = None) -> Any:
+    """One array, from whatever holds its numbers. `what` names it in errors."""
+    if isinstance(value := _source_of(value), jax.Array | Masked):
+        return with_automatic_axes(value)
+    if is_table(value):
+        note_index(value, what)
+        table = as_table(value, what, source)
+        return (jnp if isinstance(value, Table) else np).stack([table[x] for x in table], axis=-1)
+    if isinstance(value, np.ma.MaskedArray):
+        data = np.asarray(value)
+        data = as_array(np.where(np.ma.getmaskarray(value), _typical(value), data), what, source)
+        if not np.ma.is_masked(value):
+            return data
+        return Masked(np.where(value.mask, 0, data).astype(data.dtype), ~np.ma.getmaskarray(value))
+    if isinstance(value, list | tuple):
+        require_finite(value, what, source)
+        leaves = jax.tree.leaves(value)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jnp.asarray(value)
+        if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves):
+            return as_array(np.ma.stack(value), what, source)
+    if (name := columns.name_of(value)) and repr(name) not in what:
+        what = f"{what} (column {name!r})"
+    column = columns.read(value, what, source)
+    if isinstance(column, Coded) and not column.is_categorical:
+        raise columns.not_numbers(np.asarray(value), what, source)
+    note_index(value, what)
+    return in_jax_precision(column.numbers if isinstance(column, Coded) else column, what, source)
+
+
+def _typical(value: np.ma.MaskedArray) -> Any:
+    """What stands under the mask during the test of precision, where 0 would widen the spread."""
+    present = np.asarray(value.compressed())
+    return present[0] if present.size else np.zeros((), value.dtype)
+
+
+def note_index(value: Any, what: str) -> None:
+    library = columns.library_of(value)
+    if library == "pandas" and hasattr(value, "iloc"):
+        notes.current().indexed[id(value)] = value, what
+    if library in ("pandas", "xarray") and getattr(value, "ndim", 0) > 1:
+        names = value.columns if library == "pandas" else value.dims
+        notes.current().named[id(value)] = value, what, tuple(names)
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """A copy, since JAX may share the memory of a NumPy array, which its owner can write to."""
+    with jax.core.eval_context():
+        return jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), tree
+        )
+
+
+def is_table(value: object) -> bool:
+    return isinstance(value, Table) or columns.column_names(_source_of(value)) is not None
+
+
+def as_table(
+    frame: Any, what: str, source: str | None = None, read: Callable | None = None
+) -> Table:
+    """`read(column, what)` makes each array. By default it is `as_array`."""
+    if isinstance(frame := _source_of(frame), Table):
+        return frame
+    names, table = columns.column_names(frame) or [], {}
+    for name in names:
+        label = f"column {name!r} of {what}"
+        try:
+            if names.count(name) > 1:
+                problem = f"{what} has {names.count(name)} columns named {name!r}."
+                raise ModelError(problem, source or user_source(), "Rename or drop all but one.")
+            table[name] = read(frame[name], label) if read else as_array(frame[name], label, source)
+        except ModelError as error:
+            table[name] = str(error)
+    coded = notes.current().columns
+    return Table(table, frozenset(name for name, x in table.items() if id(x) in coded))
+
+
+def is_list_of_numbers(value: object) -> bool:
+    if type(value) is not list or not value:
+        return False
+    return all(isinstance(x, int | float | np.number | np.bool_) for x in value) or (
+        all(map(is_list_of_numbers, value)) and len({np.shape(x) for x in value}) == 1
+    )

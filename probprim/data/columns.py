@@ -1,0 +1,172 @@
+"""Reads the numbers or labels out of the objects of NumPy, pandas, polars, Arrow, xarray and SciPy.
+
+None of those libraries is imported but NumPy.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._util.errors import ModelError, describe_first, user_source
+from .._util.labels import Label
+
+LIBRARIES = ("pandas", "polars", "pyarrow", "xarray")
+_DROP_ROWS = "Drop those rows, or fill them in."
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """A column of text, dates or categories, as the place of each entry among `labels`."""
+
+    codes: np.ndarray
+    labels: tuple[Label, ...]
+    what: str
+    name: str | None
+    is_categorical: bool
+    # For categories that are numbers, each entry's own. That is what arithmetic sees.
+    values: np.ndarray | None = None
+    # Whether it came with its whole table, so that the model need not use it.
+    is_optional: bool = False
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return self.codes if self.values is None else self.values
+
+    def as_optional(self) -> "Coded":
+        return replace(self, is_optional=True)
+
+
+def library_of(value: object) -> str:
+    for cls in type(value).__mro__:
+        if (package := cls.__module__.partition(".")[0]) in LIBRARIES:
+            return package
+        if cls.__module__.startswith("scipy.sparse"):
+            return "scipy"
+    return ""
+
+
+def column_names(value: Any) -> list[Hashable] | None:
+    """Those of a table, or None for anything else."""
+    for attribute in ("column_names", "columns", "data_vars") if library_of(value) else ():
+        # An instance would offer a column of that name too.
+        if hasattr(type(value), attribute):
+            return list(getattr(value, attribute))
+    return None
+
+
+def name_of(column: Any) -> str | None:
+    name = column.name if library_of(column) and hasattr(type(column), "name") else None
+    return str(name) if isinstance(name, str | int) and name != "" else None
+
+
+def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Coded:
+    """Its numbers, at their own precision and with NaN for a missing one; or else its labels."""
+    if library_of(column) == "scipy":
+        return column.toarray()
+    categories = getattr(getattr(column, "dtype", None), "categories", None)
+    try:
+        array = _categorical_codes(column) if hasattr(categories, "get_indexer") else None
+        if array is not None:
+            return _categorical(column, array, np.asarray(categories), what, source)
+        array = np.asarray(column)
+    except (ValueError, TypeError):
+        raise not_numbers(column, what, source) from None
+    if array.dtype.kind in "biufc":
+        return array
+    is_absent = np.asarray(column.isna()) if hasattr(column, "isna") else _is_absent(array)
+    entries = array[~is_absent]
+    if array.dtype == object and all(
+        isinstance(x, int | float | np.number | np.bool_) for x in entries
+    ):
+        known = np.array(entries.tolist())
+        if not is_absent.any():
+            return known.reshape(array.shape)
+        numbers = np.full(array.shape, np.nan)
+        numbers[~is_absent] = known
+        return numbers
+    if not array.ndim or array.dtype.kind not in "OUTM":
+        raise not_numbers(column, what, source)
+    _require_present(is_absent, "label", what, source)
+    order = np.asarray(categories) if hasattr(categories, "to_numpy") else None
+    try:
+        codes, labels = _factorized(array, order)
+    except TypeError:
+        raise not_numbers(column, what, source) from None
+    return Coded(codes, labels, what, name_of(column), categories is not None)
+
+
+def has_missing_flags(column: Any) -> bool:
+    """Whether it is of true and false, with gaps. JAX would take NaN in their place as true."""
+    kind = (
+        getattr(column, "dtype", None) if hasattr(column, "dtype") else getattr(column, "type", "")
+    )
+    return str(kind).lower().startswith("bool") and np.asarray(column).dtype != bool
+
+
+def require_whole_flags(column: Any, numbers: np.ndarray, what: str) -> None:
+    if has_missing_flags(column):
+        _require_present(np.isnan(numbers), "flag", what, None)
+
+
+def not_numbers(column: Any, what: str, source: str | None) -> ModelError:
+    return ModelError(
+        f"{what} is not an array of numbers: {column!r:.80}.",
+        source or user_source(),
+        "Pass numbers, in rows of equal length. Text can index a latent; to observe it, use "
+        '.astype("category"). For dates, count from a start, as in (t - t.min()).dt.days.',
+    )
+
+
+def _categorical_codes(column: Any) -> np.ndarray:
+    return np.asarray(getattr(column, "cat", column).codes)
+
+
+def _categorical(
+    column: Any, codes: np.ndarray, categories: np.ndarray, what: str, source: str | None
+) -> np.ndarray | Coded:
+    is_numeric = categories.dtype.kind in "biuf"
+    if is_numeric and (codes < 0).any():
+        return np.where(codes < 0, np.nan, categories[codes])
+    _require_present(codes < 0, "category", what, source)
+    values = categories[codes] if is_numeric else None
+    return Coded(codes, _as_labels(categories), what, name_of(column), True, values)
+
+
+def _is_absent(array: np.ndarray) -> np.ndarray:
+    nothing: Any = None
+    return np.asarray((array != array) | (array.dtype == object and np.equal(array, nothing)))
+
+
+def _require_present(is_absent: np.ndarray, noun: str, what: str, source: str | None) -> None:
+    if is_absent.any():
+        place = describe_first(is_absent, np.full(is_absent.shape, "")).strip()
+        raise ModelError(
+            f"{what} has a missing {noun} {place}.", source or user_source(), _DROP_ROWS
+        )
+
+
+def _factorized(
+    array: np.ndarray, order: np.ndarray | None
+) -> tuple[np.ndarray, tuple[Label, ...]]:
+    """Labels are sorted, as `groupby` and `np.unique` sort them, unless they have an `order`."""
+    if array.dtype != object:
+        distinct, codes = np.unique(array, return_inverse=True)
+        return codes.reshape(array.shape), _as_labels(distinct)
+    entries = array.ravel().tolist()  # A dict is ten times quicker than sorting the objects.
+    ordered = sorted(set(entries)) if order is None else order.tolist()
+    places = {label: i for i, label in enumerate(ordered)}
+    codes = np.fromiter(map(places.__getitem__, entries), np.int32, len(entries))
+    return codes.reshape(array.shape), _as_labels(np.fromiter(ordered, object))
+
+
+def _as_labels(distinct: np.ndarray) -> tuple[Label, ...]:
+    if distinct.dtype.kind == "M":
+        return tuple(np.datetime_as_string(distinct, unit="auto").tolist())
+    return tuple(map(as_label, distinct.tolist()))
+
+
+def as_label(value: object) -> Label:
+    is_whole = isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0
+    return int(value) if is_whole else str(value)  # type: ignore[call-overload]

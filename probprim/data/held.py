@@ -1,0 +1,70 @@
+"""`Held`: one of the user's objects inside a model, and the array that JAX sees of it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import columns, notes
+from .arrays import Proxy, as_array, as_table, note_index, on_device
+from .columns import Coded
+from .precision import in_jax_precision, overflows
+
+
+@dataclass(eq=False)
+class Held:
+    """`what` names the object in errors. A table of `rows` enters `vmap` and `scan` by column."""
+
+    source: Any
+    what: str
+    has_rows: bool = False
+
+    @functools.cached_property
+    def array(self) -> Any:
+        """Where the data meet JAX, and are checked. It is a JAX array, or a `Masked` of them."""
+        if isinstance(self.source, np.ma.MaskedArray) or columns.column_names(self.source):
+            return on_device(as_array(self.source, self.what))
+        return _column(self.source, self.what, False)
+
+    @functools.cached_property
+    def rows(self) -> Any:
+        return as_table(self.source, self.what, read=functools.partial(_column, is_optional=True))
+
+    def has_changed(self) -> None:
+        for name in ("array", "rows"):
+            vars(self).pop(name, None)
+
+
+def _column(source: Any, what: str, is_optional: bool) -> jax.Array:
+    column = columns.read(source, what)
+    if isinstance(column, Coded):
+        note_index(source, what)
+        codes = on_device(in_jax_precision(_held_as(column.numbers), what, None))
+        notes.current().columns[id(codes)] = codes, column.as_optional() if is_optional else column
+        return codes
+    columns.require_whole_flags(source, column, what)
+    return on_device(in_jax_precision(_held_as(column), what, None))
+
+
+def _held_as(numbers: np.ndarray) -> np.ndarray:
+    """Whole numbers that are too large for JAX's integers still serve in arithmetic, as floats."""
+    return numbers.astype(float) if overflows(numbers) else numbers
+
+
+def sparse_product(left: Any, right: Any) -> jax.Array:
+    """`left @ right`, where one is a SciPy matrix inside a model and the other a JAX array."""
+    is_left = isinstance(left, Proxy)
+    held = (left if is_left else right).held
+    matrix, dense = (held.source, right) if is_left else (held.source.T, left.T)
+    if jnp.ndim(dense) not in (1, 2) or len(dense) != matrix.shape[1]:
+        raise TypeError(f"matmul got the shapes {left.shape} and {right.shape}.")
+    entries = matrix.tocoo()
+    values, rows, places = (
+        on_device(as_array(x, held.what)) for x in (entries.data, entries.row, entries.col)
+    )
+    terms = (values * dense[places].T).T
+    product = jax.ops.segment_sum(terms, rows, matrix.shape[0])
+    return product if is_left else product.T

@@ -1,0 +1,76 @@
+"""What is learnt about the data while a model is staged, and cannot be read from its jaxpr."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .._util.labels import Labels
+from .columns import Coded
+
+# "derived": the model computed with its data before they met JAX.
+# "wraps": such a computation made an index of -1, as in `t - 1`, which is no missing code.
+# "intervened": `intervene` replaced a site whose draws were given to `predict`.
+# "marginal": `marginalize` took some sites out.
+# "invalid": NumPyro would have refused a parameter that came from the data.
+Tag = Literal["derived", "wraps", "intervened", "marginal", "invalid"]
+# Among the names that are kept, the empty one stands for all that `marginalize` would take out.
+EVERY_NAME = frozenset({""})
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a staged program keeps of the notes."""
+
+    labels: Labels = Labels()
+    tags: frozenset[Tag] = frozenset()
+
+    def __or__(self, other: "Facts") -> "Facts":
+        return Facts(self.labels | other.labels, self.tags | other.tags)
+
+
+@dataclass
+class Notes:
+    """A staging inside another shares its dicts, and has facts of its own."""
+
+    # By the `id` of an array of codes, that array and the column that it stands for.
+    columns: dict[int, tuple[Any, Coded]] = field(default_factory=dict)
+    # By `id`, the pandas objects that may have met JAX, which ignores their index.
+    indexed: dict[int, tuple[Any, str]] = field(default_factory=dict)
+    # The same for matrices, with the names of their columns or dimensions.
+    named: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
+    facts: Facts = Facts()
+    # For `predict`: the labels of its samples, and the names that no rewrite may take away.
+    known: Labels = Labels()
+    kept: frozenset[str] = frozenset()
+
+
+_notes: contextvars.ContextVar[Notes | None] = contextvars.ContextVar("notes", default=None)
+
+
+def current() -> Notes:
+    """Outside any staging, what is noted is thrown away."""
+    return _notes.get() or Notes()
+
+
+@contextlib.contextmanager
+def taking(**changes: Any) -> Iterator[Notes]:
+    notes = dataclasses.replace(current(), facts=Facts(), **changes)
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def report(facts: Facts) -> None:
+    """Adds to the facts of the program that is being staged."""
+    if (notes := _notes.get()) and facts != Facts():
+        notes.facts |= facts
+
+
+def tag(name: Tag) -> None:
+    if (notes := _notes.get()) and name not in notes.facts.tags:
+        notes.facts |= Facts(tags=frozenset({name}))

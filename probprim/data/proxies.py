@@ -1,0 +1,369 @@
+"""Stand-ins for the user's data, so that an expression on data means what it means outside a model.
+
+A proxy passes every operation to the real object, and puts a proxy around the result. Only where
+an operand is a JAX array does it turn into one itself. So pandas, polars, Arrow, xarray, SciPy and
+NumPy do their own work, at their own precision.
+
+JAX and NumPyro expect plain arrays, and pandas expects its own objects. So what a proxy shows
+depends on whose code is asking, which is the package of the calling frame.
+"""
+
+import datetime
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util import compat
+from .._util.errors import usage_error
+from . import columns, notes
+from .arrays import Proxy, note_index
+from .held import Held, sparse_product
+from .masked import Masked
+from .precision import jax_dtype, overflows, why_unsafe
+
+Reader = Literal["user", "jax", "arrays", "owner"]
+_READERS: dict[str, Reader] = {"jax": "jax", "numpyro": "arrays", "probprim": "arrays"}
+_READERS |= dict.fromkeys(("numpy", *columns.LIBRARIES), "owner")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", *_BITWISE)
+_OTHER_OPERATORS = ("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert", "getitem")
+_CONVERSIONS: tuple[Callable, ...] = (
+    len,
+    bool,
+    int,
+    float,
+    str,
+    repr,
+    hash,
+    format,
+    operator.index,
+)
+# The attribute by which an exception names the data that raised it.
+FAILED_ON = "probprim_failed_on"
+
+
+def hold(value: Any, what: str, parent: Held | None = None) -> Any:
+    """A proxy, if `value` holds data. It was computed from `parent`, unless it is an argument."""
+    if type(value) is tuple:
+        return tuple(hold(x, what, parent) for x in value)
+    if isinstance(value, Iterator):
+        return (hold(x, what, parent) for x in value)
+    if isinstance(value, np.generic):
+        return _proxy(Opaque, Held(value, what)) if overflows(value) else value
+    is_holder = isinstance(value, np.ndarray) or columns.library_of(value)
+    if not is_holder or isinstance(value, Proxy | datetime.date | datetime.timedelta):
+        return value
+    if name := columns.name_of(value):
+        what = f"column {name!r}"
+    held = Held(_widened(value), what, _has_rows(value, parent))
+    if held.has_rows or (numbers := _plain_numbers(held.source)) is None:
+        return _proxy(Opaque, held)
+    note_index(held.source, what)
+    return _proxy(Numbers, held, numbers)
+
+
+def _widened(value: Any) -> Any:
+    dtype = value.dtype if hasattr(type(value), "dtype") else None
+    if not isinstance(dtype, np.dtype) or dtype.itemsize >= (4 if dtype.kind == "f" else 8):
+        return value
+    return value.astype(float if dtype.kind == "f" else np.int64) if dtype.kind in "iuf" else value
+
+
+def _has_rows(value: Any, parent: Held | None) -> bool:
+    """A selection of columns is a matrix, and a selection of rows is still a table."""
+    if (names := columns.column_names(value)) is None:
+        return False
+    if parent is None or columns.library_of(value) == "xarray":
+        return True
+    if parent.has_rows and names == columns.column_names(parent.source):
+        return True
+    return not all(_is_numeric(value[name]) for name in names)
+
+
+def _is_numeric(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    if hasattr(dtype, "is_numeric"):
+        return dtype.is_numeric() or str(dtype) == "Boolean"  # type: ignore[union-attr]
+    return getattr(dtype, "kind", "O") in "biufc"
+
+
+def _plain_numbers(source: Any) -> np.ndarray | None:
+    """Its numbers, if JAX can take them as they are, with no check left to make."""
+    if not hasattr(type(source), "__array__") or np.ma.is_masked(source):
+        return None
+    is_matrix = columns.column_names(source) is not None
+    if not (is_matrix or _is_numeric(source)):
+        return None
+    numbers = np.asarray(source)
+    if is_matrix and numbers.dtype == object:  # It mixes flags with numbers.
+        return _plain_numbers(np.stack([np.asarray(source[x]) for x in source.columns], -1))
+    if numbers.dtype.kind not in "biufc" or why_unsafe(numbers):
+        return None
+    return numbers.astype(np.promote_types(numbers.dtype, jax_dtype(numbers)), copy=False)
+
+
+def _proxy(cls: type, held: Held, numbers: np.ndarray | None = None) -> Any:
+    proxy = cls() if numbers is None else numbers.view(cls)
+    object.__setattr__(proxy, "held", held)
+    return proxy
+
+
+def _reader(frame: FrameType) -> Reader:
+    return _READERS.get(str(frame.f_globals.get("__name__")).partition(".")[0], "user")
+
+
+def _seen_by(reader: Reader, proxy: Proxy) -> Any:
+    if isinstance(proxy, Numbers) and reader == "jax":
+        return np.asarray(proxy)
+    return proxy.held.source if reader in ("user", "owner") else proxy.held.array
+
+
+def _mapped(function: Callable, tree: Any) -> Any:
+    """Like `jax.tree.map`, but only through Python's own containers, and with keys in order."""
+    if type(tree) in (tuple, list):
+        return type(tree)(_mapped(function, x) for x in tree)
+    if type(tree) is dict:
+        return {name: _mapped(function, x) for name, x in tree.items()}
+    return function(tree)
+
+
+def _apply(
+    reader: Reader, on_data: Callable, on_arrays: Callable, args: tuple, kwargs: dict
+) -> Any:
+    """Calls the first function on the real objects, or the second if an operand is JAX's."""
+    leaves: list[Any] = []
+    _mapped(leaves.append, (args, kwargs))
+    proxies = [x for x in leaves if isinstance(x, Proxy)]
+    if any(isinstance(x, jax.Array | Masked) for x in leaves if not isinstance(x, Proxy)):
+        reader = "arrays"
+    if reader == "jax" and not all(isinstance(x, Numbers) for x in proxies):
+        reader = "arrays"
+    args, kwargs = _mapped(
+        lambda x: _seen_by(reader, x) if isinstance(x, Proxy) else x, (args, kwargs)
+    )
+    if reader == "arrays":
+        return on_arrays(*args, **kwargs)
+    if reader != "user" or not proxies:
+        return on_data(*args, **kwargs)
+    parent = proxies[0].held
+    if kwargs.get("inplace"):
+        raise usage_error(
+            f"the model changes {parent.what} in place.", "Assign the result instead."
+        )
+    try:
+        result = on_data(*args, **kwargs)
+    except Exception as error:
+        setattr(error, FAILED_ON, parent)
+        raise
+    if not parent.has_rows:
+        notes.tag("derived")
+    return hold(result, parent.what, parent)
+
+
+def _attribute(proxy: Proxy, name: str) -> Any:
+    """What the user's code gets. What the object lacks and an array has, it gets from the array."""
+    held, source = proxy.held, proxy.held.source
+    if name in ("to_numpy", "values", "array"):  # The model has chosen to go by position.
+        notes.current().indexed.pop(id(source), None)
+        notes.current().named.pop(id(source), None)
+    is_table = columns.column_names(source) is not None
+    if (name == "at" and not is_table) or not hasattr(source, name):
+        if name == "to_numpy" and is_table:
+            return lambda: held.array
+        if hasattr(np.ndarray, name) and isinstance(proxy, Numbers):
+            return hold(np.asarray(proxy), held.what, held).__getattribute__(name)
+        if name in ("at", "block_until_ready") or (hasattr(np.ndarray, name) and not is_table):
+            return getattr(held.array, name)
+    value = _apply("user", getattr, getattr, (proxy, name), {})
+    if not inspect.isroutine(value):
+        return value
+
+    def on_data(source: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(source, name)(*args, **kwargs)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if name == "dot" and _is_sparse_product(proxy, *args):
+            return sparse_product(proxy, *args)
+        return _apply("user", on_data, on_data, (proxy, *args), kwargs)
+
+    return method
+
+
+def _is_sparse_product(*operands: Any) -> bool:
+    has_array = any(
+        isinstance(x, jax.Array) and x.ndim for x in operands if not isinstance(x, Proxy)
+    )
+    sources = (x.held.source for x in operands if isinstance(x, Proxy))
+    return has_array and "scipy" in map(columns.library_of, sources)
+
+
+def _operate(name: str, reader: Reader, operands: tuple) -> Any:
+    function = getattr(operator, f"__{name}__")
+    first = next(x for x in operands if isinstance(x, Proxy)).held.source
+    # For SciPy's older matrices, `*` is the product too.
+    is_product = name == "matmul" or (name == "mul" and type(first).__name__.endswith("_matrix"))
+    if is_product and _is_sparse_product(*operands):
+        return sparse_product(*operands)
+    # A column of labels is an index for an array, as it is for a latent.
+    if name == "getitem" and isinstance(first, np.ndarray) and _has_labels(operands[1]):
+        reader = "arrays"
+    try:
+        result = _apply(reader, function, function, operands, {})
+    except Exception as error:
+        if not (hasattr(error, FAILED_ON) and _only_an_array_can(name, first, operands[-1])):
+            raise
+        return _apply("arrays", function, function, operands, {})
+    if name in _ARITHMETIC and _has_minus_one(result) and not any(map(_has_minus_one, operands)):
+        notes.tag("wraps")
+    return result
+
+
+def _has_labels(index: Any) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    sources = [x.held.source for x in parts if isinstance(x, Opaque)]
+    return any(not np.ma.isMaskedArray(x) and not _is_numeric(x) for x in sources)
+
+
+def _only_an_array_can(name: str, source: Any, other: Any) -> bool:
+    """Whether an operation that the object has refused has just one meaning for its array."""
+    if name != "getitem":
+        has_categories = hasattr(getattr(source, "dtype", None), "categories")
+        return name in _ARITHMETIC and (has_categories or columns.library_of(source) == "xarray")
+    if columns.library_of(source) != "pandas" or getattr(source, "ndim", 0) != 1:
+        return False
+    index = getattr(source, "index", np.zeros(0))
+    is_by_position = index.dtype.kind not in "iu" or (index == np.arange(len(index))).all()
+    is_position = isinstance(other, int | np.integer) and -len(index) <= other < len(index)
+    return type(other) is tuple or bool(is_position and is_by_position)
+
+
+def _has_minus_one(value: Any) -> bool:
+    numbers = np.asarray(value) if isinstance(value, Numbers) else np.zeros(0)
+    return numbers.dtype.kind == "i" and bool((numbers == -1).any())
+
+
+class _Forwarding(Proxy):
+    # pandas leaves an operation to the operand that has the higher priority.
+    __pandas_priority__ = 10_000
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "held":
+            return object.__getattribute__(self, "__dict__").get(name) or Held(
+                np.asarray(self), "data"
+            )
+        frame = sys._getframe(1)
+        reader = _reader(frame)
+        if name == "__class__":
+            if compat.is_parsing_an_index(frame):
+                return np.ndarray
+            return type(self) if reader in ("jax", "arrays") else type(self.held.source)
+        if name == "__jax_array__" and compat.is_finding_a_type(frame):
+            raise AttributeError(name)
+        if name.startswith(("__", "tree_")) and hasattr(type(self), name):
+            return object.__getattribute__(self, name)
+        if reader in ("jax", "arrays"):
+            if name.startswith("_") or not (hasattr(np.ndarray, name) or name == "at"):
+                raise AttributeError(name)
+            return getattr(_seen_by("arrays" if name == "at" else reader, self), name)
+        if reader == "owner" or name.startswith("_"):
+            return getattr(self.held.source, name)
+        return _attribute(self, name)
+
+    def __jax_array__(self) -> jax.Array:
+        array = self.held.array
+        return array.refuse() if isinstance(array, Masked) else array
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        def on_arrays(*args: Any, **kwargs: Any) -> Any:
+            function = getattr(jnp, ufunc.__name__)
+            return (function if method == "__call__" else getattr(function, method))(
+                *args, **kwargs
+            )
+
+        return _apply(_reader(sys._getframe(1)), getattr(ufunc, method), on_arrays, args, kwargs)
+
+    def __array_function__(self, function: Callable, types: Any, args: tuple, kwargs: dict) -> Any:
+        def on_arrays(*args: Any, **kwargs: Any) -> Any:
+            module = jnp.linalg if "linalg" in function.__module__ else jnp
+            return getattr(module, function.__name__)(*args, **kwargs)
+
+        return _apply(_reader(sys._getframe(1)), function, on_arrays, args, kwargs)
+
+    def __iter__(self) -> Iterator:
+        return _apply(_reader(sys._getframe(1)), iter, iter, (self,), {})
+
+    def __contains__(self, item: Any) -> bool:
+        return _apply("user", operator.contains, operator.contains, (self, item), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        source = self.held.source
+        is_own_array = isinstance(source, np.ndarray) and source.flags.writeable
+        is_own_array &= isinstance(self, Opaque) or np.shares_memory(source, np.asarray(self))
+        is_new_column = self.held.has_rows and isinstance(key, str)
+        if not (is_own_array or is_new_column) or isinstance(value, jax.Array):
+            raise usage_error(
+                f"the model assigns to entries of {self.held.what}.",
+                "Make a new value, with np.where or x.at[i].set(value).",
+            )
+        _apply("user", operator.setitem, operator.setitem, (self, key, value), {})
+        self.held.has_changed()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.held.source, name, value.held.source if isinstance(value, Proxy) else value)
+        self.held.has_changed()
+
+    def __round__(self, *digits: int) -> Any:
+        return _apply("user", round, round, (self, *digits), {})
+
+    def __copy__(self) -> Any:
+        return _attribute(self, "copy")()
+
+
+def _define_operators() -> None:
+    def operation(name: str, is_reflected: bool) -> Callable:
+        def method(self: Proxy, *others: Any) -> Any:
+            operands = (*others, self) if is_reflected else (self, *others)
+            return _operate(name, _reader(sys._getframe(1)), operands)
+
+        return method
+
+    def conversion(function: Callable) -> Callable:
+        return lambda self, *args: function(self.held.source, *args)
+
+    for name in (*_ARITHMETIC, *_OTHER_OPERATORS):
+        setattr(_Forwarding, f"__{name}__", operation(name, False))
+    for name in _ARITHMETIC:
+        setattr(_Forwarding, f"__r{name}__", operation(name, True))
+        # The model runs several times, so `x -= 1` must leave the user's own array as it is.
+        setattr(_Forwarding, f"__i{name}__", operation(name, False))
+    for function in _CONVERSIONS:
+        setattr(_Forwarding, f"__{function.__name__}__", conversion(function))
+
+
+_define_operators()
+
+
+class Numbers(_Forwarding, np.ndarray):  # type: ignore[misc]
+    """For numbers that JAX's precision can hold. As a NumPy array, it is welcome all over JAX."""
+
+
+@jax.tree_util.register_pytree_node_class
+class Opaque(_Forwarding):
+    """For tables, labels, gaps and numbers that need a check. JAX has to ask for their array."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(_seen_by(_reader(sys._getframe(1)), self), dtype, copy=copy)
+
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        return [self.held.rows if self.held.has_rows else self.held.array], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: list[Any]) -> Any:
+        return children[0]

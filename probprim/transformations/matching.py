@@ -1,0 +1,202 @@
+"""Fits the draws that `predict` is given to the sites of a model on new data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util.errors import ModelError, listed
+from .._util.labels import Labels, Row, labels_of
+from ..analysis.labelling import paths_of, unseen_labels
+from ..core.inventory import Entry, Inventory
+from ..core.staging import Program
+from ..jaxpr.layout import PyTree
+
+_RAW = "/raw"
+
+
+class Gap(NamedTuple):
+    """An axis of one of a site's arrays, counted from the end, along which some entries are new."""
+
+    axis: int
+    is_at_end: bool  # Whether all the known entries come first.
+    drops_some: bool  # Whether the samples have entries that the model now lacks.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Given:
+    """A site's draws, and what in them is to be drawn again.
+
+    Attributes:
+        known: For each array, which entries the samples had. None stands for all.
+        was_inactive: For a site in a branch, the draws in which that was not taken.
+        gaps: Those of each array.
+    """
+
+    value: PyTree
+    known: list[jax.Array] | None = None
+    was_inactive: jax.Array | None = None
+    gaps: tuple[tuple[Gap, ...], ...] = field(default=(), metadata={"static": True})
+
+    def draw_axes(self) -> Any:
+        """For `vmap` over the draws, all of which have the same entries known."""
+        return replace(self, value=0, known=None, was_inactive=0)  # type: ignore[arg-type]
+
+
+def matched(
+    program: Program, samples: Mapping, active: Mapping, extend: Sequence[str]
+) -> tuple[dict[str, Given], tuple[int, ...]]:
+    """Returns the values of random sites, and the leading axes that they all share."""
+    sites, labels = program.sites, labels_of(samples)
+    if isinstance(samples, Mapping):  # The fit may have been non-centred where this model is not.
+        samples = {
+            x: draws for x, draws in samples.items() if x in sites or _stem(x) not in samples
+        }
+    sites.check_names(samples, "predict", ("latent", "observed", "deterministic"))
+    extend = [_as_latent(sites, name) for name in extend]
+    sites.check_names(dict.fromkeys(extend), "extend", ("latent", "observed"))
+    if not samples:
+        return {}, ()
+    # A frozen model stays non-centred, so there the draws replace a deterministic value.
+    names = [
+        name
+        for name in samples
+        if sites[name].role != "deterministic"
+        or (name + _RAW in sites and name + _RAW not in samples)
+    ]
+    first = sites[next(x for x in sites if x in (names or samples))]
+    shape = first.arrays(samples[first.spec.name])[0].shape
+    leading = shape[: max(len(shape) - len(first.shapes[0]), 0)]
+    given = {}
+    for name in names:
+        one = _fitted(
+            sites[name], samples[name], leading, labels, program.facts.labels, name in extend
+        )
+        if sites[name].in_branch and sites[name].role != "deterministic":
+            flags = _was_inactive(program, sites[name], one, leading, active.get(name))
+            one = replace(one, was_inactive=flags)
+        given[name] = one
+    return given, leading
+
+
+def _stem(name: object) -> str | None:
+    return name.removesuffix(_RAW) if isinstance(name, str) and name.endswith(_RAW) else None
+
+
+def _as_latent(sites: Inventory, name: str) -> str:
+    """The site that is drawn for this name, with or without non-centring."""
+    if name + _RAW in sites:
+        return name + _RAW
+    return name if name in sites else _stem(name) or name
+
+
+def _fitted(
+    entry: Entry,
+    value: PyTree,
+    leading: tuple[int, ...],
+    old: Labels,
+    new: Labels,
+    is_extended: bool,
+) -> Given:
+    arrays, known, gaps = [], [], []
+    for array, shape, path in zip(entry.arrays(value), entry.shapes, paths_of(entry)):
+        flags, own_gaps = np.ones(shape, bool), []
+        for axis in range(-len(shape), 0) if array.ndim == len(leading) + len(shape) else ():
+            rows = (labels.get(path, {}).get(axis) for labels in (old, new))
+            size = array.shape[axis]
+            places = _places(entry, size, shape[axis], *rows, is_extended)  # type: ignore[call-arg,arg-type]
+            if places is None or np.array_equal(places, np.arange(size)):
+                continue
+            array, is_known = jnp.take(array, np.maximum(places, 0), axis), places >= 0
+            flags &= is_known.reshape(-1, *[1] * (-axis - 1))
+            if not is_known.all():
+                _require_drawable(entry, axis + len(shape), is_known)
+                own_gaps.append(
+                    Gap(axis, bool(is_known[: is_known.sum()].all()), bool(is_known.sum() < size))
+                )
+        arrays.append(array)
+        known.append(flags)
+        gaps.append(tuple(own_gaps))
+    value = entry.conform(entry.spec.tree.unflatten(arrays), leading)
+    is_returned = is_extended or any(gaps)
+    return Given(value, list(map(jnp.asarray, known)) if is_returned else None, None, tuple(gaps))
+
+
+def _places(
+    entry: Entry, old_size: int, size: int, old: Row | None, new: Row | None, is_extended: bool
+) -> np.ndarray | None:
+    """The place in the samples of each position along an axis, or -1. None means no change."""
+    name, source = entry.spec.name, entry.spec.source
+    if old is not None and new is not None and len(old) == old_size:
+        if old == new:
+            return None
+        places = {label: place for place, label in enumerate(old) if label is not None}
+        unseen = [label for label in new if label is not None and label not in places]
+        if unseen and not is_extended:
+            raise unseen_labels(f"site {name!r}", unseen, source)
+        return np.array([places.get(label, -1) for label in new])  # type: ignore[arg-type]
+    if new is not None and (None in new or size != old_size):
+        raise ModelError(
+            f"the draws of site {name!r} have no labels for an axis of length {old_size}, and the "
+            f"data have {sum(x is not None for x in new)}, so they cannot be matched.",
+            source,
+            "Pass .samples as the fit returned it. To slice it, use jax.tree.map, which keeps the "
+            "labels.",
+        )
+    if new is None and old and old != tuple(range(old_size)) and isinstance(old[0], int):
+        raise ModelError(
+            f"the draws of site {name!r} are labelled by the numbers {listed(old)}, but the new "
+            "data have no such labels.",
+            source,
+            'Index it by categories, as in the fit: .astype("category").',
+        )
+    if size > old_size and is_extended:
+        return np.where(np.arange(size) < old_size, np.arange(size), -1)
+    if size > old_size > 1:
+        raise ModelError(
+            f"the draws of site {name!r} have an axis of length {old_size}, but the site's shape "
+            f"is {entry.shapes[0]}.",
+            source,
+            f"To keep those entries and draw the rest, use predict(model, extend=[{name!r}]).",
+        )
+    return None
+
+
+def _require_drawable(entry: Entry, axis: int, is_known: np.ndarray) -> None:
+    """A scan's steps are drawn in turn, so a new one cannot be given those after it."""
+    if axis >= len(entry.frames) or entry.frames[axis].kind != "scan":
+        return
+    in_turn = is_known[::-1] if entry.frames[axis].is_reversed else is_known
+    if not in_turn[: in_turn.sum()].all():
+        raise entry.spec.error(
+            "has new steps that its scan takes before known ones, which they would ignore.",
+            "Extend a scan only past its last step. For a gap, fit with those observations masked.",
+        )
+
+
+def _was_inactive(
+    program: Program, entry: Entry, one: Given, leading: tuple[int, ...], active: Any
+) -> jax.Array | None:
+    """Flags the inactive draws, or is None if there are none. Without `active`, zeros tell."""
+    shape = leading + entry.axes
+    if active is not None and np.shape(active) == shape:
+        flags = ~jnp.asarray(active)
+        return flags if isinstance(flags, jax.core.Tracer) or flags.any() else None
+    zeros = [(x == 0).all(tuple(range(len(shape), x.ndim))) for x in jax.tree.leaves(one.value)]
+    is_zero, is_intervened = jnp.all(jnp.array(zeros), axis=0), "intervened" in program.facts.tags
+    is_traced = isinstance(is_zero, jax.core.Tracer)
+    if not (is_traced or is_zero.any()):
+        return None
+    if any(leaf.dtype.kind == "f" for leaf in entry.spec.leaves):
+        # Draws that are all zero are more likely a value that the user has chosen.
+        return is_zero & (is_intervened | ~is_zero.all())
+    if is_intervened:
+        raise entry.spec.error(
+            "is in a branch, and its draws do not say whether a 0 is a value or was inactive.",
+            "Pass the Posterior itself, or the whole result of predict, which have .active.",
+        )
+    return jnp.zeros(shape, bool)
