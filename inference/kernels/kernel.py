@@ -81,6 +81,11 @@ class Kernel:
         if not isinstance(self.adaptation, Adaptation | None):
             remedy = "Leave it out, or give that of a kernel such as inference.chees()."
             raise usage_error(f"adaptation is {self.adaptation!r:.80}.", remedy)
+        try:
+            hash(self.adaptation)
+        except TypeError:
+            remedy = "Make it a frozen dataclass, with no arrays or lists among its fields."
+            raise usage_error("the kernel's adaptation cannot be hashed.", remedy) from None
 
 
 @runtime_checkable
@@ -187,7 +192,7 @@ def gradient_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
 
 
 def fingerprint(kernel: Kernel, target: Target) -> Hashable:
-    """What the kernel's functions compute today, so that a rebound global makes them compile."""
+    """What the kernel computes today without its adaptation, so that a rebound global is seen."""
     if is_library_code(kernel):
         return None
 

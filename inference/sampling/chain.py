@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from probprim import Target
+from probprim._util.fingerprint import fingerprint_of
 
+from ..adaptation.ensemble import CHAINS
 from ..adaptation.metric import Metric
 from ..adaptation.tuning import FOR_ADAPTATION, Info, Transition, Tuning
 from ..adaptation.windows import Adaptation, Warmup
@@ -17,6 +20,7 @@ from ..runtime import noise
 from ..runtime.arrays import get_row, put_row
 from ..runtime.bundle import Bundle, bundle
 from ..runtime.point import Point
+from ..runtime.programs import is_library_code
 from ..storage.records import record
 
 
@@ -105,6 +109,24 @@ class AdaptiveKernel(NamedTuple):
         )
         stats = {name: value for name, value in info.items() if name != FOR_ADAPTATION}
         return chain, Rows(state.position, bundle({"step_size": tuning.step_size} | stats))
+
+    def as_of_now(self, target: Target) -> "AdaptiveKernel":
+        """With a fingerprint of the user's code, so that a rebound global makes it compile."""
+        if is_library_code(self.kernel):
+            return self
+
+        def iteration(target: Target, seed: jax.Array, x: jax.Array) -> Any:
+            chain = self.begin(target, seed, x, seed[0])
+            tuning = self.tuning(chain, Metric)
+            state, info = self.kernel.step(chain.key, target, chain.state, tuning)
+            chain, row = self.after_step(target, chain, tuning, state, info)
+            is_ours = is_library_code(self.adaptation)
+            return chain, row, None if is_ours else self.adaptation.refit(chain.warmup)
+
+        # Nothing is batched, but an ensemble's collectives need the axis.
+        alone = jax.vmap(iteration, None, axis_name=CHAINS, axis_size=1)
+        examples = (target, np.zeros(2, np.uint32), np.zeros(target.size))
+        return self._replace(fingerprint=fingerprint_of(alone, *examples))
 
     def with_log_density(self, target: Target, chain: Chain) -> Chain:
         return chain._replace(log_density=log_density_at(self.kernel, target, chain.state))

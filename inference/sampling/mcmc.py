@@ -12,7 +12,7 @@ import probprim as pp
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 
-from ..kernels.kernel import Kernel, fingerprint, require_kernel
+from ..kernels.kernel import Kernel, require_kernel
 from ..kernels.nuts import nuts
 from ..results.fit import Fit
 from ..results.posterior import Posterior, brief_warnings
@@ -178,7 +178,7 @@ def resume(
 
 
 def _adaptive(options: RunOptions, target: pp.Target) -> AdaptiveKernel:
-    return AdaptiveKernel(options.kernel, options.adaptation, fingerprint(options.kernel, target))
+    return AdaptiveKernel(options.kernel, options.adaptation).as_of_now(target)
 
 
 def _warmup_length(options: RunOptions, target: pp.Target) -> int:

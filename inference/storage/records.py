@@ -42,9 +42,18 @@ def built(description: dict, *expected: str) -> Any:
     cls, fields = _classes[description["record"]], {}
     for name, annotation in cls.__annotations__.items():
         value = description[name]
+        if name == "own" and not _is_known(value):
+            # An adaptation of the user's keeps any pytree here. `resume` restores its classes.
+            is_dict = isinstance(value, dict)
+            fields[name] = {k: x for k, x in value.items() if k != "record"} if is_dict else value
+            continue
         fields[name] = built(value) if isinstance(value, dict) else value
         require(_is_instance(fields[name], annotation), f"{name} is of the wrong type")
     return cls(**fields)
+
+
+def _is_known(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("record") in _classes
 
 
 def _is_instance(value: Any, annotation: Any) -> bool:
