@@ -12,6 +12,7 @@ from .._util.compat import Equation
 from .exponentials import rewrite_exp
 from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .lanes import in_lanes
+from .stretches import scan_in_stretches
 from .sufficient import rewrite_sum
 
 # Anything else is as quick to compute again in a scan as to read from memory.
@@ -20,6 +21,7 @@ _EXPENSIVE |= {"sin", "cos", "tanh", "logistic", "cholesky", "triangular_solve",
 # Work on the latents is done for all of a scan's steps at once only if it takes little memory.
 _LIGHT = {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze"}
 _MOST_ELEMENTS = 64
+_LONGEST_SCAN = 4096
 
 
 def hoist(
@@ -98,6 +100,7 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     is_known = [x.is_known for x in consts] + [False] * len(init) + [x.is_known for x in xs]
     # The body in two parts, before the loop and inside it, if splitting it pays.
     halves: list[_Remainder] = []
+    length, options = eqn.params["length"], {x: eqn.params[x] for x in ("reverse", "unroll")}
 
     def split(data: list) -> tuple[list, list]:
         inner = Expressions(functools.partial(_rewrite, False))
@@ -111,7 +114,7 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
         first, before = _remainder(inner, [x for x in unknown if x not in carry], early)
         second, after = _remainder(inner, [*unknown, *early], results)
         done = (step for step in inner.steps if step.results and step.results[0].is_known)
-        if early or _is_expensive(done) or inner.has_merged:
+        if early or _is_expensive(done) or inner.has_merged or length > _LONGEST_SCAN:
             halves.extend([first, second])
         arrays = [[x.known for x in before], [x.known for x in after]]
         return (
@@ -119,8 +122,7 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
             [[x if compat.is_batched(x) else None for x in some] for some in arrays],
         )
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    for_all = jax.vmap(split, out_axes=(None, 0), axis_size=options["length"])
+    for_all = jax.vmap(split, out_axes=(None, 0), axis_size=length)
     fixed, varying = for_all([x.known for x in xs if x.is_known])
     if not halves:
         return None
@@ -141,8 +143,9 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
             outs = in_loop(stored(1, row[0]), [*shared, *carry, *row[1], *row[2]])
             return outs[: len(init)], outs[len(init) :]
 
-        made = jax.vmap(early, axis_size=options["length"])(varying[0], inputs)
-        return jax.lax.scan(step, start, (varying[1], inputs, made), **options)
+        made = jax.vmap(early, axis_size=length)(varying[0], inputs)
+        rows = (varying[1], inputs, made)
+        return scan_in_stretches(step, start, rows, length, _LONGEST_SCAN, **options)
 
     return into.call(scan, *flat)
 
