@@ -5,6 +5,7 @@ from .core.language import deterministic, factor, sample
 from .core.plates import plate
 from .core.site import Site
 from .core.trace import Trace
+from .distributions.icar import ICAR
 from .interop.from_numpyro import from_numpyro
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
@@ -28,6 +29,7 @@ from .transformations.trace import trace
 __version__ = "0.2.0"
 
 __all__ = [
+    "ICAR",
     "Graph",
     "InferenceWarning",
     "ModelError",

@@ -50,6 +50,16 @@ def is_eager() -> bool:
     return core.find_top_trace(()) is untraced
 
 
+def is_readable(array: Any) -> bool:
+    """Whether this process can read its numbers now."""
+    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def quickly_compiled(fun: Callable) -> Callable:
+    """`jax.jit`, for a function that runs too seldom to be worth optimising."""
+    return jax.jit(fun, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def is_jaxpr(value: object) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 

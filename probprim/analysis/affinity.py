@@ -18,7 +18,8 @@ _REARRANGEMENTS |= {"split", "stack", "unstack", "concatenate", "pad"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _LINEAR_IN_THE_FIRST = {"div", "gather", "dynamic_slice"}
 _LINEAR = _ELEMENTWISE | _REARRANGEMENTS | _PRODUCTS | _LINEAR_IN_THE_FIRST
-_LINEAR |= {"reduce_sum", "cumsum", "triangular_solve", "dynamic_update_slice", "scatter-add"}
+_LINEAR |= {"reduce_sum", "cumsum", "triangular_solve", "dynamic_update_slice"}
+_LINEAR |= {"scatter", "scatter-add"}
 _COPIES = _REARRANGEMENTS - {"pad"} | {"copy", "convert_element_type", "gather", "dynamic_slice"}
 
 

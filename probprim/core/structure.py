@@ -98,9 +98,10 @@ def in_slots(data: dict[int, Any], columns: Mapping[int, tuple]) -> tuple[list, 
 
 
 def _may_be_an_index(x: Any) -> bool:
-    is_known = not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
     # With a NumPy index come the flags that say which of its entries are negative.
-    return is_known and x.size > 1 and getattr(x.dtype, "kind", None) in ("i", "u", "b")
+    return (
+        compat.is_readable(x) and x.size > 1 and getattr(x.dtype, "kind", None) in ("i", "u", "b")
+    )
 
 
 def hides_users_code(jaxpr: Jaxpr) -> bool:

@@ -45,6 +45,8 @@ class Counts(Rewrite):
         def log_density() -> jax.Array:
             # It is the joint density over the conditional one. Both are large at the mean.
             point = jax.lax.stop_gradient(conditional.mean)
+            if match.details is dist.Beta:  # Its mean may round to 1.
+                point = jnp.minimum(point, 1 - jnp.finfo(point.dtype).eps)
             terms = all_terms(score_sites(program, values | {name: point}, match.sites))
             return sum(x.sum() for x in terms) - scoring.score(conditional, point).sum()
 

@@ -71,7 +71,7 @@ def test_crossed_effects_with_correlated_slopes_and_their_joint_draws(x64):
     assert z_independent(products, np.diag(np.diag(exact(0.7)[2]))) > MAX_Z
 
 
-def test_group_effects_need_no_dense_matrix_and_a_long_chain_is_refused():
+def test_group_effects_need_no_dense_matrix_and_nor_does_a_chain():
     def grouped(group):
         a, b = (pp.sample(name, dist.Normal(), sample_shape=5000) for name in "ab")
         mean = a[group] + 2 * b[group] + pp.sample("c", dist.Normal())
@@ -92,8 +92,14 @@ def test_group_effects_need_no_dense_matrix_and_a_long_chain_is_refused():
     steps = np.arange(1, 9)
     expected = stats.multivariate_normal(cov=np.minimum.outer(steps, steps) + np.eye(8)).logpdf(X)
     close(pp.log_density(pp.marginalize(walk, "x"))({}, X), expected)
-    with model_error("'x'", "3,000 rows"):
-        pp.graph(pp.marginalize(walk, "x"))(np.zeros(3000))
+    assert "y" not in pp.graph(pp.marginalize(walk, "x"))(np.zeros(30_000)).sites
+
+    def crossed(first, second):
+        a, b = (pp.sample(name, dist.Normal(), sample_shape=3000) for name in "ab")
+        pp.sample("y", dist.Normal(a[first] + b[second]), obs=jnp.zeros(first.shape))
+
+    with model_error("'a'", "3,000 rows"):
+        pp.graph(pp.marginalize(crossed, ["a", "b"]))(np.arange(3000), np.arange(3000)[::-1])
 
 
 AFFINE = [
@@ -237,3 +243,87 @@ def test_a_latent_that_moves_along_its_own_axis_in_a_scan():
         pp.sample("y", dist.Normal(x), obs=X)
 
     close(pp.log_density(pp.marginalize(model, "x"))({}), stats.norm.logpdf(X, 0, 2**0.5).sum())
+
+
+def exact_regression(design, prior_sd, noise_sd, y):
+    """The log evidence, and the posterior's mean and covariance, in float64."""
+    root = np.linalg.qr(np.vstack([design / noise_sd, np.diag(1 / prior_sd)]), mode="r")
+    covariance = np.linalg.inv(root) @ np.linalg.inv(root).T
+    mean = covariance @ design.T @ y / noise_sd**2
+    peak = stats.norm.logpdf(y, design @ mean, noise_sd).sum()
+    peak += stats.norm.logpdf(mean, 0, prior_sd).sum()
+    volume = len(mean) / 2 * np.log(2 * np.pi) - np.log(np.abs(np.diag(root))).sum()
+    return peak + volume, mean, covariance
+
+
+YEARS = 2015.0 + np.arange(500) % 10
+DESIGNS = {
+    "uncentred": np.c_[np.ones(500), YEARS],
+    "collinear": np.c_[np.ones(500), np.eye(2)[np.arange(500) % 2]],
+}
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_badly_conditioned_regressions_are_exact_in_float32(name):
+    def model(x, y):
+        a = pp.sample("a", dist.Normal(0, 1000))
+        b = pp.sample("b", dist.Normal(0, 1000), sample_shape=x.shape[1] - 1)
+        pp.sample("y", dist.Normal(a + x[:, 1:] @ b, pp.sample("s", dist.Exponential())), obs=y)
+
+    x = DESIGNS[name]
+    y = 0.3 * (x[:, 1] - x[:, 1].mean()) + np.random.default_rng(0).normal(size=500)
+    evidence, mean, covariance = exact_regression(x, np.full(x.shape[1], 1000.0), 1.0, y)
+    marginal = pp.marginalize(model, ["a", "b"])
+    assert pp.log_density(marginal)({"s": 1.0}, x, y) == pytest.approx(evidence - 1, abs=0.01)
+    draws = pp.predict(marginal, num_samples=4000)(KEY, {"s": 1.0}, x, y)
+    white = np.linalg.solve(
+        np.linalg.cholesky(covariance), (np.c_[draws["a"], draws["b"]] - mean).T
+    )
+    assert max(z_independent(white.T, 0), z_independent(white.T**2, 1)) < MAX_Z
+
+
+def test_a_million_successes_of_a_million_in_float32():
+    def model():
+        pp.sample("k", dist.Binomial(10**6, pp.sample("p", dist.Beta(0.01, 0.01))), obs=10**6)
+
+    expected = special.betaln(0.01 + 1e6, 0.01) - special.betaln(0.01, 0.01)
+    close(pp.log_density(pp.marginalize(model, "p"))({}), expected, 1e-3)
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_kalman_filter_with_missing_observations_and_its_smoother(x64, is_centred):
+    transition, tril = np.array([[1.0, 1.0], [0.0, 0.9]]), np.array([[0.5, 0.0], [0.1, 0.2]])
+    length, rng = 40, np.random.default_rng(0)
+    y = np.ma.array(rng.normal(size=(length, 2)), mask=rng.random((length, 2)) < 0.3)
+
+    def model(y):
+        s = pp.sample("s", dist.Exponential())
+
+        def step(x, reading):
+            if is_centred:
+                x = pp.sample("x", dist.MultivariateNormal(transition @ x, scale_tril=s * tril))
+            else:
+                x = transition @ x + (s * tril) @ pp.sample("x", dist.Normal(), sample_shape=2)
+            pp.sample("y", dist.Normal(pp.deterministic("state", x), 0.7), obs=reading)
+            return x, None
+
+        lax.scan(step, jnp.zeros(2), y)
+
+    root = np.linalg.solve(
+        np.eye(2 * length) - np.kron(np.eye(length, k=-1), transition),
+        np.kron(np.eye(length), tril),
+    )
+    seen = ~y.mask.ravel()
+
+    def exact(s):
+        return exact_regression(root[seen], np.full(2 * length, s), 0.7, y.compressed())
+
+    marginal = pp.marginalize(model, "x")
+    value, slope = jax.value_and_grad(pp.log_density(marginal))({"s": 0.6}, y)
+    expected_slope = (exact(0.6001)[0] - exact(0.5999)[0]) / 2e-4 - 1
+    close((value, slope["s"]), (exact(0.6)[0] - 0.6, expected_slope), 1e-6)
+    states = pp.predict(marginal, num_samples=4000)(KEY, {"s": 0.6}, y)["state"].reshape(4000, -1)
+    offsets = states - root @ exact(0.6)[1]
+    variances = np.diag(root @ exact(0.6)[2] @ root.T)
+    assert max(z_independent(offsets, 0), z_independent(offsets**2, variances)) < MAX_Z
+    assert z_independent(offsets**2, np.diag(root @ root.T) * 0.36) > MAX_Z

@@ -1,0 +1,1 @@
+"""Finds the latents that are Gaussian given the others, and factors their conditional."""

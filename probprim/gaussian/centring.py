@@ -1,0 +1,199 @@
+"""Makes the variables of a graph those of the centred model, and cuts the loops of its scans.
+
+In `x = mu + tau * z`, with nothing else reading `z`, the product can be the variable and `z` can
+be computed from it. The same goes for `L @ z`, `cumsum(z)` and the innovations of a scan. Then the
+coefficients in the likelihood are fixed, and a chain's density reads only neighbouring steps.
+"""
+
+import collections
+import graphlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._util import compat
+from ..optimize.expressions import Step, Value, upstream
+from .dependence import MOVES, NONLINEAR, OTHER, Dependence
+from .graph import Graph, compute
+
+_ORTHOGONAL = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "rev", "neg", "copy"}
+_ORTHOGONAL |= {"convert_element_type"}
+_LONGEST_WINDOW = 32
+
+
+class Latent(NamedTuple):
+    """One array of a latent, as the graph's input to its own density and to the rest."""
+
+    own: Value
+    used: Value
+
+
+class Pivot(NamedTuple):
+    """A value that can be a variable, and the latent as a function of it.
+
+    `log_det` is that function's. `is_regular` is false where a coefficient is zero, so that 1 has
+    had to stand in for it.
+    """
+
+    variable: Value
+    latent: Value
+    log_det: Value
+    is_regular: Value
+
+
+def find_pivots(
+    graph: Graph, marks: Dependence, latents: Sequence[Latent], outputs: Sequence[Value]
+) -> dict[Latent, Pivot]:
+    ends = [*outputs, *graph.histories.values()]
+    readers: dict[Value, list[Step | None]] = collections.defaultdict(list)
+    for step in upstream(ends, graph.histories.__contains__)[0]:
+        for operand in step.operands:
+            readers[operand].append(step)
+    for value in ends:
+        readers[value].append(None)
+    pivots: dict[Latent, Pivot] = {}
+    taken: set[Step] = set()
+    for latent in latents:
+        path: list[tuple[Step, int]] = []
+        value, length = latent.used, 0
+        while len(readers[value]) == 1 and (reader := readers[value][0]) and reader not in taken:
+            step = reader
+            if not _is_invertible(step, position := step.operands.index(value), marks):
+                break
+            path.append((step, position))
+            length = len(path) if _is_worth_undoing(step, position, marks, graph) else length
+            value = step.results[0]
+        if length:
+            taken.update(step for step, _ in path[:length])
+            pivots[latent] = _pivot(graph, path[:length])
+    return pivots
+
+
+def _is_invertible(step: Step, position: int, marks: Dependence) -> bool:
+    name, value = step.eqn.primitive.name, step.operands[position]
+    if NONLINEAR in marks[step.results[0]] or step.results[0].size != value.size:
+        return False
+    if name == "dot_general":
+        (left, _), (batch, _) = step.eqn.params["dimension_numbers"]
+        return len(step.operands[1 - position].shape) == 2 and len(left) == 1 and not batch
+    return name in (*_ORTHOGONAL, "add", "sub", "mul", "div", "cumsum")
+
+
+def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: Graph) -> bool:
+    name, other = step.eqn.primitive.name, step.operands[position - 1]
+    if name in ("add", "sub"):
+        sources = upstream([other], graph.histories.__contains__)[1]
+        return any(x in graph.histories and marks.variables(x) for x in sources)
+    return name == "cumsum" or (len(step.operands) == 2 and OTHER in marks[other])
+
+
+def _pivot(graph: Graph, path: list[tuple[Step, int]]) -> Pivot:
+    others = [[x for i, x in enumerate(step.operands) if i != at] for step, at in path]
+
+    def undo(value: jax.Array, *arrays: jax.Array) -> tuple:
+        log_det, is_regular = jnp.zeros((), value.dtype), jnp.array(True)
+        remaining = list(arrays)
+        for (step, position), some in zip(reversed(path), reversed(others)):
+            value, change, is_fine = _undone(
+                step, position, value, *(remaining.pop() for _ in some)
+            )
+            log_det, is_regular = log_det + change, is_regular & is_fine
+        return value, log_det, is_regular
+
+    variable = path[-1][0].results[0]
+    return Pivot(variable, *graph.call(undo, variable, *(x for some in others for x in some)))
+
+
+def _undone(step: Step, position: int, result: jax.Array, other: Any = None) -> tuple:
+    """The operand at `position`, the log determinant of its Jacobian, and whether it is regular."""
+    name, operand = step.eqn.primitive.name, step.operands[position]
+    if name == "add":
+        return result - other, 0.0, True
+    if name == "sub":
+        return other - result if position else result + other, 0.0, True
+    if name == "cumsum":
+        axis, flip = step.eqn.params["axis"], step.eqn.params["reverse"]
+        padding = [(0, 0, 0)] * result.ndim
+        padding[axis] = (-1, 1, 0) if flip else (1, -1, 0)
+        return result - lax.pad(result, jnp.zeros((), result.dtype), padding), 0.0, True
+    if name in ("mul", "div"):
+        factor = jnp.where(other == 0, 1, other)
+        log_size = jnp.log(jnp.abs(factor)).sum() * (result.size // factor.size)
+        if name == "div":
+            return result * factor, log_size, (other != 0).all()
+        return result / factor, -log_size, (other != 0).all()
+    # The inverse of a linear map is the transpose of that with the inverse transposed matrix.
+    log_det: Any = 0.0
+    is_regular: Any = True
+    if name == "dot_general":
+        is_regular = jnp.linalg.slogdet(other)[0] != 0
+        other = jnp.where(is_regular, other, jnp.eye(len(other)))
+        log_det = -jnp.linalg.slogdet(other)[1] * (result.size // len(other))
+        other = jnp.linalg.inv(other).T
+
+    def linear(x: jax.Array) -> jax.Array:
+        operands = [x if i == position else other for i in range(len(step.operands))]
+        return compat.rebind(step.eqn, operands)[0]
+
+    like = jax.ShapeDtypeStruct(operand.shape, operand.aval.dtype)
+    return jax.linear_transpose(linear, like)(result)[0], log_det, is_regular
+
+
+def centred(
+    graph: Graph,
+    marks: Dependence,
+    latents: Sequence[Latent],
+    pivots: Mapping[Latent, Pivot],
+    has_windows: bool,
+) -> tuple[dict[Latent, Pivot], Callable]:
+    """Returns the pivots that can be kept, and `run(given, variables, unknown, results)`.
+
+    That computes results of the graph from its other inputs and one variable for each latent. It
+    needs no scan for a carry that forgets. A carry that is a window of past values forgets after
+    some iterations, until which it holds `unknown`: no result should depend on that.
+    """
+    pivots = dict(pivots)
+    histories = {x: source for x, source in graph.histories.items() if marks.variables(x)}
+    while True:
+        links = histories | {x: one.latent for latent, one in pivots.items() for x in latent}
+        ends = {*links, *(one.variable for one in pivots.values())}
+        needs = {x: set(upstream([links[x]], ends.__contains__)[1]) & links.keys() for x in links}
+        windows = {x for x in histories if x in needs[x]}
+        if stuck := [x for x in windows if not (has_windows and _is_window(x, links[x], ends))]:
+            del histories[stuck[0]]
+            continue
+        try:
+            sorter = graphlib.TopologicalSorter({x: needs[x] - (windows & {x}) for x in links})
+            order = list(sorter.static_order())
+            break
+        except graphlib.CycleError as error:
+            if stuck := [x for x in error.args[1] if x in histories]:
+                del histories[stuck[0]]
+            else:
+                del pivots[next(x for x in pivots if not set(x).isdisjoint(error.args[1]))]
+
+    def run(given: Mapping, variables: Sequence, unknown: jax.Array, results: Sequence) -> list:
+        known = dict(given)
+        for latent, x in zip(latents, variables):
+            known |= dict.fromkeys([pivots[latent].variable] if latent in pivots else latent, x)
+        for link in order:
+            known[link] = jnp.broadcast_to(unknown, link.shape)
+            for _ in range(1 + max(link.shape[1:], default=1) * (link in windows)):
+                (known[link],) = compute(known, [links[link]])
+        return compute(known, results)
+
+    return pivots, run
+
+
+def _is_window(history: Value, source: Value, ends: set[Value]) -> bool:
+    """Whether the carry only has its entries moved about, and is short."""
+    reached = {history}
+    for step in upstream([source], ends.__contains__)[0]:
+        if not reached.isdisjoint(step.operands):
+            if step.eqn.primitive.name not in MOVES:
+                return False
+            reached.update(step.results)
+    return max(history.shape[1:], default=1) <= _LONGEST_WINDOW

@@ -1,0 +1,159 @@
+"""Chooses the latents to transport: those whose prior is Gaussian given the rest, or nearly so."""
+
+import math
+from collections.abc import Iterator
+
+from numpyro import distributions as dist
+
+from .._util.compat import Equation
+from ..analysis.dependence import SiteFlow
+from ..core.inventory import Entry
+from ..core.staging import Code
+from ..distributions.icar import ICAR
+from ..jaxpr.dataflow import NO_MARKS, Marks
+from ..optimize.expressions import Step, Value, upstream
+from . import families
+from .dependence import NONLINEAR, OTHER, PRODUCTS, Dependence
+from .sites import SiteGraph, classes_of, has_residuals
+from .system import System
+
+# A metric can learn fixed correlations among this many coordinates as well as a transport can.
+_SMALL = 32
+# A prior that ties together no more entries than this is one of correlated effects.
+_SHORT = 4
+_MOST_ARRAYS = 64
+
+
+def candidates(code: Code) -> list[str]:
+    """The latents that might be transported, or none if a quick look shows that it cannot pay."""
+    sites = code.sites
+    names = [x for x in sites.names("latent") if has_residuals(sites[x]) and not sites[x].in_branch]
+    names = [x for x in names if all(0 not in shape for shape in sites[x].shapes)]
+    if not names or sum(len(sites[name].shapes) for name in names) > _MOST_ARRAYS:
+        return []
+    proper = [x for x in names if dist.ImproperUniform not in classes_of(sites[x])]
+    flow = _Hierarchy(proper, [x for x in proper if sites[x].shapes != [()]])
+    flow.run(code.jaxpr, [])
+    structured = {*families.SERIAL, ICAR, dist.CAR, dist.MultivariateNormal}
+    is_hopeful = flow.is_found or any(classes_of(sites[name]) & structured for name in names)
+    return names if is_hopeful else []
+
+
+class _Hierarchy(SiteFlow):
+    """Looks for a prior that depends on a latent, or an array that a latent scales or sums up."""
+
+    def __init__(self, proper: list[str], arrays: list[str]):
+        self._proper, self._arrays, self.is_found = proper, arrays, False
+
+    def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
+        spec = eqn.params["site"]
+        self.is_found |= spec.name in self._proper and any(ins)
+        if spec.kind == "deterministic":
+            return ins
+        return [NO_MARKS if spec.observed else Marks({spec.name})] * len(eqn.outvars)
+
+    def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
+        name = eqn.primitive.name
+        if name in ("cumsum", "scan") or (name in PRODUCTS and all(ins)):
+            self.is_found |= any(not one.isdisjoint(self._arrays) for one in ins)
+        return super().through(control, eqn, ins)
+
+
+def jointly_gaussian(sites: SiteGraph, names: list[str]) -> list[str]:
+    """Leaves out the latents that are scales or coefficients for the others."""
+    while names:
+        marks = sites.dependence(names)
+        owners = [name for name in names for _ in sites.latents[name]]
+        if not (culprits := next(_culprits(sites, names, marks), None)):
+            break
+        names = [name for name in names if name not in {owners[i] for i in culprits}]
+    return names
+
+
+def _culprits(sites: SiteGraph, names: list[str], marks: Dependence) -> Iterator[frozenset[int]]:
+    arrays, priors = sites.arrays(names), [x.white for name in names for x in sites.residuals[name]]
+    is_plain = [marks[x] & {OTHER, *range(len(arrays))} <= {i} for i, x in enumerate(priors)]
+
+    def size(value: Value) -> int:
+        return sum(arrays[i].own.size for i in marks.variables(value))
+
+    def coefficient(step: Step) -> Value:
+        """Of a product's operands, the one that more likely scales the other."""
+        if step.eqn.primitive.name == "div":
+            return step.operands[1]
+        varying = filter(marks.variables, step.operands)
+        return min(varying, key=lambda x: (marks.is_affine(x), size(x)))
+
+    # In `exp(log_tau) * z`, a latent with a fixed prior scales a larger one.
+    for step in sites.graph.steps:
+        if step.eqn.primitive.name in PRODUCTS and all(map(marks.variables, step.operands)):
+            factor = coefficient(step)
+            is_fixed = all(is_plain[i] for i in marks.variables(factor))
+            if is_fixed and OTHER not in marks[factor] and size(factor) < size(step.results[0]):
+                yield marks.variables(factor)
+    for prior in filter(lambda x: NONLINEAR in marks[x], priors):
+        steps = upstream([prior], lambda x: NONLINEAR not in marks[x])[0]
+        yield marks.variables(coefficient(steps[0]))
+
+
+def worth_it(system: System, values: list[Value]) -> list[str]:
+    """The latents with a prior that a metric cannot follow, and those that `values` tie to them."""
+    priors = [x for name in system.names for x in system.equations[name]]
+    arrays = {
+        i
+        for i, one in enumerate(priors)
+        if system.is_scaled(one)
+        or (system.variables[i].size > _SMALL and _is_linked(system, one[0]))
+    }
+    reads = [system.marks.variables(x) for x in values]
+    while more := {i for read in reads if read & arrays for i in read} - arrays:
+        arrays |= more
+    owners = [name for name in system.names for _ in system.equations[name]]
+    return list(dict.fromkeys(name for i, name in enumerate(owners) if i in arrays))
+
+
+def is_bilinear(system: System, predictors: list[Value], totals: list[Value]) -> bool:
+    """Whether a predictor is multiplied by variables, as in a factor model or a neural network.
+
+    A Gaussian then follows the likelihood too poorly for its correlations to be worth their cost.
+    """
+    return any(
+        step.eqn.primitive.name in PRODUCTS
+        and all(map(system.marks.variables, step.operands))
+        and len({system.marks.variables(x) for x in step.operands}) > 1
+        and not set(predictors).isdisjoint(step.operands)
+        for step in upstream(totals, set(predictors).__contains__)[0]
+    )
+
+
+def without(system: System, values: list[Value]) -> tuple[str, ...]:
+    """The latents that remain when the largest that these values read is left out."""
+    owners = [name for name in system.names for _ in system.equations[name]]
+    read = {i for x in values for i in system.marks.variables(x) if i < len(owners)}
+    largest = max(read or range(len(owners)), key=lambda i: system.variables[i].size)
+    return tuple(name for name in system.names if name != owners[largest])
+
+
+def without_flat_fields(code: Code, names: tuple[str, ...]) -> tuple[str, ...]:
+    def is_field(entry: Entry) -> bool:
+        size = sum(map(math.prod, entry.shapes))
+        return size > _SMALL and dist.ImproperUniform in classes_of(entry)
+
+    return tuple(name for name in names if not is_field(code.sites[name]))
+
+
+def without_fields(system: System) -> tuple[str, ...]:
+    """The latents whose priors tie none of their entries to each other or to a large array."""
+
+    def is_plain(difference: Value) -> bool:
+        arrays = system.marks.variables(difference) & set(range(len(system.variables)))
+        num_large = sum(system.variables[i].size > _SMALL for i in arrays)
+        is_small = all(system.variables[i].shape[-1:] <= (_SHORT,) for i in arrays)
+        return num_large < 2 and (is_small or not _is_linked(system, difference))
+
+    return tuple(x for x in system.names if all(is_plain(one[0]) for one in system.equations[x]))
+
+
+def _is_linked(system: System, difference: Value) -> bool:
+    """Whether a row reads several entries of one array."""
+    return system.counts.get(difference, 1) > len(system.marks.variables(difference))

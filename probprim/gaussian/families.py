@@ -1,0 +1,87 @@
+"""The distributions that are Gaussian, or that a Gaussian can stand in for, as residuals."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro import distributions as dist
+
+from ..distributions import parts, supports
+from ..distributions.icar import ICAR
+from .triangular import solve_upper
+
+_MULTIVARIATE = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+SERIAL = (dist.GaussianRandomWalk, dist.GaussianStateSpace)
+# Their log density is, but for a constant, minus half the sum of their squared residuals.
+GAUSSIAN = (dist.Normal, *_MULTIVARIATE, *SERIAL)
+_CONSTRAINED = (dist.LogNormal, dist.ZeroSumNormal, ICAR)
+_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+# A flat prior gets a residual this weak, so that the precision is never singular.
+_FLAT_SCALE = 1e8
+
+
+class Residual(NamedTuple):
+    """`difference / scale` is about standard normal. The two have one shape."""
+
+    difference: jax.Array
+    scale: jax.Array
+
+
+def has_residual(part: parts.Part) -> bool:
+    d = parts.unwrapped(part)
+    if type(d) is dist.ImproperUniform:
+        return supports.is_whole_line(d.support)
+    return type(d) in (
+        *GAUSSIAN,
+        *_CONSTRAINED,
+        *_LOCATION_SCALE,
+        dist.MultivariateStudentT,
+        dist.CAR,
+    )
+
+
+def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | None) -> Residual:
+    """Of an innermost distribution. A latent's `coordinates` are those of its value in a target."""
+    scale = getattr(d, "scale", 1.0)
+    if isinstance(d, dist.ImproperUniform):
+        difference, scale = value, _FLAT_SCALE
+    elif isinstance(d, dist.LogNormal):
+        difference = (jnp.log(value) if coordinates is None else coordinates) - d.loc
+    elif isinstance(d, dist.ZeroSumNormal):
+        difference = value if coordinates is None else coordinates
+        scale = parts.unwrapped(d.base_dist).scale
+    elif isinstance(d, ICAR):
+        difference, scale = d.contrasts(value), jnp.expand_dims(scale, -1)
+    elif isinstance(d, dist.GaussianRandomWalk):
+        difference, scale = value - _before(value, -1), jnp.expand_dims(scale, -1)
+    elif isinstance(d, dist.GaussianStateSpace):
+        first = jnp.arange(d.num_steps)[:, None] == 0
+        before = _before(value, -2) + jnp.where(first, jnp.expand_dims(_start(d), -2), 0)
+        steps = value - jnp.einsum("...ij,...tj->...ti", d.transition_matrix, before)
+        difference = _whitened(jnp.expand_dims(d.scale_tril, -3), steps)
+    elif isinstance(d, dist.CAR):
+        root = jnp.linalg.cholesky(d.precision_matrix)
+        difference = jnp.einsum("...ji,...j->...i", root, value - d.loc)
+    elif d.event_dim:
+        difference = _whitened(d.scale_tril, value - d.loc)
+    else:
+        difference = value - d.loc
+    return Residual(difference, jnp.broadcast_to(jnp.asarray(scale, float), difference.shape))
+
+
+def _start(d: dist.GaussianStateSpace) -> jax.Array:
+    start = getattr(d, "initial_value", None)
+    return jnp.zeros(1) if start is None else start
+
+
+def _before(x: jax.Array, axis: int) -> jax.Array:
+    padding = [(0, 0, 0)] * x.ndim
+    padding[axis] = (1, -1, 0)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
+
+
+def _whitened(tril: jax.Array, x: jax.Array) -> jax.Array:
+    """The inverse is made once for all the draws that share a factor."""
+    identity = jnp.broadcast_to(jnp.eye(tril.shape[-1]), tril.shape)
+    inverse = solve_upper(jnp.swapaxes(tril, -1, -2), identity)
+    return jnp.einsum("...ji,...j->...i", inverse, x)

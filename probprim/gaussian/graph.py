@@ -1,0 +1,94 @@
+"""A function as one flat list of steps, in which all the iterations of a scan run side by side."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+
+from .._util import compat
+from .._util.compat import Equation
+from ..jaxpr import calls
+from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
+from ..jaxpr.evaluation import equation_key, evaluate_jaxpr
+from ..optimize.expressions import Expressions, Value, evaluate, upstream
+
+
+class Graph(Expressions):
+    """It computes nothing as it is built, and makes equal steps once.
+
+    With `rewrite=True`, a `cond` becomes a choice among all its branches, and a scan becomes its
+    body under `vmap`. That needs the history of each carry: its value before every iteration.
+
+    Attributes:
+        histories: For each history, which a scan computes, the same array as the body's results
+            moved on by one iteration. Where those do not need the history, they can replace it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.histories: dict[Value, Value] = {}
+
+    def _apply(self, rewrite: bool, eqn: Equation, operands: list[Value]) -> list[Value]:
+        if calls.can_inline(eqn):
+            return self.inline(calls.body_of(eqn), operands, rewrite)
+        if rewrite and eqn.primitive is primitives.scan_p and eqn.params["length"]:
+            return self._side_by_side(eqn, operands)
+        if rewrite and eqn.primitive is primitives.cond_p and calls.is_control_flow(eqn):
+            return self.call(functools.partial(_choice, eqn), *operands, rewrite=True)
+        if (key := equation_key(eqn, operands)) not in self._made:
+            self._made[key] = self._record(eqn, operands, [None] * len(eqn.outvars))
+        return self._made[key]
+
+    def _side_by_side(self, eqn: Equation, operands: list[Value]) -> list[Value]:
+        consts, init, xs = compat.split_scan_operands(eqn, operands)
+        needs = Flow().through(NO_MARKS, eqn, [Marks({i}) for i in range(len(operands))])
+        histories = []
+        for number, needed in enumerate(map(sorted, needs[: len(init)])):
+            by_scan = functools.partial(_history, eqn, number, needed)
+            histories += self.call(by_scan, *(operands[i] for i in needed))
+        in_axes = [None] * len(consts) + [0] * (len(init) + len(xs))
+        body = jax.vmap(functools.partial(_body, eqn), in_axes, axis_size=eqn.params["length"])
+        outs = self.call(body, *consts, *histories, *xs, rewrite=True)
+        for i, history in enumerate(histories):
+            moved_on = functools.partial(_moved_on, eqn.params["reverse"])
+            self.histories[history], outs[i] = self.call(moved_on, init[i], outs[i])
+        return outs
+
+
+def compute(given: Mapping[Value, Any], results: Sequence[Value]) -> list:
+    return evaluate(upstream(results, given.__contains__)[0], given, list(results))
+
+
+def _body(eqn: Equation, *args: jax.Array) -> list:
+    return evaluate_jaxpr(eqn.params["jaxpr"], args, compat.rebind)
+
+
+def _choice(eqn: Equation, index: jax.Array, *args: jax.Array) -> list:
+    each = [evaluate_jaxpr(branch, args, compat.rebind) for branch in eqn.params["branches"]]
+    return [lax.select_n(index, *column) for column in zip(*each)]
+
+
+def _history(eqn: Equation, number: int, needed: list[int], *arrays: jax.Array) -> jax.Array:
+    """The scan gets zeros for the operands that this carry does not need."""
+    given = dict(zip(needed, arrays))
+    operands = [
+        given[i] if i in given else jnp.zeros(var.aval.shape, var.aval.dtype)
+        for i, var in enumerate(eqn.invars)
+    ]
+    consts, init, xs = compat.split_scan_operands(eqn, operands)
+
+    def step(carry: list, row: list) -> tuple[list, jax.Array]:
+        return _body(eqn, *consts, *carry, *row)[: len(init)], carry[number]
+
+    return lax.scan(step, init, xs, eqn.params["length"], eqn.params["reverse"])[1]
+
+
+def _moved_on(is_reversed: bool, first: jax.Array, after: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The carry before each iteration, and after the last."""
+    if is_reversed:
+        return jnp.concatenate([after[1:], first[None]]), lax.index_in_dim(after, 0, keepdims=False)
+    return jnp.concatenate([first[None], after[:-1]]), lax.index_in_dim(after, -1, keepdims=False)

@@ -1,0 +1,349 @@
+"""Chooses the order in which to eliminate variables, so that the work follows their structure.
+
+Each stage takes out some arrays of variables. They fall into independent groups, each a chain of
+small blocks. What is left of their rows ties the other variables together, for later stages. A
+random effect is a stage of chains with one block, and a dense matrix is one of a single block.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from .._util.cache import Fingerprint
+from .triangular import WIDEST_UNROLLED
+
+# In arithmetic operations, what a stage, a call of LAPACK and an iteration of a scan cost at least.
+_STAGE, _CALL, _ITERATION = 1000, 5000, 200
+_MOST_TRIED = 3
+
+
+class Pattern(NamedTuple):
+    """Which variables some rows read.
+
+    Attributes:
+        places: Shaped (trial, row, term), with a trial for each value of the data that was tried.
+        arrays: The arrays of variables that they may read.
+        is_static: Whether the places are the same for all data.
+        is_fixed: Whether the rows depend on the data alone, so that they can be compressed once.
+        repeats: How many rows each of those in `places` stands for.
+    """
+
+    places: np.ndarray
+    arrays: frozenset[int]
+    is_static: bool
+    is_fixed: bool
+    repeats: int = 1
+
+
+class Nested(NamedTuple):
+    """An array of which each group reads one entry along some axis.
+
+    `entries` has that for each variable, or -1. `members` has the variables of each entry.
+    """
+
+    entries: np.ndarray
+    members: np.ndarray
+
+
+class Input(NamedTuple):
+    """A set of rows, by its number. `rows` has those of each block, unless they are compressed."""
+
+    number: int
+    rows: np.ndarray | None
+
+
+class Stage(NamedTuple):
+    """`blocks` and `columns` are by variable. A block's columns are its own, `shared`, `nested`.
+
+    Attributes:
+        variables: Shaped (group, step, column). A 0 fills a block that has too few.
+        blocks: The flat number of the block, or -1 for a variable that is not taken out.
+        shared: The variables that any group may read.
+    """
+
+    variables: np.ndarray
+    blocks: np.ndarray
+    columns: np.ndarray
+    shared: np.ndarray
+    nested: tuple[Nested, ...]
+    inputs: tuple[Input, ...]
+
+    @property
+    def num_own(self) -> int:
+        """A row in a chain reads its own block and the one before."""
+        _, steps, width = self.variables.shape
+        return width * min(steps, 2)
+
+    @property
+    def num_others(self) -> int:
+        return len(self.shared) + sum(one.members.shape[1] for one in self.nested)
+
+
+@dataclass(frozen=True, eq=False)
+class Ordering:
+    """`cost` is the number of arithmetic operations in one factorisation, roughly."""
+
+    stages: tuple[Stage, ...]
+    cost: int
+
+    def text(self) -> str:
+        """Such as "85 groups of 2, then a block of 2"."""
+        phrases = []
+        for groups, steps, width in (stage.variables.shape for stage in self.stages):
+            chains = f"{groups:,} chains" if groups > 1 else "a chain"
+            blocks = f"{groups:,} groups" if groups > 1 else "a block"
+            phrases.append(
+                f"{chains} of {steps:,} steps" if steps > 1 else f"{blocks} of {width:,}"
+            )
+        return ", then ".join(phrases)
+
+    def fingerprint(self) -> Fingerprint:
+        def describe(x: object) -> object:
+            if isinstance(x, np.ndarray):
+                return x.shape, x.tobytes()
+            return tuple(map(describe, x)) if isinstance(x, tuple) else x
+
+        return Fingerprint(describe(self.stages))
+
+
+def order(
+    shapes: Sequence[tuple[int, ...]], patterns: Sequence[Pattern], is_known: bool
+) -> Ordering:
+    """With `is_known`, the patterns are of the real data, and so may be searched for a band."""
+    return _Search(shapes, is_known).best(frozenset(range(len(shapes))), list(patterns))
+
+
+class _Layout(NamedTuple):
+    """The group and the time of each variable in `arrays`, and -1 for the others."""
+
+    arrays: frozenset[int]
+    groups: np.ndarray
+    times: np.ndarray
+
+
+class _Search:
+    def __init__(self, shapes: Sequence[tuple[int, ...]], is_known: bool):
+        starts = np.cumsum([1, *map(math.prod, shapes)])
+        self._places = [
+            np.arange(start, stop).reshape(shape)
+            for start, stop, shape in zip(starts, starts[1:], shapes)
+        ]
+        self._count, self._is_known = starts[-1], is_known
+
+    def best(self, arrays: frozenset[int], patterns: list[Pattern | None]) -> Ordering:
+        """A pattern that an earlier stage has used up is None."""
+        if not arrays:
+            return Ordering((), 0)
+        whole = self._table(dict.fromkeys(arrays, 0))
+        options: list[Ordering] = []
+        for layout in (_Layout(arrays, whole, whole), *self._layouts(arrays, patterns)):
+            stage, cost, left = self._stage(layout, patterns)
+            if not options or cost < options[0].cost:
+                rest = self.best(arrays - layout.arrays, left)
+                options.append(Ordering((stage, *rest.stages), cost + rest.cost))
+        return min(options, key=lambda one: one.cost)
+
+    def _table(self, values: dict[int, np.ndarray | int]) -> np.ndarray:
+        table = np.full(self._count, -1)
+        for i, value in values.items():
+            table[self._places[i]] = value
+        return table
+
+    def _position(self, i: int, axes: Sequence[int]) -> np.ndarray | int:
+        """The flat position along these axes, for each variable of an array."""
+        shape = self._places[i].shape
+        along = [np.indices(shape, sparse=True)[axis] for axis in axes]
+        return np.ravel_multi_index(along, [shape[axis] for axis in axes]) if axes else 0
+
+    def _layouts(self, arrays: frozenset[int], patterns: list[Pattern | None]) -> Iterator[_Layout]:
+        """One around each of the largest arrays that can be divided."""
+        by_size = sorted(arrays, key=lambda i: (-self._places[i].size, i))
+        tried: list[_Layout] = []
+        least = 2
+        for head in by_size:
+            if self._places[head].size < least or len(tried) == _MOST_TRIED:
+                break
+            is_new = not any(head in one.arrays for one in tried)
+            if is_new and (layout := self._around(head, by_size, patterns)):
+                least = max(least, self._places[head].size - 2)
+                tried.append(layout)
+        return iter(tried)
+
+    def _around(
+        self, head: int, arrays: list[int], patterns: list[Pattern | None]
+    ) -> _Layout | None:
+        shape = self._places[head].shape
+        reading = _reading(patterns, {head})
+        spreads = {
+            axis: _spread(self._table({head: self._position(head, [axis])}), reading)
+            for axis, size in enumerate(shape)
+            if size > 1
+        }
+        free = [axis for axis, spread in spreads.items() if not spread]
+        serial = [axis for axis, spread in spreads.items() if 0 < 3 * spread <= shape[axis]]
+        serial = sorted(serial, key=lambda axis: -shape[axis] / spreads[axis])[:1]
+        if not (free or serial):
+            return self._banded(head, reading) if self._is_known else None
+        groups, times = {head: self._position(head, free)}, {head: self._position(head, serial)}
+        lag = max([0, *(spreads[axis] + 1 for axis in serial)])
+        for i in arrays:
+            sizes = [shape[axis] for axis in (*free, *serial)]
+            if i == head or (axes := _matching(self._places[i].shape, sizes, len(free))) is None:
+                continue
+            more_groups = groups | {i: self._position(i, axes[: len(free)])}
+            more_times = times | {i: self._position(i, axes[len(free) :])}
+            reading = _reading(patterns, set(more_groups))
+            if (
+                any(i in one.arrays and one.arrays & groups.keys() for one in reading)
+                and not _spread(self._table(more_groups), reading)
+                and _spread(self._table(more_times), reading) <= lag
+            ):
+                groups, times = more_groups, more_times
+        return _Layout(frozenset(groups), self._table(groups), self._table(times))
+
+    def _banded(self, head: int, reading: list[Pattern]) -> _Layout:
+        """A sparse field as one chain, in the order of Cuthill and McKee."""
+        shape = self._places[head].shape
+        own = self._table({head: np.arange(math.prod(shape)).reshape(shape)})
+        matrices = []
+        for places in (own[one.places[0]] for one in reading):
+            rows, terms = np.nonzero(places >= 0)
+            entries = (np.ones(len(rows), bool), (rows, places[rows, terms]))
+            matrices.append(sparse.csr_array(entries, (len(places), math.prod(shape))))
+        incidence = sparse.vstack(matrices)
+        nodes = csgraph.reverse_cuthill_mckee((incidence.T @ incidence).tocsr(), True)
+        times = self._table({head: np.argsort(nodes).reshape(shape)})
+        return _Layout(frozenset({head}), self._table({head: 0}), times)
+
+    def _stage(
+        self, layout: _Layout, patterns: list[Pattern | None]
+    ) -> tuple[Stage, int, list[Pattern | None]]:
+        """The stage, its cost, and the patterns after it, numbered as `elimination` makes them."""
+        numbers = [i for i, one in enumerate(patterns) if one and one.arrays & layout.arrays]
+        reading = _reading(patterns, layout.arrays)
+        variables, blocks, columns = _in_blocks(layout, _spread(layout.times, reading))
+        num_groups, num_steps, _ = variables.shape
+        row_blocks = [np.maximum(blocks[one.places].max(-1), 0) for one in reading]
+        row_groups = [x // num_steps for x in row_blocks]
+        others = frozenset().union(*(one.arrays for one in reading)) - layout.arrays
+        nested = {i: self._nested(i, reading, row_groups, num_groups) for i in sorted(others)}
+        whole = [self._places[i].ravel() for i, one in nested.items() if one is None]
+        shared = np.concatenate([np.zeros(0, int), *whole])
+        columns[shared], start = np.arange(len(shared)), len(shared)
+        neighbours = [np.broadcast_to(shared, (len(row_groups[0]), num_groups, len(shared)))]
+        for (_, members), chosen in filter(None, nested.values()):
+            columns[members] = start + np.arange(members.shape[1])
+            start += members.shape[1]
+            neighbours.append(members[chosen])
+        inner = tuple(one[0] for one in nested.values() if one)
+        stage = Stage(variables, blocks, columns, shared, inner, ())
+        return _with_inputs(stage, patterns, numbers, row_blocks, others, neighbours)
+
+    def _nested(
+        self, i: int, reading: list[Pattern], row_groups: list[np.ndarray], num_groups: int
+    ) -> tuple[Nested, np.ndarray] | None:
+        """Also returns the entry that each group reads, in each trial."""
+        places = self._places[i]
+        for axis in sorted(range(places.ndim), key=lambda axis: -places.shape[axis]):
+            if num_groups == 1 or places.shape[axis] == 1:
+                return None
+            entries = self._table({i: self._position(i, [axis])})
+            chosen = np.zeros((len(row_groups[0]), num_groups), int)
+            pairs = [(entries[one.places], x) for one, x in zip(reading, row_groups)]
+            trials = np.arange(len(chosen))[:, None]
+            for read, groups in pairs:
+                np.maximum.at(chosen, (trials, groups), read.max(-1))
+            if all(((x < 0) | (x == chosen[trials, at][..., None])).all() for x, at in pairs):
+                members = np.moveaxis(places, axis, 0).reshape(places.shape[axis], -1)
+                return Nested(entries, members), chosen
+        return None
+
+
+def _with_inputs(
+    stage: Stage,
+    patterns: list[Pattern | None],
+    numbers: list[int],
+    row_blocks: list[np.ndarray],
+    others: frozenset[int],
+    neighbours: list[np.ndarray],
+) -> tuple[Stage, int, list[Pattern | None]]:
+    num_groups, num_steps, width = stage.variables.shape
+    num_blocks, own = num_groups * num_steps, stage.num_own
+    columns = own + stage.num_others + 1
+    by_group = np.concatenate(neighbours, -1)[:, : num_groups if stage.nested else 1]
+    left = [None if i in numbers else one for i, one in enumerate(patterns)]
+    inputs, depth, cost = [], width * (num_steps > 1) + (stage.variables == 0).any() * width, _STAGE
+    is_static = all(patterns[i].is_static for i in numbers) or not stage.nested  # type: ignore[union-attr]
+
+    def passed_on(count: int, is_static: bool, is_fixed: bool) -> list[Pattern]:
+        repeats = -(-count // by_group.shape[1])
+        return [Pattern(by_group, others, is_static, is_fixed, repeats)] * bool(others)
+
+    for number, blocks in zip(numbers, row_blocks):
+        one = patterns[number]
+        assert one is not None
+        count = blocks.shape[1] * one.repeats
+        is_regular = one.is_static or num_blocks == 1
+        rows = _rows_by_block(np.repeat(blocks[0], one.repeats), num_blocks) if is_regular else None
+        if rows is None or (rows.shape[1] > 2 * own and one.is_fixed) or rows.size > 4 * count + 8:
+            rows = None
+            left += passed_on(count, not stage.nested, one.is_fixed)
+        if not one.is_fixed:
+            cost += count * (columns * (4 * own if rows is None else 1) + one.places.shape[-1])
+        depth += own if rows is None else rows.shape[1]
+        inputs.append(Input(number, rows))
+    left += passed_on(num_blocks * depth, is_static, False)
+    cost += num_blocks * (2 * depth * own * columns + _CALL * (own > WIDEST_UNROLLED))
+    cost += _ITERATION * (num_steps - 1)
+    return stage._replace(inputs=tuple(inputs)), int(cost), left
+
+
+def _reading(patterns: list[Pattern | None], arrays: set[int] | frozenset[int]) -> list[Pattern]:
+    return [one for one in patterns if one and one.arrays & arrays]
+
+
+def _spread(table: np.ndarray, patterns: list[Pattern]) -> int:
+    """The largest difference in `table` between two variables that one row reads."""
+    spreads = [0]
+    for values in (table[one.places] for one in patterns):
+        highest = values.max(-1, keepdims=True)
+        spreads.append((highest - np.where(values < 0, highest, values)).max(initial=0))
+    return int(max(spreads))
+
+
+def _matching(shape: tuple[int, ...], sizes: list[int], num_exact: int) -> list[int] | None:
+    """An axis for each size. After the first `num_exact`, it may be a little longer or shorter."""
+    axes: list[int] = []
+    for i, size in enumerate(sizes):
+        fits = (a for a, n in enumerate(shape) if abs(n - size) <= 2 * (i >= num_exact))
+        if (axis := next((a for a in fits if a not in axes), None)) is None:
+            return None
+        axes.append(axis)
+    return axes
+
+
+def _in_blocks(layout: _Layout, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first three fields of a `Stage`. A block spans `lag` times, so no row reads three."""
+    (local,) = np.nonzero(layout.groups >= 0)
+    steps = layout.times[local] // max(lag, 1)
+    shape = (layout.groups.max() + 1, steps.max() + 1)
+    blocks, columns = np.full((2, len(layout.groups)), -1)
+    blocks[local] = np.ravel_multi_index((layout.groups[local], steps), shape)
+    members = np.append(local, 0)[_rows_by_block(blocks[local], math.prod(shape))]
+    columns[members] = np.arange(members.shape[1])
+    columns[0] = -1
+    return members.reshape(*shape, -1), blocks, columns
+
+
+def _rows_by_block(blocks: np.ndarray, num_blocks: int) -> np.ndarray:
+    """The positions that hold each block's number, filled up with the one past the end."""
+    counts, ordered = np.bincount(blocks, minlength=num_blocks), np.argsort(blocks, stable=True)
+    rows = np.full((num_blocks, counts.max()), len(blocks))
+    ranks = np.arange(len(blocks)) - np.repeat(counts.cumsum() - counts, counts)
+    rows[blocks[ordered], ranks] = ordered
+    return rows

@@ -1,0 +1,158 @@
+"""A program's sites as a graph, from its latents to their residuals and log densities."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..core.coordinates import Coordinates
+from ..core.inventory import SCORED, Entry
+from ..core.site import Key, Named, Site
+from ..core.staging import Code, Program
+from ..core.walker import run_program
+from ..data.masked import is_masked
+from ..distributions import parts, scoring
+from ..jaxpr import layout
+from ..jaxpr.dataflow import Marks
+from ..jaxpr.layout import PyTree
+from ..optimize.expressions import Value
+from . import families
+from .centring import Latent
+from .dependence import DATA, OTHER, Dependence
+from .families import Residual
+from .graph import Graph
+
+
+class Whitened(NamedTuple):
+    """One array of a site as `white`, which is `difference / scale`."""
+
+    difference: Value
+    scale: Value
+    white: Value
+
+
+class SiteGraph(NamedTuple):
+    """Each dict is by site.
+
+    Attributes:
+        latents: The inputs for each array of a latent. They are coordinates or values, as asked.
+        residuals: For the sites that have them.
+        log_probs: For a graph of coordinates. No site's parameter is affine beyond this site.
+    """
+
+    graph: Graph
+    data: list[Value]
+    latents: dict[str, list[Latent]]
+    residuals: dict[str, list[Whitened]]
+    log_probs: dict[str, Value]
+
+    def arrays(self, names: Collection[str]) -> list[Latent]:
+        return [one for name in names for one in self.latents[name]]
+
+    def dependence(self, names: Collection[str]) -> Dependence:
+        """With the arrays of these latents as the variables."""
+        inputs: dict[Value, Marks] = dict.fromkeys(self.data, Marks({DATA}))
+        inputs |= {x: Marks({OTHER}) for one in self.arrays(self.latents) for x in one}
+        inputs |= {x: Marks({i}) for i, one in enumerate(self.arrays(names)) for x in one}
+        return Dependence(inputs, self.graph.steps)
+
+
+def has_residuals(entry: Entry) -> bool:
+    each = parts.split(entry.spec.outline)[0] if entry.spec.kind == "sample" else []
+    is_plain = not (entry.is_scaled or entry.spec.is_partial)
+    return is_plain and bool(each) and all(map(families.has_residual, each))
+
+
+def classes_of(entry: Entry) -> set[type]:
+    return {type(parts.unwrapped(part)) for part in parts.split(entry.spec.outline)[0]}
+
+
+def site_graph(
+    code: Code, data_types: tuple, types: dict[str, list], in_coordinates: bool
+) -> SiteGraph:
+    """`types` has those of each latent's arrays, which are its coordinates or else its values."""
+    sites, graph = code.sites, Graph()
+    trees: list[layout.TreeDef] = []
+    data = [Value(jax.typeof(x)) for x in data_types]
+    latents = {
+        name: [Latent(Value(jax.typeof(x)), Value(jax.typeof(x))) for x in some]
+        for name, some in types.items()
+    }
+    inputs, tree = jax.tree.flatten((data, latents))
+
+    def read(site: Site, key: Key, given: list[Latent] | None) -> tuple[PyTree, tuple]:
+        entry, value, passed_on, own = sites[site.name], site.obs, site.obs, None
+        if given is not None:
+            own, used = ([one[i] for one in given] for i in range(2))
+            value, passed_on = (_value(site, entry, x, in_coordinates) for x in (own, used))
+        if entry.role not in SCORED:
+            return passed_on, (None, None)
+        is_alone = len(sites.specs[site.name]) == 1
+        coordinates = own if in_coordinates else None
+        rows = _residuals(site, value, coordinates) if has_residuals(entry) and is_alone else None
+        return passed_on, (rows, _log_prob(site, value) if in_coordinates else None)
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        data, given = jax.tree.unflatten(tree, arrays)
+        results = run_program(Program(data, code), read, None, given)[1]
+        leaves, structure = jax.tree.flatten(results)
+        trees.append(structure)
+        return leaves
+
+    outputs = graph.call(run, *inputs, rewrite=True)
+    results: Named = {name: x or (None, None) for name, x in trees[0].unflatten(outputs).items()}
+    residuals = {
+        name: [Whitened(*one, *graph.call(_ratio, *one)) for one in results[name][0]]
+        for name in sites
+        if results[name][0] is not None
+    }
+    log_probs = {name: results[name][1] for name in sites if results[name][1] is not None}
+    return SiteGraph(graph, data, latents, residuals, log_probs)
+
+
+def _ratio(difference: jax.Array, scale: jax.Array) -> jax.Array:
+    # A branch that is not taken leaves zeros in both.
+    return difference / jnp.where(scale == 0, 1, scale)
+
+
+def _value(site: Site, entry: Entry, arrays: list, in_coordinates: bool) -> PyTree:
+    if in_coordinates:
+        return Coordinates(site).constrain(arrays)[0]
+    return entry.spec.tree.unflatten(arrays)
+
+
+def _residuals(site: Site, value: PyTree, coordinates: list | None) -> list[Residual]:
+    rows = []
+    for i, (part, x) in enumerate(parts.paired(site.dist, value)):
+        d, x = scoring.without_masks(part, x)
+        plain = jnp.asarray(x.data if is_masked(x) else x, float)
+        difference, scale = families.residual(d, plain, coordinates[i] if coordinates else None)
+        if is_masked(x):
+            present = x.present.all(range(-d.event_dim, 0), keepdims=True)
+            difference = jnp.where(present, difference, 0)
+            is_shared = jnp.size(getattr(d, "scale", 1.0)) == 1
+            scale = scale if is_shared else jnp.where(present, scale, 1)
+        rows.append(Residual(difference, scale))
+    return rows
+
+
+@jax.custom_jvp
+def _opaque(x: jax.Array) -> jax.Array:
+    """The identity, which no analysis looks into."""
+    return x
+
+
+_opaque.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+
+
+def _log_prob(site: Site, value: PyTree) -> jax.Array:
+    def hide(x: jax.Array) -> jax.Array:
+        return _opaque(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
+
+    if site.kind == "factor":
+        return site.log_prob(value).sum()
+    arrays, fields = layout.flatten((site.dist, value))
+    d, value = fields.build(map(hide, arrays))
+    return dataclasses.replace(site, dist=d).log_prob(value).sum()

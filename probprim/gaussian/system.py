@@ -1,0 +1,211 @@
+"""`System`: some latents' conditional density as a least-squares problem, given the others."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util import compat
+from ..jaxpr.dataflow import Marks
+from ..optimize.expressions import Value, upstream
+from . import centring
+from .dependence import DATA, INDEXED, OTHER, SCALED, Dependence
+from .elimination import Rows
+from .graph import Graph, compute
+from .ordering import Pattern
+from .sites import SiteGraph, Whitened
+from .terms import Terms, count_terms, linearize
+
+# The data are tried with random values, until so many numbers have been, or so many times.
+_ENOUGH_NUMBERS, _MOST_TRIALS = 2**16, 32
+
+
+class Equation(NamedTuple):
+    """The residuals `difference / scale`, where the scale is one number, or None for 1."""
+
+    difference: Value
+    scale: Value | None
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """The sites of a program as a graph of `variables`, one for each array of the latents `names`.
+
+    Attributes:
+        inputs: The data, and then the arrays of the other latents.
+        unknown: One more variable, which stands for what a scan's carry has not yet forgotten.
+        latents: The arrays of `names`, with the `log_det` of their Jacobian by the variables.
+        is_regular: Whether the variables are what they were meant to be. See `Pivot`.
+        counts: The number of terms in each entry of an affine value.
+    """
+
+    sites: SiteGraph
+    names: tuple[str, ...]
+    marks: Dependence
+    counts: dict[Value, int]
+    inputs: list[Value]
+    variables: list[Value]
+    unknown: Value
+    latents: list[Value]
+    log_det: Value
+    is_regular: Value
+    equations: dict[str, list[Equation]]
+    log_probs: dict[str, Value]
+    _pivots: list[Value]  # The variables, in the graph of the sites.
+
+    @property
+    def size(self) -> int:
+        return sum(one.size for one in self.variables)
+
+    def given(self, data: list, latents: dict[str, list]) -> dict[Value, Any]:
+        """The arrays of the inputs. Any of `names` among the latents are ignored."""
+        others = [x for name in self.sites.latents if name not in self.names for x in latents[name]]
+        return dict(zip(self.inputs, [*data, *others], strict=True))
+
+    def linearize(self, given: dict[Value, Any], results: Sequence[Value], **options: bool) -> Any:
+        return linearize(self.marks, given, [*self.variables, self.unknown], results, **options)
+
+    def rows(self, given: dict[Value, Any], equations: Sequence[Equation]) -> list[Rows]:
+        offsets, terms = self.linearize(given, [one.difference for one in equations])
+        scales = [
+            1 / compute(given, [x.scale])[0].reshape(()) if x.scale else 1.0 for x in equations
+        ]
+        return [Rows(*by_row(one), x.ravel(), s) for one, x, s in zip(terms, offsets, scales)]
+
+    def at(self, given: dict[Value, Any], v: jax.Array) -> dict[Value, Any]:
+        """`given`, with the variables' values from their vector."""
+        pieces = jax.lax.split(v, [one.size for one in self.variables])
+        arrays = {one: x.reshape(one.shape) for one, x in zip(self.variables, pieces)}
+        return given | arrays | {self.unknown: jnp.zeros((), v.dtype)}
+
+    def to_latents(self, given: dict[Value, Any], v: jax.Array) -> tuple[dict[str, list], Any, Any]:
+        """The arrays of the latents by name, `log_det` and `is_regular`."""
+        log_det, is_regular, *arrays = compute(
+            self.at(given, v), [self.log_det, self.is_regular, *self.latents]
+        )
+        each = iter(arrays)
+        by_name = {name: [next(each) for _ in self.sites.latents[name]] for name in self.names}
+        return by_name, log_det, is_regular
+
+    def to_variables(self, data: list, latents: dict[str, list]) -> jax.Array:
+        given = dict(zip(self.sites.data, data))
+        for name, some in self.sites.latents.items():
+            given |= {value: x for one, x in zip(some, latents[name]) for value in one}
+        return jnp.concatenate([x.ravel() for x in compute(given, self._pivots)])
+
+    def patterns(self, values: Sequence[Value], data: list | None = None) -> list[Pattern] | None:
+        """Those of affine values, for these data or else for any. None if some read `unknown`.
+
+        Indices are followed by trying random ones. A coincidence could hide a link between two
+        variables, which `Factor.fits` would then report.
+        """
+
+        def places(*inputs: jax.Array) -> list[jax.Array]:
+            terms = self.linearize(dict(zip(self.inputs, inputs)), values, wraps_indices=True)[1]
+            return [by_row(one)[0] for one in terms]
+
+        largest = max([1, *(x.size * self.counts.get(x, 1) for x in values)])
+        is_static = data is not None or all(INDEXED not in self.marks[x] for x in values)
+        count = 1 if is_static else min(-(-_ENOUGH_NUMBERS // largest), _MOST_TRIALS)
+        rng, run = np.random.default_rng(0), compat.quickly_compiled(places)
+        with jax.core.eval_context():
+            trials = [
+                run(*(data or []), *(_random(rng, x) for x in self.inputs[len(data or []) :]))
+                for _ in range(count)
+            ]
+        stacks = list(map(np.stack, zip(*trials)))
+        if any(x.max(initial=0) > self.size for x in stacks):
+            return None
+        marks = [self.marks[x] for x in values]
+        return [
+            Pattern(x, self._arrays_in(one), INDEXED not in one, OTHER not in one)
+            for x, one in zip(stacks, marks)
+        ]
+
+    def _arrays_in(self, marks: Marks) -> frozenset[int]:
+        return frozenset(range(len(self.variables))) & marks
+
+    def too_wide(
+        self, results: Sequence[Value], most_numbers: int, most_serial: int
+    ) -> list[Value]:
+        """The affine values behind these results whose terms are too many to write out.
+
+        A running sum, or a scan whose carry never forgets, may have `most_serial` in an entry.
+        """
+
+        def is_too_wide(x: Value) -> bool:
+            most = most_serial if x.operation in ("cumsum", "scan") else math.isqrt(most_numbers)
+            return self.counts[x] > most or x.size * self.counts[x] > most_numbers
+
+        steps = upstream(results, lambda _: False)[0]
+        read = {*results, *(x for step in steps for x in step.operands)}
+        return [x for x in self.counts if x in read and is_too_wide(x)]
+
+    def is_scaled(self, equation: Equation) -> bool:
+        """Whether its coefficients depend on the other latents."""
+        scale = self.marks[equation.scale] if equation.scale else ()
+        return SCALED in self.marks[equation.difference] or OTHER in scale
+
+
+def by_row(terms: Terms) -> tuple[jax.Array, jax.Array]:
+    """The places and the weights, shaped (row, term)."""
+    return tuple(x.reshape(len(x), -1).T for x in terms)  # type: ignore[return-value]
+
+
+def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
+    dtype = like.aval.dtype
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return jnp.broadcast_to(jax.random.key(0), like.shape)  # type: ignore[return-value]
+    if dtype.kind in "biu":
+        return rng.integers(2 if dtype.kind == "b" else 2**20, size=like.shape).astype(dtype)
+    return rng.standard_normal(like.shape).astype(dtype)
+
+
+def system_of(
+    sites: SiteGraph, names: Collection[str], *, centres: bool, has_windows: bool
+) -> System:
+    """`centres` and `has_windows` allow the two steps of `centring`."""
+    marks, latents = sites.dependence(names), sites.arrays(names)
+    pairs = {name: [_equation(x, marks) for x in some] for name, some in sites.residuals.items()}
+    ends, tree = jax.tree.flatten((pairs, sites.log_probs))
+    pivots = centring.find_pivots(sites.graph, marks, latents, ends) if centres else {}
+    pivots, run = centring.centred(sites.graph, marks, latents, pivots, has_windows)
+    others = sites.arrays([name for name in sites.latents if name not in names])
+    held = [pivots[one].variable if one in pivots else one.used for one in latents]
+    inputs = [Value(x.aval) for x in (*sites.data, *(one.used for one in others))]
+    variables = [Value(x.aval) for x in held]
+    unknown = Value(jax.core.ShapedArray((), held[0].aval.dtype))
+
+    def whole(unknown: jax.Array, *arrays: jax.Array) -> list:
+        data, rest = arrays[: len(sites.data)], arrays[len(sites.data) :]
+        given = dict(zip(sites.data, data)) | {x: a for one, a in zip(others, rest) for x in one}
+        extras = [x for one in pivots.values() for x in (one.log_det, one.is_regular)]
+        outs = run(
+            given, rest[len(others) :], unknown, [*(x.used for x in latents), *ends, *extras]
+        )
+        outs, extras = outs[: len(outs) - len(extras)], outs[len(outs) - len(extras) :]
+        return [sum(extras[::2], jnp.zeros(())), jnp.array([True, *extras[1::2]]).all(), *outs]
+
+    graph = Graph()
+    log_det, is_regular, *outs = graph.call(whole, unknown, *inputs, *variables)
+    kinds = [DATA] * len(sites.data) + [OTHER] * len(others) + list(range(len(variables) + 1))
+    marks = Dependence(
+        {x: Marks({kind}) for x, kind in zip([*inputs, *variables, unknown], kinds)}, graph.steps
+    )
+    counts = count_terms(graph.steps, marks, sum(x.size for x in variables) + 1)
+    equations, log_probs = jax.tree.unflatten(tree, outs[len(latents) :])
+    graphed = (inputs, variables, unknown, outs[: len(latents)], log_det, is_regular)
+    return System(sites, tuple(names), marks, counts, *graphed, equations, log_probs, held)
+
+
+def _equation(one: Whitened, marks: Dependence) -> Equation:
+    """A scale that all rows share is kept apart, so that they can be compressed without it."""
+    scale = one.scale
+    while scale.size > 1 and scale.operation in ("broadcast_in_dim", "convert_element_type"):
+        (scale,) = scale.operands
+    is_shared = scale.size == 1 and not marks.variables(scale) and scale.operation != "select_n"
+    return Equation(one.difference, scale) if is_shared else Equation(one.white, None)
