@@ -13,13 +13,10 @@ standard_errors = [15, 10, 16, 11, 9, 11, 10, 18]
 def schools(sigma):
     mu = pp.sample("mu", dist.Normal(0, 5))
     tau = pp.sample("tau", dist.HalfCauchy(5))
-    z = pp.sample("z", dist.Normal(0, 1), sample_shape=(8,))
-    theta = pp.deterministic("theta", mu + tau * z)
+    theta = pp.sample("theta", dist.Normal(mu, tau), sample_shape=(8,))
     return pp.sample("y", dist.Normal(theta, sigma))
 
 
 observed = pp.condition(schools, {"y": effects})
-# The heavy tail of tau calls for smaller steps than the default.
-kernel = inference.nuts(target_acceptance=0.95)
-posterior = inference.mcmc(observed, kernel)(jax.random.key(0), standard_errors)
+posterior = inference.mcmc(observed)(jax.random.key(0), standard_errors)
 print(posterior.summary())

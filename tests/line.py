@@ -49,6 +49,16 @@ def by_region(region, y=None):
     pp.sample("y", dist.Normal(effect[region], 0.1), obs=y)
 
 
+COUNTS = np.array([2, 7, 4])
+
+
+def groups(counts):
+    effect = pp.sample(
+        "effect", dist.Normal(1, pp.sample("scale", dist.LogNormal(-1, 0.5))), sample_shape=3
+    )
+    pp.sample("y", dist.Poisson(jnp.exp(effect)), obs=counts)
+
+
 # Kernels whose states have fields of their own.
 OTHER_KERNELS = {"gibbs": inference.gibbs(), "sghmc": inference.sghmc({"rows": 3})}
 START = Line(np.zeros(2), np.zeros(2))

@@ -62,11 +62,15 @@ SIGNATURES = {
     "pp.Target.temper": "(self, power, reference=None)",
     "pp.Target.given": "(self, x, names)",
     "pp.Target.warp": "(self, fun)",
+    "pp.Target.reparameterize": "(self, anchors=None)",
+    "pp.Target.transport": "(self, z)",
+    "pp.Target.locate": "(self, x)",
+    "pp.ICAR": "(edges, scale=1.0)",
     "pp.Target.check": "(self)",
     "inference.mcmc": (
         "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
         "progress=None, thin=1, keep=None, check=True, sufficient_statistics=True, devices=None, "
-        "checkpoint=None, checkpoint_every=None)"
+        "checkpoint=None, checkpoint_every=None, reparameterize=True)"
     ),
     "inference.resume": (
         "(model, *, num_samples, progress=None, kernel=None, checkpoint=None, "
@@ -111,7 +115,7 @@ SIGNATURES = {
     "inference.mams": "(*, target_acceptance=0.9)",
     "inference.vi": (
         "(model, guide=None, *, objective=None, optimizer=None, num_steps=None, progress=None, "
-        "batch_size=None, model_params=None, check=True, checkpoint=None)"
+        "batch_size=None, model_params=None, check=True, checkpoint=None, reparameterize=True)"
     ),
     "inference.mean_field": "()",
     "inference.full_rank": "()",
@@ -142,12 +146,14 @@ SIGNATURES = {
 ATTRIBUTES = {
     pp.Site: "name kind source dist obs mask substitute scale",
     pp.Graph: "sites parents plates",
-    inference.Fit: "params model_params elbo khat losses converged num_gradients",
+    inference.Fit: (
+        "params model_params elbo khat losses converged num_gradients reparameterization"
+    ),
     pp.Trace: "values observed deterministic log_probs active output log_density",
-    pp.Target: "size slices sources model discrete rewrites",
+    pp.Target: "size slices sources model discrete rewrites reparameterization",
     pp.Steps: "length reverse",
     inference.Particles: "samples log_weights log_evidence active stats num_gradients",
-    inference.Posterior: "samples stats active num_gradients state",
+    inference.Posterior: "samples stats active num_gradients state reparameterization",
 }
 
 

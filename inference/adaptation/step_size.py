@@ -10,6 +10,8 @@ from probprim._util.errors import usage_error
 from ..runtime.arrays import select
 from ..storage.records import record
 
+_FEWEST_REJECTIONS = 0.02
+
 
 def acceptance_error(target_acceptance: float | None, info: dict[str, Any]) -> jax.Array | None:
     """The wanted acceptance rate less the one seen, or None if the kernel wants none."""
@@ -23,13 +25,28 @@ def acceptance_error(target_acceptance: float | None, info: dict[str, Any]) -> j
     return target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
 
 
+def more_cautious(target_acceptance: float, num_diverged: jax.Array, count: jax.Array) -> jax.Array:
+    """Each divergence in `count` transitions halves the rejections allowed, down to a floor.
+
+    A step that suits the bulk of a posterior with varying curvature is too long for its tail. But
+    very frequent divergences come from a hard wall, which no step is short enough for.
+    """
+    is_wall = 5 * num_diverged > count + 25
+    allowed = (1 - target_acceptance) * 0.5 ** jnp.where(is_wall, 0, num_diverged)
+    return 1 - jnp.maximum(allowed, min(1 - target_acceptance, _FEWEST_REJECTIONS))
+
+
 def first_step_size(target_acceptance: float | None, size: int) -> float:
     return 1.0 if target_acceptance is None else 0.5 * size**-0.25
 
 
 @record("dual_averaging")
 class DualAveraging(NamedTuple):
-    """Nesterov's scheme, with the constants of Hoffman and Gelman (2014)."""
+    """Nesterov's scheme. It begins with the constants of Hoffman and Gelman (2014).
+
+    Later it reacts more slowly. A step that shrinks at once in every narrow place would hide the
+    divergences that its average goes on to cause there.
+    """
 
     centre: jax.Array
     error: jax.Array
@@ -46,7 +63,8 @@ class DualAveraging(NamedTuple):
     def update(self, acceptance_error: jax.Array) -> "DualAveraging":
         count, num_averaged = self.num_updates + 1, self.num_averaged + 1
         error = self.error + (acceptance_error - self.error) / (count + 10)
-        log_step = jnp.clip(self.centre - error * jnp.sqrt(count) / 0.05, -60.0, 5.0)
+        damping = 0.05 * jnp.clip(count / 40, 1, 4)
+        log_step = jnp.clip(self.centre - error * jnp.sqrt(count) / damping, -60.0, 5.0)
         log_average = self.log_average + num_averaged**-0.75 * (log_step - self.log_average)
         return DualAveraging(self.centre, error, count, log_step, log_average, num_averaged)
 

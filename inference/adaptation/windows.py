@@ -18,7 +18,7 @@ from ..runtime.point import Point
 from ..storage.records import record
 from . import metric
 from .metric import Metric
-from .step_size import DualAveraging, acceptance_error, first_step_size
+from .step_size import DualAveraging, acceptance_error, first_step_size, more_cautious
 from .tuning import NEVER, Transition, Tuning
 
 _SHORTEST_WINDOW = 5
@@ -42,6 +42,7 @@ class Warmup(NamedTuple):
     draws: jax.Array
     gradients: jax.Array
     num_stored: jax.Array
+    num_diverged: jax.Array  # In the later part of warm-up.
     # Records that a subclass adds: for this chain, and one for all the chains of an ensemble.
     own: Any = None
     shared: Any = None
@@ -90,18 +91,26 @@ class Adaptation:
             draws=ring.at[0].set(x),
             gradients=ring.at[0].set(gradient),
             num_stored=jnp.ones((), jnp.int32),
+            num_diverged=jnp.zeros((), jnp.int32),
         )
 
     def update(self, warmup: Warmup, transition: Transition) -> Warmup:
         """Takes in every transition, and learns from those of warm-up. It must be cheap."""
         is_warming, step = transition.iteration < warmup.length, warmup.step
-        if (error := acceptance_error(transition.target_acceptance, transition.info)) is not None:
+        wanted: Any = transition.target_acceptance
+        num_diverged = warmup.num_diverged
+        if wanted is not None and "diverging" in transition.info:
+            num_late = transition.iteration - (3 * early_length(warmup.length) >> 1)
+            num_diverged += is_warming & (num_late >= 0) & transition.info["diverging"]
+            wanted = more_cautious(wanted, num_diverged, num_late)
+        if (error := acceptance_error(wanted, transition.info)) is not None:
             step = select(is_warming, step.update(error), step)
         # Writing always, to the one slot that no fit reads, spares a branch in the inner loop.
         slot = warmup.num_stored & (warmup.memory - 1)
         has_moved = (transition.after != transition.before).any()
         return warmup._replace(
             step=step,
+            num_diverged=num_diverged,
             draws=put_row(warmup.draws, slot, transition.after),
             gradients=put_row(warmup.gradients, slot, transition.gradient),
             num_stored=warmup.num_stored + (is_warming & has_moved),

@@ -26,7 +26,14 @@ def chees(*, target_acceptance: float = 0.651) -> Kernel:
     1.0
     """
     adaptation = DurationAdaptation(is_harmonic=True)
-    return Kernel(init_point, chees_step, target_acceptance, num_warmup=400, adaptation=adaptation)
+    return Kernel(
+        init_point,
+        chees_step,
+        target_acceptance,
+        num_warmup=400,
+        adaptation=adaptation,
+        any_coordinates=True,
+    )
 
 
 def chees_step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:

@@ -26,7 +26,7 @@ def hmc(*, num_steps: int = 8, target_acceptance: float = 0.8) -> Kernel:
     (4, 1000)
     """
     step = _Step(arguments.count("num_steps", num_steps))
-    return Kernel(init_point, step, target_acceptance, num_warmup=600)
+    return Kernel(init_point, step, target_acceptance, num_warmup=600, any_coordinates=True)
 
 
 @dataclass(frozen=True)

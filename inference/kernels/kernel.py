@@ -50,6 +50,8 @@ class Kernel:
         adaptation: Its own warm-up, or None for the default.
         cached: From a state to the `(position, log_density, gradient)` that it holds, or to None.
             Warm-up and `smc` compute them if the kernel does not say.
+        any_coordinates: Whether `mcmc` may give it a reparameterized target. Leave it False if
+            the kernel writes a latent's value into its part of `x`.
 
     >>> import dataclasses
     >>> mala = inference.mala()
@@ -72,6 +74,7 @@ class Kernel:
     discrete: Literal["sum", "keep"] = "sum"
     adaptation: Adaptation | None = None
     cached: Callable[[Any], tuple[jax.Array, jax.Array, jax.Array] | None] = _cached_point
+    any_coordinates: bool = False
 
     def __post_init__(self) -> None:
         if self.target_acceptance is not None:

@@ -21,7 +21,7 @@ def mala(*, target_acceptance: float = 0.574) -> Kernel:
     >>> inference.mcmc(model, inference.mala())(jax.random.key(0)).samples["x"].shape
     (4, 1000)
     """
-    return Kernel(init_point, _step, target_acceptance)
+    return Kernel(init_point, _step, target_acceptance, any_coordinates=True)
 
 
 def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:

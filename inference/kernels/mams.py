@@ -34,7 +34,9 @@ def mams(*, target_acceptance: float = 0.9) -> Kernel:
     1.0
     """
     adaptation = DurationAdaptation(is_harmonic=False)
-    return Kernel(_init, _step, target_acceptance, num_warmup=400, adaptation=adaptation)
+    return Kernel(
+        _init, _step, target_acceptance, num_warmup=400, adaptation=adaptation, any_coordinates=True
+    )
 
 
 def _init(key: jax.Array, target: Target, x: jax.Array) -> Point:

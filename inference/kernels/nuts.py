@@ -61,7 +61,7 @@ def nuts(
     if integrator is not None:
         require_reversible(integrator)
     step = NutsStep(int(max_tree_depth), integrator or leapfrog)
-    return Kernel(init_point, step, target_acceptance, num_warmup=400)
+    return Kernel(init_point, step, target_acceptance, num_warmup=400, any_coordinates=True)
 
 
 class _Draw(NamedTuple):

@@ -27,7 +27,7 @@ def random_walk(*, target_acceptance: float = 0.234) -> Kernel:
     >>> run(jax.random.key(0)).samples["x"].shape
     (4, 5000)
     """
-    return Kernel(_init, _step, target_acceptance, num_warmup=2000)
+    return Kernel(_init, _step, target_acceptance, num_warmup=2000, any_coordinates=True)
 
 
 def _init(key: jax.Array, target: Target, x: jax.Array) -> _State:

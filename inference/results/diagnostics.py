@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from ..runtime.arrays import read
+from . import divergences
 from .summary import Summary
 
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400
 # Rounding of this size, in the energy or in standard deviations, biases the draws noticeably.
 _MAX_ROUNDING = 0.1
+_ENOUGH_DRAWS = 100
 
 
 class Ends(NamedTuple):
@@ -25,14 +27,25 @@ class Ends(NamedTuple):
     num_superchains: int
 
 
-def warnings_about(summary: Summary, stats: dict[str, Any], ends: Ends) -> Iterator[str]:
+class Settings(NamedTuple):
+    """What a run has tried. It `is_as_written` if the user or pilots turned down a transport."""
+
+    latents: tuple[str, ...]
+    target_acceptance: float | None
+    is_as_written: bool
+    is_transported: bool
+
+
+def warnings_about(
+    summary: Summary, stats: dict[str, Any], samples: dict[str, Any], ends: Ends, settings: Settings
+) -> Iterator[str]:
     if not np.all(ends.is_started):
         yield (
             "The chains did not run, and their draws are NaN: no point of finite density was "
             "found, or resume was given other data. Run it outside jit and vmap to see why."
         )
         return
-    yield from about_transitions(stats)
+    yield from about_transitions(stats, samples, settings)
     if ends.num_superchains:
         # Even independent draws leave the means of small superchains apart.
         size = np.prod(stats["step_size"].shape[-2:]) / ends.num_superchains
@@ -40,22 +53,25 @@ def warnings_about(summary: Summary, stats: dict[str, Any], ends: Ends) -> Itera
     else:
         yield from _about_agreement(summary, "r_hat", _MAX_R_HAT)
     yield from _about_sample_size(summary)
-    yield from _about_rounding(ends)
+    moved = [samples.get(name) for name in settings.latents] if settings.is_transported else []
+    yield from _about_rounding(ends, jax.tree.leaves(moved), stats["step_size"].ndim - 1)
 
 
-def about_transitions(stats: dict[str, Any]) -> Iterator[str]:
+def about_transitions(
+    stats: dict[str, Any], samples: dict[str, Any], settings: Settings
+) -> Iterator[str]:
     def share(name: str) -> str | None:
         flags = np.asarray(stats.get(name, False))
         return f"{flags.sum()} of {flags.size} transitions" if flags.any() else None
 
     if diverged := share("diverging"):
-        remedy = (
-            "nuts(target_acceptance=0.95), or write hierarchical latents in non-centred form, as "
-            "pp.noncenter does"
-            if "acceptance_rate" in stats
-            else "a smaller step_size"
+        latents = {name: samples[name] for name in settings.latents if name in samples}
+        places = divergences.places(latents, np.asarray(stats["diverging"], bool))
+        yield (
+            f"{diverged} diverged, so the draws may miss part of the posterior. "
+            + f"They gather where {' and '.join(places)}. " * bool(places)
+            + f"Try {_untried(stats, settings, bool(places))}."
         )
-        yield f"{diverged} diverged, so the draws may miss part of the posterior. Try {remedy}."
     if saturated := share("reached_max_treedepth"):
         yield (
             f"{saturated} reached the maximum tree depth, so the chains move slowly. Check that "
@@ -63,6 +79,17 @@ def about_transitions(stats: dict[str, Any]) -> Iterator[str]:
         )
     if "acceptance_rate" in stats and (np.asarray(stats["acceptance_rate"]).max(-1) < 1e-6).any():
         yield "A chain never moved. Try a longer warm-up, or another init=."
+
+
+def _untried(stats: dict[str, Any], settings: Settings, has_places: bool) -> str:
+    if "acceptance_rate" not in stats or settings.target_acceptance is None:
+        return "a smaller step_size"
+    remedies = ['reparameterize="always"'] * settings.is_as_written
+    higher = [rate for rate in (0.95, 0.99) if rate > settings.target_acceptance]
+    remedies += [f"target_acceptance={rate} in the kernel" for rate in higher[:1]]
+    remedies += ["jax_enable_x64"] * (not higher and stats["step_size"].dtype != np.float64)
+    prior = "a prior that keeps away from there" if has_places else "priors with lighter tails"
+    return ", or ".join([*remedies, prior])
 
 
 def _about_agreement(summary: Summary, column: str, limit: float) -> Iterator[str]:
@@ -93,10 +120,15 @@ def _about_sample_size(summary: Summary) -> Iterator[str]:
         )
 
 
-def _about_rounding(ends: Ends) -> Iterator[str]:
+def _about_rounding(ends: Ends, moved: list, axis: int) -> Iterator[str]:
+    """`moved` has draws along `axis`, of latents whose rounding the positions do not show."""
     position, log_density, scales = read((ends.position, ends.log_density, ends.scales))
     in_energy = np.spacing(np.abs(log_density)).max()
     in_position = (np.spacing(np.abs(position)) / scales).max()
+    for draws in map(np.asarray, moved if position.dtype != np.float64 else ()):
+        latest = np.moveaxis(draws, axis, 0)[-_ENOUGH_DRAWS:]
+        spread = np.where(np.ptp(latest, 0) > 0, latest.std(0, float), np.inf)
+        in_position = max(in_position, (np.spacing(np.abs(latest[-1])) / spread).max(initial=0))
     if position.dtype == np.float64 or max(in_energy, in_position) < _MAX_ROUNDING:
         return
     seen = (

@@ -36,6 +36,8 @@ class Fit:
         losses: Minus the objective at each step. Under `jit`, steps that were not needed are NaN.
         converged: Whether the method's own test of convergence passed.
         num_gradients: The gradients of the model that the fit took.
+        reparameterization: A line that says in which coordinates the approximation lies, or None
+            for the model's own.
 
     >>> fit = inference.laplace(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
     >>> round(float(fit.log_prob({"x": 3.0})), 2)
@@ -49,11 +51,14 @@ class Fit:
     _fitted: Fitted
     _if_unconverged: str = field(metadata={"static": True})
     _model: Any = None  # The user's, frozen. A fit from a file may have none.
+    reparameterization: str | None = field(default=None, metadata={"static": True})
+    _anchors: jax.Array | None = None
 
     def __repr__(self) -> str:
         if not is_concrete(self.elbo) or self.elbo.ndim:
             return f"Fit(of shape {getattr(self.elbo, 'shape', '?')})"
-        return f"Fit(elbo={self.elbo:.2f}, khat={self.khat:.2f}, converged={self.converged})"
+        facts = f"elbo={self.elbo:.2f}, khat={self.khat:.2f}, converged={self.converged}"
+        return f"Fit({'; '.join(filter(None, [facts, self.reparameterization]))})"
 
     def _repr_html_(self) -> str | None:
         if not is_concrete(self.elbo) or self.elbo.ndim:
@@ -63,6 +68,7 @@ class Fit:
             ["Pareto k-hat", f"{self.khat:.2f}"],
             ["converged", "yes" if self.converged else "no"],
             ["gradients", f"{int(self.num_gradients):,}"],
+            ["coordinates", self.reparameterization or "the model's own"],
         ]
         caption = f"Fit of a model with the sites {tables.abridged(self._fitted.names)}"
         return tables.as_html([["", "value"], *rows], caption, list(warnings_of(self)))
@@ -79,7 +85,7 @@ class Fit:
 
     @property
     def params(self) -> Any:
-        """Those of a custom guide. Otherwise the approximation's own, over the `Target`'s `x`."""
+        """Those of a custom guide. Otherwise the approximation's own, over a `Target`'s `x`."""
         return self._fitted.params
 
     @property
@@ -168,6 +174,8 @@ class Fit:
             "sites": list(held.names),
             "data": [list(pair) for pair in held.digests],
             "probe": held.probe,
+            "reparameterization": self.reparameterization,
+            "anchors": self._anchors,
         }
         archive.write(path, "fit", fields)
 
@@ -192,5 +200,5 @@ def warnings_of(fit: Fit) -> Iterator[str]:
         yield (
             f"Pareto k-hat is {quality.khat[i]:.2f}, and importance weights leave "
             f"{quality.efficiency[i]:.0%} of the draws effective: the fit misses part of the "
-            "posterior. Try a richer guide, such as flow(), a non-centred model, or inference.mcmc."
+            "posterior. Try a richer guide, such as flow(), or inference.mcmc."
         )

@@ -15,7 +15,7 @@ from probprim._util.tables import is_concrete
 
 from ..storage import archive
 from ..storage.labels import saved_labels
-from .diagnostics import Ends, about_transitions, warnings_about
+from .diagnostics import Ends, Settings, about_transitions, warnings_about
 from .inference_data import to_arviz
 from .summary import Summary, chosen, summarize
 
@@ -36,6 +36,12 @@ class RunState(Protocol):
 
     @property
     def ends(self) -> Ends: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def reparameterization(self) -> str | None: ...
 
     def fields(self) -> dict[str, Any]: ...
 
@@ -64,6 +70,11 @@ class Posterior:
     num_gradients: jax.Array
     state: RunState
 
+    @property
+    def reparameterization(self) -> str | None:
+        """A line that says in which coordinates the chains ran, or None for the model's own."""
+        return self.state.reparameterization
+
     def __repr__(self) -> str:
         return f"Posterior({_caption(self)})"
 
@@ -73,9 +84,9 @@ class Posterior:
         summary = _summarize(self, most_rows=_SHOWN_ROWS + 1)
         if len(summary) > _SHOWN_ROWS:
             notes = ["There are more rows, which .summary() shows and checks."]
-            notes += about_transitions(self.stats)
+            notes += about_transitions(self.stats, self.samples, self.state.settings)
         else:
-            notes = list(warnings_about(summary, self.stats, self.state.ends))
+            notes = list(_warnings(self, summary))
         return tables.as_html(
             summary._cells(list(summary)[:_SHOWN_ROWS]), f"Posterior: {_caption(self)}", notes
         )
@@ -88,7 +99,7 @@ class Posterior:
         """
         _require_draws(self, "summary")
         summary = _summarize(self, sites)
-        warn(*warnings_about(summary, self.stats, self.state.ends))
+        warn(*_warnings(self, summary))
         return summary
 
     def to_arviz(
@@ -136,7 +147,12 @@ class Posterior:
 
 def brief_warnings(posterior: Posterior) -> Iterator[str]:
     """Those of `summary`, in a fraction of its time."""
-    return warnings_about(_summarize(posterior, brief=True), posterior.stats, posterior.state.ends)
+    return _warnings(posterior, _summarize(posterior, brief=True))
+
+
+def _warnings(posterior: Posterior, summary: Summary) -> Iterator[str]:
+    state = posterior.state
+    return warnings_about(summary, posterior.stats, posterior.samples, state.ends, state.settings)
 
 
 def _require_draws(posterior: Posterior, method: str) -> None:
@@ -161,6 +177,7 @@ def _summarize(posterior: Posterior, sites: Any = None, **options: Any) -> Summa
 def _caption(posterior: Posterior) -> str:
     shape = " x ".join(map(str, getattr(posterior.stats["step_size"], "shape", "?")))
     parts = [f"{shape} draws of {tables.abridged(list(_in_program_order(posterior)))}"]
+    parts += filter(None, [posterior.reparameterization])
     flags: Any = posterior.stats.get("diverging")
     if is_concrete(flags) and np.any(flags):
         parts.append(f"{np.count_nonzero(flags)} diverged")

@@ -14,16 +14,21 @@ from .arrays import types_of
 
 
 def precomputed(
-    target: Target, sufficient_statistics: bool = True, *, vectorised: bool = False
+    target: Target,
+    sufficient_statistics: bool = True,
+    *,
+    vectorised: bool = False,
+    anchors: Any = None,
 ) -> tuple[Target, Callable[[], Target]]:
     """An example of the precomputed target, and a function that waits for the real one.
 
-    The example serves to trace the next programs while this one compiles.
+    The example serves to trace the next programs while this one compiles. A reparameterized target
+    is first given the `anchors`, if any.
     """
     executor = executors.current(vectorised=vectorised)
-    program = executor.compile(_precompute, (sufficient_statistics,), (target,))
+    program = executor.compile(_precompute, (sufficient_statistics,), (target, anchors))
     leaves = executor.publish(jax.tree.leaves(target))
-    ready = functools.cache(lambda: _filled(program(target), leaves))
+    ready = functools.cache(lambda: _filled(program(target, anchors), leaves))
     return _filled(program.types, types_of(leaves)) if program.executable else ready(), ready
 
 
@@ -35,8 +40,9 @@ class _Unchanged:
     place: int
 
 
-def _precompute(sufficient_statistics: bool, target: Target) -> Target:
+def _precompute(sufficient_statistics: bool, target: Target, anchors: Any) -> Target:
     unchanged = {id(x): _Unchanged(place) for place, x in enumerate(jax.tree.leaves(target))}
+    target = target if anchors is None else target.reparameterize(anchors)
     ready = target.precompute(sufficient_statistics=sufficient_statistics)
     return jax.tree.map(lambda x: unchanged.get(id(x), x), ready)
 

@@ -23,7 +23,7 @@ from ..runtime import machine, noise
 from ..runtime.arrays import types_of
 from ..storage import archive, records, templates
 from ..storage.archive import count, require, require_arrays, require_draws, texts
-from ..storage.identity import digests_from, terms_from
+from ..storage.identity import digests_from, reparameterization_from, terms_from
 from ..storage.labels import with_saved_labels
 from ..storage.trees import restore
 from .chain import AXES, AdaptiveKernel, Chain
@@ -57,6 +57,9 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
         mesh=mesh,
         has_sharded_data=bool(fields["sharded_data"]) and mesh is not None,
         num_superchains=count(fields["num_superchains"]),
+        reparameterize="always"
+        if (choice := fields["reparameterize"]) == "always"
+        else bool(choice),
     )
     latents = tuple((texts([name])[0], count(size)) for name, size in fields["latents"])
     own = Stored(fields["position"], fields["kernel_state"])
@@ -69,9 +72,9 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
     require(is_sound and options.num_superchains <= options.num_chains, "the sizes disagree")
     names = texts(fields["sites"]), texts(fields["rewrites"])
     identity = digests_from(fields["data"]), terms_from(fields["terms"])
-    return State(
-        chains, options, latents, *names, None, *identity, count(fields["num_owed"]), pilots
-    )
+    moved = reparameterization_from(fields, runs, shape[-1])
+    owed = count(fields["num_owed"])
+    return State(chains, options, latents, *names, None, *identity, owed, pilots, *moved)
 
 
 def _pilots(saved: dict[str, Any], num_chains: int) -> Pilots:
@@ -135,7 +138,7 @@ def _ran_on(state: State, model: Callable) -> bool:
     with machine.full_precision():
         target = state.target_of(model)
         return state.has_same_data(model, target) and bool(
-            state.has_same_densities(target, state.options.precomputed(target)[1]())
+            state.has_same_densities(target, state.options.precomputed(target, state.anchors)[1]())
         )
 
 

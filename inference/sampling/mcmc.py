@@ -1,9 +1,10 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -12,20 +13,22 @@ import probprim as pp
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 
+from ..initialization.anchors import blank_anchors, first_anchors
 from ..kernels.kernel import Kernel, require_kernel
 from ..kernels.nuts import nuts
 from ..results.fit import Fit
 from ..results.posterior import Posterior, brief_warnings
 from ..runtime import arguments, executors, machine
-from ..runtime.arrays import namespace, read
+from ..runtime.arrays import namespace, read, take
 from ..runtime.runner import Runner
 from .chain import AdaptiveKernel
+from .coordinates import on_trial
 from .loading import attached, revived, state_of
 from .options import RunOptions
 from .pilots import PilotLoop, Round
 from .runs import Run, SamplingLoop
 from .sampler import Sampler
-from .starts import Starts, given_values
+from .starts import Starts, given_values, num_pilot_steps
 from .state import State
 
 
@@ -45,6 +48,7 @@ def mcmc(
     devices: Sequence[Any] | None = None,
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
+    reparameterize: bool | Literal["always"] = True,
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
 
@@ -66,6 +70,9 @@ def mcmc(
         devices: Vectorise the chains, and divide them between these JAX devices.
         checkpoint: A file to which the run so far is saved as it goes, for `load` and `resume`.
         checkpoint_every: The iterations between checkpoints. By default, those of 30 seconds.
+        reparameterize: Whether to sample hierarchies, chains and Gaussian processes in the
+            coordinates of `Target.reparameterize`, where that pays. With "always", wherever it can.
+            The draws are of your own latents either way.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -74,6 +81,10 @@ def mcmc(
     3
     """
     freeze = pp.freeze(model)
+    if reparameterize not in (True, False, "always"):
+        raise usage_error(
+            f"reparameterize is {reparameterize!r:.80}.", 'Give True, False or "always".'
+        )
     asked = RunOptions(
         nuts() if kernel is None else require_kernel(kernel),
         arguments.count("num_chains", num_chains),
@@ -82,6 +93,7 @@ def mcmc(
         None if keep is None else arguments.names(keep),
         bool(sufficient_statistics),
         mesh=arguments.mesh(devices),
+        reparameterize=reparameterize,
     )
     if num_warmup is not None:
         num_warmup = arguments.count("num_warmup", num_warmup, least=0)
@@ -90,18 +102,31 @@ def mcmc(
         key, runner = as_key(key), Runner(progress, checkpoint, checkpoint_every)
         with machine.full_precision():
             frozen = freeze(*args, **kwargs)
-            target = pp.unconstrain(frozen, discrete=asked.kernel.discrete)()
-            arguments.require_latents(target)
-            given = given_values(target, init, num_chains, key)
-            _require_known(asked.keep, target)
-            options = asked.laid_out(target, given.keys() >= target.slices.keys())
-            length = _warmup_length(options, target) if num_warmup is None else num_warmup
-            adaptive, (like, ready) = _adaptive(options, target), options.precomputed(target)
+            plain = pp.unconstrain(frozen, discrete=asked.kernel.discrete)()
+            arguments.require_latents(plain)
+            given = given_values(plain, init, num_chains, key)
+            _require_known(asked.keep, plain)
+            is_given = given.keys() >= plain.slices.keys()
+            options = asked.laid_out(plain, is_given)
+            length = _warmup_length(options, plain) if num_warmup is None else num_warmup
+            moved, has_pilots = options.moved(plain), num_pilot_steps(options, is_given, length) > 0
+            is_on_trial = on_trial(moved, reparameterize, has_pilots)
+            target = plain if is_on_trial else moved
+            anchors = blank_anchors(target)
+            adaptive, (like, ready) = (
+                _adaptive(options, target),
+                options.precomputed(target, anchors),
+            )
             starts = Starts(options, adaptive, like, key, length, given)
-            sampler = Sampler(options, adaptive, like, ready, starts.example)
+            sampler = Sampler(options, adaptive, like, starts.example)
             if check:  # By now the sampler is compiling in the background.
-                target.check()
-            whole = Run(options, frozen, target, ready, sampler)
+                plain.check()
+            if anchors is not None:
+                ready_at = functools.partial(_ready_at, options, target)
+                anchors = first_anchors(sampler.executor, plain, target, ready_at, take(given, 0))
+                ready = options.precomputed(target, anchors)[1]
+            trial = moved if is_on_trial else None
+            whole = Run(options, frozen, target, ready, sampler, anchors, on_trial=trial)
             pilots = PilotLoop(whole, starts)
             return _finish(
                 runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length
@@ -156,20 +181,23 @@ def resume(
                 raise _another_run()
             state = revived(state, target, kernel)
             options = state.options._replace(num_samples=count or state.num_owed)
-            adaptive, (like, ready) = _adaptive(options, target), options.precomputed(target)
-            sampler = Sampler(options, adaptive, like, ready, state.chains)
+            like, ready = options.precomputed(target, state.anchors)
+            adaptive = _adaptive(options, target)
+            sampler = Sampler(options, adaptive, like, state.chains)
             is_same = state.has_same_densities(target, ready())
             is_started, spent = read((state.chains.is_started, state.chains.num_gradients))
             sampler.executor.require(is_same & (is_started | bool(state.pilots)), _another_run)
             chains = state.chains._replace(is_started=is_started & is_same, num_gradients=0 * spent)
             done, length = read(chains.iteration).min(), read(chains.warmup.length)[0]
-            whole = Run(options, frozen, target, ready, sampler, earlier)
+            whole = Run(options, frozen, target, ready, sampler, state.anchors, earlier)
             start = sampler.executor.place(chains)
             if state.pilots is None:
                 return _finish(
-                    runner, whole, [SamplingLoop(whole, lambda x: x)], start, done, length
+                    runner, whole, [SamplingLoop(whole, lambda x: (whole, x))], start, done, length
                 )
             key, number, given = state.pilots
+            if not state.reparameterization and (moved := options.moved(target)) is not target:
+                whole = dataclasses.replace(whole, on_trial=moved)
             pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))
             loops = [pilots, SamplingLoop(whole, pilots.chosen)]
             return _finish(runner, whole, loops, Round(np.int32(number), start), done, length)
@@ -179,6 +207,10 @@ def resume(
 
 def _adaptive(options: RunOptions, target: pp.Target) -> AdaptiveKernel:
     return AdaptiveKernel(options.kernel, options.adaptation).as_of_now(target)
+
+
+def _ready_at(options: RunOptions, target: pp.Target, anchors: Any) -> pp.Target:
+    return options.precomputed(target, anchors)[1]()
 
 
 def _warmup_length(options: RunOptions, target: pp.Target) -> int:

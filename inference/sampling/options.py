@@ -1,7 +1,7 @@
 """`RunOptions`: all that is fixed about a run, and how its chains are laid out."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
@@ -33,19 +33,25 @@ class RunOptions(NamedTuple):
     has_sharded_data: bool = False
     # Chain i starts where chain i % num_superchains does. Zero if each has its own start.
     num_superchains: int = 0
+    reparameterize: bool | str = True
 
     @property
     def adaptation(self) -> Adaptation:
         is_many = self.vectorised and self.num_chains >= _SMALLEST_ENSEMBLE
         return self.kernel.adaptation or (EnsembleAdaptation() if is_many else Adaptation())
 
+    def moved(self, target: Target) -> Target:
+        """The target reparameterized, if the user and the kernel allow that."""
+        is_allowed = self.reparameterize and self.kernel.any_coordinates
+        return target.reparameterize() if is_allowed else target
+
     def executor(self) -> Executor:
         return executors.current(vectorised=self.vectorised, mesh=self.mesh)
 
-    def precomputed(self, target: Target) -> tuple[Target, Callable[[], Target]]:
+    def precomputed(self, target: Target, anchors: Any) -> tuple[Target, Callable[[], Target]]:
         # Sufficient statistics would bring all the rows to one device.
         is_allowed = self.sufficient_statistics and not self.has_sharded_data
-        return precomputed(target, is_allowed, vectorised=self.vectorised)
+        return precomputed(target, is_allowed, vectorised=self.vectorised, anchors=anchors)
 
     def laid_out(self, target: Target, has_given_start: bool) -> "RunOptions":
         """A CPU is fastest with a chain on each core, and all else with vectorised chains."""

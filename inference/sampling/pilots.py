@@ -14,6 +14,7 @@ from ..initialization.starts import explain_failure
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read, take
 from .chain import Chain
+from .coordinates import settled
 from .runs import Run
 from .starts import MAX_ROUNDS, Starts, replaced
 from .state import Pilots
@@ -47,7 +48,9 @@ class PilotLoop:
             if num_steps is None
             else min(self._stop, self._iteration(chains) + num_steps)
         )
-        return Round(number, self._run.sampler.advance(chains, self._stop, stop)[0])
+        return Round(
+            number, self._run.sampler.advance(self._run.ready(), chains, self._stop, stop)[0]
+        )
 
     def is_done(self, state: Round) -> Any:
         if not self._stop:
@@ -67,8 +70,8 @@ class PilotLoop:
     def status(self, state: Round) -> tuple[int, str]:
         return int(self._iteration(state.chains)), "pilot chains"
 
-    def chosen(self, state: Round) -> Chain:
-        """The chains that go on. If they could not start, it raises the reason."""
+    def chosen(self, state: Round) -> tuple[Run, Chain]:
+        """The run and the chains that go on. If they could not start, it raises the reason."""
         chains, options, is_given = state.chains, self._run.options, self._starts.is_given
         if not is_given:
             is_good = self._is_good(chains) if self._stop else chains.is_started
@@ -77,10 +80,13 @@ class PilotLoop:
 
         def error() -> ModelError:
             positions, is_started = read((chains.state.position, chains.is_started))
-            return explain_failure(self._run.target, positions[~is_started], is_given)
+            target = self._run.ready()
+            return explain_failure(target, positions[~is_started], is_given)
 
         self._executor.require(chains.is_started, error)
-        return chains
+        if not self._stop:
+            return self._run, chains
+        return settled(self._run, self._starts, chains)
 
     def _iteration(self, chains: Chain) -> Any:
         iteration, is_started = read((chains.iteration, chains.is_started))

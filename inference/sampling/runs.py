@@ -10,6 +10,7 @@ import numpy as np
 from probprim import Target
 from probprim._util.labels import labelled
 
+from ..initialization.anchors import description
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read
 from ..storage.trees import restore
@@ -21,14 +22,19 @@ from .state import Pilots, State, latent_sizes
 
 @dataclass(frozen=True)
 class Run:
-    """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any."""
+    """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any.
+
+    `target` may be reparameterized, and is then given `anchors` as it is precomputed.
+    """
 
     options: RunOptions
     model: Any
     target: Target
     ready: Callable[[], Target]  # Waits for the precomputed target.
     sampler: Sampler
+    anchors: Any
     earlier: Posterior | None = None
+    on_trial: Target | None = None  # The reparameterized target, if the pilots are to decide.
 
     def posterior(
         self, chains: Chain, draws: Draws, num_draws: int, pilots: Pilots | None = None
@@ -42,6 +48,8 @@ class Run:
             self.model,
             num_owed=self.options.num_samples - num_draws,
             pilots=pilots,
+            reparameterization=description(self.target),
+            anchors=self.anchors,
         )
         num_gradients = read(chains.num_gradients).sum()
         if earlier := self.earlier:
@@ -68,14 +76,18 @@ class Sampled(NamedTuple):
 
 
 class SamplingLoop:
-    """A `Loop` that begins with the chains `chosen(start)`, anywhere in or after warm-up."""
+    """A `Loop` that begins in or after warm-up, with the run and the chains `chosen(start)`."""
 
-    def __init__(self, run: Run, chosen: Callable[[Any], Chain]):
-        self._run, self._chosen, self._sampler = run, chosen, run.sampler
+    def __init__(self, run: Run, chosen: Callable[[Any], tuple[Run, Chain]]):
+        self._run, self._chosen = run, chosen
         self._num_samples, self._thin = run.options.num_samples, run.options.thin
 
+    @property
+    def _sampler(self) -> Sampler:
+        return self._run.sampler
+
     def init(self, start: Any) -> Sampled:
-        chains = self._chosen(start)
+        self._run, chains = self._chosen(start)
         iteration, length = (x.max() for x in read((chains.iteration, chains.warmup.length)))
         return Sampled(chains, namespace(iteration).maximum(iteration, length), iteration)
 
@@ -88,7 +100,8 @@ class SamplingLoop:
             stop = int(state.iteration) + num_steps
             stop += (first - stop) % thin if stop > first else 0  # It ends on a kept draw.
             num_draws = max(int(stop - first), 0) // thin
-        chains, block = self._sampler.advance(state.chains, first + begin * thin, stop)
+        target = self._run.ready()
+        chains, block = self._sampler.advance(target, state.chains, first + begin * thin, stop)
         if num_filled:
             block = self._sampler.executor.apply(
                 _joined, (), state.block, block, np.int32(num_filled)
@@ -124,7 +137,7 @@ class SamplingLoop:
     def _with_block(self, state: Sampled, begin: int) -> Draws:
         """All the draws so far, given that the block begins with draw number `begin`."""
         assert state.block is not None
-        new = self._sampler.draws(state.block, state.chains.is_started)
+        new = self._sampler.draws(self._run.ready(), state.block, state.chains.is_started)
         if self._sampler.block_size == self._num_samples:
             return new
         draws = state.draws or self._sampler.room_for(self._num_samples)

@@ -1,7 +1,6 @@
 """`Sampler`: the compiled programs of one run, which move its chains and constrain its draws."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,7 +26,7 @@ Draws = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
 class Sampler:
     """Runs stacked chains that look like `example`, but for their number.
 
-    `like` and `ready` are as `precomputed` returns them. Draws are made in blocks of `block_size`.
+    `like` is an example of the precomputed target. Draws are made in blocks of `block_size`.
     """
 
     def __init__(
@@ -35,10 +34,9 @@ class Sampler:
         options: RunOptions,
         adaptive: AdaptiveKernel,
         like: Target,
-        ready: Callable[[], Target],
         example: Chain,
     ):
-        self._options, self._ready, self.executor = options, ready, options.executor()
+        self._options, self.adaptive, self.executor = options, adaptive, options.executor()
         capacity = self.executor.rows_per_call(options.num_samples, options.num_chains * like.size)
         self.block_size = min(capacity, options.num_samples)
         static, zero = (adaptive, capacity, options.thin), np.int32(0)
@@ -67,17 +65,19 @@ class Sampler:
             "Ask for fewer draws with a larger thin=, or name the sites you need in keep=.",
         )
 
-    def advance(self, chains: Chain, first_kept: Any, stop: Any) -> tuple[Chain, Rows]:
+    def advance(
+        self, target: Target, chains: Chain, first_kept: Any, stop: Any
+    ) -> tuple[Chain, Rows]:
         """Up to iteration `stop`. The draws from iteration `first_kept` on must fit in a block."""
-        args: Any = (self._ready(), chains, *(namespace(x).int32(x) for x in (first_kept, stop)))
+        args: Any = (target, chains, *(namespace(x).int32(x) for x in (first_kept, stop)))
         if self._options.vectorised:
             return self.executor.interruptibly(lambda args: self.program(*args), args)
         return per_core.advance_all(self.executor, self.program, *args)
 
-    def draws(self, rows: Rows, is_started: Any) -> Draws:
+    def draws(self, target: Target, rows: Rows, is_started: Any) -> Draws:
         """The draws of a block. This is where they cross to the host."""
         rows = self.executor.apply(_cropped, (self.block_size,), rows, is_started)
-        values, stats = read((self._constrain(self._ready(), rows.positions), rows.stats))
+        values, stats = read((self._constrain(target, rows.positions), rows.stats))
         return (*values.open(), stats.open())
 
     def room_for(self, num_draws: int) -> Draws:

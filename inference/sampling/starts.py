@@ -59,6 +59,11 @@ def given_values(target: Target, init: Any, num_chains: int, key: jax.Array) -> 
     return jax.tree.map(stacked, *checked)
 
 
+def num_pilot_steps(options: RunOptions, is_given: bool, num_warmup: int) -> int:
+    steps, has_pilots = early_length(num_warmup), options.adaptation.uses_gradients and not is_given
+    return steps if has_pilots and steps >= _SHORTEST_PILOT_RUN else 0
+
+
 class Starts:
     """Makes new stacked chains. `given` holds the values of some latents, for each chain.
 
@@ -77,12 +82,12 @@ class Starts:
         given: dict[str, Any],
     ):
         self.key, self.given, self._executor = key, given, options.executor()
-        self.is_given, steps = given.keys() >= like.slices.keys(), early_length(num_warmup)
-        has_pilots = adaptive.adaptation.uses_gradients and not self.is_given
-        self.num_pilot_steps = steps if has_pilots and steps >= _SHORTEST_PILOT_RUN else 0
+        self.is_given, self.num_warmup = given.keys() >= like.slices.keys(), num_warmup
+        self.num_pilot_steps = num_pilot_steps(options, self.is_given, num_warmup)
         count = max(options.num_chains, _FEWEST_PILOTS if self.num_pilot_steps else 0)
         self._args = (key, np.int32(num_warmup), take(given, np.arange(count) % options.num_chains))
-        examples = (like, *self._args, np.int32(0), np.int32(0))
+        self._nowhere = np.full((count, like.size), np.nan, jnp.result_type(float))
+        examples = (like, *self._args, np.int32(0), np.int32(0), self._nowhere)
         is_expensive = isinstance(adaptive.kernel.init, SharedInit)
 
         @functools.cache
@@ -94,12 +99,19 @@ class Starts:
 
     def chains(self, target: Target, round_number: Any) -> Chain:
         def attempt(from_prior: bool, number: Any) -> Chain:
-            begun = self._program(from_prior)(target, *self._args, round_number, number)
+            begun = self._program(from_prior)(
+                target, *self._args, round_number, number, self._nowhere
+            )
             return self._executor.place(begun)
 
         if self.is_given:
             return attempt(False, np.int32(0))
         return search(self._executor, attempt, replaced)
+
+    def at(self, target: Target, positions: Any) -> Chain:
+        """Chains at these positions, which are repeated if there are too few."""
+        rows, zero = positions[np.arange(len(self._nowhere)) % len(positions)], np.int32(0)
+        return self._executor.place(self._program(False)(target, *self._args, zero, zero, rows))
 
 
 def replaced(is_good: Any, old: Chain, new: Chain) -> Chain:
@@ -119,18 +131,22 @@ def _begin_all(
     given: dict[str, Any],
     round_number: jax.Array,
     attempt: jax.Array,
+    positions: jax.Array,
 ) -> Chain:
-    def origin(row: tuple[jax.Array, dict]) -> tuple[jax.Array, jax.Array]:
-        index, given = row
+    """Where `positions` are NaN, they are drawn."""
+
+    def origin(row: tuple[jax.Array, dict, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index, given, position = row
         serial = (index * MAX_ROUNDS + round_number) * MAX_ATTEMPTS + attempt
         seed = barrier(noise.derive(noise.seed_of(key), serial))
         x = candidate(target, seed, attempt, from_prior)
-        return barrier((seed, target.unconstrain(given, fill=x) if given else x))
+        x = target.unconstrain(given, fill=x) if given else x
+        return barrier((seed, jnp.where(jnp.isnan(position), x, position)))
 
     def begin(seed: jax.Array, x: jax.Array, state: Any = None) -> Chain:
         return adaptive.begin(target, seed, x, num_warmup, state)
 
-    rows, init = (jnp.arange(count, dtype=jnp.int32), given), adaptive.kernel.init
+    rows, init = (jnp.arange(count, dtype=jnp.int32), given, positions), adaptive.kernel.init
     if is_vectorised:
         return jax.vmap(lambda row: begin(*origin(row)), out_axes=AXES, axis_name=CHAINS)(rows)
     if isinstance(init, SharedInit) and count > 1:

@@ -12,8 +12,9 @@ from jax import lax
 
 from probprim import Target, unconstrain
 
+from ..initialization.anchors import description
 from ..kernels.kernel import recipe_of
-from ..results.diagnostics import Ends
+from ..results.diagnostics import Ends, Settings
 from ..runtime import executors, machine, noise
 from ..runtime.arrays import read
 from ..storage import records
@@ -58,6 +59,9 @@ class State:
     # The draws that an unfinished run has yet to make.
     num_owed: int = field(default=0, metadata={"static": True})
     pilots: Pilots | None = None
+    # What `Target.reparameterize` did, in a line, and with which anchors.
+    reparameterization: str | None = field(default=None, metadata={"static": True})
+    anchors: jax.Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A jaxpr cannot be pickled, as a pool of processes would need.
@@ -78,12 +82,20 @@ class State:
         where = (chains.state.position, chains.log_density, chains.warmup.metric.scales)
         return Ends(chains.is_started, *where, self.options.num_superchains)
 
+    @property
+    def settings(self) -> Settings:
+        options, is_transported = self.options, bool(self.reparameterization)
+        forms = (not (is_transported or options.reparameterize), is_transported)
+        return Settings(tuple(dict(self.latents)), options.kernel.target_acceptance, *forms)
+
     def target_of(self, model: Callable) -> Target:
-        return unconstrain(model, discrete="sum" if "sum" in self.rewrites else "keep")()
+        """If it is reparameterized, it has yet to be given the anchors."""
+        target = unconstrain(model, discrete="sum" if "sum" in self.rewrites else "keep")()
+        return target.reparameterize() if self.reparameterization else target
 
     def has_same_data(self, model: Callable, target: Target) -> bool:
         """By the latents and the arrays of data. `has_same_densities` sees the rest."""
-        if self.latents != latent_sizes(target):
+        if self.latents != latent_sizes(target) or self.reparameterization != description(target):
             return False
         return not executors.current().is_host or has_data(model, self._digests())
 
@@ -93,7 +105,7 @@ class State:
         `ready` is `target` precomputed as the run did it, since that changes the rounding.
         """
         is_started, positions, old, *_ = read(self.ends)
-        new = read(self.options.executor().call(_densities, (), ready, positions))
+        new = read(self.options.executor().call(densities, (), ready, positions))
         with np.errstate(invalid="ignore"):
             is_same = (is_rounding(new, old, target.size) | ~is_started).all()
         terms_at = functools.partial(self._terms_at, target)
@@ -106,6 +118,9 @@ class State:
             "sites": list(self.site_order),
             "latents": [list(pair) for pair in self.latents],
             "rewrites": list(self.rewrites),
+            "reparameterization": self.reparameterization,
+            "reparameterize": options.reparameterize,
+            "anchors": self.anchors,
             "data": [list(pair) for pair in self._digests()],
             "terms": self._terms(),
             "num_chains": options.num_chains,
@@ -143,14 +158,15 @@ class State:
 
     def _terms_at(self, target: Target, positions: jax.Array) -> dict[str, jax.Array]:
         with machine.full_precision():
-            return read(self.options.executor().call(_terms, (), target, positions))
+            return read(self.options.executor().call(_terms, (), target, self.anchors, positions))
 
 
-def _densities(target: Target, positions: jax.Array) -> jax.Array:
+def densities(target: Target, positions: jax.Array) -> jax.Array:
     return lax.map(target.log_density, positions)
 
 
-def _terms(target: Target, positions: jax.Array) -> dict[str, jax.Array]:
+def _terms(target: Target, anchors: Any, positions: jax.Array) -> dict[str, jax.Array]:
+    target = target if anchors is None else target.reparameterize(anchors)
     return lax.map(lambda x: terms_of(target.trace(x)), positions)
 
 

@@ -11,6 +11,7 @@ RAW = "raw "
 def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
     if version == 1:
         fields["data"] = [[RAW + name, digest] for name, digest in fields["data"]]
+        fields |= {"reparameterization": None, "anchors": None}
     if version == 1 and kind == "posterior":
         _posterior_from_version_1(fields)
     if version == 1 and kind == "fit" and fields["probe"] is not None:
@@ -21,8 +22,9 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
 def _posterior_from_version_1(fields: dict[str, Any]) -> None:
     """Version 1 kept the state of two adaptations outside the warm-up, and named no rewrites."""
     warmup, state = fields["chains"]["warmup"], fields["kernel_state"]
-    warmup |= {"own": None, "shared": None}
+    warmup |= {"own": None, "shared": None, "num_diverged": np.zeros_like(warmup["num_stored"])}
     fields |= {"pilots": fields.pop("scouting"), "rewrites": ["sum"], "terms": None}
+    fields["reparameterize"] = False
     fields["labels"] = {"axes": [], "columns": []}
     if pool := fields["chains"].pop("pool"):
         shared = {name: pool.pop(name) for name in ("metric", "is_fitted")}

@@ -15,10 +15,19 @@ import probprim as pp
 from probprim._util.fingerprint import fingerprint_of
 
 from ..initialization import modes
+from ..initialization.anchors import (
+    NUM_ANCHORS,
+    blank_anchors,
+    description,
+    first_anchors,
+    transported,
+)
 from ..initialization.gaussians import FullRank, MeanField
 from ..initialization.modes import Mode
 from ..results.fit import Fit
 from ..runtime import executors, minibatches, noise
+from ..runtime.arrays import read
+from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
 from . import descent, flat, guides
 from .descent import Descent, DescentLoop, Descents, Schedule
@@ -61,17 +70,27 @@ def recipe(
 
 
 def fit(
-    task: Task, options: tuple, model_params: Arrays, seed: jax.Array, runner: Runner, check: bool
+    task: Task,
+    options: tuple,
+    model_params: Arrays,
+    seed: jax.Array,
+    runner: Runner,
+    check: bool,
+    reparameterize: bool,
 ) -> Fit:
     """`options` are the guide, the objective, the optimiser and the number of steps."""
     model = task.frozen(task.model_with(model_params))
-    target, ready = flat.prepare(model, False)
+    target = flat.target_of(model)
     if check:
         args, kwargs = task.given.whole()
         pp.check(task.model_with(model_params), smooth_in=list(target.slices))(*args, **kwargs)
     chosen = recipe(target.size, *options)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
-    mode = flat.find_mode(ready, seed, is_dense)
+    may_move = reparameterize and not (task.has_params or task.batches)
+    moved = target.reparameterize() if may_move else target
+    anchors, mode = _anchors_and_mode(target, moved, seed, is_dense)
+    ready = precomputed(moved, anchors=anchors)[1]()
+    target = moved if anchors is None else moved.reparameterize(anchors)
 
     def run(recipe: Recipe, start: Mode) -> flat.Outcome:
         return descents.run(*_descent(recipe, task, ready, model_params, mode, start, seed))
@@ -79,10 +98,13 @@ def fit(
     def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
         q, learnt = outcome.approximation if task.has_params else (outcome.approximation, None)
         if learnt is None:
-            return flat.as_fit(model, flat.OnTarget(target, q), outcome, if_unconverged)
-        moved = task.frozen(task.model_with(learnt))
-        fitted = flat.OnTarget(pp.unconstrain(moved, discrete="sum")(), q, learnt.whole(), task)
-        return flat.as_fit(moved, fitted, outcome, if_unconverged)
+            fit = flat.as_fit(model, flat.OnTarget(target, q), outcome, if_unconverged)
+            return dataclasses.replace(
+                fit, reparameterization=description(target), _anchors=anchors
+            )
+        trained = task.frozen(task.model_with(learnt))
+        fitted = flat.OnTarget(flat.target_of(trained), q, learnt.whole(), task)
+        return flat.as_fit(trained, fitted, outcome, if_unconverged)
 
     def work() -> flat.Outcome:
         if not task.has_params:
@@ -96,6 +118,31 @@ def fit(
 
     descents = Descents(runner, as_fit)
     return descents.fit(work)
+
+
+def _anchors_and_mode(
+    plain: pp.Target, moved: pp.Target, seed: jax.Array, is_dense: bool
+) -> tuple[Any, Mode]:
+    """The anchors, if any are needed, are draws from around the mode that the first ones give."""
+
+    def ready_at(anchors: Any) -> pp.Target:
+        return precomputed(moved, anchors=anchors)[1]()
+
+    if blank_anchors(moved) is None:
+        return None, flat.find_mode(ready_at(None), seed, is_dense)
+    executor = executors.current()
+    ready = ready_at(first_anchors(executor, plain, moved, ready_at, {}))
+    first = flat.find_mode(ready, seed, is_dense)
+    anchors = executor.call(_around, (), ready, first.diagonal, seed)
+    mode = flat.find_mode(ready_at(anchors), seed, is_dense)
+    return anchors, mode._replace(
+        num_gradients=read(first.num_gradients) + read(mode.num_gradients)
+    )
+
+
+def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:
+    half = noise.normal_rows(noise.derive(seed, 3), NUM_ANCHORS // 2, q.noise_size)
+    return transported(target, q.draw(jnp.concatenate([half, -half]))[0])
 
 
 def _best(

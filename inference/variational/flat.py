@@ -104,10 +104,15 @@ def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
     return outcome._replace(quality=read(quality))
 
 
-def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
-    """A frozen model's target, and the same with the work on its data done."""
+def target_of(model: Callable) -> pp.Target:
     target = pp.unconstrain(model, discrete="sum")()
     arguments.require_latents(target)
+    return target
+
+
+def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
+    """A frozen model's target, and the same with the work on its data done."""
+    target = target_of(model)
     if check:
         target.check()
     return target, precomputed(target)[1]()

@@ -10,6 +10,7 @@ import numpy as np
 import probprim as pp
 from probprim._util.errors import usage_error
 
+from ..initialization.anchors import description
 from ..results.fit import Fit
 from ..results.fitted import Detached, densities_at, of_model_at
 from ..storage import archive, records, templates
@@ -19,6 +20,7 @@ from ..storage.identity import (
     has_data,
     has_same_terms,
     is_rounding,
+    reparameterization_from,
     terms_from,
 )
 from ..storage.trees import restore
@@ -46,7 +48,8 @@ def from_fields(fields: dict[str, Any]) -> Fit:
     sites, digests = texts(fields["sites"]), digests_from(fields["data"])
     held = Detached(params, model_params, probe, sites, digests, is_custom)
     numbers = archive.on_device((losses, converged, num_gradients, quality))
-    return Fit(*numbers, held, *texts([fields["if_unconverged"]]))  # type: ignore[call-arg,arg-type]
+    moved = reparameterization_from(fields, runs, None)
+    return Fit(*numbers, held, *texts([fields["if_unconverged"]]), None, *moved)  # type: ignore[call-arg,arg-type]
 
 
 def attached(fit: Fit, like: Any) -> Fit:
@@ -75,10 +78,18 @@ def attached(fit: Fit, like: Any) -> Fit:
         fitted = Guided(task, (params, learnt), guide.fun, held.names).finished()
     else:
         kept = task if task.has_params else None
-        fitted = OnTarget(pp.unconstrain(model, discrete="sum")(), held.params, model_params, kept)
+        fitted = OnTarget(_target_of(fit, model), held.params, model_params, kept)
     fit = replace(fit, _fitted=fitted, _model=model)
     _require_same_densities(fit, held.probe, templates.by_name(sites, held.probe["values"]))
     return fit
+
+
+def _target_of(fit: Fit, model: Callable) -> pp.Target:
+    target = pp.unconstrain(model, discrete="sum")()
+    target = target.reparameterize(fit._anchors) if fit.reparameterization else target
+    if description(target) != fit.reparameterization:
+        raise templates.another_model()
+    return target
 
 
 def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:

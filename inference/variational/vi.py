@@ -35,6 +35,7 @@ def vi(
     model_params: Any = None,
     check: bool = True,
     checkpoint: str | os.PathLike | None = None,
+    reparameterize: bool = True,
 ) -> Callable[..., Fit]:
     """Variational inference, as a pure function `(key, *args)` that returns a `Fit`.
 
@@ -51,6 +52,8 @@ def vi(
         model_params: Parameters to learn, for which the model is `model(params, *args)`.
         check: Whether to run `pp.check` first, and refuse a density that may jump.
         checkpoint: A file to which the fit so far is saved every 30 seconds, and at the end.
+        reparameterize: Whether to fit an automatic guide in the coordinates of
+            `Target.reparameterize`. With `batch_size` or `model_params`, it never is.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -77,7 +80,7 @@ def vi(
             whole = task.make(model, model_params, batch_size, args, kwargs)
             if not isinstance(guide, CustomGuide):
                 options = (guide, objective, optimizer, steps)
-                return automatic.fit(whole, options, learnt, seed, runner, check)
+                return automatic.fit(whole, options, learnt, seed, runner, check, reparameterize)
             if check:
                 pp.check(whole.model_with(learnt))(*args, **kwargs)
             schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)

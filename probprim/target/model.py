@@ -49,7 +49,7 @@ class ModelDensity:
 
     program: Program
     unsummed: Program | None  # The program as it was, if discrete latents have been summed out.
-    _shapes: Shapes = dataclasses.field(metadata={"static": True})
+    shapes: Shapes = dataclasses.field(metadata={"static": True})
     # For a latent of missing values, the places of those that are really missing.
     _kept: dict[str, np.ndarray]
     _discrete: tuple[tuple[str, tuple[range, ...] | None], ...] = dataclasses.field(
@@ -57,7 +57,7 @@ class ModelDensity:
     )
     # Coordinates of no latent, at the end. They are the noise for what was marginalised.
     _padding: int = dataclasses.field(metadata={"static": True})
-    _may_mask_nan: bool = dataclasses.field(metadata={"static": True})
+    may_mask_nan: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
 
     def __repr__(self) -> str:
@@ -73,19 +73,19 @@ class ModelDensity:
 
     @property
     def slices(self) -> dict[str, slice]:
-        return consecutive(zip(dict(self._shapes), self._sizes()))
+        return consecutive(zip(dict(self.shapes), self._sizes()))
 
     @property
     def discrete(self) -> list[str]:
         return [name for name, _ in self._discrete]
 
     def score(self, x: jax.Array, part: Part) -> jax.Array:
-        if self._may_mask_nan:
-            plain = dataclasses.replace(self, _may_mask_nan=False)
+        if self.may_mask_nan:
+            plain = dataclasses.replace(self, may_mask_nan=False)
             return ignoring_unused_nan(lambda plain, x: plain.score(x, part), plain, x)
         if self._precomputed is not None:
             return functools.reduce(operator.add, self._precomputed(x, part.value))
-        return _log_density(self, x) if part is Part.DENSITY else _log_terms(self, x)[part.value[0]]
+        return _log_density(self, x) if part is Part.DENSITY else log_terms(self, x)[part.value[0]]
 
     def constrain(self, x: jax.Array) -> Named:
         return _constrain(self, x)
@@ -119,31 +119,29 @@ class ModelDensity:
         return _redraw(self, key, x, dict.fromkeys(names), step, power)
 
     def precompute(self, sufficient: bool) -> "ModelDensity":
-        sufficient &= not self._may_mask_nan  # A block's gradient would be summed with its NaN.
-        hoisted = hoist(
-            lambda x: _log_terms(self, x), vector_type(self.size), sufficient=sufficient
-        )
+        sufficient &= not self.may_mask_nan  # A block's gradient would be summed with its NaN.
+        hoisted = hoist(lambda x: log_terms(self, x), vector_type(self.size), sufficient=sufficient)
         return dataclasses.replace(self, _precomputed=hoisted)
 
     def _sizes(self) -> list[int]:
         return [
             self._kept[name].shape[-1] if name in self._kept else sum(map(math.prod, shapes))
-            for name, shapes in self._shapes
+            for name, shapes in self.shapes
         ]
 
-    def _split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
+    def split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
         coordinates, x = {}, x[: -self._padding] if self._padding else x
-        for (name, shapes), part in zip(self._shapes, _pieces(x, self._sizes())):
+        for (name, shapes), part in zip(self.shapes, _pieces(x, self._sizes())):
             if name in self._kept:
                 size = sum(map(math.prod, shapes))
                 part = jnp.zeros(size).at[self._kept[name]].set(part, unique_indices=True)
             coordinates[name] = rows.split(part, shapes)
         return coordinates
 
-    def _join(self, coordinates: Named, fill: jax.Array) -> jax.Array:
+    def join(self, coordinates: Named, fill: jax.Array) -> jax.Array:
         pieces = [
             piece.ravel()[self._kept[name]] if name in self._kept else piece.ravel()
-            for name, _ in self._shapes
+            for name, _ in self.shapes
             for piece in coordinates[name]
         ]
         return jnp.concatenate([*pieces, fill[self.size - self._padding :]])
@@ -215,7 +213,7 @@ def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, log_prob, log_jacobian = _value(density, site, coordinates)
         return value, log_prob.sum() + scaled(site, log_jacobian)
 
-    sites, coordinates = density.program.sites, density._split(x)
+    sites, coordinates = density.program.sites, density.split(x)
     _, terms = run_program(density.program, term, None, coordinates, summed=True)
     prior = [terms[name] for name in coordinates]
     if branching := [
@@ -242,7 +240,7 @@ def _run(density: ModelDensity, x: jax.Array) -> Trace:
         return _value(density, site, coordinates)[:2]
 
     key = _hashed(x) if density.program.sites.names("hidden") else None
-    return record(density.program, choose, key, density._split(x))
+    return record(density.program, choose, key, density.split(x))
 
 
 def _hashed(x: jax.Array) -> jax.Array:
@@ -256,7 +254,7 @@ def _hashed(x: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack(words), impl="threefry2x32")
 
 
-_log_terms = compiled(_terms)
+log_terms = compiled(_terms)
 _trace = compiled(_run)
 
 
@@ -288,8 +286,8 @@ def _locate(
             value = jnp.where(needed, value, coordinates.constrain(given[1])[0])
         return value, coordinates.unconstrain(value)
 
-    given = {name: (values.get(name), part) for name, part in density._split(fill).items()}
-    return density._join(run_program(density.program, place, key, given)[1], fill)
+    given = {name: (values.get(name), part) for name, part in density.split(fill).items()}
+    return density.join(run_program(density.program, place, key, given)[1], fill)
 
 
 @compiled
@@ -312,6 +310,6 @@ def _sample_prior(density: ModelDensity, key: jax.Array, fill: jax.Array) -> jax
 def _redraw(
     density: ModelDensity, key: jax.Array, x: jax.Array, names: dict, step: ArrayLike, power: Power
 ) -> jax.Array:
-    at, steps = density._split(x), density._split(jnp.broadcast_to(step, x.shape))
+    at, steps = density.split(x), density.split(jnp.broadcast_to(step, x.shape))
     moved = redraw(key, density.program, dict(density._discrete), at, names, steps, power)
-    return density._join(moved, x)
+    return density.join(moved, x)

@@ -19,7 +19,8 @@ from ..core.walker import Frozen
 from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 from . import views
-from .model import DiscreteOption, Part, density_of
+from .model import DiscreteOption, ModelDensity, Part, density_of
+from .transport import Reparameterization, Transported, transported
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +40,7 @@ class Target:
     (1.0, -1.0)
     """
 
-    _density: views.Density
+    _density: Any  # A `views.Density`, or a `Transported`.
 
     def __repr__(self) -> str:
         return repr(self._density)
@@ -190,6 +191,54 @@ class Target:
         (2.0, -0.919)
         """
         return Target(views.warp(self._density, fun))
+
+    def reparameterize(self, anchors: ArrayLike | None = None) -> "Target":
+        """The target with its conditionally Gaussian latents transported to standard normals.
+
+        That removes the funnels of hierarchies, chains and Gaussian processes, and is exact. If the
+        model has none, or the algebra would cost too much, the result is this target itself.
+
+        Args:
+            anchors: Rows of the model's own `x`, typical of the posterior. A likelihood that is not
+                Gaussian is approximated around them, and is otherwise ignored. They replace any
+                earlier ones.
+
+        >>> def funnel():
+        ...     pp.sample("x", dist.Normal(0, pp.sample("scale", dist.LogNormal())))
+        >>> target = pp.unconstrain(funnel)().reparameterize()
+        >>> target.reparameterization.latents
+        ('x',)
+        >>> round(float(jax.grad(target.log_density)(jnp.array([-3.0, 0.5]))[1]), 3)
+        -0.5
+        """
+        view: Any = self._density
+        if isinstance(view, ModelDensity):
+            view = transported(view)
+        if not isinstance(view, Transported):
+            return self
+        if anchors is None:
+            return Target(view)
+        if (rows := as_array(anchors, "anchors")).shape[1:] != (self.size,) or not len(rows):
+            raise usage_error(
+                f"anchors has the shape {rows.shape}.", f"Give rows of length {self.size}."
+            )
+        return Target(view.anchored(rows.astype(jnp.result_type(float))))
+
+    @property
+    def reparameterization(self) -> Reparameterization | None:
+        """What `reparameterize` did: its `.latents`, `.structure` and `.needs_anchors`."""
+        return self._density.reparameterization if isinstance(self._density, Transported) else None
+
+    def transport(self, z: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """`(x, log_det)`: the point before `reparameterize` that `z` stands for, for `warp`."""
+        if isinstance(self._density, Transported):
+            return self._density.transport(self._vector(z))
+        return self._vector(z), jnp.zeros(())
+
+    def locate(self, x: ArrayLike) -> jax.Array:
+        """The `z` that `transport` takes to `x`."""
+        is_moved = isinstance(self._density, Transported)
+        return self._density.locate(self._vector(x)) if is_moved else self._vector(x)
 
     def _vector(self, x: ArrayLike) -> jax.Array:
         if isinstance(x, Mapping):

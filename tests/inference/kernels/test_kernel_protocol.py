@@ -72,7 +72,9 @@ def two_stage(kick, drift, phase, step_size):
 
 def test_nuts_takes_another_integrator():
     leapfrog = inference.mcmc(normal)(KEY)
-    posterior = inference.mcmc(normal, inference.nuts(integrator=two_stage))(KEY)
+    posterior = inference.mcmc(
+        normal, inference.nuts(integrator=two_stage, target_acceptance=0.95)
+    )(KEY)
     assert z_normal(posterior.samples["x"], 1.0, np.array([0.1, 10.0])) < MAX_Z
     assert not (posterior.stats["n_steps"] % 2).any()
     assert posterior.stats["step_size"].mean() > 1.5 * leapfrog.stats["step_size"].mean()

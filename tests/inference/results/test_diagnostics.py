@@ -70,8 +70,8 @@ def normal(loc=0.0, offset=0.0):
 
 
 TROUBLES = {
-    "diverged": (lambda: inference.mcmc(funnel)(KEY), "target_acceptance"),
-    "R-hat": (lambda: inference.mcmc(funnel)(KEY), "Run longer"),
+    "diverged": (lambda: inference.mcmc(funnel, reparameterize=False)(KEY), "target_acceptance"),
+    "R-hat": (lambda: inference.mcmc(funnel, reparameterize=False)(KEY), "Run longer"),
     "effective sample size": (lambda: inference.mcmc(normal, num_samples=30)(KEY), "num_samples"),
     "tree depth": (
         lambda: inference.mcmc(normal, inference.nuts(max_tree_depth=1))(KEY),
@@ -103,7 +103,7 @@ def test_a_sound_run_with_a_constant_does_not_warn():
 
 
 def test_a_run_made_under_jit_warns_in_its_summary():
-    posterior = jax.jit(inference.mcmc(funnel))(KEY)
+    posterior = jax.jit(inference.mcmc(funnel, reparameterize=False))(KEY)
     with inference_warnings() as seen:
         posterior.summary()
     assert any("diverged" in text for text in seen)

@@ -102,8 +102,8 @@ def test_vectorised_chains_stay_on_their_device_and_draws_cross_once(monkeypatch
     chains, blocks = [], []
     advance, draws = sampler.Sampler.advance, sampler.Sampler.draws
     monkeypatch.setattr(progress, "_stride", lambda rate: 70)
-    monkeypatch.setattr(sampler.Sampler, "advance", lambda *x: chains.append(x[1]) or advance(*x))
-    monkeypatch.setattr(sampler.Sampler, "draws", lambda *x: blocks.append(x[1]) or draws(*x))
+    monkeypatch.setattr(sampler.Sampler, "advance", lambda *x: chains.append(x[2]) or advance(*x))
+    monkeypatch.setattr(sampler.Sampler, "draws", lambda *x: blocks.append(x[2]) or draws(*x))
     inference.mcmc(regression, devices=jax.devices()[:1])(KEY, X, Y)
     assert len(chains) > 20 and len(blocks) == 1
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves((chains, blocks)))

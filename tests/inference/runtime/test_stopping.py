@@ -33,10 +33,10 @@ def finished(posterior):
 def interrupt_at(patch, iteration):
     run = sampler.Sampler.advance
 
-    def interrupted(self, chains, first_kept, stop):
+    def interrupted(self, target, chains, first_kept, stop):
         if stop > iteration:
             raise KeyboardInterrupt
-        return run(self, chains, first_kept, stop)
+        return run(self, target, chains, first_kept, stop)
 
     patch.setattr(progress, "_stride", lambda rate: 50)
     patch.setattr(sampler.Sampler, "advance", interrupted)

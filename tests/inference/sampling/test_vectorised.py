@@ -179,9 +179,9 @@ def test_rows_can_be_sharded(monkeypatch):
     x, y = jax.device_put((X.astype("f"), Y.astype("f")), rows)
     seen, run = [], sampler.Sampler.advance
 
-    def noted(self, *args):
-        seen.extend(x for x in jax.tree.leaves(self._ready()) if 64 in np.shape(x))
-        return run(self, *args)
+    def noted(self, target, *args):
+        seen.extend(x for x in jax.tree.leaves(target) if 64 in np.shape(x))
+        return run(self, target, *args)
 
     monkeypatch.setattr(sampler.Sampler, "advance", noted)
     assert z_normal(inference.mcmc(regression)(KEY, x, y).samples["b"], MEAN, SD) < MAX_Z

@@ -247,6 +247,7 @@ def as_version_1(fields):
     """The fields of a file that was migrated and saved again, put back where they came from."""
     fields = copy.deepcopy(fields)
     fields["data"] = [[name.removeprefix("raw "), digest] for name, digest in fields["data"]]
+    assert fields.pop("reparameterization") is None and fields.pop("anchors") is None
     if "chains" not in fields:
         assert fields["probe"].pop("terms") is None
         return fields
@@ -255,6 +256,7 @@ def as_version_1(fields):
     assert fields.pop("terms") is None and rewrites == ([] if own else ["sum"])
     assert not fields["kernel"] or fields["kernel"]["options"].pop("integrator", None) is None
     assert fields.pop("labels") == {"axes": [], "columns": []}
+    assert not fields.pop("reparameterize") and not warmup.pop("num_diverged").any()
     fields["scouting"] = fields.pop("pilots")
     fields["chains"]["pool"] = shared and shared.pop("own") | shared | {"record": "pool"}
     if own:
@@ -289,6 +291,19 @@ def test_an_earlier_run_resumes(path):
     with tolerated("diverged"):
         more = inference.resume(regression, num_samples=1000)(inference.load(path).state, X, Y)
     assert z_normal(np.stack(more.samples["line"], -1), MEAN, SD) < MAX_Z
+
+
+@pytest.mark.slow
+def test_earlier_results_keep_their_transport():
+    like = functools.partial(line.groups, line.COUNTS)
+    old, fit = (inference.load(V2 / f"{x}.npz", like) for x in ("transported", "fit_transported"))
+    with tolerated("diverged"):
+        more = inference.resume(line.groups, num_samples=1000)(old.state, line.COUNTS)
+    assert more.reparameterization == fit.reparameterization is not None
+    draws = more.samples["effect"]
+    assert (
+        abs(fit.sample(KEY, 4000)["effect"].mean(0) - draws.mean((0, 1))) < 0.2 * draws.std()
+    ).all()
 
 
 def test_an_earlier_file_has_its_labels():

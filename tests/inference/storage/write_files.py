@@ -11,7 +11,19 @@ from unittest import mock
 
 import jax
 import numpy as np
-from line import OTHER_KERNELS, START, Line, X, Y, by_region, guide, levels, regression
+from line import (
+    COUNTS,
+    OTHER_KERNELS,
+    START,
+    Line,
+    X,
+    Y,
+    by_region,
+    groups,
+    guide,
+    levels,
+    regression,
+)
 
 from probprim import inference
 
@@ -36,6 +48,8 @@ if __name__ == "__main__":
     inference.mcmc(regression, **short)(*arguments).save(folder / "posterior.npz")
     regions = np.repeat(["east", "west"], 3)
     inference.mcmc(by_region, **short)(arguments[0], regions, Y).save(folder / "labelled.npz")
+    inference.mcmc(groups, **short)(arguments[0], COUNTS).save(folder / "transported.npz")
+    inference.vi(groups)(arguments[0], COUNTS).save(folder / "fit_transported.npz")
     ensemble = inference.mcmc(regression, inference.chees(), num_chains=8, num_samples=25)
     ensemble(*arguments).save(folder / "ensemble.npz")
     for name, kernel in OTHER_KERNELS.items():

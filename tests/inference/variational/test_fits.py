@@ -132,7 +132,9 @@ def funnel():
 
 def test_a_flow_recovers_the_neck_of_a_funnel():
     with tolerated("k-hat"):
-        fit = inference.vi(funnel, inference.flow(num_layers=4, width=16))(KEY)
+        fit = inference.vi(funnel, inference.flow(num_layers=4, width=16), reparameterize=False)(
+            KEY
+        )
     assert abs(fit.sample(KEY, 20_000)["v"].var() / 9 - 1) < 0.15
     noise = np.random.default_rng(0).normal(size=10).astype("f")
     x, log_q = fit.params.draw(noise[None])
@@ -143,10 +145,10 @@ def test_a_flow_recovers_the_neck_of_a_funnel():
 
 def test_a_bad_fit_warns():
     with inference_warnings() as texts:
-        fit = inference.vi(funnel)(KEY)
+        fit = inference.vi(funnel, reparameterize=False)(KEY)
     assert -3 < fit.elbo < 0 and any("k-hat" in text for text in texts)
     with inference_warnings() as texts:
-        inference.vi(funnel, optimizer=optax.sgd(1e-5), num_steps=100)(KEY)
+        inference.vi(funnel, optimizer=optax.sgd(1e-5), num_steps=100, reparameterize=False)(KEY)
     assert any("not converged" in text for text in texts)
 
 

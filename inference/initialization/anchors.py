@@ -1,0 +1,96 @@
+"""Anchors: the points around which a transport approximates a likelihood that is not Gaussian."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probprim import Target
+from probprim._util.tables import abridged
+
+from ..runtime.arrays import namespace, read
+from ..runtime.executors import Executor
+
+NUM_ANCHORS = 32
+_MOST_STEPS, _MOST_HALVINGS, _SMALL_GAIN = 30, 30, 1.0
+# The coordinate at which the other latents are held. For a scale it means 0.37.
+_HELD_AT = -1.0
+
+
+def blank_anchors(target: Target) -> np.ndarray | None:
+    """Zeros in their place, for programs to be compiled with. None if the target needs none."""
+    is_needed = target.reparameterization and target.reparameterization.needs_anchors
+    return np.zeros((NUM_ANCHORS, target.size), jnp.result_type(float)) if is_needed else None
+
+
+def first_anchors(
+    executor: Executor,
+    plain: Target,
+    moved: Target,
+    ready_at: Callable[[Any], Target],
+    given: dict[str, Any],
+) -> Any:
+    """The transported latents' conditional mode, by Newton's method.
+
+    `moved` is `plain` reparameterized, and `ready_at(anchors)` that precomputed. The other latents
+    are held at the values in `given`, if it has them.
+    """
+    assert moved.reparameterization is not None
+    is_held = np.ones(plain.size, bool)
+    for name in moved.reparameterization.latents:
+        is_held[plain.slices[name]] = False
+    start: Any = (is_held * _HELD_AT).astype(jnp.result_type(float))
+    start = plain.unconstrain(given, fill=start) if given else start
+
+    def repeated(x: Any) -> Any:
+        return namespace(x).tile(x, (NUM_ANCHORS, 1))
+
+    def step(state: tuple) -> tuple:
+        count, x, _ = state
+        new, gain = read(executor.call(_newton_step, (), plain, ready_at(repeated(x)), x, is_held))
+        return count + np.int32(1), new, gain
+
+    def goes_on(state: tuple) -> Any:
+        return (state[0] < _MOST_STEPS) & (state[2] > _SMALL_GAIN)
+
+    first = (np.int32(0), read(start), np.full((), np.inf, start.dtype))
+    return repeated(executor.while_loop(goes_on, step, first)[1])
+
+
+def _newton_step(
+    plain: Target, ready: Target, x: jax.Array, is_held: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The transport's own mean is Newton's next point. The step is halved until it gains."""
+    direction = ready.transport(jnp.where(is_held, x, 0))[0] - x
+
+    def attempt(state: tuple) -> tuple:
+        count, _, height, _ = state
+        new = jnp.where(count < 0, x, x + direction * 0.5**count)
+        value = plain.log_density(new)
+        height = jnp.where(count < 0, value, height)
+        return count + 1, new, height, value - height
+
+    def has_failed(state: tuple) -> jax.Array:
+        return ~(state[3] > 0) & (state[0] < _MOST_HALVINGS)
+
+    zero = jnp.zeros((), x.dtype)
+    _, new, _, gain = lax.while_loop(has_failed, attempt, (zero - 1, x, zero, zero))
+    return jnp.where(gain > 0, new, x), gain
+
+
+def transported(target: Target, rows: jax.Array) -> jax.Array:
+    return lax.map(lambda z: target.transport(z)[0], rows)
+
+
+def located(target: Target, rows: jax.Array) -> jax.Array:
+    return lax.map(target.locate, rows)
+
+
+def description(target: Target) -> str | None:
+    """What was done to the target, in a line."""
+    if (done := target.reparameterization) is None:
+        return None
+    return f"transported {abridged(list(done.latents))} ({done.structure})"

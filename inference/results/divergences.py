@@ -1,0 +1,34 @@
+"""Finds the latents at whose extremes a run's divergences gather."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from probprim._util.labels import path_text
+
+_MOST_PLACES, _MOST_ENTRIES = 2, 1000
+# The chance of naming a latent, if the divergences are independent of all of them.
+_FALSE_ALARMS = 0.01
+
+
+def places(latents: dict[str, Any], is_divergent: np.ndarray) -> list[str]:
+    """Such as "tau is low, near 0.02", for the arrays with the clearest evidence."""
+    flags, scored, num_tests = is_divergent.ravel(), [], 0
+    for name, tree in latents.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            draws = np.asarray(leaf).reshape(flags.size, -1)[:, :_MOST_ENTRIES]
+            if not draws.size:
+                continue
+            # A draw's quantile is uniform, with a variance of 1 / 12.
+            quantiles = (draws.argsort(0).argsort(0)[flags] + 0.5) / flags.size
+            scores = (quantiles.mean(0) - 0.5) * np.sqrt(12 * flags.sum()) * (np.ptp(draws, 0) > 0)
+            worst, shape = np.abs(scores).argmax(), np.shape(leaf)[is_divergent.ndim :]
+            index = str(list(map(int, np.unravel_index(worst, shape)))) if shape else ""
+            side, centre = "low" if scores[worst] < 0 else "high", np.median(draws[flags, worst])
+            text = f"{name}{path_text(path)}{index} is {side}, near {centre:.2g}"
+            scored.append((abs(scores[worst]), text))
+            num_tests += len(scores)
+    least = -special.ndtri(_FALSE_ALARMS / 2 / max(num_tests, 1))
+    return [text for score, text in sorted(scored, reverse=True)[:_MOST_PLACES] if score > least]

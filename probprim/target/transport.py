@@ -1,0 +1,154 @@
+"""The view of a density in which its conditionally Gaussian latents are standard normal.
+
+Given the other latents, those have about a Gaussian conditional with mean m and precision R'R. The
+view's coordinates are z = R(u - m), in the places of the latents u. That is non-centred where the
+data are weak and centred where they are strong, and it is a bijection whatever R and m are
+(Osmundsen, Kleppe and Liesenfeld 2021).
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+
+from .._util.errors import usage_error
+from ..core.staging import compiled
+from ..gaussian import stand_in
+from ..gaussian.plan import Plan, plan_for
+from ..gaussian.stand_in import StandIn
+from ..jaxpr.layout import PyTree
+from ..jaxpr.unused_nan import ignoring_unused_nan
+from ..optimize.hoisting import hoist
+from .model import ModelDensity, Part, log_terms, vector_type
+from .views import View
+
+# The places of the inner point and of the log determinant, after the log prior and likelihood.
+_POINT, _LOG_DET = 2, 3
+
+
+class Reparameterization(NamedTuple):
+    """What a target has transported.
+
+    Attributes:
+        latents: Their names.
+        structure: How they are tied, in words.
+        needs_anchors: Whether some terms of their density are not Gaussian.
+        is_doubtful: Whether it makes a gradient much slower, and pays only if there is a funnel.
+    """
+
+    latents: tuple[str, ...]
+    structure: str
+    needs_anchors: bool
+    is_doubtful: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Transported(View):
+    inner: ModelDensity
+    _plan: Plan = dataclasses.field(metadata={"static": True})
+    _stand_in: StandIn
+    _precomputed: jax.tree_util.Partial | None = None
+
+    @property
+    def reparameterization(self) -> Reparameterization:
+        plan = self._plan
+        facts = (bool(plan.predictors), plan.is_doubtful)
+        return Reparameterization(plan.system.names, plan.ordering.text(), *facts)
+
+    def anchored(self, anchors: jax.Array) -> "Transported":
+        fitted = _fit(self, anchors) if self._plan.predictors else self._stand_in
+        return Transported(self.inner, self._plan, fitted)
+
+    def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if self._precomputed is None:
+            return _transport(self, z)
+        return tuple(self._precomputed(z, (_POINT, _LOG_DET)))
+
+    def inner_point(self, x: jax.Array) -> jax.Array:
+        return self.transport(x)[0]
+
+    def locate(self, x: jax.Array) -> jax.Array:
+        return _locate(self, x)
+
+    def score(self, x: jax.Array, part: Part) -> jax.Array:
+        if self.inner.may_mask_nan:
+            inner = dataclasses.replace(self.inner, may_mask_nan=False)
+            plain = dataclasses.replace(self, inner=inner)
+            return ignoring_unused_nan(lambda plain, x: plain.score(x, part), plain, x)
+        if self._precomputed is not None:
+            return functools.reduce(operator.add, self._precomputed(x, part.value))
+        terms = _everything(self, x)
+        return functools.reduce(operator.add, (terms[i] for i in part.value))
+
+    def precompute(self, sufficient: bool) -> Self:
+        sufficient &= not self.inner.may_mask_nan
+        everything = functools.partial(_everything, self)
+        hoisted = hoist(everything, vector_type(self.size), sufficient=sufficient)
+        return dataclasses.replace(self, _precomputed=hoisted)
+
+    def unconstrain(self, values: Mapping[str, PyTree], fill: jax.Array | None) -> jax.Array:
+        point = None if fill is None else self.inner_point(fill)
+        return self.locate(self.inner.unconstrain(values, point))
+
+    def sample_prior(self, key: jax.Array, fill: jax.Array) -> jax.Array:
+        return self.locate(self.inner.sample_prior(key, self.inner_point(fill)))
+
+    def redraw(self, *_: object) -> NoReturn:
+        raise usage_error(f"{self!r} has no discrete latents.", "Redraw on the model's own target.")
+
+    def _given(self, coordinates: dict[str, list]) -> dict[Any, jax.Array]:
+        return self._plan.system.given(self.inner.program.data, coordinates)
+
+    def _whole(self, coordinates: dict[str, list], v: jax.Array, x: jax.Array) -> jax.Array:
+        """The vector that has `v` in the places of the transported latents."""
+        own = [x for name in self._plan.system.names for x in coordinates[name]]
+        pieces = iter(jax.lax.split(v, [x.size for x in own]))
+        moved = {x: [next(pieces) for _ in coordinates[x]] for x in self._plan.system.names}
+        return self.inner.join(coordinates | moved, x)
+
+
+def transported(density: ModelDensity) -> Transported | None:
+    if density.discrete or (plan := plan_for(density.program, density.shapes)) is None:
+        return None
+    return Transported(density, plan, stand_in.empty(plan.system, plan.predictors))
+
+
+@compiled
+def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    system, coordinates = view._plan.system, view.inner.split(z)
+    given = view._given(coordinates)
+    factor = view._plan.factor(given, view._stand_in)
+    white = jnp.concatenate([x.ravel() for name in system.names for x in coordinates[name]])
+    latents, log_det, _ = system.to_latents(given, factor.solve(white))
+    return view.inner.join(coordinates | latents, z), log_det - factor.log_det()
+
+
+def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
+    x, log_det = _transport(view, z)
+    prior, likelihood = log_terms(view.inner, x)
+    return prior + log_det, likelihood, x, log_det
+
+
+@compiled
+def _locate(view: Transported, x: jax.Array) -> jax.Array:
+    coordinates = view.inner.split(x)
+    v = view._plan.system.to_variables(view.inner.program.data, coordinates)
+    white = view._plan.factor(view._given(coordinates), view._stand_in).whiten(v)
+    return view._whole(coordinates, white, x)
+
+
+@compiled
+def _fit(view: Transported, anchors: jax.Array) -> StandIn:
+    plan = view._plan
+
+    def locate(x: jax.Array) -> tuple[dict, jax.Array]:
+        coordinates = view.inner.split(x)
+        v = plan.system.to_variables(view.inner.program.data, coordinates)
+        return view._given(coordinates), v
+
+    return stand_in.fit(plan.system, plan.predictors, plan.totals, locate, anchors)
