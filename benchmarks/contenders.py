@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import models
 import numpy as np
 import numpyro
 import threadpoolctl
@@ -28,7 +27,7 @@ Fit = Callable[[int], tuple[dict[str, Any], int, int]]
 
 
 def probprim(problem: Problem, data: dict, **options: Any) -> Fit:
-    model = functools.partial(getattr(models, problem.model), pp)
+    model = problem.program(pp)
 
     def fit(seed: int) -> Any:
         kernel = inference.nuts(target_acceptance=problem.target_acceptance)
@@ -93,7 +92,7 @@ def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
 
 def numpyro_chain(problem: Problem, dense: bool) -> Callable:
     def one_chain(key: jax.Array, data: dict) -> Any:
-        model = functools.partial(getattr(models, problem.model), numpyro, data)
+        model = functools.partial(problem.program(numpyro), data)
         nuts = NUTS(model, dense_mass=dense, target_accept_prob=problem.target_acceptance)
 
         def step(state: Any, _: None) -> Any:
@@ -116,7 +115,7 @@ def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
     import blackjax
 
     def one_chain(key: jax.Array, data: dict) -> Any:
-        model = functools.partial(getattr(models, problem.model), numpyro, data)
+        model = functools.partial(problem.program(numpyro), data)
         start_key, warmup_key, key = jax.random.split(key, 3)
         start, potential, *_ = util.initialize_model(start_key, model)
         warmup = blackjax.window_adaptation(
@@ -141,13 +140,22 @@ def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
     return _fastest_layout(one_chain, data)
 
 
+def careful_nutpie(problem: Problem, data: dict) -> Fit:
+    return nutpie_nuts(problem._replace(target_acceptance=0.99, num_samples=2500), data, "low_rank")
+
+
 def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
     import nutpie
     import pymc
+    import pymc_hierarchies
     import pymc_models
 
     with pymc.Model() as model:
-        getattr(pymc_models, problem.model)(data)
+        if problem.form is None:
+            getattr(pymc_models, problem.model)(data)
+        else:
+            form = getattr(pymc_hierarchies, problem.form.__name__)()
+            getattr(pymc_hierarchies, problem.model)(form, data)
     program = nutpie.compile_pymc_model(model)
     # With more threads than cores, a product with a large matrix takes nearly twice as long.
     threadpoolctl.threadpool_limits(max(1, NUM_CORES // NUM_CHAINS), "blas")
@@ -191,3 +199,5 @@ CONTENDERS = {
     "nutpie": Contender(_with(nutpie_nuts, adaptation="diag"), ("nutpie", "pymc")),
     "nutpie low-rank": Contender(_with(nutpie_nuts, adaptation="low_rank"), ("nutpie", "pymc")),
 }
+# It makes references, and is in no race.
+EVERY_CONTENDER = CONTENDERS | {"nutpie, careful": Contender(careful_nutpie, ("nutpie", "pymc"))}

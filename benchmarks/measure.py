@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import agreement
+import hierarchies
 import jax
-import models
 import posteriordb
-from contenders import CONTENDERS
-from problems import PROBLEMS
+from contenders import EVERY_CONTENDER
+from problems import EVERY_PROBLEM
 
 import probprim as pp
 
@@ -57,7 +57,7 @@ def peak_megabytes() -> float:
 
 
 def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: Connection) -> None:
-    problem, contender = PROBLEMS[name], CONTENDERS[who]
+    problem, contender = EVERY_PROBLEM[name], EVERY_CONTENDER[who]
     # Nobody starts with compiled code on disk.
     os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
     jax.config.update("jax_enable_x64", True)
@@ -76,7 +76,7 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
         seconds = time.perf_counter() - start
         if not runs:
             sender.send({"cold": preparation + seconds, "megabytes": peak_megabytes()})
-            reported = _reported(name, root, data)
+            sites = reported(name, root, data)
         runs.append(
             {
                 "seconds": seconds,
@@ -84,18 +84,23 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
                 "is_warm": bool(runs) or contender.is_peer or seconds > LONG_SECONDS,
                 "gradients": int(gradients),
                 "divergences": int(divergences),
-                "moments": agreement.moments({site: samples[site] for site in reported}),
+                "moments": agreement.moments({site: samples[site] for site in sites}),
             }
         )
         sender.send({"runs": runs})
         spent += seconds
-        if spent > ENOUGH_SECONDS and runs[-1]["is_warm"]:
+        if (
+            spent > ENOUGH_SECONDS
+            and runs[-1]["is_warm"]
+            and (contender.is_peer or not problem.form)
+        ):
             break
 
 
-def _reported(name: str, root: Path, data: dict) -> list[str]:
+def reported(name: str, root: Path, data: dict) -> list[str]:
     """What the reference has, or else all the latents."""
-    problem = PROBLEMS[name]
+    problem = EVERY_PROBLEM[name]
     if problem.has_reference_draws:
         return list(posteriordb.load_reference(root, problem.source))
-    return list(pp.unconstrain(getattr(models, problem.model))(pp, data).slices)
+    written = problem._replace(form=problem.form and hierarchies.Centred)
+    return list(pp.unconstrain(written.program(pp))(data).slices)

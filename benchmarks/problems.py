@@ -1,10 +1,13 @@
 """What the benchmarks fit: each problem's model, data, settings and reference."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import agreement
+import hierarchies
+import models
 import numpy as np
 import posteriordb
 from scipy import signal, special
@@ -43,6 +46,14 @@ class Problem(NamedTuple):
     target_acceptance: float = 0.8
     suits_dense_metric: bool = True
     limit_seconds: float = 120
+    # For a model of hierarchies.py, how it draws its effects and chains.
+    form: type[hierarchies.Centred] | None = None
+
+    def program(self, ppl: Any) -> Callable:
+        """The model in this library, as a function of the data."""
+        if self.form is None:
+            return functools.partial(getattr(models, self.model), ppl)
+        return functools.partial(getattr(hierarchies, self.model), self.form(ppl))
 
     @property
     def has_reference_draws(self) -> bool:
@@ -79,4 +90,30 @@ PROBLEMS = {
     "gaussian": Problem("gaussian", gaussian_data, suits_dense_metric=False),
     "volatility": Problem("volatility", volatility_data, 2000, suits_dense_metric=False),
     "logistic": Problem("logistic", logistic_data, limit_seconds=900),
+}
+
+_HARD = {
+    "eight_schools": "eight_schools-eight_schools_noncentered",
+    "radon_slopes": "radon_mn",
+    "rats": "rats_data",
+    "seeds": "seeds_data",
+    "pilots": "pilots",
+    "gp_pois": "gp_pois_regr-gp_pois_regr",
+    "drivers": "uk_drivers",
+    "volatility": hierarchies.volatility_data,
+    "horseshoe": hierarchies.horseshoe_data,
+    "election88": "election88",
+    "bym2": "traffic_accident_nyc",
+    "ovarian": "ovarian",
+}
+HARD = list(_HARD)
+FORMS = {
+    "as written": hierarchies.Centred,
+    "centred": hierarchies.Vectorised,
+    "non-centred": hierarchies.NonCentred,
+}
+EVERY_PROBLEM = PROBLEMS | {
+    f"{name}, {label}": Problem(name, source, form=form)
+    for name, source in _HARD.items()
+    for label, form in FORMS.items()
 }

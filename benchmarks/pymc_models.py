@@ -53,7 +53,7 @@ def ark(data: Data) -> None:
     pm.Normal("y", alpha + pt.dot(lags, beta), pm.HalfCauchy("sigma", 2.5), observed=y[order:])
 
 
-def _scan(step: Any, sequence: Any, start: Any, *shared: Any) -> Any:
+def scan(step: Any, sequence: Any, start: Any, *shared: Any) -> Any:
     sequence, start = pt.as_tensor(sequence), pt.as_tensor(start).astype("float64")
     return pytensor.scan(step, [sequence], [start], list(shared), return_updates=False)
 
@@ -63,7 +63,7 @@ def garch(data: Data) -> None:
     beta1 = pm.Deterministic("beta1", pm.Uniform("share") * (1 - alpha1))
     pm.Potential("jacobian", pt.log1p(-alpha1))
     first, shocks = data["sigma1"] ** 2, alpha0 + alpha1 * (data["y"][:-1] - mu) ** 2
-    later = _scan(lambda shock, variance, beta1: shock + beta1 * variance, shocks, first, beta1)
+    later = scan(lambda shock, variance, beta1: shock + beta1 * variance, shocks, first, beta1)
     pm.Normal("y", mu, pt.sqrt(pt.concatenate([[first], later])), observed=data["y"])
 
 
@@ -84,7 +84,7 @@ def hmm_example(data: Data) -> None:
     def forward(emission: Any, log_alpha: Any, log_transition: Any) -> Any:
         return pt.logsumexp(log_alpha[:, None] + log_transition, axis=0) + emission
 
-    log_alphas = _scan(forward, emissions[1:], emissions[0], pt.log(pt.stack(rows)))
+    log_alphas = scan(forward, emissions[1:], emissions[0], pt.log(pt.stack(rows)))
     pm.Potential("y", pt.logsumexp(log_alphas[-1]))
 
 
@@ -114,7 +114,7 @@ def lotka_volterra(data: Data) -> None:
 
     substeps = 4
     steps = np.repeat(np.diff(data["ts"], prepend=0) / substeps, substeps)
-    path = _scan(runge_kutta, steps, pt.log(z_init), theta)[substeps - 1 :: substeps]
+    path = scan(runge_kutta, steps, pt.log(z_init), theta)[substeps - 1 :: substeps]
     pm.LogNormal("y_init", pt.log(z_init), sigma, observed=data["y_init"])
     pm.LogNormal("y", path, sigma, observed=data["y"])
 
@@ -142,7 +142,7 @@ def logistic(data: Data) -> None:
 def volatility(data: Data) -> None:
     mu, phi, sigma = pm.Normal("mu", 0, 5), pm.Uniform("phi", -1, 1), pm.HalfNormal("sigma")
     shocks = sigma * pm.Normal("z", shape=len(data["y"]))
-    h = _scan(lambda shock, h, phi: phi * h + shock, shocks, 0.0, phi)
+    h = scan(lambda shock, h, phi: phi * h + shock, shocks, 0.0, phi)
     pm.Normal("y", 0, pt.exp((mu + h) / 2), observed=data["y"])
 
 

@@ -35,7 +35,7 @@ HIERARCHIES = {
 def runs(model: Callable, name: str, root: Path, names: list[str], **options: object) -> str:
     """The median of ESS per second once compiled, the most divergences, and runs that agree."""
     data, reference = PROBLEMS[name].data(root), PROBLEMS[name].reference(root)
-    fit = inference.mcmc(model, keep=names, **options)
+    fit = inference.mcmc(model, keep=names, reparameterize=False, **options)
     fit(jax.random.key(SEEDS), pp, data)
     speeds, divergences, agreeing = [], [], 0
     for seed in range(SEEDS):

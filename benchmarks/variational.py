@@ -175,7 +175,7 @@ def step_costs() -> None:
 
 
 def funnel_variance() -> None:
-    fit = inference.vi(functools.partial(models.funnel, pp), inference.flow())
+    fit = inference.vi(functools.partial(models.funnel, pp), inference.flow(), reparameterize=False)
     found = [fit(jax.random.key(seed)).sample(KEY, 100_000)["v"].var() for seed in range(3)]
     print("flow() on Neal's funnel, whose neck has variance 9:", *(f"{x:.2f}" for x in found))
 
