@@ -24,8 +24,9 @@ from .system import Equation, System, system_of
 
 _EXACT = {*families.GAUSSIAN, dist.LogNormal}
 _MOST_NUMBERS, _MOST_SERIAL = 2**24, 64
-# In arithmetic operations. A factorisation may cost a fixed amount, or so many times the density.
-_CHEAP, _AFFORDABLE, _TIMES_THE_DENSITY = 200_000, 1_500_000, 50
+# In arithmetic operations. A factorisation may cost a fixed amount, an amount for each variable, or
+# so many times the density.
+_CHEAP, _AFFORDABLE, _AFFORDABLE_EACH, _TIMES_THE_DENSITY = 200_000, 1_500_000, 4000, 50
 _SLIGHT = 25_000
 # What a sampler's step costs besides the density.
 _PER_VARIABLE = 8
@@ -101,7 +102,10 @@ def plan_for(program: Program, shapes: tuple) -> Plan | None:
         if plan.ordering.cost > _CHEAP and (digest := _digest(program.data)):
             known = lookup((plan, digest), functools.partial(plan.ordered, program.data))
             plan = known if known and 2 * known.ordering.cost < plan.ordering.cost else plan
-        if plan.ordering.cost <= max(_AFFORDABLE, _TIMES_THE_DENSITY * _site_graph(*key)[1]):
+        linear = _AFFORDABLE_EACH * plan.system.size
+        if plan.ordering.cost <= max(
+            _AFFORDABLE, linear, _TIMES_THE_DENSITY * _site_graph(*key)[1]
+        ):
             return plan
     # It is the priors that cost too much. Those of the other latents may not.
     assert plan is not None
