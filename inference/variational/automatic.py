@@ -88,8 +88,10 @@ def fit(
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     may_move = reparameterize and not (task.has_params or task.batches)
     moved = target.reparameterize() if may_move else target
-    anchors, mode = _anchors_and_mode(target, moved, seed, is_dense)
+    anchors, num_gradients = _anchors(target, moved, seed, is_dense)
     ready = precomputed(moved, anchors=anchors)[1]()
+    mode = flat.find_mode(ready, seed, is_dense)
+    mode = mode._replace(num_gradients=read(mode.num_gradients) + num_gradients)
     target = moved if anchors is None else moved.reparameterize(anchors)
 
     def run(recipe: Recipe, start: Mode) -> flat.Outcome:
@@ -120,24 +122,23 @@ def fit(
     return descents.fit(work)
 
 
-def _anchors_and_mode(
+def _anchors(
     plain: pp.Target, moved: pp.Target, seed: jax.Array, is_dense: bool
-) -> tuple[Any, Mode]:
-    """The anchors, if any are needed, are draws from around the mode that the first ones give."""
+) -> tuple[Any, Any]:
+    """Returns draws from around a first mode, and the gradients that finding it took.
+
+    The anchors are None if the transport needs none.
+    """
 
     def ready_at(anchors: Any) -> pp.Target:
         return precomputed(moved, anchors=anchors)[1]()
 
     if blank_anchors(moved) is None:
-        return None, flat.find_mode(ready_at(None), seed, is_dense)
+        return None, 0
     executor = executors.current()
     ready = ready_at(first_anchors(executor, plain, moved, ready_at, {}))
-    first = flat.find_mode(ready, seed, is_dense)
-    anchors = executor.call(_around, (), ready, first.diagonal, seed)
-    mode = flat.find_mode(ready_at(anchors), seed, is_dense)
-    return anchors, mode._replace(
-        num_gradients=read(first.num_gradients) + read(mode.num_gradients)
-    )
+    mode = flat.find_mode(ready, seed, is_dense)
+    return executor.call(_around, (), ready, mode.diagonal, seed), read(mode.num_gradients)
 
 
 def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:

@@ -63,7 +63,7 @@ def jointly_gaussian(sites: SiteGraph, names: list[str]) -> list[str]:
     """Leaves out the latents that are scales or coefficients for the others."""
     while names:
         marks = sites.dependence(names)
-        owners = [name for name in names for _ in sites.latents[name]]
+        owners = sites.owners(names)
         if not (culprits := next(_culprits(sites, names, marks), None)):
             break
         names = [name for name in names if name not in {owners[i] for i in culprits}]
@@ -108,7 +108,7 @@ def worth_it(system: System, values: list[Value]) -> list[str]:
     reads = [system.marks.variables(x) for x in values]
     while more := {i for read in reads if read & arrays for i in read} - arrays:
         arrays |= more
-    owners = [name for name in system.names for _ in system.equations[name]]
+    owners = system.sites.owners(system.names)
     return list(dict.fromkeys(name for i, name in enumerate(owners) if i in arrays))
 
 
@@ -128,7 +128,7 @@ def is_bilinear(system: System, predictors: list[Value], totals: list[Value]) ->
 
 def without(system: System, values: list[Value]) -> tuple[str, ...]:
     """The latents that remain when the largest that these values read is left out."""
-    owners = [name for name in system.names for _ in system.equations[name]]
+    owners = system.sites.owners(system.names)
     read = {i for x in values for i in system.marks.variables(x) if i < len(owners)}
     largest = max(read or range(len(owners)), key=lambda i: system.variables[i].size)
     return tuple(name for name in system.names if name != owners[largest])

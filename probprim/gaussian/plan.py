@@ -122,7 +122,7 @@ def _candidates(code: Code) -> tuple[str, ...]:
 
 
 def _digest(data: list) -> bytes | None:
-    """Of the data that may be indices. None if some cannot be read here."""
+    """A hash of the integer data, which may be indices. None if any data are traced or remote."""
     if not all(map(compat.is_readable, data)):
         return None
     whole = (np.asarray(x).tobytes() for x in data if getattr(x.dtype, "kind", "") in ("i", "u"))
@@ -131,7 +131,7 @@ def _digest(data: list) -> bytes | None:
 
 @cached
 def _site_graph(code: Code, data_types: tuple, shapes: tuple) -> tuple[SiteGraph, int]:
-    """Also returns the arithmetic operations in the density, roughly."""
+    """Returns the graph of the sites, and a rough count of the operations in their density."""
     dtype = jax.dtypes.canonicalize_dtype(float)
     types = {name: [jax.ShapeDtypeStruct(x, dtype) for x in some] for name, some in shapes}
     sites = site_graph(code, data_types, types, in_coordinates=True)

@@ -39,7 +39,8 @@ class SiteGraph(NamedTuple):
     Attributes:
         latents: The inputs for each array of a latent. They are coordinates or values, as asked.
         residuals: For the sites that have them.
-        log_probs: For a graph of coordinates. No site's parameter is affine beyond this site.
+        log_probs: Each site's summed log density, if the inputs are coordinates. No analysis looks
+            past a distribution's parameters into its density.
     """
 
     graph: Graph
@@ -50,6 +51,10 @@ class SiteGraph(NamedTuple):
 
     def arrays(self, names: Collection[str]) -> list[Latent]:
         return [one for name in names for one in self.latents[name]]
+
+    def owners(self, names: Collection[str]) -> list[str]:
+        """The name of the latent that each of `arrays(names)` belongs to."""
+        return [name for name in names for _ in self.latents[name]]
 
     def dependence(self, names: Collection[str]) -> Dependence:
         """With the arrays of these latents as the variables."""
@@ -72,7 +77,10 @@ def classes_of(entry: Entry) -> set[type]:
 def site_graph(
     code: Code, data_types: tuple, types: dict[str, list], in_coordinates: bool
 ) -> SiteGraph:
-    """`types` has those of each latent's arrays, which are its coordinates or else its values."""
+    """Builds the graph. `types` has the shape and dtype of each array of each latent.
+
+    With `in_coordinates`, those arrays are unconstrained coordinates, and otherwise values.
+    """
     sites, graph = code.sites, Graph()
     trees: list[layout.TreeDef] = []
     data = [Value(jax.typeof(x)) for x in data_types]

@@ -168,7 +168,12 @@ def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
 def system_of(
     sites: SiteGraph, names: Collection[str], *, centres: bool, has_windows: bool
 ) -> System:
-    """`centres` and `has_windows` allow the two steps of `centring`."""
+    """Builds the system whose variables stand for the latents `names`.
+
+    Args:
+        centres: Whether a non-centred latent, as `z` in `tau * z`, gives way to that product.
+        has_windows: Whether a scan's carry that holds the last few values is written out as them.
+    """
     marks, latents = sites.dependence(names), sites.arrays(names)
     pairs = {name: [_equation(x, marks) for x in some] for name, some in sites.residuals.items()}
     ends, tree = jax.tree.flatten((pairs, sites.log_probs))
