@@ -49,7 +49,7 @@ def measured(name: str, form: str, who: str, options: argparse.Namespace) -> dic
             return record
     print(f"{problem}: {who}", file=sys.stderr, flush=True)
     seeds = range(1 if who == CAREFUL else 3)
-    limit = options.limit * (5 if name in LARGE or who in (CAREFUL, "probprim") else 1)
+    limit = options.limit * (4 if name in LARGE or who in (CAREFUL, "probprim") else 1)
     record = measure.in_new_process(problem, who, options.posteriordb, seeds, limit)
     with options.results.open("a") as file:
         print(json.dumps(record), file=file)
@@ -130,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--posteriordb", type=Path, required=True, metavar="PATH")
     parser.add_argument("--problems", nargs="+", choices=HARD, default=HARD)
-    parser.add_argument("--limit", type=float, default=30, help="seconds for a peer's run")
+    parser.add_argument("--limit", type=float, default=45, help="seconds for a peer's run")
     parser.add_argument("--results", type=Path, default=Path("hard.jsonl"), help="to go on from")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)

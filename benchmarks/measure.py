@@ -66,6 +66,7 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
     for package in contender.packages:  # Importing and starting JAX are nobody's work.
         importlib.import_module(package)
     jax.devices()
+    sender.send({})  # The limit starts anew with each message.
 
     start = time.perf_counter()
     fit = contender.prepare(problem, data)

@@ -241,7 +241,9 @@ def test_an_unchanged_function_compiles_nothing(way, use, rebind):
 @pytest.mark.parametrize("way", ["odeint", "custom_root", "custom_jvp"])
 def test_a_model_that_is_traced_afresh_compiles_nothing_for_new_data(way):
     def model(y, scale):
-        pp.sample("y", dist.Normal(PRODUCTS[way](pp.sample("x", dist.Normal())), scale), obs=y)
+        mean = PRODUCTS[way](pp.sample("x", dist.Normal()))
+        # NumPyro validates by default only from 0.22.
+        pp.sample("y", dist.Normal(mean, scale, validate_args=True), obs=y)
 
     pp.log_density(model)({"x": X}, np.zeros(3), np.ones(3))
     with compilations() as later:
