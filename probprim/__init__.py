@@ -6,6 +6,7 @@ from .core.plates import plate
 from .core.site import Site
 from .core.trace import Trace
 from .distributions.icar import ICAR
+from .distributions.truncated import Truncated
 from .interop.from_numpyro import from_numpyro
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
@@ -37,6 +38,7 @@ __all__ = [
     "Steps",
     "Target",
     "Trace",
+    "Truncated",
     "check",
     "condition",
     "deterministic",

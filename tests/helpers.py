@@ -31,6 +31,16 @@ def z_independent(draws, expected):
     return np.max(np.abs(draws.mean(0) - expected) / (draws.std(0, ddof=1) / len(draws) ** 0.5))
 
 
+def z_of_ranks(draws, frozen):
+    """The same for the shares of draws in SciPy's quantiles. A count's rank is spread at random."""
+    x = np.asarray(draws, float).ravel()
+    below = frozen.cdf(x - 1) if hasattr(frozen, "pmf") else frozen.cdf(x)
+    ranks = below + np.random.default_rng(0).random(len(x)) * (frozen.cdf(x) - below)
+    levels = np.array([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99])
+    errors = (ranks[:, None] < levels).mean(0) - levels
+    return np.max(np.abs(errors) / np.sqrt(levels * (1 - levels) / len(x)))
+
+
 def z_chains(draws, expected):
     """The same for draws shaped (chain, draw, ...), with their Monte Carlo error."""
     draws = np.asarray(draws, float)

@@ -24,6 +24,14 @@ def unwrapped(part: Part) -> Part:
     return unwrapped(part.base_dist) if isinstance(part, WRAPPERS) else part
 
 
+def replacement(table: dict[type, Any], d: dist.Distribution, method: str) -> Any:
+    """The table's entry for a distribution, or None. A subclass with its own `method` keeps it."""
+    for cls in type(d).__mro__:
+        if cls in table or method in vars(cls):
+            return table.get(cls)
+    return None
+
+
 def is_part(node: object) -> bool:
     return isinstance(node, dist.Distribution) or (
         hasattr(node, "log_prob") and hasattr(node, "sample") and not isinstance(node, type)

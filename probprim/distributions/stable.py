@@ -3,65 +3,45 @@
 Each has a test that shows NumPyro's wrong answer, so that it can go when NumPyro is mended.
 """
 
+import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.nn import logsumexp
-from jax.scipy.special import gammaln, xlogy
+from jax.scipy.special import gammaln, i0e, xlogy
 from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import discrete  # After ArviZ 1.x is imported, `dist` lacks it.
 
-from ..jaxpr.layout import PyTree
+from . import parts, supports
 from .special import (
+    binomial_rest,
     deviance,
-    inner_point,
     log1mexp,
-    log_mass,
     log_partial_moment,
     log_sigmoid,
-    log_tail,
     log_with_finite_slope,
-    normal_score,
+    real,
     refined,
     stirling_rest,
     with_value,
 )
+from .tails import TRUNCATED, inner_point, log_kept, log_mass, log_tail, normal_score
 
 # Scores an inner distribution, with its own support and stable log density.
 Score = Callable[[dist.Distribution, jax.Array], jax.Array]
 LogDensity = Callable[[dist.Distribution, jax.Array, Score], jax.Array]
 
 LOG_DENSITIES: dict[type, LogDensity] = {}
+_NUM_NODES = 256
 
 
 def log_prob(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
-    for cls in type(d).__mro__:
-        if cls in LOG_DENSITIES:
-            return LOG_DENSITIES[cls](d, x, score)
-        if "log_prob" in vars(cls):  # A subclass with a density of its own keeps it.
-            break
-    return d.log_prob(x)
-
-
-def sample(d: dist.Distribution, key: jax.Array, shape: tuple[int, ...] = ()) -> PyTree:
-    """`d.sample(key)`, except for multinomials, where NumPyro refuses a traced count."""
-    if isinstance(d, dist.ExpandedDistribution) and _is_multinomial(d.base_dist):
-        return sample(d.base_dist, key, d.batch_shape)
-    if not _is_multinomial(d):
-        return d.sample(key)
-    shape = (shape or d.batch_shape) + d.event_shape
-    if isinstance(d, dist.DirichletMultinomial):
-        key, weights_key = jax.random.split(key)
-        probs = jax.random.dirichlet(weights_key, jnp.broadcast_to(_real(d.concentration), shape))
-    else:
-        probs = jnp.broadcast_to(d.probs, shape)
-    return jax.random.multinomial(key, jnp.broadcast_to(_real(d.total_count), shape[:-1]), probs)
-
-
-def _is_multinomial(d: dist.Distribution) -> bool:
-    return type(d) in (dist.MultinomialProbs, dist.MultinomialLogits, dist.DirichletMultinomial)
+    stable = parts.replacement(LOG_DENSITIES, d, "log_prob")
+    return stable(d, x, score) if stable else d.log_prob(x)
 
 
 def _replaces(*classes: type) -> Callable[[LogDensity], LogDensity]:
@@ -72,10 +52,6 @@ def _replaces(*classes: type) -> Callable[[LogDensity], LogDensity]:
     return register
 
 
-def _real(x: ArrayLike) -> jax.Array:
-    return jnp.asarray(x, float)
-
-
 def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
     shape = jnp.broadcast_shapes(rows.shape[:-1], index.shape)
     rows, index = jnp.broadcast_to(rows, shape + rows.shape[-1:]), jnp.broadcast_to(index, shape)
@@ -84,22 +60,22 @@ def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
 
 @_replaces(dist.BernoulliLogits)
 def _bernoulli_logits(d: dist.BernoulliLogits, x: jax.Array, _: Score) -> jax.Array:
-    return log_sigmoid((2 * _real(x) - 1) * d.logits)
+    return log_sigmoid((2 * real(x) - 1) * d.logits)
 
 
 @_replaces(dist.BernoulliProbs)
 def _bernoulli_probs(d: dist.BernoulliProbs, x: jax.Array, _: Score) -> jax.Array:
-    return jnp.log(jnp.where(x == 1, _real(d.probs), 1 - d.probs))
+    return jnp.log(jnp.where(x == 1, real(d.probs), 1 - d.probs))
 
 
 @_replaces(dist.CategoricalProbs)
 def _categorical_probs(d: dist.CategoricalProbs, x: jax.Array, _: Score) -> jax.Array:
-    return jnp.log(_pick(_real(d.probs), x))
+    return jnp.log(_pick(real(d.probs), x))
 
 
 @_replaces(dist.Poisson)
 def _poisson(d: dist.Poisson, x: jax.Array, _: Score) -> jax.Array:
-    k, rate = _real(x), _real(d.rate)
+    k, rate = real(x), real(d.rate)
     plain = jnp.where(k == 0, 0.0, k * log_with_finite_slope(rate)) - rate - gammaln(k + 1)
     if plain.dtype == jnp.float64:  # It has digits to spare.
         return plain
@@ -107,19 +83,15 @@ def _poisson(d: dist.Poisson, x: jax.Array, _: Score) -> jax.Array:
     return with_value(plain, -stirling_rest(k) - deviance(k, rate))
 
 
-def _binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:
-    return stirling_rest(successes + failures) - stirling_rest(successes) - stirling_rest(failures)
-
-
 @_replaces(dist.BinomialProbs)
 def _binomial_probs(d: dist.BinomialProbs, x: jax.Array, _: Score) -> jax.Array:
-    k, n = _real(x), _real(d.total_count)
-    return _binomial_rest(k, n - k) - deviance(k, n * d.probs) - deviance(n - k, n * (1 - d.probs))
+    k, n = real(x), real(d.total_count)
+    return binomial_rest(k, n - k) - deviance(k, n * d.probs) - deviance(n - k, n * (1 - d.probs))
 
 
 @_replaces(dist.BinomialLogits)
 def _binomial_logits(d: dist.BinomialLogits, x: jax.Array, _: Score) -> jax.Array:
-    k, n, logits = _real(x), _real(d.total_count), _real(d.logits)
+    k, n, logits = real(x), real(d.total_count), real(d.logits)
 
     def exact(k: jax.Array, n: jax.Array, logits: jax.Array, rest: jax.Array) -> jax.Array:
         # Far out, where a probability would underflow, the density is linear in the logit.
@@ -132,27 +104,82 @@ def _binomial_logits(d: dist.BinomialLogits, x: jax.Array, _: Score) -> jax.Arra
     minus_size = jnp.where(logits < 0, logits, -logits)
     ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
     plain = ways + logits * jnp.where(logits < 0, k, k - n) - n * jnp.log1p(jnp.exp(minus_size))
-    return refined(plain, n, exact, k, n, logits, _binomial_rest(k, n - k))
+    return refined(plain, n, exact, k, n, logits, binomial_rest(k, n - k))
 
 
 @_replaces(dist.MultinomialProbs)
 def _multinomial(d: dist.MultinomialProbs, x: jax.Array, _: Score) -> jax.Array:
-    k, n = _real(x), _real(d.total_count)
+    k, n = real(x), real(d.total_count)
     return stirling_rest(n) - (stirling_rest(k) + deviance(k, n[..., None] * d.probs)).sum(-1)
+
+
+@_replaces(dist.MultinomialLogits)
+def _multinomial_logits(d: dist.MultinomialLogits, x: jax.Array, _: Score) -> jax.Array:
+    k, n, log_probs = real(x), real(d.total_count), jax.nn.log_softmax(real(d.logits))
+    # Where a probability would underflow, the density is linear in its log.
+    near = jnp.maximum(log_probs, -70.0)
+    beyond = k * jnp.where(k > 0, log_probs - near, 0.0)
+    terms = beyond - stirling_rest(k) - deviance(k, n[..., None] * jnp.exp(near))
+    return stirling_rest(n) + terms.sum(-1)
+
+
+def _polya_urn(counts: jax.Array, shapes: jax.Array) -> jax.Array:
+    """The log probability of counts whose chances are Dirichlet, as a sum of small terms."""
+    n, total = counts.sum(-1), shapes.sum(-1)
+    chances = (shapes + counts) / (total + n)[..., None]
+
+    def rest(x: jax.Array) -> jax.Array:
+        return stirling_rest(x.sum(-1)) - stirling_rest(x).sum(-1)
+
+    misfits = deviance(counts, n[..., None] * chances) + deviance(
+        shapes, total[..., None] * chances
+    )
+    rests = rest(counts) + rest(shapes) - rest(shapes + counts) + jnp.log1p(n / total)
+    return rests - (misfits + jnp.log1p(counts / shapes)).sum(-1)
+
+
+def _pair(first: ArrayLike, second: ArrayLike) -> jax.Array:
+    return jnp.stack(jnp.broadcast_arrays(real(first), real(second)), -1)
+
+
+@_replaces(dist.DirichletMultinomial)
+def _dirichlet_multinomial(d: dist.DirichletMultinomial, x: jax.Array, _: Score) -> jax.Array:
+    return _polya_urn(real(x), real(d.concentration))
+
+
+@_replaces(dist.BetaBinomial)
+def _beta_binomial(d: dist.BetaBinomial, x: jax.Array, _: Score) -> jax.Array:
+    return _polya_urn(_pair(x, d.total_count - x), _pair(d.concentration1, d.concentration0))
+
+
+@_replaces(dist.BetaNegativeBinomial)
+def _beta_negative_binomial(d: dist.BetaNegativeBinomial, x: jax.Array, _: Score) -> jax.Array:
+    shapes = _pair(d.concentration1, d.concentration0)
+    return _polya_urn(_pair(x, d.n), shapes) - jnp.log1p(real(x) / d.n)
+
+
+@_replaces(dist.NegativeBinomialLogits)
+def _negative_binomial_logits(d: dist.Distribution, x: jax.Array, _: Score) -> jax.Array:
+    k, r, logits = real(x), real(d.concentration), real(d.logits)
+    near = jnp.clip(logits, -35.0, 35.0)
+    return _successes_before(k, r, jnp.exp(-near)) + (logits - near) * jnp.where(logits < 0, k, -r)
 
 
 @_replaces(dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialProbs)
 def _negative_binomial(d: dist.Distribution, x: jax.Array, _: Score) -> jax.Array:
-    k, r = _real(x), _real(d.concentration)
-    q = 1 / (1 + _real(d.rate))
-    p = 1 / (1 + 1 / _real(d.rate))
-    constant = _binomial_rest(r, k) - jnp.log1p(k / r)
+    return _successes_before(real(x), real(d.concentration), real(d.rate))
+
+
+def _successes_before(k: jax.Array, r: jax.Array, odds: jax.Array) -> jax.Array:
+    """The log probability of k successes before the rth failure, given the odds of a failure."""
+    p, q = 1 / (1 + 1 / odds), 1 / (1 + odds)
+    constant = binomial_rest(r, k) - jnp.log1p(k / r)
     return constant - deviance(r, (r + k) * p) - deviance(k, (r + k) * q)
 
 
 @_replaces(dist.Gamma)
 def _gamma(d: dist.Gamma, x: jax.Array, _: Score) -> jax.Array:
-    shape, rate = _real(d.concentration), _real(d.rate)
+    shape, rate = real(d.concentration), real(d.rate)
 
     def exact(shape: jax.Array, rate: jax.Array, x: jax.Array) -> jax.Array:
         return _gamma_kernel(shape, x * (rate / shape)) + jnp.log(rate)
@@ -180,27 +207,27 @@ def _dirichlet_density(shapes: jax.Array, x: jax.Array) -> jax.Array:
 
 @_replaces(dist.Dirichlet)
 def _dirichlet(d: dist.Dirichlet, x: jax.Array, _: Score) -> jax.Array:
-    return _dirichlet_density(_real(d.concentration), x)
+    return _dirichlet_density(real(d.concentration), x)
 
 
 @_replaces(dist.Beta)
 def _beta(d: dist.Beta, x: jax.Array, _: Score) -> jax.Array:
-    a, b = _real(d.concentration1), _real(d.concentration0)
+    a, b = real(d.concentration1), real(d.concentration0)
     kernels = _gamma_kernel(a, x * (1 + b / a)) + _gamma_kernel(b, (1 - x) * (1 + a / b))
     return kernels + stirling_rest(a + b) + jnp.log(a + b)
 
 
 @_replaces(dist.StudentT)
 def _student_t(d: dist.StudentT, x: jax.Array, _: Score) -> jax.Array:
-    half = _real(d.df) / 2
+    half = real(d.df) / 2
     gammas = stirling_rest(half + 0.5) - stirling_rest(half) + (half - 0.5) * jnp.log1p(0.5 / half)
-    constant = gammas - 0.5 - 0.5 * jnp.log(2 * jnp.pi) - jnp.log(_real(d.scale))
+    constant = gammas - 0.5 - 0.5 * jnp.log(2 * jnp.pi) - jnp.log(real(d.scale))
     return constant - (half + 0.5) * jnp.log1p(((x - d.loc) / d.scale) ** 2 / d.df)
 
 
 @_replaces(dist.OrderedLogistic)
 def _ordered_logistic(d: dist.OrderedLogistic, x: jax.Array, _: Score) -> jax.Array:
-    cuts = _real(d.cutpoints)
+    cuts = real(d.cutpoints)
     is_first, is_last = x == 0, x == cuts.shape[-1]
     low, high = _pick(cuts, jnp.maximum(x - 1, 0)), _pick(cuts, jnp.minimum(x, cuts.shape[-1] - 1))
     below = jnp.where(is_last, 0.0, log_sigmoid(high - d.predictor))
@@ -209,19 +236,9 @@ def _ordered_logistic(d: dist.OrderedLogistic, x: jax.Array, _: Score) -> jax.Ar
     return below + above + jnp.where(is_end, 0.0, log1mexp(jnp.where(is_end, -1.0, low - high)))
 
 
-@_replaces(dist.TwoSidedTruncatedDistribution)
-def _truncated(d: dist.TwoSidedTruncatedDistribution, x: jax.Array, score: Score) -> jax.Array:
-    return score(d.base_dist, x) - log_mass(d.base_dist, _real(d.low), _real(d.high))
-
-
-@_replaces(dist.LeftTruncatedDistribution)
-def _left_truncated(d: dist.LeftTruncatedDistribution, x: jax.Array, score: Score) -> jax.Array:
-    return score(d.base_dist, x) - log_tail(d.base_dist, _real(d.low), -1)
-
-
-@_replaces(dist.RightTruncatedDistribution)
-def _right_truncated(d: dist.RightTruncatedDistribution, x: jax.Array, score: Score) -> jax.Array:
-    return score(d.base_dist, x) - log_tail(d.base_dist, _real(d.high), 1)
+@_replaces(*TRUNCATED)
+def _truncated(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
+    return score(d.base_dist, x) - log_kept(d)
 
 
 @_replaces(dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
@@ -229,7 +246,7 @@ def _censored(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     sign = 1 if isinstance(d, dist.LeftCensoredDistribution) else -1
     # Each side sees a harmless point where it is not used, so that its gradient stays finite.
     harmless = inner_point(d.base_dist, x)
-    tail = log_tail(d.base_dist, _real(jnp.where(d.censored, x, harmless)), sign)
+    tail = log_tail(d.base_dist, real(jnp.where(d.censored, x, harmless)), sign)
     return jnp.where(d.censored, tail, score(d.base_dist, jnp.where(d.censored, harmless, x)))
 
 
@@ -238,11 +255,9 @@ def _interval_censored(
     d: dist.IntervalCensoredDistribution, x: jax.Array, score: Score
 ) -> jax.Array:
     base, low, high = d.base_dist, x[..., 0], x[..., 1]
-    left, right = _real(d.left_censored) > 0, _real(d.right_censored) > 0
+    left, right = real(d.left_censored) > 0, real(d.right_censored) > 0
     is_point, is_outside = (low == high) & ~left & ~right, left & right
-    support = base.support
-    has_no_low = (left & ~right) | is_point | (low <= getattr(support, "lower_bound", -jnp.inf))
-    has_no_high = (right & ~left) | is_point | (high >= getattr(support, "upper_bound", jnp.inf))
+    has_no_low, has_no_high = (left & ~right) | is_point, (right & ~left) | is_point
     ends = jnp.where(has_no_low, -jnp.inf, low), jnp.where(has_no_high, jnp.inf, high)
     inside = log_mass(base, *ends)
     mass = jnp.where(is_outside, log1mexp(jnp.where(is_outside, inside, -1.0)), inside)
@@ -257,18 +272,52 @@ def _gaussian_copula(d: dist.GaussianCopula, x: jax.Array, score: Score) -> jax.
 
 @_replaces(dist.ProjectedNormal)
 def _projected_normal(d: dist.ProjectedNormal, x: jax.Array, _: Score) -> jax.Array:
-    mean, power = _real(d.concentration), x.shape[-1] - 1
+    mean, power = real(d.concentration), x.shape[-1] - 1
     along = (mean * x).sum(-1)
     across = ((mean - along[..., None] * x) ** 2).sum(-1)
     return log_partial_moment(along, power) - 0.5 * (across + power * jnp.log(2 * jnp.pi))
 
 
+def _versine(angle: jax.Array) -> jax.Array:
+    """1 - cos, which keeps its digits at small angles."""
+    return 2 * jnp.sin(angle / 2) ** 2
+
+
+@_replaces(dist.VonMises)
+def _von_mises(d: dist.VonMises, x: jax.Array, _: Score) -> jax.Array:
+    kappa = real(d.concentration)
+    return -kappa * _versine(x - d.loc) - jnp.log(2 * jnp.pi * i0e(kappa))
+
+
+@_replaces(dist.SineBivariateVonMises)
+def _sine_bivariate(d: dist.SineBivariateVonMises, x: jax.Array, _: Score) -> jax.Array:
+    """One angle is integrated out exactly, and the other by the midpoint rule."""
+    first, second, rho = map(real, (d.phi_concentration, d.psi_concentration, d.correlation))
+    phi, psi = x[..., 0] - d.phi_loc, x[..., 1] - d.psi_loc
+    kernel = rho * jnp.sin(phi) * jnp.sin(psi) - first * _versine(phi) - second * _versine(psi)
+    first, second, rho = (one[..., None] for one in (first, second, rho))
+    # The nodes crowd around a narrow peak.
+    crowding = jax.lax.stop_gradient(jnp.minimum(1, 60 * jax.lax.rsqrt(first)))
+    tangents = jnp.tan((jnp.arange(_NUM_NODES) + 0.5) * (jnp.pi / 2 / _NUM_NODES))
+    nodes = 2 * jnp.arctan(crowding * tangents)
+    widths = crowding * (1 + tangents**2) / (1 + (crowding * tangents) ** 2) / _NUM_NODES
+    pull = (rho * jnp.sin(nodes)) ** 2
+    kappa = jnp.sqrt(second**2 + pull)
+    heights = jnp.log(widths * i0e(kappa)) + pull / (kappa + second) - first * _versine(nodes)
+    return kernel - logsumexp(heights, -1) - 2 * jnp.log(2 * jnp.pi)
+
+
+@_replaces(dist.SineSkewed)
+def _sine_skewed(d: dist.SineSkewed, x: jax.Array, score: Score) -> jax.Array:
+    return score(d.base_dist, x) + jnp.log1p((d.skewness * jnp.sin(x - d.base_dist.mean)).sum(-1))
+
+
 @_replaces(*([discrete.HurdleProbs] if hasattr(discrete, "HurdleProbs") else []))
 def _hurdle(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     if hasattr(d, "gate_logits"):
-        at_zero, passes = log_sigmoid(_real(d.gate_logits)), log_sigmoid(-_real(d.gate_logits))
+        at_zero, passes = log_sigmoid(real(d.gate_logits)), log_sigmoid(-real(d.gate_logits))
     else:
-        at_zero, passes = jnp.log(jnp.where(x == 0, d.gate, 1.0)), jnp.log1p(-_real(d.gate))
+        at_zero, passes = jnp.log(jnp.where(x == 0, d.gate, 1.0)), jnp.log1p(-real(d.gate))
     if d.base_dist.support.is_discrete:
         passes -= log1mexp(score(d.base_dist, jnp.zeros((), int)))
     return jnp.where(x == 0, at_zero, passes + score(d.base_dist, jnp.where(x == 0, 1, x)))
@@ -277,8 +326,7 @@ def _hurdle(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
 @_replaces(dist.MixtureSameFamily, dist.MixtureGeneral)
 def _mixture(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     if isinstance(d, dist.MixtureGeneral):
-        each_term = (score(one, x) for one in d.component_distributions)
-        terms = jnp.stack(jnp.broadcast_arrays(*each_term), -1)
+        terms = jnp.stack(jnp.broadcast_arrays(*_component_terms(d, x, score)), -1)
     else:
         each = jnp.expand_dims(x, d.mixture_dim)
         shape = jnp.broadcast_shapes(each.shape, d.component_distribution.shape())
@@ -288,7 +336,37 @@ def _mixture(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     return logsumexp(terms + jnp.moveaxis(log_weights, 0, -1), axis=-1)
 
 
+def _component_terms(d: dist.MixtureGeneral, x: jax.Array, score: Score) -> list[jax.Array]:
+    """At a point where some component has a mass, those that have only a density add nothing."""
+    components, is_atom = d.component_distributions, _is_atom(d, x)
+    if is_atom is False or supports.support_of(d).is_discrete:
+        return [score(one, x) for one in components]
+
+    def term(one: dist.Distribution) -> jax.Array:
+        counts = ~is_atom | _is_atom(one, x)
+        harmless = supports.replace_events(counts, x, supports.support_of(one))
+        return jnp.where(counts, score(one, harmless), -jnp.inf)
+
+    return list(map(term, components))
+
+
+def _is_atom(d: dist.Distribution, x: jax.Array) -> Any:
+    """Whether the distribution has a point mass at each event of x. False if it has none at all."""
+    inner, support = parts.unwrapped(d), supports.support_of(d)
+    if isinstance(inner, dist.Delta):
+        return (x == inner.v).all(supports.event_axes(d))
+    if support.is_discrete:
+        return supports.contains(support, x)
+    if isinstance(inner, dist.MixtureGeneral):
+        each = (_is_atom(one, x) for one in inner.component_distributions)
+        return functools.reduce(operator.or_, each)
+    if isinstance(inner, dist.MixtureSameFamily):
+        flags = _is_atom(inner.component_distribution, jnp.expand_dims(x, inner.mixture_dim))
+        return flags if flags is False else flags.any(-1)
+    return type(inner).__name__.startswith("Hurdle") and x == 0
+
+
 @_replaces(discrete.ZeroInflatedProbs)
 def _zero_inflated(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
-    counted = jnp.log1p(-_real(d.gate)) + score(d.base_dist, x)
+    counted = jnp.log1p(-real(d.gate)) + score(d.base_dist, x)
     return jnp.where(x == 0, jnp.log(d.gate + jnp.exp(jnp.where(x == 0, counted, 0.0))), counted)

@@ -9,6 +9,12 @@ from numpyro.distributions.constraints import Constraint
 
 from ..jaxpr.layout import PyTree
 
+_WITH_THEIR_BASES_SUPPORT = (
+    dist.ExpandedDistribution,
+    dist.MaskedDistribution,
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+)
 _MONOTONE = (
     transforms.AffineTransform,
     transforms.ExpTransform,
@@ -39,6 +45,20 @@ def integer_bounds(support: Constraint) -> tuple[ArrayLike, ArrayLike] | None:
         return 0, 1
     is_finite = isinstance(support, constraints.integer_interval)
     return (support.lower_bound, support.upper_bound) if is_finite else None
+
+
+def is_discrete(d: dist.Distribution) -> bool:
+    return support_of(d).is_discrete
+
+
+def bounds(d: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
+    """The ends of a distribution's support, which may be infinite."""
+    support = elementwise(support_of(d))
+    if support is constraints.circular:
+        return -jnp.pi, jnp.pi
+    if isinstance(d, dist.Levy):  # Its support does not survive as a pytree.
+        return d.loc, jnp.inf
+    return getattr(support, "lower_bound", -jnp.inf), getattr(support, "upper_bound", jnp.inf)
 
 
 def name_of(support: Constraint) -> str:
@@ -101,7 +121,7 @@ def bijection(support: Constraint) -> transforms.Transform | None:
 
 def support_of(d: dist.Distribution) -> Constraint:
     """Corrects the supports that NumPyro declares too wide, too narrow or without a bijection."""
-    if isinstance(d, dist.ExpandedDistribution | dist.MaskedDistribution):
+    if isinstance(d, _WITH_THEIR_BASES_SUPPORT):
         return support_of(d.base_dist)
     if isinstance(d, dist.Independent):
         return constraints.independent(support_of(d.base_dist), d.reinterpreted_batch_ndims)

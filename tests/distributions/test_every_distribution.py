@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, close
+from helpers import KEY, MAX_Z, close, z_independent, z_of_ranks
 from numpyro.distributions import constraints, transforms
 from scipy import integrate, sparse, special, stats
 
@@ -449,6 +449,31 @@ def test_values_and_gradients_match_a_density_composed_from_scipys(name):
             found, gradient = jax.jit(lambda a: jax.jvp(scores, (a,), (1.0,)))(2.5)
         close(found, exact(2.5)(x), tolerance)
         close(np.asarray(gradient)[inside], slope, tolerance)
+
+
+@pytest.mark.parametrize("name", sorted(MAKERS.keys() - NO_DRAWS.keys() - {"Unit", "Delta"}))
+def test_draws_follow_the_density(name):
+    """Of two densities p and q, the mean of q / (p + q) under p is that of p / (p + q) under q."""
+
+    def model(a):
+        return pp.sample("x", MAKERS[name](a), sample_shape=4000)
+
+    def chances_of(a, other):
+        x = pp.trace(model)(jax.random.fold_in(KEY, (10 * a).astype(int)), a).output
+        own, others = (pp.log_density(model, pointwise=True)({"x": x}, b)["x"] for b in (a, other))
+        return jax.nn.sigmoid((others - own).reshape(len(x), -1).sum(1)), x
+
+    (first, x), (second, _) = (jax.jit(chances_of)(*pair) for pair in ((2.0, 3.0), (3.0, 2.0)))
+    if name in SCIPY:
+        assert z_of_ranks(x, SCIPY[name](2.0)) < MAX_Z
+    if name in FIXED_MEANS:
+        assert z_independent(x, FIXED_MEANS[name]) < MAX_Z
+    else:
+        assert z_independent(first - second, 0.0) < MAX_Z < z_independent(first - 0.8 * second, 0.0)
+
+
+# The classes whose arguments here do not depend on `a`.
+FIXED_MEANS = {"DiscreteUniform": 4.5, "TruncatedPolyaGamma": 0.25}
 
 
 def test_every_class_has_a_reference():

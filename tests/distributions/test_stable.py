@@ -186,6 +186,74 @@ CASES = [
         lambda a: mp.npdf(0) * (mp.npdf(a) - a * mp.ncdf(-a)),
     ),
 ]
+
+
+def urn(k, n, a, b):
+    return mp.binomial(n, k) * mp.beta(a + k, b + n - k) / mp.beta(a, b)
+
+
+def von_mises(x, kappa):
+    return mp.exp(kappa * mp.cos(x)) / (2 * mp.pi * mp.besseli(0, kappa))
+
+
+NEAR = float(np.float32(1e-4))
+CASES += [
+    (lambda a: dist.BetaBinomial(a, 3.0, 10**6), 2.0, 400_000, lambda a: urn(400_000, 10**6, a, 3)),
+    (lambda a: dist.BetaBinomial(a, 3e6, 10), 2e6, 4, lambda a: urn(4, 10, a, 3 * 10**6)),
+    (
+        lambda a: dist.DirichletMultinomial(jnp.array([a, 3.0]), 10**6),
+        2.0,
+        [400_000, 600_000],
+        lambda a: urn(400_000, 10**6, a, 3),
+    ),
+    (
+        lambda a: dist.BetaNegativeBinomial(a, 3.0, 600_000),
+        2.0,
+        400_000,
+        lambda a: urn(400_000, 10**6, a, 3) * 3 / 5,
+    ),
+    (
+        lambda a: dist.NegativeBinomialLogits(1e7, a),
+        0.0,
+        10**7,
+        lambda a: negative_binomial(10**7, 10**7, sigmoid(-a)),
+    ),
+    (
+        lambda a: dist.Multinomial(4_000_000, logits=jnp.array([a, 0.0])),
+        0.0,
+        [2_001_000, 1_999_000],
+        lambda a: binomial(4_000_000, 2_001_000, sigmoid(a)),
+    ),
+    (lambda a: dist.VonMises(a, 1e8), 0.0, NEAR, lambda a: von_mises(NEAR - a, 10**8)),
+    (
+        lambda a: dist.SineBivariateVonMises(a, 0.0, 1e8, 2.0, 0.0),
+        0.0,
+        [NEAR, 0.5],
+        lambda a: von_mises(NEAR - a, 10**8) * von_mises(0.5, 2),
+    ),
+    (
+        lambda a: dist.SineSkewed(dist.VonMises(jnp.array([a]), 1e8).to_event(), jnp.array([0.5])),
+        0.0,
+        [NEAR],
+        lambda a: von_mises(NEAR - a, 10**8) * (1 + mp.sin(NEAR - a) / 2),
+    ),
+]
+if hasattr(dist, "TruncatedGamma"):
+    CASES += [
+        (
+            lambda a, low=low, high=high: dist.TruncatedGamma(a, low=low, high=high),
+            shape,
+            x,
+            lambda a, x=x, ends=(low or 0, high or mp.inf): (
+                mp.mpf(x) ** (a - 1) * mp.exp(-x) / mp.gammainc(a, *ends)
+            ),
+        )
+        for shape, low, high, x in [
+            (2.5, 200, None, 201),
+            (200.0, None, 2, 2),
+            (2.5, 200, 202, 201),
+        ]
+    ]
 if hasattr(dist, "HurdlePoisson"):
     CASES.append(
         (lambda a: dist.HurdlePoisson(0.5, a), 1e7, 10**7, lambda a: poisson(10**7, a) / 2)

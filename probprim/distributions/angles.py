@@ -1,0 +1,100 @@
+"""An angle as the direction of a point in the plane, so that it can pass from π to -π.
+
+The point's distance from the centre is one more variable, on which nothing else depends.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.stats import norm
+from numpyro import distributions as dist
+from numpyro.distributions import biject_to, constraints, transforms
+
+from . import parts, scoring, supports
+
+# Of the log of the distance. A wider ring would make a funnel of a narrow angle.
+RING_WIDTH = 0.2
+# It puts the origin of the coordinates on the ring.
+_CENTRE = np.array([-1, 0])
+
+
+class Angle(dist.Distribution):
+    """The base distribution, with the two ends of its support joined."""
+
+    pytree_data_fields = ("base_dist",)
+
+    def __init__(self, base_dist: dist.Distribution):
+        self.base_dist = base_dist
+        super().__init__(base_dist.batch_shape, base_dist.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        circle = _Circle(*supports.bounds(self.base_dist))
+        return constraints.independent(circle, self.event_dim) if self.event_dim else circle
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        return scoring.score(self.base_dist, value, trusted=True)
+
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        return self.base_dist.sample(key, sample_shape)
+
+
+def joined(part: parts.Part) -> parts.Part:
+    """The part as an `Angle`, if it is circular or uniform."""
+    if not isinstance(part, dist.Distribution):
+        return part
+    is_uniform = type(parts.unwrapped(part)) is dist.Uniform
+    return Angle(part) if is_uniform or is_circular(supports.support_of(part)) else part
+
+
+def is_circular(support: Any) -> bool:
+    return supports.elementwise(support) is constraints.circular
+
+
+def is_in_plane(support: constraints.Constraint) -> bool:
+    return isinstance(supports.elementwise(support), _Circle)
+
+
+def at_distance(point: jax.Array, distance: jax.Array) -> jax.Array:
+    """The coordinates of the same angle, at another distance from the centre."""
+    return _CENTRE + (point - _CENTRE) * (distance / distance_of(point))[..., None]
+
+
+def distance_of(point: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(point - _CENTRE, axis=-1)
+
+
+class _Circle(constraints.interval):
+    pass
+
+
+class _FromPlane(transforms.Transform):
+    """Its "Jacobian" has the density of the distance too, which its inverse sets to 1."""
+
+    def __init__(self, low: Any, high: Any):
+        self.low, self.high = low, high
+
+    def tree_flatten(self) -> tuple:
+        return (self.low, self.high), (("low", "high"), {})
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        turns = jnp.arctan2(x[..., 1], x[..., 0] - _CENTRE[0]) / (2 * jnp.pi)
+        angle = (self.low + self.high) / 2 + (self.high - self.low) * turns
+        return jnp.clip(angle, self.low, self.high)
+
+    def _inverse(self, y: jax.Array) -> jax.Array:
+        angle = 2 * jnp.pi * (y - (self.low + self.high) / 2) / (self.high - self.low)
+        return _CENTRE + jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1)
+
+    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> Any:
+        log_distance = jnp.log(distance_of(x))
+        stretch = jnp.log((self.high - self.low) / (2 * jnp.pi))
+        return norm.logpdf(log_distance, scale=RING_WIDTH) - 2 * log_distance + stretch
+
+    def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape, 2)
+
+
+biject_to.register(_Circle, lambda circle: _FromPlane(circle.lower_bound, circle.upper_bound))

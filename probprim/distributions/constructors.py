@@ -1,0 +1,49 @@
+"""Lets NumPyro's truncated and censored classes take any scalar base, while a model is traced."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from numpyro import distributions as dist
+from numpyro.distributions.distribution import COERCIONS
+
+from . import tails
+from .truncated import Truncated
+
+_DEFAULT_ENDS = {
+    dist.LeftTruncatedDistribution: {"low": 0},
+    dist.RightTruncatedDistribution: {"high": 0},
+    dist.TwoSidedTruncatedDistribution: {"low": 0, "high": 1},
+}
+_CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
+
+
+@contextlib.contextmanager
+def with_any_base() -> Iterator[None]:
+    COERCIONS.append(_construct)
+    try:
+        yield
+    finally:
+        COERCIONS.remove(_construct)
+
+
+def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
+    """Returns None to leave it to NumPyro."""
+    if cls not in _DEFAULT_ENDS and cls not in _CENSORED:
+        return None
+    rest = {name: x for name, x in kwargs.items() if name != "base_dist"}
+    base = args[0] if args else kwargs.get("base_dist")
+    if not isinstance(base, dist.Distribution) or type(base) is dist.Normal:
+        return None
+    if cls in _DEFAULT_ENDS:
+        ends = _DEFAULT_ENDS[cls] | dict(zip(_DEFAULT_ENDS[cls], args[1:])) | rest
+        return None if isinstance(base, cls.supported_types) else Truncated(base, **ends)
+    tails.require_tails(base, "censored")
+    # NumPyro broadcasts each array of the base against the flags, which fails for a mixture's.
+    censored = type.__call__(cls, dist.Normal().expand(base.batch_shape), *args[1:], **rest)
+    censored.base_dist = base
+    return censored

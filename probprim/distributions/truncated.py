@@ -1,0 +1,63 @@
+"""`Truncated`: any scalar distribution, counts included, cut off at one end or both."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from numpyro import distributions as dist
+from numpyro.distributions import constraints
+
+from . import scoring, supports, tails
+from .quantiles import sample_truncated
+
+
+class Truncated(dist.Distribution):
+    """The base distribution, given that `low <= x <= high`. An end that is None is open.
+
+    Inside a model, NumPyro's `TruncatedDistribution` makes one for any base that it lacks itself.
+
+    >>> positive = pp.Truncated(dist.Poisson(2.0), low=1)
+    >>> round(float(jnp.exp(positive.log_prob(1))), 3)
+    0.313
+    """
+
+    pytree_data_fields = ("base_dist", "low", "high")
+
+    def __init__(
+        self,
+        base_dist: dist.Distribution,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
+        *,
+        validate_args: bool | None = None,
+    ):
+        tails.require_tails(base_dist, "truncated")
+        self.base_dist = base_dist
+        self.low, self.high = (x if x is None else jnp.asarray(x) for x in (low, high))
+        shapes = (x.shape for x in (self.low, self.high) if x is not None)
+        super().__init__(
+            jnp.broadcast_shapes(base_dist.batch_shape, *shapes), validate_args=validate_args
+        )
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        (low, high), (least, most) = tails.ends_of(self), supports.bounds(self.base_dist)
+        if not supports.is_discrete(self.base_dist):
+            return supports.Between(jnp.maximum(low, least), jnp.minimum(high, most))
+        first = jnp.maximum(low + 1, least).astype(int)
+        if self.high is None and not supports.integer_bounds(self.base_dist.support):
+            return constraints.integer_greater_than(first)
+        return constraints.integer_interval(first, jnp.floor(jnp.minimum(high, most)).astype(int))
+
+    def log_prob(self, value: ArrayLike) -> jax.Array:
+        value = jnp.asarray(value)
+        log_prob = scoring.score(self.base_dist, value) - tails.log_kept(self)
+        return jnp.where(supports.contains(self.support, value), log_prob, -jnp.inf)
+
+    def cdf(self, value: ArrayLike) -> jax.Array:
+        return jnp.exp(tails.log_tail(self, jnp.asarray(value, float), 1))
+
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        return sample_truncated(self, key, self.shape(sample_shape))
+
+
+tails.tail_of(Truncated)(tails.of_truncated)
