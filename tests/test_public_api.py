@@ -26,7 +26,7 @@ SIGNATURES = {
     "pp.scope": "(model, name)",
     "pp.trace": "(model)",
     "pp.log_density": "(model, *, pointwise=False)",
-    "pp.unconstrain": "(model, *, discrete='refuse')",
+    "pp.unconstrain": "(model, *, discrete='refuse', angles=None)",
     "pp.noncenter": "(model, names=None, *, centring=0.0)",
     "pp.marginalize": "(model, names=None)",
     "pp.from_numpyro": "(model)",

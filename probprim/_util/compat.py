@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.experimental import hijax
 from jax.extend import core, source_info_util
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 from numpyro.distributions import Distribution
 
 from .errors import calling_frames, format_source, is_library
@@ -53,6 +53,13 @@ def is_eager() -> bool:
 def is_readable(array: Any) -> bool:
     """Whether this process can read its numbers now."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def reads_first_argument(fun: Callable, first: Any, *others: Any) -> bool:
+    """Whether any result depends on that array."""
+    jaxpr, _ = detach_constants(jax.make_jaxpr(fun)(first, *others))
+    is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return is_read[-1 - len(jax.tree.leaves(others))]
 
 
 def quickly_compiled(fun: Callable) -> Callable:
@@ -329,13 +336,14 @@ def use_trace_caches() -> contextlib.AbstractContextManager:
 def validating(is_excused: Callable[[Distribution], bool]) -> Iterator[None]:
     """Asks whether a distribution is excused, when it fails NumPyro's check of its parameters.
 
-    That check runs at once, so it uses the trace caches, or it would compile again.
+    That check runs at once, as from NumPyro 0.22, so it uses the trace caches, or it would compile
+    again.
     """
     validate = Distribution.validate_args
 
     def validate_args(self: Distribution, strict: bool = True) -> None:
         try:
-            with use_trace_caches():
+            with use_trace_caches(), jax.ensure_compile_time_eval():
                 validate(self, strict)
         except ValueError:
             if strict or not is_excused(self):

@@ -6,16 +6,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import compat, meshes
 from .errors import usage_error
 
 
 def as_key(key: Any, name: str = "the first argument") -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
+        return _off_the_mesh(key)
     if dtype == np.uint32 and shape in ((2,), (4,)):
-        return jax.random.wrap_key_data(key)
+        return _off_the_mesh(jax.random.wrap_key_data(key))
     raise usage_error(
         f"{name} must be one random key, not {key!r:.80}.",
         "Pass jax.random.key(seed). For several keys, use jax.vmap.",
     )
+
+
+def _off_the_mesh(key: jax.Array) -> jax.Array:
+    if not (meshes.is_explicit() and compat.is_eager()):
+        return key
+    words = np.asarray(jax.random.key_data(key))
+    with meshes.outside_explicit():
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))

@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions.transforms import Transform
 
 from .._util.errors import ModelError
-from ..distributions import parts, supports
+from ..distributions import angles, edges, parts, supports
 from ..jaxpr.layout import PyTree
 from .rows import map_alike, sum_alike
-from .site import Site
+from .site import Key, Site
 
 
 class Coordinates:
@@ -17,7 +18,9 @@ class Coordinates:
     def __init__(self, site: Site):
         leaves, self._tree = parts.value_leaves(site.dist)
         self._types, self._supports = [x for x, _ in leaves], [support for _, support in leaves]
-        self._maps = [_bijection(site, support) for support in self._supports]
+        pairs = parts.paired(site.dist, self._tree.unflatten(self._types))
+        owners = [part for part, types in pairs for _ in jax.tree.leaves(types)]
+        self._maps = [_bijection(site, *pair) for pair in zip(owners, self._supports)]
         refuse_point_mass(site)
 
     def zeros(self) -> list[jax.Array]:
@@ -39,6 +42,22 @@ class Coordinates:
             lambda f, support, y: jnp.where(supports.contains(support, y).all(), f.inv(y), jnp.nan),
             list(zip(self._maps, self._supports, leaves)),
         )
+
+    def completed(self, coordinates: list[jax.Array], fill: list[jax.Array], key: Key) -> list:
+        """With what no value fixes, which is an angle's distance from its centre.
+
+        That is drawn from its prior if there is a key, and is otherwise as in `fill`.
+        """
+
+        def complete(i: int, x: jax.Array, old: jax.Array) -> jax.Array:
+            if not angles.is_in_plane(self._supports[i]):
+                return x
+            if key is None:
+                return angles.at_distance(x, angles.distance_of(old))
+            noise = jax.random.normal(jax.random.fold_in(key, ~np.uint32(i)), x.shape[:-1])
+            return angles.at_distance(x, jnp.exp(angles.RING_WIDTH * noise))
+
+        return list(map(complete, range(len(fill)), coordinates, fill))
 
 
 class Labels:
@@ -64,6 +83,9 @@ class Labels:
         pairs = zip(self._leaves, (jnp.asarray(x, float) for x in jax.tree.leaves(value)))
         return [jnp.where(supports.contains(one, x).all(), x, jnp.nan) for (_, one), x in pairs]
 
+    def completed(self, coordinates: list[jax.Array], fill: list[jax.Array], key: Key) -> list:
+        return coordinates
+
 
 def refuse_point_mass(site: Site) -> None:
     if any(map(parts.has_point_mass, parts.split(site.dist)[0])):
@@ -74,7 +96,7 @@ def refuse_point_mass(site: Site) -> None:
         )
 
 
-def _bijection(site: Site, support: supports.Constraint) -> Transform:
+def _bijection(site: Site, part: parts.Part, support: supports.Constraint) -> Transform:
     if support.is_discrete and site._needed is not None:
         raise ModelError(
             f"site {site.name!r} stands for missing discrete values on which later sites depend.",
@@ -89,7 +111,7 @@ def _bijection(site: Site, support: supports.Constraint) -> Transform:
             "If it is data, observe it with obs= or pp.condition. If it is finite, sum it out "
             "with pp.marginalize. Otherwise use inference.mcmc(model, inference.gibbs()).",
         )
-    if (transform := supports.bijection(support)) is None:
+    if (transform := edges.bijection(part, support)) is None:
         raise ModelError(
             f"site {site.name!r} has the support {support}, onto which there is no bijection.",
             site.source,

@@ -177,6 +177,17 @@ class Inventory(dict[str, Entry]):
         for entry in self.values():
             entry.refuse_in_while()
 
+    def refuse_overflow(self, draws: Mapping[str, PyTree]) -> None:
+        """A count that its type cannot hold is drawn as the largest integer."""
+        for name in filter(lambda name: self[name].spec.kind == "sample", draws):
+            for x in filter(compat.is_readable, jax.tree.leaves(draws[name])):
+                is_whole = jnp.issubdtype(x.dtype, jnp.signedinteger) and x.dtype.itemsize >= 4
+                if is_whole and np.asarray(x).max(initial=0) == np.iinfo(x.dtype).max:
+                    raise self[name].spec.error(
+                        f"drew a count that {x.dtype} cannot hold.",
+                        "Use priors that keep its rate smaller, or turn on jax_enable_x64.",
+                    )
+
     def check_names(self, values: object, caller: str, roles: Iterable[str]) -> None:
         """Each name in `values` must be that of a site in one of these roles."""
         if not isinstance(values, Mapping):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._util.errors import ModelError
 from ..data.arrays import as_array, require_finite
 from ..data.masked import Masked, is_masked
-from ..distributions import parts, scoring, shapes, stable
+from ..distributions import parts, samplers, scoring, shapes
 from ..distributions.parts import Shape
 from ..jaxpr.layout import PyTree
 from . import rows
@@ -120,7 +120,7 @@ class Site:
 
     def _draw(self, part: parts.Part, key: jax.Array) -> PyTree:
         try:
-            draw = stable.sample(part, key)
+            draw = samplers.sample(part, key)
         except (NotImplementedError, ImportError) as error:
             raise ModelError(
                 f"site {self.name!r} cannot be simulated: its distribution is improper, or has "

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .._util import compat
+from .._util import compat, meshes
 from .._util.cache import Fingerprint, cached
 from .._util.compat import Jaxpr
 from .._util.errors import (
@@ -23,6 +23,7 @@ from ..data import notes
 from ..data.arrays import Proxy, require_finite
 from ..data.boundary import as_arguments, explain
 from ..data.notes import Facts
+from ..distributions.constructors import with_any_base
 from ..jaxpr import layout
 from ..jaxpr.layout import PyTree
 from . import rows, structure
@@ -102,7 +103,12 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
     try:
         if not _tests_freshness.get():
             return _trace(call)[0]
-        with compat.use_trace_caches(), compat.validating(_is_left_to_check):
+        with (
+            compat.use_trace_caches(),
+            compat.validating(_is_left_to_check),
+            with_any_base(),
+            meshes.outside_explicit(),
+        ):
             return _trace_current(call)
     except Exception as error:
         explain(error)
@@ -206,7 +212,7 @@ def compiled(fun: Callable) -> Callable:
         if compat.is_eager() and any(code.num_leaves > _MOST_LEAVES_COMPILED for code in codes):
             with rows.remembered():
                 return fun(*args)
-        with compat.use_trace_caches():
+        with compat.use_trace_caches(), meshes.outside_explicit():
             return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
 
     return call

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from .._util import meshes
+
 
 def is_sharded(x: Any) -> bool:
     is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
@@ -13,7 +15,12 @@ def is_sharded(x: Any) -> bool:
 
 
 def with_automatic_axes(x: Any) -> Any:
-    """Returns the same buffers on automatic mesh axes, which need no annotations in a model."""
+    """Returns the same buffers on automatic mesh axes, which need no annotations in a model.
+
+    While a mesh with explicit axes is active, JAX allows no others, so the array is made whole.
+    """
+    if is_sharded(x) and meshes.is_explicit():
+        return gathered(x) if isinstance(x.dtype, np.dtype) else x
     if not is_sharded(x) or AxisType.Explicit not in x.sharding.mesh.axis_types:
         return x
     mesh = Mesh(x.sharding.mesh.devices, x.sharding.mesh.axis_names)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..jaxpr.doubles import in_double
 from ..optimize.stretches import scan_in_stretches
 from .ordering import Stage
 from .triangular import eliminate, project_out, solve_upper
@@ -21,6 +22,7 @@ _MOST_RUNS = 8
 # The numbers in a stretch of a scan, and its steps at least.
 _STRETCH, _SHORTEST_STRETCH = 12_000, 50
 # Up to this many terms times columns, comparing each with each is quicker than a scatter.
+_MANY_ROWS = 10_000
 _FEW_ENTRIES = 64
 
 
@@ -179,7 +181,11 @@ def _compressed(stage: Stage, matrix: jax.Array, block: Any) -> tuple[jax.Array,
     count, num_blocks = stage.num_own, stage.variables[..., 0].size
     if num_blocks == 1 and not stage.num_others and len(matrix) >= count:
         return jnp.linalg.qr(matrix, mode="r")[None, :count], matrix[:, count:]
-    by_block = functools.partial(jax.ops.segment_sum, segment_ids=block, num_segments=num_blocks)
+    add_up = functools.partial(jax.ops.segment_sum, num_segments=num_blocks)
+
+    def by_block(x: jax.Array) -> jax.Array:
+        return in_double(add_up, x, block) if len(x) > _MANY_ROWS else add_up(x, block)
+
     return project_out(matrix, count, by_block, lambda x: x[block])
 
 

@@ -1,9 +1,11 @@
 """The distributions that are Gaussian, or that a Gaussian can stand in for, as residuals."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import distributions as dist
 
 from ..distributions import parts, supports
@@ -18,6 +20,7 @@ _CONSTRAINED = (dist.LogNormal, dist.ZeroSumNormal, ICAR)
 _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 # A flat prior gets a residual this weak, so that the precision is never singular.
 _FLAT_SCALE = 1e8
+_LARGEST_DENSE_FIELD = 64
 
 
 class Residual(NamedTuple):
@@ -40,6 +43,16 @@ def has_residual(part: parts.Part) -> bool:
     )
 
 
+def is_large_field(d: parts.Part) -> bool:
+    """Whether its entries are taken to be independent, each with its variance given the others.
+
+    Factoring the graph of a map costs a thousand gradients of its density. This costs one, and
+    still removes the funnel between a field and its scale.
+    """
+    is_field = isinstance(d, ICAR | dist.CAR | dist.ZeroSumNormal)
+    return is_field and math.prod(d.event_shape) > _LARGEST_DENSE_FIELD
+
+
 def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | None) -> Residual:
     """Of an innermost distribution. A latent's `coordinates` are those of its value in a target."""
     scale = getattr(d, "scale", 1.0)
@@ -50,6 +63,9 @@ def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | No
     elif isinstance(d, dist.ZeroSumNormal):
         difference = value if coordinates is None else coordinates
         scale = parts.unwrapped(d.base_dist).scale
+    elif isinstance(d, ICAR) and is_large_field(d) and coordinates is not None:
+        degrees = jnp.bincount(d.edges.ravel(), length=d.event_shape[0])[:-1]
+        difference, scale = coordinates * jnp.sqrt(degrees), jnp.expand_dims(scale, -1)
     elif isinstance(d, ICAR):
         difference, scale = d.contrasts(value), jnp.expand_dims(scale, -1)
     elif isinstance(d, dist.GaussianRandomWalk):
@@ -59,6 +75,9 @@ def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | No
         before = _before(value, -2) + jnp.where(first, jnp.expand_dims(_start(d), -2), 0)
         steps = value - jnp.einsum("...ij,...tj->...ti", d.transition_matrix, before)
         difference = _whitened(jnp.expand_dims(d.scale_tril, -3), steps)
+    elif isinstance(d, dist.CAR) and is_large_field(d):
+        difference = (value - d.loc) * jnp.sqrt(d.adj_matrix @ np.ones(d.event_shape))
+        scale = jnp.expand_dims(d.conditional_precision, -1) ** -0.5
     elif isinstance(d, dist.CAR):
         root = jnp.linalg.cholesky(d.precision_matrix)
         difference = jnp.einsum("...ji,...j->...i", root, value - d.loc)

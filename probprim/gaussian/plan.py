@@ -72,9 +72,15 @@ class Plan:
         is_expensive = self.ordering.cost > max(_SLIGHT, 3 * density)
         return is_expensive and choice.without_fields(self.system) == self.system.names
 
-    def factor(self, given: dict[Value, Any], fitted: StandIn) -> Factor:
+    def factor(self, given: dict[Value, Any], fitted: StandIn, power: Any) -> Factor:
+        """`power`, unless it is None, weighs all the rows but those of the latents' own priors."""
         rows = self.system.rows(given, self.equations)
         rows += stand_in.rows(self.system, given, self.predictors, fitted, self.is_diagonal)
+        if power is not None:
+            priors = {x for name in self.system.names for x in self.system.equations[name]}
+            own = {i for i, one in enumerate(self.equations) if one in priors}
+            weighed = [one._replace(scale=one.scale * power**0.5) for one in rows]
+            rows = [rows[i] if i in own else one for i, one in enumerate(weighed)]
         return factor(self.ordering.stages, rows)
 
     def ordered(self, data: list | None) -> "Plan | None":

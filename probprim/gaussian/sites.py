@@ -126,9 +126,14 @@ def _ratio(difference: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _value(site: Site, entry: Entry, arrays: list, in_coordinates: bool) -> PyTree:
-    if in_coordinates:
-        return Coordinates(site).constrain(arrays)[0]
-    return entry.spec.tree.unflatten(arrays)
+    if not in_coordinates:
+        return entry.spec.tree.unflatten(arrays)
+    if families.is_large_field(parts.unwrapped(site.dist)):
+        # The entries of a field that sums to zero are its coordinates, but for a small multiple of
+        # their sum. Leaving that out keeps the rows sparse.
+        (x,), (like,) = arrays, entry.spec.leaves
+        return jnp.pad(x, [(0, whole - part) for whole, part in zip(like.shape, x.shape)])
+    return Coordinates(site).constrain(arrays)[0]
 
 
 def _residuals(site: Site, value: PyTree, coordinates: list | None) -> list[Residual]:

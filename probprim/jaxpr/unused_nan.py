@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from .layout import PyTree
+from .tangents import is_real, moving_positions, varying_only
 
 
 def ignoring_unused_nan(fun: Callable[..., jax.Array], *args: PyTree) -> jax.Array:
@@ -22,10 +22,12 @@ def ignoring_unused_nan(fun: Callable[..., jax.Array], *args: PyTree) -> jax.Arr
         return fun(*jax.tree.unflatten(tree, leaves))
 
     def rule(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-        moving = _moving(tangents)
+        moving = moving_positions(tangents)
 
         def value_and_gradient(*primals: Any) -> tuple[jax.Array, tuple]:
-            value, pull_back = jax.vjp(_of(flat, primals, moving), *(primals[i] for i in moving))
+            value, pull_back = jax.vjp(
+                varying_only(flat, primals, moving), *(primals[i] for i in moving)
+            )
             return value, _without_nan(pull_back)(jnp.ones_like(value))
 
         value, gradient = _with_clean_tangents(value_and_gradient)(*primals)
@@ -39,8 +41,10 @@ def ignoring_unused_nan(fun: Callable[..., jax.Array], *args: PyTree) -> jax.Arr
 
 def _with_clean_tangents(fun: Callable) -> Callable:
     def rule(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
-        moving = _moving(tangents)
-        out, linear = jax.linearize(_of(fun, primals, moving), *(primals[i] for i in moving))
+        moving = moving_positions(tangents)
+        out, linear = jax.linearize(
+            varying_only(fun, primals, moving), *(primals[i] for i in moving)
+        )
         return out, _without_nan(linear)(*(tangents[i] for i in moving))
 
     guarded = jax.custom_jvp(fun)
@@ -48,19 +52,6 @@ def _with_clean_tangents(fun: Callable) -> Callable:
     return guarded
 
 
-def _moving(tangents: tuple) -> list[int]:
-    return [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and _is_real(x)]
-
-
-def _of(fun: Callable, args: tuple, moving: list[int]) -> Callable:
-    """`fun` as a function of the arguments at these positions."""
-    return lambda *xs: fun(*(dict(enumerate(args)) | dict(zip(moving, xs))).values())
-
-
 def _without_nan(linear: Callable) -> Callable:
     """JAX's linear functions are pytrees, whose leaves are what the forward pass saved."""
-    return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x) if _is_real(x) else x, linear)
-
-
-def _is_real(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+    return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x) if is_real(x) else x, linear)

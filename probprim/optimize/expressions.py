@@ -13,6 +13,7 @@ from jax.extend.core import primitives
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from ..jaxpr.calls import body_of, can_inline
+from ..jaxpr.doubles import rebind_in_double
 from ..jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
 
 
@@ -91,7 +92,7 @@ class Expressions:
         if name in self._made:
             self.has_merged |= not is_known
         elif is_known:
-            arrays = compat.rebind(eqn, [x.known for x in operands])
+            arrays = rebind_in_double(eqn, [x.known for x in operands])
             self._made[name] = self._record(eqn, operands, arrays)
         else:
             other = self._rewrite(self, eqn, operands) if rewrite and self._rewrite else None

@@ -1,6 +1,6 @@
 """Sufficient statistics for a sum of squares: a few rows that stand for all of them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,9 +44,9 @@ def factor(local: jax.Array, shared: jax.Array, group: jax.Array | None, count: 
     )
 
 
-def sum_of_squares(factors: Factors, v: jax.Array | None, u: jax.Array) -> jax.Array:
-    """`v` is shaped (local, group), and None stands for zeros."""
+def sum_of_squares(factors: Factors, v: jax.Array | None, u: jax.Array, unit: Any) -> jax.Array:
+    """Of the rows times `unit`. `v` is shaped (local, group), and None stands for zeros."""
     top = u @ factors.mixed
     if v is not None:
         top += (factors.local * v[:, None]).sum(0).ravel()
-    return (top**2).sum() + ((factors.shared @ u) ** 2).sum()
+    return ((unit * top) ** 2).sum() + ((unit * (factors.shared @ u)) ** 2).sum()

@@ -12,6 +12,7 @@ from .._util.compat import Equation
 from .exponentials import rewrite_exp
 from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .lanes import in_lanes
+from .recurrences import rolled
 from .stretches import scan_in_stretches
 from .sufficient import rewrite_sum
 
@@ -38,7 +39,8 @@ def hoist(
     """
     expressions = Expressions(functools.partial(_rewrite, sufficient))
     argument = Value(jax.core.ShapedArray(example.shape, example.dtype))
-    totals = in_lanes(expressions, argument, expressions.call(fun, argument, rewrite=True))
+    totals = expressions.call(fun, argument, rewrite=True)
+    totals = in_lanes(expressions, argument, rolled(expressions, argument, totals))
     rest, stored = _remainder(expressions, [argument], totals)
     arrays = [x.known for x in stored]
     return jax.tree_util.Partial(lambda arrays, x, wanted: rest(arrays, [x], wanted), arrays)

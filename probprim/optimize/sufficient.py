@@ -17,6 +17,7 @@ from .._util import compat
 from .._util.compat import Equation
 from ..analysis.affinity import is_affine
 from ..jaxpr import axes
+from ..jaxpr.doubles import in_double
 from . import factoring
 from .blocks import sum_in_blocks
 from .expressions import Expressions, Step, Value, evaluate, upstream
@@ -81,34 +82,58 @@ class _Sums:
             if valid.aval.dtype == bool:
                 return self._then(lambda ok, t: jnp.where(ok.all(), t, -jnp.inf), valid, total)
         if _is_square(x):
-            return self._squares(operands[0])
-        return self._scaled(x, self.total, 1)
-
-    def _scaled(
-        self, x: Value, total: Callable[[Value], LazySum | None], power: int
-    ) -> LazySum | None:
-        """Returns the sum of `x**power`, if x is rows multiplied or divided by one number."""
-
-        def scale(rest: jax.Array, factor: jax.Array) -> jax.Array:
-            # One power at a time, since a square could overflow.
-            return functools.reduce(getattr(lax, str(x.operation)), [factor.sum()] * power, rest)
-
-        orders = {"mul": [x.operands, x.operands[::-1]], "div": [x.operands]}
-        for rows, factor in orders.get(x.operation or "", ()):
-            if rows.size == x.size and (shared := _shared(factor)):
-                return self._then(scale, total(rows), shared)
+            return self._squares(operands[0], lambda: self._into.constant(np.ones((), self._dtype)))
+        if scaling := _scaling(x):
+            return self._then(scaling.apply, self.total(scaling.rows), scaling.factor)
         return None
 
-    def _squares(self, x: Value) -> LazySum | None:
-        if total := self._scaled(x, self._squares, 2):
-            return total
-        if self._may_factor and not x.is_known and x.size >= _FEWEST_ROWS:
-            total = _factored(self._into, x)
-        return total or functools.cache(lambda: self._sum(*self._into.call(lambda x: x**2, x)))
+    def _squares(self, x: Value, scale: LazySum) -> LazySum:
+        """Returns the sum of `(scale * x)**2`. The square of x alone could overflow or vanish."""
+        if scaling := _scaling(x):
+            return self._squares(scaling.rows, self._then(scaling.apply, scale, scaling.factor))  # type: ignore[arg-type]
+        is_worth_trying = self._may_factor and not x.is_known and x.size >= _FEWEST_ROWS
+        factored = _factored(self._into, x) if is_worth_trying else None
+
+        def build() -> Value:
+            call, whole = self._into.call, scale()
+            if x.is_known:
+                length = self._into.constant(in_double(jnp.linalg.norm, jnp.ravel(x.known)))
+                return call(lambda scale, length: (scale * length) ** 2, whole, length)[0]
+            # The scale's derivative needs no pass over the rows, since they see only a constant.
+            (unit,) = call(lambda scale: lax.stop_gradient(jnp.where(scale == 0, 1, scale)), whole)
+            total = factored(unit) if factored else self._sum(*call(_squared, unit, x))
+            return call(lambda total, scale, unit: total * (scale / unit) ** 2, total, whole, unit)[
+                0
+            ]
+
+        return functools.cache(build)
 
     def _sum(self, rows: Value) -> Value:
         total = sum_in_blocks(self._into, rows) if self._may_factor else None
         return total or self._into.call(jnp.sum, rows)[0]
+
+
+def _squared(unit: jax.Array, x: jax.Array) -> jax.Array:
+    return (unit * x) ** 2
+
+
+class _Scaling(NamedTuple):
+    """Rows that are multiplied or divided by one number."""
+
+    operation: str
+    rows: Value
+    factor: Value
+
+    def apply(self, x: jax.Array, factor: jax.Array) -> jax.Array:
+        return getattr(lax, self.operation)(x, factor.sum())
+
+
+def _scaling(x: Value) -> _Scaling | None:
+    orders = {"mul": [x.operands, x.operands[::-1]], "div": [x.operands]}
+    for rows, factor in orders.get(x.operation or "", ()):
+        if rows.size == x.size and (shared := _shared(factor)):
+            return _Scaling(str(x.operation), rows, shared)
+    return None
 
 
 def _shared(x: Value) -> Value | None:
@@ -159,8 +184,8 @@ def _keeps_rows(affine: _Affine, source: Value) -> bool:
     return rows.get(affine.result) == {0}
 
 
-def _factored(into: Expressions, rows: Value) -> LazySum | None:
-    """Returns the sum of squares by sufficient statistics, if that at least halves the work."""
+def _factored(into: Expressions, rows: Value) -> Callable[[Value], Value] | None:
+    """From a unit to the sum of squares by sufficient statistics, if that halves the work."""
 
     def is_small(x: Value) -> bool:
         return 2 * x.size <= max(rows.shape)
@@ -181,16 +206,16 @@ def _factored(into: Expressions, rows: Value) -> LazySum | None:
     if 2 * after > before or rows.size * (width + depth) > max(_SMALL_MATRIX, 2 * before):
         return None
 
-    def total(factors: factoring.Factors, *arrays: jax.Array) -> jax.Array:
+    def total(factors: factoring.Factors, unit: jax.Array, *arrays: jax.Array) -> jax.Array:
         tables, values = arrays[: len(lookups)], arrays[len(lookups) :]
         u = jnp.concatenate([*map(jnp.ravel, values), jnp.ones(1, rows.aval.dtype)])
         v = jnp.concatenate([x.reshape(count, -1).T for x in tables]) if tables else None
-        return factoring.sum_of_squares(factors, v, u)
+        return factoring.sum_of_squares(factors, v, u, unit)
 
-    def build() -> Value:
+    def build(unit: Value) -> Value:
         factors = _factors(whole, lookups, shared)
         tables = [x.operands[0] for x in lookups]
-        return into.call(functools.partial(total, factors), *tables, *shared)[0]
+        return into.call(functools.partial(total, factors), unit, *tables, *shared)[0]
 
     return build
 
@@ -238,7 +263,9 @@ def _factors(affine: _Affine, lookups: list[Value], shared: list[Value]) -> fact
     local, dense = ([x.reshape(size, -1) for x in xs] for xs in jax.jacfwd(rows, (0, 1))(*origin))
     columns = jnp.concatenate([*dense, rows(*origin)[:, None]], axis=1)
     if not lookups:  # A column of ones, whose coefficient is zero, centres the others.
-        return factoring.factor(jnp.ones((size, 1), dtype), columns, None, 1)
+        whole = functools.partial(factoring.factor, count=1)
+        return in_double(whole, jnp.ones((size, 1), dtype), columns, None)
     table, index = lookups[0].operands
     group = jnp.clip(index.known[:, 0], 0, table.shape[0] - 1)
-    return factoring.factor(jnp.concatenate(local, axis=1), columns, group, table.shape[0])
+    by_group = functools.partial(factoring.factor, count=table.shape[0])
+    return in_double(by_group, jnp.concatenate(local, axis=1), columns, group)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro import distributions as dist
 
 from .._util.cache import cached
 from ..analysis.dependence import read_constants, site_supports
@@ -17,6 +18,14 @@ from .sums.tables import MOST_VALUES
 def discrete_names(program: Program) -> list[str]:
     specs = (program.sites[name].spec for name in program.sites.names("latent"))
     return [spec.name for spec in specs if all(x.dtype.kind in "biu" for x in spec.leaves)]
+
+
+def has_mixture(code: Code) -> bool:
+    """Whether some data have a mixture distribution, or some discrete latent has many entries."""
+    observed = (code.sites[name].spec.fields.classes() for name in code.sites.names("observed"))
+    latents = (code.sites[name] for name in discrete_names(Program([], code)))
+    mixtures = {dist.MixtureSameFamily, dist.MixtureGeneral}
+    return any(map(mixtures.intersection, observed)) or any(any(x.shapes) for x in latents)
 
 
 def finite_ranges(program: Program) -> dict[str, tuple[range, ...]]:

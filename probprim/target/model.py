@@ -14,17 +14,22 @@ import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
+from .._util import compat
 from .._util.cache import cached
 from .._util.errors import ModelError
+from ..analysis.atoms import require_one_measure
+from ..analysis.derivatives import needs_forward_mode
 from ..analysis.missing import known_gaps, may_mask_nan
 from ..core import rows
 from ..core.site import Key, Named, Site, scaled, score
 from ..core.staging import Code, Program, compiled, restage
 from ..core.trace import Trace, record
 from ..core.walker import run_program
+from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
+from ..rewrites.angles import candidates, in_plane
 from ..rewrites.marginal import without
 from ..rewrites.ranges import discrete_names, finite_ranges
 from ..rewrites.terms import where_inactive
@@ -58,6 +63,7 @@ class ModelDensity:
     # Coordinates of no latent, at the end. They are the noise for what was marginalised.
     _padding: int = dataclasses.field(metadata={"static": True})
     may_mask_nan: bool = dataclasses.field(metadata={"static": True})
+    needs_forward_mode: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
 
     def __repr__(self) -> str:
@@ -83,6 +89,9 @@ class ModelDensity:
         if self.may_mask_nan:
             plain = dataclasses.replace(self, may_mask_nan=False)
             return ignoring_unused_nan(lambda plain, x: plain.score(x, part), plain, x)
+        if self.needs_forward_mode:
+            plain = dataclasses.replace(self, needs_forward_mode=False)
+            return by_forward_mode(lambda plain, x: plain.score(x, part), plain, x)
         if self._precomputed is not None:
             return functools.reduce(operator.add, self._precomputed(x, part.value))
         return _log_density(self, x) if part is Part.DENSITY else log_terms(self, x)[part.value[0]]
@@ -164,8 +173,19 @@ def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
     return jax.lax.split(x, sizes) if len(sizes) > 1 else [x] * len(sizes)
 
 
-def density_of(whole: Program, discrete: DiscreteOption) -> ModelDensity:
+def density_of(
+    whole: Program, discrete: DiscreteOption, angles: Sequence[str] | None
+) -> ModelDensity:
+    """`angles` are the latents to give coordinates in the plane. With None, they are found."""
     whole.sites.require_fixed_size()
+    require_one_measure(whole.code)
+    if angles is None:
+        circular, uniform = candidates(whole.code)
+        if uniform and all(map(compat.is_readable, whole.data)):
+            on_intervals = density_of(whole, discrete, ())
+            circular = circular + [name for name in uniform if _is_periodic(on_intervals, name)]
+        angles = circular
+    whole = in_plane(whole, angles)
     ranges = {} if discrete == "refuse" else finite_ranges(whole)
     is_summed = discrete == "sum" and bool(ranges)
     program = restage(lambda: without(whole, list(ranges))) if is_summed else whole
@@ -178,7 +198,23 @@ def density_of(whole: Program, discrete: DiscreteOption) -> ModelDensity:
     }
     padding = int(len(shapes) == len(labels) and bool(program.sites.names("hidden")))
     unsummed = whole if is_summed else None
-    return ModelDensity(program, unsummed, shapes, kept, labels, padding, may_mask_nan(whole))
+    needs = may_mask_nan(whole), needs_forward_mode(whole.code, whole.data_types)
+    return ModelDensity(program, unsummed, shapes, kept, labels, padding, *needs)
+
+
+def _is_periodic(density: ModelDensity, name: str) -> bool:
+    """Whether the density is the same at both ends of a latent's interval, at some point."""
+
+    def heights(coordinate: float) -> np.ndarray:
+        x = 0.37 * np.cos(np.arange(density.size, dtype=jnp.result_type(float)))
+        x[density.slices[name]] = coordinate
+        with jax.core.eval_context():
+            log_probs = density.trace(jnp.asarray(x)).log_probs
+        return np.concatenate([np.ravel(terms) for terms in log_probs.values()])
+
+    low, high, *inside = map(heights, (-15.0, 15.0, -1.0, 0.3))
+    with np.errstate(invalid="ignore"):
+        return bool(np.abs(high - low).max() < 1e-3 * np.abs(np.array(inside) - low).max())
 
 
 @cached
@@ -284,7 +320,7 @@ def _locate(
         if site._needed is not None:  # The entries that are not missing may hold anything.
             needed = _along(site._needed, jnp.shape(value))
             value = jnp.where(needed, value, coordinates.constrain(given[1])[0])
-        return value, coordinates.unconstrain(value)
+        return value, coordinates.completed(coordinates.unconstrain(value), given[1], key)
 
     given = {name: (values.get(name), part) for name, part in density.split(fill).items()}
     return density.join(run_program(density.program, place, key, given)[1], fill)

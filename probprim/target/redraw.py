@@ -1,5 +1,6 @@
 """Moves the discrete coordinates of a `Target`, and leaves its density invariant."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
 
@@ -7,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.stats import norm
+from numpyro import distributions as dist
 
 from ..core.coordinates import Coordinates, Labels
+from ..core.inventory import Entry
 from ..core.site import Key, Named, Site, scaled
 from ..core.staging import Program
 from ..core.walker import run_program
@@ -35,8 +38,12 @@ def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.
     """The log density of an inactive latent: a standard normal, or a point mass if discrete."""
     if name not in discrete:
         return list(map(norm.logpdf, coordinates))
-    points = [one.start for one in discrete[name] or [range(1)] * len(coordinates)]
+    points = _resting_points(name, coordinates, discrete)
     return [jnp.where(jnp.round(x) == at, 0.0, -jnp.inf) for x, at in zip(coordinates, points)]
+
+
+def _resting_points(name: str, coordinates: list, discrete: Discrete) -> list[int]:
+    return [one.start for one in discrete[name] or [range(1)] * len(coordinates)]
 
 
 def redraw(
@@ -48,7 +55,67 @@ def redraw(
     steps: Named,
     power: Power,
 ) -> Named:
-    """The coordinates `at`, with the named latents drawn in proportion to the density.
+    """The coordinates `at`, after a move of the named latents that keeps the density invariant."""
+    entries = [program.sites[name] for name in names]
+    has_count_in_branch = any(discrete[x.spec.name] is None and x.in_branch for x in entries)
+    if has_count_in_branch and all(map(_is_drawn_as_scored, entries)):
+        key, prior_key = jax.random.split(key)
+        at = _from_prior(prior_key, program, discrete, at, names, power)
+    return _among_neighbours(key, program, discrete, at, names, steps, power)
+
+
+def _is_drawn_as_scored(entry: Entry) -> bool:
+    improper = {dist.MaskedDistribution, dist.ImproperUniform} & set(entry.spec.fields.classes())
+    return not (improper or entry.is_scaled or entry.spec.is_partial)
+
+
+def _from_prior(
+    key: jax.Array,
+    program: Program,
+    discrete: Discrete,
+    at: Named,
+    names: Collection[str],
+    power: Power,
+) -> Named:
+    """A Metropolis-Hastings step that proposes them all from their prior.
+
+    An inactive count rests at 0, from where no short jump reaches the values that it usually has.
+    """
+
+    def draw(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, PyTree]:
+        if coordinates is None:
+            return site.obs, None
+        if site.name not in names:
+            return coordinates_of(site, discrete).constrain(coordinates)[0], None
+        # Branches that are not taken give zeros, and so leave each latent at its resting point.
+        value = dataclasses.replace(site, substitute=None).sample(key)
+        starts = _resting_points(site.name, coordinates, discrete)
+        return value, [x - start for x, start in zip(Labels(site).unconstrain(value), starts)]
+
+    def log_weight(at: Named) -> jax.Array:
+        return sum((x.sum() for x in _terms(program, discrete, at, power, names)), jnp.zeros(()))
+
+    draw_key, accept_key = jax.random.split(key)
+    drawn = run_program(program, draw, draw_key, at)[1]
+    proposed = at | {
+        name: list(map(jnp.add, drawn[name], _resting_points(name, at[name], discrete)))
+        for name in names
+    }
+    log_ratio = log_weight(proposed) - log_weight(at)
+    is_accepted = -jax.random.exponential(accept_key) < log_ratio
+    return jax.tree.map(lambda new, old: jnp.where(is_accepted, new, old), proposed, at)
+
+
+def _among_neighbours(
+    key: jax.Array,
+    program: Program,
+    discrete: Discrete,
+    at: Named,
+    names: Collection[str],
+    steps: Named,
+    power: Power,
+) -> Named:
+    """Draws the named latents in proportion to the density.
 
     A finite latent is drawn among all its values. An unbounded one is drawn between its current
     value and a symmetric random jump from it, which is Barker's form of the Metropolis step.
@@ -81,11 +148,13 @@ def redraw(
         if len(names) == 1:
             return placed(_sweep(draw_key, terms, variables, now))
     for name, own_key in zip(names, jax.random.split(draw_key, len(names))):
-        at = redraw(own_key, program, discrete, at, [name], steps, power)
+        at = _among_neighbours(own_key, program, discrete, at, [name], steps, power)
     return at
 
 
-def _terms(program: Program, discrete: Discrete, at: Named, power: Power) -> list[jax.Array]:
+def _terms(
+    program: Program, discrete: Discrete, at: Named, power: Power, but: Collection[str] = ()
+) -> list[jax.Array]:
     """The terms of the log density, with those of the likelihood multiplied by `power`."""
 
     def score(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, tuple | None]:
@@ -100,7 +169,7 @@ def _terms(program: Program, discrete: Discrete, at: Named, power: Power) -> lis
 
     terms = []
     for name, result in run_program(program, score, None, at)[1].items():
-        if result is None:
+        if result is None or name in but:
             continue
         scored, log_jacobian = result
         terms += [x if power is None or name in at else weighted(power, x) for x in scored.terms]

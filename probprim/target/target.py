@@ -18,6 +18,8 @@ from ..core.trace import Trace
 from ..core.walker import Frozen
 from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
+from ..rewrites.angles import angle_names
+from ..rewrites.ranges import has_mixture
 from . import views
 from .model import DiscreteOption, ModelDensity, Part, density_of
 from .transport import Reparameterization, Transported, transported
@@ -81,6 +83,16 @@ class Target:
     def rewrites(self) -> tuple[str, ...]:
         """The kinds of rewrite that made this target: "sum" if discrete latents were summed out."""
         return () if self._density.root.unsummed is None else ("sum",)
+
+    @property
+    def angles(self) -> tuple[str, ...]:
+        """The latents of which each entry is the direction of a point in the plane."""
+        return angle_names(self._density.root.program.code)
+
+    @property
+    def has_mixture(self) -> bool:
+        """Whether rows of data come from a mixture, so that some modes may be relabellings."""
+        return has_mixture((self._density.root.unsummed or self._density.root.program).code)
 
     def log_density(self, x: ArrayLike) -> jax.Array:
         """`log_prior(x) + log_likelihood(x)`."""
@@ -196,7 +208,8 @@ class Target:
         """The target with its conditionally Gaussian latents transported to standard normals.
 
         That removes the funnels of hierarchies, chains and Gaussian processes, and is exact. If the
-        model has none, or the algebra would cost too much, the result is this target itself.
+        model has none, or the algebra would cost too much, the result is this target itself. So it
+        is for any view but that of `temper` without a reference.
 
         Args:
             anchors: Rows of the model's own `x`, typical of the posterior. A likelihood that is not
@@ -212,7 +225,7 @@ class Target:
         -0.5
         """
         view: Any = self._density
-        if isinstance(view, ModelDensity):
+        if isinstance(view, ModelDensity | views.Tempered):
             view = transported(view)
         if not isinstance(view, Transported):
             return self
@@ -252,12 +265,17 @@ class Target:
         return vector.astype(jnp.result_type(float))
 
 
-def unconstrain(model: Model, *, discrete: DiscreteOption = "refuse") -> Callable[..., Target]:
+def unconstrain(
+    model: Model, *, discrete: DiscreteOption = "refuse", angles: Sequence[str] | None = None
+) -> Callable[..., Target]:
     """The model as a `Target`, from a function of the model's arguments.
 
     Args:
         discrete: What to do with discrete latents: "refuse" them, "sum" out the finite ones as
             `marginalize` does, or "keep" them in `x` as whole numbers, for `Target.redraw` to move.
+        angles: The latents that get two coordinates for each entry, a point in the plane, so that
+            they can pass from one end of their interval to the other. By default, those with a
+            circular prior, and uniform ones in which the density is periodic.
 
     >>> target = pp.unconstrain(lambda: pp.sample("p", dist.Dirichlet(jnp.ones(4))))()
     >>> target.size, target.constrain(jnp.zeros(3))["p"].shape
@@ -268,7 +286,11 @@ def unconstrain(model: Model, *, discrete: DiscreteOption = "refuse") -> Callabl
     if discrete not in ("refuse", "sum", "keep"):
         raise usage_error(f"discrete is {discrete!r:.80}.", 'Give "refuse", "sum" or "keep".')
 
+    names = [angles] if isinstance(angles, str) else angles
+
     def targeted(*args: Any, **kwargs: Any) -> Target:
-        return Target(density_of(stage_whole(model, args, kwargs), discrete))
+        program = stage_whole(model, args, kwargs)
+        program.sites.check_names(dict.fromkeys(names or ()), "angles", ["latent"])
+        return Target(density_of(program, discrete, names))
 
     return targeted

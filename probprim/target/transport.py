@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from .._util.errors import usage_error
 from ..core.staging import compiled
+from ..core.trace import Trace
 from ..gaussian import stand_in
 from ..gaussian.plan import Plan, plan_for
 from ..gaussian.stand_in import StandIn
@@ -24,7 +25,8 @@ from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
 from .model import ModelDensity, Part, log_terms, vector_type
-from .views import View
+from .redraw import Power, weighted
+from .views import Tempered, View
 
 # The places of the inner point and of the log determinant, after the log prior and likelihood.
 _POINT, _LOG_DET = 2, 3
@@ -52,6 +54,7 @@ class Transported(View):
     inner: ModelDensity
     _plan: Plan = dataclasses.field(metadata={"static": True})
     _stand_in: StandIn
+    _power: Power  # Of the likelihood, in the density and in the transport alike.
     _precomputed: jax.tree_util.Partial | None = None
 
     @property
@@ -62,7 +65,7 @@ class Transported(View):
 
     def anchored(self, anchors: jax.Array) -> "Transported":
         fitted = _fit(self, anchors) if self._plan.predictors else self._stand_in
-        return Transported(self.inner, self._plan, fitted)
+        return Transported(self.inner, self._plan, fitted, self._power)
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         if self._precomputed is None:
@@ -71,6 +74,10 @@ class Transported(View):
 
     def inner_point(self, x: jax.Array) -> jax.Array:
         return self.transport(x)[0]
+
+    def trace(self, x: jax.Array) -> Trace:
+        inner = self.inner if self._power is None else Tempered(self.inner, self._power, None)
+        return inner.trace(self.inner_point(x))
 
     def locate(self, x: jax.Array) -> jax.Array:
         return _locate(self, x)
@@ -112,17 +119,24 @@ class Transported(View):
         return self.inner.join(coordinates | moved, x)
 
 
-def transported(density: ModelDensity) -> Transported | None:
-    if density.discrete or (plan := plan_for(density.program, density.shapes)) is None:
+def transported(density: ModelDensity | Tempered) -> Transported | None:
+    power = None
+    if isinstance(density, Tempered):
+        if density.reference is not None or not isinstance(density.inner, ModelDensity):
+            return None
+        density, power = density.inner, density.power
+    if density.discrete or density.needs_forward_mode:
         return None
-    return Transported(density, plan, stand_in.empty(plan.system, plan.predictors))
+    if (plan := plan_for(density.program, density.shapes)) is None:
+        return None
+    return Transported(density, plan, stand_in.empty(plan.system, plan.predictors), power)
 
 
 @compiled
 def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
     system, coordinates = view._plan.system, view.inner.split(z)
     given = view._given(coordinates)
-    factor = view._plan.factor(given, view._stand_in)
+    factor = view._plan.factor(given, view._stand_in, view._power)
     white = jnp.concatenate([x.ravel() for name in system.names for x in coordinates[name]])
     latents, log_det, _ = system.to_latents(given, factor.solve(white))
     return view.inner.join(coordinates | latents, z), log_det - factor.log_det()
@@ -131,6 +145,7 @@ def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
     x, log_det = _transport(view, z)
     prior, likelihood = log_terms(view.inner, x)
+    likelihood = likelihood if view._power is None else weighted(view._power, likelihood)
     return prior + log_det, likelihood, x, log_det
 
 
@@ -138,7 +153,7 @@ def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
 def _locate(view: Transported, x: jax.Array) -> jax.Array:
     coordinates = view.inner.split(x)
     v = view._plan.system.to_variables(view.inner.program.data, coordinates)
-    white = view._plan.factor(view._given(coordinates), view._stand_in).whiten(v)
+    white = view._plan.factor(view._given(coordinates), view._stand_in, view._power).whiten(v)
     return view._whole(coordinates, white, x)
 
 

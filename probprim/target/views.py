@@ -65,11 +65,11 @@ class View:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tempered(View):
-    _power: jax.Array
-    _reference: Closure | None
+    power: jax.Array
+    reference: Closure | None
 
     def score(self, x: jax.Array, part: Part) -> jax.Array:
-        inner, power, reference = self.inner, self._power, self._reference
+        inner, power, reference = self.inner, self.power, self.reference
         if part is Part.PRIOR:
             return inner.score(x, part) if reference is None else reference(x)
         point = _held_if(power == 0, x)
@@ -86,7 +86,7 @@ class Tempered(View):
         self._require_no_reference("trace")
         run = self.inner.trace(x)
         log_probs = {
-            name: term if name in run.values else weighted(self._power, term)
+            name: term if name in run.values else weighted(self.power, term)
             for name, term in run.log_probs.items()
         }
         log_density = sum_tallies(map(tally, log_probs.values()))
@@ -103,11 +103,11 @@ class Tempered(View):
         self, key: jax.Array, x: jax.Array, names: Sequence[str], step: ArrayLike, power: Power
     ) -> jax.Array:
         self._require_no_reference("redraw")
-        power = self._power if power is None else power * self._power
+        power = self.power if power is None else power * self.power
         return self.inner.redraw(key, x, names, step, power)
 
     def _require_no_reference(self, member: str) -> None:
-        if self._reference is not None:
+        if self.reference is not None:
             raise usage_error(
                 f"a target tempered from a reference has no {member}: the reference has no sites.",
                 "Use log_density or constrain, or temper without a reference.",

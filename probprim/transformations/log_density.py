@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 
+from ..analysis.derivatives import needs_forward_mode
 from ..analysis.missing import may_mask_nan, stage_whole
 from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.trace import sum_tallies, tally
 from ..core.walker import run_program
+from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..rewrites.pointwise import pointwise as by_point
@@ -38,6 +40,8 @@ def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
         latents = program.sites.latent_values(values, "log_density")
         if pointwise:
             return by_point(program, latents)
+        if needs_forward_mode(program.code, program.data_types):
+            return _forwards(program, latents)
         return (_despite_nan if may_mask_nan(program) else _log_density)(program, latents)
 
     return scored
@@ -51,6 +55,11 @@ def _log_density(program: Program, latents: dict[str, PyTree]) -> jax.Array:
 
     _, tallies = run_program(program, score, None, latents, summed=True)
     return sum_tallies(tallies.values())
+
+
+@compiled
+def _forwards(program: Program, latents: dict[str, PyTree]) -> jax.Array:
+    return by_forward_mode(_log_density, program, latents)
 
 
 @compiled

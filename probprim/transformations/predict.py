@@ -56,7 +56,8 @@ def predict(
     Args:
         extend: Sites that may be longer than in `samples`, or have labels that it lacks. Their
             known entries are kept, the others are drawn given those, and the result has them all.
-        check: Whether to run `pp.check` first, on all but the observations, which are not used.
+        check: Whether to run `pp.check` first, on all but the observations, which are not used;
+            and to refuse a count that overflows, which is otherwise the largest integer.
 
     >>> def model(x):
     ...     pp.deterministic("mean", pp.sample("b", dist.Normal()) * x)
@@ -84,6 +85,8 @@ def predict(
         repeats = () if num_samples is None else (int(num_samples),)
         made = _predict(key, program, given, _Shapes((leading, repeats)))
         draws, labels = {name: value for name, (value, _) in made.items()}, program.facts.labels
+        if check:
+            program.sites.refuse_overflow(draws)
         if any(program.sites[name].in_branch for name in made):
             return Predictions(draws, labels, {name: flags for name, (_, flags) in made.items()})
         return labelled(draws, labels)

@@ -26,7 +26,10 @@ def trace(model: Model) -> Callable[..., Trace]:
     require_model(model)
 
     def traced(key: jax.Array, /, *args: Any, **kwargs: Any) -> Trace:
-        return _simulate(as_key(key), stage_whole(model, args, kwargs))
+        key, program = as_key(key), stage_whole(model, args, kwargs)
+        run = _simulate(key, program)
+        program.sites.refuse_overflow(run.values)
+        return run
 
     return traced
 

@@ -136,3 +136,25 @@ def test_a_callback_runs_once_for_each_site():
     seen.clear()
     target.log_density(np.arange(16.0)).block_until_ready()
     assert sorted(map(float, seen)) == list(range(16))
+
+
+@pytest.mark.parametrize(
+    "advance",
+    [
+        lambda z, shock, rate: z + shock,
+        lambda z, shock, rate: rate * z + 0.1 + rate * shock,
+        lambda z, shock, rate: z + 0.1 * jnp.tanh(rate * z) * z + shock,
+    ],
+)
+def test_a_recurrence_in_a_python_loop_becomes_a_scan(advance):
+    def model(ys):
+        z, rate = 0.0, pp.sample("rate", dist.Beta(2.0, 2.0))
+        for i in range(len(ys)):
+            z = advance(z, pp.sample(f"shock{i}", dist.Normal()), rate)
+            pp.sample(f"y{i}", dist.Normal(z), obs=ys[i])
+
+    target = pp.unconstrain(model)(np.linspace(0, 1, 40))
+    ready, x = target.precompute(), jnp.cos(jnp.arange(41.0)) / 2
+    close(*(jax.value_and_grad(one.log_density)(x) for one in (ready, target)), 1e-4)
+    program = str(jax.make_jaxpr(ready.log_density)(x))
+    assert program.count("scan[") == 1 and program.count(" sub ") < 30

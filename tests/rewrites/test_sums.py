@@ -256,11 +256,13 @@ def test_no_density_hides_that_its_rows_are_independent():
             dist.OrderedLogistic(b, jnp.arange(2.0)),
             dist.Binomial(5, logits=b),
             dist.VonMises(b, b),
+            pp.Truncated(dist.Poisson(b), low=1),
             dist.MixtureSameFamily(dist.Categorical(halves), dist.Normal(pairs)),
         ]
         pp.sample("scalars", densities, obs=[jnp.ones(100)] * len(densities))
         normal = dist.MultivariateNormal(pairs, b[:, None, None] * jnp.eye(2))
-        pp.sample("vectors", (dist.Dirichlet(pairs), normal), obs=(halves, halves))
+        torus = dist.SineBivariateVonMises(b, b, b, b, b / 9)
+        pp.sample("vectors", (dist.Dirichlet(pairs), normal, torus), obs=(halves,) * 3)
 
     assert "z/marginal" in pp.graph(pp.marginalize(with_means(body)))().sites
 

@@ -1,0 +1,43 @@
+"""Finds out whether a program's density can be differentiated in reverse."""
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core.primitives import while_p
+
+from .._util import compat
+from .._util.cache import cached
+from .._util.compat import Jaxpr
+from ..core.site import Key, Site
+from ..core.staging import Code, Program
+from ..core.walker import run_program
+from ..jaxpr.layout import PyTree
+
+
+@cached
+def needs_forward_mode(code: Code, data_types: tuple) -> bool:
+    """It does if a derivative by some latent passes through a `while_loop`."""
+    if not _has_loop(code.jaxpr):
+        return False
+
+    def density(probe: jax.Array, program: Program) -> jax.Array:
+        def score(site: Site, key: Key, _: PyTree) -> tuple[PyTree, jax.Array]:
+            value = site.obs
+            if (entry := code.sites[site.name]).role == "latent":
+                value = jax.tree.map(lambda x: x + probe.astype(x.dtype), entry.zeros())
+            return value, site.log_prob(value).sum()
+
+        return sum(run_program(program, score, summed=True)[1].values(), jnp.zeros(()))
+
+    try:
+        jax.eval_shape(jax.grad(density), 0.0, Program(list(data_types), code))
+    except ValueError as error:
+        return "Reverse-mode" in str(error)
+    return False
+
+
+def _has_loop(closed: Jaxpr) -> bool:
+    return any(
+        eqn.primitive is while_p or any(map(_has_loop, compat.inner_jaxprs(eqn)))
+        for eqn in compat.open_jaxpr(closed)[0].eqns
+        if not compat.derivative_rules(eqn)
+    )

@@ -1,0 +1,55 @@
+"""Does one-time work on data in 64 bits, whatever JAX's setting.
+
+Added up in turn, a million numbers in float32 lose three of their seven digits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._util import compat
+from .._util.compat import Equation
+from .layout import PyTree
+
+_FEWEST_TERMS = 256
+# For each primitive that accumulates, the same operation in the precision of its operands.
+_SUMS: dict[str, Callable] = {
+    "reduce_sum": lambda params, x: x.sum(params["axes"]),
+    "cumsum": lambda params, x: lax.cumsum(x, params["axis"], params["reverse"]),
+    "dot_general": lambda params, *xs: lax.dot_general(*xs, params["dimension_numbers"]),
+    "scatter-add": lambda params, *xs: lax.scatter_add(
+        *xs, params["dimension_numbers"], mode=params["mode"]
+    ),
+}
+
+
+def in_double(fun: Callable, *args: PyTree) -> PyTree:
+    """`fun(*args)`, with floats widened on the way in and rounded on the way out."""
+    if jnp.result_type(float) == jnp.float64:
+        return fun(*args)
+
+    def cast(tree: PyTree, old: Any, new: Any) -> PyTree:
+        return jax.tree.map(lambda x: jnp.asarray(x, new) if x.dtype == old else x, tree)
+
+    @jax.custom_jvp
+    def wide(*args: PyTree) -> PyTree:
+        with jax.enable_x64(True):
+            return cast(fun(*cast(args, jnp.float32, jnp.float64)), jnp.float64, jnp.float32)
+
+    # JAX would transpose the wide operations after its setting has been restored, and fail.
+    wide.defjvp(lambda primals, tangents: (wide(*primals), jax.jvp(fun, primals, tangents)[1]))
+    return wide(*args)
+
+
+def rebind_in_double(eqn: Equation, operands: list) -> list:
+    """`compat.rebind`, which accumulates any long sum in 64 bits."""
+    is_long = any(x.aval.size >= _FEWEST_TERMS for x in eqn.invars)
+    is_sum = is_long and eqn.primitive.name in _SUMS
+    if not (is_sum and eqn.outvars[0].aval.dtype == jnp.result_type(float) == jnp.float32):
+        return compat.rebind(eqn, operands)
+    add_up = functools.partial(_SUMS[eqn.primitive.name], eqn.params)
+    return [in_double(add_up, *map(jnp.asarray, operands))]
