@@ -28,7 +28,7 @@ from tables import figure, print_table
 import probprim as pp
 from probprim import inference
 from probprim.inference.results import psis
-from probprim.inference.workbench.compare import errors
+from probprim.inference.workbench.discrepancy import errors
 
 NUM_DRAWS = 10_000
 RATES = (0.001, 0.01, 0.1, 1.0)
@@ -120,7 +120,7 @@ def numpyro_svi(model: Callable, data: dict, reference: dict) -> Result:
             state, taken = timed(functools.partial(advance, state, rate, steps - done))
             draws, khat = judge(state)
             seconds += taken
-            result = Result(*errors(draws, reference), float(khat), steps, seconds)
+            result = Result(*errors(draws, reference)[:2], float(khat), steps, seconds)
             if result.is_good:
                 break
         results.append(result)
@@ -153,7 +153,7 @@ def blackjax_pathfinder(model: Callable, data: dict, reference: dict) -> Result:
     draws, khat = judge(state)
     # It does not count its gradients, so this counts its iterations, which is fewer.
     iterations = len(np.unique(info.path.position, axis=0))
-    return Result(*errors(draws, reference), float(khat), iterations, seconds)
+    return Result(*errors(draws, reference)[:2], float(khat), iterations, seconds)
 
 
 def step_costs() -> None:

@@ -15,6 +15,7 @@ from ..runtime.arrays import namespace, read
 from ..runtime.executors import Executor
 
 NUM_ANCHORS = 32
+GRADIENTS_OF_A_FIT = 2 * NUM_ANCHORS
 _MOST_STEPS, _MOST_HALVINGS, _SMALL_GAIN = 30, 30, 1.0
 # The coordinate at which the other latents are held. For a scale it means 0.37.
 _HELD_AT = -1.0
@@ -32,8 +33,8 @@ def first_anchors(
     moved: Target,
     ready_at: Callable[[Any], Target],
     given: dict[str, Any],
-) -> Any:
-    """The transported latents' conditional mode, by Newton's method.
+) -> tuple[Any, Any]:
+    """The transported latents' conditional mode by Newton's method, and the gradients it takes.
 
     `moved` is `plain` reparameterized, and `ready_at(anchors)` that precomputed. The other latents
     are held at the values in `given`, if it has them.
@@ -57,7 +58,8 @@ def first_anchors(
         return (state[0] < _MOST_STEPS) & (state[2] > _SMALL_GAIN)
 
     first = (np.int32(0), read(start), np.full((), np.inf, start.dtype))
-    return repeated(executor.while_loop(goes_on, step, first)[1])
+    count, x, _ = executor.while_loop(goes_on, step, first)
+    return repeated(x), (count + 1) * GRADIENTS_OF_A_FIT
 
 
 def _newton_step(

@@ -20,7 +20,7 @@ DENSE_LIMIT = 300
 MAX_ITERATIONS = 1000
 _SCALE_ROUNDS, _SCALE_DRAWS = 12, 16
 _TINY_GAIN, _SMALL_GAIN = 1e-11, 0.01
-_MAX_RESTARTS = 4
+_MAX_RESTARTS, _MOST_CONJUGATE_STEPS = 4, 100
 # A larger Hessian is made a row at a time, to spare memory.
 _ROWS_AT_ONCE = 16
 
@@ -80,6 +80,7 @@ class Mode(NamedTuple):
     dense: Any  # A `FullRank`, or None if it was not asked for.
     is_peak: jax.Array
     num_gradients: jax.Array
+    ends: Any = None  # The `Point` that each search reached, if there were several.
 
 
 def locate(is_dense: bool, target: Target, starts: jax.Array, seed: jax.Array) -> Mode:
@@ -95,38 +96,68 @@ def locate(is_dense: bool, target: Target, starts: jax.Array, seed: jax.Array) -
     )
     point = take(points, heights.argmax())
     mode = describe(is_dense, target, point, seed)
-    return mode._replace(num_gradients=counts.sum() + mode.num_gradients)
+    return mode._replace(num_gradients=counts.sum() + mode.num_gradients, ends=points)
 
 
-def approach(target: Target, x: jax.Array, seed: jax.Array) -> Mode:
+def approach(target: Target, x: jax.Array, seed: jax.Array, is_dense: bool) -> Mode:
     """A point within a standard deviation of the peak above `x`, if the curvature can show that.
 
     L-BFGS can stall on a narrow ridge, above all in float32. Newton's step then carries it on.
     """
-    if len(x) > DENSE_LIMIT:
-        return describe(False, target, maximize(target.log_density, x).point, seed)
 
-    def newton_step(mode: Mode) -> jax.Array:
-        (x, height, slope), tril = mode.point, mode.dense.scale_tril
-        new = x + tril @ (slope @ tril)
-        return jnp.where(target.log_density(new) > height, new, x)
-
-    def restart(state: tuple[Any, Mode]) -> tuple[Any, Mode]:
-        count, mode = state
-        start = lax.cond(count == 0, lambda: x, lambda: newton_step(mode))
+    def restart(state: tuple[Any, jax.Array, Mode]) -> tuple[Any, jax.Array, Mode]:
+        count, start, before = state
         end = maximize(target.log_density, start, jnp.where(count == 0, _SMALL_GAIN, _TINY_GAIN))
-        return count + 1, describe(True, target, end.point, seed)
+        (x, height, slope), mode = end.point, describe(is_dense, target, end.point, seed)
+        if is_dense:
+            step, spent = mode.dense.scale_tril @ (slope @ mode.dense.scale_tril), 0
+        else:
+            step, spent = _newton_step(target.log_density, end.point, mode.diagonal.scale)
+            mode = mode._replace(is_peak=slope @ step < 1)
+        spent += before.num_gradients + end.num_gradients + mode.num_gradients
+        # More of a search that ran out of steps would only take as long again.
+        count = jnp.where(end.has_stalled, count + 1, _MAX_RESTARTS)
+        start = jnp.where(target.log_density(x + step) > height, x + step, x)
+        return count, start, mode._replace(num_gradients=spent)
 
-    nowhere = Point(x, x[0], x)
-    blank = Mode(nowhere, MeanField(x, x), FullRank(x, jnp.diag(x)), jnp.array(False), jnp.int32(0))
-    return lax.while_loop(lambda s: ~s[1].is_peak & (s[0] < _MAX_RESTARTS), restart, (0, blank))[1]
+    dense = FullRank(x, jnp.diag(x)) if is_dense else None
+    blank = Mode(Point(x, x[0], x), MeanField(x, x), dense, jnp.array(False), jnp.int32(0))
+    first = (jnp.int32(0), x, blank)
+    return lax.while_loop(lambda s: ~s[2].is_peak & (s[0] < _MAX_RESTARTS), restart, first)[2]
+
+
+def _newton_step(density: Callable, point: Point, scales: jax.Array) -> tuple[jax.Array, Any]:
+    """By conjugate gradients, until the density curves upwards. Also returns their number."""
+    _, times_hessian = jax.vjp(jax.grad(density), point.position)
+
+    def improve(state: tuple) -> tuple:
+        count, step, residual, direction, _ = state
+        pushed = -scales * times_hessian(scales * direction)[0]
+        curvature, square = direction @ pushed, residual @ residual
+        length = jnp.where(curvature > 0, square / curvature, 0)
+        left = residual - length * pushed
+        goes_on = (curvature > 0) & (left @ left > _TINY_GAIN) & (count < most)
+        return (
+            count + 1,
+            step + length * direction,
+            left,
+            left + left @ left / square * direction,
+            goes_on,
+        )
+
+    slope, most = scales * point.gradient, min(2 * len(scales), _MOST_CONJUGATE_STEPS)
+    first = (jnp.int32(0), jnp.zeros_like(slope), slope, slope, jnp.array(True))
+    count, step, *_ = lax.while_loop(lambda state: state[-1], improve, first)
+    return scales * step, 2 * count
 
 
 def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> Mode:
     if not is_dense:
         diagonal = _scales_from_gradients(target, point.position, seed)
         count = jnp.int32(_SCALE_ROUNDS * _SCALE_DRAWS)
-        return Mode(point, diagonal, None, jnp.array(True), count)
+        return Mode(
+            point, diagonal, None, jnp.abs(point.gradient * diagonal.scale).max() < 1, count
+        )
     curvature = -hessian(target.log_density, point.position)
     scales = lax.rsqrt(jnp.abs(jnp.diagonal(curvature)))
     scales = jnp.where(jnp.isfinite(scales) & (scales > 0), scales, 1.0)

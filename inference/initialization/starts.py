@@ -1,7 +1,7 @@
 """The search for starting points of finite density, and the site to blame if it fails."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +13,12 @@ from probprim import ModelError, Target
 from probprim._util.errors import usage_error
 
 from ..runtime import executors, noise
-from ..runtime.arrays import keep_rows, read
+from ..runtime.arrays import keep_rows, namespace, read
 from ..runtime.executors import Executor
 
 # The first attempts are in the box (-2, 2). Later ones alternate between the prior and wider boxes.
 _BOX_ATTEMPTS, MAX_ATTEMPTS = 10, 200
+_MOST_FROM_PRIOR, _DRAWS_EACH, _OF_PRIOR = 4, 8, 2**30
 _USE_INIT = " If only a small region is allowed, give a point in it as init=."
 
 
@@ -29,6 +30,42 @@ def candidate(target: Target, seed: jax.Array, attempt: jax.Array, from_prior: b
         return (4 * place - 2) * 10 ** (reach * (10 * exponent - 3))
     drawn = target.sample_prior(noise.key_of(seed), 4 * place - 2)
     return jnp.where(jnp.isfinite(drawn), drawn, 4 * place - 2)
+
+
+def spread_over_prior(count: int, target: Target, seed: jax.Array) -> jax.Array:
+    """A Latin hypercube of the prior's quantiles, with NaN where a latent cannot be drawn.
+
+    Unlike `count` draws, these cover each coordinate evenly and keep out of its far tails.
+    """
+
+    def draw(seed: jax.Array) -> jax.Array:
+        # JAX draws a Poisson count only from its default generator.
+        key = noise.key_of(seed) if target.discrete else noise.cheap_key(seed)
+        return target.sample_prior(key, jnp.zeros(target.size))
+
+    draws = lax.map(draw, noise.derive_many(noise.derive(seed, _OF_PRIOR), _DRAWS_EACH * count))
+    quantiles = jnp.sort(draws, 0)[_DRAWS_EACH // 2 :: _DRAWS_EACH]
+    strata = (jnp.arange(count)[:, None] + noise.below(seed, target.size, count)) % count
+    rows = jnp.take_along_axis(quantiles, strata, 0)
+    return jnp.where(jnp.isfinite(rows) & (draws != 0).any(0), rows, jnp.nan)
+
+
+def prior_starts(
+    executor: Executor, plain: Target, seed: Any, count: int, but: Iterable[str]
+) -> Any:
+    """`count` rows, of which the last few are spread over the prior, and the others are NaN.
+
+    So are the coordinates of the latents in `but`.
+    """
+    num_drawn, is_left = min(count // 2, _MOST_FROM_PRIOR), np.zeros(plain.size, bool)
+    for name in but:
+        is_left[plain.slices[name]] = True
+    nowhere = np.full((count, plain.size), np.nan, jnp.result_type(float))
+    if not num_drawn or is_left.all():
+        return nowhere
+    drawn = read(executor.call(spread_over_prior, (num_drawn,), plain, seed))
+    xp = namespace(drawn)
+    return xp.concatenate([nowhere[num_drawn:], xp.where(is_left, xp.nan, drawn)])
 
 
 def search(executor: Executor, attempt: Callable[[bool, Any], Any], merge: Callable) -> Any:
@@ -59,24 +96,31 @@ class _Points(NamedTuple):
     is_started: jax.Array
 
 
-def finite_points(target: Target, seed: jax.Array, count: int) -> jax.Array:
-    """Rows at which the density is finite, as far as `search` can find them."""
-    executor = executors.current()
+def finite_points(
+    target: Target, seed: jax.Array, count: int, plain: Target | None = None
+) -> jax.Array:
+    """Rows at which the density is finite, as far as `search` can find them.
+
+    `plain` is the target before it was reparameterized, if it was.
+    """
+    executor, moved = executors.current(), target.reparameterization
+    first = prior_starts(executor, plain or target, seed, count, moved.latents if moved else ())
 
     def attempt(from_prior: bool, number: Any) -> _Points:
-        return executor.call(_try_points, (count, from_prior), target, seed, number)
+        return executor.call(_try_points, (from_prior,), target, seed, number, first)
 
     return search(executor, attempt, keep_rows).positions
 
 
 def _try_points(
-    count: int, from_prior: bool, target: Target, seed: jax.Array, attempt: jax.Array
+    from_prior: bool, target: Target, seed: jax.Array, attempt: jax.Array, first: jax.Array
 ) -> _Points:
-    def try_one(seed: jax.Array) -> _Points:
-        x = candidate(target, noise.derive(seed, attempt), attempt, from_prior)
+    def try_one(row: tuple[jax.Array, jax.Array]) -> _Points:
+        x = candidate(target, noise.derive(row[0], attempt), attempt, from_prior)
+        x = jnp.where((attempt > 0) | jnp.isnan(row[1]), x, row[1])
         return _Points(x, jnp.isfinite(target.log_density(x)))
 
-    return lax.map(try_one, noise.derive_many(seed, count))
+    return lax.map(try_one, (noise.derive_many(seed, len(first)), first))
 
 
 def explain_failure(
@@ -100,6 +144,16 @@ def explain_failure(
     )
 
 
+def _gradient_of_site(target: Target, name: str, x: np.ndarray) -> jax.Array:
+    def log_prob(x: jax.Array) -> jax.Array:
+        return target.trace(x).log_probs[name].sum()
+
+    try:
+        return jax.grad(log_prob)(x)
+    except ValueError:  # A `while_loop` has only a forward derivative.
+        return jax.jacfwd(log_prob)(x)
+
+
 def _first_fault(target: Target, x: np.ndarray) -> tuple[str | None, str]:
     log_probs = target.trace(x).log_probs
     names = [name for name in target.sources if name in log_probs]
@@ -107,7 +161,6 @@ def _first_fault(target: Target, x: np.ndarray) -> tuple[str | None, str]:
         if not np.isfinite(log_probs[name]).all():
             return name, "log density"
     for name in names:
-        gradient = jax.grad(lambda x, name=name: target.trace(x).log_probs[name].sum())(x)
-        if not np.isfinite(gradient).all():
+        if not np.isfinite(_gradient_of_site(target, name, x)).all():
             return name, "gradient"
     return None, "log density"

@@ -1,8 +1,9 @@
 """Gibbs sampling: each block of latents moves in turn, with the others held still."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,12 @@ from ..adaptation.windows import Adaptation, Warmup
 from ..runtime import arguments, noise
 from ..runtime.arrays import select
 from ..runtime.point import Point
-from .kernel import Kernel, built_in, init_state
+from .kernel import Kernel, built_in, init_state, refreshed
 from .nuts import nuts
 
 Blocks = tuple[tuple[tuple[str, ...], Kernel | None], ...]
 _HOW_TO_JOIN: dict[str, Callable] = {
     "acceptance_rate": jnp.mean,
-    "n_steps": jnp.sum,
     "diverging": jnp.any,
     "reached_max_treedepth": jnp.any,
 }
@@ -68,7 +68,11 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
             "Use nuts(), say.",
         )
     longest, by_block = max([400, *(x.num_warmup for x in kernels)]), _StepSizeOfEachBlock(given)
-    return Kernel(_init, _Step(given), num_warmup=longest, discrete="keep", adaptation=by_block)
+    kernel = Kernel(_init, _Step(given), num_warmup=longest, discrete="keep", adaptation=by_block)
+    if not any(one.refresh for one in kernels):
+        return kernel
+    memory = _Memory(given)
+    return dataclasses.replace(kernel, init=memory.init, refresh=memory.refresh)
 
 
 def _places(target: Target, names: Sequence[str]) -> np.ndarray:
@@ -118,6 +122,37 @@ def _init(key: jax.Array, target: Target, x: jax.Array) -> _State:
     return _State(jnp.where(count > _LARGEST_START, x, possible))
 
 
+class _StateWithBlocks(NamedTuple):
+    position: jax.Array
+    blocks: list[Any]  # The state of each of the user's blocks that has a `refresh`, or else None.
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """The `init` and `refresh` of a Gibbs kernel, some of whose blocks keep their states."""
+
+    blocks: Blocks
+
+    def init(self, key: jax.Array, target: Target, x: jax.Array) -> _StateWithBlocks:
+        def begin(i: int, kernel: Kernel, block: Target, part: jax.Array) -> Any:
+            return init_state(kernel, jax.random.fold_in(key, ~np.uint32(i)), block, part)
+
+        return self._each(begin, target, _init(key, target, x).position)
+
+    def refresh(self, key: jax.Array, target: Target, state: _StateWithBlocks) -> _StateWithBlocks:
+        def renew(i: int, kernel: Kernel, block: Target, part: jax.Array) -> Any:
+            return refreshed(kernel, jax.random.fold_in(key, i), block, part, state.blocks[i])
+
+        return self._each(renew, target, state.position)
+
+    def _each(self, make: Callable, target: Target, x: jax.Array) -> _StateWithBlocks:
+        states: list[Any] = [None] * len(self.blocks)
+        for i, (names, kernel) in enumerate(_complete(self.blocks, target)):
+            if kernel and kernel.refresh:
+                states[i] = make(i, kernel, target.given(x, names), x[_places(target, names)])
+        return _StateWithBlocks(x, states)
+
+
 def _first_step_sizes(blocks: Blocks, target: Target) -> jax.Array:
     sizes = [
         first_step_size(kernel.target_acceptance if kernel else None, len(_places(target, names)))
@@ -133,10 +168,10 @@ class _Step:
     blocks: Blocks
 
     def __call__(
-        self, key: jax.Array, target: Target, state: _State, tuning: Tuning
-    ) -> tuple[_State, Info]:
+        self, key: jax.Array, target: Target, state: Any, tuning: Tuning
+    ) -> tuple[Any, Info]:
         factors = _first_step_sizes(self.blocks, target) if tuning.own is None else tuning.own
-        x, reports, errors = state.position, [], []
+        x, reports, errors, kept = state.position, [], [], list(getattr(state, "blocks", ()))
         for i, (names, kernel) in enumerate(_complete(self.blocks, target)):
             seed, error = noise.derive(noise.seed_of(key), i), None
             first_key, second_key = (noise.key_of(noise.derive(seed, j)) for j in (0, 1))
@@ -147,23 +182,26 @@ class _Step:
             else:
                 block, places = target.given(x, names), _places(target, names)
                 step_size, metric = tuning.step_size * factors[i], tuning.metric.among(places)
-                start = init_state(kernel, first_key, block, x[places])
+                start = refreshed(kernel, first_key, block, x[places], kernel.refresh and kept[i])
                 tuned = Tuning(step_size, metric, tuning.max_steps)
                 end, info = kernel.step(second_key, block, start, tuned)
                 x = x.at[places].set(end.position, unique_indices=True)
                 error = acceptance_error(kernel.target_acceptance, info)
-                # The block's `init` took a gradient too.
-                reports.append(
-                    info | {"n_steps": info["n_steps"] + 1} if "n_steps" in info else info
-                )
+                if kernel.refresh:
+                    kept[i] = end
+                if "n_steps" in info:  # Renewing a state that holds a gradient took one more.
+                    info = info | {"n_steps": info["n_steps"] + (kernel.cached(end) is not None)}
+                reports.append(info)
             errors.append(0.0 if error is None else error)
         info = {
             name: join(jnp.array(values))
             for name, join in _HOW_TO_JOIN.items()
             if (values := [report[name] for report in reports if name in report])
         }
+        if all("n_steps" in report for report in reports):
+            info["n_steps"] = sum(report["n_steps"] for report in reports)
         info |= {"lp": target.log_density(x), FOR_ADAPTATION: jnp.array(errors, x.dtype)}
-        return _State(x), info
+        return _StateWithBlocks(x, kept) if kept else _State(x), info
 
 
 @dataclass(frozen=True)

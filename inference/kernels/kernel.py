@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probprim import Target
+from probprim._util import compat
 from probprim._util.errors import usage_error
 from probprim._util.fingerprint import fingerprint_of
 
@@ -41,9 +42,13 @@ class Kernel:
     Attributes:
         init: `init(key, target, x) -> state`, any pytree with a `.position`.
         step: `step(key, target, state, tuning) -> (state, info)`. The dict `info` becomes
-            `Posterior.stats`, and its "n_steps", if any, counts the gradients used.
+            `Posterior.stats`, and its "n_steps" counts the gradients used, which are otherwise
+            unknown.
         target_acceptance: If given, warm-up moves `tuning.step_size` until
             `info["acceptance_rate"]` averages this. Otherwise the step size is 1.
+        refresh: `refresh(key, target, state) -> state` renews a state for a changed target, as in a
+            `gibbs` block. By default `init` does, which is right only if that draws nothing. A
+            pseudo-marginal kernel must keep its noise, and make its estimate again from that.
         num_warmup: The length of warm-up that the kernel needs on a small model.
         exact: Whether it leaves its target invariant. `smc` and `gibbs` take only such kernels.
         discrete: "sum" to have finite discrete latents summed out, or "keep" to move them itself.
@@ -69,6 +74,7 @@ class Kernel:
     step: Callable[[jax.Array, Target, Any, Tuning], tuple[Any, Info]]
     target_acceptance: float | None = None
     _: KW_ONLY
+    refresh: Callable[[jax.Array, Target, Any], Any] | None = None
     num_warmup: int = 1000
     exact: bool = True
     discrete: Literal["sum", "keep"] = "sum"
@@ -179,6 +185,28 @@ def init_state(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array) -> 
     return state
 
 
+def has_random_state(kernel: Kernel, target: Target) -> bool:
+    """Whether `init` draws something, which may be part of the chain as much as its position is."""
+    if is_library_code(kernel.init):
+        return False
+    key = jax.eval_shape(noise.key_of, np.zeros(2, np.uint32))
+    return compat.reads_first_argument(kernel.init, key, target, np.zeros(target.size))
+
+
+def refreshed(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array, state: Any) -> Any:
+    """The state at `x` on a changed target. Only a kernel's `refresh` reads the old one."""
+    if kernel.refresh is not None:
+        return kernel.refresh(key, target, state)
+    if has_random_state(kernel, target):
+        raise usage_error(
+            "the kernel's init draws part of its state, and calling it again for each new target "
+            "would bias a pseudo-marginal kernel.",
+            "Give the Kernel a refresh(key, target, state) that keeps what was drawn. If that may "
+            "be drawn anew, as a momentum may, return init(key, target, state.position).",
+        )
+    return init_state(kernel, key, target, x)
+
+
 def log_density_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
     point = kernel.cached(state)
     return target.log_density(state.position) if point is None else point[1]
@@ -201,7 +229,7 @@ def fingerprint(kernel: Kernel, target: Target) -> Hashable:
 
     def transition(target: Target, seed: jax.Array, x: jax.Array) -> Any:
         key, tuning = noise.key_of(seed), Tuning(x[0], metric.diagonal(x), seed[0].astype("int32"))
-        state = init_state(kernel, key, target, x)
+        state = refreshed(kernel, key, target, x, init_state(kernel, key, target, x))
         return kernel.step(key, target, state, tuning), kernel.cached(state)
 
     return fingerprint_of(transition, target, np.zeros(2, np.uint32), np.zeros(target.size))

@@ -107,6 +107,7 @@ class _State(NamedTuple):
     anchor: Point | None
     # The square root of the covariance by which `x` is whitened, or a vector if that is diagonal.
     root: jax.Array
+    num_spent: jax.Array  # The gradients that the start took, until a step has reported them.
 
     def scale(self, z: jax.Array) -> jax.Array:
         return self.root @ z if self.root.ndim == 2 else self.root * z
@@ -151,8 +152,9 @@ class _Step:
             new = new._replace(momentum=state.momentum + step * push + kick)
         is_sound = jnp.isfinite(new.position).all() & jnp.isfinite(new.momentum).all()
         new = select(is_sound, new, state._replace(momentum=-state.momentum))
-        info = {"step_size": step, "diverging": ~is_sound, "n_steps": 1 + self.is_controlled}
-        return new._replace(num_steps=state.num_steps + 1), info
+        count = 1 + self.is_controlled + state.num_spent
+        info = {"step_size": step, "diverging": ~is_sound, "n_steps": count}
+        return new._replace(num_steps=state.num_steps + 1, num_spent=0 * count), info
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,18 +162,24 @@ class _Init:
     step: _Step
 
     def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
-        step, seed = self.step, noise.seed_of(key)
+        return self._begin(noise.seed_of(key), target, x)[0]
+
+    def _begin(self, seed: jax.Array, target: pp.Target, x: jax.Array) -> tuple[_State, Any]:
+        """Also returns whether it is at a peak."""
+        step, zero = self.step, jnp.int32(0)
         size = jnp.asarray(step.step_size if isinstance(step.step_size, float) else 0, x.dtype)
-        state = _State(x, noise.normal(seed, len(x)), jnp.int32(0), size, None, jnp.ones_like(x))
+        state = _State(x, noise.normal(seed, len(x)), zero, size, None, jnp.ones_like(x), zero)
         if not step.finds_peak:
-            return state
-        mode = modes.approach(target, x, seed) if step.step_size is None else None
-        peak = (mode or modes.maximize(target.log_density, x)).point
-        state = state._replace(position=peak.position, anchor=peak if step.is_controlled else None)
-        if mode is None:
-            return state
+            return state, False
+        is_whitened = step.step_size is None
+        mode = modes.approach(target, x, seed, is_whitened and len(x) <= modes.DENSE_LIMIT)
+        peak, anchor = mode.point, mode.point if step.is_controlled else None
+        state = state._replace(position=peak.position, anchor=anchor, num_spent=mode.num_gradients)
+        if not is_whitened:
+            return state, mode.is_peak
         state = state._replace(
-            root=mode.diagonal.scale if mode.dense is None else mode.dense.scale_tril
+            root=mode.diagonal.scale if mode.dense is None else mode.dense.scale_tril,
+            num_spent=state.num_spent + 2 * _TRIAL_BATCHES * (1 + step.is_controlled),
         )
 
         def squared_noise(number: jax.Array) -> jax.Array:
@@ -185,12 +193,17 @@ class _Init:
         each = jnp.nanmean(jax.lax.map(squared_noise, jnp.arange(_TRIAL_BATCHES)), axis=0)
         variance = (each.mean() + each.max()) / 2
         if step.friction is None:
-            return state._replace(step_size=jnp.minimum(_LONGEST_STEP, 2 * _BIAS / variance))
-        longest = _LONGEST_STEP / max(1.0, step.friction)
-        return state._replace(step_size=1 / (1 / longest + variance / (2 * _BIAS * step.friction)))
+            size = jnp.minimum(_LONGEST_STEP, 2 * _BIAS / variance)
+        else:
+            longest = _LONGEST_STEP / max(1.0, step.friction)
+            size = 1 / (1 / longest + variance / (2 * _BIAS * step.friction))
+        return state._replace(step_size=size), mode.is_peak
 
     def all_chains(self, seeds: jax.Array, target: pp.Target, xs: jax.Array) -> _State | None:
-        """Each chain first maximises on a few rows. Two that end alike there share one peak."""
+        """Each chain first maximises on a few rows. Two that end alike there share one peak.
+
+        A search that stalled is not shared, so that the chains' disagreement can show it.
+        """
         plates = self.step.plates(target)
         if not (self.step.finds_peak and any(n >= 20 * _ROUGH_ROWS for _, n, _ in plates)):
             return None
@@ -198,21 +211,24 @@ class _Init:
         rough = minibatches.density(
             pp.minibatch(target.model, minibatches.rows(few, seeds[0])), target, None
         )
-        alone = jax.jit(lambda seed, x: self(noise.key_of(seed), target, x), inline=True)
+        alone = jax.jit(lambda seed, x: self._begin(seed, target, x), inline=True)
 
-        def refine(seed: jax.Array, x: jax.Array, end: jax.Array) -> _State:
+        def refine(seed: jax.Array, x: jax.Array, end: jax.Array) -> tuple[_State, Any]:
             # The other rows may be impossible at the peak of a few.
             return alone(seed, jnp.where(jnp.isfinite(target.log_density(end)), end, x))
 
-        def begin(last: tuple[Point, _State], row: Any) -> Any:
+        def begin(last: tuple[Point, tuple], row: Any) -> Any:
             (before, shared), (seed, x) = last, row
-            end = modes.maximize(rough, x).point
+            search = modes.maximize(rough, x)
+            end = search.point
             # A ridge fails the first test, and two narrow peaks the second.
-            is_same = (jnp.abs(end.position - before.position) < 0.01).all()
+            is_same = shared[1] & (jnp.abs(end.position - before.position) < 0.01).all()
             between = rough((end.position + before.position) / 2)
             is_same &= between > jnp.maximum(end.log_density, before.log_density) - 1
-            state = jax.lax.cond(is_same, lambda: shared, lambda: refine(seed, x, end.position))
-            return (end, state), state._replace(momentum=noise.normal(seed, len(x)))
+            begun = jax.lax.cond(is_same, lambda: shared, lambda: refine(seed, x, end.position))
+            spent = search.num_gradients + jnp.where(is_same, 0, begun[0].num_spent)
+            own = begun[0]._replace(momentum=noise.normal(seed, len(x)), num_spent=spent)
+            return (end, begun), own
 
         nowhere = Point(xs[0] * jnp.nan, jnp.zeros(()), xs[0])
         blank = jax.tree.map(jnp.zeros_like, alone.eval_shape(seeds[0], xs[0]))

@@ -40,4 +40,4 @@ def _step(key: jax.Array, target: Target, state: _State, tuning: Tuning) -> tupl
     proposed = _init(key, target, state.position + tuning.step_size * direction)
     log_ratio = proposed.log_density - state.log_density
     state, acceptance = metropolis(seed, log_ratio, proposed, state)
-    return state, {"lp": state.log_density, "acceptance_rate": acceptance}
+    return state, {"lp": state.log_density, "acceptance_rate": acceptance, "n_steps": 0}

@@ -53,7 +53,7 @@ def particle_filter(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key, executor = as_key(key), executors.current(vectorised=True)
-        with machine.full_precision():
+        with machine.settings():
             steps, frozen = cut(*args, **kwargs), pp.freeze(model)(*args, **kwargs)
             if check:
                 pp.check(frozen)()

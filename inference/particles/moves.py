@@ -15,11 +15,12 @@ from probprim import Target
 from ..adaptation import metric
 from ..adaptation.step_size import acceptance_error
 from ..adaptation.tuning import Info, Tuning
-from ..kernels.kernel import Kernel, gradient_at, init_state, log_density_at
+from ..kernels.kernel import Kernel, gradient_at, log_density_at, refreshed
 from ..runtime import machine, noise
 from ..runtime.arrays import take
 
 MOST_MOVES = 500
+UNCOUNTED = -1  # The gradients of a kernel that does not report them.
 # The correlation with where it began, under which a quantity has mixed.
 _MIXED = 0.25
 # Diffusion doubles a squared distance in twice the time. Within a mode, it levels off.
@@ -53,6 +54,14 @@ class Moved(NamedTuple):
     has_mixed: jax.Array
     # After each move, 1 less each quantity's correlation with where it began.
     distances: jax.Array
+    # Which particles have yet to move, and what share would not have if all moved alike.
+    is_still: jax.Array
+    chance_still: jax.Array
+
+    @property
+    def share_stuck(self) -> jax.Array:
+        """Of particles in a place too narrow for the step size that suits the rest."""
+        return self.is_still.mean() - 3 * self.chance_still
 
 
 def move(
@@ -62,15 +71,19 @@ def move(
     seed: jax.Array,
     target: Target,
     positions: jax.Array,
+    states: Any,
     tuning: Tuning,
 ) -> tuple[Moved, Tuning]:
-    """`num_moves` transitions of each particle, or if that is None, as many as it takes."""
+    """`num_moves` transitions of each particle, or if that is None, as many as it takes.
+
+    `states` are those on the last target, for a kernel that has a `refresh`.
+    """
     count, size = positions.shape
     limit = num_moves or MOST_MOVES
     # Made inside the loop, a particle's seed would be hashed again for each of its coordinates.
     own = machine.divide(mesh, noise.derive_many(seed, count))
-    states = jax.vmap(lambda seed, x: init_state(kernel, _key(seed, jnp.int32(1)), target, x))(
-        own, positions
+    states = jax.vmap(lambda seed, *old: refreshed(kernel, _key(seed, jnp.int32(1)), target, *old))(
+        own, positions, states
     )
     tuning = tuning._replace(metric=_fit_metric(kernel, target, states, tuning.metric))
     watched = _watched(kernel, target, states)
@@ -89,13 +102,18 @@ def move(
         distance = distance.at[-1].set(jnp.where(variances[-1] > 0, distance[-1], 1))
         halfway = old.distances[number // 2]
         has_levelled = (number >= _FEWEST_TO_LEVEL) & (distance < _LEVELLED * halfway)
+        stays = (states.position == old.states.position).all(1)
         return Moved(
             machine.divide(mesh, states),
             retuned(kernel, old.step_size, info),
             number,
-            old.num_gradients + jnp.asarray(info.get("n_steps", 0), int).sum(),
+            old.num_gradients + jnp.asarray(info["n_steps"], int).sum()
+            if "n_steps" in info
+            else jnp.full((), UNCOUNTED, int),
             ((distance > 1 - _MIXED) | has_levelled).all(),
             old.distances.at[number].set(distance),
+            old.is_still & stays,
+            old.chance_still * stays.mean(dtype=float),
         )
 
     def is_running(moved: Moved) -> jax.Array:
@@ -109,7 +127,8 @@ def move(
     spent = count if has_gradients else min(count, metric.most_rows(size, _DENSE_ROWS))
     counts = jnp.int32(0), jnp.full((), spent, int)
     none = jnp.zeros((limit + 1, size + 1))
-    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, jnp.array(False), none)
+    progress = (jnp.array(False), none, jnp.ones(count, bool), jnp.ones(()))
+    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, *progress)
     moved = lax.while_loop(is_running, one_move, first)
     return moved, tuning._replace(step_size=moved.step_size)
 

@@ -15,19 +15,21 @@ from probprim._util.errors import usage_error
 from probprim._util.keys import as_key
 
 from ..adaptation.tuning import Tuning
+from ..initialization.anchors import NUM_ANCHORS
 from ..initialization.starts import explain_failure
 from ..kernels.chees import chees
-from ..kernels.kernel import Kernel, fingerprint, require_kernel
+from ..kernels.kernel import Kernel, fingerprint, init_state, require_kernel
 from ..results import weights
 from ..results.fitted import Draws
 from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read, take
+from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from . import moves, prior
 
 _MOST_STAGES = 1000
-_FEWEST_EFFECTIVE = 20
+_FEWEST_EFFECTIVE, _MOST_STUCK = 20, 0.02
 _STATS = ("temperature", "ess", "step_size", "num_moves")
 
 
@@ -96,11 +98,12 @@ def smc(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key, runner = as_key(key), Runner(progress, checkpoint)
-        with machine.full_precision():
+        with machine.settings():
             target = make_target(*args, **kwargs)
             if target.discrete:
                 target = make_summed(*args, **kwargs)
             arguments.require_latents(target)
+            refuse_derivative(target, "smc")
             current = options._replace(fingerprint=fingerprint(options.kernel, target))
             loop = _TemperingLoop(current, target, key)
             if check:  # By now its programs are compiling in the background.
@@ -122,12 +125,14 @@ class _Population(NamedTuple):
     stage: jax.Array
     temperature: jax.Array
     positions: jax.Array
+    states: Any  # The kernel's, if it has a `refresh`.
     log_likelihoods: jax.Array
     log_evidence: jax.Array
     tuning: Tuning
     stats: jax.Array
     num_gradients: jax.Array
     num_unmixed: jax.Array
+    share_stuck: jax.Array  # In the worst stage.
     # Of the draws from the prior: those with some likelihood, and those with an undefined one.
     num_possible: jax.Array
     num_invalid: jax.Array
@@ -164,11 +169,12 @@ class _TemperingLoop:
     def result(self, population: _Population) -> Particles:
         labels = self._target.model.labels
         if not self._executor.is_host:
-            return with_labels(self._finish(self._target, population), labels)
+            return with_labels(_counted(self._finish(self._target, population)), labels)
         is_done = self.is_done(population)
         particles = (
             self._finish(self._target, population) if is_done else self._cut_short(population)
         )
+        particles = _counted(particles) if particles.num_gradients.item() < 0 else particles
         stats = take(read(particles.stats), slice(int(population.stage)))
         return with_labels(dataclasses.replace(particles, stats=jax.device_put(stats)), labels)
 
@@ -197,11 +203,19 @@ class _TemperingLoop:
         )
 
 
+def _counted(particles: Particles) -> Particles:
+    count = particles.num_gradients
+    return dataclasses.replace(particles, num_gradients=jnp.where(count < 0, jnp.nan, count))
+
+
 def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Target, _Population]:
     def draw(seed: jax.Array) -> jax.Array:
         normal = noise.normal(seed, target.size)
         x = target.sample_prior(noise.key_of(noise.derive(seed, 0)), normal)
         return prior.with_pseudo_prior(target, x, normal)
+
+    def begin(seed: jax.Array, x: jax.Array) -> Any:
+        return init_state(options.kernel, noise.key_of(noise.derive(seed, 1)), ready.temper(0), x)
 
     seed, zero, ready = noise.seed_of(key), jnp.zeros((), int), target.precompute()
     seeds = machine.divide(
@@ -214,12 +228,14 @@ def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Tar
         stage=zero,
         temperature=jnp.zeros(()),
         positions=positions,
+        states=jax.vmap(begin)(seeds, positions) if options.kernel.refresh else None,
         log_likelihoods=weights.usable(log_likelihoods),
         log_evidence=jnp.zeros(()),
         tuning=moves.first_tuning(options.kernel, target.size),
         stats=jnp.full((_MOST_STAGES, len(_STATS)), jnp.nan, float),
         num_gradients=zero,
         num_unmixed=zero,
+        share_stuck=jnp.zeros(()),
         num_possible=jnp.isfinite(log_likelihoods).sum(),
         num_invalid=(~(log_likelihoods < jnp.inf)).sum(),
     )
@@ -237,29 +253,47 @@ def _advance(options: _Options, target: pp.Target, population: _Population) -> _
     power = jnp.where(step == 1 - left, 1.0, left + step)
     log_weights, _ = weights.reweigh(weights.equal(count), step * population.log_likelihoods)
     parents = weights.systematic(noise.uniform(seed, 0), log_weights, count)
+    positions, states = machine.divide(
+        options.mesh, take((population.positions, population.states), parents)
+    )
+    tempered = _in_best_coordinates(options.kernel, target.temper(power), positions)
     moved, tuning = moves.move(
         options.kernel,
         options.num_moves,
         options.mesh,
         seed,
-        target.temper(power),
-        machine.divide(options.mesh, population.positions[parents]),
+        tempered,
+        jax.vmap(tempered.locate)(positions),
+        states,
         population.tuning,
     )
+    positions = jax.vmap(tempered.transport)(moved.states.position)[0]
     row = jnp.array([power, weights.effective_size(log_weights), moved.step_size, moved.num_moves])
-    log_likelihoods = weights.usable(jax.vmap(target.log_likelihood)(moved.states.position))
+    log_likelihoods = weights.usable(jax.vmap(target.log_likelihood)(positions))
     return population._replace(
         stage=population.stage + 1,
         temperature=power,
-        positions=moved.states.position,
+        positions=positions,
+        states=moved.states if options.kernel.refresh else None,
         log_likelihoods=log_likelihoods,
         log_evidence=population.log_evidence
         + weights.bridge(step * population.log_likelihoods, step * log_likelihoods),
         tuning=tuning,
         stats=population.stats.at[population.stage].set(row),
-        num_gradients=population.num_gradients + moved.num_gradients,
+        num_gradients=jnp.where(
+            moved.num_gradients < 0, moves.UNCOUNTED, population.num_gradients + moved.num_gradients
+        ),
+        share_stuck=jnp.maximum(population.share_stuck, moved.share_stuck),
         num_unmixed=population.num_unmixed + ~moved.has_mixed,
     )
+
+
+def _in_best_coordinates(kernel: Kernel, tempered: pp.Target, positions: jax.Array) -> pp.Target:
+    """A transport for this stage's power, which removes the funnel of a hierarchy at every one."""
+    transport = tempered.reparameterize().reparameterization
+    if not (transport and kernel.any_coordinates) or transport.is_doubtful or kernel.refresh:
+        return tempered
+    return tempered.reparameterize(positions[:: -(-len(positions) // NUM_ANCHORS)]).precompute()
 
 
 def _finish(options: _Options, target: pp.Target, population: _Population) -> Particles:
@@ -307,6 +341,13 @@ def _warnings(
             smallest_ess,
             "Only {:.0f} particles were effective in one stage. Use more, or a prior that puts "
             "more of them where the data are possible.",
+        ),
+        DeferredWarning(
+            population.share_stuck > _MOST_STUCK + 5 / options.num_particles,
+            population.share_stuck,
+            "In one stage {:.0%} of the particles could not move, as in the neck of a funnel, so "
+            "the evidence may be low. Write the model without the funnel, or give the kernel a "
+            "higher target_acceptance.",
         ),
         DeferredWarning(
             population.num_unmixed > 0,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy import special
 
 from ..runtime.arrays import read
 from . import divergences
@@ -12,6 +13,8 @@ from .summary import Summary
 
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400
+# Chains that disagree have a low ESS, which must not excuse them.
+_LEAST_OF_A_HALF = 50
 # Rounding of this size, in the energy or in standard deviations, biases the draws noticeably.
 _MAX_ROUNDING = 0.1
 _ENOUGH_DRAWS = 100
@@ -46,12 +49,17 @@ def warnings_about(
         )
         return
     yield from about_transitions(stats, samples, settings)
-    if ends.num_superchains:
+    num_chains, length = stats["step_size"].shape[-2:]
+    if count := ends.num_superchains:
         # Even independent draws leave the means of small superchains apart.
-        size = np.prod(stats["step_size"].shape[-2:]) / ends.num_superchains
-        yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + 4 / size) ** 0.5)
+        excess = max(4, _by_chance(count, len(summary))) * count / (num_chains * length)
+        yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + excess) ** 0.5)
     else:
-        yield from _about_agreement(summary, "r_hat", _MAX_R_HAT)
+        ess = np.minimum(summary.column("ess_bulk"), summary.column("ess_tail"))
+        excess = _by_chance(2 * num_chains, len(summary)) / np.fmax(
+            ess / (2 * num_chains), _LEAST_OF_A_HALF
+        )
+        yield from _about_agreement(summary, "r_hat", np.fmax(_MAX_R_HAT, (1 + excess) ** 0.5))
     yield from _about_sample_size(summary)
     moved = [samples.get(name) for name in settings.latents] if settings.is_transported else []
     yield from _about_rounding(ends, jax.tree.leaves(moved), stats["step_size"].ndim - 1)
@@ -92,12 +100,22 @@ def _untried(stats: dict[str, Any], settings: Settings, has_places: bool) -> str
     return ", or ".join([*remedies, prior])
 
 
-def _about_agreement(summary: Summary, column: str, limit: float) -> Iterator[str]:
+def _by_chance(num_means: int, num_quantities: int) -> float:
+    """How many times its expectation the variance of some means can be, in one of many quantities.
+
+    All stay under that but with a chance of 1 in `num_quantities`.
+    """
+    level = 1 / max(num_quantities**2, 2)
+    return special.chdtri(num_means - 1, level) / (num_means - 1)
+
+
+def _about_agreement(summary: Summary, column: str, limits: Any) -> Iterator[str]:
     labels, r_hat = list(summary), summary.column(column)
-    if (high := r_hat >= limit).any():
-        worst, name = np.nanargmax(r_hat), "R-hat" if column == "r_hat" else "Nested R-hat"
+    if (high := r_hat >= limits).any():
+        worst = np.where(high, r_hat, 0).argmax()
+        name = "R-hat" if column == "r_hat" else "Nested R-hat"
         yield (
-            f"{name} is {r_hat[worst]:.3f} for {labels[worst]}, and at least {limit:.4g} for "
+            f"{name} is {r_hat[worst]:.3f} for {labels[worst]}, and higher than chance allows for "
             f"{high.sum()} of {len(labels)} quantities: the chains disagree. Run longer "
             "(num_warmup, num_samples). If it stays high, look for several modes."
         )

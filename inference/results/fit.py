@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from probprim._util.keys import as_key
 from probprim._util.labels import labelled
 from probprim._util.tables import is_concrete
 
+from ..initialization.other_modes import OtherMode
 from ..runtime import arguments
 from ..runtime.arrays import read, take
 from ..storage import archive, records
@@ -35,7 +36,8 @@ class Fit:
     Attributes:
         losses: Minus the objective at each step. Under `jit`, steps that were not needed are NaN.
         converged: Whether the method's own test of convergence passed.
-        num_gradients: The gradients of the model that the fit took.
+        num_gradients: The gradients of the model that the fit took. It is NaN for an objective
+            of your own that has no `num_draws`.
         reparameterization: A line that says in which coordinates the approximation lies, or None
             for the model's own.
 
@@ -53,12 +55,14 @@ class Fit:
     _model: Any = None  # The user's, frozen. A fit from a file may have none.
     reparameterization: str | None = field(default=None, metadata={"static": True})
     _anchors: jax.Array | None = None
+    _angles: tuple[str, ...] = field(default=(), metadata={"static": True})
+    _other_mode: OtherMode | None = None
 
     def __repr__(self) -> str:
         if not is_concrete(self.elbo) or self.elbo.ndim:
             return f"Fit(of shape {getattr(self.elbo, 'shape', '?')})"
         facts = f"elbo={self.elbo:.2f}, khat={self.khat:.2f}, converged={self.converged}"
-        return f"Fit({'; '.join(filter(None, [facts, self.reparameterization]))})"
+        return f"Fit({'; '.join(filter(None, [facts, self.reparameterization, *self._notes()]))})"
 
     def _repr_html_(self) -> str | None:
         if not is_concrete(self.elbo) or self.elbo.ndim:
@@ -67,11 +71,18 @@ class Fit:
             ["ELBO", f"{self.elbo:.2f}"],
             ["Pareto k-hat", f"{self.khat:.2f}"],
             ["converged", "yes" if self.converged else "no"],
-            ["gradients", f"{int(self.num_gradients):,}"],
+            [
+                "gradients",
+                "unknown" if np.isnan(self.num_gradients) else f"{self.num_gradients:,.0f}",
+            ],
             ["coordinates", self.reparameterization or "the model's own"],
         ]
         caption = f"Fit of a model with the sites {tables.abridged(self._fitted.names)}"
+        caption = "; ".join([caption, *self._notes()])
         return tables.as_html([["", "value"], *rows], caption, list(warnings_of(self)))
+
+    def _notes(self) -> Iterable[str]:
+        return self._other_mode.notes(self._fitted.names) if self._other_mode else ()
 
     @property
     def elbo(self) -> jax.Array:
@@ -176,6 +187,8 @@ class Fit:
             "probe": held.probe,
             "reparameterization": self.reparameterization,
             "anchors": self._anchors,
+            "angles": list(self._angles),
+            "other_mode": records.described(self._other_mode),
         }
         archive.write(path, "fit", fields)
 
@@ -194,6 +207,9 @@ def warnings_of(fit: Fit) -> Iterator[str]:
             "The ELBO is not finite: some draws fall where the model has no density. Give the "
             "guide the model's supports, or use inference.mcmc."
         )
+    if fit._other_mode:
+        remedy = "Use inference.smc, which weighs the modes, or priors that rule one out."
+        yield from fit._other_mode.warnings(fit._fitted.names, remedy)
     quality = jax.tree.map(np.ravel, jax.device_get(fit._quality))
     if quality.is_poor.any():
         i = quality.is_poor.argmax()

@@ -85,13 +85,13 @@ def detached(fitted: Fitted, model: Callable, is_one_fit: bool) -> Detached:
 
 def densities_at(fitted: Fitted, model: Callable, values: dict[str, Any]) -> dict[str, Any]:
     """Those of the model, whole and in single terms, and that of a custom guide."""
-    with machine.full_precision():
+    with machine.settings():
         of_guide = {"log_prob": fitted.log_prob(values)} if fitted.is_custom else {}
     return read(of_model_at(model, values) | of_guide)
 
 
 def of_model_at(model: Callable, values: dict[str, Any]) -> dict[str, Any]:
-    with machine.full_precision():
+    with machine.settings():
         return executors.current(vectorised=True).call(_of_model, (), model, values)
 
 

@@ -119,7 +119,7 @@ def _about_data(
         ),
     }
     if predictive is not None:
-        with machine.full_precision():
+        with machine.settings():
             drawn = pp.predict(sites.model, check=False)(predictive, latents)
         active = getattr(drawn, "active", None)
         groups["posterior_predictive"] = group(drawn, sites.observed, DRAW_AXES, active)
@@ -127,7 +127,7 @@ def _about_data(
 
 
 def _from_prior(sites: _Sites, datasets: Datasets, key: Any, count: int) -> dict[str, Any]:
-    with machine.full_precision():
+    with machine.settings():
         drawn = pp.predict(sites.model, num_samples=count, check=False)(key, {})
     as_chain = take(read(drawn), None)
     unobserved = [name for name in sites.nodes if name in drawn and name not in sites.observed]

@@ -41,7 +41,7 @@ def pointwise(model: Callable, latents: dict[str, Any], names: tuple[str, ...]) 
     shape, executor = jax.tree.leaves(latents)[0].shape[:2], executors.current()
     count = math.prod(shape)
     rows = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), read(latents))
-    with machine.full_precision():
+    with machine.settings():
         # The inner jit lets the shapes and the loop share one trace.
         at = jax.jit(lambda values: _at(names, model, values), inline=True)
         types = at.eval_shape(take(rows, 0))

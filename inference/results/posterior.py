@@ -13,6 +13,7 @@ from probprim._util.errors import usage_error, warn
 from probprim._util.labels import labelled, labels_of
 from probprim._util.tables import is_concrete
 
+from ..initialization.other_modes import OtherMode
 from ..storage import archive
 from ..storage.labels import saved_labels
 from .diagnostics import Ends, Settings, about_transitions, warnings_about
@@ -43,6 +44,9 @@ class RunState(Protocol):
     @property
     def reparameterization(self) -> str | None: ...
 
+    @property
+    def other_mode(self) -> OtherMode | None: ...
+
     def fields(self) -> dict[str, Any]: ...
 
 
@@ -56,7 +60,8 @@ class Posterior:
             axis, the dict has their `.labels`.
         stats: What the kernel reported, under ArviZ's names, and the step size.
         active: By name, whether the site's branch was taken. Where it was not, the draw is zero.
-        num_gradients: The gradients that this call used, in all chains, warm-up included.
+        num_gradients: The gradients that this call used, in all chains, warm-up included. It is
+            NaN if the kernel does not report its "n_steps".
         state: What `resume` continues from.
 
     >>> posterior = inference.mcmc(lambda: pp.sample("x", dist.Normal()))(jax.random.key(0))
@@ -152,7 +157,12 @@ def brief_warnings(posterior: Posterior) -> Iterator[str]:
 
 def _warnings(posterior: Posterior, summary: Summary) -> Iterator[str]:
     state = posterior.state
-    return warnings_about(summary, posterior.stats, posterior.samples, state.ends, state.settings)
+    yield from warnings_about(
+        summary, posterior.stats, posterior.samples, state.ends, state.settings
+    )
+    if state.other_mode:
+        remedy = "Run more chains, or weigh the modes with inference.smc."
+        yield from state.other_mode.warnings(state.site_order, remedy)
 
 
 def _require_draws(posterior: Posterior, method: str) -> None:
@@ -178,6 +188,8 @@ def _caption(posterior: Posterior) -> str:
     shape = " x ".join(map(str, getattr(posterior.stats["step_size"], "shape", "?")))
     parts = [f"{shape} draws of {tables.abridged(list(_in_program_order(posterior)))}"]
     parts += filter(None, [posterior.reparameterization])
+    if other := posterior.state.other_mode:
+        parts += other.notes(posterior.state.site_order)
     flags: Any = posterior.stats.get("diverging")
     if is_concrete(flags) and np.any(flags):
         parts.append(f"{np.count_nonzero(flags)} diverged")

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.backend import backends
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from probprim._util import meshes
 from probprim._util.errors import usage_error
 from probprim._util.tables import is_concrete
 
@@ -51,6 +52,16 @@ def require_memory(num_bytes: float, what: str, remedy: str) -> None:
         )
 
 
+def is_elsewhere(tree: Any) -> bool:
+    """Whether the user has put some array on another device than the first, or on several."""
+    placed = (
+        x
+        for x in jax.tree.leaves(tree)
+        if type(x) is not np.ndarray and getattr(x, "committed", False)
+    )
+    return any(x.devices() != {jax.local_devices()[0]} for x in placed)
+
+
 def mesh_of_data(tree: Any) -> Mesh | None:
     """The devices over which the user has sharded some array of the data, if any."""
     for leaf in jax.tree.leaves(tree):
@@ -71,12 +82,16 @@ def divide(mesh: Mesh | None, tree: Any) -> Any:
 
 
 @contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """A GPU's default matrix products round so coarsely that they spoil an energy."""
+def settings() -> Iterator[None]:
+    """JAX's settings for an algorithm: no explicit mesh, and matrix products that are not rounded.
+
+    A GPU's default ones are so coarse that they spoil an energy.
+    """
     # A CPU has full precision anyway, and asking for it makes XLA emit a loop three times slower.
     wanted = None if is_cpu() and len(backends()) == 1 else "highest"
     config: Any = jax.config
-    with jax.default_matmul_precision(config.jax_default_matmul_precision or wanted):
+    precision = config.jax_default_matmul_precision or wanted
+    with jax.default_matmul_precision(precision), meshes.outside_explicit():
         yield
 
 

@@ -41,7 +41,7 @@ def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable
 
     What a batch gets wrong at the `anchor` it gets wrong nearby too, so that is taken out.
     """
-    target = pp.unconstrain(batch, discrete="sum")()
+    target = pp.unconstrain(batch, discrete="sum", angles=whole.angles)()
     if local := [name for name in whole.slices if whole.slices[name] != target.slices[name]]:
         raise pp.ModelError(
             f"site {local[0]!r} is a latent inside a minibatched plate, so a step would have "

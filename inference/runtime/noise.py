@@ -4,11 +4,13 @@ Inside a CPU loop, each draw from JAX's generator takes over half a second to co
 to run as a small model's leapfrog step. This is two keyed rounds of MurmurHash3's finaliser.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import define_prng_impl
 
 from .arrays import barrier
 
@@ -41,6 +43,11 @@ def key_of(seed: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
+def cheap_key(seed: jax.Array) -> jax.Array:
+    """A key of JAX's that uses this hash. A model's draws from it compile ten times sooner."""
+    return jax.random.wrap_key_data(seed, impl=_HASH)
+
+
 def uniform(seed: jax.Array, counter: Any) -> jax.Array:
     """A number strictly between 0 and 1 for each counter below 2**30, in float32."""
     bits = _bits(seed, jnp.asarray(counter).astype(jnp.uint32))
@@ -65,6 +72,12 @@ def below(seed: jax.Array, count: int, bound: int) -> jax.Array:
     return barrier(jax.lax.rem(first + second, np.uint32(bound)).astype(jnp.int32))
 
 
+def _random_bits(seed: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    counters = 2 * jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    high, low = (_bits(seed, counters + i).astype(f"uint{width}") for i in range(2))
+    return high << 32 | low if width == 64 else low
+
+
 def _bits(seed: jax.Array, counter: jax.Array) -> jax.Array:
     return _mix(_mix(counter * np.uint32(0x9E3779B9) ^ seed[0]) ^ seed[1])
 
@@ -73,3 +86,16 @@ def _mix(bits: jax.Array) -> jax.Array:
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
+
+
+_HASH = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda number: derive(jnp.zeros(2, jnp.uint32), number),
+    split=lambda seed, shape: derive_many(derive(seed, 0), math.prod(shape)).reshape(*shape, 2),
+    random_bits=_random_bits,
+    fold_in=lambda seed, number: _mix(
+        seed + _mix(number ^ seed[::-1]) + np.arange(2, dtype=np.uint32)
+    ),
+    name="murmur",
+    tag="mur",
+)

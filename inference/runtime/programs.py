@@ -45,7 +45,10 @@ class Program:
         return executable is None or executable.done() or bool(wait([executable], seconds).done)
 
     def __call__(self, *args: Any) -> Any:
-        return self.jitted(*args) if self.executable is None else self.executable.result()(*args)
+        # What was compiled ahead is for the default device. `jit` follows data that lie elsewhere.
+        if self.executable is None or machine.is_elsewhere(args):
+            return self.jitted(*args)
+        return self.executable.result()(*args)
 
 
 def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> Program:

@@ -54,7 +54,8 @@ def settled(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
     ends = points[: len(ends)] if len(ends) <= len(points) else transported(ends)
     ready = run.options.precomputed(run.target, points)[1]
     begun = starts.at(ready(), read(executor.call(anchors.located, (), ready(), ends)))
-    run = dataclasses.replace(run, ready=ready, anchors=points)
+    spent = run.num_spent + anchors.GRADIENTS_OF_A_FIT
+    run = dataclasses.replace(run, ready=ready, anchors=points, num_spent=spent)
     return run, executor.apply(_moved, (True,), chains, begun)
 
 
@@ -69,7 +70,9 @@ def _taken_up(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
     sampler = Sampler(options, adaptive, like, starts.example)
     positions = read(executor.call(anchors.located, (), ready(), read(chains.state.position)))
     moved = executor.apply(_moved, (False,), chains, starts.at(ready(), positions))
-    return Run(options, run.model, target, ready, sampler, points, run.earlier), moved
+    spent = run.num_spent + anchors.GRADIENTS_OF_A_FIT * (points is not None)
+    new: dict[str, Any] = {"target": target, "ready": ready, "sampler": sampler, "anchors": points}
+    return dataclasses.replace(run, **new, on_trial=None, num_spent=spent), moved
 
 
 def _has_funnel(run: Run, chains: Chain) -> bool:

@@ -17,6 +17,7 @@ from probprim._util.labels import labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
+from ..initialization.other_modes import other_mode_from
 from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
 from ..results.posterior import Posterior
 from ..runtime import machine, noise
@@ -73,8 +74,9 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
     names = texts(fields["sites"]), texts(fields["rewrites"])
     identity = digests_from(fields["data"]), terms_from(fields["terms"])
     moved = reparameterization_from(fields, runs, shape[-1])
+    extras = texts(fields["angles"]), other_mode_from(fields)
     owed = count(fields["num_owed"])
-    return State(chains, options, latents, *names, None, *identity, owed, pilots, *moved)
+    return State(chains, options, latents, *names, None, *identity, owed, pilots, *moved, *extras)
 
 
 def _pilots(saved: dict[str, Any], num_chains: int) -> Pilots:
@@ -135,7 +137,7 @@ def state_of(result: Any) -> State:
 def _ran_on(state: State, model: Callable) -> bool:
     if not state.is_one_run:
         return False
-    with machine.full_precision():
+    with machine.settings():
         target = state.target_of(model)
         return state.has_same_data(model, target) and bool(
             state.has_same_densities(target, state.options.precomputed(target, state.anchors)[1]())

@@ -20,6 +20,7 @@ from ..results.fit import Fit
 from ..results.posterior import Posterior, brief_warnings
 from ..runtime import arguments, executors, machine
 from ..runtime.arrays import namespace, read, take
+from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from .chain import AdaptiveKernel
 from .coordinates import on_trial
@@ -100,8 +101,9 @@ def mcmc(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Posterior:
         key, runner = as_key(key), Runner(progress, checkpoint, checkpoint_every)
-        with machine.full_precision():
+        with machine.settings():
             frozen = freeze(*args, **kwargs)
+            refuse_derivative(frozen, "mcmc")
             plain = pp.unconstrain(frozen, discrete=asked.kernel.discrete)()
             arguments.require_latents(plain)
             given = given_values(plain, init, num_chains, key)
@@ -112,21 +114,25 @@ def mcmc(
             moved, has_pilots = options.moved(plain), num_pilot_steps(options, is_given, length) > 0
             is_on_trial = on_trial(moved, reparameterize, has_pilots)
             target = plain if is_on_trial else moved
-            anchors = blank_anchors(target)
+            anchors, spent = blank_anchors(target), 0
             adaptive, (like, ready) = (
                 _adaptive(options, target),
                 options.precomputed(target, anchors),
             )
-            starts = Starts(options, adaptive, like, key, length, given)
+            starts = Starts(options, adaptive, like, key, length, given, plain)
             sampler = Sampler(options, adaptive, like, starts.example)
             if check:  # By now the sampler is compiling in the background.
                 plain.check()
             if anchors is not None:
                 ready_at = functools.partial(_ready_at, options, target)
-                anchors = first_anchors(sampler.executor, plain, target, ready_at, take(given, 0))
+                anchors, spent = first_anchors(
+                    sampler.executor, plain, target, ready_at, take(given, 0)
+                )
                 ready = options.precomputed(target, anchors)[1]
             trial = moved if is_on_trial else None
-            whole = Run(options, frozen, target, ready, sampler, anchors, on_trial=trial)
+            whole = Run(
+                options, frozen, target, ready, sampler, anchors, on_trial=trial, num_spent=spent
+            )
             pilots = PilotLoop(whole, starts)
             return _finish(
                 runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length
@@ -172,8 +178,9 @@ def resume(
                 f"the new draws alone would replace those in {os.fspath(checkpoint)!r}.",
                 "Pass the loaded Posterior itself, not its state, or name another checkpoint.",
             )
-        with machine.full_precision():
+        with machine.settings():
             frozen = freeze(*args, **kwargs)
+            refuse_derivative((frozen, state), "resume")
             if earlier and not (count or state.num_owed):
                 return attached(earlier, frozen)  # It has nothing to add, but checks the model.
             target = state.target_of(frozen)
@@ -189,7 +196,16 @@ def resume(
             sampler.executor.require(is_same & (is_started | bool(state.pilots)), _another_run)
             chains = state.chains._replace(is_started=is_started & is_same, num_gradients=0 * spent)
             done, length = read(chains.iteration).min(), read(chains.warmup.length)[0]
-            whole = Run(options, frozen, target, ready, sampler, state.anchors, earlier)
+            whole = Run(
+                options,
+                frozen,
+                target,
+                ready,
+                sampler,
+                state.anchors,
+                earlier,
+                other_mode=state.other_mode,
+            )
             start = sampler.executor.place(chains)
             if state.pilots is None:
                 return _finish(

@@ -1,9 +1,10 @@
 """The first loop of a run, which keeps chains out of modes of negligible mass.
 
 More chains than are needed run the early part of warm-up, as pilots. Any that ends far below the
-best is dropped. Modes of comparable mass are all kept, so that R-hat can see them.
+best is replaced. `selection.py` says which go on.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..runtime.arrays import namespace, read, take
 from .chain import Chain
 from .coordinates import settled
 from .runs import Run
+from .selection import has_mass, mass_deficits, select
 from .starts import MAX_ROUNDS, Starts, replaced
 from .state import Pilots
 
@@ -33,7 +35,7 @@ class PilotLoop:
         self._stop = np.int32(starts.num_pilot_steps)
 
     def init(self, start: Round | None) -> Round:
-        return start or Round(np.int32(0), self._starts.chains(self._run.ready(), np.int32(0)))
+        return start or Round(np.int32(0), self._starts.chains(self._run.ready()))
 
     def advance(self, state: Round, num_steps: int | None) -> Round:
         def next_round() -> Round:
@@ -72,11 +74,17 @@ class PilotLoop:
 
     def chosen(self, state: Round) -> tuple[Run, Chain]:
         """The run and the chains that go on. If they could not start, it raises the reason."""
-        chains, options, is_given = state.chains, self._run.options, self._starts.is_given
+        chains, run, is_given = state.chains, self._run, self._starts.is_given
         if not is_given:
-            is_good = self._is_good(chains) if self._stop else chains.is_started
-            sizes = (options.num_chains, options.num_superchains or options.num_chains)
-            chains = self._executor.apply(_choose, sizes, chains, is_good)
+            count = run.options.num_chains
+            num_distinct = run.options.num_superchains or count
+            if self._stop:
+                deficits = self._deficits(chains)
+                best, lost = select(self._executor, run.ready(), chains, deficits, num_distinct)
+                run = dataclasses.replace(run, other_mode=lost)
+            else:
+                best = _started_first(read(chains.is_started))
+            chains = self._executor.apply(_taken, (), chains, best[np.arange(count) % num_distinct])
 
         def error() -> ModelError:
             positions, is_started = read((chains.state.position, chains.is_started))
@@ -85,32 +93,33 @@ class PilotLoop:
 
         self._executor.require(chains.is_started, error)
         if not self._stop:
-            return self._run, chains
-        return settled(self._run, self._starts, chains)
+            return run, chains
+        return settled(run, self._starts, chains)
 
     def _iteration(self, chains: Chain) -> Any:
         iteration, is_started = read((chains.iteration, chains.is_started))
         return namespace(is_started).where(is_started, iteration, self._stop).min()
 
-    def _is_good(self, chains: Chain) -> Any:
+    def _deficits(self, chains: Chain) -> Any:
         ends = (chains.is_started, chains.log_density, chains.warmup.metric.scales)
-        return read(self._executor.apply(_has_mass, (), *ends))
+        return read(self._executor.apply(mass_deficits, (), *ends))
+
+    def _is_good(self, chains: Chain) -> Any:
+        return has_mass(self._deficits(chains), self._run.target.size)
 
 
-def _has_mass(is_started: Any, log_density: Any, scales: Any) -> Any:
-    """Compares the log mass around each chain, roughly: its density times its metric's volume."""
-    xp = namespace(scales)
-    log_mass = xp.where(is_started, log_density + xp.log(scales).sum(-1), -xp.inf)
-    return log_mass > log_mass.max() - (10 + 2 * scales.shape[-1])
+def _started_first(is_started: Any) -> Any:
+    """Those that did not start give way to repeats of those that did."""
+    xp, count = namespace(is_started), len(is_started)
+    num_good = xp.where(is_started.any(), is_started.sum(), count)
+    return xp.argsort(~is_started, stable=True)[xp.arange(count) % num_good]
 
 
-def _choose(count: int, num_distinct: int, chains: Chain, is_good: Any) -> Chain:
-    """The first good chains. If there are too few they are repeated, each with its own key."""
-    xp = namespace(is_good)
-    places, num_good = xp.arange(count), xp.where(is_good.any(), is_good.sum(), len(is_good))
-    best = xp.argsort(~is_good, stable=True)[places % num_distinct % num_good]
+def _taken(chains: Chain, best: Any) -> Chain:
+    """A chain that is repeated has a key of its own each time."""
+    count = len(best)
     chosen = take(chains.sharing(None), best).sharing(chains.warmup.shared)
     # The work of the chains that are dropped still counts.
-    dropped = (chains.num_gradients.sum() - chosen.num_gradients.sum()) * (places == 0)
+    dropped = (chains.num_gradients.sum() - chosen.num_gradients.sum()) * (np.arange(count) == 0)
     num_gradients = chosen.num_gradients + dropped.astype(chosen.num_gradients.dtype)
     return chosen._replace(seed=chains.seed[:count], num_gradients=num_gradients)

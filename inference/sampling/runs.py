@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from probprim import Target
 from probprim._util.labels import labelled
 
 from ..initialization.anchors import description
+from ..initialization.other_modes import OtherMode
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read
 from ..storage.trees import restore
@@ -35,6 +37,8 @@ class Run:
     anchors: Any
     earlier: Posterior | None = None
     on_trial: Target | None = None  # The reparameterized target, if the pilots are to decide.
+    other_mode: OtherMode | None = None
+    num_spent: Any = 0  # The gradients that no chain has counted.
 
     def posterior(
         self, chains: Chain, draws: Draws, num_draws: int, pilots: Pilots | None = None
@@ -50,10 +54,16 @@ class Run:
             pilots=pilots,
             reparameterization=description(self.target),
             anchors=self.anchors,
+            angles=self.target.angles,
+            other_mode=self.other_mode,
         )
-        num_gradients = read(chains.num_gradients).sum()
+        num_gradients = read(chains.num_gradients).sum() + self.num_spent
+        if "n_steps" not in draws[2]:
+            num_gradients = np.full((), np.nan, jnp.result_type(float))
         if earlier := self.earlier:
-            before = (dict(earlier.samples), earlier.active, earlier.stats)
+            shared = [name for name in draws[2] if name in earlier.stats]
+            old, new = ({name: x[name] for name in shared} for x in (earlier.stats, draws[2]))
+            before, draws = (dict(earlier.samples), earlier.active, old), (*draws[:2], new)
             # Draws from a file have dicts in place of the user's classes.
             draws = jax.tree.map(_appended, restore(draws, before, "the earlier draws"), draws)
             num_gradients = num_gradients + read(earlier.num_gradients)

@@ -15,11 +15,11 @@ from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
 from ..adaptation.windows import early_length
-from ..initialization.starts import MAX_ATTEMPTS, candidate, search
+from ..initialization.starts import MAX_ATTEMPTS, candidate, prior_starts, search
 from ..kernels.kernel import SharedInit
 from ..results.fit import Fit
 from ..runtime import noise
-from ..runtime.arrays import barrier, keep_rows, take
+from ..runtime.arrays import barrier, keep_rows, read, take
 from ..runtime.programs import Program
 from .chain import AXES, AdaptiveKernel, Chain
 from .options import RunOptions
@@ -67,6 +67,8 @@ def num_pilot_steps(options: RunOptions, is_given: bool, num_warmup: int) -> int
 class Starts:
     """Makes new stacked chains. `given` holds the values of some latents, for each chain.
 
+    With `plain`, the target before any transport, some of the first pilots start from its prior.
+
     Attributes:
         num_pilot_steps: How long the chains run before the best are chosen. It is 0 for no choice.
         example: The types of the chains. There may be more of them than the run keeps.
@@ -80,7 +82,9 @@ class Starts:
         key: jax.Array,
         num_warmup: int,
         given: dict[str, Any],
+        plain: Target | None = None,
     ):
+        self._plain = plain
         self.key, self.given, self._executor = key, given, options.executor()
         self.is_given, self.num_warmup = given.keys() >= like.slices.keys(), num_warmup
         self.num_pilot_steps = num_pilot_steps(options, self.is_given, num_warmup)
@@ -97,11 +101,19 @@ class Starts:
 
         self._program, self.example = program, program(False).types
 
-    def chains(self, target: Target, round_number: Any) -> Chain:
+    def chains(self, target: Target, round_number: Any = None) -> Chain:
+        """Those of the first round, unless another is given."""
+        first = self._nowhere
+        if self._plain is not None and self.num_pilot_steps and round_number is None:
+            moved, seed = target.reparameterization, read(noise.seed_of(self.key))
+            but = [*self.given, *(moved.latents if moved else ())]
+            first = prior_starts(self._executor, self._plain, seed, len(first), but)
+
+        serial = np.int32(0) if round_number is None else round_number
+
         def attempt(from_prior: bool, number: Any) -> Chain:
-            begun = self._program(from_prior)(
-                target, *self._args, round_number, number, self._nowhere
-            )
+            rows = self._executor.cond(number == 0, lambda: first, lambda: self._nowhere)
+            begun = self._program(from_prior)(target, *self._args, serial, number, rows)
             return self._executor.place(begun)
 
         if self.is_given:

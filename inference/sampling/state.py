@@ -13,6 +13,7 @@ from jax import lax
 from probprim import Target, unconstrain
 
 from ..initialization.anchors import description
+from ..initialization.other_modes import OtherMode
 from ..kernels.kernel import recipe_of
 from ..results.diagnostics import Ends, Settings
 from ..runtime import executors, machine, noise
@@ -62,6 +63,8 @@ class State:
     # What `Target.reparameterize` did, in a line, and with which anchors.
     reparameterization: str | None = field(default=None, metadata={"static": True})
     anchors: jax.Array | None = None
+    angles: tuple[str, ...] = field(default=(), metadata={"static": True})
+    other_mode: OtherMode | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A jaxpr cannot be pickled, as a pool of processes would need.
@@ -90,7 +93,8 @@ class State:
 
     def target_of(self, model: Callable) -> Target:
         """If it is reparameterized, it has yet to be given the anchors."""
-        target = unconstrain(model, discrete="sum" if "sum" in self.rewrites else "keep")()
+        discrete: Any = "sum" if "sum" in self.rewrites else "keep"
+        target = unconstrain(model, discrete=discrete, angles=self.angles)()
         return target.reparameterize() if self.reparameterization else target
 
     def has_same_data(self, model: Callable, target: Target) -> bool:
@@ -121,6 +125,8 @@ class State:
             "reparameterization": self.reparameterization,
             "reparameterize": options.reparameterize,
             "anchors": self.anchors,
+            "angles": list(self.angles),
+            "other_mode": records.described(self.other_mode),
             "data": [list(pair) for pair in self._digests()],
             "terms": self._terms(),
             "num_chains": options.num_chains,
@@ -157,7 +163,7 @@ class State:
         return self._terms_at(self.target_of(self.model), positions)
 
     def _terms_at(self, target: Target, positions: jax.Array) -> dict[str, jax.Array]:
-        with machine.full_precision():
+        with machine.settings():
             return read(self.options.executor().call(_terms, (), target, self.anchors, positions))
 
 

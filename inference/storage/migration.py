@@ -6,12 +6,13 @@ import numpy as np
 
 # Marks a hash from version 1, which is of an argument and not of what the model made of it.
 RAW = "raw "
+_OF_LANGEVIN = {"position", "momentum", "num_steps", "step_size", "anchor", "root"}
 
 
 def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
     if version == 1:
         fields["data"] = [[RAW + name, digest] for name, digest in fields["data"]]
-        fields |= {"reparameterization": None, "anchors": None}
+        fields |= {"reparameterization": None, "anchors": None, "angles": [], "other_mode": None}
     if version == 1 and kind == "posterior":
         _posterior_from_version_1(fields)
     if version == 1 and kind == "fit" and fields["probe"] is not None:
@@ -35,6 +36,8 @@ def _posterior_from_version_1(fields: dict[str, Any]) -> None:
         is_pending = fields["chains"]["iteration"] < warmup["length"]
         soonest = np.minimum(warmup["next_fit"], warmup["length"])
         warmup["next_fit"] = np.where(is_pending, soonest, warmup["next_fit"])
+    if isinstance(state, dict) and set(state) == _OF_LANGEVIN:
+        state["num_spent"] = np.zeros_like(state["num_steps"])
     if isinstance(state, dict) and set(state) == {
         "position",
         "log_steps",

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.lax import stop_gradient
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
@@ -16,6 +18,7 @@ from probprim._util.fingerprint import fingerprint_of
 
 from ..initialization import modes
 from ..initialization.anchors import (
+    GRADIENTS_OF_A_FIT,
     NUM_ANCHORS,
     blank_anchors,
     description,
@@ -27,10 +30,12 @@ from ..initialization.modes import Mode
 from ..results.fit import Fit
 from ..runtime import executors, minibatches, noise
 from ..runtime.arrays import read
+from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
-from . import descent, flat, guides
+from . import descent, flat, guides, implicit
 from .descent import Descent, DescentLoop, Descents, Schedule
+from .fitted import OnTarget
 from .flow import FlowGuide
 from .guides import AutomaticGuide
 from .objectives import Elbo
@@ -47,12 +52,15 @@ class Recipe(NamedTuple):
     fingerprint: Hashable = None  # Of the user's optimiser.
 
     @property
-    def num_draws(self) -> int:
-        return (
-            self.guide.num_draws
-            if self.objective is None
-            else getattr(self.objective, "num_draws", 1)
-        )
+    def num_draws(self) -> Any:
+        counted = self.guide if self.objective is None else self.objective
+        return getattr(counted, "num_draws", np.nan)
+
+    @property
+    def has_elbo_optimum(self) -> bool:
+        """Whether the fit is the one Gaussian of its family with the highest ELBO."""
+        is_gaussian = self.guide in (guides.full_rank(), guides.mean_field())
+        return is_gaussian and isinstance(self.objective, Elbo | None)
 
 
 def recipe(
@@ -85,12 +93,19 @@ def fit(
         args, kwargs = task.given.whole()
         pp.check(task.model_with(model_params), smooth_in=list(target.slices))(*args, **kwargs)
     chosen = recipe(target.size, *options)
+    shown = (
+        None if chosen.schedule.optimizer is None else _shown(chosen, task, model_params, target)
+    )
+    chosen = chosen._replace(schedule=chosen.schedule._replace(tree=shown))
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
-    may_move = reparameterize and not (task.has_params or task.batches)
-    moved = target.reparameterize() if may_move else target
-    anchors, num_gradients = _anchors(target, moved, seed, is_dense)
-    ready = precomputed(moved, anchors=anchors)[1]()
-    mode = flat.find_mode(ready, seed, is_dense)
+    is_plain = not (task.has_params or task.batches)
+    if not (is_plain and chosen.has_elbo_optimum):
+        refuse_derivative((model, model_params), "this fit")
+    moved = target.reparameterize() if reparameterize and is_plain else target
+    plain, fixed = held((target, moved))
+    anchors, num_gradients = _anchors(plain, fixed, seed, is_dense)
+    ready = precomputed(fixed, anchors=anchors)[1]()
+    mode = flat.find_mode(ready, seed, is_dense, plain)
     mode = mode._replace(num_gradients=read(mode.num_gradients) + num_gradients)
     target = moved if anchors is None else moved.reparameterize(anchors)
 
@@ -100,12 +115,12 @@ def fit(
     def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
         q, learnt = outcome.approximation if task.has_params else (outcome.approximation, None)
         if learnt is None:
-            fit = flat.as_fit(model, flat.OnTarget(target, q), outcome, if_unconverged)
+            fit = flat.as_fit(model, OnTarget(target, q), outcome, if_unconverged)
             return dataclasses.replace(
                 fit, reparameterization=description(target), _anchors=anchors
             )
         trained = task.frozen(task.model_with(learnt))
-        fitted = flat.OnTarget(flat.target_of(trained), q, learnt.whole(), task)
+        fitted = OnTarget(flat.target_of(trained, target.angles), q, learnt.whole(), task)
         return flat.as_fit(trained, fitted, outcome, if_unconverged)
 
     def work() -> flat.Outcome:
@@ -114,12 +129,23 @@ def fit(
         # With parameters the density moves, so neither start is a guide to how the fit will end.
         outcome = run(chosen, mode)
         q, learnt = outcome.approximation
-        final = flat.prepare(task.frozen(task.model_with(learnt)), False)[1]
+        final = precomputed(flat.target_of(task.frozen(task.model_with(learnt)), target.angles))[
+            1
+        ]()
         quality = flat.assessed(final, outcome._replace(approximation=q), seed).quality
         return outcome._replace(quality=quality)
 
     descents = Descents(runner, as_fit)
-    return descents.fit(work)
+    made = descents.fit(work)
+    if is_plain and chosen.has_elbo_optimum:
+        return implicit.differentiable(made, model, target, implicit.follow_elbo, seed)
+    return made
+
+
+def _shown(recipe: Recipe, task: Task, model_params: Arrays, target: pp.Target) -> Any:
+    """The structure in which the user's optimiser sees the parameters."""
+    own = jax.eval_shape(lambda seed: recipe.guide.init(seed, target.size), np.zeros(2, np.uint32))
+    return jax.tree.structure((own, model_params.visible()) if task.has_params else own)
 
 
 def _anchors(
@@ -136,9 +162,11 @@ def _anchors(
     if blank_anchors(moved) is None:
         return None, 0
     executor = executors.current()
-    ready = ready_at(first_anchors(executor, plain, moved, ready_at, {}))
-    mode = flat.find_mode(ready, seed, is_dense)
-    return executor.call(_around, (), ready, mode.diagonal, seed), read(mode.num_gradients)
+    first, spent = first_anchors(executor, plain, moved, ready_at, {})
+    ready = ready_at(first)
+    mode = flat.find_mode(ready, seed, is_dense, plain)
+    spent += read(mode.num_gradients) + GRADIENTS_OF_A_FIT
+    return executor.call(_around, (), ready, mode.diagonal, seed), spent
 
 
 def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:
@@ -158,7 +186,8 @@ def _best(
         mode._replace(dense=q) if isinstance(q, FullRank) else mode._replace(diagonal=MeanField(*q))
     )
     outcome = flat.assessed(target, run(chosen, start), seed)
-    return outcome._replace(num_gradients=outcome.num_gradients + first.num_gradients)
+    outcome = outcome._replace(num_gradients=outcome.num_gradients + first.num_gradients)
+    return flat.with_other_mode(target, outcome, mode, seed)
 
 
 def _descent(
@@ -208,7 +237,7 @@ def _begin(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> De
 
 def _first_update(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Any:
     first = _begin(recipe, size, seed, model_params)
-    return recipe.schedule.transformation().update(first.params, first.memory, first.params)
+    return descent.update(recipe.schedule, optax.tree.norm, first.params, first.memory)
 
 
 def _finish(guide: AutomaticGuide, params: Any, start: Mode) -> Any:

@@ -15,6 +15,7 @@ from ..results.fit import Fit
 from ..runtime import arguments, noise
 from ..runtime.arrays import select
 from . import flat
+from .fitted import call, for_rows
 
 # It has converged if its second half moved no mean, and changed no scale, by more than this.
 _TOLERANCE = 0.15
@@ -37,7 +38,7 @@ def batch_and_match(
     )
 
     def fit(target: Target, seed: jax.Array) -> flat.Outcome:
-        run = functools.partial(flat.call, _run, sizes, target, seed)
+        run = functools.partial(call, _run, sizes, target, seed)
         return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
 
     return flat.method(model, check, fit, "Raise num_steps or num_draws, or use inference.vi.")
@@ -66,7 +67,7 @@ def _run(
         q, halfway = carry
         z = noise.normal_rows(noise.nth(noise.derive(seed, 1), number), num_draws, target.size)
         x, log_q = q.draw(z)
-        log_p, gradients = flat.for_rows(jax.value_and_grad(target.log_density), target, x)
+        log_p, gradients = for_rows(jax.value_and_grad(target.log_density), target, x)
         # The update is affine invariant, so it is made where q is standard, and well conditioned.
         new = q.after(match(z, gradients @ q.scale_tril, num_draws * target.size / (number + 1.0)))
         q = select(jnp.isfinite(new.loc).all() & jnp.isfinite(new.scale_tril).all(), new, q)

@@ -11,6 +11,7 @@ import probprim as pp
 
 from ..initialization.gaussians import MeanField
 from ..runtime import arguments, machine
+from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from . import descent, flat
 from .automatic import antithetic_elbo
@@ -41,7 +42,7 @@ def learn_centring(
             partly = pp.noncenter(
                 model, list(logits), centring=jax.tree.map(jax.nn.sigmoid, logits)
             )
-            return pp.unconstrain(partly, discrete="sum")(*args, **kwargs)
+            return pp.unconstrain(partly, discrete="sum", angles=())(*args, **kwargs)
 
         def loss(params: tuple, seed: jax.Array) -> jax.Array:
             logits, loc, log_scale = params
@@ -56,9 +57,10 @@ def learn_centring(
             return {}
         logits = jax.tree.map(jnp.zeros, chosen, is_leaf=arguments.is_shape)
         target = target_of(logits)
+        refuse_derivative(target, "learn_centring")
         origin = jnp.zeros(target.size)
         schedule = Schedule(None, _LEARNING_RATE, 10 * target.size**0.5, num_steps, _BLOCK)
-        with machine.full_precision():
+        with machine.settings():
             start = descent.begin(schedule, (logits, origin, origin))
             run_block = functools.partial(descent.run_block, schedule, loss)
             runner = Runner(progress=False)

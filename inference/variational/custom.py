@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import probprim as pp
 from probprim._util.errors import usage_error
@@ -16,10 +17,13 @@ from ..results.fit import Fit
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
 from ..runtime.arrays import read
+from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from . import descent, estimators, flat
 from .descent import DescentLoop, Descents, Schedule
 from .estimators import Choices
+from .fitted import call
+from .objectives import Elbo
 from .task import Arrays, Task, learnable
 
 # Each weight takes a pass over all the rows.
@@ -84,7 +88,7 @@ class Guided:
         def all_draws(key: jax.Array) -> Any:
             return jax.lax.map(one, jax.random.split(key, count))
 
-        with machine.full_precision():
+        with machine.settings():
             return executors.current().compile_closure(all_draws, key)(key)
 
     def sample(self, key: jax.Array, count: int) -> Draws:
@@ -116,8 +120,15 @@ def fit(
             "there is nothing to learn.", "Give the guide parameters that are floats."
         )
     args, kwargs = task.given.whole()
+    if schedule.optimizer is not None:
+        own, of_model = (one.visible() for one in first)
+        shown = (own, of_model) if task.has_params else own
+        schedule = schedule._replace(tree=jax.tree.structure(shown))
     names = tuple(pp.graph(task.model_with(model_params))(*args, **kwargs).sites)
     guided = functools.partial(Guided, task, fun=guide.fun, names=names)
+
+    if not runner.executor.is_host:
+        refuse_derivative(guided(first).finished(), "this fit")
 
     def loss(learnt: tuple[Arrays, Arrays], seed: jax.Array) -> jax.Array:
         pair = guided(learnt).pair()
@@ -131,12 +142,14 @@ def fit(
         start = descent.begin(schedule, first)
         run_block = functools.partial(descent.run_block, schedule, loss)
         one_block = functools.partial(runner.executor.compile_closure(run_block, seed, start), seed)
-        num_draws = getattr(objective, "num_draws", 1)
+        num_draws = getattr(objective, "num_draws", np.nan)
+        if isinstance(objective, Elbo):
+            num_draws = objective.num_gradients(*guided(first).pair(), (args, kwargs))
         loop = DescentLoop(schedule, one_block, lambda x: guided(x).finished(), num_draws)
         outcome = descents.run(loop, start)
         count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
         log_weights = outcome.approximation.log_weights(noise.key_of(jnp.asarray(seed)), count)
-        return outcome._replace(quality=read(flat.call(psis.assess, (), log_weights)))
+        return outcome._replace(quality=read(call(psis.assess, (), log_weights)))
 
     descents = Descents(runner, _as_fit)
     return descents.fit(work)

@@ -14,6 +14,7 @@ from ..initialization.gaussians import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
 from . import flat
+from .fitted import call, for_rows
 
 
 def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callable[..., Fit]:
@@ -29,7 +30,7 @@ def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callab
     num_draws = arguments.count("num_draws", num_draws, least=2)
 
     def fit(target: Target, seed: jax.Array) -> flat.Outcome:
-        run = functools.partial(flat.call, _run, (num_draws,), target, seed)
+        run = functools.partial(call, _run, (num_draws,), target, seed)
         return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
 
     return flat.method(model, check, fit, "Raise num_draws, or use inference.vi.")
@@ -48,7 +49,7 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> f
         return target.log_density(draw(params, z)) + params[size:].sum()
 
     def objective(params: jax.Array) -> jax.Array:
-        return flat.for_rows(functools.partial(term, params), target, fixed).mean()
+        return for_rows(functools.partial(term, params), target, fixed).mean()
 
     optimum = modes.maximize(objective, jnp.zeros(2 * size))
     params = optimum.point.position
@@ -56,7 +57,7 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> f
     # With H = LLᵀ and J the derivative of the mean over the same draws, the covariance is JH⁻¹Jᵀ.
     mean = functools.partial(draw, z=fixed.mean(0))
     root = solve_triangular(tril, jax.jacfwd(mean)(params).T, lower=True).T
-    slopes = flat.for_rows(functools.partial(jax.grad(term), params), target, fixed)
+    slopes = for_rows(functools.partial(jax.grad(term), params), target, fixed)
     shifts = root @ solve_triangular(tril, slopes.T, lower=True)  # Each draw's pull on each mean.
     sds = jnp.linalg.norm(root, axis=1)
     is_sure = shifts.std(1) / num_draws**0.5 < 0.5 * sds

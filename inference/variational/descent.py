@@ -38,13 +38,20 @@ Loss = Callable[[Any, jax.Array], jax.Array]
 
 
 class Schedule(NamedTuple):
-    """With `num_steps`, all are taken. Without an `optimizer`, it is Adam at `learning_rate`."""
+    """With `num_steps`, all are taken. Without an `optimizer`, it is Adam at `learning_rate`.
+
+    The optimiser sees the parameters' arrays in the structure `tree`, if that is given.
+    """
 
     optimizer: optax.GradientTransformation | None
     learning_rate: float
     largest_norm: float
     num_steps: int | None
     block: int
+    tree: Any = None
+
+    def shown(self, params: Any) -> Any:
+        return params if self.tree is None else self.tree.unflatten(jax.tree.leaves(params))
 
     @property
     def limit(self) -> int:
@@ -74,25 +81,44 @@ class Descent(NamedTuple):
 
 def begin(schedule: Schedule, params: Any) -> Descent:
     params = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), params)
-    memory, losses = (
-        schedule.transformation().init(params),
-        jnp.full(schedule.limit, jnp.nan, float),
-    )
+    memory = schedule.transformation().init(schedule.shown(params))
+    memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), memory)
+    losses = jnp.full(schedule.limit, jnp.nan, float)
     zero = jnp.int32(0)
     return Descent(params, params, losses[0], memory, losses, zero, zero, jnp.array(False))
 
 
+def update(schedule: Schedule, loss: Callable, params: Any, memory: optax.OptState) -> tuple:
+    """Returns the loss, its gradient, the optimiser's updates and its new state."""
+
+    def own(shown: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(shown))
+
+    value, gradient = jax.value_and_grad(loss)(params)
+    slope = schedule.shown(gradient)
+    updates, memory = optax.with_extra_args_support(schedule.transformation()).update(
+        slope,
+        memory,
+        schedule.shown(params),
+        value=value,
+        grad=slope,
+        value_fn=lambda x: loss(own(x)),
+    )
+    return value, gradient, own(updates), memory
+
+
 def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent) -> Descent:
-    transformation = schedule.transformation()
     slowing = 1.0 if schedule.num_steps else _FALL**descent.level
     # The first block takes the remainder, so that the last is whole.
     count = (schedule.limit - descent.num_steps - 1) % schedule.block + 1
 
     def step(number: jax.Array, carry: Any) -> Any:
         params, memory, losses, totals, num_skipped = carry
-        value, gradient = jax.value_and_grad(loss)(params, noise.nth(noise.derive(seed, 1), number))
-        is_finite = jnp.isfinite(value) & jnp.isfinite(optax.tree.norm(gradient))
-        updates, new_memory = transformation.update(gradient, memory, params)
+        now = noise.nth(noise.derive(seed, 1), number)
+        value, gradient, updates, new_memory = update(
+            schedule, lambda x: loss(x, now), params, memory
+        )
+        is_finite = jnp.isfinite(value + optax.tree.norm(gradient) + optax.tree.norm(updates))
         new = optax.apply_updates(params, optax.tree.scale(slowing, updates))
         params, memory = select(is_finite, (new, new_memory), (params, memory))
         gradient = jax.tree.map(lambda x: jnp.where(is_finite, x, 0), gradient)
@@ -140,7 +166,7 @@ class DescentLoop:
     schedule: Schedule
     one_block: Callable[[Descent], Descent]
     approximation: Callable[[Any], Any]
-    gradients_per_step: int = 1
+    gradients_per_step: float = 1
 
     def init(self, start: Descent) -> Descent:
         return start

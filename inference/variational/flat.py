@@ -1,13 +1,12 @@
 """What the methods that approximate a `Target` share: their start, their end and their result."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import probprim as pp
 from probprim._util.keys import as_key
@@ -18,16 +17,17 @@ from ..initialization.modes import Mode
 from ..initialization.starts import explain_failure, finite_points
 from ..results import psis
 from ..results.fit import Fit, warnings_of
-from ..results.fitted import Draws, Fitted
+from ..results.fitted import Fitted
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read
+from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.point import Point
 from ..runtime.precompute import precomputed
+from . import implicit, rivals
+from .fitted import OnTarget, call, log_weights
 
 NUM_WEIGHTS = 4000
 _NUM_STARTS = 8
-# A model is scored on as many draws at once as make about this many numbers of its data.
-_ELEMENTS_AT_ONCE = 2**20
 
 
 class Outcome(NamedTuple):
@@ -36,63 +36,7 @@ class Outcome(NamedTuple):
     converged: jax.Array
     num_gradients: jax.Array
     quality: Any = None
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class OnTarget:
-    target: pp.Target
-    params: Any
-    model_params: Any = None
-    task: Any = None  # If there are model parameters, what makes the model for others.
-
-    is_custom = False
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.target.sources)
-
-    def sample(self, key: jax.Array, count: int) -> Draws:
-        return call(_sample, (count,), self.target, self.params, key)
-
-    def log_weights(self, key: jax.Array, count: int) -> jax.Array:
-        return call(log_weights, (count,), self.target, self.params, key)
-
-    def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
-        x = self.target.unconstrain(values)
-        return call(_log_prob, (), self.target, self.params, x)
-
-
-def call(fun: Callable, static: tuple, *args: Any) -> Any:
-    """`fun(*static, *args)`, compiled."""
-    with machine.full_precision():
-        return executors.current().call(fun, static, *args, hot=True)
-
-
-def for_rows(fun: Callable, target: pp.Target, rows: jax.Array) -> Any:
-    """`vmap`, in batches small enough for memory."""
-    size = max([target.size, *map(np.size, jax.tree.leaves(target))])
-    fitting = max(1, _ELEMENTS_AT_ONCE // size)
-    batch = max(n for n in range(1, min(fitting, len(rows)) + 1) if len(rows) % n == 0)
-    return jax.vmap(fun)(rows) if batch == len(rows) else lax.map(fun, rows, batch_size=batch)
-
-
-def _draw(count: int, q: Approximation, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return q.draw(noise.normal_rows(noise.derive(noise.seed_of(key), 0), count, q.noise_size))
-
-
-def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> Draws:
-    return for_rows(lambda x: Draws.of(target.trace(x)), target, _draw(count, q, key)[0])
-
-
-def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
-    x, log_q = _draw(count, q, key)
-    return for_rows(target.log_density, target, x) - log_q
-
-
-def _log_prob(target: pp.Target, q: Approximation, x: jax.Array) -> jax.Array:
-    log_jacobian = target.log_density(x) - target.trace(x).log_density
-    return q.log_prob(x[None])[0] - log_jacobian
+    other_mode: Any = None
 
 
 def _assess(target: pp.Target, q: Approximation, seed: jax.Array) -> psis.Quality:
@@ -104,25 +48,25 @@ def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
     return outcome._replace(quality=read(quality))
 
 
-def target_of(model: Callable) -> pp.Target:
-    target = pp.unconstrain(model, discrete="sum")()
+def with_other_mode(target: pp.Target, outcome: Outcome, mode: Mode, seed: jax.Array) -> Outcome:
+    """The outcome must have been assessed."""
+    other = rivals.other_mode(target, mode, outcome.approximation, outcome.quality.elbo, seed)
+    return outcome._replace(other_mode=other)
+
+
+def target_of(model: Callable, angles: Sequence[str] | None = None) -> pp.Target:
+    target = pp.unconstrain(model, discrete="sum", angles=angles)()
     arguments.require_latents(target)
     return target
 
 
-def prepare(model: Callable, check: bool) -> tuple[pp.Target, pp.Target]:
-    """A frozen model's target, and the same with the work on its data done."""
-    target = target_of(model)
-    if check:
-        target.check()
-    return target, precomputed(target)[1]()
-
-
-def find_mode(target: pp.Target, seed: jax.Array, is_dense: bool) -> Mode:
+def find_mode(
+    target: pp.Target, seed: jax.Array, is_dense: bool, plain: pp.Target | None = None
+) -> Mode:
     executor = executors.current()
     starts = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
     locate = executor.compile(modes.locate, (is_dense,), (target, starts, seed), hot=True)
-    mode = executor.place(locate(target, finite_points(target, seed, _NUM_STARTS), seed))
+    mode = executor.place(locate(target, finite_points(target, seed, _NUM_STARTS, plain), seed))
     require_finite(target, mode.point)
     return mode
 
@@ -148,11 +92,13 @@ def from_either_start(
 
     is_good = read(first.converged) & ~first.quality.is_poor
     best = executor.cond(is_good, lambda: first, better)
-    return best._replace(num_gradients=read(best.num_gradients) + mode.num_gradients)
+    best = best._replace(num_gradients=read(best.num_gradients) + mode.num_gradients)
+    return with_other_mode(target, best, mode, seed)
 
 
 def as_fit(model: Callable, fitted: Fitted, outcome: Outcome, if_unconverged: str) -> Fit:
-    fit = Fit(*outcome[1:], fitted, if_unconverged)
+    angles = fitted.target.angles if isinstance(fitted, OnTarget) else ()
+    fit = Fit(*outcome[1:5], fitted, if_unconverged, _angles=angles, _other_mode=outcome.other_mode)
     return replace(executors.current().publish(fit), _model=model)
 
 
@@ -162,19 +108,31 @@ def reviewed(fit: Fit) -> Fit:
 
 
 def method(
-    model: Callable, check: bool, fit: Callable[[pp.Target, Any], Outcome], if_unconverged: str
+    model: Callable,
+    check: bool,
+    fit: Callable[[pp.Target, Any], Outcome],
+    if_unconverged: str,
+    follow: implicit.Follow | None = None,
 ) -> Callable[..., Fit]:
-    """The function `(key, *args)` of a method that is given a target and a seed."""
+    """The function `(key, *args)` of a method that is given a target and a seed.
+
+    It can be differentiated only if there is a way to `follow` its optimum.
+    """
     freeze = pp.freeze(model)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed = seed_of(key)
-        with machine.full_precision():
+        with machine.settings():
             frozen = freeze(*args, **kwargs)
-            target, ready = prepare(frozen, check)
-            outcome = fit(ready, seed)
+            if follow is None:
+                refuse_derivative(frozen, "this fit")
+            target = target_of(frozen)
+            if check:
+                target.check()
+            outcome = fit(precomputed(held(target))[1](), seed)
             fitted = OnTarget(target, outcome.approximation)
-            return reviewed(as_fit(frozen, fitted, outcome, if_unconverged))
+            made = reviewed(as_fit(frozen, fitted, outcome, if_unconverged))
+            return implicit.differentiable(made, frozen, target, follow, seed) if follow else made
 
     return run
 

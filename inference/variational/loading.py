@@ -11,6 +11,7 @@ import probprim as pp
 from probprim._util.errors import usage_error
 
 from ..initialization.anchors import description
+from ..initialization.other_modes import other_mode_from
 from ..results.fit import Fit
 from ..results.fitted import Detached, densities_at, of_model_at
 from ..storage import archive, records, templates
@@ -26,7 +27,7 @@ from ..storage.identity import (
 from ..storage.trees import restore
 from . import task as tasks
 from .custom import CustomGuide, Guided
-from .flat import OnTarget
+from .fitted import OnTarget
 
 _FAMILIES = ("mean_field", "full_rank", "low_rank", "mixture", "within")
 
@@ -48,8 +49,9 @@ def from_fields(fields: dict[str, Any]) -> Fit:
     sites, digests = texts(fields["sites"]), digests_from(fields["data"])
     held = Detached(params, model_params, probe, sites, digests, is_custom)
     numbers = archive.on_device((losses, converged, num_gradients, quality))
+    extras = texts(fields["angles"]), other_mode_from(fields)
     moved = reparameterization_from(fields, runs, None)
-    return Fit(*numbers, held, *texts([fields["if_unconverged"]]), None, *moved)  # type: ignore[call-arg,arg-type]
+    return Fit(*numbers, held, *texts([fields["if_unconverged"]]), None, *moved, *extras)  # type: ignore[call-arg,arg-type]
 
 
 def attached(fit: Fit, like: Any) -> Fit:
@@ -85,7 +87,7 @@ def attached(fit: Fit, like: Any) -> Fit:
 
 
 def _target_of(fit: Fit, model: Callable) -> pp.Target:
-    target = pp.unconstrain(model, discrete="sum")()
+    target = pp.unconstrain(model, discrete="sum", angles=fit._angles)()
     target = target.reparameterize(fit._anchors) if fit.reparameterization else target
     if description(target) != fit.reparameterization:
         raise templates.another_model()

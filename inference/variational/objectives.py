@@ -3,6 +3,7 @@
 Each returns its estimate, with the gradient of another expression, the surrogate.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,12 +74,21 @@ class Elbo:
     choices: Choices
     check: bool
 
+    def num_gradients(self, model: Callable, guide: Callable, given: tuple) -> int:
+        """At how many points one estimate scores the model."""
+        return math.prod(self._counts(estimators.survey(model, guide, self.choices, given, False)))
+
+    def _counts(self, survey: Any) -> tuple[int, int]:
+        """Those of the draws, and of the enumerated values for each."""
+        num_terms = max([1, *map(len, survey.assignments.values())])
+        return max(self.num_draws, 2 * survey.has_scores), num_terms
+
     def __call__(
         self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
     ) -> jax.Array:
         key, given = as_key(key), (args, kwargs)
         survey = estimators.survey(model, guide, self.choices, given, self.check)
-        num_terms = max([1, *map(len, survey.assignments.values())])
+        count, num_terms = self._counts(survey)
 
         def term(key: jax.Array, assigned: dict) -> Any:
             run = estimators.draw(guide, self.choices, key, assigned, given)
@@ -86,7 +96,6 @@ class Elbo:
             log_weight = pp.log_density(model)(run.values, *args, **kwargs) - run.log_q
             return jnp.exp(run.enumerated), log_weight, held.sticky, run.scored
 
-        count = max(self.num_draws, 2 * survey.has_scores)
         terms = jax.vmap(jax.vmap(term, (None, 0), axis_size=num_terms), (0, None))
         chance, *rest = terms(jax.random.split(key, count), survey.assignments)
         log_weight, sticky, scored = (jnp.where(chance > 0, x, 0.0) for x in rest)

@@ -34,6 +34,10 @@ class Arrays:
         tree, others = self.rest.value
         return tree.unflatten([b if a is None else a for a, b in zip(self.leaves, others)])
 
+    def visible(self) -> Any:
+        """The user's own tree, with None in place of all that is not a leaf here."""
+        return self.rest.value[0].unflatten(self.leaves)
+
 
 def _split(tree: Any, is_leaf: Callable[[Any], bool]) -> Arrays:
     leaves, structure = jax.tree.flatten(tree)

@@ -45,7 +45,8 @@ def vi(
     Args:
         guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above.
         objective: A function `(key, model, guide, *args)` to maximise. By default, the ELBO.
-        optimizer: Any of Optax's. By default, Adam.
+        optimizer: Any of Optax's. By default, Adam. It sees a custom guide's own parameters, or
+            with `model_params` the pair of the guide's and the model's.
         num_steps: Take exactly this many. By default it stops when it has converged.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
         batch_size: For each named `plate`, the number of rows that a step draws.
@@ -76,7 +77,7 @@ def vi(
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed, learnt = flat.seed_of(key), task.learnable(model_params)
         runner = Runner(progress, checkpoint)
-        with machine.full_precision():
+        with machine.settings():
             whole = task.make(model, model_params, batch_size, args, kwargs)
             if not isinstance(guide, CustomGuide):
                 options = (guide, objective, optimizer, steps)

@@ -132,7 +132,7 @@ def calibrate(
             return jax.tree.map(lambda x: x[None], fit(numbers[0]))
 
         batches = np.arange(-(-num_fits // size) * size, dtype=np.int32).reshape(-1, size)
-        with machine.full_precision():
+        with machine.settings():
             program = executors.current().compile_closure(batch, batches[0]) if jit else batch
             columns = _run_all(program, batches, jit, progress)
         report = _judge(joint.labels, num_draws, level, *(x[:num_fits] for x in columns))

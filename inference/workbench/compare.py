@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from probprim import Graph, InferenceWarning, ModelError, graph
 from probprim._util.errors import usage_error, warn
@@ -23,6 +22,7 @@ from ..runtime.progress import Progress
 from ..sampling.mcmc import mcmc
 from .algorithms import Algorithm, as_algorithm, draws_of
 from .comparison import Comparison, Run
+from .discrepancy import errors
 from .joint import require_host
 
 _DRAWS_OF_A_FIT = 10_000
@@ -43,7 +43,8 @@ def compare(
     """Runs each algorithm with the same keys, as a function `(key, *args)` that returns a report.
 
     A run's errors are the worst over all scalars in the reference: of a mean, in reference
-    standard deviations, and of a standard deviation, as a share of it. Times leave out
+    standard deviations, and of a standard deviation, as a share of it. Its joint error is the
+    maximum mean discrepancy over all of them at once, from 1,000 draws. Times leave out
     compilation, which an earlier run pays for. The report has `.runs` and `.plot()`.
 
     Args:
@@ -163,45 +164,3 @@ def _measure(
         costs = float(getattr(result, "num_gradients", np.nan)), seconds, first_seconds
         extra = {name: float(measure(result)) for name, measure in measures.items()}
         yield seed, *errors(draws, reference, log_weights), *costs, messages, extra
-
-
-def errors(draws: dict, reference: dict, log_weights: Any = None) -> tuple[float, float]:
-    """The worst of a mean and of a standard deviation. The reference may have any leading axes."""
-    weights = None if log_weights is None else special.softmax(np.asarray(log_weights, float))
-    gaps = []
-    for name in reference:
-        ours, theirs = (
-            [np.asarray(leaf, float) for leaf in jax.tree.leaves(x[name])]
-            for x in (draws, reference)
-        )
-        if len(ours) != len(theirs) or not all(map(_are_alike, ours, theirs)):
-            raise usage_error(
-                f"the draws of {name!r} have shapes {[x.shape for x in ours]}, and those of the "
-                f"reference {[x.shape for x in theirs]}.",
-                "Give the draws along one leading axis, followed by the site's own shape.",
-            )
-        for x, y in zip(ours, theirs):
-            x, y = x.reshape(len(x), -1), y.reshape(-1, x[0].size)
-            mean = np.average(x, 0, weights)
-            sd = np.sqrt(np.average((x - mean) ** 2, 0, weights))
-            varies = np.ptp(y, axis=0) != 0
-            gaps.append(
-                abs(np.array([mean - y.mean(0), sd - y.std(0)]))[:, varies] / y.std(0)[varies]
-            )
-    if not sum(x.size for x in gaps):
-        raise usage_error("nothing varies in the reference.", "Give many draws of each site.")
-    worst = np.concatenate(gaps, axis=1).max(1)
-    return tuple(np.where(np.isnan(worst), np.inf, worst).tolist())
-
-
-def _are_alike(draws: np.ndarray, reference: np.ndarray) -> bool:
-    rank = draws.ndim - 1
-    if (
-        rank < 0
-        or reference.ndim <= rank
-        or reference.shape[reference.ndim - rank :] != draws.shape[1:]
-    ):
-        return False
-    # What is left is (draw,) or (chain, draw). A scalar may also be given as a vector of one.
-    leading = reference.shape[: reference.ndim - rank]
-    return len(leading) <= 2 or leading[2:] == (1,)

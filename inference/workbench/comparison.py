@@ -20,6 +20,7 @@ class Run(NamedTuple):
     Attributes:
         model: Its name, which is empty if there is only one.
         budget: The algorithm's place in its list, or 0.
+        joint_error: The maximum mean discrepancy. Exact draws have up to about 0.03.
         num_gradients: NaN if the result does not count them.
         first_seconds: The time of an earlier run, which compiled the algorithm.
         warnings: The text of each `InferenceWarning`.
@@ -32,6 +33,7 @@ class Run(NamedTuple):
     seed: int
     mean_error: float
     sd_error: float
+    joint_error: float
     num_gradients: float
     seconds: float
     first_seconds: float
@@ -51,12 +53,12 @@ class Comparison(Report):
     _refusals: list[str]
 
     def _content(self) -> tuple[str, tables.Rows, list[str]]:
-        titles = ["mean error", "sd error", "gradients", "seconds", "first run"]
+        titles = ["mean error", "sd error", "joint error", "gradients", "seconds", "first run"]
         rows = [["", *titles, *self.runs[0].measures, "warned"]]
         listed = {run.algorithm for run in self.runs if run.budget}
         for (model, name, budget), runs in _grouped(self.runs, lambda run: run[:3]).items():
             label = f"{model}{model and ': '}{name}" + f" [{budget}]" * (name in listed)
-            medians = np.median([[*run[4:9], *run.measures.values()] for run in runs], axis=0)
+            medians = np.median([[*run[4:10], *run.measures.values()] for run in runs], axis=0)
             warned = f"{sum(bool(run.warnings) for run in runs)}/{len(runs)}"
             rows.append([label, *map(_figure, medians), warned])
         seeds = len({run.seed for run in self.runs})
@@ -64,7 +66,7 @@ class Comparison(Report):
         return caption, rows, [text.splitlines()[0] for text in self._refusals]
 
     def plot(self) -> Any:
-        """A matplotlib figure of the larger error, by gradients and by time, a row for each model.
+        """A matplotlib figure of the largest error, by gradients and by time, a row for each model.
 
         Small marks are single runs, and large ones their medians.
         """
@@ -94,9 +96,7 @@ class Comparison(Report):
 
 def _draw(axis: Any, runs: list[Run], cost: str, style: dict) -> Any:
     points = [
-        np.array(
-            [[getattr(run, cost) or np.nan, max(run.mean_error, run.sd_error)] for run in some]
-        )
+        np.array([[getattr(run, cost) or np.nan, max(run[4:7])] for run in some])
         for some in _grouped(runs, lambda run: run.budget).values()
     ]
     axis.plot(*np.concatenate(points).T, linestyle="", markersize=3, alpha=0.4, **style)

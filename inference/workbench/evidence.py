@@ -49,7 +49,7 @@ def evidence(posterior: Posterior) -> Callable[[jax.Array], Evidence]:
     require_host("evidence")
     model = _model_of(posterior)
     pp.graph(prior.drawable(model.as_written, "evidence"))()
-    target = pp.unconstrain(model, discrete="sum")()
+    target = pp.unconstrain(model, discrete="sum", angles=())()  # Draws fix no other coordinates.
     if lacking := [name for name in target.slices if name not in posterior.samples]:
         raise usage_error(
             f"the draws of {lacking[0]!r} were not kept.", "Name every latent in keep=."
@@ -65,7 +65,7 @@ def evidence(posterior: Posterior) -> Callable[[jax.Array], Evidence]:
     def run(key: jax.Array, /) -> Evidence:
         executor = executors.current(vectorised=True)
         rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
-        with machine.full_precision():
+        with machine.settings():
             ready = precomputed(target, vectorised=True)[1]()
             fill = rng.standard_normal((*shape, target.size))
             positions = np.asarray(executor.call(_positions, (), target, latents, fill), float)

@@ -15,15 +15,15 @@ from probprim._util.keys import as_key
 
 from ..adaptation.metric import Metric
 from ..adaptation.tuning import Tuning
-from ..kernels.kernel import Kernel, init_state, require_kernel
+from ..kernels.kernel import Kernel, has_random_state, init_state, require_kernel
 from ..particles import moves, prior
 from ..runtime import arguments, executors, machine, noise
-from ..runtime.arrays import read
+from ..runtime.arrays import read, take
 from .joint import Joint
 from .report import Verdict
 
 _TUNING_STEPS, _FRESH_DRAWS = 25, 4
-_MAX_STEPS = 31
+_MAX_STEPS, _STEPS_IN_A_ROW, _BURN_IN = 31, 2, 4
 _FEWEST_MOVES = 0.05
 _SYMPTOMS = (("too low", "too high"), ("too narrow", "too wide"))
 
@@ -48,6 +48,7 @@ class _Outcome(NamedTuple):
     differences: Any  # The mean of each test function along the chain, less that of fresh draws.
     jumps: Any  # The share of steps that moved.
     step_size: Any
+    is_stale: Any  # Whether `refresh` left something as it was that depends on the data.
 
 
 def geweke(
@@ -60,10 +61,14 @@ def geweke(
 ) -> Callable[..., Verdict]:
     """The joint distribution test of one kernel (Geweke 2004), as a function `(key, *args)`.
 
-    Each chain starts at a draw of the latents and data, and then alternates a step of the kernel
-    with fresh data. If the kernel is right, it stays in that joint distribution, however slowly it
-    mixes. The location and spread of every latent, deterministic value and the log likelihood
-    are compared with those of independent draws. The report has `.passed` and `.p_values`.
+    Each chain starts at a draw of the latents and data, and then alternates two steps of the kernel
+    with fresh data and `Kernel.refresh`. If the kernel is right, it stays in that joint
+    distribution, however slowly it mixes. The location and spread of every latent, deterministic
+    value and the log likelihood are compared with those of independent draws. The report has
+    `.passed` and `.p_values`.
+
+    A state that `init` draws, as a pseudo-marginal kernel's is, does not start in equilibrium, and
+    fresh data would disturb it. Such chains keep their data, and first run four times as long.
 
     Args:
         level: The chance, at most, that a right kernel fails.
@@ -87,7 +92,7 @@ def geweke(
         setting = _Setting(
             np.int32(0), np.int32(0), False, step_size, unit(size), 0 * unit(count), unit(count)
         )
-        with machine.full_precision():
+        with machine.settings():
             program = executors.current().compile_closure(
                 functools.partial(_run_chains, joint, kernel, num_chains, key), setting
             )
@@ -121,7 +126,13 @@ def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.A
     values, observed = joint.simulate(noise.key_of(noise.derive(seed, 0)), kept)
     target = joint.call(pp.unconstrain(observed, discrete="keep"))
     normal = noise.normal(seed, target.size)
-    x = target.unconstrain(values, fill=normal if x is None else x)
+    if x is None:  # The values do not fix how far an angle lies from its centre.
+        x = (
+            target.sample_prior(noise.key_of(noise.derive(seed, 3)), normal)
+            if target.angles
+            else normal
+        )
+    x = target.unconstrain(values, fill=x)
     return prior.with_pseudo_prior(target, x, normal), target
 
 
@@ -149,39 +160,92 @@ def _run_chains(
         bounded = jnp.arctan((quantities - setting.centres) / (2 * setting.spreads))
         return jnp.stack([bounded, bounded**2], -2)
 
-    def transition(step_size: jax.Array, seed: jax.Array, x: jax.Array, kept: dict) -> Any:
-        x, target = _refreshed(joint, seed, kept, x)
-        if target.discrete and kernel.discrete != "keep":
-            raise pp.ModelError(
-                f"site {target.discrete[0]!r} is a discrete latent, which this kernel cannot move.",
-                target.sources[target.discrete[0]],
-                "Test the kernel as a block of inference.gibbs.",
-            )
-        init_key, step_key = (noise.key_of(noise.derive(seed, i)) for i in (1, 2))
-        state = init_state(kernel, init_key, target, x)
-        tuning = Tuning(step_size, metric, jnp.int32(_MAX_STEPS))
-        state, info = kernel.step(step_key, target, state, tuning)
-        # They are measured with the data that the step saw: new data would hide its error.
-        kept, quantities = _measured(joint, target, state.position)
-        return state.position, kept, tests(quantities), (state.position != x).any(), info
-
-    def step(number: jax.Array, carry: Any) -> Any:
-        x, kept, sums, jumps, step_size = carry
-        seeds = noise.derive_many(noise.derive(seed, number + 1), count)
-        x, kept, values, moved, info = jax.vmap(transition, (None, 0, 0, 0))(
-            step_size, seeds, x, kept
-        )
-        step_size = jnp.where(setting.adapts, moves.retuned(kernel, step_size, info), step_size)
-        return x, kept, sums + values, jumps + moved, step_size
-
     seeds = noise.derive_many(noise.derive(seed, 0), _FRESH_DRAWS * count)
     draws = jax.vmap(functools.partial(_fresh, joint))(seeds)
-    start, kept, quantities = jax.tree.map(lambda x: x[:count], draws)
+    start, first_kept, quantities = jax.tree.map(lambda x: x[:count], draws)
+    origins = (jax.vmap(noise.derive, (0, None))(seeds[:count], 4), first_kept, start)
+    example = jax.eval_shape(lambda row: _refreshed(joint, *row)[1], take(origins, 0))
+    _require_movable(kernel, example)
+    keeps_data = has_random_state(kernel, example)
+    # A latent that depends on the data is drawn with them, which only `init` can follow.
+    keeps_state = keeps_data or (kernel.refresh is not None and not joint.after_data)
+
+    def transition(step_size: jax.Array, seed: jax.Array, origin: tuple, state: Any) -> Any:
+        x, target = _refreshed(joint, *origin)
+        key = noise.key_of(noise.derive(seed, 1))
+        if not keeps_state:
+            state = init_state(kernel, key, target, x)
+        elif kernel.refresh is not None:
+            state = kernel.refresh(key, target, state)
+        tuning = Tuning(step_size, metric, jnp.int32(_MAX_STEPS))
+
+        def advance(old: Any, seed: jax.Array) -> tuple[Any, tuple]:
+            new, info = kernel.step(noise.key_of(seed), target, old, tuning)
+            return new, ((new.position != old.position).any(), info)
+
+        keys = noise.derive_many(noise.derive(seed, 2), _STEPS_IN_A_ROW)
+        state, (moved, info) = jax.lax.scan(advance, state, keys)
+        # They are measured with the data that the steps saw: new data would hide their error.
+        kept, quantities = _measured(joint, target, state.position)
+        return (
+            state.position,
+            kept,
+            state if keeps_state else None,
+            tests(quantities),
+            moved.mean(),
+            take(info, 0),
+        )
+
+    def step(number: jax.Array, carry: Any) -> Any:
+        x, kept, states, sums, jumps, step_size = carry
+        seeds = noise.derive_many(noise.derive(seed, number + burn_in + 1), count)
+        x, kept, states, values, moved, info = jax.vmap(transition, (None, 0, 0, 0))(
+            step_size, seeds, origins if keeps_data else (seeds, kept, x), states
+        )
+        step_size = jnp.where(setting.adapts, moves.retuned(kernel, step_size, info), step_size)
+        counts = number >= 0
+        return x, kept, states, sums + counts * values, jumps + counts * moved, step_size
+
+    begin = functools.partial(_first_state, joint, kernel)
+    states, is_stale = jax.vmap(begin)(*origins) if keeps_state else (None, jnp.zeros(count, bool))
     expected = tests(draws[2]).reshape(_FRESH_DRAWS, count, 2, -1).mean(0)
-    first = (start, kept, jnp.zeros_like(expected), jnp.zeros(count), setting.step_size)
-    *_, sums, jumps, step_size = jax.lax.fori_loop(0, setting.num_steps, step, first)
+    first = (
+        start,
+        first_kept,
+        states,
+        jnp.zeros_like(expected),
+        jnp.zeros(count),
+        setting.step_size,
+    )
     length = setting.num_steps
-    return _Outcome(start, quantities, sums / length - expected, jumps / length, step_size)
+    burn_in = jnp.where(setting.adapts, 0, _BURN_IN * keeps_data * length)
+    *_, sums, jumps, step_size = jax.lax.fori_loop(-burn_in, length, step, first)
+    return _Outcome(
+        start, quantities, sums / length - expected, jumps / length, step_size, is_stale
+    )
+
+
+def _require_movable(kernel: Kernel, target: pp.Target) -> None:
+    if target.discrete and kernel.discrete != "keep":
+        raise pp.ModelError(
+            f"site {target.discrete[0]!r} is a discrete latent, which this kernel cannot move.",
+            target.sources[target.discrete[0]],
+            "Test the kernel as a block of inference.gibbs.",
+        )
+
+
+def _first_state(
+    joint: Joint, kernel: Kernel, seed: jax.Array, kept: dict, x: jax.Array
+) -> tuple[Any, jax.Array]:
+    """Also returns whether `refresh` overlooks a change of the data that `init` does not."""
+    (x, target), key = _refreshed(joint, seed, kept, x), noise.key_of(noise.derive(seed, 1))
+    state = init_state(kernel, key, target, x)
+    if kernel.refresh is None:
+        return state, jnp.array(False)
+    other = _refreshed(joint, noise.derive(seed, 2), kept, x)[1]
+    renewed = (kernel.refresh(key, one, state) for one in (target, other))
+    leaves = zip(*map(jax.tree.leaves, (state, kernel.init(key, other, x), *renewed)))
+    return state, jnp.array([jnp.any(a != b) & jnp.all(c == d) for a, b, c, d in leaves]).any()
 
 
 def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -> Verdict:
@@ -195,6 +259,8 @@ def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -
         )
     elif is_nan.any():
         cautions.append(f"{is_nan.sum()} of the chains met NaN, and were left out.")
+    if outcome.is_stale.mean() > 0.25:
+        faults.append("The kernel's refresh leaves a part of the state as it was for other data.")
     if outcome.jumps.mean() < _FEWEST_MOVES:
         faults.append(
             f"The kernel moved in {outcome.jumps.mean():.1%} of its steps, so the test shows "

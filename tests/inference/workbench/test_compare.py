@@ -1,5 +1,6 @@
 """`compare` measures what it says, for any kind of result."""
 
+import functools
 import re
 import warnings
 from pathlib import Path
@@ -57,7 +58,8 @@ def test_errors_costs_warnings_and_refusals():
     assert texts == ["choosy failed on <second>: not this one."]
     assert len(report.runs) == 3 * (4 + 3) and len(set(keys)) == 3 and keys[:4] == keys[4:]
     found = {run[1:3]: run for run in report.runs}
-    close(found["weighted", 1][4:7], (0.5, 0.0, 2000.0))
+    close(found["weighted", 1][4:6], (0.5, 0.0))
+    assert found["weighted", 1].num_gradients == 2000
     close(found["doubtful", 0][4:6], (0.0, 0.5))
     assert found["choosy", 0].mean_error == np.inf
     assert found["doubtful", 0].warnings == ("Too short.",)
@@ -132,3 +134,22 @@ def test_algorithms_take_turns_and_one_that_fails_late_leaves_no_runs():
     assert [(run.algorithm, run.seed) for run in report.runs] == [
         (name, seed) for name in "ab" for seed in range(3)
     ]
+
+
+def test_the_joint_error_shows_up_independent_normals_with_the_right_moments():
+    def hyperbola():
+        a, b = pp.sample("x", dist.Normal(0, 2), sample_shape=2)
+        pp.sample("y", dist.Normal(a * b, 0.2), obs=2.0)
+
+    particles = functools.partial(inference.smc, num_particles=2000)
+    reference = inference.smc(hyperbola, num_particles=8000)(jax.random.key(1)).samples
+
+    def independent(model):
+        x = reference["x"]
+        return lambda key: {"x": x.mean(0) + x.std(0) * jax.random.normal(key, (100_000, 2))}
+
+    algorithms = {"smc": particles, "independent": independent}
+    right, wrong = inference.compare(hyperbola, algorithms, reference=reference, num_seeds=1)(
+        KEY
+    ).runs
+    assert wrong.mean_error < 0.02 and right.joint_error < 0.05 < 0.1 < wrong.joint_error

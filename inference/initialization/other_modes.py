@@ -1,0 +1,111 @@
+"""Tells modes apart by draws from each, and says why one that was found has been left out."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probprim import Target
+from probprim._util.tables import is_concrete
+
+from ..runtime.arrays import namespace, read
+from ..storage.archive import require
+from ..storage.records import built, record
+
+# Two modes lie this many times the sum of their standard deviations apart, in some coordinate.
+LEAST_SEPARATION = 3.0
+
+
+class Kind(enum.IntEnum):
+    NONE = 0
+    NEGLIGIBLE = 1
+    RELABELLING = 2
+    COMPARABLE = 3
+
+
+@record("other_mode")
+class OtherMode(NamedTuple):
+    """The `Kind` of a mode that a result lacks, and the number of a site in which it differs."""
+
+    kind: jax.Array
+    site: jax.Array
+
+    def notes(self, sites: Sequence[str]) -> Iterator[str]:
+        """For a caption, since the result is right without these modes."""
+        kind, name = self._worst(sites)
+        if kind == Kind.RELABELLING:
+            yield f"one of several labellings of {name}"
+        if kind == Kind.NEGLIGIBLE:
+            yield f"without a mode of negligible mass in {name}"
+
+    def warnings(self, sites: Sequence[str], remedy: str) -> Iterator[str]:
+        kind, name = self._worst(sites)
+        if kind == Kind.COMPARABLE:
+            yield (
+                f"The search found another mode of comparable mass, which differs in {name!r}, and "
+                f"the result leaves it out. {remedy}"
+            )
+
+    def _worst(self, sites: Sequence[str]) -> tuple[int, str]:
+        if not all(map(is_concrete, self)):
+            return Kind.NONE, ""
+        kinds, numbers = map(np.ravel, read(self))
+        return kinds.max(), dict(enumerate(sites)).get(numbers[kinds.argmax()], "a site")
+
+
+def other_mode_from(fields: dict[str, Any]) -> OtherMode | None:
+    """From the fields of a file."""
+    if fields["other_mode"] is None:
+        return None
+    kind, site = mode = built(fields["other_mode"], "other_mode")
+    require(kind.shape == site.shape and kind.size > 0, "the other mode has no site")
+    return mode
+
+
+def worst_of(target: Target, kinds: Any, separations: Any) -> OtherMode:
+    """From the kind of each of several modes, and its separation in each coordinate."""
+    numbers, xp = np.zeros(target.size, np.int32), namespace(separations)
+    for number, name in enumerate(target.sources):
+        numbers[target.slices.get(name, slice(0))] = number
+    worst = kinds.argmax()
+    return OtherMode(
+        kinds[worst].astype(np.int32), xp.asarray(numbers)[separations[worst].argmax()]
+    )
+
+
+class Cloud(NamedTuple):
+    """The means and standard deviations of some draws."""
+
+    centre: Any
+    spread: Any
+
+    @staticmethod
+    def of(draws: Any) -> "Cloud":
+        """The draws lie along the last axis but one."""
+        return Cloud(draws.mean(-2), draws.std(-2))
+
+    def separation(self, other: "Cloud") -> Any:
+        """In each coordinate."""
+        rounding = 1e-6 * abs(self.centre) + 1e-30
+        return abs(self.centre - other.centre) / (self.spread + other.spread + rounding)
+
+    def is_apart(self, other: "Cloud") -> Any:
+        return self.separation(other).max(-1) > LEAST_SEPARATION
+
+
+def unlabelled(target: Target, draws: jax.Array) -> Cloud:
+    """What is left of draws of `x` when the components of a mixture have no names.
+
+    That is the latents' values in order of size. A weight counts the same as 1 less that weight.
+    """
+
+    def in_order(x: jax.Array) -> jax.Array:
+        leaves = jax.tree.leaves(target.constrain(x))
+        real = [x.ravel() for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
+        return jnp.sort(jnp.abs(jnp.concatenate([*real, x[:0]]) - 0.5))
+
+    values = jax.lax.map(in_order, draws.reshape(-1, target.size))
+    return Cloud.of(values.reshape(*draws.shape[:-1], -1))

@@ -1,0 +1,93 @@
+"""Chooses the pilot chains that go on, so that every mode of some mass keeps a chain."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probprim import Target
+
+from ..initialization.other_modes import Cloud, Kind, OtherMode, unlabelled, worst_of
+from ..runtime.arrays import namespace, read, take
+from ..runtime.executors import Executor
+from .chain import Chain
+
+_LATEST_DRAWS, _MOST_MODES = 32, 8
+# The order in which chains are chosen. Those from `_RELABELLED` on never are.
+_FIRST_IN_MODE, _HEAVY, _LIGHT, _RELABELLED, _LOST = range(5)
+
+
+class Ranking(NamedTuple):
+    """For each chain: its place in the order of choice, and the first chain of its mode."""
+
+    grades: Any
+    leaders: Any
+
+
+def mass_deficits(is_started: Any, log_density: Any, scales: Any) -> Any:
+    """How far the log mass around each chain lies below the best: its density times its volume."""
+    xp = namespace(scales)
+    log_mass = xp.where(is_started, log_density + xp.log(scales).sum(-1), -xp.inf)
+    return xp.where(is_started, xp.where(is_started.any(), log_mass.max(), 0) - log_mass, xp.inf)
+
+
+def has_mass(deficits: Any, size: int) -> Any:
+    """The estimate of a mass is rough, so this is lenient."""
+    return deficits < 10 + 2 * size
+
+
+def select(
+    executor: Executor, target: Target, chains: Chain, deficits: Any, count: int
+) -> tuple[Any, OtherMode]:
+    """Returns the numbers of `count` chains, with repeats if too few are good, and what is lost."""
+    draws, clouds = executor.apply(_latest, (), chains)
+    clouds = read(clouds)
+    ranking = _ranked(clouds, None, deficits)
+    if target.has_mixture:
+        xp = namespace(deficits)
+        has_several = xp.sum(ranking.leaders == xp.arange(len(deficits))) > 1
+
+        def without_relabellings() -> Ranking:
+            return _ranked(clouds, read(executor.call(unlabelled, (), target, draws)), deficits)
+
+        ranking = executor.cond(has_several, without_relabellings, lambda: ranking)
+    (grades, leaders), xp = ranking, namespace(deficits)
+    num_good = xp.maximum((grades < _RELABELLED).sum(), 1)
+    chosen = xp.argsort(grades, stable=True)[xp.arange(count) % num_good]
+    is_kept = (leaders[:, None] == leaders[chosen]).any(1) | (leaders < 0)
+    kinds = [Kind.COMPARABLE, Kind.COMPARABLE, Kind.NEGLIGIBLE, Kind.RELABELLING, Kind.NONE]
+    lost = xp.where(is_kept, 0, xp.asarray(kinds, np.int32)[grades])
+    return chosen, worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
+
+
+def _latest(chains: Chain) -> tuple[Any, Cloud]:
+    """A chain that has hardly moved is as wide as its metric says."""
+    warmup, xp = chains.warmup, namespace(chains.warmup.draws)
+    stored = warmup.num_stored[:, None]
+    ages = xp.arange(_LATEST_DRAWS) % xp.maximum(stored // 2, 1)
+    draws = warmup.draws[xp.arange(len(stored))[:, None], (stored - 1 - ages) % warmup.memory]
+    centres, spreads = Cloud.of(draws)
+    return draws, Cloud(centres, xp.maximum(spreads, warmup.metric.scales))
+
+
+def _ranked(clouds: Cloud, without_labels: Cloud | None, deficits: Any) -> Ranking:
+    xp, size = namespace(deficits), clouds.centre.shape[-1]
+    is_heavy, numbers = deficits < 7 + 2 * size**0.5, xp.arange(len(deficits))
+    grades = xp.where(is_heavy, _HEAVY, xp.where(has_mass(deficits, size), _LIGHT, _LOST))
+    leaders = xp.full(len(deficits), -1)
+    for _ in range(_MOST_MODES):
+        is_open = (leaders < 0) & (grades < _RELABELLED)
+        if xp is np and not is_open.any():
+            break
+        first = xp.argmin(xp.where(is_open, grades, _LOST))
+        is_member = is_open & ~clouds.is_apart(take(clouds, first))
+        leaders = xp.where(is_member, first, leaders)
+        grades = xp.where(is_member & (numbers == first) & is_heavy, _FIRST_IN_MODE, grades)
+        # A low draw does not make a chain light, if its mode is heavy.
+        grades = xp.where(is_member & is_heavy[first], xp.minimum(grades, _HEAVY), grades)
+        if without_labels is not None:
+            is_copy = is_open & ~is_member & ~without_labels.is_apart(take(without_labels, first))
+            grades, leaders = (
+                xp.where(is_copy, _RELABELLED, grades),
+                xp.where(is_copy, numbers, leaders),
+            )
+    return Ranking(grades, leaders)

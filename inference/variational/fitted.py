@@ -1,0 +1,82 @@
+"""`OnTarget`: an approximation over a `Target`'s flat vector, as a `Fit` holds it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+import probprim as pp
+
+from ..initialization.gaussians import Approximation
+from ..results.fitted import Draws
+from ..runtime import executors, machine, noise
+
+# A model is scored on as many draws at once as make about this many numbers of its data.
+_ELEMENTS_AT_ONCE = 2**20
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OnTarget:
+    target: pp.Target
+    params: Any
+    model_params: Any = None
+    task: Any = None  # If there are model parameters, what makes the model for others.
+
+    is_custom = False
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.target.sources)
+
+    def sample(self, key: jax.Array, count: int) -> Draws:
+        return call(_sample, (count,), self.target, self.params, key)
+
+    def log_weights(self, key: jax.Array, count: int) -> jax.Array:
+        return call(log_weights, (count,), self.target, self.params, key)
+
+    def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
+        if angles := self.target.angles:
+            raise pp.ModelError(
+                f"the fit has no density for {angles[0]!r}: it is of a point in the plane, and the "
+                "angle is that point's direction.",
+                self.target.sources[angles[0]],
+                "Use its draws, or fit a custom_guide with a circular distribution.",
+            )
+        x = self.target.unconstrain(values)
+        return call(_log_prob, (), self.target, self.params, x)
+
+
+def call(fun: Callable, static: tuple, *args: Any) -> Any:
+    """`fun(*static, *args)`, compiled."""
+    with machine.settings():
+        return executors.current().call(fun, static, *args, hot=True)
+
+
+def for_rows(fun: Callable, target: pp.Target, rows: jax.Array) -> Any:
+    """`vmap`, in batches small enough for memory."""
+    size = max([target.size, *map(np.size, jax.tree.leaves(target))])
+    fitting = max(1, _ELEMENTS_AT_ONCE // size)
+    batch = max(n for n in range(1, min(fitting, len(rows)) + 1) if len(rows) % n == 0)
+    return jax.vmap(fun)(rows) if batch == len(rows) else lax.map(fun, rows, batch_size=batch)
+
+
+def _draw(count: int, q: Approximation, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return q.draw(noise.normal_rows(noise.derive(noise.seed_of(key), 0), count, q.noise_size))
+
+
+def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> Draws:
+    return for_rows(lambda x: Draws.of(target.trace(x)), target, _draw(count, q, key)[0])
+
+
+def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
+    x, log_q = _draw(count, q, key)
+    return for_rows(target.log_density, target, x) - log_q
+
+
+def _log_prob(target: pp.Target, q: Approximation, x: jax.Array) -> jax.Array:
+    log_jacobian = target.log_density(x) - target.trace(x).log_density
+    return q.log_prob(x[None])[0] - log_jacobian

@@ -1,0 +1,89 @@
+"""Derivatives of a Gaussian fit by its model's inputs, from the implicit function theorem.
+
+At an optimum the objective's gradient stays zero as the inputs move. So the optimum moves as one
+step of Newton's method from it does, however it was reached.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from probprim import Target
+
+from ..initialization import modes
+from ..initialization.gaussians import FullRank, MeanField
+from ..results.fit import Fit
+from ..runtime import noise
+from ..runtime.derivatives import held, may_vary, refuse_derivative
+from .fitted import OnTarget, for_rows
+
+_NUM_PAIRS = 1000
+# From a target and the fit at its present inputs, to the fit as a function of those inputs.
+Follow = Callable[[Target, Any, jax.Array], Any]
+
+
+def differentiable(fit: Fit, model: Callable, target: Target, follow: Follow, seed: Any) -> Fit:
+    """Gives derivatives to a fit that was made with the inputs of this model and target held."""
+    if not may_vary(target):
+        return fit
+
+    @jax.custom_jvp
+    def tied(target: Target, q: Any, elbo: jax.Array, seed: jax.Array) -> tuple[Any, jax.Array]:
+        return q, elbo
+
+    @tied.defjvp
+    def rule(primals: tuple, tangents: tuple) -> tuple:
+        refuse_derivative(primals, "the derivative of a fit")
+        target, q, elbo, seed = primals
+
+        def moved(target: Target) -> tuple[Any, jax.Array]:
+            new = follow(target, q, seed)
+            return new, _elbo(target, new, seed)
+
+        return (q, elbo), jax.jvp(moved, (target,), tangents[:1])[1]
+
+    q, elbo = tied(target, fit.params, fit.elbo, seed)
+    quality = fit._quality._replace(elbo=elbo)
+    return dataclasses.replace(fit, _fitted=OnTarget(target, q), _quality=quality, _model=model)
+
+
+def follow_peak(target: Target, q: FullRank, seed: jax.Array) -> FullRank:
+    """For Laplace's approximation."""
+    root = q.scale_tril
+    loc = q.loc + root @ (_change(jax.grad(target.log_density)(q.loc)) @ root)
+    whitened = -modes.hessian(lambda z: target.log_density(loc + root @ z), jnp.zeros_like(loc))
+    return FullRank(loc, root @ jnp.linalg.cholesky(jnp.linalg.inv(whitened)))
+
+
+def follow_elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> FullRank | MeanField:
+    """The steps are in the fit's own units, in which the Hessian is well conditioned."""
+
+    def stepped(step: tuple[jax.Array, jax.Array]) -> FullRank | MeanField:
+        shift, stretch = step
+        if isinstance(q, MeanField):
+            return MeanField(q.loc + q.scale * shift, q.scale * (1 + stretch))
+        return q.after(FullRank(shift, jnp.eye(len(shift)) + jnp.tril(stretch)))
+
+    def slope(target: Target) -> Callable:
+        return jax.grad(lambda step: -_elbo(target, stepped(step), seed))
+
+    zero = tuple(map(jnp.zeros_like, q))
+    _, times_hessian = jax.vjp(slope(held(target)), zero)
+    pull = jax.tree.map(lambda x: -_change(x), slope(target)(zero))
+    return stepped(jax.scipy.sparse.linalg.cg(lambda v: times_hessian(v)[0], pull, maxiter=200)[0])
+
+
+def _change(x: jax.Array) -> jax.Array:
+    """Zero, with the derivatives of x."""
+    return x - jax.lax.stop_gradient(x)
+
+
+def _elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> jax.Array:
+    """Its noise has exactly the right mean and covariance, so it is exact for a Gaussian."""
+    half = noise.normal_rows(noise.derive(seed, 4), max(_NUM_PAIRS, target.size), target.size)
+    half = jnp.linalg.qr(half)[0] * len(half) ** 0.5
+    x, log_q = q.draw(jnp.concatenate([half, -half]))
+    return (for_rows(target.log_density, target, x) - log_q).mean()

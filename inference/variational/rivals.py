@@ -1,0 +1,68 @@
+"""Looks among the peaks that the search for a start met, for one that a fit has left out."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probprim import Target
+
+from ..initialization import modes
+from ..initialization.gaussians import Approximation, log_determinant
+from ..initialization.modes import Mode
+from ..initialization.other_modes import LEAST_SEPARATION, Kind, OtherMode, unlabelled, worst_of
+from ..runtime import executors, noise
+from ..runtime.arrays import read
+from ..runtime.point import Point
+
+# In logs: the share of the best peak's mass that counts, and a fit's shortfall at a peak.
+_LEAST_SHARE, _MOST_SHORTFALL = -5.0, 3.0
+_NUM_DRAWS = 16
+
+
+def other_mode(target: Target, mode: Mode, q: Approximation, elbo: Any, seed: Any) -> OtherMode:
+    executor, (ends, best, scales) = (
+        executors.current(),
+        read((mode.ends, mode.point, mode.diagonal.scale)),
+    )
+    separations = abs(ends.position - best.position) / (2 * scales)
+    is_far = (separations > LEAST_SEPARATION).any(1)
+
+    def kinds() -> Any:
+        return read(executor.call(_kinds, (), target, mode, is_far, q, elbo, seed, hot=True))
+
+    none = np.zeros(len(is_far), np.int32)
+    return worst_of(target, executor.cond(is_far.any(), kinds, lambda: none), separations)
+
+
+def _kinds(
+    target: Target, best: Mode, is_far: jax.Array, q: Approximation, elbo: Any, seed: jax.Array
+) -> jax.Array:
+    def around(mode: Mode) -> Any:
+        gaussian = mode.diagonal if mode.dense is None else mode.dense
+        return unlabelled(
+            target, gaussian.draw(noise.normal_rows(seed, _NUM_DRAWS, target.size))[0]
+        )
+
+    def kind(end: Point) -> jax.Array:
+        mode = modes.describe(best.dense is not None, target, end, seed)
+        line = jnp.linspace(end.position, best.point.position, 7)[1:-1]
+        has_valley = ~(lax.map(target.log_density, line) > end.log_density - 1).all()
+        is_covered = q.log_prob(end.position[None])[0] > end.log_density - elbo - _MOST_SHORTFALL
+        is_heavy = _log_mass(mode) - _log_mass(best) > _LEAST_SHARE
+        is_copy = target.has_mixture and ~around(mode).is_apart(around(best))
+        kind = jnp.select([is_copy, is_heavy], [Kind.RELABELLING, Kind.COMPARABLE], Kind.NEGLIGIBLE)
+        return jnp.where(mode.is_peak & has_valley & ~is_covered, kind, 0).astype(jnp.int32)
+
+    def kind_if_far(row: tuple[jax.Array, Point]) -> jax.Array:
+        return lax.cond(row[0] & row[1].is_finite, kind, lambda _: jnp.int32(0), row[1])
+
+    return lax.map(kind_if_far, (is_far, best.ends))
+
+
+def _log_mass(mode: Mode) -> jax.Array:
+    if mode.dense is None:
+        return mode.point.log_density + jnp.log(mode.diagonal.scale).sum()
+    return mode.point.log_density + log_determinant(mode.dense.scale_tril)

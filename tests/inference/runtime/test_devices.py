@@ -1,0 +1,59 @@
+"""Data on any device, rows that are sharded, and an active mesh give the usual results."""
+
+import contextlib
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, TOO_SHORT, tolerated
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import probprim as pp
+from probprim import inference
+
+X = np.linspace(-1, 1, 400, dtype=np.float32)
+Y = 2 * X
+
+
+def model(x, y):
+    pp.sample("y", dist.Normal(pp.sample("b", dist.Normal(0, 10)) * x), obs=y)
+
+
+def mesh(kind):
+    return jax.make_mesh((4,), ("rows",), axis_types=(kind,))
+
+
+def by_rows(kind):
+    return NamedSharding(mesh(kind), PartitionSpec("rows"))
+
+
+PLACES = {
+    "another device": (contextlib.nullcontext, lambda: jax.devices()[2]),
+    "sharded": (contextlib.nullcontext, lambda: by_rows(AxisType.Auto)),
+    "a mesh": (lambda: jax.set_mesh(mesh(AxisType.Auto)), lambda: None),
+    "an explicit mesh": (
+        lambda: jax.set_mesh(mesh(AxisType.Explicit)),
+        lambda: by_rows(AxisType.Explicit),
+    ),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_every_kind_of_result_is_right(place, tmp_path):
+    context, where = PLACES[place]
+    with context(), tolerated(*TOO_SHORT):
+        key, data = jax.random.key(1), jax.device_put((X, Y), where())
+        posterior = inference.mcmc(model, num_samples=200)(key, *data)
+        fit = inference.vi(model)(key, *data)
+        particles = inference.smc(model, num_particles=400)(key, *data)
+        for result in (posterior, fit, particles):
+            row = result.summary()["b"]
+            assert abs(row["mean"] - 2) < 0.03 and abs(row["sd"] * (X @ X) ** 0.5 - 1) < 0.2
+            result.save(tmp_path / "result")
+        for samples in (posterior.samples, fit.sample(key, 100), particles.resample(key, 100)):
+            assert (
+                abs(np.asarray(pp.predict(model)(key, samples, *data)["y"])[..., -1].mean() - 2)
+                < 0.5
+            )
+        assert np.isfinite(pp.log_density(model)(pp.trace(model)(KEY, *data).values, *data))
