@@ -13,15 +13,21 @@ from .adaptation.tuning import Tuning
 from .kernels.chees import chees
 from .kernels.gibbs import gibbs
 from .kernels.hmc import hmc
-from .kernels.kernel import Kernel
+from .kernels.kernel import Kernel, built_in
 from .kernels.langevin import sghmc, sgld
 from .kernels.mala import mala
 from .kernels.mams import mams
 from .kernels.nuts import nuts
 from .kernels.random_walk import random_walk
 from .loading import load
+from .methods import particle_gibbs as _particle_gibbs
+from .methods import walnuts as _walnuts
+from .methods.dais import dais
+from .methods.involutive import involutive
+from .methods.parallel_tempering import ladder, parallel_tempering
 from .particles.filter import particle_filter
 from .particles.smc import smc
+from .results.draws import draws
 from .results.fit import Fit
 from .results.particles import Particles
 from .results.posterior import Posterior
@@ -36,11 +42,18 @@ from .variational.laplace import laplace
 from .variational.objectives import elbo, iw_elbo
 from .variational.pathfinder import pathfinder
 from .variational.vi import vi
+from .variational.weighted import weighted_guide
+from .workbench import problems
 from .workbench.calibrate import calibrate
 from .workbench.compare import compare
 from .workbench.cross_validation import cross_validate
 from .workbench.evidence import evidence
 from .workbench.geweke import geweke
+
+# A saved run can then make these kernels again.
+walnuts = built_in(_walnuts.walnuts)
+particle_gibbs = built_in(_particle_gibbs.particle_gibbs)
+ladder = built_in(ladder)
 
 __all__ = [
     "Fit",
@@ -57,6 +70,8 @@ __all__ = [
     "cross_validate",
     "custom_guide",
     "dadvi",
+    "dais",
+    "draws",
     "elbo",
     "evidence",
     "flow",
@@ -64,7 +79,9 @@ __all__ = [
     "geweke",
     "gibbs",
     "hmc",
+    "involutive",
     "iw_elbo",
+    "ladder",
     "laplace",
     "learn_centring",
     "load",
@@ -74,12 +91,17 @@ __all__ = [
     "mcmc",
     "mean_field",
     "nuts",
+    "parallel_tempering",
     "particle_filter",
+    "particle_gibbs",
     "pathfinder",
+    "problems",
     "random_walk",
     "resume",
     "sghmc",
     "sgld",
     "smc",
     "vi",
+    "walnuts",
+    "weighted_guide",
 ]

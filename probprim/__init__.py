@@ -26,6 +26,7 @@ from .transformations.scope import scope
 from .transformations.steps import Steps, steps
 from .transformations.substitute import substitute
 from .transformations.trace import trace
+from .transformations.update import update
 
 __version__ = "0.2.0"
 
@@ -64,4 +65,5 @@ __all__ = [
     "trace",
     "unconstrain",
     "unstack",
+    "update",
 ]

@@ -26,6 +26,8 @@ Blocks = tuple[tuple[tuple[str, ...], Kernel | None], ...]
 _HOW_TO_JOIN: dict[str, Callable] = {
     "acceptance_rate": jnp.mean,
     "diverging": jnp.any,
+    "irreversible": jnp.any,
+    "update_rate": jnp.mean,
     "reached_max_treedepth": jnp.any,
 }
 _LARGEST_START = 24  # As a power of two.
@@ -41,6 +43,7 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
     Args:
         blocks: In order, a kernel for each name or tuple of names, or None for discrete ones. The
             discrete latents that are left form one more block, and the continuous ones one of NUTS.
+            A kernel with `discrete="keep"` may have any latents, also those of another block.
 
     >>> def model():
     ...     n = pp.sample("n", dist.Poisson(20.0))
@@ -54,17 +57,17 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
         isinstance(x, Kernel | None) for x in blocks.values()
     )
     given = tuple((arguments.names(names), x) for names, x in blocks.items()) if is_sound else ()
-    names = [name for some, _ in given for name in some]
+    # A kernel that moves discrete latents, as a reversible jump does, may share its latents.
+    names = [name for some, x in given if not (x and x.discrete == "keep") for name in some]
     if not is_sound or len(set(names)) < len(names) or not all(some for some, _ in given):
         raise usage_error(
             f"blocks is {blocks!r:.200}.",
             'Give a dict such as {("a", "b"): inference.nuts(), "z": None}, with each name once.',
         )
     kernels = [kernel for _, kernel in given if kernel]
-    if any(not kernel.exact or kernel.discrete == "keep" for kernel in kernels):
+    if not all(kernel.exact for kernel in kernels):
         raise usage_error(
-            "a block's kernel must be exact and move only continuous latents, so gibbs, sgld and "
-            "sghmc cannot move a block.",
+            "a block's kernel must be exact, so sgld and sghmc cannot move a block.",
             "Use nuts(), say.",
         )
     longest, by_block = max([400, *(x.num_warmup for x in kernels)]), _StepSizeOfEachBlock(given)
@@ -87,7 +90,8 @@ def _complete(blocks: Blocks, target: Target) -> Blocks:
     for names, kernel in blocks:
         for name in names:
             arguments.require_among("blocks", name, target.slices, "latent")
-            if (kernel is None) != (name in target.discrete):
+            moves_any = kernel is not None and kernel.discrete == "keep"
+            if not moves_any and (kernel is None) != (name in target.discrete):
                 raise ModelError(
                     f"site {name!r} is {'continuous' if kernel is None else 'discrete'}.",
                     target.sources[name],

@@ -1,6 +1,5 @@
-"""The bootstrap particle filter, along the steps of a model's own `scan`."""
+"""The particle filter, along the steps of a model's own `scan`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +17,9 @@ from ..results.fitted import Draws
 from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import take
+from ..runtime.derivatives import may_vary
 from . import prior
+from .proposals import propose, slope_of
 
 # With fewer effective particles than this at some step, the evidence is unreliable.
 _FEWEST_EFFECTIVE = 5
@@ -26,17 +27,20 @@ _FEWEST_ANCESTORS = 30
 
 
 def particle_filter(
-    model: Callable, *, num_particles: int, check: bool = True
+    model: Callable, *, num_particles: int, check: bool = True, proposal: Callable | None = None
 ) -> Callable[..., Particles]:
-    """The bootstrap filter (Gordon, Salmond and Smith 1993), as a function `(key, *args)`.
+    """A particle filter (Gordon, Salmond and Smith 1993), as a function `(key, *args)`.
 
     The steps are those of the model's `lax.scan`. Latents, discrete ones too, are drawn from their
     own distributions, and observations and factors weigh them. The particles are resampled when
     their effective number is under half. The result holds whole trajectories, and the exponential
-    of its `log_evidence` is unbiased.
+    of its `log_evidence` is unbiased. So is that exponential's gradient by whatever the model
+    reads (Ścibior and Wood 2021).
 
     Args:
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
+        proposal: A model of the same arguments, with a scan of the same length, that draws some or
+            all of the latents in the model's stead (Doucet, Godsill and Andrieu 2000).
 
     >>> def model(ys):
     ...     def step(x, y):
@@ -49,6 +53,7 @@ def particle_filter(
     ((1000, 3), -5)
     """
     cut = pp.steps(prior.drawable(model, "particle_filter"))
+    cut_proposal = proposal and pp.steps(prior.drawable(proposal, "particle_filter"))
     count = arguments.count("num_particles", num_particles)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
@@ -57,26 +62,20 @@ def particle_filter(
             steps, frozen = cut(*args, **kwargs), pp.freeze(model)(*args, **kwargs)
             if check:
                 pp.check(frozen)()
-            particles = with_labels(executor.call(_filter, (count,), steps, key), frozen.labels)
+            guide = cut_proposal and cut_proposal(*args, **kwargs)
+            if guide and (guide.length, guide.reverse) != (steps.length, steps.reverse):
+                raise usage_error(
+                    f"the model has {steps!r}, and the proposal {guide!r}.",
+                    "Scan the proposal over the same data, in the same direction.",
+                )
+            static = (count, bool(may_vary((steps, guide))))
+            particles = with_labels(
+                executor.call(_filter, static, steps, guide, key), frozen.labels
+            )
         executor.warn(lambda: warnings_of(particles, in_summary=False))
-        return dataclasses.replace(
-            particles, log_evidence=_without_gradient(particles.log_evidence)
-        )
+        return particles
 
     return run
-
-
-@jax.custom_jvp
-def _without_gradient(log_evidence: jax.Array) -> jax.Array:
-    return log_evidence
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(*_: Any) -> Any:
-    raise usage_error(
-        "the evidence of particle_filter was differentiated, but resampling would bias that.",
-        "Use it inside Metropolis-Hastings, or fit the whole model with inference.mcmc.",
-    )
 
 
 class _Tally(NamedTuple):
@@ -92,38 +91,53 @@ class _Tally(NamedTuple):
         return tally, jnp.where(gain > -jnp.inf, weights.effective_size(log_weights), 0.0)
 
 
-def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
+def _filter(
+    count: int, has_gradient: bool, steps: pp.Steps, guide: pp.Steps | None, key: jax.Array
+) -> Particles:
+    """A particle's carry, inputs and outputs are pairs: the model's, and the proposal's or None."""
     first_seed, step_seed, last_seed, offset_seed = (
         noise.derive(noise.seed_of(key), i) for i in range(4)
     )
     everyone, order = jnp.arange(count, dtype=jnp.int32), {}
 
-    def simulate(part: Callable, seed: jax.Array, *args: Any) -> tuple[Any, Draws, jax.Array]:
-        def one(index: jax.Array, *args: Any) -> Any:
-            order.update(dict.fromkeys(pp.graph(part)(*args).sites))
-            run = pp.trace(part)(noise.key_of(noise.derive(seed, index)), *args)
-            return run.output, Draws.of(run), prior.log_likelihood(run)
+    def simulate(part: Callable, seed: jax.Array, *pairs: tuple) -> tuple[Any, Draws, jax.Array]:
+        """`part(steps, *args)` is a model, and each of `pairs` has one of its arguments."""
 
-        return jax.vmap(one)(everyone, *args)
+        def one(index: jax.Array, *pairs: tuple) -> Any:
+            model, proposal = (
+                one and functools.partial(part, one, *(pair[i] for pair in pairs))
+                for i, one in enumerate((steps, guide))
+            )
+            order.update(dict.fromkeys(pp.graph(model)().sites))
+            run, output, log_weight = propose(
+                model, proposal, noise.key_of(noise.derive(seed, index)), has_gradient
+            )
+            return (run.output, output), Draws.of(run), log_weight
 
-    (carry, inputs, later), first, log_likelihoods = simulate(steps.before, first_seed)
+        return jax.vmap(one)(everyone, *pairs)
+
+    starts, first, log_likelihoods = simulate(pp.Steps.before, first_seed)
+    carry, inputs, later = zip(*(one or (None,) * 3 for one in starts))
     tally = _Tally(weights.equal(count), jnp.zeros(()), jnp.zeros((), int))
     tally, first_size = tally.weighed(log_likelihoods)
 
     def advance(state: Any, t: jax.Array) -> Any:
         carry, origins, tally = state
         old, offset = tally.log_weights, noise.uniform(offset_seed, t)
-        parents, log_weights = lax.cond(
-            weights.effective_size(old) < count / 2,
-            lambda: (weights.systematic(offset, old, count), weights.equal(count)),
-            lambda: (everyone, old),
-        )
+
+        def resampled() -> tuple[jax.Array, jax.Array]:
+            parents = weights.systematic(offset, lax.stop_gradient(old), count)
+            return parents, weights.equal(count) + slope_of(old[parents])
+
+        is_due = weights.effective_size(old) < count / 2
+        parents, log_weights = lax.cond(is_due, resampled, lambda: (everyone, old))
         carry, origins = take((carry, origins), parents)
         # The inputs are as long as the scan, so they stay where they are.
         row = take(inputs, (origins, t))
-        (carry, output), draws, log_likelihoods = simulate(
-            functools.partial(steps.step, t=t), noise.derive(step_seed, t), carry, row
+        ends, draws, log_likelihoods = simulate(
+            lambda steps, *args: steps.step(*args, t), noise.derive(step_seed, t), carry, row
         )
+        carry, output = zip(*(one or (None,) * 2 for one in ends))
         tally, size = tally._replace(log_weights=log_weights).weighed(log_likelihoods)
         return (carry, origins, tally), (parents, size, (output, draws))
 
@@ -137,7 +151,7 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
     outputs, middle = take(history, (times, lineages.T))
     later, first = take((later, first), origins)
 
-    def finish(*args: Any) -> None:
+    def finish(steps: pp.Steps, *args: Any) -> None:
         steps.after(*args)
 
     _, last, log_likelihoods = simulate(finish, last_seed, carry, later, outputs)
@@ -152,7 +166,7 @@ def _filter(count: int, steps: pp.Steps, key: jax.Array) -> Particles:
         {"ess": sizes, "num_ancestors": num_ancestors},
         jnp.zeros((), int),
         _warnings(
-            tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(carry[1])
+            tally, jnp.minimum(first_size, last_size), sizes, num_ancestors.min(), bool(carry[0][1])
         ),
         tuple(order),
     )

@@ -44,16 +44,6 @@ def _is_proper(site: pp.Site) -> bool:
     return site.scale is None
 
 
-def with_pseudo_prior(target: pp.Target, x: jax.Array, normal: jax.Array) -> jax.Array:
-    """Puts `normal` where a target has left zeros for a branch that is not taken."""
-    run = target.trace(x)
-    for name, part in target.slices.items():
-        if all(jnp.issubdtype(v.dtype, jnp.floating) for v in jax.tree.leaves(run.values[name])):
-            is_inactive = (x[part] == 0) & ~run.active[name].all()
-            x = x.at[part].set(jnp.where(is_inactive, normal[part], x[part]))
-    return x
-
-
 def log_likelihood(run: pp.Trace) -> jax.Array:
     terms = [x.sum() for name, x in run.log_probs.items() if name not in run.values]
     return sum(terms, jnp.zeros(()))

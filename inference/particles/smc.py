@@ -211,8 +211,7 @@ def _counted(particles: Particles) -> Particles:
 def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Target, _Population]:
     def draw(seed: jax.Array) -> jax.Array:
         normal = noise.normal(seed, target.size)
-        x = target.sample_prior(noise.key_of(noise.derive(seed, 0)), normal)
-        return prior.with_pseudo_prior(target, x, normal)
+        return target.sample_prior(noise.key_of(noise.derive(seed, 0)), normal)
 
     def begin(seed: jax.Array, x: jax.Array) -> Any:
         return init_state(options.kernel, noise.key_of(noise.derive(seed, 1)), ready.temper(0), x)

@@ -49,8 +49,14 @@ def warnings_about(
         )
         return
     yield from about_transitions(stats, samples, settings)
-    num_chains, length = stats["step_size"].shape[-2:]
-    if count := ends.num_superchains:
+    yield from about_mixing(summary, stats["step_size"].shape[-2:], ends.num_superchains)
+    moved = [samples.get(name) for name in settings.latents] if settings.is_transported else []
+    yield from _about_rounding(ends, jax.tree.leaves(moved), stats["step_size"].ndim - 1)
+
+
+def about_mixing(summary: Summary, shape: tuple[int, ...], num_superchains: int) -> Iterator[str]:
+    num_chains, length = shape
+    if count := num_superchains:
         # Even independent draws leave the means of small superchains apart.
         excess = max(4, _by_chance(count, len(summary))) * count / (num_chains * length)
         yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + excess) ** 0.5)
@@ -61,8 +67,6 @@ def warnings_about(
         )
         yield from _about_agreement(summary, "r_hat", np.fmax(_MAX_R_HAT, (1 + excess) ** 0.5))
     yield from _about_sample_size(summary)
-    moved = [samples.get(name) for name in settings.latents] if settings.is_transported else []
-    yield from _about_rounding(ends, jax.tree.leaves(moved), stats["step_size"].ndim - 1)
 
 
 def about_transitions(
@@ -84,6 +88,17 @@ def about_transitions(
         yield (
             f"{saturated} reached the maximum tree depth, so the chains move slowly. Check that "
             "the posterior is proper, then try a longer warm-up or a higher max_tree_depth."
+        )
+    if irreversible := share("irreversible"):
+        yield (
+            f"{irreversible} proposed a move that does not lead back, and were rejected. Make the "
+            "involution its own inverse, with as many active continuous entries after as before, "
+            "and return each latent whose branch it changes."
+        )
+    if "round_trips" in stats and not np.asarray(stats["round_trips"]).any(-1).all():
+        yield (
+            "In some chain no state made a round trip from the prior to the posterior, so the "
+            "modes' weights and the evidence may be wrong. Raise num_temperatures, or num_samples."
         )
     if "acceptance_rate" in stats and (np.asarray(stats["acceptance_rate"]).max(-1) < 1e-6).any():
         yield "A chain never moved. Try a longer warm-up, or another init=."

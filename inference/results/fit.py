@@ -113,6 +113,14 @@ class Fit:
         """The approximation's log density at one value of each latent."""
         return self._fitted.log_prob(values)
 
+    def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`(x, log_det)`: a bijection from standard normal noise to the fit, for `Target.warp`.
+
+        `x` is that of `pp.unconstrain(model, discrete="sum")`. For a mixture or a guide of your own,
+        it is the bijection of the Gaussian that has the moments of its draws.
+        """
+        return self._fitted.transport(jax.numpy.asarray(z, float))
+
     def resample(self, key: jax.Array, n: int) -> dict[str, Any]:
         """Like `sample`, but corrected by Pareto-smoothed importance resampling.
 

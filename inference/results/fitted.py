@@ -38,7 +38,10 @@ class Fitted(Protocol):
 
     @property
     def is_custom(self) -> bool:
-        """Whether the guide is the user's own, so that its parameters do not define it."""
+        """Whether the guide is the user's own, so that its parameters do not define it.
+
+        It then has a `probe(values)`: a number by which a file tells that guide from others.
+        """
 
     def sample(self, key: jax.Array, count: int) -> Draws: ...
 
@@ -46,6 +49,9 @@ class Fitted(Protocol):
         """log p - log q, for the draws that `sample` makes from the same key."""
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array: ...
+
+    @property
+    def transport(self) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]: ...
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +72,7 @@ class Detached:
             "Load it with like=functools.partial(model, *args), or with a Fit of the same model.",
         )
 
-    sample = log_weights = log_prob = _refuse
+    sample = log_weights = log_prob = transport = _refuse
 
 
 def detached(fitted: Fitted, model: Callable, is_one_fit: bool) -> Detached:
@@ -86,7 +92,7 @@ def detached(fitted: Fitted, model: Callable, is_one_fit: bool) -> Detached:
 def densities_at(fitted: Fitted, model: Callable, values: dict[str, Any]) -> dict[str, Any]:
     """Those of the model, whole and in single terms, and that of a custom guide."""
     with machine.settings():
-        of_guide = {"log_prob": fitted.log_prob(values)} if fitted.is_custom else {}
+        of_guide = {"log_prob": fitted.probe(values)} if fitted.is_custom else {}  # type: ignore[attr-defined]
     return read(of_model_at(model, values) | of_guide)
 
 

@@ -35,7 +35,7 @@ def to_arviz(
         import xarray
     except ImportError as error:
         raise ImportError("to_arviz() needs ArviZ: pip install arviz") from error
-    shape = min((x.shape for x in jax.tree.leaves(stats)), key=len)
+    shape = min((x.shape for x in jax.tree.leaves(stats or active)), key=len)
     if len(shape) != 2:
         raise usage_error(
             "to_arviz() takes one run, and vmap made several.",

@@ -80,6 +80,15 @@ class Posterior:
         """A line that says in which coordinates the chains ran, or None for the model's own."""
         return self.state.reparameterization
 
+    @property
+    def log_evidence(self) -> jax.Array:
+        """After `parallel_tempering`, the stepping-stone estimate (Xie et al. 2011)."""
+        if (terms := self.stats.get("stepping_stones")) is None:
+            raise AttributeError(
+                "only parallel_tempering has a log_evidence. See inference.evidence."
+            )
+        return jax.nn.logsumexp(terms - np.log(terms.shape[-3] * terms.shape[-2]), (-3, -2)).sum(-1)
+
     def __repr__(self) -> str:
         return f"Posterior({_caption(self)})"
 

@@ -19,7 +19,7 @@ from ..runtime import executors, machine, noise
 from ..runtime.arrays import read
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
-from . import descent, estimators, flat
+from . import descent, estimators, flat, matching
 from .descent import DescentLoop, Descents, Schedule
 from .estimators import Choices
 from .fitted import call
@@ -103,6 +103,13 @@ class Guided:
             name for name, x in pp.graph(model)().sites.items() if x.kind == "deterministic"
         }
         return pp.log_density(guide)({k: x for k, x in values.items() if k not in recorded})
+
+    probe = log_prob
+
+    @functools.cached_property
+    def transport(self) -> Callable:
+        with matching.at_once(self):
+            return matching.matched_gaussian(self, flat.target_of(self.frozen[0]))
 
 
 def fit(

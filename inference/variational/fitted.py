@@ -1,5 +1,6 @@
 """`OnTarget`: an approximation over a `Target`'s flat vector, as a `Fit` holds it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from jax import lax
 
 import probprim as pp
 
-from ..initialization.gaussians import Approximation
+from ..initialization.gaussians import Approximation, LowRank, Mixture
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
+from . import matching
 
 # A model is scored on as many draws at once as make about this many numbers of its data.
 _ELEMENTS_AT_ONCE = 2**20
@@ -48,6 +50,23 @@ class OnTarget:
             )
         x = self.target.unconstrain(values)
         return call(_log_prob, (), self.target, self.params, x)
+
+    @functools.cached_property
+    def transport(self) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+        if isinstance(q := self.params, Mixture):
+            return matching.matched_gaussian(self, self.target)
+        own = (
+            matching.of_low_rank(q)
+            if isinstance(q, LowRank)
+            else functools.partial(matching.bijection, q)
+        )
+
+        def whole(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            y, first = own(z)
+            x, second = self.target.transport(y)
+            return x, first + second
+
+        return whole
 
 
 def call(fun: Callable, static: tuple, *args: Any) -> Any:

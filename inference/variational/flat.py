@@ -97,7 +97,7 @@ def from_either_start(
 
 
 def as_fit(model: Callable, fitted: Fitted, outcome: Outcome, if_unconverged: str) -> Fit:
-    angles = fitted.target.angles if isinstance(fitted, OnTarget) else ()
+    angles = fitted.target.angles if hasattr(fitted, "target") else ()
     fit = Fit(*outcome[1:5], fitted, if_unconverged, _angles=angles, _other_mode=outcome.other_mode)
     return replace(executors.current().publish(fit), _model=model)
 

@@ -28,6 +28,7 @@ from ..storage.trees import restore
 from . import task as tasks
 from .custom import CustomGuide, Guided
 from .fitted import OnTarget
+from .weighted import Weighted, WeightedGuide
 
 _FAMILIES = ("mean_field", "full_rank", "low_rank", "mixture", "within")
 
@@ -75,7 +76,13 @@ def attached(fit: Fit, like: Any) -> Fit:
     if tuple(sites) != held.names or not has_data(model, held.digests):
         raise templates.another_model()
     fitted: Any
-    if held.is_custom:
+    if isinstance(guide, WeightedGuide) and held.is_custom:
+        target, example = _target_of(fit, model), guide.params
+        if guide.makes_params:
+            example = jax.eval_shape(lambda: guide.first_params(jax.random.key(0), target))
+        params = tasks.learnable(restore(example, held.params, "the guide's parameters"))
+        fitted = Weighted(target, params, guide.fun)
+    elif held.is_custom:
         params = tasks.learnable(restore(guide.params, held.params, "the guide's parameters"))
         fitted = Guided(task, (params, learnt), guide.fun, held.names).finished()
     else:
@@ -96,7 +103,8 @@ def _target_of(fit: Fit, model: Callable) -> pp.Target:
 
 def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:
     """The model with its arguments, the guide if it is the user's, and the model's parameters."""
-    guide, model_params = None, held.model_params
+    guide: Any = None
+    model_params = held.model_params
 
     def task_of(model: Callable) -> tasks.Task:
         return tasks.make(model, model_params, None, (), {})
@@ -108,7 +116,9 @@ def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:
             task = fitted.task or task_of(like._model)
             model_params = restore(fitted.model_params, model_params, "model_params")
             guide = CustomGuide(fitted.fun, fitted.params) if isinstance(fitted, Guided) else None
-        case (model, CustomGuide()) if callable(model):
+        case Fit(_fitted=Weighted() as fitted):
+            task, guide = task_of(like._model), WeightedGuide(fitted.fun, fitted.params, 1)
+        case (model, CustomGuide() | WeightedGuide()) if callable(model):
             task, guide = task_of(model), like[1]
         case _ if callable(like):
             task = task_of(like)

@@ -13,11 +13,12 @@ from probprim._util.errors import usage_error
 from ..results.fit import Fit
 from ..runtime import arguments, machine
 from ..runtime.runner import Runner
-from . import automatic, custom, flat, task
+from . import automatic, custom, flat, task, weighted
 from .custom import CustomGuide
 from .descent import Schedule
 from .guides import AutomaticGuide
 from .objectives import elbo
+from .weighted import WeightedGuide
 
 # Nothing is known of the units of a custom guide's parameters, so it goes slowly and tests rarely.
 _CUSTOM_RATE, _CUSTOM_BLOCK, _CUSTOM_DRAWS = 0.01, 500, 4
@@ -25,7 +26,7 @@ _CUSTOM_RATE, _CUSTOM_BLOCK, _CUSTOM_DRAWS = 0.01, 500, 4
 
 def vi(
     model: Callable,
-    guide: AutomaticGuide | CustomGuide | None = None,
+    guide: AutomaticGuide | CustomGuide | WeightedGuide | None = None,
     *,
     objective: Callable | None = None,
     optimizer: Any = None,
@@ -64,7 +65,7 @@ def vi(
     pp.unconstrain(model)
     _require(
         guide,
-        isinstance(guide, AutomaticGuide | CustomGuide),
+        isinstance(guide, AutomaticGuide | CustomGuide | WeightedGuide),
         "guide",
         "inference.mean_field() or inference.custom_guide(fun, params)",
     )
@@ -72,6 +73,11 @@ def vi(
         objective, callable(objective) and objective is not elbo, "objective", "inference.elbo()"
     )
     _require(optimizer, hasattr(optimizer, "update"), "optimizer", "optax.adam(0.01)")
+    if isinstance(guide, WeightedGuide) and (objective or batch_size or model_params is not None):
+        raise usage_error(
+            "a weighted guide has its own objective, on one fixed target.",
+            "Leave out objective, batch_size and model_params.",
+        )
     steps = None if num_steps is None else arguments.count("num_steps", num_steps)
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
@@ -79,12 +85,17 @@ def vi(
         runner = Runner(progress, checkpoint)
         with machine.settings():
             whole = task.make(model, model_params, batch_size, args, kwargs)
-            if not isinstance(guide, CustomGuide):
+            if not isinstance(guide, CustomGuide | WeightedGuide):
                 options = (guide, objective, optimizer, steps)
                 return automatic.fit(whole, options, learnt, seed, runner, check, reparameterize)
+            schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)
+            if isinstance(guide, WeightedGuide):
+                frozen = whole.frozen(model)
+                if check:
+                    pp.check(frozen, smooth_in=list(flat.target_of(frozen).slices))()
+                return weighted.fit(frozen, guide, schedule, seed, runner)
             if check:
                 pp.check(whole.model_with(learnt))(*args, **kwargs)
-            schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)
             bound = objective or elbo(_CUSTOM_DRAWS, check=check)
             return custom.fit(whole, guide, learnt, bound, schedule, seed, runner)
 

@@ -5,10 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+import numpy as np
+from scipy import special
 
 from probprim._util.errors import usage_error
 
 from ..kernels.kernel import Kernel
+from ..results import convergence
 from ..results.posterior import Posterior
 from ..sampling.mcmc import mcmc
 
@@ -25,6 +28,24 @@ def as_algorithm(algorithm: Any, **for_kernel: Any) -> Callable[[Callable], Call
             "lambda model: inference.smc(model, num_particles=1000).",
         )
     return algorithm
+
+
+def has_chains(result: Any) -> bool:
+    return isinstance(result, Posterior) or getattr(result, "chains", None) is True
+
+
+def effective_size(result: Any, names: Collection[str], log_weights: Any) -> float:
+    """The least bulk ESS of chains, or that of weights. NaN for draws with neither."""
+    if log_weights is not None:
+        return float(1 / (special.softmax(np.asarray(log_weights, float)) ** 2).sum())
+    if not has_chains(result):
+        return np.nan
+    leaves = map(np.asarray, jax.tree.leaves([result.samples[name] for name in names]))
+    rows = np.concatenate([x.reshape(*x.shape[:2], -1) for x in leaves], -1, dtype=float)
+    if rows.shape[1] < convergence.MIN_DRAWS:
+        return np.nan
+    with np.errstate(all="ignore"):
+        return float(convergence.r_hat_and_bulk_ess(np.moveaxis(rows, -1, 0))[1].min())
 
 
 def draws_of(
@@ -48,6 +69,6 @@ def draws_of(
             f"It returned: {', '.join(samples) or 'nothing'}.",
         )
     chosen = {name: samples[name] for name in (samples if names is None else names)}
-    if isinstance(result, Posterior):
+    if has_chains(result):
         chosen = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), chosen)
     return chosen, getattr(result, "log_weights", None)

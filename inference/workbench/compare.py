@@ -20,10 +20,12 @@ from ..runtime import arguments
 from ..runtime.arrays import take
 from ..runtime.progress import Progress
 from ..sampling.mcmc import mcmc
-from .algorithms import Algorithm, as_algorithm, draws_of
+from . import problems
+from .algorithms import Algorithm, as_algorithm, draws_of, effective_size
 from .comparison import Comparison, Run
 from .discrepancy import errors
 from .joint import require_host
+from .problems import Problem
 
 _DRAWS_OF_A_FIT = 10_000
 _REFERENCE_DRAWS = 10_000
@@ -32,7 +34,7 @@ _IN_TURN = 5
 
 
 def compare(
-    model: Callable | Mapping[str, Callable],
+    model: Callable | Problem | str | Sequence[Problem | str] | Mapping[str, Any],
     algorithms: Mapping[str, Algorithm | Sequence[Algorithm]],
     *,
     reference: Any = None,
@@ -48,12 +50,13 @@ def compare(
     compilation, which an earlier run pays for. The report has `.runs` and `.plot()`.
 
     Args:
-        model: A model, or a dict of them by name. Each gets the same arguments.
+        model: A model, one of `problems` or its name; or a dict or list of those. Each gets the
+            same arguments.
         algorithms: By name, a `Kernel` or a function such as `inference.vi`, which takes a model
             and returns a function `(key, *args)`. A list of them, say with growing budgets, is
             plotted as a curve.
         reference: Draws by site name, or a result, whose latents are used; for several models, a
-            dict of those. By default, 40,000 draws by NUTS.
+            dict of those. By default a problem's own, or else 40,000 draws by NUTS.
         measures: More columns: by name, a function from an algorithm's result to a number.
 
     >>> model = lambda: pp.sample("x", dist.Normal())
@@ -64,18 +67,11 @@ def compare(
     >>> round(report.runs[0].sd_error, 1)
     0.5
     """
-    models = dict(model) if isinstance(model, Mapping) else {"": model}
-    references = reference if isinstance(model, Mapping) else {"": reference}
-    references = dict.fromkeys(models) if reference is None else references
+    models, references = _with_references(model, reference)
     if not (isinstance(algorithms, Mapping) and algorithms and models):
         raise usage_error(
             f"compare was given {len(models)} models, and the algorithms {algorithms!r:.80}.",
             'Pass a model and a dict by name, such as {"NUTS": inference.nuts()}.',
-        )
-    if not isinstance(references, Mapping) or not models.keys() <= references.keys():
-        raise usage_error(
-            "with several models, the reference must have an entry for each.",
-            f"Give a dict with the keys {list(models)}. An entry may be None.",
         )
     contenders = [
         (name, budget, as_algorithm(one))
@@ -126,6 +122,27 @@ def compare(
     return run
 
 
+def _with_references(model: Any, reference: Any) -> tuple[dict[str, Callable], dict[str, Any]]:
+    """The models and their references by name. A problem brings its own."""
+    if isinstance(model, list | tuple) and not isinstance(model, Problem):
+        model = {one if isinstance(one, str) else str(i): one for i, one in enumerate(model)}
+    models, given = (
+        (model, reference) if isinstance(model, Mapping) else ({"": model}, {"": reference})
+    )
+    given = dict.fromkeys(models) if reference is None else given
+    if not isinstance(given, Mapping) or not models.keys() <= given.keys():
+        raise usage_error(
+            "with several models, the reference must have an entry for each.",
+            f"Give a dict with the keys {list(models)}. An entry may be None.",
+        )
+    models, references = dict(models), dict(given)
+    for name, one in models.items():
+        if isinstance(one := problems.get(one) if isinstance(one, str) else one, Problem):
+            models[name] = one.model
+            references[name] = one.reference if given[name] is None else given[name]
+    return models, references
+
+
 def _latents(result: Any, model: Graph, key: jax.Array) -> dict[str, Any]:
     """Equally weighted draws of them. An algorithm need not return deterministic values."""
     draws, log_weights = draws_of(result, None, key, _DRAWS_OF_A_FIT)
@@ -163,4 +180,5 @@ def _measure(
         draws, log_weights = draws_of(result, reference, key, _DRAWS_OF_A_FIT)
         costs = float(getattr(result, "num_gradients", np.nan)), seconds, first_seconds
         extra = {name: float(measure(result)) for name, measure in measures.items()}
-        yield seed, *errors(draws, reference, log_weights), *costs, messages, extra
+        size = effective_size(result, reference, log_weights)
+        yield seed, *errors(draws, reference, log_weights), size, *costs, messages, extra

@@ -21,6 +21,7 @@ class Run(NamedTuple):
         model: Its name, which is empty if there is only one.
         budget: The algorithm's place in its list, or 0.
         joint_error: The maximum mean discrepancy. Exact draws have up to about 0.03.
+        ess: The least bulk ESS of chains, or that of weights. NaN if there are neither.
         num_gradients: NaN if the result does not count them.
         first_seconds: The time of an earlier run, which compiled the algorithm.
         warnings: The text of each `InferenceWarning`.
@@ -34,6 +35,7 @@ class Run(NamedTuple):
     mean_error: float
     sd_error: float
     joint_error: float
+    ess: float
     num_gradients: float
     seconds: float
     first_seconds: float
@@ -53,12 +55,20 @@ class Comparison(Report):
     _refusals: list[str]
 
     def _content(self) -> tuple[str, tables.Rows, list[str]]:
-        titles = ["mean error", "sd error", "joint error", "gradients", "seconds", "first run"]
+        titles = [
+            "mean error",
+            "sd error",
+            "joint error",
+            "ESS",
+            "gradients",
+            "seconds",
+            "first run",
+        ]
         rows = [["", *titles, *self.runs[0].measures, "warned"]]
         listed = {run.algorithm for run in self.runs if run.budget}
         for (model, name, budget), runs in _grouped(self.runs, lambda run: run[:3]).items():
             label = f"{model}{model and ': '}{name}" + f" [{budget}]" * (name in listed)
-            medians = np.median([[*run[4:10], *run.measures.values()] for run in runs], axis=0)
+            medians = np.median([[*run[4:11], *run.measures.values()] for run in runs], axis=0)
             warned = f"{sum(bool(run.warnings) for run in runs)}/{len(runs)}"
             rows.append([label, *map(_figure, medians), warned])
         seeds = len({run.seed for run in self.runs})
@@ -68,7 +78,7 @@ class Comparison(Report):
     def plot(self) -> Any:
         """A matplotlib figure of the largest error, by gradients and by time, a row for each model.
 
-        Small marks are single runs, and large ones their medians.
+        Marks are medians over the seeds, and a band or bar spans all of them.
         """
         by_model = _grouped(self.runs, lambda run: run.model)
         names = list(_grouped(self.runs, lambda run: run.algorithm))
@@ -99,8 +109,13 @@ def _draw(axis: Any, runs: list[Run], cost: str, style: dict) -> Any:
         np.array([[getattr(run, cost) or np.nan, max(run[4:7])] for run in some])
         for some in _grouped(runs, lambda run: run.budget).values()
     ]
-    axis.plot(*np.concatenate(points).T, linestyle="", markersize=3, alpha=0.4, **style)
-    return axis.plot(*np.array([np.median(x, axis=0) for x in points]).T, markersize=7, **style)[0]
+    costs, medians = np.array([np.median(x, axis=0) for x in points]).T
+    low, high = np.array([(x[:, 1].min(), x[:, 1].max()) for x in points]).T
+    if len(points) > 1:
+        axis.fill_between(costs, low, high, color=style["color"], alpha=0.2, linewidth=0)
+    else:
+        axis.vlines(costs, low, high, color=style["color"], alpha=0.3, linewidth=6)
+    return axis.plot(costs, medians, markersize=6, **style)[0]
 
 
 def _label_decades(axis: Any, limits: tuple[float, float], set_limits: Callable) -> None:

@@ -16,7 +16,7 @@ from probprim._util.keys import as_key
 from ..adaptation.metric import Metric
 from ..adaptation.tuning import Tuning
 from ..kernels.kernel import Kernel, has_random_state, init_state, require_kernel
-from ..particles import moves, prior
+from ..particles import moves
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read, take
 from .joint import Joint
@@ -125,15 +125,12 @@ def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.A
     """Draws the data and the latents that are not `kept`. Those that are keep their part of `x`."""
     values, observed = joint.simulate(noise.key_of(noise.derive(seed, 0)), kept)
     target = joint.call(pp.unconstrain(observed, discrete="keep"))
-    normal = noise.normal(seed, target.size)
-    if x is None:  # The values do not fix how far an angle lies from its centre.
-        x = (
-            target.sample_prior(noise.key_of(noise.derive(seed, 3)), normal)
-            if target.angles
-            else normal
-        )
-    x = target.unconstrain(values, fill=x)
-    return prior.with_pseudo_prior(target, x, normal), target
+    # The values fix neither an inactive latent's coordinates, nor an angle's distance from its centre.
+    fill = noise.normal(seed, target.size)
+    fill = target.sample_prior(noise.key_of(noise.derive(seed, 3)), fill) if target.angles else fill
+    for part in (target.slices[name] for name in kept):
+        fill = fill.at[part].set(x[part])
+    return target.unconstrain(values, fill=fill), target
 
 
 def _fresh(joint: Joint, seed: jax.Array) -> tuple[jax.Array, dict, jax.Array]:

@@ -24,7 +24,7 @@ from ..core import rows
 from ..core.site import Key, Named, Site, scaled, score
 from ..core.staging import Code, Program, compiled, restage
 from ..core.trace import Trace, record
-from ..core.walker import run_program
+from ..core.walker import Frozen, run_program
 from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
@@ -33,7 +33,7 @@ from ..rewrites.angles import candidates, in_plane
 from ..rewrites.marginal import without
 from ..rewrites.ranges import discrete_names, finite_ranges
 from ..rewrites.terms import where_inactive
-from .redraw import Power, coordinates_of, pseudo_priors, redraw
+from .redraw import Power, coordinates_of, pseudo_priors, redraw, resting_points
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
 DiscreteOption = Literal["refuse", "sum", "keep"]
@@ -72,6 +72,11 @@ class ModelDensity:
     @property
     def root(self) -> "ModelDensity":
         return self
+
+    @property
+    def model(self) -> Frozen:
+        program = self.unsummed or self.program
+        return Frozen(program, program.facts)
 
     @property
     def size(self) -> int:
@@ -316,14 +321,25 @@ def _locate(
         coordinates = coordinates_of(site, dict(density._discrete))
         value = choose(site, key, given[0])
         if value is None:
-            return coordinates.constrain(given[1])[0], given[1]
+            return coordinates.constrain(given[1])[0], (given[1], jnp.array(True))
         if site._needed is not None:  # The entries that are not missing may hold anything.
             needed = _along(site._needed, jnp.shape(value))
             value = jnp.where(needed, value, coordinates.constrain(given[1])[0])
-        return value, coordinates.completed(coordinates.unconstrain(value), given[1], key)
+        placed = coordinates.completed(coordinates.unconstrain(value), given[1], key)
+        return value, (placed, jnp.array(True))
+
+    def filled(name: str) -> list:
+        """In a branch that is not taken, a discrete latent rests, and a continuous one is free."""
+        (placed, is_active), (_, rest) = results[name], given[name]
+        if name in density.discrete:
+            rest = resting_points(name, placed, dict(density._discrete))
+        if not density.program.sites[name].in_branch:
+            return placed
+        return [jnp.where(_along(is_active, x.shape), x, other) for x, other in zip(placed, rest)]
 
     given = {name: (values.get(name), part) for name, part in density.split(fill).items()}
-    return density.join(run_program(density.program, place, key, given)[1], fill)
+    results = run_program(density.program, place, key, given)[1]
+    return density.join({name: filled(name) for name in given}, fill)
 
 
 @compiled

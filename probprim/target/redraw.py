@@ -38,11 +38,11 @@ def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.
     """The log density of an inactive latent: a standard normal, or a point mass if discrete."""
     if name not in discrete:
         return list(map(norm.logpdf, coordinates))
-    points = _resting_points(name, coordinates, discrete)
+    points = resting_points(name, coordinates, discrete)
     return [jnp.where(jnp.round(x) == at, 0.0, -jnp.inf) for x, at in zip(coordinates, points)]
 
 
-def _resting_points(name: str, coordinates: list, discrete: Discrete) -> list[int]:
+def resting_points(name: str, coordinates: list, discrete: Discrete) -> list[int]:
     return [one.start for one in discrete[name] or [range(1)] * len(coordinates)]
 
 
@@ -89,7 +89,7 @@ def _from_prior(
             return coordinates_of(site, discrete).constrain(coordinates)[0], None
         # Branches that are not taken give zeros, and so leave each latent at its resting point.
         value = dataclasses.replace(site, substitute=None).sample(key)
-        starts = _resting_points(site.name, coordinates, discrete)
+        starts = resting_points(site.name, coordinates, discrete)
         return value, [x - start for x, start in zip(Labels(site).unconstrain(value), starts)]
 
     def log_weight(at: Named) -> jax.Array:
@@ -98,7 +98,7 @@ def _from_prior(
     draw_key, accept_key = jax.random.split(key)
     drawn = run_program(program, draw, draw_key, at)[1]
     proposed = at | {
-        name: list(map(jnp.add, drawn[name], _resting_points(name, at[name], discrete)))
+        name: list(map(jnp.add, drawn[name], resting_points(name, at[name], discrete)))
         for name in names
     }
     log_ratio = log_weight(proposed) - log_weight(at)

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from numpyro import distributions as dist
 
-from .._util.errors import listed, usage_error
+from .._util.errors import ModelError, listed, usage_error
 from .._util.keys import as_key
 from ..analysis.audit import audit
 from ..analysis.missing import stage_whole
+from ..core.language import deterministic, factor, sample
 from ..core.site import Named
 from ..core.staging import Model, require_model
 from ..core.trace import Trace
@@ -47,6 +49,23 @@ class Target:
     def __repr__(self) -> str:
         return repr(self._density)
 
+    def __call__(self) -> None:
+        """Makes the target a model of no arguments, so that any algorithm can run on a view.
+
+        Its one latent, "target/x", is `x`. The latents of its own model are recorded.
+        """
+        if self.discrete:
+            raise ModelError(
+                f"site {self.discrete[0]!r} is discrete, so its target is no model.",
+                self.sources[self.discrete[0]],
+                'Sum it out with discrete="sum", or hold it with Target.given.',
+            )
+        x = sample("target/x", dist.ImproperUniform(dist.constraints.real, (), (self.size,)))
+        factor("target/log_density", self.log_density(x))
+        run = self.trace(x)
+        for name in filter((values := run.values | run.deterministic).__contains__, self.sources):
+            deterministic(name, values[name])
+
     @property
     def size(self) -> int:
         """The length of `x`."""
@@ -59,14 +78,8 @@ class Target:
 
     @property
     def model(self) -> Frozen:
-        """The model with its data, as `freeze` gives it. Minibatches are drawn from that."""
-        if (root := self._density.root) is not self._density:
-            raise usage_error(
-                f"{self!r} is a view, so no model has its density.",
-                "Take .model, or run sgld or sghmc, on the target that pp.unconstrain returned.",
-            )
-        program = root.unsummed or root.program
-        return Frozen(program, program.facts)
+        """The model with its data, as `freeze` gives it. In that of `given`, the rest is observed."""
+        return self._density.model
 
     @property
     def discrete(self) -> list[str]:
@@ -122,12 +135,13 @@ class Target:
     ) -> jax.Array:
         """The `x` at which the latents have these values.
 
-        With `fill`, latents may be left out, and keep the coordinates that they have there.
+        With `fill`, latents may be left out, and keep the coordinates that they have there. So do
+        continuous ones in a branch that is not taken.
         """
         return self._density.unconstrain(values, None if fill is None else self._vector(fill))
 
     def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:
-        """An `x` drawn from the prior. Latents that cannot be drawn keep their part of `fill`."""
+        """An `x` drawn from the prior. Improper and inactive latents keep their part of `fill`."""
         return self._density.sample_prior(as_key(key), self._vector(fill))
 
     def redraw(

@@ -15,7 +15,9 @@ from jax.typing import ArrayLike
 from .._util.errors import ModelError, listed, usage_error
 from .._util.fingerprint import Closure, closure
 from ..core.site import Named
+from ..core.staging import restage
 from ..core.trace import Trace, sum_tallies, tally
+from ..core.walker import Frozen, remake, thawed
 from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 from .model import ModelDensity, Part, consecutive, vector_type
@@ -35,6 +37,13 @@ class View:
     def root(self) -> ModelDensity:
         """The density under all the views."""
         return self.inner.root
+
+    @property
+    def model(self) -> Frozen:
+        raise usage_error(
+            f"{self!r} is a view, so no model has its density.",
+            "Take .model, or run sgld or sghmc, on the target that pp.unconstrain returned.",
+        )
 
     @property
     def size(self) -> int:
@@ -164,6 +173,14 @@ class Conditional(View):
     def discrete(self) -> list[str]:
         free = self.slices
         return [name for name in self.inner.discrete if name in free]
+
+    @property
+    def model(self) -> Frozen:
+        """With the held latents observed."""
+        whole, values = thawed(self.inner.model), self.inner.constrain(self._x)
+        held = {name: values[name] for name in self.inner.slices if name not in self.slices}
+        program = restage(lambda: remake(whole, held, lambda site, value: site.emit(obs=value)))
+        return Frozen(program, program.facts)
 
     @property
     def _places(self) -> np.ndarray:

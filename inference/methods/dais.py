@@ -1,0 +1,79 @@
+"""Differentiable annealed importance sampling, as a weighted guide."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.stats import norm
+
+import probprim as pp
+from probprim import inference
+
+_LARGEST_DENSE = 300
+
+
+def dais(num_steps: int) -> Any:
+    """A guide of unadjusted Hamiltonian steps (Geffner and Domke 2021; Zhang et al. 2021).
+
+    They anneal from a Gaussian, which `vi` fits first, to the posterior. The exponential of a
+    draw's weight is an unbiased estimate of the evidence, whatever has been learnt.
+
+    >>> model = lambda: pp.sample("x", dist.Gumbel())
+    >>> float(inference.vi(model, inference.dais(4), num_steps=1000)(jax.random.key(0)).elbo) > -0.06
+    True
+    """
+    if isinstance(num_steps, bool) or num_steps not in range(1, 10_000):
+        raise pp.ModelError(f"num_steps is {num_steps!r}.", remedy="Give an integer, at least 1.")
+    return inference.weighted_guide(_anneal, functools.partial(_first_params, int(num_steps)))
+
+
+def _first_params(num_steps: int, key: jax.Array, target: pp.Target) -> dict[str, jax.Array]:
+    is_dense, zeros = target.size <= _LARGEST_DENSE, jnp.zeros(target.size)
+    guide = inference.full_rank() if is_dense else inference.mean_field()
+    # The annealing is there to mend what the Gaussian would be warned about.
+    with warnings.catch_warnings(action="ignore", category=pp.InferenceWarning):
+        base = inference.vi(target.model, guide, reparameterize=False, progress=False)(key).params
+    return {
+        "frame": (base.loc, base.scale_tril if is_dense else base.scale),
+        "loc": zeros,
+        "log_scale": zeros,
+        "log_speeds": zeros,  # The inverse of the mass matrix, as a factor on each step.
+        "step_logits": jnp.full(num_steps, -2.0),
+        "persistence_logit": jnp.full((), 2.0),
+        "schedule_logits": jnp.zeros(num_steps + 1),
+    }
+
+
+def _anneal(params: dict, key: jax.Array, target: pp.Target) -> tuple[jax.Array, jax.Array]:
+    """It works on z, in which the first Gaussian is standard."""
+    origin, root = lax.stop_gradient(params["frame"])
+    loc, scale = params["loc"], jnp.exp(params["log_scale"])
+    steps = jax.nn.sigmoid(params["step_logits"])[:, None] * jnp.exp(params["log_speeds"])
+    powers = jnp.cumsum(jax.nn.softmax(params["schedule_logits"]))[:-1]
+    gamma = jax.nn.sigmoid(params["persistence_logit"])
+
+    def to_x(z: jax.Array) -> jax.Array:
+        return origin + (root @ z if root.ndim == 2 else root * z)
+
+    def bridge(z: jax.Array, power: jax.Array) -> jax.Array:
+        return (
+            power * target.log_density(to_x(z)) - (1 - power) * (((z - loc) / scale) ** 2).sum() / 2
+        )
+
+    def transition(state: tuple, setting: tuple) -> tuple[tuple, jax.Array]:
+        (z, v), (step, power, fresh) = state, setting
+        z += step / 2 * v
+        kicked = v + step * jax.grad(bridge)(z, power)
+        z += step / 2 * kicked
+        return (z, gamma * kicked + jnp.sqrt(1 - gamma**2) * fresh), (v @ v - kicked @ kicked) / 2
+
+    noise = jax.random.normal(key, (len(powers) + 2, target.size))
+    (z, _), gains = lax.scan(
+        transition, (loc + scale * noise[0], noise[1]), (steps, powers, noise[2:])
+    )
+    volume = jnp.log(jnp.abs(jnp.diagonal(root) if root.ndim == 2 else root) * scale).sum()
+    log_base = norm.logpdf(noise[0]).sum() - volume
+    return to_x(z), target.log_density(to_x(z)) + gains.sum() - log_base

@@ -1,0 +1,150 @@
+"""Involutive MCMC, of which reversible jump is the best-known case."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+import probprim as pp
+from probprim import inference
+
+Values = dict[str, Any]
+
+
+def involutive(
+    proposal: Callable[[Values], Any], involution: Callable[[Values, Values], tuple[Values, Values]]
+) -> "inference.Kernel":
+    """A kernel from auxiliary draws and a map that is its own inverse (Neklyudov et al. 2020).
+
+    The Jacobian is found for you, over the continuous entries whose branches are taken. A move that
+    does not lead back is rejected, with a warning.
+
+    Args:
+        proposal: A model of one argument, the dict of the latents' present values.
+        involution: From that dict and the dict of the proposal's draws, to the latents that change
+            and the draws that would lead back.
+
+    >>> proposal = lambda values: pp.sample("u", dist.Normal())
+    >>> scale = lambda values, drawn: ({"x": values["x"] * jnp.exp(drawn["u"])}, {"u": -drawn["u"]})
+    >>> model = lambda: pp.sample("x", dist.Gamma(3.0))
+    >>> run = inference.mcmc(model, inference.involutive(proposal, scale), thin=10)
+    >>> round(float(run(jax.random.key(0)).samples["x"].mean()))
+    3
+    """
+    if not (callable(proposal) and callable(involution)):
+        raise pp.ModelError(
+            f"involutive was given {proposal!r:.80} and {involution!r:.80}.",
+            remedy="Give a model of the latents' values, and a function of those and its draws.",
+        )
+    return inference.Kernel(_init, functools.partial(_step, proposal, involution), discrete="keep")
+
+
+class _State(NamedTuple):
+    position: jax.Array
+
+
+def _init(key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
+    return _State(inference.gibbs().init(key, target, x).position)  # It finds possible integers.
+
+
+def _step(
+    proposal: Callable,
+    involution: Callable,
+    key: jax.Array,
+    target: pp.Target,
+    state: _State,
+    tuning: Any,
+) -> tuple[_State, dict]:
+    draw_key, fill_key, accept_key = jax.random.split(key, 3)
+    old = target.trace(state.position)
+    there = pp.trace(proposal)(draw_key, old.values)
+    changed, returning = _checked(target, there, involution(old.values, there.values))
+
+    # A latent that becomes inactive gets a draw from its pseudo-prior, a standard normal.
+    fill, noise = state.position, jax.random.normal(fill_key, state.position.shape)
+    for name in changed.keys() - set(target.angles):
+        fill = fill.at[target.slices[name]].set(noise[target.slices[name]])
+    x = jax.jit(lambda values: target.unconstrain(values, fill=fill))(changed)
+    new = target.trace(x)
+    back = pp.trace(pp.substitute(proposal, returning))(draw_key, new.values)
+
+    def moved(pair: tuple[Values, Values]) -> tuple[Values, Values]:
+        return involution(old.values | pair[0], pair[1])
+
+    before, after = (
+        ({name: a.values[name] for name in changed}, b.values)
+        for a, b in ((old, there), (new, back))
+    )
+    was_active, is_active = _activity(before, old, there), _activity(after, new, back)
+    log_det = _log_jacobian(moved, before, was_active, is_active)
+    log_ratio = new.log_density + back.log_density - old.log_density - there.log_density + log_det
+    is_possible = jnp.isfinite(x).all() & jnp.isfinite(new.log_density + back.log_density)
+
+    start, again = (ravel_pytree(one)[0] for one in (before, involution(new.values, back.values)))
+    leads_back = (jnp.isclose(again, start, 1e-3, 1e-4) | ~ravel_pytree(was_active)[0]).all()
+    others = [
+        (new.active[name] == old.active[name]).all() for name in old.values.keys() - changed.keys()
+    ]
+    is_sound = leads_back & ~jnp.isnan(log_det) & jnp.array([True, *others]).all()
+    chance = jnp.where(is_possible & is_sound, jnp.exp(jnp.minimum(log_ratio, 0)), 0)
+    x = jnp.where(jax.random.uniform(accept_key) < chance, x, state.position)
+    return _State(x), {
+        "acceptance_rate": chance,
+        "irreversible": is_possible & ~is_sound,
+        "n_steps": 0,
+    }
+
+
+def _checked(target: pp.Target, there: pp.Trace, result: Any) -> tuple[Values, Values]:
+    is_pair = isinstance(result, tuple) and [type(x) for x in result] == [dict, dict]
+    if not (
+        is_pair
+        and result[0].keys() <= target.slices.keys()
+        and result[1].keys() == there.values.keys()
+    ):
+        raise pp.ModelError(
+            f"the involution returned {jax.tree.map(jnp.shape, result)!r:.200}.",
+            remedy=f"Return two dicts: of some of {list(target.slices)}, and of {list(there.values)}.",
+        )
+    return result
+
+
+def _activity(pair: tuple[Values, Values], *runs: pp.Trace) -> tuple[Values, ...]:
+    """For each entry of the values, whether its branch was taken."""
+
+    def spread(flags: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim)), x.shape)
+
+    return tuple(
+        {
+            name: jax.tree.map(functools.partial(spread, run.active[name]), x)
+            for name, x in values.items()
+        }
+        for values, run in zip(pair, runs)
+    )
+
+
+def _log_jacobian(fun: Callable, point: Any, was_active: Any, is_active: Any) -> jax.Array:
+    """Over the active continuous entries. It is NaN if there are more on one side."""
+    leaves, tree = jax.tree.flatten(point)
+    real = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
+    if not real:
+        return jnp.zeros(())
+
+    def continuous(whole: Any) -> tuple[jax.Array, Callable]:
+        return ravel_pytree([jax.tree.leaves(whole)[i] for i in real])
+
+    def flat(vector: jax.Array) -> jax.Array:
+        whole = dict(enumerate(leaves)) | dict(zip(real, unravel(vector)))
+        return continuous(fun(tree.unflatten(whole.values())))[0]
+
+    vector, unravel = continuous(point)
+    columns, rows = continuous(was_active)[0], continuous(is_active)[0]
+    # The active entries come first, and the identity fills the rest of the matrix.
+    jacobian = jax.jacfwd(flat)(vector)[jnp.argsort(~rows)][:, jnp.argsort(~columns)]
+    is_inside = jnp.arange(len(vector)) < rows.sum()
+    jacobian = jnp.where(is_inside & is_inside[:, None], jacobian, jnp.eye(len(vector)))
+    return jnp.where(rows.sum() == columns.sum(), jnp.linalg.slogdet(jacobian)[1], jnp.nan)

@@ -1,0 +1,150 @@
+"""Particle Gibbs: a particle filter that keeps the present path as one of its particles."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import probprim as pp
+from probprim import inference
+
+
+def particle_gibbs(num_particles: int) -> "inference.Kernel":
+    """Conditional SMC with ancestor sampling (Lindsten, Jordan and Schön 2014).
+
+    It is a kernel for a block of `gibbs` that holds the latents of a scan, discrete ones too, and
+    any initial state that is drawn before it.
+
+    >>> def model(ys):
+    ...     def step(x, y):
+    ...         x = pp.sample("x", dist.Normal(x))
+    ...         return x, pp.sample("y", dist.Normal(x), obs=y)
+    ...     jax.lax.scan(step, 0.0, ys)
+    >>> run = inference.mcmc(model, inference.gibbs({"x": inference.particle_gibbs(10)}))
+    >>> round(run(jax.random.key(0), [3.0, 4.0]).summary()["x[1]"]["mean"])
+    3
+    """
+    if num_particles not in range(2, 2**30):
+        raise pp.ModelError(
+            f"num_particles is {num_particles!r}.", remedy="Give an integer, at least 2."
+        )
+    return inference.Kernel(_init, _Sweep(int(num_particles)), num_warmup=400, discrete="keep")
+
+
+class _State(NamedTuple):
+    position: jax.Array
+
+
+def _init(key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
+    return _State(inference.gibbs().init(key, target, x).position)  # It finds possible integers.
+
+
+def _take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def _pinned(rows: Any, first: Any) -> Any:
+    return jax.tree.map(lambda x, row: x.at[0].set(row), rows, first)
+
+
+def _like_the_first(rows: Any, count: int) -> jax.Array:
+    each = [((x == x[0]) | (x != x)).reshape(count, -1).all(1) for x in jax.tree.leaves(rows)]
+    return jnp.stack([jnp.ones(count, bool), *each]).all(0)
+
+
+def _log_likelihood(run: pp.Trace) -> jax.Array:
+    total = sum(
+        (x.sum() for name, x in run.log_probs.items() if name not in run.values), jnp.zeros(())
+    )
+    return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """Particle 0 is the present path."""
+
+    count: int
+
+    def __call__(self, key: jax.Array, target: pp.Target, state: _State, tuning: Any) -> tuple:
+        count, steps, present = (
+            self.count,
+            pp.steps(target.model)(),
+            target.constrain(state.position),
+        )
+        first_key, step_key, last_key, fill_key = jax.random.split(key, 4)
+        first = jax.vmap(pp.trace(steps.before))(jax.random.split(first_key, count))
+        start = {name: present[name] for name in first.values}
+        first = _pinned(first, pp.trace(pp.substitute(steps.before, start))(key))
+        carry, inputs, _ = first.output
+        path = {name: present[name] for name in _latents_of_a_step(target, steps, first)}
+        has_same_inputs = _like_the_first(inputs, count)
+
+        def advance(particles: tuple, t: jax.Array) -> tuple[tuple, tuple]:
+            carry, origins, log_weights = particles
+            parent_key, own_key, draw_key = jax.random.split(jax.random.fold_in(step_key, t), 3)
+            keys, rows = jax.random.split(draw_key, count), _take(inputs, (origins, t))
+
+            # The path may take any ancestor from which all its later terms would be the same.
+            follow = pp.trace(pp.substitute(steps.step, _take(path, t)))
+            joined = jax.vmap(follow, (0, 0, 0, None))(keys, carry, rows, t)
+            fits = (
+                _like_the_first((joined.output[0], joined.active), count) & has_same_inputs[origins]
+            )
+            logits = jnp.where(
+                fits & ~jnp.isnan(joined.log_density), log_weights + joined.log_density, -jnp.inf
+            )
+            own = jax.random.categorical(own_key, logits)
+
+            parents = (
+                jax.random.choice(parent_key, count, (count,), p=jax.nn.softmax(log_weights))
+                .at[0]
+                .set(own)
+            )
+            drawn = jax.vmap(pp.trace(steps.step), (0, 0, 0, None))(
+                keys, *_take((carry, rows), parents), t
+            )
+            runs = _pinned(drawn, _take(joined, own))
+            return (runs.output[0], origins[parents], jax.vmap(_log_likelihood)(runs)), (
+                parents,
+                runs.values,
+            )
+
+        times, particles = (
+            jnp.arange(steps.length),
+            (carry, jnp.arange(count), jax.vmap(_log_likelihood)(first)),
+        )
+        (*_, log_weights), (parents, history) = lax.scan(
+            advance, particles, times, reverse=steps.reverse
+        )
+        last = jax.random.categorical(last_key, log_weights)
+        origin, lineage = lax.scan(
+            lambda at, up: (up[at], at), last, parents, reverse=not steps.reverse
+        )
+        values = _take(first.values, origin) | _take(history, (times, lineage))
+
+        # A latent that becomes inactive gets a draw from its pseudo-prior, a standard normal.
+        fill = jax.random.normal(fill_key, state.position.shape)
+        for name in values.keys() & set(target.angles):
+            fill = fill.at[target.slices[name]].set(state.position[target.slices[name]])
+        x = target.unconstrain(values, fill=fill)
+        x = jnp.where(jnp.isfinite(x).all(), x, state.position)  # A draw may round to an edge.
+        return _State(x), {"update_rate": (lineage > 0).mean(), "n_steps": 0}
+
+
+def _latents_of_a_step(target: pp.Target, steps: pp.Steps, first: pp.Trace) -> list[str]:
+    """Refuses a site after the scan whose density a new path would change."""
+    carry, inputs, _ = _take(first.output, 0)
+    earlier = {*first.log_probs, *pp.graph(steps.step)(carry, _take(inputs, 0), 0).sites}
+    graph, reached = pp.graph(target.model)(), set(target.slices)
+    for name, site in graph.sites.items():
+        if site.kind == "deterministic":
+            reached |= {name} if graph.parents[name] & reached else set()
+        elif name not in earlier and (name in reached or graph.parents[name] & reached):
+            raise pp.ModelError(
+                f"site {name!r} comes after the scan, and is in particle_gibbs's block or reads it.",
+                site.source,
+                "Make it inside the scan's step, or leave it out of the block if it is not tied to it.",
+            )
+    return [name for name in target.slices if name not in first.values]

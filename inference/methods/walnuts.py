@@ -1,0 +1,216 @@
+"""WALNUTS: the No-U-Turn sampler, with a step size that adapts within each orbit."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import probprim as pp
+from probprim import inference
+
+
+def walnuts(
+    *,
+    target_acceptance: float = 0.8,
+    max_error: float = 1.0,
+    max_halvings: int = 10,
+    max_tree_depth: int = 10,
+) -> "inference.Kernel":
+    """WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu 2025), for scales that vary from place to place.
+
+    Each leaf of NUTS's tree is a macro step, which is halved until it keeps the energy.
+
+    Args:
+        target_acceptance: Warm-up sets the macro step so that, taken whole, it averages this.
+        max_error: The change of energy that a macro step may have.
+        max_halvings: A macro step that needs more is a divergence.
+        max_tree_depth: An orbit has fewer than 2 to this power macro steps.
+
+    >>> model = lambda: pp.sample("x", dist.Normal())
+    >>> round(float(inference.mcmc(model, inference.walnuts())(jax.random.key(0)).samples["x"].std()))
+    1
+    """
+    if not (max_error > 0 and max_halvings in range(21) and max_tree_depth in range(1, 21)):
+        raise pp.ModelError(
+            f"walnuts was given {max_error=}, {max_halvings=} and {max_tree_depth=}.",
+            remedy="Give a positive error, from 0 to 20 halvings, and a depth from 1 to 20.",
+        )
+    step = _Walnuts(float(max_error), 2 ** int(max_halvings), int(max_tree_depth))
+    return inference.Kernel(
+        _init, step, target_acceptance, num_warmup=400, any_coordinates=True, cached=tuple
+    )
+
+
+class _Point(NamedTuple):
+    position: jax.Array
+    log_density: jax.Array
+    gradient: jax.Array
+
+
+class _Phase(NamedTuple):
+    point: _Point
+    momentum: jax.Array  # In the metric's whitened coordinates.
+
+    @property
+    def energy(self) -> jax.Array:
+        return self.momentum @ self.momentum / 2 - self.point.log_density
+
+
+class _Tally(NamedTuple):
+    """Sums over macro steps."""
+
+    count: Any = 0
+    gradients: Any = 0
+    acceptance: Any = 0.0
+    divergences: Any = 0
+
+
+class _Orbit(NamedTuple):
+    """Consecutive leaves, and one of them, drawn in proportion to exp(-energy)."""
+
+    end: _Phase
+    draw: _Phase
+    log_weight: jax.Array
+    momentum_sum: jax.Array
+    is_valid: jax.Array
+    tally: _Tally
+
+
+def _init(key: Any, target: pp.Target, x: jax.Array) -> _Point:
+    return _Point(x, *jax.value_and_grad(target.log_density)(x))
+
+
+def _where(flag: jax.Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, flag), a, b)
+
+
+def _turns(first: jax.Array, last: jax.Array, momentum_sum: jax.Array) -> jax.Array:
+    return ~(jnp.minimum((first * momentum_sum).sum(-1), (last * momentum_sum).sum(-1)) > 0)
+
+
+@dataclass(frozen=True)
+class _Walnuts:
+    max_error: float
+    max_steps: int  # Leapfrog steps in one macro step.
+    max_depth: int
+
+    def __call__(self, key: jax.Array, target: pp.Target, point: _Point, tuning: Any) -> tuple:
+        momentum_key, key = jax.random.split(key)
+        start = _Phase(point, jax.random.normal(momentum_key, point.position.shape))
+        jitter, *_ = choices = jax.random.uniform(key, (1 + self.max_depth, 2))
+        # A fixed duration can resonate with the density's period.
+        duration = tuning.step_size * (0.8 + 0.4 * jitter[0])
+        macro_step = functools.partial(self._macro_step, target, tuning.metric)
+
+        def double(state: tuple) -> tuple:
+            depth, old, other_end, step = state
+            turn, take = choices[1 + depth]
+            end, other_end, step = _where(
+                turn < 0.5, (other_end, old.end, -step), (old.end, other_end, step)
+            )
+            new = self._subtree(
+                jax.random.fold_in(key, depth), macro_step, end, step, depth, old.tally
+            )
+            # Favouring the new half moves further, and is still reversible.
+            is_taken = new.is_valid & (jnp.log(take) < new.log_weight - old.log_weight)
+            momentum_sum = old.momentum_sum + new.momentum_sum
+            whole = new._replace(
+                draw=_where(is_taken, new.draw, old.draw),
+                log_weight=jnp.logaddexp(old.log_weight, new.log_weight),
+                momentum_sum=momentum_sum,
+                is_valid=new.is_valid & ~_turns(other_end.momentum, new.end.momentum, momentum_sum),
+            )
+            return depth + 1, whole, other_end, step
+
+        def goes_on(state: tuple) -> jax.Array:
+            depth, orbit, *_ = state
+            return (
+                orbit.is_valid & (depth < self.max_depth) & (orbit.tally.count < tuning.max_steps)
+            )
+
+        first = _Orbit(start, start, -start.energy, start.momentum, jnp.array(True), _Tally())
+        depth, orbit, *_ = lax.while_loop(goes_on, double, (0, first, start, duration))
+        return orbit.draw.point, {
+            "lp": orbit.draw.point.log_density,
+            "energy": orbit.draw.energy,
+            "acceptance_rate": orbit.tally.acceptance / orbit.tally.count,
+            "diverging": orbit.tally.divergences > 0,
+            "n_steps": orbit.tally.gradients,
+            "tree_depth": depth,
+            "reached_max_treedepth": orbit.is_valid,
+        }
+
+    def _subtree(
+        self, key: jax.Array, macro_step: Any, start: _Phase, step: Any, depth: Any, tally: _Tally
+    ) -> _Orbit:
+        """2**depth more leaves. They are invalid if one is, or if a balanced span of them turns."""
+        lengths = 2 ** jnp.arange(1, self.max_depth + 1)
+
+        def add_leaf(state: tuple) -> tuple:
+            count, old, firsts, sums_before = state
+            leaf, is_valid, cost = macro_step(old.end, step)
+            log_weight = jnp.logaddexp(old.log_weight, -leaf.energy)
+            is_taken = (
+                jnp.log(jax.random.uniform(jax.random.fold_in(key, count)))
+                < -leaf.energy - log_weight
+            )
+            # For each length of span: the momentum at which the latest began, and the sum before it.
+            begins = (count % lengths == 0)[:, None]
+            firsts, sums_before = _where(
+                begins, (leaf.momentum, old.momentum_sum), (firsts, sums_before)
+            )
+            momentum_sum, ends = old.momentum_sum + leaf.momentum, (count + 1) % lengths == 0
+            is_valid &= ~(ends & _turns(firsts, leaf.momentum, momentum_sum - sums_before)).any()
+            tally = jax.tree.map(jnp.add, old.tally, cost)
+            new = _Orbit(
+                leaf, _where(is_taken, leaf, old.draw), log_weight, momentum_sum, is_valid, tally
+            )
+            return count + 1, new, firsts, sums_before
+
+        rows = jnp.zeros((self.max_depth, len(start.momentum)))
+        empty = _Orbit(start, start, jnp.full((), -jnp.inf), rows[0], jnp.array(True), tally)
+        return lax.while_loop(
+            lambda s: s[1].is_valid & (s[0] < 2**depth), add_leaf, (0, empty, rows, rows)
+        )[1]
+
+    def _macro_step(self, target: pp.Target, metric: Any, start: _Phase, step: Any) -> tuple:
+        """Returns its end, whether it is valid, and its tally."""
+
+        def refine(start: _Phase, step: Any, most: Any) -> tuple:
+            """Tries 1, 2, 4 and up to `most` leapfrog steps, until they keep the energy."""
+
+            def attempt(state: tuple) -> tuple:
+                tried, _, _, first_error = state
+                count = jnp.maximum(2 * tried, 1)
+                end = lax.fori_loop(
+                    0, count, lambda _, x: _leapfrog(target, metric, x, step / count), start
+                )
+                error = jnp.nan_to_num(jnp.abs(end.energy - start.energy), nan=jnp.inf)
+                return (
+                    count,
+                    end,
+                    error <= self.max_error,
+                    jnp.where(tried == 0, error, first_error),
+                )
+
+            untried = (jnp.zeros((), int), start, jnp.array(False), jnp.zeros(()))
+            return lax.while_loop(lambda s: ~s[2] & (s[0] < most), attempt, untried)
+
+        count, end, is_kept, first_error = refine(start, step, self.max_steps)
+        # If fewer steps would do for the way back, that would not end here.
+        back, _, has_shortcut, _ = refine(end, -step, jnp.where(is_kept, count // 2, 0))
+        gradients = 2 * count - 1 + jnp.maximum(2 * back - 1, 0)
+        return (
+            end,
+            is_kept & ~has_shortcut,
+            _Tally(1, gradients, jnp.exp(-first_error), 1 - is_kept),
+        )
+
+
+def _leapfrog(target: pp.Target, metric: Any, phase: _Phase, step: jax.Array) -> _Phase:
+    momentum = phase.momentum + step / 2 * metric.scale_gradient(phase.point.gradient)
+    point = _init(None, target, phase.point.position + step * metric.scale(momentum))
+    return _Phase(point, momentum + step / 2 * metric.scale_gradient(point.gradient))

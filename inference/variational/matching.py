@@ -1,0 +1,59 @@
+"""A fit as a bijection from standard normal noise to a `Target`'s `x`, for `Fit.transport`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import probprim as pp
+from probprim._util.tables import is_concrete
+
+from ..initialization.gaussians import FullRank, LowRank, MeanField, log_standard_normal
+from ..initialization.modes import DENSE_LIMIT, triangular
+from ..results.fitted import Fitted
+
+_NUM_DRAWS = 4000
+
+
+def bijection(q: Any, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`(x, log_det)`, for an approximation that takes a number of noise for each coordinate."""
+    x, log_q = q.draw(z[None])
+    return x[0], log_standard_normal(z) - log_q[0]
+
+
+def of_low_rank(q: LowRank) -> Callable:
+    """The symmetric root of its covariance, in units of its scales."""
+    with at_once(q):
+        basis, values, _ = jnp.linalg.svd(q.factor / q.scale[:, None], full_matrices=False)
+        stretches = jnp.sqrt(1 + values**2)
+        log_det = jnp.log(stretches).sum() + jnp.log(q.scale).sum()
+    return lambda z: (q.loc + q.scale * (z + basis @ ((stretches - 1) * (z @ basis))), log_det)
+
+
+def matched_gaussian(fitted: Fitted, target: pp.Target) -> Callable:
+    """For a fit that is no bijection: that of the Gaussian with the moments of its draws."""
+    with at_once(fitted):
+        samples = fitted.sample(jax.random.key(0), _NUM_DRAWS).samples
+        fills = jax.random.normal(jax.random.key(1), (_NUM_DRAWS, target.size))
+        fills = (
+            jax.vmap(target.sample_prior)(jax.random.split(jax.random.key(2), _NUM_DRAWS), fills)
+            if target.angles
+            else fills
+        )
+        latents = {name: samples[name] for name in target.slices}
+        x = jax.vmap(lambda values, fill: target.unconstrain(values, fill=fill))(latents, fills)
+        loc = x.mean(0)
+        if target.size > DENSE_LIMIT:
+            return functools.partial(bijection, MeanField(loc, x.std(0)))
+        return functools.partial(
+            bijection, FullRank(loc, triangular((x - loc).T / _NUM_DRAWS**0.5))
+        )
+
+
+def at_once(tree: Any) -> contextlib.AbstractContextManager:
+    """Keeps one-time work out of the function that is being traced, which would repeat it."""
+    is_known = all(map(is_concrete, jax.tree.leaves(tree)))
+    return jax.core.eval_context() if is_known else contextlib.nullcontext()
