@@ -135,7 +135,7 @@ def guess(ys: jax.Array) -> None:
 
 
 def by_hand(count: int, key: jax.Array, ys: jax.Array) -> jax.Array:
-    """The same filter, with systematic resampling when under half of the particles are effective."""
+    """The same filter, with systematic resampling when under half the particles are effective."""
 
     def step(state: tuple, row: tuple) -> tuple:
         (x, log_weights), (key, y) = state, row

@@ -22,7 +22,8 @@ def dais(num_steps: int) -> Any:
     draw's weight is an unbiased estimate of the evidence, whatever has been learnt.
 
     >>> model = lambda: pp.sample("x", dist.Gumbel())
-    >>> float(inference.vi(model, inference.dais(4), num_steps=1000)(jax.random.key(0)).elbo) > -0.06
+    >>> fit = inference.vi(model, inference.dais(4), num_steps=1000)(jax.random.key(0))
+    >>> float(fit.elbo) > -0.06
     True
     """
     if isinstance(num_steps, bool) or num_steps not in range(1, 10_000):
@@ -59,9 +60,8 @@ def _anneal(params: dict, key: jax.Array, target: pp.Target) -> tuple[jax.Array,
         return origin + (root @ z if root.ndim == 2 else root * z)
 
     def bridge(z: jax.Array, power: jax.Array) -> jax.Array:
-        return (
-            power * target.log_density(to_x(z)) - (1 - power) * (((z - loc) / scale) ** 2).sum() / 2
-        )
+        log_base = norm.logpdf(z, loc, scale).sum()
+        return power * target.log_density(to_x(z)) + (1 - power) * log_base
 
     def transition(state: tuple, setting: tuple) -> tuple[tuple, jax.Array]:
         (z, v), (step, power, fresh) = state, setting

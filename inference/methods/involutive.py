@@ -107,7 +107,7 @@ def _checked(target: pp.Target, there: pp.Trace, result: Any) -> tuple[Values, V
     ):
         raise pp.ModelError(
             f"the involution returned {jax.tree.map(jnp.shape, result)!r:.200}.",
-            remedy=f"Return two dicts: of some of {list(target.slices)}, and of {list(there.values)}.",
+            remedy=f"Return two dicts: of some of {[*target.slices]}, and of {[*there.values]}.",
         )
     return result
 

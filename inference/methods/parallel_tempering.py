@@ -93,7 +93,7 @@ class _Ladder(NamedTuple):
     iteration: jax.Array
     positions: jax.Array
     powers: jax.Array
-    # Of the state on each rung: 1 once it has left the prior, and 2 once it has then reached the top.
+    # Of the state on each rung: 1 once it has left the prior, and 2 once it then reached the top.
     legs: jax.Array
     log_steps: jax.Array
     scales: jax.Array
@@ -131,7 +131,7 @@ class _Scan:
             jax.vmap(target.log_likelihood)(positions), nan=-jnp.inf, neginf=-jnp.inf
         )
 
-        # Even and odd pairs take turns, so a state keeps travelling the same way until it is refused.
+        # Even and odd pairs take turns, so a state travels the same way until it is refused.
         gaps, pairs = jnp.diff(old.powers), jnp.arange(self.count - 1)
         chances = jnp.nan_to_num(jnp.exp(jnp.minimum(gaps * (heights[:-1] - heights[1:]), 0)))
         swaps = (pairs % 2 == old.iteration % 2) & (

@@ -68,11 +68,8 @@ class _Sweep:
     count: int
 
     def __call__(self, key: jax.Array, target: pp.Target, state: _State, tuning: Any) -> tuple:
-        count, steps, present = (
-            self.count,
-            pp.steps(target.model)(),
-            target.constrain(state.position),
-        )
+        count, steps = self.count, pp.steps(target.model)()
+        present = target.constrain(state.position)
         first_key, step_key, last_key, fill_key = jax.random.split(key, 4)
         first = jax.vmap(pp.trace(steps.before))(jax.random.split(first_key, count))
         start = {name: present[name] for name in first.values}
@@ -89,32 +86,20 @@ class _Sweep:
             # The path may take any ancestor from which all its later terms would be the same.
             follow = pp.trace(pp.substitute(steps.step, _take(path, t)))
             joined = jax.vmap(follow, (0, 0, 0, None))(keys, carry, rows, t)
-            fits = (
-                _like_the_first((joined.output[0], joined.active), count) & has_same_inputs[origins]
-            )
-            logits = jnp.where(
-                fits & ~jnp.isnan(joined.log_density), log_weights + joined.log_density, -jnp.inf
-            )
+            fits = _like_the_first((joined.output[0], joined.active), count)
+            fits &= has_same_inputs[origins] & ~jnp.isnan(joined.log_density)
+            logits = jnp.where(fits, log_weights + joined.log_density, -jnp.inf)
             own = jax.random.categorical(own_key, logits)
 
-            parents = (
-                jax.random.choice(parent_key, count, (count,), p=jax.nn.softmax(log_weights))
-                .at[0]
-                .set(own)
-            )
-            drawn = jax.vmap(pp.trace(steps.step), (0, 0, 0, None))(
-                keys, *_take((carry, rows), parents), t
-            )
-            runs = _pinned(drawn, _take(joined, own))
-            return (runs.output[0], origins[parents], jax.vmap(_log_likelihood)(runs)), (
-                parents,
-                runs.values,
-            )
+            parents = jax.random.choice(parent_key, count, (count,), p=jax.nn.softmax(log_weights))
+            parents = parents.at[0].set(own)
+            draw = jax.vmap(pp.trace(steps.step), (0, 0, 0, None))
+            runs = _pinned(draw(keys, *_take((carry, rows), parents), t), _take(joined, own))
+            particles = (runs.output[0], origins[parents], jax.vmap(_log_likelihood)(runs))
+            return particles, (parents, runs.values)
 
-        times, particles = (
-            jnp.arange(steps.length),
-            (carry, jnp.arange(count), jax.vmap(_log_likelihood)(first)),
-        )
+        times = jnp.arange(steps.length)
+        particles = (carry, jnp.arange(count), jax.vmap(_log_likelihood)(first))
         (*_, log_weights), (parents, history) = lax.scan(
             advance, particles, times, reverse=steps.reverse
         )
@@ -143,8 +128,8 @@ def _latents_of_a_step(target: pp.Target, steps: pp.Steps, first: pp.Trace) -> l
             reached |= {name} if graph.parents[name] & reached else set()
         elif name not in earlier and (name in reached or graph.parents[name] & reached):
             raise pp.ModelError(
-                f"site {name!r} comes after the scan, and is in particle_gibbs's block or reads it.",
+                f"site {name!r} follows the scan, and is in particle_gibbs's block or reads it.",
                 site.source,
-                "Make it inside the scan's step, or leave it out of the block if it is not tied to it.",
+                "Make it inside the scan's step or, if it is not tied to the block, leave it out.",
             )
     return [name for name in target.slices if name not in first.values]

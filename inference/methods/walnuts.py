@@ -19,7 +19,7 @@ def walnuts(
     max_halvings: int = 10,
     max_tree_depth: int = 10,
 ) -> "inference.Kernel":
-    """WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu 2025), for scales that vary from place to place.
+    """WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu 2025), for scales that vary with the position.
 
     Each leaf of NUTS's tree is a macro step, which is halved until it keeps the energy.
 
@@ -30,7 +30,8 @@ def walnuts(
         max_tree_depth: An orbit has fewer than 2 to this power macro steps.
 
     >>> model = lambda: pp.sample("x", dist.Normal())
-    >>> round(float(inference.mcmc(model, inference.walnuts())(jax.random.key(0)).samples["x"].std()))
+    >>> posterior = inference.mcmc(model, inference.walnuts())(jax.random.key(0))
+    >>> round(float(posterior.samples["x"].std()))
     1
     """
     if not (max_error > 0 and max_halvings in range(21) and max_tree_depth in range(1, 21)):
@@ -153,11 +154,9 @@ class _Walnuts:
             count, old, firsts, sums_before = state
             leaf, is_valid, cost = macro_step(old.end, step)
             log_weight = jnp.logaddexp(old.log_weight, -leaf.energy)
-            is_taken = (
-                jnp.log(jax.random.uniform(jax.random.fold_in(key, count)))
-                < -leaf.energy - log_weight
-            )
-            # For each length of span: the momentum at which the latest began, and the sum before it.
+            uniform = jax.random.uniform(jax.random.fold_in(key, count))
+            is_taken = jnp.log(uniform) < -leaf.energy - log_weight
+            # For each length of span: the momentum where the latest began, and the sum before it.
             begins = (count % lengths == 0)[:, None]
             firsts, sums_before = _where(
                 begins, (leaf.momentum, old.momentum_sum), (firsts, sums_before)
@@ -189,12 +188,8 @@ class _Walnuts:
                     0, count, lambda _, x: _leapfrog(target, metric, x, step / count), start
                 )
                 error = jnp.nan_to_num(jnp.abs(end.energy - start.energy), nan=jnp.inf)
-                return (
-                    count,
-                    end,
-                    error <= self.max_error,
-                    jnp.where(tried == 0, error, first_error),
-                )
+                first_error = jnp.where(tried == 0, error, first_error)
+                return count, end, error <= self.max_error, first_error
 
             untried = (jnp.zeros((), int), start, jnp.array(False), jnp.zeros(()))
             return lax.while_loop(lambda s: ~s[2] & (s[0] < most), attempt, untried)
@@ -203,11 +198,8 @@ class _Walnuts:
         # If fewer steps would do for the way back, that would not end here.
         back, _, has_shortcut, _ = refine(end, -step, jnp.where(is_kept, count // 2, 0))
         gradients = 2 * count - 1 + jnp.maximum(2 * back - 1, 0)
-        return (
-            end,
-            is_kept & ~has_shortcut,
-            _Tally(1, gradients, jnp.exp(-first_error), 1 - is_kept),
-        )
+        tally = _Tally(1, gradients, jnp.exp(-first_error), 1 - is_kept)
+        return end, is_kept & ~has_shortcut, tally
 
 
 def _leapfrog(target: pp.Target, metric: Any, phase: _Phase, step: jax.Array) -> _Phase:

@@ -116,7 +116,7 @@ class Fit:
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`(x, log_det)`: a bijection from standard normal noise to the fit, for `Target.warp`.
 
-        `x` is that of `pp.unconstrain(model, discrete="sum")`. For a mixture or a guide of your own,
+        `x` is that of `pp.unconstrain(model, discrete="sum")`. For a mixture or a custom guide,
         it is the bijection of the Gaussian that has the moments of its draws.
         """
         return self._fitted.transport(jax.numpy.asarray(z, float))

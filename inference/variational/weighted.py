@@ -54,7 +54,8 @@ def weighted_guide(fun: Callable, params: Any, *, num_draws: int = 4) -> Weighte
     ...     z = jax.random.normal(key, (1,))
     ...     return loc + z, target.log_density(loc + z) - dist.Normal().log_prob(z).sum()
     >>> model = lambda: pp.sample("x", dist.Normal(3.0))
-    >>> round(float(inference.vi(model, inference.weighted_guide(fun, 0.0))(jax.random.key(0)).params))
+    >>> fit = inference.vi(model, inference.weighted_guide(fun, 0.0))(jax.random.key(0))
+    >>> round(float(fit.params))
     3
     """
     if not callable(fun):

@@ -125,7 +125,7 @@ def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.A
     """Draws the data and the latents that are not `kept`. Those that are keep their part of `x`."""
     values, observed = joint.simulate(noise.key_of(noise.derive(seed, 0)), kept)
     target = joint.call(pp.unconstrain(observed, discrete="keep"))
-    # The values fix neither an inactive latent's coordinates, nor an angle's distance from its centre.
+    # The values do not fix an inactive latent's coordinates, or an angle's radius.
     fill = noise.normal(seed, target.size)
     fill = target.sample_prior(noise.key_of(noise.derive(seed, 3)), fill) if target.angles else fill
     for part in (target.slices[name] for name in kept):

@@ -71,7 +71,7 @@ def _linear_gaussian(
 def _with_unknown_scale(
     rng: np.random.Generator, covariance: np.ndarray, y: np.ndarray, prior: Any
 ) -> tuple:
-    """The same with sd 1, and a normal `prior` on the log scale: the draws, and the log evidence."""
+    """The same with sd 1, and a normal `prior` on the log scale: the draws and the log evidence."""
     grid, (values, vectors) = np.linspace(-12, 6, 9001), np.linalg.eigh(covariance)
     sds = np.sqrt(1 + np.exp(2 * grid)[:, None] * values)
     logs, log_evidence = _from_grid(

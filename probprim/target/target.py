@@ -78,7 +78,7 @@ class Target:
 
     @property
     def model(self) -> Frozen:
-        """The model with its data, as `freeze` gives it. In that of `given`, the rest is observed."""
+        """The model with its data, as from `freeze`. In that of `given`, the rest is observed."""
         return self._density.model
 
     @property
