@@ -66,6 +66,8 @@ SIGNATURES = {
     "pp.Target.transport": "(self, z)",
     "pp.Target.locate": "(self, x)",
     "pp.ICAR": "(edges, scale=1.0)",
+    "pp.Truncated": "(base_dist, low=None, high=None)",
+    "pp.update": "(model, *, redraw=())",
     "pp.Target.check": "(self)",
     "inference.mcmc": (
         "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
@@ -84,7 +86,7 @@ SIGNATURES = {
         "(model, *, num_particles, kernel=None, num_moves=None, target_ess=0.5, progress=None, "
         "check=True, devices=None, checkpoint=None)"
     ),
-    "inference.particle_filter": "(model, *, num_particles, check=True)",
+    "inference.particle_filter": "(model, *, num_particles, check=True, proposal=None)",
     "inference.Particles.resample": "(self, key, n)",
     "inference.Particles.summary": "(self, sites=None)",
     "inference.calibrate": (
@@ -108,6 +110,17 @@ SIGNATURES = {
         "predictive=None, prior=None)"
     ),
     "inference.nuts": "(*, target_acceptance=0.8, max_tree_depth=10, integrator=None)",
+    "inference.walnuts": "(*, target_acceptance=0.8, max_error=1.0, max_halvings=10)",
+    "inference.parallel_tempering": "(model, kernel=None, *, num_temperatures=24)",
+    "inference.ladder": "(kernel=None, *, num_temperatures=24)",
+    "inference.involutive": "(proposal, involution)",
+    "inference.particle_gibbs": "(num_particles)",
+    "inference.dais": "(num_steps)",
+    "inference.weighted_guide": "(fun, params)",
+    "inference.draws": "(samples, *, log_weights=None, chains=False)",
+    "inference.problems.names": "()",
+    "inference.problems.get": "(name)",
+    "inference.Fit.transport": "(self, z)",
     "inference.hmc": "(*, num_steps=8, target_acceptance=0.8)",
     "inference.mala": "(*, target_acceptance=0.574)",
     "inference.random_walk": "(*, target_acceptance=0.234)",
@@ -150,10 +163,10 @@ ATTRIBUTES = {
         "params model_params elbo khat losses converged num_gradients reparameterization"
     ),
     pp.Trace: "values observed deterministic log_probs active output log_density",
-    pp.Target: "size slices sources model discrete rewrites reparameterization",
+    pp.Target: "size slices sources model discrete rewrites reparameterization angles",
     pp.Steps: "length reverse",
     inference.Particles: "samples log_weights log_evidence active stats num_gradients",
-    inference.Posterior: "samples stats active num_gradients state reparameterization",
+    inference.Posterior: "samples stats active num_gradients state reparameterization log_evidence",
 }
 
 
@@ -163,7 +176,8 @@ def test_a_signature_has_gained_only_optional_arguments(name):
     bare = [one.replace(annotation=one.empty) for one in parameters]
     prefixes = [str(inspect.Signature(bare[:count])) for count in range(len(bare) + 1)]
     assert SIGNATURES[name] in prefixes
-    assert all(one.default is not one.empty for one in bare[prefixes.index(SIGNATURES[name]) :])
+    added = bare[prefixes.index(SIGNATURES[name]) :]
+    assert all(one.default is not one.empty or one.kind == one.VAR_KEYWORD for one in added)
 
 
 @pytest.mark.parametrize("cls", ATTRIBUTES)

@@ -224,7 +224,8 @@ def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
 def compress(rows: jax.Array) -> jax.Array:
     """As few rows as there are coordinates, with the same sums of products but for a ridge."""
     ridge = _RIDGE**0.5 * jnp.eye(rows.shape[2])
-    return jnp.linalg.qr(jnp.concatenate([rows, jnp.stack([ridge, ridge])], axis=1), mode="r")
+    # One at a time, since a batch would keep a core free: see `compat.waits_for_threads`.
+    return jnp.stack([jnp.linalg.qr(jnp.concatenate([x, ridge]), mode="r") for x in rows])
 
 
 def solve_fisher(compressed: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -110,7 +110,7 @@ def approach(target: Target, x: jax.Array, seed: jax.Array, is_dense: bool) -> M
         end = maximize(target.log_density, start, jnp.where(count == 0, _SMALL_GAIN, _TINY_GAIN))
         (x, height, slope), mode = end.point, describe(is_dense, target, end.point, seed)
         if is_dense:
-            step, spent = mode.dense.scale_tril @ (slope @ mode.dense.scale_tril), 0
+            step, spent = mode.dense.scale_tril @ (slope @ mode.dense.scale_tril), jnp.int32(0)
         else:
             step, spent = _newton_step(target.log_density, end.point, mode.diagonal.scale)
             mode = mode._replace(is_peak=slope @ step < 1)

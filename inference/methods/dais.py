@@ -31,7 +31,7 @@ def dais(num_steps: int) -> Any:
     return inference.weighted_guide(_anneal, functools.partial(_first_params, int(num_steps)))
 
 
-def _first_params(num_steps: int, key: jax.Array, target: pp.Target) -> dict[str, jax.Array]:
+def _first_params(num_steps: int, key: jax.Array, target: pp.Target) -> dict[str, Any]:
     is_dense, zeros = target.size <= _LARGEST_DENSE, jnp.zeros(target.size)
     guide = inference.full_rank() if is_dense else inference.mean_field()
     # The annealing is there to mend what the Gaussian would be warned about.
@@ -76,4 +76,5 @@ def _anneal(params: dict, key: jax.Array, target: pp.Target) -> tuple[jax.Array,
     )
     volume = jnp.log(jnp.abs(jnp.diagonal(root) if root.ndim == 2 else root) * scale).sum()
     log_base = norm.logpdf(noise[0]).sum() - volume
-    return to_x(z), target.log_density(to_x(z)) + gains.sum() - log_base
+    log_weight = target.log_density(to_x(z)) + gains.sum() - log_base
+    return to_x(z), jnp.where(jnp.isnan(log_weight), -jnp.inf, log_weight)  # The steps diverged.

@@ -139,7 +139,7 @@ def _log_jacobian(fun: Callable, point: Any, was_active: Any, is_active: Any) ->
 
     def flat(vector: jax.Array) -> jax.Array:
         whole = dict(enumerate(leaves)) | dict(zip(real, unravel(vector)))
-        return continuous(fun(tree.unflatten(whole.values())))[0]
+        return continuous(fun(jax.tree.unflatten(tree, whole.values())))[0]
 
     vector, unravel = continuous(point)
     columns, rows = continuous(was_active)[0], continuous(is_active)[0]

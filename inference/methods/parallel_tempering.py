@@ -77,7 +77,7 @@ def ladder(
     )
 
 
-def _draw_if_proper(site: pp.Site, key: jax.Array, _: None) -> tuple[Any, None]:
+def _draw_if_proper(site: pp.Site, key: Any, _: None) -> tuple[Any, None]:
     if site.obs is not None:
         return site.obs, None
     if isinstance(site.dist, dist.MaskedDistribution) or site.scale is not None:

@@ -104,10 +104,10 @@ def _filter(
         """`part(steps, *args)` is a model, and each of `pairs` has one of its arguments."""
 
         def one(index: jax.Array, *pairs: tuple) -> Any:
-            model, proposal = (
-                one and functools.partial(part, one, *(pair[i] for pair in pairs))
-                for i, one in enumerate((steps, guide))
-            )
+            model = functools.partial(part, steps, *(pair[0] for pair in pairs))
+            proposal = None
+            if guide is not None:
+                proposal = functools.partial(part, guide, *(pair[1] for pair in pairs))
             order.update(dict.fromkeys(pp.graph(model)().sites))
             run, output, log_weight = propose(
                 model, proposal, noise.key_of(noise.derive(seed, index)), has_gradient

@@ -87,7 +87,9 @@ class Posterior:
             raise AttributeError(
                 "only parallel_tempering has a log_evidence. See inference.evidence."
             )
-        return jax.nn.logsumexp(terms - np.log(terms.shape[-3] * terms.shape[-2]), (-3, -2)).sum(-1)
+        # Each chain has spaced its own rungs, so only their whole estimates can be averaged.
+        by_chain = jax.nn.logsumexp(terms, -2, b=1 / terms.shape[-2]).sum(-1)
+        return jax.nn.logsumexp(by_chain, -1, b=1 / terms.shape[-3])
 
     def __repr__(self) -> str:
         return f"Posterior({_caption(self)})"

@@ -6,6 +6,7 @@ and types of `args`, which for a `Target` include the fingerprint of its model.
 
 import dataclasses
 import functools
+import threading
 import numbers
 import types
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from probprim._util import compat
 from probprim._util.cache import cached
 from probprim._util.garbage import uncollected
 
@@ -34,6 +36,8 @@ class Program:
     executable: Future | None = None
     # Steps a second when a runner last ran it, so that a warm run need not measure that again.
     rate: float | None = None
+    # If it may not run on every core at once, the right to run.
+    turns: threading.Semaphore | None = None
 
     @functools.cached_property
     def types(self) -> Any:
@@ -45,6 +49,12 @@ class Program:
         return executable is None or executable.done() or bool(wait([executable], seconds).done)
 
     def __call__(self, *args: Any) -> Any:
+        if self.turns is None:
+            return self._run(args)
+        with self.turns:
+            return jax.block_until_ready(self._run(args))
+
+    def _run(self, args: tuple) -> Any:
         # What was compiled ahead is for the default device. `jit` follows data that lie elsewhere.
         if self.executable is None or machine.is_elsewhere(args):
             return self.jitted(*args)
@@ -78,6 +88,8 @@ def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: 
     program = Program(jitted, examples, compiler.submit(traced.lower().compile))
     compiler.shutdown(wait=False)
     program.types = types_of(traced.out_info)
+    if machine.is_cpu() and compat.waits_for_threads(traced.jaxpr):
+        program.turns = threading.Semaphore(max(1, machine.num_cores() - 1))
     return program
 
 

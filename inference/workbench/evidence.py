@@ -108,7 +108,7 @@ def _positions(target: pp.Target, latents: dict[str, Any], fill: jax.Array) -> j
     """Coordinates that the draws do not decide are standard normal, as `fill` is."""
 
     def one(values: dict[str, Any], normal: jax.Array) -> jax.Array:
-        return prior.with_pseudo_prior(target, target.unconstrain(values, fill=normal), normal)
+        return target.unconstrain(values, fill=normal)
 
     return lax.map(lambda chain: jax.vmap(one)(*chain), (latents, fill))
 

@@ -223,7 +223,7 @@ def _chain(rng: np.random.Generator) -> Problem:
             x = pp.sample("x", dist.Normal(x, scale))
             return x, pp.sample("y", dist.Normal(x), obs=y)
 
-        jax.lax.scan(step, 0.0, ys)
+        jax.lax.scan(step, jnp.zeros(()), jnp.asarray(ys))
 
     return Problem(
         model, *_with_unknown_scale(rng, np.minimum.outer(times, times), ys, stats.norm(-1))

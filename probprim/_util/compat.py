@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 import os
 import pathlib
 import re
@@ -35,6 +36,7 @@ _ODE_FILE = str(pathlib.Path(jax.__file__).parent / "experimental" / "ode.py")
 _FIRST_ORDER = re.compile(
     r"jax._src.(numpy.(?!ufunc_api|vectorize)|nn|ops|random|scipy.(special|stats|linalg))"
 )
+_LAPACK = {"cholesky", "triangular_solve", "lu", "qr", "geqrf", "geqp3", "eigh", "eig", "svd"}
 _holds_users_code: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
@@ -93,6 +95,24 @@ def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     """Like `jaxprs_in_params`, but closed jaxprs keep their constants."""
     groups = (value if isinstance(value, tuple) else (value,) for value in eqn.params.values())
     return [value for group in groups for value in group if is_jaxpr(value)]
+
+
+def waits_for_threads(jaxpr: Jaxpr) -> bool:
+    """Whether it has a batch of factorisations that JAX 0.10 would share among a CPU's threads.
+
+    One of those same threads waits for them. With such a program on every core, all wait for ever.
+    """
+
+    def is_shared(eqn: Equation) -> bool:
+        if eqn.primitive.name not in _LAPACK:
+            return any(map(waits_for_threads, inner_jaxprs(eqn)))
+        first, last = eqn.invars[0].aval, eqn.invars[-1].aval
+        # jaxlib shares from 200,000 operations, and counts up to some ten times this many.
+        work = last.size * min(first.shape[-2:])
+        least = 100_000 if eqn.primitive.name in ("cholesky", "triangular_solve") else 10_000
+        return math.prod(first.shape[:-2]) > 1 and work >= least
+
+    return jax.__version_info__ < (0, 11) and any(map(is_shared, open_jaxpr(jaxpr)[0].eqns))
 
 
 def split_scan_operands(eqn: Equation, operands: Sequence[Any]) -> tuple[list, list, list]:

@@ -27,4 +27,4 @@ def _off_the_mesh(key: jax.Array) -> jax.Array:
         return key
     words = np.asarray(jax.random.key_data(key))
     with meshes.outside_explicit():
-        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+        return jax.random.wrap_key_data(jax.device_put(words), impl=jax.random.key_impl(key))

@@ -40,7 +40,7 @@ def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
     if not isinstance(base, dist.Distribution) or type(base) is dist.Normal:
         return None
     if cls in _DEFAULT_ENDS:
-        ends = _DEFAULT_ENDS[cls] | dict(zip(_DEFAULT_ENDS[cls], args[1:])) | rest
+        ends: dict = _DEFAULT_ENDS[cls] | dict(zip(_DEFAULT_ENDS[cls], args[1:])) | rest
         return None if isinstance(base, cls.supported_types) else Truncated(base, **ends)
     tails.require_tails(base, "censored")
     # NumPyro broadcasts each array of the base against the flags, which fails for a mixture's.

@@ -144,8 +144,9 @@ def _of_multinomial(d: dist.Distribution, key: jax.Array, shape: Shape) -> jax.A
     total = jnp.where(probs + later > 0, probs + later, 1)
 
     def take(left: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
+        key, p, q = row
         # Without the barrier XLA may compute it for each use, and round it differently.
-        count = lax.optimization_barrier(_binomial(row[0], left, *row[1:], shape[:-1]))
+        count = lax.optimization_barrier(_binomial(key, left, p, q, shape[:-1]))
         return left - count, count
 
     trials = jnp.broadcast_to(jnp.asarray(d.total_count).astype(int), shape[:-1])

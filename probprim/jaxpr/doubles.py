@@ -17,12 +17,12 @@ from .layout import PyTree
 
 _FEWEST_TERMS = 256
 # For each primitive that accumulates, the same operation in the precision of its operands.
-_SUMS: dict[str, Callable] = {
-    "reduce_sum": lambda params, x: x.sum(params["axes"]),
-    "cumsum": lambda params, x: lax.cumsum(x, params["axis"], params["reverse"]),
-    "dot_general": lambda params, *xs: lax.dot_general(*xs, params["dimension_numbers"]),
-    "scatter-add": lambda params, *xs: lax.scatter_add(
-        *xs, params["dimension_numbers"], mode=params["mode"]
+_SUMS: dict[str, Callable[[dict, list], jax.Array]] = {
+    "reduce_sum": lambda params, xs: xs[0].sum(params["axes"]),
+    "cumsum": lambda params, xs: lax.cumsum(xs[0], params["axis"], params["reverse"]),
+    "dot_general": lambda params, xs: lax.dot_general(xs[0], xs[1], params["dimension_numbers"]),
+    "scatter-add": lambda params, xs: lax.scatter_add(
+        xs[0], xs[1], xs[2], params["dimension_numbers"], mode=params["mode"]
     ),
 }
 
@@ -52,4 +52,4 @@ def rebind_in_double(eqn: Equation, operands: list) -> list:
     if not (is_sum and eqn.outvars[0].aval.dtype == jnp.result_type(float) == jnp.float32):
         return compat.rebind(eqn, operands)
     add_up = functools.partial(_SUMS[eqn.primitive.name], eqn.params)
-    return [in_double(add_up, *map(jnp.asarray, operands))]
+    return [in_double(add_up, list(map(jnp.asarray, operands)))]

@@ -330,7 +330,8 @@ def _locate(
 
     def filled(name: str) -> list:
         """In a branch that is not taken, a discrete latent rests, and a continuous one is free."""
-        (placed, is_active), (_, rest) = results[name], given[name]
+        placed, is_active = results[name]
+        rest: list = given[name][1]
         if name in density.discrete:
             rest = resting_points(name, placed, dict(density._discrete))
         if not density.program.sites[name].in_branch:

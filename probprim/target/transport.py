@@ -124,7 +124,7 @@ def transported(density: ModelDensity | Tempered) -> Transported | None:
     if isinstance(density, Tempered):
         if density.reference is not None or not isinstance(density.inner, ModelDensity):
             return None
-        density, power = density.inner, density.power
+        power, density = density.power, density.inner
     if density.discrete or density.needs_forward_mode:
         return None
     if (plan := plan_for(density.program, density.shapes)) is None:

@@ -170,7 +170,7 @@ def test_what_it_cannot_serve_is_named():
         _, xs = jax.lax.scan(lambda x, _: (pp.sample("x", dist.Normal(x)),) * 2, 0.0, length=5)
         pp.sample("y", dist.Normal(xs), obs=YS)
 
-    with model_error("'y'", "after the scan"):
+    with model_error("'y'", "follows the scan"):
         inference.mcmc(observed_afterwards, TWO)(KEY)
     with model_error("no lax.scan"):
         inference.mcmc(lambda: pp.sample("x", dist.Normal()), TWO)(KEY)

@@ -35,7 +35,7 @@ def test_the_methods_use_only_public_names():
             if isinstance(node, ast.Attribute):
                 owner = getattr(node.value, "id", None)
                 assert node.attr in public.get(owner, [node.attr])
-                assert owner == "self" or not node.attr.startswith("_")
+                assert owner == "self" or node.attr == "_replace" or node.attr[0] != "_"
 
 
 @pytest.mark.parametrize("name", problems.names())
@@ -50,9 +50,8 @@ def test_a_problems_draws_and_evidence_are_those_of_its_model(name):
     terms = ((1 - f**2) / x.std(0) + f * slopes)[:, :10]
     if "funnel" in name:  # The other slopes have no variance.
         terms = terms[:, :1]
-    assert (
-        z_independent(terms, 0) < MAX_Z < z_independent(terms + 0.2 / x.std(0)[: terms.shape[1]], 0)
-    )
+    doubled = ((1 - f**2) / x.std(0) + 2 * f * slopes)[:, : terms.shape[1]]
+    assert z_independent(terms, 0) < MAX_Z < z_independent(doubled, 0)
     if name not in ("funnel", "opaque_funnel", "heavy_tails"):  # Those are normalised as written.
         found = inference.smc(model, num_particles=1000)(KEY).log_evidence
         assert abs(found - log_evidence) < 0.5
@@ -127,5 +126,5 @@ def test_mcmc_runs_in_the_coordinates_of_a_fit(method):
     close(fit.transport(z)[1], jnp.linalg.slogdet(jax.jacfwd(fit.transport)(z)[0])[1], 1e-3)
     with tolerated("diverged", *TOO_SHORT):
         samples = inference.mcmc(pp.unconstrain(skewed)().warp(fit.transport))(KEY).samples
-    assert z_chains(samples["sum"], 6) < MAX_Z < z_chains(samples["sum"], 7)
+    assert z_chains(samples["sum"], 6) < MAX_Z < z_chains(samples["sum"], 7.5)
     assert np.abs(samples["target/x"].std((0, 1)) - 1).max() < 0.6

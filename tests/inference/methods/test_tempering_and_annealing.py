@@ -79,9 +79,20 @@ def test_dais_is_tighter_than_its_base_and_unbiased_for_any_parameters(annealed)
     assert z_independent(ratios, 1) < MAX_Z < z_independent(ratios, 1.1)
 
 
-def test_a_weighted_fit_resamples_is_saved_and_has_no_density(annealed, tmp_path):
-    model, reference, _ = problems.get("banana")
-    close(annealed.resample(KEY, 4000)["x"].std(0), reference["x"].std(0), 0.05)
+def test_resampling_follows_the_weights():
+    def too_wide(loc, key, target):
+        x = loc + 2 * jax.random.normal(key, (1,))
+        return x, target.log_density(x) - dist.Normal(loc, 2).log_prob(x).sum()
+
+    guide = inference.weighted_guide(too_wide, 0.0)
+    with tolerated("converged"):
+        fit = inference.vi(lambda: pp.sample("x", dist.Normal()), guide, num_steps=200)(KEY)
+    before, after = (draw(KEY, 2000)["x"] ** 2 for draw in (fit.sample, fit.resample))
+    assert z_independent(after, 1) < MAX_Z < z_independent(before, 1)
+
+
+def test_a_weighted_fit_is_saved_and_has_no_density(annealed, tmp_path):
+    model = problems.get("banana").model
     annealed.save(tmp_path / "fit")
     for like in ((model, inference.dais(8)), annealed):
         close(inference.load(tmp_path / "fit", like).sample(KEY, 3), annealed.sample(KEY, 3))

@@ -57,3 +57,17 @@ def test_every_kind_of_result_is_right(place, tmp_path):
                 < 0.5
             )
         assert np.isfinite(pp.log_density(model)(pp.trace(model)(KEY, *data).values, *data))
+
+
+def test_chains_that_factor_batches_of_matrices_do_not_wait_for_each_other_for_ever():
+    def model(x, y):
+        lengths = pp.sample("lengths", dist.LogNormal(0, 0.3), sample_shape=8)
+        shocks = pp.sample("shocks", dist.Normal(), sample_shape=len(x))
+        means = jax.lax.scan(lambda z, shock: (jnp.tanh(z) / 2 + shock,) * 2, 0.0, shocks)[1]
+        covariances = jnp.exp(-((x[:, None] - x) ** 2) / lengths[:, None, None]) + jnp.eye(len(x))
+        pp.sample("y", dist.MultivariateNormal(means, covariances), obs=y)
+
+    run = inference.mcmc(model, num_warmup=100, num_samples=20, reparameterize=False)
+    with inference_warnings():
+        posterior = run(KEY, np.arange(30.0), np.random.default_rng(0).normal(size=(8, 30)))
+    assert np.isfinite(posterior.samples["lengths"]).all()
