@@ -147,7 +147,7 @@ SIGNATURES = {
     "inference.Fit.summary": "(self, sites=None)",
     "inference.Kernel": (
         "(init, step, target_acceptance=None, *, num_warmup=1000, exact=True, discrete='sum', "
-        "adaptation=None)"
+        "adaptation=None, refresh=None)"
     ),
     "inference.Tuning": "(step_size, metric)",
     "inference.Metric": "(scales)",

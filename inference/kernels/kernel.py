@@ -74,11 +74,11 @@ class Kernel:
     step: Callable[[jax.Array, Target, Any, Tuning], tuple[Any, Info]]
     target_acceptance: float | None = None
     _: KW_ONLY
-    refresh: Callable[[jax.Array, Target, Any], Any] | None = None
     num_warmup: int = 1000
     exact: bool = True
     discrete: Literal["sum", "keep"] = "sum"
     adaptation: Adaptation | None = None
+    refresh: Callable[[jax.Array, Target, Any], Any] | None = None
     cached: Callable[[Any], tuple[jax.Array, jax.Array, jax.Array] | None] = _cached_point
     any_coordinates: bool = False
 

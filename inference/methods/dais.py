@@ -21,10 +21,10 @@ def dais(num_steps: int) -> Any:
     They anneal from a Gaussian, which `vi` fits first, to the posterior. The exponential of a
     draw's weight is an unbiased estimate of the evidence, whatever has been learnt.
 
-    >>> model = lambda: pp.sample("x", dist.Gumbel())
+    >>> model = lambda: pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=2.0)
     >>> fit = inference.vi(model, inference.dais(4), num_steps=1000)(jax.random.key(0))
-    >>> float(fit.elbo) > -0.06
-    True
+    >>> round(float(fit.elbo), 1)
+    -2.3
     """
     if isinstance(num_steps, bool) or num_steps not in range(1, 10_000):
         raise pp.ModelError(f"num_steps is {num_steps!r}.", remedy="Give an integer, at least 1.")

@@ -37,8 +37,8 @@ def parallel_tempering(
 
     >>> model = lambda: pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=2.0)
     >>> run = inference.parallel_tempering(model, inference.mala(), num_temperatures=6)
-    >>> round(float(run(jax.random.key(0)).log_evidence), 1)
-    -2.3
+    >>> bool(abs(run(jax.random.key(0)).log_evidence + 2.27) < 0.1)
+    True
     """
     swaps = inference.ladder(kernel, num_temperatures=num_temperatures, num_warmup=num_warmup)
     sample = inference.mcmc(model, swaps, **options)

@@ -22,7 +22,7 @@ def particle_gibbs(num_particles: int) -> "inference.Kernel":
     ...         x = pp.sample("x", dist.Normal(x))
     ...         return x, pp.sample("y", dist.Normal(x), obs=y)
     ...     jax.lax.scan(step, 0.0, ys)
-    >>> run = inference.mcmc(model, inference.gibbs({"x": inference.particle_gibbs(10)}))
+    >>> run = inference.mcmc(model, inference.gibbs({"x": inference.particle_gibbs(50)}))
     >>> round(run(jax.random.key(0), [3.0, 4.0]).summary()["x[1]"]["mean"])
     3
     """

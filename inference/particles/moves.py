@@ -54,14 +54,6 @@ class Moved(NamedTuple):
     has_mixed: jax.Array
     # After each move, 1 less each quantity's correlation with where it began.
     distances: jax.Array
-    # Which particles have yet to move, and what share would not have if all moved alike.
-    is_still: jax.Array
-    chance_still: jax.Array
-
-    @property
-    def share_stuck(self) -> jax.Array:
-        """Of particles in a place too narrow for the step size that suits the rest."""
-        return self.is_still.mean() - 3 * self.chance_still
 
 
 def move(
@@ -102,7 +94,6 @@ def move(
         distance = distance.at[-1].set(jnp.where(variances[-1] > 0, distance[-1], 1))
         halfway = old.distances[number // 2]
         has_levelled = (number >= _FEWEST_TO_LEVEL) & (distance < _LEVELLED * halfway)
-        stays = (states.position == old.states.position).all(1)
         return Moved(
             machine.divide(mesh, states),
             retuned(kernel, old.step_size, info),
@@ -112,8 +103,6 @@ def move(
             else jnp.full((), UNCOUNTED, int),
             ((distance > 1 - _MIXED) | has_levelled).all(),
             old.distances.at[number].set(distance),
-            old.is_still & stays,
-            old.chance_still * stays.mean(dtype=float),
         )
 
     def is_running(moved: Moved) -> jax.Array:
@@ -127,8 +116,7 @@ def move(
     spent = count if has_gradients else min(count, metric.most_rows(size, _DENSE_ROWS))
     counts = jnp.int32(0), jnp.full((), spent, int)
     none = jnp.zeros((limit + 1, size + 1))
-    progress = (jnp.array(False), none, jnp.ones(count, bool), jnp.ones(()))
-    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, *progress)
+    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, jnp.array(False), none)
     moved = lax.while_loop(is_running, one_move, first)
     return moved, tuning._replace(step_size=moved.step_size)
 

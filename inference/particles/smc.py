@@ -29,7 +29,7 @@ from ..runtime.runner import Runner
 from . import moves, prior
 
 _MOST_STAGES = 1000
-_FEWEST_EFFECTIVE, _MOST_STUCK = 20, 0.02
+_FEWEST_EFFECTIVE = 20
 _STATS = ("temperature", "ess", "step_size", "num_moves")
 
 
@@ -132,7 +132,6 @@ class _Population(NamedTuple):
     stats: jax.Array
     num_gradients: jax.Array
     num_unmixed: jax.Array
-    share_stuck: jax.Array  # In the worst stage.
     # Of the draws from the prior: those with some likelihood, and those with an undefined one.
     num_possible: jax.Array
     num_invalid: jax.Array
@@ -234,7 +233,6 @@ def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Tar
         stats=jnp.full((_MOST_STAGES, len(_STATS)), jnp.nan, float),
         num_gradients=zero,
         num_unmixed=zero,
-        share_stuck=jnp.zeros(()),
         num_possible=jnp.isfinite(log_likelihoods).sum(),
         num_invalid=(~(log_likelihoods < jnp.inf)).sum(),
     )
@@ -282,7 +280,6 @@ def _advance(options: _Options, target: pp.Target, population: _Population) -> _
         num_gradients=jnp.where(
             moved.num_gradients < 0, moves.UNCOUNTED, population.num_gradients + moved.num_gradients
         ),
-        share_stuck=jnp.maximum(population.share_stuck, moved.share_stuck),
         num_unmixed=population.num_unmixed + ~moved.has_mixed,
     )
 
@@ -340,13 +337,6 @@ def _warnings(
             smallest_ess,
             "Only {:.0f} particles were effective in one stage. Use more, or a prior that puts "
             "more of them where the data are possible.",
-        ),
-        DeferredWarning(
-            population.share_stuck > _MOST_STUCK + 5 / options.num_particles,
-            population.share_stuck,
-            "In one stage {:.0%} of the particles could not move, as in the neck of a funnel, so "
-            "the evidence may be low. Write the model without the funnel, or give the kernel a "
-            "higher target_acceptance.",
         ),
         DeferredWarning(
             population.num_unmixed > 0,

@@ -145,13 +145,13 @@ def _of_multinomial(d: dist.Distribution, key: jax.Array, shape: Shape) -> jax.A
 
     def take(left: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
         key, p, q = row
-        # Without the barrier XLA may compute it for each use, and round it differently.
-        count = lax.optimization_barrier(_binomial(key, left, p, q, shape[:-1]))
-        return left - count, count
+        return left - _binomial(key, left, p, q, shape[:-1]), left
 
     trials = jnp.broadcast_to(jnp.asarray(d.total_count).astype(int), shape[:-1])
     rows = (random.split(key, len(probs)), probs / total, later / total)
-    return jnp.moveaxis(lax.scan(take, trials, rows)[1], 0, -1)
+    # A count that was a result too could be computed twice by XLA, and rounded differently.
+    lefts = lax.scan(take, trials, rows)[1]
+    return jnp.moveaxis(-jnp.diff(lefts, axis=0, append=0), 0, -1)
 
 
 @_replaces(*([discrete.HurdleProbs] if hasattr(discrete, "HurdleProbs") else []))

@@ -178,8 +178,13 @@ def test_both_tails_and_their_slopes_are_exact(name):
     def tails(a):
         x = jnp.asarray(points)
         kinds = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
-        sides = [kind(make(a), np.ones(len(x), bool), validate_args=False) for kind in kinds]
-        scores = pp.trace(lambda: [pp.sample(str(i), d, obs=x) for i, d in enumerate(sides)])
+
+        def model():
+            for kind in kinds:
+                d = kind(make(a), np.ones(len(x), bool), validate_args=False)
+                pp.sample(kind.__name__, d, obs=x)
+
+        scores = pp.trace(model)
         return jnp.stack(list(scores(KEY).log_probs.values()))
 
     with mp.workdps(200):

@@ -190,7 +190,7 @@ def test_the_empty_name_is_the_spare_coordinates():
 
 REFUSALS = [
     ("is a view", lambda t: t.temper(1).model),
-    ("is a view", lambda t: t.given(X, ["a"]).model),
+    ("is a view", lambda t: t.temper(1).given(X, ["a"]).model),
     ("is a view", lambda t: t.warp(stretch).model),
     ("no trace", lambda t: t.temper(1, reference).trace(X)),
     ("no sample_prior", lambda t: t.temper(1, reference).sample_prior(KEY, X)),

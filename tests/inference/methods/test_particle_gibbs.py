@@ -129,11 +129,12 @@ def test_two_particles_leave_the_posterior_invariant(model, kernel):
 
 
 def test_ancestors_may_not_be_drawn_as_if_every_chain_were_of_the_first_order():
-    careless = dataclasses.replace(TWO, step=lambda *args: TWO.step(*args))
+    five = inference.particle_gibbs(5)
+    careless = dataclasses.replace(five, step=lambda *args: five.step(*args))
     with mock.patch.object(
         particle_gibbs, "_like_the_first", lambda _, count: jnp.ones(count, bool)
     ):
-        assert not inference.geweke(second_order, careless, num_steps=20)(KEY, YS).passed
+        assert not inference.geweke(second_order, careless, num_chains=10_000)(KEY, YS).passed
 
 
 def test_a_nonlinear_model_with_unknown_parameters_agrees_with_nuts(tmp_path):

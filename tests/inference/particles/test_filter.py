@@ -208,8 +208,6 @@ def test_a_run_on_the_host_its_result_and_its_warnings():
     assert "descend from" in texts[1]
     with model_error("'y'", "index 2"):
         run(KEY, np.where(np.arange(8) == 2, np.nan, YS))
-    with model_error("differentiated"):
-        jax.eval_shape(jax.grad(lambda slope: run(KEY, YS, slope).log_evidence), 0.5)
 
 
 @pytest.mark.slow

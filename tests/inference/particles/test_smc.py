@@ -194,19 +194,16 @@ def test_bad_priors_and_options_are_refused():
             inference.smc(two_modes, num_particles=10, **{name: value})
 
 
-def test_the_evidence_of_a_hierarchy_is_right_and_a_hidden_funnel_is_named():
+def test_the_evidence_of_a_hierarchy_is_right():
     y = np.array([0.02, -0.01, 0.0, 0.03, -0.02, 0.01, 0.0, -0.03])
 
-    def model(prior):
-        scale = pp.sample("scale", dist.LogNormal(0, 3))
-        pp.sample("y", dist.Normal(pp.sample("x", prior(scale), sample_shape=8), 0.02), obs=y)
+    def model():
+        x = pp.sample("x", dist.Normal(0, pp.sample("scale", dist.LogNormal(0, 3))), sample_shape=8)
+        pp.sample("y", dist.Normal(x, 0.02), obs=y)
 
     logs = np.linspace(-20, 15, 5000)
     heights = stats.norm.logpdf(y[:, None], 0, np.hypot(np.exp(logs), 0.02)).sum(0)
     exact = np.log(np.trapezoid(np.exp(heights) * stats.norm.pdf(logs, 0, 3), logs))
     run = inference.smc(model, num_particles=2000)
-    found = [run(key, lambda s: dist.Normal(0, s)).log_evidence for key in jax.random.split(KEY, 8)]
+    found = [run(key).log_evidence for key in jax.random.split(KEY, 8)]
     assert z_independent(found, exact) < MAX_Z < z_independent(found, exact - 0.5)
-    with inference_warnings() as texts:
-        run(KEY, lambda s: dist.SoftLaplace(0.0, s))
-    assert any("could not move" in text for text in texts)

@@ -248,6 +248,7 @@ def as_version_1(fields):
     fields = copy.deepcopy(fields)
     fields["data"] = [[name.removeprefix("raw "), digest] for name, digest in fields["data"]]
     assert fields.pop("reparameterization") is None and fields.pop("anchors") is None
+    assert fields.pop("angles") == [] and fields.pop("other_mode") is None
     if "chains" not in fields:
         assert fields["probe"].pop("terms") is None
         return fields
@@ -257,6 +258,7 @@ def as_version_1(fields):
     assert not fields["kernel"] or fields["kernel"]["options"].pop("integrator", None) is None
     assert fields.pop("labels") == {"axes": [], "columns": []}
     assert not fields.pop("reparameterize") and not warmup.pop("num_diverged").any()
+    assert not np.any(fields["kernel_state"].pop("num_spent", 0))
     fields["scouting"] = fields.pop("pilots")
     fields["chains"]["pool"] = shared and shared.pop("own") | shared | {"record": "pool"}
     if own:

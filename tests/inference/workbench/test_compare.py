@@ -63,8 +63,8 @@ def test_errors_costs_warnings_and_refusals():
     close(found["doubtful", 0][4:6], (0.0, 0.5))
     assert found["choosy", 0].mean_error == np.inf
     assert found["doubtful", 0].warnings == ("Too short.",)
-    assert re.search(r"first: weighted \[1\] +0.5 +0 +2,000 .* 0 +0/3", repr(report))
-    assert re.search(r"first: doubtful +0 +0.5 +- .* 1 +3/3", repr(report))
+    assert re.search(r"first: weighted \[1\] +0.5 +0 +\S+ +\S+ +2,000 .* 0 +0/3", repr(report))
+    assert re.search(r"first: doubtful +0 +0.5 +\S+ +- +- .* 1 +3/3", repr(report))
     assert "&lt;second&gt;: doubtful" in report._repr_html_()
 
     pytest.importorskip("matplotlib").use("agg")
