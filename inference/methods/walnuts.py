@@ -88,8 +88,15 @@ def _where(flag: jax.Array, a: Any, b: Any) -> Any:
     return jax.tree.map(functools.partial(jnp.where, flag), a, b)
 
 
-def _turns(first: jax.Array, last: jax.Array, momentum_sum: jax.Array) -> jax.Array:
-    return ~(jnp.minimum((first * momentum_sum).sum(-1), (last * momentum_sum).sum(-1)) > 0)
+def _turns(left: tuple, right: tuple) -> jax.Array:
+    """Whether two adjacent spans make a U-turn. Each is its first and last momentum, and their sum.
+
+    It also tests each span with one leaf of the other, since a whole period looks like no turn.
+    """
+    (a, b, left_sum), (c, d, right_sum) = left, right
+    spans = ((a, d, left_sum + right_sum), (a, c, left_sum + c), (b, d, b + right_sum))
+    advances = [(end * total).sum(-1) for *ends, total in spans for end in ends]
+    return ~(functools.reduce(jnp.minimum, advances) > 0)
 
 
 @dataclass(frozen=True)
@@ -112,17 +119,17 @@ class _Walnuts:
             end, other_end, step = _where(
                 turn < 0.5, (other_end, old.end, -step), (old.end, other_end, step)
             )
-            new = self._subtree(
+            new, first = self._subtree(
                 jax.random.fold_in(key, depth), macro_step, end, step, depth, old.tally
             )
             # Favouring the new half moves further, and is still reversible.
             is_taken = new.is_valid & (jnp.log(take) < new.log_weight - old.log_weight)
-            momentum_sum = old.momentum_sum + new.momentum_sum
+            left = (other_end.momentum, end.momentum, old.momentum_sum)
             whole = new._replace(
                 draw=_where(is_taken, new.draw, old.draw),
                 log_weight=jnp.logaddexp(old.log_weight, new.log_weight),
-                momentum_sum=momentum_sum,
-                is_valid=new.is_valid & ~_turns(other_end.momentum, new.end.momentum, momentum_sum),
+                momentum_sum=old.momentum_sum + new.momentum_sum,
+                is_valid=new.is_valid & ~_turns(left, (first, new.end.momentum, new.momentum_sum)),
             )
             return depth + 1, whole, other_end, step
 
@@ -146,34 +153,38 @@ class _Walnuts:
 
     def _subtree(
         self, key: jax.Array, macro_step: Any, start: _Phase, step: Any, depth: Any, tally: _Tally
-    ) -> _Orbit:
-        """2**depth more leaves. They are invalid if one is, or if a balanced span of them turns."""
-        lengths = 2 ** jnp.arange(1, self.max_depth + 1)
+    ) -> tuple[_Orbit, jax.Array]:
+        """2**depth more leaves, and the momentum of the first.
+
+        They are invalid if one is, or if a balanced span of them turns.
+        """
+        lengths = 2 ** jnp.arange(self.max_depth + 1)
 
         def add_leaf(state: tuple) -> tuple:
-            count, old, firsts, sums_before = state
+            count, old, marks = state
             leaf, is_valid, cost = macro_step(old.end, step)
             log_weight = jnp.logaddexp(old.log_weight, -leaf.energy)
             uniform = jax.random.uniform(jax.random.fold_in(key, count))
             is_taken = jnp.log(uniform) < -leaf.energy - log_weight
-            # For each length of span: the momentum where the latest began, and the sum before it.
-            begins = (count % lengths == 0)[:, None]
-            firsts, sums_before = _where(
-                begins, (leaf.momentum, old.momentum_sum), (firsts, sums_before)
-            )
-            momentum_sum, ends = old.momentum_sum + leaf.momentum, (count + 1) % lengths == 0
-            is_valid &= ~(ends & _turns(firsts, leaf.momentum, momentum_sum - sums_before)).any()
+            # For the latest span of each length: its first momentum, and the one and the sum before.
+            mark = (leaf.momentum, old.end.momentum, old.momentum_sum)
+            firsts, lasts, sums = marks = _where((count % lengths == 0)[:, None], mark, marks)
+            momentum_sum, ends = old.momentum_sum + leaf.momentum, (count + 1) % lengths[1:] == 0
+            left = (firsts[1:], lasts[:-1], sums[:-1] - sums[1:])
+            right = (firsts[:-1], leaf.momentum, momentum_sum - sums[:-1])
+            is_valid &= ~(ends & _turns(left, right)).any()
             tally = jax.tree.map(jnp.add, old.tally, cost)
             new = _Orbit(
                 leaf, _where(is_taken, leaf, old.draw), log_weight, momentum_sum, is_valid, tally
             )
-            return count + 1, new, firsts, sums_before
+            return count + 1, new, marks
 
-        rows = jnp.zeros((self.max_depth, len(start.momentum)))
+        rows = jnp.zeros((len(lengths), len(start.momentum)))
         empty = _Orbit(start, start, jnp.full((), -jnp.inf), rows[0], jnp.array(True), tally)
-        return lax.while_loop(
-            lambda s: s[1].is_valid & (s[0] < 2**depth), add_leaf, (0, empty, rows, rows)
-        )[1]
+        _, orbit, (firsts, *_) = lax.while_loop(
+            lambda s: s[1].is_valid & (s[0] < 2**depth), add_leaf, (0, empty, (rows, rows, rows))
+        )
+        return orbit, firsts[-1]
 
     def _macro_step(self, target: pp.Target, metric: Any, start: _Phase, step: Any) -> tuple:
         """Returns its end, whether it is valid, and its tally."""

@@ -6,8 +6,8 @@ and types of `args`, which for a `Target` include the fingerprint of its model.
 
 import dataclasses
 import functools
-import threading
 import numbers
+import threading
 import types
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait

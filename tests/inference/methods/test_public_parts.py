@@ -127,4 +127,5 @@ def test_mcmc_runs_in_the_coordinates_of_a_fit(method):
     with tolerated("diverged", *TOO_SHORT):
         samples = inference.mcmc(pp.unconstrain(skewed)().warp(fit.transport))(KEY).samples
     assert z_chains(samples["sum"], 6) < MAX_Z < z_chains(samples["sum"], 7.5)
-    assert np.abs(samples["target/x"].std((0, 1)) - 1).max() < 0.6
+    x = jax.vmap(fit.transport)(jax.random.normal(KEY, (20_000, 2)))[0]
+    close(x[:, 1].std(), fit.sample(KEY, 20_000)["b"].std(), 0.05)

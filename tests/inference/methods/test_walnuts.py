@@ -27,10 +27,8 @@ def without_reverse_check(kernel):
 
 def test_it_is_invariant_only_with_the_reverse_check():
     kernel = inference.walnuts(max_error=0.5, max_tree_depth=3, max_halvings=6)
-    assert inference.geweke(funnel, kernel, num_chains=500, num_steps=10)(KEY, 0.0).passed
-    assert not inference.geweke(funnel, without_reverse_check(kernel), num_steps=50)(
-        KEY, 0.0
-    ).passed
+    assert inference.geweke(funnel, kernel)(KEY, 0.0).passed
+    assert not inference.geweke(funnel, without_reverse_check(kernel))(KEY, 0.0).passed
 
 
 def test_it_gives_the_neck_of_a_funnel_its_mass():

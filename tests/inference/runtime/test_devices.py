@@ -3,10 +3,11 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, TOO_SHORT, tolerated
+from helpers import KEY, TOO_SHORT, inference_warnings, tolerated
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import probprim as pp

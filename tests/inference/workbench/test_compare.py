@@ -70,7 +70,7 @@ def test_errors_costs_warnings_and_refusals():
     pytest.importorskip("matplotlib").use("agg")
     figure = report.plot()
     assert [axis.get_xlabel() for axis in figure.axes] == ["Gradients", "Seconds"] * 2
-    close(figure.axes[0].lines[1].get_xydata(), np.array([[10, 0.5], [2000, 0.5]]))
+    close(figure.axes[0].lines[0].get_xydata(), np.array([[10, 0.5], [2000, 0.5]]))
 
 
 @pytest.mark.slow
