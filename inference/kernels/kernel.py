@@ -196,7 +196,13 @@ def has_random_state(kernel: Kernel, target: Target) -> bool:
 def refreshed(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array, state: Any) -> Any:
     """The state at `x` on a changed target. Only a kernel's `refresh` reads the old one."""
     if kernel.refresh is not None:
-        return kernel.refresh(key, target, state)
+        renewed = kernel.refresh(key, target, state)
+        if jax.tree.structure(renewed) != jax.tree.structure(state):
+            raise usage_error(
+                f"the kernel's refresh returned {jax.tree.map(np.shape, renewed)!r:.200}.",
+                "Return a state with the structure of the one that it was given.",
+            )
+        return renewed
     if has_random_state(kernel, target):
         raise usage_error(
             "the kernel's init draws part of its state, and calling it again for each new target "

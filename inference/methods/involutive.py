@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import Transform
 
 import probprim as pp
 from probprim import inference
@@ -71,20 +73,28 @@ def _step(
     new = target.trace(x)
     back = pp.trace(pp.substitute(proposal, returning))(draw_key, new.values)
 
-    def moved(pair: tuple[Values, Values]) -> tuple[Values, Values]:
-        return involution(old.values | pair[0], pair[1])
-
     before, after = (
         ({name: a.values[name] for name in changed}, b.values)
         for a, b in ((old, there), (new, back))
     )
-    was_active, is_active = _activity(before, old, there), _activity(after, new, back)
-    log_det = _log_jacobian(moved, before, was_active, is_active)
+    charts = (_charts(pp.graph(target.model)()), _charts(pp.graph(proposal)(old.values)))
+    free_before, free_after = _mapped(charts, before, True), _mapped(charts, after, True)
+
+    def moved(free: tuple[Values, Values]) -> tuple[Values, ...]:
+        values, drawn = _mapped(charts, free, False)
+        return _mapped(charts, involution(old.values | values, drawn), True)
+
+    was_active, is_active = _activity(free_before, old, there), _activity(free_after, new, back)
+    log_det = _log_jacobian(moved, free_before, was_active, is_active)
+    log_det += _log_volume(charts, free_after, new, back)
+    log_det -= _log_volume(charts, free_before, old, there)
     log_ratio = new.log_density + back.log_density - old.log_density - there.log_density + log_det
     is_possible = jnp.isfinite(x).all() & jnp.isfinite(new.log_density + back.log_density)
 
     start, again = (ravel_pytree(one)[0] for one in (before, involution(new.values, back.values)))
-    leads_back = (jnp.isclose(again, start, 1e-3, 1e-4) | ~ravel_pytree(was_active)[0]).all()
+    leads_back = (
+        jnp.isclose(again, start, 1e-3, 1e-4) | ~ravel_pytree(_activity(before, old, there))[0]
+    ).all()
     others = [
         (new.active[name] == old.active[name]).all() for name in old.values.keys() - changed.keys()
     ]
@@ -112,7 +122,39 @@ def _checked(target: pp.Target, there: pp.Trace, result: Any) -> tuple[Values, V
     return result
 
 
-def _activity(pair: tuple[Values, Values], *runs: pp.Trace) -> tuple[Values, ...]:
+def _charts(graph: pp.Graph) -> dict[str, Transform]:
+    """For each site with fewer free numbers than entries, as on a simplex, a map from those."""
+    thin = (constraints.simplex, constraints.corr_cholesky, constraints.corr_matrix)
+    thin += (constraints.lower_cholesky, constraints.positive_definite)
+    charts = {}
+    for name, site in graph.sites.items():
+        base = getattr(site.support, "base_constraint", site.support)
+        if base in thin or isinstance(base, constraints.zero_sum):
+            charts[name] = biject_to(base)
+    return charts
+
+
+def _mapped(charts: tuple, pair: tuple, is_to_free: bool) -> tuple[Values, ...]:
+    def one(chart: Transform | None, x: Any) -> Any:
+        return x if chart is None else chart.inv(x) if is_to_free else chart(x)
+
+    return tuple(
+        {name: one(own.get(name), x) for name, x in values.items()}
+        for own, values in zip(charts, pair)
+    )
+
+
+def _log_volume(charts: tuple, free: tuple, *runs: pp.Trace) -> jax.Array:
+    terms = [
+        jnp.where(run.active[name], own[name].log_abs_det_jacobian(z, run.values[name]), 0).sum()
+        for own, values, run in zip(charts, free, runs)
+        for name, z in values.items()
+        if name in own
+    ]
+    return sum(terms, jnp.zeros(()))
+
+
+def _activity(pair: tuple, *runs: pp.Trace) -> tuple[Values, ...]:
     """For each entry of the values, whether its branch was taken."""
 
     def spread(flags: jax.Array, x: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ def parallel_tempering(
     Args:
         kernel: What moves the continuous latents on each rung. By default, `nuts()`.
         options: Those of `mcmc`. To resume a saved run that had a `kernel`, give `resume` the
-            `ladder` of that kernel.
+            `ladder` of that kernel and these two numbers.
 
     >>> model = lambda: pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=2.0)
     >>> run = inference.parallel_tempering(model, inference.mala(), num_temperatures=6)
@@ -64,7 +65,8 @@ def ladder(
             f"parallel tempering was given the kernel {kernel!r:.80}.",
             remedy="Give an exact Kernel whose state is fixed by its position, such as nuts().",
         )
-    if num_temperatures not in range(2, 10_000) or num_warmup not in range(2**30):
+    are_whole = all(isinstance(x, numbers.Integral) for x in (num_temperatures, num_warmup))
+    if not are_whole or num_temperatures < 2 or num_warmup < 0:
         raise pp.ModelError(
             f"parallel tempering was given {num_temperatures=} and {num_warmup=}.",
             remedy="Give whole numbers, and at least 2 temperatures.",

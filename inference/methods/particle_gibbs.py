@@ -1,5 +1,6 @@
 """Particle Gibbs: a particle filter that keeps the present path as one of its particles."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ def particle_gibbs(num_particles: int) -> "inference.Kernel":
     >>> round(run(jax.random.key(0), [3.0, 4.0]).summary()["x[1]"]["mean"])
     3
     """
-    if num_particles not in range(2, 2**30):
+    if not isinstance(num_particles, numbers.Integral) or num_particles < 2:
         raise pp.ModelError(
             f"num_particles is {num_particles!r}.", remedy="Give an integer, at least 2."
         )

@@ -166,7 +166,8 @@ class _Walnuts:
             log_weight = jnp.logaddexp(old.log_weight, -leaf.energy)
             uniform = jax.random.uniform(jax.random.fold_in(key, count))
             is_taken = jnp.log(uniform) < -leaf.energy - log_weight
-            # For the latest span of each length: its first momentum, and the one and the sum before.
+            # For the latest span of each length: its first momentum, the one before that, and
+            # the sum of all before it.
             mark = (leaf.momentum, old.end.momentum, old.momentum_sum)
             firsts, lasts, sums = marks = _where((count % lengths == 0)[:, None], mark, marks)
             momentum_sum, ends = old.momentum_sum + leaf.momentum, (count + 1) % lengths[1:] == 0

@@ -19,7 +19,7 @@ from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import take
 from ..runtime.derivatives import may_vary
 from . import prior
-from .proposals import propose, slope_of
+from .proposals import propose, require_fitting, slope_of
 
 # With fewer effective particles than this at some step, the evidence is unreliable.
 _FEWEST_EFFECTIVE = 5
@@ -68,6 +68,8 @@ def particle_filter(
                     f"the model has {steps!r}, and the proposal {guide!r}.",
                     "Scan the proposal over the same data, in the same direction.",
                 )
+            if proposal:
+                require_fitting(frozen, functools.partial(proposal, *args, **kwargs), check)
             static = (count, bool(may_vary((steps, guide))))
             particles = with_labels(
                 executor.call(_filter, static, steps, guide, key), frozen.labels

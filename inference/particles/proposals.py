@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import constraints
 
 import probprim as pp
@@ -39,6 +40,40 @@ def propose(
     return run, guess.output, log_weight
 
 
+def require_fitting(model: Callable, proposal: Callable, check: bool) -> None:
+    """Refuses a proposal that draws other sites than the latents, or cannot reach all of one."""
+    wanted = pp.graph(model)().sites
+    for name, own in pp.graph(proposal)().sites.items():
+        if own.kind != "sample" or own.observed:
+            continue
+        if name not in wanted or wanted[name].kind != "sample" or wanted[name].observed:
+            problem = f"the proposal draws {name!r}, which is no latent of the model."
+            raise pp.ModelError(problem, own.source, "Use the model's names.")
+        for given, needed in zip(_supports(own.support), _supports(wanted[name].support)):
+            if given.is_discrete != needed.is_discrete or (check and _falls_short(given, needed)):
+                raise pp.ModelError(
+                    f"the proposal for {name!r} has the support {given}, and the model {needed}.",
+                    own.source,
+                    "Propose every value that the model can draw. If the likelihood is zero at "
+                    "the others, pass check=False.",
+                )
+
+
+def _supports(tree: Any) -> list[constraints.Constraint]:
+    each = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, constraints.Constraint))
+    return [getattr(one, "base_constraint", one) for one in each]
+
+
+def _falls_short(given: Any, needed: Any) -> bool:
+    if constraints.is_dependent(given) or constraints.is_dependent(needed):
+        return needed is constraints.real  # A support that has parameters has an end.
+    (low, high), (least, most) = (
+        (getattr(x, "lower_bound", -np.inf), getattr(x, "upper_bound", np.inf))
+        for x in (given, needed)
+    )
+    return low > least or high < most
+
+
 def _drawn(
     model: Callable, given: dict, key: jax.Array, has_gradient: bool
 ) -> tuple[pp.Trace, Any]:
@@ -57,5 +92,4 @@ def _drawn(
 
 
 def _may_move(support: Any) -> bool:
-    each = jax.tree.leaves(support, is_leaf=lambda x: isinstance(x, constraints.Constraint))
-    return any(constraints.is_dependent(one) and not one.is_discrete for one in each)
+    return any(constraints.is_dependent(one) and not one.is_discrete for one in _supports(support))

@@ -195,5 +195,5 @@ def _could_be(kernel: Kernel, own: Kernel) -> bool:
 def _another_kernel() -> ModelError:
     return usage_error(
         "the saved chains are not those of this kernel.",
-        "Pass the kernel of the earlier run, or start a new run with inference.mcmc.",
+        "Pass the kernel of the earlier run, with the same options, or start a new run.",
     )

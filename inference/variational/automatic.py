@@ -62,6 +62,10 @@ class Recipe(NamedTuple):
         is_gaussian = self.guide in (guides.full_rank(), guides.mean_field())
         return is_gaussian and isinstance(self.objective, Elbo | None)
 
+    def first_params(self, seed: jax.Array, size: int) -> Any:
+        params = self.guide.init(seed, size)
+        return params if self.schedule.optimizer is None else self.guide.named(params)
+
 
 def recipe(
     size: int, guide: Any, objective: Any = None, optimizer: Any = None, num_steps: Any = None
@@ -144,7 +148,9 @@ def fit(
 
 def _shown(recipe: Recipe, task: Task, model_params: Arrays, target: pp.Target) -> Any:
     """The structure in which the user's optimiser sees the parameters."""
-    own = jax.eval_shape(lambda seed: recipe.guide.init(seed, target.size), np.zeros(2, np.uint32))
+    own = jax.eval_shape(
+        lambda seed: recipe.first_params(seed, target.size), np.zeros(2, np.uint32)
+    )
     return jax.tree.structure((own, model_params.visible()) if task.has_params else own)
 
 
@@ -231,7 +237,7 @@ def _descent(
 
 def _begin(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Descent:
     return descent.begin(
-        recipe.schedule, (recipe.guide.init(noise.derive(seed, 2), size), model_params)
+        recipe.schedule, (recipe.first_params(noise.derive(seed, 2), size), model_params)
     )
 
 

@@ -62,7 +62,7 @@ class OnTarget:
         )
 
         def whole(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-            y, first = own(z)
+            y, first = own(matching.as_noise(z, self.target.size))
             x, second = self.target.transport(y)
             return x, first + second
 

@@ -23,6 +23,10 @@ class AutomaticGuide:
     def init(self, seed: jax.Array, size: int) -> Any:
         raise NotImplementedError
 
+    def named(self, params: Any) -> Any:
+        """The first parameters in the structure of `Fit.params`. Fewer arrays are quicker."""
+        return params
+
     def build(self, params: Any, start: Mode) -> Any:
         raise NotImplementedError
 
@@ -42,6 +46,9 @@ class _MeanField(AutomaticGuide):
     def init(self, seed: jax.Array, size: int) -> Any:
         return jnp.zeros((2, size))
 
+    def named(self, params: Any) -> MeanField:
+        return MeanField(*params)
+
     def build(self, params: Any, start: Mode) -> MeanField:
         return MeanField(_shifted(params[0], start), start.diagonal.scale * jnp.exp(params[1]))
 
@@ -52,10 +59,11 @@ class _LowRank(AutomaticGuide):
 
     def init(self, seed: jax.Array, size: int) -> Any:
         # At zero the factor would have no gradient.
-        return jnp.zeros((2, size)), 0.1 * noise.normal_rows(seed, size, min(self.rank, size))
+        factor = 0.1 * noise.normal_rows(seed, size, min(self.rank, size))
+        return LowRank(jnp.zeros(size), jnp.zeros(size), factor)
 
     def build(self, params: Any, start: Mode) -> LowRank:
-        (shift, log_scale), factor = params
+        shift, log_scale, factor = params
         scale, factor = start.diagonal.scale, factor / len(shift) ** 0.25
         factor = scale[:, None] * factor if start.dense is None else start.dense.scale_tril @ factor
         return LowRank(_shifted(shift, start), scale * jnp.exp(log_scale), factor)
@@ -94,7 +102,12 @@ class _FullRank(AutomaticGuide):
     def init(self, seed: jax.Array, size: int) -> Any:
         return jnp.zeros((size + 2, size))
 
+    def named(self, params: Any) -> FullRank:
+        return FullRank(params[0], params[2:])
+
     def build(self, params: Any, start: Any) -> Within:
+        if isinstance(params, FullRank):
+            params = jnp.vstack([params.loc, jnp.diagonal(params.scale_tril), params.scale_tril])
         # A row's entries add up in a variance, so each must move the less, the more there are.
         rows = jnp.eye(params.shape[1]) + jnp.tril(params[2:], -1) / params.shape[1] ** 0.5
         return Within(start.dense, FullRank(params[0], jnp.exp(params[1])[:, None] * rows))

@@ -128,7 +128,7 @@ def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:
         raise usage_error(
             "the fit has a guide of your own, which a file does not hold.",
             "Give like=(model, inference.custom_guide(guide, params)), with the data bound in "
-            "both, or a Fit with the same guide.",
+            "both; the model with its dais or weighted_guide; or a Fit with the same guide.",
         )
     return task, guide, model_params
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import probprim as pp
+from probprim._util.errors import usage_error
 from probprim._util.tables import is_concrete
 
 from ..initialization.gaussians import FullRank, LowRank, MeanField, log_standard_normal
@@ -18,9 +19,16 @@ from ..results.fitted import Fitted
 _NUM_DRAWS = 4000
 
 
+def as_noise(z: jax.Array, size: int) -> jax.Array:
+    if z.shape != (size,):
+        remedy = f"Give one vector of shape ({size},). For several, use jax.vmap."
+        raise usage_error(f"Fit.transport was given the shape {z.shape}.", remedy)
+    return z
+
+
 def bijection(q: Any, z: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`(x, log_det)`, for an approximation that takes a number of noise for each coordinate."""
-    x, log_q = q.draw(z[None])
+    x, log_q = q.draw(as_noise(z, q.noise_size)[None])
     return x[0], log_standard_normal(z) - log_q[0]
 
 

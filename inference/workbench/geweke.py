@@ -15,7 +15,7 @@ from probprim._util.keys import as_key
 
 from ..adaptation.metric import Metric
 from ..adaptation.tuning import Tuning
-from ..kernels.kernel import Kernel, has_random_state, init_state, require_kernel
+from ..kernels.kernel import Kernel, has_random_state, init_state, refreshed, require_kernel
 from ..particles import moves
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read, take
@@ -240,7 +240,7 @@ def _first_state(
     if kernel.refresh is None:
         return state, jnp.array(False)
     other = _refreshed(joint, noise.derive(seed, 2), kept, x)[1]
-    renewed = (kernel.refresh(key, one, state) for one in (target, other))
+    renewed = (refreshed(kernel, key, one, x, state) for one in (target, other))
     leaves = zip(*map(jax.tree.leaves, (state, kernel.init(key, other, x), *renewed)))
     return state, jnp.array([jnp.any(a != b) & jnp.all(c == d) for a, b, c, d in leaves]).any()
 

@@ -7,6 +7,7 @@ from typing import Any
 from numpyro import distributions as dist
 from numpyro.distributions.distribution import COERCIONS
 
+from .._util.errors import usage_error
 from . import tails
 from .truncated import Truncated
 
@@ -15,6 +16,7 @@ _DEFAULT_ENDS = {
     dist.RightTruncatedDistribution: {"high": 0},
     dist.TwoSidedTruncatedDistribution: {"low": 0, "high": 1},
 }
+_ZERO_INFLATED = (dist.discrete.ZeroInflatedProbs, dist.discrete.ZeroInflatedLogits)
 _CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,
@@ -33,10 +35,17 @@ def with_any_base() -> Iterator[None]:
 
 def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
     """Returns None to leave it to NumPyro."""
-    if cls not in _DEFAULT_ENDS and cls not in _CENSORED:
+    if cls not in (*_DEFAULT_ENDS, *_CENSORED, *_ZERO_INFLATED):
         return None
     rest = {name: x for name, x in kwargs.items() if name != "base_dist"}
     base = args[0] if args else kwargs.get("base_dist")
+    if cls in _ZERO_INFLATED:
+        if isinstance(base, dist.Distribution) and not base.support.is_discrete:
+            raise usage_error(
+                f"a {type(base).__name__} is continuous, so NumPyro cannot zero-inflate it.",
+                "Use dist.MixtureGeneral of dist.Delta(0.0) and that distribution.",
+            )
+        return None
     if not isinstance(base, dist.Distribution) or type(base) is dist.Normal:
         return None
     if cls in _DEFAULT_ENDS:

@@ -127,6 +127,11 @@ def support_of(d: dist.Distribution) -> Constraint:
         return constraints.independent(support_of(d.base_dist), d.reinterpreted_batch_ndims)
     if isinstance(d, dist.TwoSidedTruncatedDistribution):
         return Between(d.low, d.high)
+    if isinstance(d, dist.discrete.ZeroInflatedProbs):  # Its base may exclude zero.
+        low, high = bounds(d.base_dist)
+        if hasattr(elementwise(support_of(d.base_dist)), "upper_bound"):
+            return constraints.integer_interval(_at_most_zero(low), high)
+        return constraints.integer_greater_than(_at_most_zero(low))
     if isinstance(d, dist.MixtureGeneral):
         return _widest([support_of(component) for component in d.component_distributions])
     if isinstance(d, dist.MixtureSameFamily):
@@ -136,6 +141,10 @@ def support_of(d: dist.Distribution) -> Constraint:
     if type(d) is dist.TransformedDistribution and (image := _image(d)) is not None:
         return constraints.independent(image, d.event_dim) if d.event_dim else image
     return constraints.real if d.support is None else d.support
+
+
+def _at_most_zero(x: ArrayLike) -> ArrayLike:
+    return min(x, 0) if isinstance(x, int) else jnp.minimum(x, 0)
 
 
 def _widest(supports: list[Constraint]) -> Constraint:

@@ -1,11 +1,15 @@
-"""`Truncated`: any scalar distribution, counts included, cut off at one end or both."""
+"""`Truncated`: a scalar distribution, or a count, cut off at one end or both."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
+from .._util.errors import usage_error
 from . import scoring, supports, tails
 from .quantiles import sample_truncated
 
@@ -31,6 +35,7 @@ class Truncated(dist.Distribution):
         validate_args: bool | None = None,
     ):
         tails.require_tails(base_dist, "truncated")
+        _require_some_value(base_dist, low, high)
         self.base_dist = base_dist
         self.low, self.high = (x if x is None else jnp.asarray(x) for x in (low, high))
         shapes = (x.shape for x in (self.low, self.high) if x is not None)
@@ -58,6 +63,17 @@ class Truncated(dist.Distribution):
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return sample_truncated(self, key, self.shape(sample_shape))
+
+
+def _require_some_value(base: dist.Distribution, low: Any, high: Any) -> None:
+    if any(x is None or isinstance(x, jax.core.Tracer) for x in (low, high)):
+        return
+    low, high = np.asarray(low), np.asarray(high)
+    if np.any(np.ceil(low) > high if supports.is_discrete(base) else low > high):
+        raise usage_error(
+            f"the truncation from {low!s:.80} to {high!s:.80} leaves no value.",
+            "Give a low under the high.",
+        )
 
 
 tails.tail_of(Truncated)(tails.of_truncated)

@@ -338,3 +338,19 @@ def test_a_latent_may_not_choose_between_a_mass_and_a_density():
     assert pp.unconstrain(model)(1).size == 1
     with model_error("'y'", "'is_zero'", "MixtureGeneral"):
         inference.mcmc(model)(KEY, None)
+
+
+def test_a_truncated_count_can_be_zero_inflated_and_a_density_cannot():
+    def model(base):
+        pp.sample("y", dist.ZeroInflatedDistribution(base(), gate=0.3), obs=np.array([0, 2]))
+
+    found = pp.log_density(model, pointwise=True)({}, lambda: pp.Truncated(dist.Poisson(2.0), 1))
+    close(found["y"], np.log([0.3, 0.7 * 2 / np.expm1(2)]))
+    with model_error("MixtureGeneral"):
+        pp.check(model)(lambda: dist.Gamma(2.0))
+
+
+@pytest.mark.parametrize("ends", [(5, 2), (2.2, 2.8)])
+def test_a_truncation_that_leaves_no_value_is_refused(ends):
+    with model_error("leaves no value"):
+        pp.Truncated(dist.Poisson(2.0), *ends)

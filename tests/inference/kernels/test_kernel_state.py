@@ -111,3 +111,14 @@ def test_gradients_are_counted_or_unknown():
     fit = inference.vi(model, objective=lambda *xs: inference.elbo(8)(*xs), num_steps=200)
     with tolerated("converged"):
         assert np.isnan(fit(KEY, 1.0).num_gradients)
+
+
+def test_a_refresh_must_return_a_state():
+    def model():
+        pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=0.0)
+
+    kernel = dataclasses.replace(
+        inference.mala(), refresh=lambda key, target, state: state.position
+    )
+    with model_error("refresh returned"):
+        inference.geweke(model, kernel)(KEY)

@@ -85,3 +85,16 @@ def test_a_map_that_is_no_involution_is_named():
     assert any("does not lead back" in text for text in texts)
     with model_error("Return two dicts", "['x']", "['u']"):
         inference.mcmc(model, inference.involutive(proposal, lambda values, drawn: values))(KEY)
+
+
+def test_a_move_on_a_simplex_has_the_jacobian_of_its_free_numbers():
+    def model(counts):
+        p = pp.sample("p", dist.Dirichlet(jnp.array([2.0, 3.0, 5.0])))
+        pp.sample("counts", dist.Multinomial(2, p), obs=counts)
+
+    def tilt(values, drawn):
+        weights = values["p"] * jnp.exp(drawn["u"])
+        return {"p": weights / weights.sum()}, {"u": -drawn["u"]}
+
+    kernel = inference.involutive(lambda _: pp.sample("u", dist.Normal(), sample_shape=3), tilt)
+    assert inference.geweke(model, kernel, num_steps=20)(KEY, [1, 0, 1]).passed

@@ -88,10 +88,17 @@ def test_a_proposal_that_does_not_fit_is_named():
         inference.particle_filter(
             linear, num_particles=8, proposal=lambda ys: best_proposal(ys[1:])
         )(KEY, YS)
-    with model_error("no such site"):
+    with model_error("no latent of the model"):
         inference.particle_filter(linear, num_particles=8, proposal=pp.scope(best_proposal, "q"))(
             KEY, YS
         )
+    for short in (dist.LogNormal(), dist.Uniform(-1, 1), dist.Poisson(1.0)):
+
+        def proposal(ys, short=short):
+            jax.lax.scan(lambda *_: (None, pp.sample("x", short)), None, ys)
+
+        with model_error("the proposal for 'x' has the support"):
+            inference.particle_filter(linear, num_particles=8, proposal=proposal)(KEY, YS)
 
 
 def second_order(ys):
@@ -175,5 +182,6 @@ def test_what_it_cannot_serve_is_named():
         inference.mcmc(observed_afterwards, TWO)(KEY)
     with model_error("no lax.scan"):
         inference.mcmc(lambda: pp.sample("x", dist.Normal()), TWO)(KEY)
-    with model_error("num_particles is 1"):
-        inference.particle_gibbs(1)
+    for count in (1, 2.5):
+        with model_error(f"num_particles is {count}"):
+            inference.particle_gibbs(count)

@@ -122,6 +122,8 @@ def own_guide(loc):
 def test_mcmc_runs_in_the_coordinates_of_a_fit(method):
     with tolerated("k-hat", "converged"):
         fit = method(skewed)(KEY)
+    with model_error("shape (2,)"):
+        fit.transport(jnp.zeros(3))
     z = jnp.array([0.3, -0.8])
     close(fit.transport(z)[1], jnp.linalg.slogdet(jax.jacfwd(fit.transport)(z)[0])[1], 1e-3)
     with tolerated("diverged", *TOO_SHORT):

@@ -45,6 +45,16 @@ def test_an_optimiser_sees_the_users_own_tree(labels):
     assert params["log_scale"] == -0.25 and abs(params["loc"] - 2) < 0.05
 
 
+@pytest.mark.parametrize("guide", [inference.mean_field(), inference.full_rank()])
+def test_an_automatic_guide_shows_the_fields_of_its_result(guide):
+    seen = []
+    optimizer = optax.chain(optax.stateless(lambda x, _: seen.append(x) or x), optax.adam(0.02))
+    with tolerated("converged"):
+        params = inference.vi(model, guide, optimizer=optimizer, num_steps=300)(KEY).params
+    assert jax.tree.structure(seen[-1]) == jax.tree.structure(params)
+    assert abs(params.loc[0] - 2) < 0.1
+
+
 def test_with_model_parameters_it_sees_a_pair():
     def learnt(params):
         pp.sample("y", dist.Normal(params["loc"], jnp.exp(params["log_scale"])), obs=[1.0, 3.0])
