@@ -197,7 +197,7 @@ def refreshed(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array, stat
     """The state at `x` on a changed target. Only a kernel's `refresh` reads the old one."""
     if kernel.refresh is not None:
         renewed = kernel.refresh(key, target, state)
-        if jax.tree.structure(renewed) != jax.tree.structure(state):
+        if len({jax.tree.structure(x) for x in (renewed, state)}) > 1:
             raise usage_error(
                 f"the kernel's refresh returned {jax.tree.map(np.shape, renewed)!r:.200}.",
                 "Return a state with the structure of the one that it was given.",

@@ -14,6 +14,13 @@ import probprim as pp
 from probprim import inference
 
 Values = dict[str, Any]
+_THIN = (
+    constraints.simplex,
+    constraints.corr_cholesky,
+    constraints.corr_matrix,
+    constraints.lower_cholesky,
+    constraints.positive_definite,
+)
 
 
 def involutive(
@@ -124,12 +131,10 @@ def _checked(target: pp.Target, there: pp.Trace, result: Any) -> tuple[Values, V
 
 def _charts(graph: pp.Graph) -> dict[str, Transform]:
     """For each site with fewer free numbers than entries, as on a simplex, a map from those."""
-    thin = (constraints.simplex, constraints.corr_cholesky, constraints.corr_matrix)
-    thin += (constraints.lower_cholesky, constraints.positive_definite)
     charts = {}
     for name, site in graph.sites.items():
         base = getattr(site.support, "base_constraint", site.support)
-        if base in thin or isinstance(base, constraints.zero_sum):
+        if base in _THIN or isinstance(base, constraints.zero_sum):
             charts[name] = biject_to(base)
     return charts
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from typing import ClassVar
 
 import jax
 from tqdm import tqdm
@@ -16,9 +17,12 @@ _FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]
 class Progress:
     """Its `stride` is the number of steps to run next, for about two reports a second."""
 
+    # A fit inside `compare`, say, shows no bar of its own. A notebook cannot draw two.
+    _open: ClassVar[set["Progress"]] = set()
+
     def __init__(self, done: int, total: int, shown: bool | None, rate: float | None):
         in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-        if shown is None:
+        if shown is None and not self._open:
             shown = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
         self._bar = tqdm(
             initial=done,
@@ -35,9 +39,11 @@ class Progress:
         self.done, self.stride, self._time = done, _stride(rate), time.perf_counter()
 
     def __enter__(self) -> "Progress":
+        self._open.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._open.discard(self)
         self._bar.close()
 
     def report(self, done: int, phase: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from helpers import KEY, close, inference_warnings, model_error
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.runtime import progress
 
 REFERENCE = {"x": np.array([[[-1.0, 8.0], [1.0, 12.0]]] * 3)}  # Means 0 and 10, sds 1 and 2.
 
@@ -153,3 +155,20 @@ def test_the_joint_error_shows_up_independent_normals_with_the_right_moments():
         KEY
     ).runs
     assert wrong.mean_error < 0.02 and right.joint_error < 0.05 < 0.1 < wrong.joint_error
+
+
+def test_a_fit_inside_compare_shows_no_bar_of_its_own(capsys, monkeypatch):
+    def with_bar(model):
+        def run(key):
+            with progress.Progress(0, 1, None, None) as bar:
+                bar.report(1, "inner")
+            return REFERENCE
+
+        return run
+
+    monkeypatch.setattr(progress, "_DELAY", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with_bar(model)(KEY)
+    assert "0/1" in capsys.readouterr().err
+    inference.compare(model, {"a": with_bar}, reference=REFERENCE, num_seeds=2)(KEY)
+    assert "0/2" in (text := capsys.readouterr().err) and "0/1" not in text
