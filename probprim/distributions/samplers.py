@@ -160,6 +160,8 @@ def _of_hurdle(d: dist.Distribution, key: jax.Array, shape: Shape) -> jax.Array:
     base, sample_shape = d.base_dist, shape[: len(shape) - len(d.batch_shape)]
     if not (base.support.is_discrete and tails.has_tails(base)):
         return type(d).sample(d, key, sample_shape)
+    if isinstance(base, dist.NegativeBinomial2):  # A hurdle's own subclass is no sound pytree.
+        base = dist.GammaPoisson(base.concentration, base.rate, validate_args=False)
     gate_key, key = random.split(key)
     counts = Truncated(base, low=1).sample(key, sample_shape)
     return jnp.where(random.bernoulli(gate_key, d.gate, shape), 0, counts)

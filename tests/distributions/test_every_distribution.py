@@ -136,7 +136,8 @@ def test_a_distribution_works_or_is_refused_by_name(name):
             return pairs, 0.0
         target = pp.unconstrain(model)(a)
         point = jnp.linspace(-0.5, 0.7, target.size)
-        pairs.append((target.unconstrain(target.constrain(point)), point))
+        radii = point if target.angles else None  # An angle does not say how far out its point is.
+        pairs.append((target.unconstrain(target.constrain(point), fill=radii), point))
         return pairs, jax.grad(target.log_density)(point)
 
     pairs, gradient = jax.jit(uses)(np.array([1.5, 2.5]))

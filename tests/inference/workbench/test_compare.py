@@ -162,7 +162,7 @@ def test_a_fit_inside_compare_shows_no_bar_of_its_own(capsys, monkeypatch):
         def run(key):
             with progress.Progress(0, 1, None, None) as bar:
                 bar.report(1, "inner")
-            return REFERENCE
+            return {"x": REFERENCE["x"][0]}
 
         return run
 
