@@ -23,6 +23,8 @@ from .tuning import NEVER, Transition, Tuning
 
 _SHORTEST_WINDOW = 5
 _EARLY_MAX_STEPS = 31
+# The remembered draws are most of a chain's state, so a model of more coordinates keeps fewer.
+_LARGE, _SHORT_MEMORY = 2**18, 64
 
 
 def early_length(length: Any) -> Any:
@@ -69,7 +71,7 @@ class Adaptation:
     is_ensemble: ClassVar[bool] = False
     # Whether a run may spend gradients of the whole density on pilot chains and on the metric.
     uses_gradients: ClassVar[bool] = True
-    # How many draws a chain remembers. It is a power of two.
+    # How many draws a chain remembers, at most. It is a power of two.
     memory: ClassVar[int] = 256
 
     def init(
@@ -82,7 +84,8 @@ class Adaptation:
         # A correction needs gradients, and an ensemble keeps one for all its chains.
         is_diagonal = bool(target.discrete) or self.is_ensemble or not self.uses_gradients
         log_step = jnp.log(first_step_size(target_acceptance, x.size)) + jnp.zeros(())
-        ring = jnp.zeros((self.memory, x.size))
+        memory = self.memory if x.size <= _LARGE else min(self.memory, _SHORT_MEMORY)
+        ring = jnp.zeros((memory, x.size))
         return Warmup(
             length=length,
             next_fit=_fit_after(jnp.zeros_like(length), length),

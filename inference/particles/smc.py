@@ -145,7 +145,7 @@ class _TemperingLoop:
         executor = executors.current(vectorised=is_sharded, mesh=options.mesh)
         self._executor, self._target, self._ready = executor, target, target
         self._begin = executor.compile(_begin, (options,), (target, key), hot=True)
-        self._advance = executor.compile(_advance, (options,), self._begin.types, hot=True)
+        self._advance = executor.compile(_advance, (options,), self._begin.types, True, state=1)
         self._finish = executor.compile(_finish, (options,), (target, self._begin.types[1]))
 
     def init(self, key: jax.Array) -> _Population:

@@ -10,11 +10,8 @@ import numpy as np
 
 import probprim as pp
 
-from ..runtime import executors, machine
+from ..runtime import executors, machine, memory
 from ..runtime.arrays import along, read, take
-
-# The most numbers that one batch of draws makes on the device.
-_ELEMENTS_AT_ONCE = 2**23
 
 
 class Pointwise(NamedTuple):
@@ -47,10 +44,10 @@ def pointwise(model: Callable, latents: dict[str, Any], names: tuple[str, ...]) 
         types = at.eval_shape(take(rows, 0))
         size = sum(x.size for x in types.log_likelihood.values())
         remedy = "Pass log_likelihood=False, or use fewer draws."
-        machine.require_memory(
+        memory.require(
             count * size * jnp.result_type(float).itemsize, "the pointwise log likelihood", remedy
         )
-        batch = max(1, min(count, _ELEMENTS_AT_ONCE // max(size, 1)))
+        batch = memory.batch_size(at, rows)
         seen = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types[1:])
         terms = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), types.log_likelihood)
         program = executor.compile_closure(
@@ -66,20 +63,18 @@ def pointwise(model: Callable, latents: dict[str, Any], names: tuple[str, ...]) 
 
 def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """`seen` has the last three fields of a `Pointwise`, from all the draws so far."""
+    each = jax.vmap(at)(rows)
 
-    def step(seen: tuple, values: dict[str, Any]) -> Any:
-        one = at(values)
+    def merged(name: str) -> Any:
+        def pick(new: jax.Array, old: jax.Array) -> jax.Array:
+            counts = jnp.broadcast_to(along(each.counts[name], new), new.shape)
+            first = jnp.take_along_axis(new, counts.argmax(0, keepdims=True), 0)[0]
+            return jnp.where(counts.any(0), first, old)
 
-        def merged(name: str) -> Any:
-            def pick(new: jax.Array, old: jax.Array) -> jax.Array:
-                return jnp.where(along(one.counts[name], new), new, old)
+        return jax.tree.map(pick, each.observed[name], seen[0][name])
 
-            return jax.tree.map(pick, one.observed[name], seen[0][name])
-
-        flags = jax.tree.map(jnp.logical_or, (one.counts, one.present), seen[1:])
-        return ({name: merged(name) for name in one.observed}, *flags), one.log_likelihood
-
-    return jax.lax.scan(step, seen, rows)
+    flags = jax.tree.map(lambda new, old: new.any(0) | old, (each.counts, each.present), seen[1:])
+    return ({name: merged(name) for name in each.observed}, *flags), each.log_likelihood
 
 
 def _at(names: tuple[str, ...], model: Callable, values: dict[str, Any]) -> Pointwise:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,8 @@ import numpy as np
 from probprim._util import tables
 from probprim._util.labels import Labels, Row, path_text
 
-from ..runtime import arguments, machine
-from ..runtime.arrays import along
+from ..runtime import arguments, executors, machine
+from ..runtime.arrays import along, namespace, read
 from . import convergence
 
 COLUMNS = (
@@ -29,6 +29,8 @@ COLUMNS = (
     "r_hat",
 )
 _ELEMENTS_AT_ONCE = 2**18
+# An accelerator takes batches of this many numbers, if there are enough draws to fill one.
+_ELEMENTS_ON_A_DEVICE = 2**23
 _SHOWN_ROWS, _WORST_ROWS = 60, 3
 _SIGN_OF_BETTER = {"r_hat": -1, "r_hat_nested": -1, "ess_bulk": 1, "ess_tail": 1}
 
@@ -139,8 +141,18 @@ def summarize(
             table = _brief_table if brief else _table
             return table(np.array(draws, float), np.array(active), names, num_superchains)
 
-    batches = _batches(rows)
-    parts = machine.on_all_cores(part, batches) if len(batches) > 1 else list(map(part, batches))
+    def part_on_device(batch: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        if not all(_is_ordinary(*row) for row in batch):
+            return part(batch)
+        # The last batch is filled up, so that all have one shape.
+        draws = np.array([batch[i % len(batch)][0] for i in range(len(batches[0]))])
+        table = executors.current().call(_of_all_draws, (names, num_superchains), draws)
+        return read(table)[:, : len(batch)].astype(float)
+
+    is_large = sum(draws.size for draws, _ in rows) >= _ELEMENTS_ON_A_DEVICE
+    is_on_device = is_large and not machine.is_cpu()
+    batches = _batches(rows, _ELEMENTS_ON_A_DEVICE if is_on_device else _ELEMENTS_AT_ONCE)
+    parts = list(map(part_on_device, batches)) if is_on_device else _on_cores(part, batches)
     values = np.concatenate(parts, axis=1) if parts else np.zeros((len(names), 0))
     return Summary(titles, dict(zip(names, values)), positional)
 
@@ -196,10 +208,24 @@ def _by_quantity(array: np.ndarray, num_run_axes: int) -> np.ndarray:
     return moved.reshape(math.prod(moved.shape[:-2]), *moved.shape[-2:])
 
 
-def _batches(rows: list[tuple[np.ndarray, np.ndarray]]) -> list[list]:
-    """Enough quantities at a time to vectorise, and few enough to stay in the CPU's cache."""
-    step = max(1, _ELEMENTS_AT_ONCE // rows[0][0].size) if rows else 1
+def _batches(rows: list[tuple[np.ndarray, np.ndarray]], num_elements: int) -> list[list]:
+    """Enough quantities at a time to vectorise, and few enough for a cache or a device."""
+    step = max(1, num_elements // rows[0][0].size) if rows else 1
     return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def _on_cores(fun: Callable, batches: list) -> list:
+    return machine.on_all_cores(fun, batches) if len(batches) > 1 else list(map(fun, batches))
+
+
+def _is_ordinary(draws: np.ndarray, active: np.ndarray) -> bool:
+    """Whether all its draws count, and JAX's present precision holds them."""
+    return bool(active.all()) and np.can_cast(draws.dtype, jax.dtypes.canonicalize_dtype(float))
+
+
+def _of_all_draws(names: tuple[str, ...], groups: int, draws: Any) -> np.ndarray:
+    draws = draws.astype(float, copy=False)
+    return _statistics(draws.reshape(len(draws), -1), draws, names, groups)
 
 
 def _brief_table(
@@ -215,7 +241,7 @@ def _brief_table(
 def _table(
     draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
 ) -> np.ndarray:
-    table = _statistics(draws.reshape(len(draws), -1), draws, names, groups)
+    table = _of_all_draws(names, groups, draws)
     for i in np.flatnonzero(~active.all((1, 2))):
         # Diagnostics need chains of one length, so each gives as many draws as the shortest has.
         chains = [chain[flags] for chain, flags in zip(draws[i], active[i])]
@@ -228,24 +254,26 @@ def _statistics(
     pooled: np.ndarray, chains: np.ndarray, names: tuple[str, ...], groups: int
 ) -> np.ndarray:
     columns: dict[str, np.ndarray] = {}
+    xp = namespace(chains)
+    is_finite = xp.isfinite(chains).all((1, 2))
     if "mean" in names and pooled.size:
         columns["mean"] = pooled.mean(1)
-        columns["q5"], columns["q50"], columns["q95"] = np.quantile(
-            pooled, [0.05, 0.5, 0.95], axis=1
+        columns["q5"], columns["q50"], columns["q95"] = xp.quantile(
+            pooled, xp.array([0.05, 0.5, 0.95]), axis=1
         )
         if pooled.shape[1] > 1:
             columns["sd"] = pooled.std(1, ddof=1)
-    if groups and chains.size and np.isfinite(chains).any():
-        columns["r_hat_nested"] = convergence.nested_r_hat(chains, groups)
+    if groups and chains.size:
+        columns["r_hat_nested"] = xp.where(
+            is_finite, convergence.nested_r_hat(chains, groups), np.nan
+        )
         # Chains too short for an estimate are worth at least a draw each.
-        is_finite = np.isfinite(chains).all((1, 2))
-        columns["ess_bulk"] = columns["ess_tail"] = np.where(is_finite, chains.shape[1], np.nan)
+        columns["ess_bulk"] = columns["ess_tail"] = xp.where(is_finite, chains.shape[1], np.nan)
     if "r_hat" in names and chains.shape[2] >= convergence.MIN_DRAWS:
         r_hat, bulk_ess = convergence.r_hat_and_bulk_ess(chains)
         measures = {"r_hat": r_hat, "ess_bulk": bulk_ess, "ess_tail": convergence.tail_ess(chains)}
         if "mcse_mean" in names:
             measures["mcse_mean"] = convergence.mcse_mean(chains)
             measures["mcse_sd"] = convergence.mcse_sd(chains)
-        is_finite = np.isfinite(chains).all((1, 2))
-        columns |= {name: np.where(is_finite, x, np.nan) for name, x in measures.items()}
-    return np.array([columns.get(name, np.full(len(pooled), np.nan)) for name in names])
+        columns |= {name: xp.where(is_finite, x, np.nan) for name, x in measures.items()}
+    return xp.array([columns.get(name, xp.full(len(pooled), np.nan)) for name in names])

@@ -19,13 +19,11 @@ from probprim._util import compat
 from probprim._util.errors import usage_error, warn
 from probprim._util.fingerprint import closure
 
-from . import machine
+from . import interrupts, machine
 from .arrays import namespace, read, types_of
 from .programs import Program, compile_ahead, jit_sharded
 
 _MOST_ROWS = 1000
-# An interrupt can wait for a call as quick as this, which spares it the cost of a thread.
-_QUICK_SECONDS = 0.1
 
 
 class Executor:
@@ -34,31 +32,44 @@ class Executor:
     is_host = True
     # The most numbers that a call should return.
     _most_elements = 2**24
+    # An interrupt can wait for a call as quick as this.
+    _quick_seconds = 2.0
 
     def __init__(self, mesh: Mesh | None = None):
         self._mesh, self._was_quick = mesh, False
 
-    def compile(self, fun: Callable, static: tuple, examples: tuple, hot: bool = False) -> Program:
-        """`fun(*static, *args)`, for `args` like the examples. A `hot` one is worth optimising."""
-        return Program(jit_sharded(fun, static, self._mesh), examples)
+    def compile(
+        self,
+        fun: Callable,
+        static: tuple,
+        examples: tuple,
+        hot: bool = False,
+        state: int | None = None,
+    ) -> Program:
+        """`fun(*static, *args)`, for `args` like the examples. A `hot` one is worth optimising.
 
-    def compile_closure(self, fun: Callable, *examples: Any) -> Callable:
+        The argument at the place `state` may be donated, so call such a program `interruptibly`.
+        """
+        return Program(jit_sharded(fun, static, self._mesh, self.is_host, state), examples)
+
+    def compile_closure(self, fun: Callable, *examples: Any, has_state: bool = False) -> Callable:
         """`fun`, which closes over the user's code and data, and so is traced again every time.
 
-        Its arrays become operands, so new data of the same shapes compile nothing.
+        Its arrays become operands, so new data of the same shapes compile nothing. If it
+        `has_state`, that is its last argument.
         """
-        leaves, tree = jax.tree.flatten(types_of(examples))
-        out_trees = []
+        tree, out_trees = jax.tree.structure(examples), []
 
         # Only leaves cross, since the structure of a user's tree may be equal to no other.
-        def flat(*leaves: Any) -> list:
-            results, out_tree = jax.tree.flatten(fun(*jax.tree.unflatten(tree, leaves)))
+        def flat(*groups: list) -> list:
+            results, out_tree = jax.tree.flatten(fun(*tree.unflatten(jax.tree.leaves(groups))))
             out_trees.append(out_tree)
             return results
 
-        closed = closure(flat, *leaves)
-        program = self.compile(operator.call, (), (closed, *leaves), hot=True)
-        return lambda *xs: jax.tree.unflatten(out_trees[0], program(closed, *jax.tree.leaves(xs)))
+        groups = list(map(jax.tree.leaves, types_of(examples)))
+        closed, state = closure(flat, *groups), len(groups) if has_state else None
+        program = self.compile(operator.call, (), (closed, *groups), True, state)
+        return lambda *xs: out_trees[0].unflatten(program(closed, *map(jax.tree.leaves, xs)))
 
     def call(self, fun: Callable, static: tuple, *args: Any, hot: bool = False) -> Any:
         return self.compile(fun, static, args, hot)(*args)
@@ -81,15 +92,25 @@ class Executor:
         )
 
     def interruptibly(self, program: Callable, state: Any) -> Any:
-        """`program(state)`. An interrupt does not wait for a slow one to end."""
+        """`program(state)`, as a step of a `Loop`. An interrupt does not wait for a slow one.
+
+        So a call that may be slow, such as the first, is given a spare state to use up.
+        """
 
         def call(state: Any) -> Any:
             return jax.block_until_ready(program(state))
 
         began = time.perf_counter()
-        state = call(state) if self._was_quick else machine.in_threads(call, [state])[0]
-        self._was_quick = time.perf_counter() - began < _QUICK_SECONDS
+        if self._was_quick:
+            interrupts.hold()
+            state = call(state)
+        else:
+            (state,) = machine.in_threads(call, [self._spare(state)])
+        self._was_quick = time.perf_counter() - began < self._quick_seconds
         return state
+
+    def _spare(self, state: Any) -> Any:
+        return jax.device_put(state, may_alias=False)
 
     def rows_per_call(self, num_rows: int, row_size: int) -> int:
         """How many rows of results, out of `num_rows` in all, one call should have room for."""
@@ -127,9 +148,16 @@ class PerCore(Executor):
     On a CPU that costs no copy, each core can take a row of it, and `apply` compiles nothing.
     """
 
-    _most_elements = 2**20
+    _most_elements, _quick_seconds = 2**20, 0.1
 
-    def compile(self, fun: Callable, static: tuple, examples: tuple, hot: bool = False) -> Program:
+    def compile(
+        self,
+        fun: Callable,
+        static: tuple,
+        examples: tuple,
+        hot: bool = False,
+        state: int | None = None,
+    ) -> Program:
         return compile_ahead(fun, static, examples, hot)
 
     def apply(self, fun: Callable, static: tuple, *args: Any) -> Any:
@@ -138,13 +166,16 @@ class PerCore(Executor):
     def place(self, state: Any) -> Any:
         return read(state)
 
+    def _spare(self, state: Any) -> Any:
+        return state
+
 
 class Traced(Executor):
     """Adds the whole run to the caller's trace."""
 
     is_host = False
 
-    def compile_closure(self, fun: Callable, *examples: Any) -> Callable:
+    def compile_closure(self, fun: Callable, *examples: Any, has_state: bool = False) -> Callable:
         return fun
 
     def place(self, state: Any) -> Any:
@@ -181,7 +212,7 @@ class Traced(Executor):
 def current(*, vectorised: bool = False, mesh: Mesh | None = None) -> Executor:
     if not compat.is_eager():
         return Traced()
-    return Executor(mesh) if vectorised or mesh else PerCore()
+    return Executor(mesh) if vectorised or mesh or not machine.is_cpu() else PerCore()
 
 
 def require_host(problem: str, remedy: str) -> None:

@@ -1,4 +1,4 @@
-"""What the computer offers: its backend, cores, memory and threads."""
+"""What the computer offers: its backend, cores and threads."""
 
 import contextlib
 import functools
@@ -13,18 +13,16 @@ import jax
 import numpy as np
 import threadpoolctl
 from jax import lax
-from jax.extend.backend import backends
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from probprim._util import meshes
-from probprim._util.errors import usage_error
+from probprim._util import devices, meshes
 from probprim._util.tables import is_concrete
 
 _ALIGNMENT = 64
 
 
 def is_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return devices.platform() == "cpu"
 
 
 def num_cores() -> int:
@@ -39,27 +37,14 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def require_memory(num_bytes: float, what: str, remedy: str) -> None:
-    """Refuses a result that would not fit on the device that is to hold it."""
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if not memory and hasattr(os, "sysconf"):  # Windows does not say how much it has.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if memory and num_bytes > 0.8 * memory:
-        raise usage_error(
-            f"{what} would take {num_bytes / 1e9:,.1f} GB, "
-            f"but there are {memory / 1e9:,.1f} GB of memory.",
-            remedy,
-        )
-
-
 def is_elsewhere(tree: Any) -> bool:
-    """Whether the user has put some array on another device than the first, or on several."""
+    """Whether the user has put some array on another device than the default, or on several."""
     placed = (
         x
         for x in jax.tree.leaves(tree)
         if type(x) is not np.ndarray and getattr(x, "committed", False)
     )
-    return any(x.devices() != {jax.local_devices()[0]} for x in placed)
+    return any(x.devices() != {devices.default_device()} for x in placed)
 
 
 def mesh_of_data(tree: Any) -> Mesh | None:
@@ -70,8 +55,8 @@ def mesh_of_data(tree: Any) -> Mesh | None:
     return None
 
 
-def mesh_of(devices: Iterable[jax.Device]) -> Mesh:
-    return Mesh(np.array(list(devices)), ("rows",))
+def mesh_of(members: Iterable[jax.Device]) -> Mesh:
+    return Mesh(np.array(list(members)), ("rows",))
 
 
 def divide(mesh: Mesh | None, tree: Any) -> Any:
@@ -83,15 +68,8 @@ def divide(mesh: Mesh | None, tree: Any) -> Any:
 
 @contextlib.contextmanager
 def settings() -> Iterator[None]:
-    """JAX's settings for an algorithm: no explicit mesh, and matrix products that are not rounded.
-
-    A GPU's default ones are so coarse that they spoil an energy.
-    """
-    # A CPU has full precision anyway, and asking for it makes XLA emit a loop three times slower.
-    wanted = None if is_cpu() and len(backends()) == 1 else "highest"
-    config: Any = jax.config
-    precision = config.jax_default_matmul_precision or wanted
-    with jax.default_matmul_precision(precision), meshes.outside_explicit():
+    """JAX's settings for an algorithm: no explicit mesh, and products that are not rounded."""
+    with devices.exact_products(), meshes.outside_explicit():
         yield
 
 
@@ -105,10 +83,15 @@ def on_all_cores(fun: Callable, arguments: list) -> list:
 def in_threads(fun: Callable, arguments: list) -> list:
     config: Any = jax.config
     has_x64, precision = config.jax_enable_x64, config.jax_default_matmul_precision
+    device = config.jax_default_device
 
     def run(argument: Any) -> Any:
         # Each thread has its own JAX settings.
-        with jax.enable_x64(has_x64), jax.default_matmul_precision(precision):
+        with (
+            jax.enable_x64(has_x64),
+            jax.default_matmul_precision(precision),
+            jax.default_device(device),
+        ):
             return fun(argument)
 
     try:

@@ -19,12 +19,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from probprim._util import compat
+from probprim._util import compat, devices
 from probprim._util.cache import cached
 from probprim._util.garbage import uncollected
 
-from . import machine
+from . import machine, memory
 from .arrays import shape_and_dtype, types_of
+
+FOR_A_GPU = {
+    # Atomic sums, as in the gradient of `a[group]`, would make the draws of one key differ.
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    # With that, XLA finds no way to compile a product by Triton, so all go to cuBLAS.
+    "xla_gpu_enable_triton_gemm": False,
+    # Outside a command buffer, the host waits to read the condition of each pass of a loop.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+}
 
 
 @dataclass(eq=False)
@@ -42,7 +51,18 @@ class Program:
     @functools.cached_property
     def types(self) -> Any:
         """The shapes and dtypes of its results."""
-        return types_of(self.jitted.trace(*self.examples).out_info)  # type: ignore[attr-defined]
+        return types_of(self._traced.out_info)
+
+    def require_memory(self, what: str, remedy: str) -> None:
+        """XLA never stores most of the arrays, so it is asked if all of them would be too many."""
+        if memory.size_of(list(memory.arrays_of(self._traced.jaxpr))) > memory.capacity():
+            used = self._traced.lower().compile().memory_analysis()
+            new = used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
+            memory.require(used.argument_size_in_bytes + new, what, remedy)
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        return self.jitted.trace(*self.examples)  # type: ignore[attr-defined]
 
     def is_compiled_within(self, seconds: float) -> bool:
         executable = self.executable
@@ -73,7 +93,7 @@ def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> P
 @cached
 @uncollected()
 def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: bool) -> Program:
-    options: dict[str, Any] = {}
+    options = _options_of_an_accelerator()
     if machine.is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
         is_optimised = hot and not jax.config.read("jax_disable_most_optimizations")
@@ -94,18 +114,27 @@ def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: 
 
 
 @cached
-def jit_sharded(fun: Callable, static: tuple, mesh: Mesh | None) -> Callable:
+def jit_sharded(
+    fun: Callable, static: tuple, mesh: Mesh | None, is_whole: bool, donated: int | None
+) -> Callable:
     """`jax.jit`, for arguments that may lie on several devices.
 
-    Each device and process of the mesh, if one is given, gets the whole of the results.
+    Each device and process of the mesh, if one is given, gets the whole of the results. Only a
+    program that `is_whole`, and no part of another's trace, has options and a `donated` argument.
     """
 
     def run(*args: Any) -> Any:
         # A weakly typed result would make the program that it is passed to compile twice.
         return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), fun(*static, *args))
 
-    whole: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
-    return jax.jit(run, **whole)
+    options: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
+    if is_whole:
+        options |= {"compiler_options": _options_of_an_accelerator(), "donate_argnums": donated}
+    return jax.jit(run, **options)
+
+
+def _options_of_an_accelerator() -> dict[str, Any]:
+    return dict(FOR_A_GPU) if devices.platform() == "gpu" else {}
 
 
 def is_library_code(value: Any) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from . import executors
+from . import executors, interrupts
 from .checkpoints import Checkpoints
 from .programs import Program
 from .progress import Progress
@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Loop(Protocol):
-    """An algorithm, or one phase of it. Its state is a pytree that is never changed in place."""
+    """An algorithm, or one phase of it. Its state is a pytree, which `advance` may use up."""
 
     def init(self, start: Any) -> Any:
         """The first state, from the caller's `start` or from the last state of the phase before."""
@@ -73,8 +73,9 @@ class Runner:
                     while not loop.is_done(state):
                         done, began = loop.status(state)[0], time.perf_counter()
                         num_steps = min(bar.stride, self.checkpoints.next_stop(done) - done)
-                        state = loop.advance(state, num_steps)
-                        result_so_far = functools.partial(loop.result, state)
+                        with interrupts.stretch():
+                            state = loop.advance(state, num_steps)
+                            result_so_far = functools.partial(loop.result, state)
                         reached, text = loop.status(state)
                         bar.report(reached, text)
                         if program and reached > done:

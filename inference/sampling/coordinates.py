@@ -63,7 +63,8 @@ def _taken_up(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
     target, options, executor = run.on_trial, run.options, run.sampler.executor
     assert target is not None
     points = anchors.blank_anchors(target)
-    points = None if points is None else _latest_draws(len(points), read(chains.warmup))
+    if points is not None:
+        points = read(executor.apply(_latest_draws, (len(points),), chains.warmup))
     like, ready = options.precomputed(target, points)
     adaptive = run.sampler.adaptive.as_of_now(target)
     starts = Starts(options, adaptive, like, starts.key, starts.num_warmup, {})
@@ -78,14 +79,14 @@ def _taken_up(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
 def _has_funnel(run: Run, chains: Chain) -> bool:
     """Measures the density's curvature along one direction in each latent, at many draws."""
     assert run.on_trial is not None and run.on_trial.reparameterization is not None
-    warmup = read(chains.warmup)
-    count, scales = len(warmup.draws), np.median(warmup.metric.scales, 0)
-    points = _latest_draws(max(_NUM_PROBES, 2 * count), warmup)
+    warmup, executor = chains.warmup, run.sampler.executor
+    count, scales = len(warmup.draws), np.median(read(warmup.metric.scales), 0)
+    points = read(executor.apply(_latest_draws, (max(_NUM_PROBES, 2 * count),), warmup))
     signs = np.random.default_rng(0).choice([-1, 1], len(scales))
 
     def at(points: np.ndarray) -> np.ndarray:
         rows = points.astype(scales.dtype)
-        return np.asarray(run.sampler.executor.call(densities, (), run.ready(), rows), float)
+        return np.asarray(executor.call(densities, (), run.ready(), rows), float)
 
     heights = at(points)
     parts = [run.target.slices[name] for name in run.on_trial.reparameterization.latents]

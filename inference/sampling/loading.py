@@ -157,6 +157,11 @@ def revived(state: State, target: Target, kernel: Kernel | None) -> State:
 
     positions = types_of(chains.state.position)
     like = jax.eval_shape(jax.vmap(begin, out_axes=AXES, axis_name=CHAINS), positions)
+    # A ring serves whatever its length, which is longer in some files than it would be now.
+    shape = (positions.shape[0], chains.warmup.memory, target.size)
+    ring = jax.ShapeDtypeStruct(shape, positions.dtype)
+    if chains.warmup.memory == options.adaptation.memory:
+        like = like._replace(warmup=like.warmup._replace(draws=ring, gradients=ring))
     own = chains.state.fields if state.is_loaded else chains.state
     chains = chains._replace(state=restore(like.state, own, "the kernel's state"))
     with contextlib.suppress(ModelError):  # Another structure is refused next.

@@ -15,6 +15,7 @@ from ..initialization.anchors import description
 from ..initialization.other_modes import OtherMode
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read
+from ..runtime.bundle import Bundle
 from ..storage.trees import restore
 from .chain import Chain, Rows
 from .options import RunOptions
@@ -136,9 +137,13 @@ class SamplingLoop:
         if not state.num_draws:
             return int(state.iteration), "warm-up"
         num_filled = self._num_filled(state)
-        stats = [(state.draws[2], state.num_draws - num_filled)] if state.draws else []
-        stats += [(read(state.block.stats).open(), num_filled)] if state.block else []
-        count = sum(one["diverging"][:, :n].sum() for one, n in stats if "diverging" in one)
+        full = state.draws[2] if state.draws else {}
+        count = (
+            full["diverging"][:, : state.num_draws - num_filled].sum() if "diverging" in full else 0
+        )
+        if state.block:
+            executor = self._sampler.executor
+            count += int(executor.apply(_num_diverged, (), state.block.stats, np.int32(num_filled)))
         return int(state.iteration), f"sampling, {count} diverged"
 
     def _num_filled(self, state: Sampled) -> int:
@@ -162,3 +167,9 @@ def _joined(old: Rows, new: Rows, num_old: Any) -> Rows:
         return xp.where(xp.arange(new.shape[1])[:, None] < num_old, old, new)
 
     return jax.tree.map(join, old, new)
+
+
+def _num_diverged(stats: Bundle, num_filled: Any) -> Any:
+    if (flags := stats.open().get("diverging")) is None:
+        return 0
+    return (flags * (namespace(flags).arange(flags.shape[1]) < num_filled)).sum()

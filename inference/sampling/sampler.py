@@ -9,7 +9,7 @@ from jax import lax
 
 from probprim import Target
 
-from ..runtime import machine
+from ..runtime import machine, memory
 from ..runtime.arrays import barrier, namespace, read
 from ..runtime.bundle import Bundle, bundle
 from . import per_core, vectorised
@@ -18,6 +18,7 @@ from .options import RunOptions
 
 # Above this many numbers in a block, optimising their constraint saves more time than it takes.
 _HOT_BLOCK = 2**17
+_COPIES_OF_THE_STATE = 3
 
 # The samples, whether they are active, and the kernel's statistics, each shaped (chain, draw, ...).
 Draws = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
@@ -39,12 +40,19 @@ class Sampler:
         self._options, self.adaptive, self.executor = options, adaptive, options.executor()
         capacity = self.executor.rows_per_call(options.num_samples, options.num_chains * like.size)
         self.block_size = min(capacity, options.num_samples)
+        remedy = "Run fewer chains, or a model with fewer latents."
+        memory.require(_COPIES_OF_THE_STATE * memory.size_of(example), "the chains", remedy)
         static, zero = (adaptive, capacity, options.thin), np.int32(0)
         # The slowest to compile comes first.
         if options.vectorised:
             mesh = None if options.has_sharded_data else options.mesh
             examples = (like, example, zero, zero)
-            self.program = self.executor.compile(vectorised.advance, (*static, mesh), examples)
+            self.program = self.executor.compile(
+                vectorised.advance, (*static, mesh), examples, state=1
+            )
+            if options.mesh is None and self.executor.is_host:
+                remedy = "Run fewer chains, divide them between devices=, or shard the data."
+                self.program.require_memory("a step of all the chains", remedy)
         else:
             one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), example)
             self.program = self.executor.compile(
@@ -58,9 +66,8 @@ class Sampler:
             (like, positions),
             hot=math.prod(shape) > _HOT_BLOCK,
         )
-        block = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._constrain.types))
-        machine.require_memory(
-            block / self.block_size * options.num_samples,
+        memory.require(
+            memory.size_of(self._constrain.types) / self.block_size * options.num_samples,
             "the draws",
             "Ask for fewer draws with a larger thin=, or name the sites you need in keep=.",
         )
@@ -110,7 +117,7 @@ def _constrain(
         return bundle((samples, {name: run.active[name] for name in samples}))
 
     if is_vectorised:
-        by_draw = lax.map(jax.vmap(at), positions.swapaxes(0, 1))
+        by_draw = memory.map_in_batches(jax.vmap(at), positions.swapaxes(0, 1))
         return jax.tree.map(lambda x: x.swapaxes(0, 1), by_draw)
     flat = lax.map(at, positions.reshape(-1, target.size))
     return jax.tree.map(lambda x: x.reshape(positions.shape[:-1] + x.shape[1:]), flat)

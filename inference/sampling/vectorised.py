@@ -17,11 +17,13 @@ from probprim import Target
 
 from ..adaptation.ensemble import CHAINS
 from ..adaptation.metric import Metric, Unbranched
-from ..adaptation.windows import Adaptation
+from ..adaptation.windows import Adaptation, Warmup
 from ..kernels.kernel import Stepwise
 from ..runtime import machine
 from ..runtime.arrays import select
 from .chain import AXES, AdaptiveKernel, Chain, Rows, store
+
+_LARGE_RING = 2**19
 
 
 class _Pending(NamedTuple):
@@ -46,14 +48,16 @@ def advance(
 ) -> tuple[Chain, Rows]:
     """Runs all chains until iteration `stop`, divided between the devices of `mesh`.
 
-    Their draws from iteration `first_kept` on fill `capacity` rows.
+    Their draws from iteration `first_kept` on fill `capacity` rows, and one more is spare.
     """
     # Only an ensemble's chains all take the same branch of the metric's product.
     form = Metric if adaptive.adaptation.is_ensemble and machine.is_cpu() else Unbranched
     each_pass = functools.partial(_one_pass, adaptive, form, target)
     # The inner jit lets the shapes and the loop share one trace.
     one_pass = jax.jit(jax.vmap(each_pass, (AXES, 0, 0), (AXES, 0, 0, 0), CHAINS), inline=True)
-    refit = jax.vmap(functools.partial(_refit, adaptive.adaptation), (AXES, 0), AXES, CHAINS)
+    is_large = mesh is None and chains.warmup.draws[0].size >= _LARGE_RING
+    is_alone = is_large and not adaptive.adaptation.is_ensemble
+    refit = functools.partial(_refit_in_turn if is_alone else _refit_all, adaptive.adaptation)
 
     def is_live(chains: Chain) -> jax.Array:
         return chains.is_started & (chains.iteration < jnp.minimum(stop, chains.warmup.next_fit))
@@ -80,7 +84,7 @@ def advance(
     start = (own.sharing(chains.warmup.shared), pending, rows)
     chains, _, rows = lax.while_loop(is_running, to_next_fit, start)
     chains = jax.vmap(functools.partial(adaptive.with_log_density, target), (AXES,), AXES)(chains)
-    return chains, jax.tree.map(lambda x: x[:, :capacity], rows)
+    return chains, rows
 
 
 def _none_pending(adaptive: AdaptiveKernel, form: type[Metric], chain: Chain) -> _Pending | None:
@@ -115,6 +119,24 @@ def _one_pass(
     return select(has_ended, moved, chain._replace(warmup=unmoved)), pending, row, has_ended
 
 
-def _refit(adaptation: Adaptation, chain: Chain, is_due: jax.Array) -> Chain:
-    fitted = chain._replace(warmup=adaptation.refit(chain.warmup))
-    return select(is_due, fitted, chain.sharing(fitted.warmup.shared))
+def _refit_all(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chain:
+    def refit(chain: Chain, is_due: jax.Array) -> Chain:
+        fitted = chain._replace(warmup=adaptation.refit(chain.warmup))
+        return select(is_due, fitted, chain.sharing(fitted.warmup.shared))
+
+    return jax.vmap(refit, (AXES, 0), AXES, CHAINS)(chains, is_due)
+
+
+def _refit_in_turn(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chain:
+    """A fit takes several times the memory of its chain."""
+
+    def changes(row: tuple[Warmup, jax.Array]) -> list:
+        old, is_due = row
+        new = select(is_due, adaptation.refit(old), old)
+        return [None if a is b else a for a, b in zip(*map(jax.tree.leaves, (new, old)))]
+
+    leaves, tree = jax.tree.flatten(chains.warmup)
+    changed = lax.map(changes, (chains.warmup, is_due))
+    return chains._replace(
+        warmup=tree.unflatten([b if a is None else a for a, b in zip(changed, leaves)])
+    )

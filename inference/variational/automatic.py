@@ -218,13 +218,11 @@ def _descent(
                 task, target, dataclasses.replace(model_params, leaves=leaves), mode, seed
             )
 
-        def block(*args: Any) -> Descent:
-            return _block(recipe, density, *args)
-
-        one_block = executor.compile_closure(block, start, seed, first)
+        block = functools.partial(_block, recipe, density)
+        one_block = executor.compile_closure(block, start, seed, first, has_state=True)
     else:
         examples = (target, start, seed, first)
-        program = executor.compile(_block_on_target, (recipe,), examples, hot=True)
+        program = executor.compile(_block_on_target, (recipe,), examples, hot=True, state=3)
         one_block = functools.partial(program, target)
 
     def approximation(params: tuple[Any, list]) -> Any:

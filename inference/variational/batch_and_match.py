@@ -14,8 +14,9 @@ from ..initialization.gaussians import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
 from ..runtime.arrays import select
+from ..runtime.memory import map_in_batches
 from . import flat
-from .fitted import call, for_rows
+from .fitted import call
 
 # It has converged if its second half moved no mean, and changed no scale, by more than this.
 _TOLERANCE = 0.15
@@ -67,7 +68,7 @@ def _run(
         q, halfway = carry
         z = noise.normal_rows(noise.nth(noise.derive(seed, 1), number), num_draws, target.size)
         x, log_q = q.draw(z)
-        log_p, gradients = for_rows(jax.value_and_grad(target.log_density), target, x)
+        log_p, gradients = map_in_batches(jax.value_and_grad(target.log_density), x)
         # The update is affine invariant, so it is made where q is standard, and well conditioned.
         new = q.after(match(z, gradients @ q.scale_tril, num_draws * target.size / (number + 1.0)))
         q = select(jnp.isfinite(new.loc).all() & jnp.isfinite(new.scale_tril).all(), new, q)

@@ -64,7 +64,7 @@ def learn_centring(
             start = descent.begin(schedule, (logits, origin, origin))
             run_block = functools.partial(descent.run_block, schedule, loss)
             runner = Runner(progress=False)
-            one_block = runner.executor.compile_closure(run_block, seed, start)
+            one_block = runner.executor.compile_closure(run_block, seed, start, has_state=True)
             loop = DescentLoop(schedule, functools.partial(one_block, seed), _degrees)
             outcome = runner.run([loop], start, (0, num_steps))
         if runner.was_interrupted:  # A dict of degrees could not say that it is unfinished.

@@ -148,7 +148,8 @@ def fit(
     def work() -> flat.Outcome:
         start = descent.begin(schedule, first)
         run_block = functools.partial(descent.run_block, schedule, loss)
-        one_block = functools.partial(runner.executor.compile_closure(run_block, seed, start), seed)
+        program = runner.executor.compile_closure(run_block, seed, start, has_state=True)
+        one_block = functools.partial(program, seed)
         num_draws = getattr(objective, "num_draws", np.nan)
         if isinstance(objective, Elbo):
             num_draws = objective.num_gradients(*guided(first).pair(), (args, kwargs))

@@ -13,8 +13,9 @@ from ..initialization import modes
 from ..initialization.gaussians import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
+from ..runtime.memory import map_in_batches
 from . import flat
-from .fitted import call, for_rows
+from .fitted import call
 
 
 def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callable[..., Fit]:
@@ -49,7 +50,7 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> f
         return target.log_density(draw(params, z)) + params[size:].sum()
 
     def objective(params: jax.Array) -> jax.Array:
-        return for_rows(functools.partial(term, params), target, fixed).mean()
+        return map_in_batches(functools.partial(term, params), fixed).mean()
 
     optimum = modes.maximize(objective, jnp.zeros(2 * size))
     params = optimum.point.position
@@ -57,7 +58,7 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> f
     # With H = LLᵀ and J the derivative of the mean over the same draws, the covariance is JH⁻¹Jᵀ.
     mean = functools.partial(draw, z=fixed.mean(0))
     root = solve_triangular(tril, jax.jacfwd(mean)(params).T, lower=True).T
-    slopes = for_rows(functools.partial(jax.grad(term), params), target, fixed)
+    slopes = map_in_batches(functools.partial(jax.grad(term), params), fixed)
     shifts = root @ solve_triangular(tril, slopes.T, lower=True)  # Each draw's pull on each mean.
     sds = jnp.linalg.norm(root, axis=1)
     is_sure = shifts.std(1) / num_draws**0.5 < 0.5 * sds

@@ -6,18 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
-from jax import lax
 
 import probprim as pp
 
 from ..initialization.gaussians import Approximation, LowRank, Mixture
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
+from ..runtime.memory import map_in_batches
 from . import matching
-
-# A model is scored on as many draws at once as make about this many numbers of its data.
-_ELEMENTS_AT_ONCE = 2**20
 
 
 @jax.tree_util.register_dataclass
@@ -75,25 +71,17 @@ def call(fun: Callable, static: tuple, *args: Any) -> Any:
         return executors.current().call(fun, static, *args, hot=True)
 
 
-def for_rows(fun: Callable, target: pp.Target, rows: jax.Array) -> Any:
-    """`vmap`, in batches small enough for memory."""
-    size = max([target.size, *map(np.size, jax.tree.leaves(target))])
-    fitting = max(1, _ELEMENTS_AT_ONCE // size)
-    batch = max(n for n in range(1, min(fitting, len(rows)) + 1) if len(rows) % n == 0)
-    return jax.vmap(fun)(rows) if batch == len(rows) else lax.map(fun, rows, batch_size=batch)
-
-
 def _draw(count: int, q: Approximation, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     return q.draw(noise.normal_rows(noise.derive(noise.seed_of(key), 0), count, q.noise_size))
 
 
 def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> Draws:
-    return for_rows(lambda x: Draws.of(target.trace(x)), target, _draw(count, q, key)[0])
+    return map_in_batches(lambda x: Draws.of(target.trace(x)), _draw(count, q, key)[0])
 
 
 def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
     x, log_q = _draw(count, q, key)
-    return for_rows(target.log_density, target, x) - log_q
+    return map_in_batches(target.log_density, x) - log_q
 
 
 def _log_prob(target: pp.Target, q: Approximation, x: jax.Array) -> jax.Array:

@@ -18,7 +18,8 @@ from ..initialization.gaussians import FullRank, MeanField
 from ..results.fit import Fit
 from ..runtime import noise
 from ..runtime.derivatives import held, may_vary, refuse_derivative
-from .fitted import OnTarget, for_rows
+from ..runtime.memory import map_in_batches
+from .fitted import OnTarget
 
 _NUM_PAIRS = 1000
 # From a target and the fit at its present inputs, to the fit as a function of those inputs.
@@ -86,4 +87,4 @@ def _elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> jax.Array
     half = noise.normal_rows(noise.derive(seed, 4), max(_NUM_PAIRS, target.size), target.size)
     half = jnp.linalg.qr(half)[0] * len(half) ** 0.5
     x, log_q = q.draw(jnp.concatenate([half, -half]))
-    return (for_rows(target.log_density, target, x) - log_q).mean()
+    return (map_in_batches(target.log_density, x) - log_q).mean()

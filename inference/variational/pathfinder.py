@@ -17,10 +17,11 @@ from ..results import psis
 from ..results.fit import Fit
 from ..runtime import arguments, noise
 from ..runtime.arrays import read, select, take
+from ..runtime.memory import map_in_batches
 from ..runtime.point import Point
 from ..storage.records import record
 from . import flat
-from .fitted import call, for_rows
+from .fitted import call
 
 _ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
 
@@ -122,7 +123,7 @@ def _one_path(length: int, target: Target, x: jax.Array, seed: jax.Array) -> tup
         history = history.extended(old.point, lbfgs.point)
         q = history.gaussian(lbfgs.point)
         x, log_q = q.draw(z)
-        elbo = (for_rows(target.log_density, target, x) - log_q).mean()
+        elbo = (map_in_batches(target.log_density, x) - log_q).mean()
         return lbfgs, history, select(elbo > best[0], (elbo, q), best)
 
     lbfgs = modes.lbfgs_init(target.log_density, x)
@@ -146,7 +147,7 @@ def _run(
     z = noise.normal_rows(noise.derive(seed, 1), _DRAWS_FOR_WEIGHTS, target.size)
     x = jax.vmap(lambda one: one.draw(z)[0])(paths).reshape(-1, target.size)
     log_q = Mixture(paths, jnp.zeros(num_paths)).log_prob(x)
-    log_weights, _ = psis.smooth(for_rows(target.log_density, target, x) - log_q)
+    log_weights, _ = psis.smooth(map_in_batches(target.log_density, x) - log_q)
     mixture = Mixture(paths, jax.nn.logsumexp(log_weights.reshape(num_paths, -1), axis=1))
     highest = jnp.nan_to_num(ends.log_density, nan=-jnp.inf).argmax()
     outcome = flat.Outcome(mixture, -elbos, jnp.isfinite(elbos).any(), counts.sum())

@@ -17,11 +17,12 @@ from ..results.fitted import Draws
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read
 from ..runtime.derivatives import refuse_derivative
+from ..runtime.memory import map_in_batches
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
 from . import descent, flat
 from .descent import DescentLoop, Descents, Schedule
-from .fitted import call, for_rows
+from .fitted import call
 from .matching import matched_gaussian
 from .task import Arrays, learnable
 
@@ -96,9 +97,7 @@ class Weighted:
 
     def _for_draws(self, use: Callable, key: jax.Array, count: int) -> Any:
         def all_draws(key: jax.Array) -> Any:
-            return for_rows(
-                lambda key: use(*self.draw(key)), self.target, jax.random.split(key, count)
-            )
+            return map_in_batches(lambda key: use(*self.draw(key)), jax.random.split(key, count))
 
         with machine.settings():
             return executors.current().compile_closure(all_draws, key)(key)
@@ -142,7 +141,8 @@ def fit(
     def work() -> flat.Outcome:
         start = descent.begin(schedule, first)
         run_block = functools.partial(descent.run_block, schedule, loss)
-        one_block = functools.partial(runner.executor.compile_closure(run_block, seed, start), seed)
+        program = runner.executor.compile_closure(run_block, seed, start, has_state=True)
+        one_block = functools.partial(program, seed)
         loop = DescentLoop(schedule, one_block, lambda x: Weighted(target, x, guide.fun), jnp.nan)
         outcome = descents.run(loop, start)
         log_weights = outcome.approximation.log_weights(key, flat.NUM_WEIGHTS)

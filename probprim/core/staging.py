@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .._util import compat, meshes
+from .._util import compat, devices, meshes
 from .._util.cache import Fingerprint, cached
 from .._util.compat import Jaxpr
 from .._util.errors import (
@@ -108,6 +108,7 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
             compat.validating(_is_left_to_check),
             with_any_base(),
             meshes.outside_explicit(),
+            devices.exact_products(),
         ):
             return _trace_current(call)
     except Exception as error:

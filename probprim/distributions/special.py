@@ -8,6 +8,8 @@ from jax.scipy import special
 from jax.typing import ArrayLike
 from numpyro import distributions as dist
 
+from .._util import devices
+
 
 def real(x: ArrayLike) -> jax.Array:
     return jnp.asarray(x, float)
@@ -45,10 +47,15 @@ def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array
     Only the value loses digits, so the gradient is always that of the plain form.
     """
     fixed, size, args = jax.lax.stop_gradient((plain, size, args))
-    if jax.default_backend() != "cpu":  # A branch would wait for the host.
-        return with_value(plain, exact(*args))
-    is_large = needs_exact_form(size > (1e5 if plain.dtype == jnp.float64 else 100))
-    return with_value(plain, jax.lax.cond(is_large, lambda: exact(*args), lambda: fixed))
+    is_large = size > (1e5 if plain.dtype == jnp.float64 else 100)
+
+    def where_large() -> jax.Array:
+        # The exact form can overflow at a small size, where the plain one is right.
+        return jnp.where(is_large, exact(*args), fixed)
+
+    if devices.platform() != "cpu":  # A branch would wait for the host.
+        return with_value(plain, where_large())
+    return with_value(plain, jax.lax.cond(needs_exact_form(is_large), where_large, lambda: fixed))
 
 
 @jax.jit  # `rewrites.sums` recognises this call by its name in the jaxpr.

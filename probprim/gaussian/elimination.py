@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..jaxpr.doubles import in_double
+from ..optimize import prefixes
 from ..optimize.stretches import scan_in_stretches
 from .ordering import Stage
 from .triangular import eliminate, project_out, solve_upper
@@ -208,8 +209,48 @@ def _along_chains(blocks: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
 
     # A standard normal block, tied to nothing, comes before the first.
     first = jnp.tile(jnp.eye(width, num_columns - width, dtype=blocks.dtype), (num_groups, 1, 1))
-    last, (top, left) = _scan(jax.checkpoint(step), first, blocks.swapaxes(0, 1))
-    return jnp.concatenate([top[1:], spaced(last)[None]]).swapaxes(0, 1), left.swapaxes(0, 1)
+    steps, is_parallel = blocks.swapaxes(0, 1), prefixes.pays(blocks.shape[1], 2 * width)
+    if is_parallel:
+        carries = _all_carries(spaced(first), steps, width)
+        last, (top, _) = (
+            carries[-1],
+            jax.vmap(step)(jnp.concatenate([first[None], carries[:-1]]), steps),
+        )
+    else:
+        last, (top, left) = _scan(jax.checkpoint(step), first, steps)
+    top = jnp.concatenate([top[1:], spaced(last)[None]]).swapaxes(0, 1)
+    return top, _residuals(blocks, top, width) if is_parallel else left.swapaxes(0, 1)
+
+
+def _all_carries(first: jax.Array, steps: jax.Array, width: int) -> jax.Array:
+    """A span of steps is all that they say about its two ends. Joining two removes the middle."""
+
+    def join(earlier: jax.Array, later: jax.Array) -> jax.Array:
+        # The columns are the middle, the start, the end, and the rest.
+        gap = jnp.zeros_like(earlier[..., :width])
+        start, middle, rest = jnp.split(earlier, [width, 2 * width], -1)
+        rows = [[middle, start, gap, rest], [later[..., :width], gap, later[..., width:]]]
+        return eliminate(jnp.block(rows), 3 * width, 0)[0][..., width:, width:]
+
+    before = jnp.zeros_like(first, shape=(len(steps), *first.shape)).at[0].set(first)
+    spans = eliminate(jnp.concatenate([before, steps], 2), 2 * width, 0)[0]
+    return prefixes.prefixes(join, spans)[..., width:, width:]
+
+
+def _residuals(blocks: jax.Array, top: jax.Array, width: int) -> jax.Array:
+    """The rows with the chain at its mean, as functions of the other columns.
+
+    They come after as many rows of zeros as the loop's carry adds.
+    """
+    own, following, rest = jnp.split(top, [width, 2 * width], -1)
+
+    def rows_of(column: jax.Array, right: jax.Array) -> jax.Array:
+        mean = _back_substitute(_Triangle(own, following, rest, None), -right)
+        pairs = jnp.concatenate([jnp.pad(mean[:, :-1], [(0, 0), (1, 0), (0, 0)]), mean], -1)
+        return _times(blocks[..., : 2 * width], pairs) + column
+
+    left = jax.vmap(rows_of, -1, -1)(blocks[..., 2 * width :], rest)
+    return jnp.pad(left, [(0, 0), (0, 0), (width, 0), (0, 0)])
 
 
 def _back_substitute(triangle: _Triangle, right: jax.Array) -> jax.Array:
@@ -221,6 +262,9 @@ def _back_substitute(triangle: _Triangle, right: jax.Array) -> jax.Array:
         return (value := rows[..., -1] - _times(rows[..., :-1], later)), value
 
     last = jnp.zeros_like(right[:, 0])
+    if prefixes.pays(*right.shape[1:]):
+        rows = both.swapaxes(0, 1)[::-1]
+        return prefixes.linear_recurrence(last, -rows[..., :-1], rows[..., -1])[::-1].swapaxes(0, 1)
     return _scan(step, last, both.swapaxes(0, 1), reverse=True)[1].swapaxes(0, 1)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from .._util import compat
+from .._util import compat, devices
 from ..jaxpr.layout import PyTree
 from .expressions import Expressions, Value, evaluate, is_stored, upstream
 from .narrowing import Narrowed, can_narrow, narrowed
@@ -26,7 +26,7 @@ def sum_in_blocks(into: Expressions, rows: Value) -> Value | None:
 
     Each row must be computed from its own data and a few latents.
     """
-    if jax.default_backend() != "cpu" or not rows.shape or rows.is_known:
+    if devices.platform() != "cpu" or not rows.shape or rows.is_known:
         return None
     axis, count = int(np.argmax(rows.shape)), max(rows.shape)
     steps, leaves = upstream([rows], lambda x: is_stored(x) or count not in x.shape)

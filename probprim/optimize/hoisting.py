@@ -12,6 +12,7 @@ from .._util.compat import Equation
 from .exponentials import rewrite_exp
 from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .lanes import in_lanes
+from .parallel import side_by_side
 from .recurrences import rolled
 from .stretches import scan_in_stretches
 from .sufficient import rewrite_sum
@@ -50,7 +51,7 @@ def _rewrite(
     sufficient: bool, into: Expressions, eqn: Equation, operands: list[Value]
 ) -> list[Value] | None:
     if eqn.primitive is primitives.scan_p and not eqn.effects:
-        return _out_of_scan(into, eqn, operands)
+        return side_by_side(into, eqn, operands) or _out_of_scan(into, eqn, operands)
     return rewrite_exp(into, eqn, operands) or rewrite_sum(into, eqn, operands, sufficient)
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from ..._util.compat import Jaxpr
 from ...distributions.special import log_with_finite_slope, with_value
+from ...optimize import prefixes
 from . import alignment
 from .alignment import Group
 from .loops import LoopTabulator
@@ -173,9 +174,33 @@ def _forward(steps: jax.Array, lengths: list[int], key: jax.Array | None) -> jax
 
     key, keys = (None, None) if key is None else (key, jax.random.split(key, len(steps)))
     shape = [n for i, n in enumerate(steps.shape[1:]) if i not in oldest]
-    last, _ = lax.scan(advance, jnp.zeros(shape, steps.dtype), (steps, keys))
+    first, num_axes = jnp.zeros(shape, steps.dtype), ends[-1] - len(lengths)
+    if key is None and prefixes.pays(len(steps), math.prod(shape[:num_axes])):
+        last = _at_once(
+            lambda message, step: advance(message, (step, None))[0], first, steps, num_axes
+        )
+    else:
+        last, _ = lax.scan(advance, first, (steps, keys))
     final_key = None if key is None else jax.random.fold_in(key, len(steps))
-    return over(last, range(ends[-1] - len(lengths)), final_key)
+    return over(last, range(num_axes), final_key)
+
+
+def _at_once(advance: Callable, first: jax.Array, steps: jax.Array, num_axes: int) -> jax.Array:
+    """The last message, by a product of the steps' matrices. Its first axes are the state's."""
+    count = math.prod(first.shape[:num_axes])
+    certain = jnp.log(jnp.eye(count, dtype=first.dtype)).reshape(
+        count, *first.shape[:num_axes], *[1] * (first.ndim - num_axes)
+    )
+
+    def matrix(step: jax.Array) -> jax.Array:
+        rows = jax.vmap(advance, (0, None))(certain + first, step)
+        return rows.reshape(count, count, *first.shape[num_axes:])
+
+    def join(earlier: jax.Array, later: jax.Array) -> jax.Array:
+        return _reduce(earlier.swapaxes(0, 1)[:, :, None] + later[:, None], None)
+
+    whole = prefixes.prefixes(join, jax.vmap(matrix)(steps))[-1]
+    return _reduce(whole, None).reshape(first.shape)
 
 
 def _reduce(table: jax.Array, key: jax.Array | None) -> jax.Array:

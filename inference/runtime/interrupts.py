@@ -1,0 +1,40 @@
+"""Holds back an interrupt while the only copy of a run's state is inside a running program."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class _Held:
+    usual: Callable
+    has_come: bool = False
+
+    def __call__(self, *_: Any) -> None:
+        self.has_come = True
+
+
+def hold() -> None:
+    """Until the `stretch` that this is called in ends."""
+    if callable(usual := _handler()) and not isinstance(usual, _Held):
+        signal.signal(signal.SIGINT, _Held(usual))
+
+
+@contextlib.contextmanager
+def stretch() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if isinstance(held := _handler(), _Held):
+            signal.signal(signal.SIGINT, held.usual)
+            if held.has_come:
+                signal.raise_signal(signal.SIGINT)
+
+
+def _handler() -> Any:
+    """Only the main thread is ever interrupted."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return signal.getsignal(signal.SIGINT) if is_main else None

@@ -1,0 +1,55 @@
+"""A parallel scan, for accelerators, on which each iteration of a loop costs some launches."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._util import devices
+
+_SHORTEST = 32
+# Joining two steps costs the cube of the state's size, where taking one costs its square.
+_WIDEST = 16
+
+
+def pays(length: int, width: int) -> bool:
+    """For a chain of so many steps, whose state has so many numbers."""
+    return devices.platform() != "cpu" and length >= _SHORTEST and width <= _WIDEST
+
+
+def prefixes(join: Callable[[Any, Any], Any], steps: Any) -> Any:
+    """Each step joined to all those before it, by an associative `join(earlier, later)`.
+
+    Each pass doubles the span of every step (Hillis and Steele 1986). That is more arithmetic than
+    `lax.associative_scan` does, but half the launches, and `join` is compiled only once.
+    """
+    length = len(jax.tree.leaves(steps)[0])
+
+    @jax.checkpoint
+    def double(spans: Any, shift: jax.Array) -> tuple[Any, None]:
+        def one(has_earlier: jax.Array, earlier: Any, later: Any) -> Any:
+            pick = functools.partial(jnp.where, has_earlier)
+            return jax.tree.map(pick, join(earlier, later), later)
+
+        shifted = jax.tree.map(lambda x: jnp.roll(x, shift, 0), spans)
+        return jax.vmap(one)(jnp.arange(length) >= shift, shifted, spans), None
+
+    return lax.scan(double, steps, 1 << jnp.arange((length - 1).bit_length()))[0]
+
+
+def linear_recurrence(first: jax.Array, slopes: jax.Array, offsets: jax.Array) -> jax.Array:
+    """The vector x after each step of `x = slope @ x + offset`."""
+
+    def join(earlier: tuple, later: tuple) -> tuple:
+        return _product(later[0], earlier[0]), _product(later[0], earlier[1]) + later[1]
+
+    slopes, offsets = prefixes(join, (slopes, offsets[..., None]))
+    return (_product(slopes, first[..., None]) + offsets)[..., 0]
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """As a sum, which XLA fuses with what is around it."""
+    return (a[..., None] * b[..., None, :, :]).sum(-2)
