@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from numpyro import distributions as dist
+from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 from numpyro.distributions.distribution import COERCIONS
 
 from .._util.errors import usage_error
@@ -16,7 +17,7 @@ _DEFAULT_ENDS = {
     dist.RightTruncatedDistribution: {"high": 0},
     dist.TwoSidedTruncatedDistribution: {"low": 0, "high": 1},
 }
-_ZERO_INFLATED = (dist.discrete.ZeroInflatedProbs, dist.discrete.ZeroInflatedLogits)
+_ZERO_INFLATED = (ZeroInflatedProbs, ZeroInflatedLogits)
 _CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,

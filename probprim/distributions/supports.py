@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import biject_to, constraints, transforms
 from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.discrete import ZeroInflatedProbs
 
 from ..jaxpr.layout import PyTree
 
@@ -127,7 +128,7 @@ def support_of(d: dist.Distribution) -> Constraint:
         return constraints.independent(support_of(d.base_dist), d.reinterpreted_batch_ndims)
     if isinstance(d, dist.TwoSidedTruncatedDistribution):
         return Between(d.low, d.high)
-    if isinstance(d, dist.discrete.ZeroInflatedProbs):  # Its base may exclude zero.
+    if isinstance(d, ZeroInflatedProbs):  # Its base may exclude zero.
         low, high = bounds(d.base_dist)
         if hasattr(elementwise(support_of(d.base_dist)), "upper_bound"):
             return constraints.integer_interval(_at_most_zero(low), high)

@@ -45,6 +45,9 @@ def test_a_problems_draws_and_evidence_are_those_of_its_model(name):
     latents = {x: reference[x] for x in target.slices}
     x = np.asarray(jax.vmap(target.unconstrain)(latents), float)
     slopes = np.asarray(jax.vmap(jax.grad(target.log_density))(x), float)
+    if name == "ill_conditioned":  # Its steepest direction would drown the others.
+        factor = np.linalg.cholesky(np.cov(x.T))
+        x, slopes = np.linalg.solve(factor, x.T).T, slopes @ factor
     # Stein's identity: for any bounded f, the mean of f' + f times the slope is 0.
     f = np.tanh((x - np.median(x, 0)) / x.std(0))
     terms = ((1 - f**2) / x.std(0) + f * slopes)[:, :10]
