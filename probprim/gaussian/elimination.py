@@ -75,6 +75,16 @@ class Factor(NamedTuple):
             solved = jnp.concatenate([solved, jnp.moveaxis(values, -1, 0).ravel()])
         return _take(solved, places[1:])
 
+    def rounded_away(self, white: jax.Array, v: jax.Array) -> jax.Array:
+        """The log density of the entries of `white` that move `v` by less than its last digit."""
+        total, both = jnp.zeros(()), jnp.pad(jnp.stack([white, v], 1), [(1, 0), (0, 0)])
+        for stage, triangle in zip(self.stages, self.triangles):
+            order = np.moveaxis(stage.variables, -1, 0)
+            z, value = jnp.moveaxis(_take(both, order), (0, -1), (-1, 0))
+            in_deviations = jnp.diagonal(triangle.own, 0, -2, -1) * jnp.abs(value)
+            total -= 0.5 * jnp.where(in_deviations * jnp.finfo(v.dtype).eps > 1, z**2, 0).sum()
+        return total
+
     def whiten(self, v: jax.Array) -> jax.Array:
         """Rv + c."""
         v, white = _after_zero(v), jnp.zeros(len(v) + 1, v.dtype)

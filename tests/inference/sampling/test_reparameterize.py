@@ -108,6 +108,15 @@ def many_groups(y, sd):
 NOISE = np.random.default_rng(0).normal(size=1000)
 
 
+def test_effects_that_round_to_their_mean_make_no_false_peak():
+    target = pp.unconstrain(many_groups)(NOISE + 1, 1.0).reparameterize()
+    log_scales = np.arange(-30.0, -7.0)
+    points = np.c_[log_scales, np.tile(np.r_[0.0, NOISE[::-1]], (len(log_scales), 1))]
+    # Down here the density of the log scale is proportional to the scale.
+    heights = np.asarray(jax.lax.map(target.log_density, points)) - log_scales
+    assert abs(heights[:10].max() - heights[-1]) < 1 and heights.max() < heights[-1] + 20
+
+
 @pytest.mark.parametrize(
     "model, args",
     [(coins, (SUCCESSES,)), pytest.param(many_groups, (NOISE, 1.0), marks=pytest.mark.slow)],
