@@ -10,6 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests spend their time compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,7 +24,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # This XLA's older code generator compiles far sooner. Two slow tests need the usual rounding.
     if jax.__version__.startswith("0.10.") and config.option.markexpr == "not slow":
-        flags = os.environ.get("XLA_FLAGS", "")
+        flags = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
@@ -37,3 +38,11 @@ def pytest_collection_finish():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def optimised():
+    """For a test that takes longer to run than to compile."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

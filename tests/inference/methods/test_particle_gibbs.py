@@ -135,7 +135,7 @@ def test_two_particles_leave_the_posterior_invariant(model, kernel):
     assert inference.geweke(model, kernel, num_steps=20)(KEY, YS).passed
 
 
-def test_ancestors_may_not_be_drawn_as_if_every_chain_were_of_the_first_order():
+def test_ancestors_may_not_be_drawn_as_if_every_chain_were_of_the_first_order(optimised):
     five = inference.particle_gibbs(5)
     careless = dataclasses.replace(five, step=lambda *args: five.step(*args))
     with mock.patch.object(

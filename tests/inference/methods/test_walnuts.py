@@ -25,7 +25,7 @@ def without_reverse_check(kernel):
     return dataclasses.replace(kernel, step=Careless(**vars(kernel.step)))
 
 
-def test_it_is_invariant_only_with_the_reverse_check():
+def test_it_is_invariant_only_with_the_reverse_check(optimised):
     kernel = inference.walnuts(max_error=0.5, max_tree_depth=3, max_halvings=6)
     assert inference.geweke(funnel, kernel)(KEY, 0.0).passed
     assert not inference.geweke(funnel, without_reverse_check(kernel))(KEY, 0.0).passed
