@@ -25,6 +25,7 @@ class Tuning(NamedTuple):
             only early in warm-up, when long trajectories are wasted on a poor metric.
         num_steps: A number of steps that all vectorised chains or particles may share, or None.
         own: What the kernel's own adaptation adds, or None.
+        is_early: Whether it is so early in warm-up that the chain may be far from the posterior.
 
     >>> target = pp.unconstrain(lambda: pp.sample("x", dist.Normal(), sample_shape=2))()
     >>> kernel, key = inference.hmc(num_steps=1), jax.random.key(0)
@@ -39,6 +40,7 @@ class Tuning(NamedTuple):
     max_steps: jax.Array | int = NEVER
     num_steps: jax.Array | None = None
     own: Any = None
+    is_early: jax.Array | bool = False
 
 
 class Transition(NamedTuple):

@@ -130,9 +130,10 @@ class Adaptation:
         )
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
-        max_steps = jnp.where(iteration < early_length(warmup.length), _EARLY_MAX_STEPS, NEVER)
+        is_early = iteration < early_length(warmup.length)
+        max_steps = jnp.where(is_early, _EARLY_MAX_STEPS, NEVER)
         step_size = warmup.step.step_size(iteration < warmup.length)
-        return Tuning(step_size, warmup.metric, max_steps.astype(jnp.int32))
+        return Tuning(step_size, warmup.metric, max_steps.astype(jnp.int32), is_early=is_early)
 
 
 def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:

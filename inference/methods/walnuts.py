@@ -11,6 +11,8 @@ from jax import lax
 import probprim as pp
 from probprim import inference
 
+_DIVERGENCE = 1000.0
+
 
 def walnuts(
     *,
@@ -111,7 +113,7 @@ class _Walnuts:
         jitter, *_ = choices = jax.random.uniform(key, (1 + self.max_depth, 2))
         # A fixed duration can resonate with the density's period.
         duration = tuning.step_size * (0.8 + 0.4 * jitter[0])
-        macro_step = functools.partial(self._macro_step, target, tuning.metric)
+        macro_step = functools.partial(self._macro_step, target, tuning)
 
         def double(state: tuple) -> tuple:
             depth, old, other_end, step = state
@@ -187,8 +189,11 @@ class _Walnuts:
         )
         return orbit, firsts[-1]
 
-    def _macro_step(self, target: pp.Target, metric: Any, start: _Phase, step: Any) -> tuple:
+    def _macro_step(self, target: pp.Target, tuning: Any, start: _Phase, step: Any) -> tuple:
         """Returns its end, whether it is valid, and its tally."""
+        # A chain falls towards the posterior by steps that lose energy, so at first this is NUTS.
+        metric, may_fall = tuning.metric, tuning.is_early
+        tolerance = jnp.where(may_fall, _DIVERGENCE, self.max_error)
 
         def refine(start: _Phase, step: Any, most: Any) -> tuple:
             """Tries 1, 2, 4 and up to `most` leapfrog steps, until they keep the energy."""
@@ -199,14 +204,17 @@ class _Walnuts:
                 end = lax.fori_loop(
                     0, count, lambda _, x: _leapfrog(target, metric, x, step / count), start
                 )
-                error = jnp.nan_to_num(jnp.abs(end.energy - start.energy), nan=jnp.inf)
+                gain = jnp.nan_to_num(end.energy - start.energy, nan=jnp.inf)
+                error = jnp.maximum(gain, jnp.where(may_fall, 0, -gain))
                 first_error = jnp.where(tried == 0, error, first_error)
-                return count, end, error <= self.max_error, first_error
+                return count, end, error <= tolerance, first_error
 
             untried = (jnp.zeros((), int), start, jnp.array(False), jnp.zeros(()))
             return lax.while_loop(lambda s: ~s[2] & (s[0] < most), attempt, untried)
 
-        count, end, is_kept, first_error = refine(start, step, self.max_steps)
+        count, end, is_kept, first_error = refine(
+            start, step, jnp.where(may_fall, 1, self.max_steps)
+        )
         # If fewer steps would do for the way back, that would not end here.
         back, _, has_shortcut, _ = refine(end, -step, jnp.where(is_kept, count // 2, 0))
         gradients = 2 * count - 1 + jnp.maximum(2 * back - 1, 0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import probprim as pp
+from probprim._util import compat
 from probprim._util.errors import usage_error
 from probprim._util.keys import as_key
 
@@ -16,10 +17,10 @@ from ..results import weights
 from ..results.fitted import Draws
 from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
 from ..runtime import arguments, executors, machine, noise
-from ..runtime.arrays import take
+from ..runtime.arrays import barrier, take
 from ..runtime.derivatives import may_vary
 from . import prior
-from .proposals import propose, require_fitting, slope_of
+from .proposals import is_discrete_latent, propose, require_fitting, slope_of
 
 # With fewer effective particles than this at some step, the evidence is unreliable.
 _FEWEST_EFFECTIVE = 5
@@ -90,7 +91,7 @@ class _Tally(NamedTuple):
         log_weights, gain = weights.reweigh(self.log_weights, weights.usable(log_likelihoods))
         is_invalid = ~(log_likelihoods < jnp.inf) & (self.log_weights > -jnp.inf)
         tally = _Tally(log_weights, self.log_evidence + gain, self.num_invalid + is_invalid.sum())
-        return tally, jnp.where(gain > -jnp.inf, weights.effective_size(log_weights), 0.0)
+        return tally, jnp.where(gain > -jnp.inf, 1 / jnp.exp(2 * log_weights).sum(), 0.0)
 
 
 def _filter(
@@ -100,52 +101,59 @@ def _filter(
     first_seed, step_seed, last_seed, offset_seed = (
         noise.derive(noise.seed_of(key), i) for i in range(4)
     )
-    everyone, order = jnp.arange(count, dtype=jnp.int32), {}
+    everyone, order, varies = jnp.arange(count, dtype=jnp.int32), {}, {}
 
     def simulate(part: Callable, seed: jax.Array, *pairs: tuple) -> tuple[Any, Draws, jax.Array]:
         """`part(steps, *args)` is a model, and each of `pairs` has one of its arguments."""
 
-        def one(index: jax.Array, *pairs: tuple) -> Any:
+        def one(seed: jax.Array, *pairs: tuple) -> Any:
             model = functools.partial(part, steps, *(pair[0] for pair in pairs))
             proposal = None
             if guide is not None:
                 proposal = functools.partial(part, guide, *(pair[1] for pair in pairs))
-            order.update(dict.fromkeys(pp.graph(model)().sites))
-            run, output, log_weight = propose(
-                model, proposal, noise.key_of(noise.derive(seed, index)), has_gradient
-            )
+            order.update(sites := pp.graph(model)().sites)
+            # JAX draws a Poisson count only from its default generator, which is far slower.
+            has_counts = any(map(is_discrete_latent, sites.values()))
+            key = (noise.key_of if has_counts else noise.cheap_key)(seed)
+            run, output, log_weight = propose(model, proposal, key, has_gradient)
+            varies[part] = jax.tree.map(compat.is_batched, (run.output, output))
             return (run.output, output), Draws.of(run), log_weight
 
-        return jax.vmap(one)(everyone, *pairs)
+        # Fused with the draws, the seeds would stop XLA from vectorising them.
+        return jax.vmap(one)(barrier(jax.vmap(noise.nth, (None, 0))(seed, everyone)), *pairs)
 
     starts, first, log_likelihoods = simulate(pp.Steps.before, first_seed)
     carry, inputs, later = zip(*(one or (None,) * 3 for one in starts))
+    # The inputs are mostly data, of which all the particles can share one copy.
+    is_own = tuple(one and one[1] for one in varies[pp.Steps.before])
+    inputs = jax.tree.map(lambda x, is_own: x if is_own else x[:1], inputs, is_own)
     tally = _Tally(weights.equal(count), jnp.zeros(()), jnp.zeros((), int))
     tally, first_size = tally.weighed(log_likelihoods)
 
     def advance(state: Any, t: jax.Array) -> Any:
-        carry, origins, tally = state
+        carry, origins, tally, size = state
         old, offset = tally.log_weights, noise.uniform(offset_seed, t)
 
-        def resampled() -> tuple[jax.Array, jax.Array]:
+        def resampled() -> tuple:
             parents = weights.systematic(offset, lax.stop_gradient(old), count)
-            return parents, weights.equal(count) + slope_of(old[parents])
+            log_weights = weights.equal(count) + slope_of(old[parents])
+            return parents, log_weights, *take((carry, origins), parents)
 
-        is_due = weights.effective_size(old) < count / 2
-        parents, log_weights = lax.cond(is_due, resampled, lambda: (everyone, old))
-        carry, origins = take((carry, origins), parents)
+        parents, log_weights, carry, origins = lax.cond(
+            size < count / 2, resampled, lambda: (everyone, old, carry, origins)
+        )
         # The inputs are as long as the scan, so they stay where they are.
-        row = take(inputs, (origins, t))
+        row = jax.tree.map(lambda x: _of_particles(x[:, t], origins), inputs)
         ends, draws, log_likelihoods = simulate(
             lambda steps, *args: steps.step(*args, t), noise.derive(step_seed, t), carry, row
         )
         carry, output = zip(*(one or (None,) * 2 for one in ends))
         tally, size = tally._replace(log_weights=log_weights).weighed(log_likelihoods)
-        return (carry, origins, tally), (parents, size, (output, draws))
+        return (carry, origins, tally, size), (parents, size, (output, draws))
 
     times = jnp.arange(steps.length, dtype=jnp.int32)
-    (carry, origins, tally), (parents, sizes, history) = lax.scan(
-        advance, (carry, everyone, tally), times, reverse=steps.reverse
+    (carry, origins, tally, _), (parents, sizes, history) = lax.scan(
+        advance, (carry, everyone, tally, first_size), times, reverse=steps.reverse
     )
     _, lineages = lax.scan(
         lambda at, up: (up[at], at), everyone, parents, reverse=not steps.reverse
@@ -172,6 +180,10 @@ def _filter(
         ),
         tuple(order),
     )
+
+
+def _of_particles(rows: jax.Array, origins: jax.Array) -> jax.Array:
+    return rows[origins] if len(rows) > 1 else jnp.repeat(rows, len(origins), 0)
 
 
 def _warnings(

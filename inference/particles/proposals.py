@@ -59,6 +59,11 @@ def require_fitting(model: Callable, proposal: Callable, check: bool) -> None:
                 )
 
 
+def is_discrete_latent(site: Any) -> bool:
+    is_latent = site.kind == "sample" and not site.observed
+    return is_latent and any(x.is_discrete for x in _supports(site.support))
+
+
 def _supports(tree: Any) -> list[constraints.Constraint]:
     each = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, constraints.Constraint))
     return [getattr(one, "base_constraint", one) for one in each]
