@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # This XLA's older code generator compiles far sooner. Two slow tests need the usual rounding.
     if jax.__version__.startswith("0.10.") and config.option.markexpr == "not slow":
-        flags = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+        flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
