@@ -58,7 +58,7 @@ def test_the_number_of_change_points_has_its_exact_posterior():
     expected = np.bincount(sets.sum(1), masses)[1:4] / sum(masses)
     kernel = inference.gibbs({("jumps", "size"): JUMP, "size": inference.mala()})
     with tolerated(*TOO_SHORT):
-        posterior = inference.mcmc(changes, kernel, thin=30)(KEY, YS)
+        posterior = inference.mcmc(changes, kernel, thin=30, devices=jax.devices()[:1])(KEY, YS)
     found = posterior.samples["jumps"].sum(-1)[..., None] == np.arange(1, 4)
     assert z_chains(found, expected) < MAX_Z < z_chains(found, expected + 0.08)
 
