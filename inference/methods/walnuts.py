@@ -191,7 +191,8 @@ class _Walnuts:
 
     def _macro_step(self, target: pp.Target, tuning: Any, start: _Phase, step: Any) -> tuple:
         """Returns its end, whether it is valid, and its tally."""
-        # A chain falls towards the posterior by steps that lose energy, so at first this is NUTS.
+        # Far from the posterior, good steps lose much energy, and halving them stalls the chain.
+        # So early in warm-up each macro step is one leapfrog step, judged as NUTS judges it.
         metric, may_fall = tuning.metric, tuning.is_early
         tolerance = jnp.where(may_fall, _DIVERGENCE, self.max_error)
 

@@ -91,6 +91,7 @@ class _Tally(NamedTuple):
         log_weights, gain = weights.reweigh(self.log_weights, weights.usable(log_likelihoods))
         is_invalid = ~(log_likelihoods < jnp.inf) & (self.log_weights > -jnp.inf)
         tally = _Tally(log_weights, self.log_evidence + gain, self.num_invalid + is_invalid.sum())
+        # These weights sum to one, which spares two of the passes of `weights.effective_size`.
         return tally, jnp.where(gain > -jnp.inf, 1 / jnp.exp(2 * log_weights).sum(), 0.0)
 
 
@@ -183,6 +184,7 @@ def _filter(
 
 
 def _of_particles(rows: jax.Array, origins: jax.Array) -> jax.Array:
+    """The row of each particle's first ancestor. A single row is one that they all share."""
     return rows[origins] if len(rows) > 1 else jnp.repeat(rows, len(origins), 0)
 
 

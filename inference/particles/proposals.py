@@ -44,9 +44,9 @@ def require_fitting(model: Callable, proposal: Callable, check: bool) -> None:
     """Refuses a proposal that draws other sites than the latents, or cannot reach all of one."""
     wanted = pp.graph(model)().sites
     for name, own in pp.graph(proposal)().sites.items():
-        if own.kind != "sample" or own.observed:
+        if not _is_latent(own):
             continue
-        if name not in wanted or wanted[name].kind != "sample" or wanted[name].observed:
+        if name not in wanted or not _is_latent(wanted[name]):
             problem = f"the proposal draws {name!r}, which is no latent of the model."
             raise pp.ModelError(problem, own.source, "Use the model's names.")
         for given, needed in zip(_supports(own.support), _supports(wanted[name].support)):
@@ -60,8 +60,11 @@ def require_fitting(model: Callable, proposal: Callable, check: bool) -> None:
 
 
 def is_discrete_latent(site: Any) -> bool:
-    is_latent = site.kind == "sample" and not site.observed
-    return is_latent and any(x.is_discrete for x in _supports(site.support))
+    return _is_latent(site) and any(x.is_discrete for x in _supports(site.support))
+
+
+def _is_latent(site: Any) -> bool:
+    return site.kind == "sample" and not site.observed
 
 
 def _supports(tree: Any) -> list[constraints.Constraint]:

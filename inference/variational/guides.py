@@ -24,7 +24,10 @@ class AutomaticGuide:
         raise NotImplementedError
 
     def named(self, params: Any) -> Any:
-        """The first parameters in the structure of `Fit.params`. Fewer arrays are quicker."""
+        """What `init` made, with the fields of `Fit.params`, for a user's optimiser to see.
+
+        The default optimiser skips this, since it is faster on one packed array.
+        """
         return params
 
     def build(self, params: Any, start: Mode) -> Any:

@@ -23,6 +23,7 @@ _CENSORED = (
     dist.RightCensoredDistribution,
     dist.IntervalCensoredDistribution,
 )
+_INTERCEPTED = {*_DEFAULT_ENDS, *_CENSORED, *_ZERO_INFLATED}
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def with_any_base() -> Iterator[None]:
 
 def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
     """Returns None to leave it to NumPyro."""
-    if cls not in (*_DEFAULT_ENDS, *_CENSORED, *_ZERO_INFLATED):
+    if cls not in _INTERCEPTED:
         return None
     rest = {name: x for name, x in kwargs.items() if name != "base_dist"}
     base = args[0] if args else kwargs.get("base_dist")

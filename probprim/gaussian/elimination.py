@@ -76,7 +76,11 @@ class Factor(NamedTuple):
         return _take(solved, places[1:])
 
     def rounded_away(self, white: jax.Array, v: jax.Array) -> jax.Array:
-        """The log density of the entries of `white` that move `v` by less than its last digit."""
+        """The part of -|white|² / 2 that is lost when `v = solve(white)` is rounded.
+
+        A variable whose standard deviation is under its last digit rounds to its mean, so a
+        density that is computed from `v` lacks that variable's term.
+        """
         total, both = jnp.zeros(()), jnp.pad(jnp.stack([white, v], 1), [(1, 0), (0, 0)])
         for stage, triangle in zip(self.stages, self.triangles):
             order = np.moveaxis(stage.variables, -1, 0)

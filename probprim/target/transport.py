@@ -139,7 +139,7 @@ def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
     factor = view._plan.factor(given, view._stand_in, view._power)
     white = jnp.concatenate([x.ravel() for name in system.names for x in coordinates[name]])
     latents, log_det, _ = system.to_latents(given, v := factor.solve(white))
-    # Deep in a funnel, effects round to their mean, where their prior peaks. That would be a trap.
+    # Without the terms that rounding loses, the depths of a funnel would be a false peak.
     log_det += factor.rounded_away(white, v)
     return view.inner.join(coordinates | latents, z), log_det - factor.log_det()
 
