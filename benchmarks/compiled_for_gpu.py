@@ -56,7 +56,7 @@ KEY, NUM_CHAINS = jax.random.key(0), 1024
 LAUNCHES = {"fusion", "copy", "custom-call", "sort", "scatter", "dot", "cholesky"}
 
 
-def compiled(fun: Callable, args: tuple, options: dict | None) -> Any:
+def compiled(fun: Callable, args: tuple, options: dict | None, state: int | None = None) -> Any:
     fields = " ".join(f"{name}: {value}" for name, value in H100.items())
     config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
     config += f"dnn_version_info {{ major: 9 minor: 10 }} device_description_str: {H100['name']}"
@@ -66,7 +66,7 @@ def compiled(fun: Callable, args: tuple, options: dict | None) -> Any:
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(lambda: jax.tree.map(jnp.zeros_like, args)),
     )
-    return jax.jit(fun).lower(*types).compile(compiler_options=options)
+    return jax.jit(fun, donate_argnums=state).lower(*types).compile(compiler_options=options)
 
 
 class _Reached(Exception):
@@ -79,12 +79,16 @@ def as_on_a_gpu(loop: str) -> Iterator[list]:
     found: list = []
 
     def intercept(original: Callable) -> Callable:
-        def compile(self: Any, fun: Callable, static: tuple, examples: tuple, *_: Any, **__: Any):
+        def compile(
+            self: Any, fun: Callable, static: tuple, examples: tuple, hot=False, state=None
+        ):
             if fun.__name__ != loop:
                 return programs.Program(
                     programs.jit_sharded(fun, static, None, False, None), examples
                 )
-            found.append(compiled(functools.partial(fun, *static), examples, programs.FOR_A_GPU))
+            found.append(
+                compiled(functools.partial(fun, *static), examples, programs.FOR_A_GPU, state)
+            )
             raise _Reached
 
         return compile

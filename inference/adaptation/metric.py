@@ -114,6 +114,13 @@ class Unbranched(Metric):
     _correct = Metric._correct_in_full
 
 
+class Fused(Unbranched):
+    """A GPU does a sum in the kernel that is around it, while a matrix product is a launch."""
+
+    def _product(self, matrix: jax.Array, z: jax.Array) -> jax.Array:
+        return (matrix * z).sum(-1)
+
+
 def most_rows(size: int, dense: int) -> int:
     """How many draws to fit to. The low-rank form costs their number cubed, so it takes fewer."""
     return dense if size <= DENSE_LIMIT else 256

@@ -99,7 +99,7 @@ class Kernel:
 
 @runtime_checkable
 class Stepwise(Protocol):
-    """A `step` that can also run one gradient at a time, so that no vectorised chain waits.
+    """A `step` that can also run a few gradients at a time, so that no vectorised chain waits.
 
     It is asked of the step itself, and is no field of the kernel, since it would bypass a wrapper.
     """

@@ -4,9 +4,10 @@ A trajectory doubles, in a random direction each time, until it turns back on it
 The next state is drawn from all its points, each weighted by exp(-energy).
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,8 @@ from probprim import Target
 from probprim._util.errors import usage_error
 
 from ..adaptation.tuning import Info, Tuning
-from ..runtime import arguments, noise
-from ..runtime.arrays import barrier, select
+from ..runtime import arguments, machine, noise
+from ..runtime.arrays import barrier, select, take
 from ..runtime.point import Point
 from . import spans
 from .integrators import (
@@ -64,26 +65,29 @@ def nuts(
     return Kernel(init_point, step, target_acceptance, num_warmup=400, any_coordinates=True)
 
 
+class _Ends(NamedTuple):
+    step_size: jax.Array  # Its sign is the direction.
+    growing: Phase  # Where the integrator now is.
+    other: Phase
+
+
 class _Draw(NamedTuple):
     """One point, drawn from among several whose weights sum to `weight`."""
 
-    point: Point
+    point: Any
     energy: jax.Array
     weight: jax.Array
 
 
-class Trajectory(NamedTuple):
+class _Tally(NamedTuple):
+    """What the energies and the U-turns so far have decided."""
+
     seed: jax.Array
     start_energy: jax.Array
     log_unit: jax.Array  # Weights are in units of the largest so far, so none overflows.
-    step_size: jax.Array  # Its sign is the direction.
-    end: Phase  # Where the integrator now is.
-    other_end: Phase
     old: _Draw
     new: _Draw  # From the half that is being added.
-    momentum_sum: jax.Array
-    stack: spans.Start
-    top: jax.Array  # It is 0 when the last doubling is complete.
+    top: jax.Array  # Of the stack of spans. It is 0 when the last doubling is complete.
     num_steps: jax.Array
     acceptance_sum: jax.Array
     turned: jax.Array
@@ -100,10 +104,20 @@ class Trajectory(NamedTuple):
     def uniform(self, purpose: int) -> jax.Array:
         return noise.uniform(self.seed, 3 * self.num_steps + purpose)
 
+    def with_points(self, old: Any, new: Any) -> "_Tally":
+        return self._replace(old=self.old._replace(point=old), new=self.new._replace(point=new))
+
+
+class Trajectory(NamedTuple):
+    ends: _Ends
+    tally: _Tally
+    momentum_sum: jax.Array
+    stack: spans.Start
+
 
 @dataclass(frozen=True)
 class NutsStep:
-    """A transition, whole or one gradient at a time. The two use the same random numbers."""
+    """A transition, whole or four points at a time. The two use the same random numbers."""
 
     max_depth: int
     integrator: Integrator
@@ -111,13 +125,20 @@ class NutsStep:
     def __call__(
         self, key: jax.Array, target: Target, point: Point, tuning: Tuning
     ) -> tuple[Point, Info]:
+        def add_point(path: Trajectory) -> Trajectory:
+            ends, tally, momentum_sum, stack = path
+            end = integrate(target, tuning.metric, ends.growing, ends.step_size, self.integrator)
+            start = spans.Start(end.momentum, ends.growing.momentum, momentum_sum)
+            stack, top, turned = spans.push(stack, tally.num_steps + 1, start)
+            tally = _weighed(tally, end.point, end.energy, top, turned)
+            return Trajectory(ends._replace(growing=end), tally, momentum_sum + end.momentum, stack)
+
         def double(path: Trajectory) -> Trajectory:
-            path = lax.while_loop(
-                lambda path: path.is_doubling,
-                lambda path: _add_point(self.integrator, target, tuning, path, spans.push),
-                _with_far_end(_open_half(path)),
-            )
-            return _close_half(path)
+            ends = _either_way(path.ends, barrier(path.tally.uniform(1) < 0.5))
+            stack = spans.with_far_end(path.stack, ends.other.momentum)
+            path = Trajectory(ends, _open_half(path.tally), path.momentum_sum, stack)
+            path = lax.while_loop(lambda path: path.tally.is_doubling, add_point, path)
+            return path._replace(tally=_close_half(path.tally))
 
         start = self.init_trajectory(key, point, tuning)
         return self.finalize(
@@ -131,83 +152,126 @@ class NutsStep:
         start = draw_momentum(seed, point, tuning.metric)
         zero, none, no = jnp.zeros_like(start.energy), jnp.uint32(0), jnp.array(False)
         draw = _Draw(point, start.energy, zero + 1)
+        tally = _Tally(seed, start.energy, zero, draw, draw, none, none, zero, no, no)
         # A trajectory reads only the rows of its stack that it wrote, or that nothing writes.
         stack = spans.empty(self.max_depth, start.momentum) if spent is None else spent.stack
-        origin = (seed, start.energy, zero, zero + tuning.step_size, start, start, draw, draw)
-        return Trajectory(*origin, start.momentum, stack, none, none, zero, no, no)
+        return Trajectory(
+            _Ends(zero + tuning.step_size, start, start), tally, start.momentum, stack
+        )
 
     def extend(self, target: Target, path: Trajectory, tuning: Tuning) -> Trajectory:
-        """One step of the integrator, with no loop or branch (Dance et al. 2025)."""
-        path = select(path.top == 0, _open_half(path), path)
-        path = _add_point(self.integrator, target, tuning, _with_far_end(path), spans.push_at_once)
-        return select(path.is_doubling, path, _close_half(path))
+        """Integrates four points ahead, and only then finds how many of them count.
+
+        So vectorised chains keep their books once for four gradients. The start is point 0, and a
+        whole tree has a power of two of points, so few are wasted.
+        """
+        first = (path.tally.num_steps + 1) >> 2 << 2
+        numbers = first + jnp.arange(4, dtype=first.dtype)
+        coins = noise.uniform(path.tally.seed, 3 * (numbers - 1) + 1) < 0.5
+        ends, (phases, energies, previous) = lax.scan(
+            functools.partial(self._look_ahead, target, tuning, path.tally.start_energy),
+            path.ends,
+            (coins & (lax.population_count(numbers) == 1), numbers > 0),
+            unroll=not machine.is_cpu(),  # A GPU would launch a copy for each result of each step.
+        )
+        sums = [jnp.where(first > 0, path.momentum_sum, 0)]
+        for momentum in phases.momentum:
+            sums.append(sums[-1] + momentum)
+        starts = spans.Start(phases.momentum, previous, jnp.stack(sums[:4]))
+        stack, tops, turns = spans.push_four(path.stack, first, starts, ends.other.momentum)
+
+        # The points are drawn by their places in a list, and fetched at the end.
+        points = [path.tally.old.point, path.tally.new.point]
+        points += [take(phases.point, i) for i in range(4)]
+        tally = path.tally.with_points(0, 1)
+        for i in range(4):
+            new = select(tally.top == 0, _open_half(tally), tally)
+            new = _weighed(new, 2 + i, energies[i], tops[i], turns[i], _as_it_is)
+            new = select(new.is_doubling, new, _close_half(new, _as_it_is))
+            tally = select((numbers[i] > 0) & self._goes_on(tally, tuning), new, tally)
+        tally = barrier(tally)
+        old, new = (
+            jax.tree.map(functools.partial(lax.select_n, draw.point), *points)
+            for draw in (tally.old, tally.new)
+        )
+        return Trajectory(ends, tally.with_points(old, new), sums[4], stack)
 
     def is_running(self, path: Trajectory, tuning: Tuning) -> jax.Array:
-        max_steps = jnp.minimum(2**self.max_depth - 1, tuning.max_steps).astype(jnp.uint32)
-        return ((path.num_steps < max_steps) | (path.top > 0)) & ~path.has_stopped
+        return self._goes_on(path.tally, tuning)
 
     def finalize(self, path: Trajectory) -> tuple[Point, Info]:
-        return path.old.point, {
-            "lp": path.old.point.log_density,
-            "energy": path.old.energy,
-            "acceptance_rate": path.acceptance_sum / path.num_steps,
-            "diverging": path.diverged,
-            "n_steps": path.num_steps.astype(jnp.int32) * gradients_per_step(self.integrator),
-            "tree_depth": (32 - lax.clz(path.num_steps)).astype(jnp.int32),
-            "reached_max_treedepth": ~path.has_stopped,
+        tally = path.tally
+        return tally.old.point, {
+            "lp": tally.old.point.log_density,
+            "energy": tally.old.energy,
+            "acceptance_rate": tally.acceptance_sum / tally.num_steps,
+            "diverging": tally.diverged,
+            "n_steps": tally.num_steps.astype(jnp.int32) * gradients_per_step(self.integrator),
+            "tree_depth": (32 - lax.clz(tally.num_steps)).astype(jnp.int32),
+            "reached_max_treedepth": ~tally.has_stopped,
         }
 
+    def _goes_on(self, tally: _Tally, tuning: Tuning) -> jax.Array:
+        max_steps = jnp.minimum(2**self.max_depth - 1, tuning.max_steps).astype(jnp.uint32)
+        return ((tally.num_steps < max_steps) | (tally.top > 0)) & ~tally.has_stopped
 
-def _open_half(path: Trajectory) -> Trajectory:
-    end, other_end, step_size = select(
-        barrier(path.uniform(1) < 0.5),
-        (path.other_end, path.end, -path.step_size),
-        (path.end, path.other_end, path.step_size),
-    )
-    return path._replace(
-        step_size=step_size,
-        end=end,
-        other_end=other_end,
-        new=path.new._replace(weight=jnp.zeros_like(path.new.weight)),
-        top=jnp.uint32(1),
-    )
-
-
-def _with_far_end(path: Trajectory) -> Trajectory:
-    return path._replace(stack=spans.with_far_end(path.stack, path.other_end.momentum))
+    def _look_ahead(
+        self, target: Target, tuning: Tuning, start_energy: jax.Array, ends: _Ends, plan: tuple
+    ) -> tuple[_Ends, tuple[Phase, jax.Array, jax.Array]]:
+        """One step. Also returns the new point, its energy, and the momentum before it."""
+        turns_back, moves = plan
+        ends = _either_way(ends, turns_back)
+        last = ends.growing
+        end = integrate(target, tuning.metric, last, moves * ends.step_size, self.integrator)
+        # No step is taken from a point that diverged, so the model is never given a NaN.
+        is_sound = finite_or_impossible(start_energy - end.energy) >= -MAX_ENERGY_ERROR
+        return ends._replace(growing=select(is_sound, end, last)), (end, end.energy, last.momentum)
 
 
-def _add_point(
-    integrator: Integrator, target: Target, tuning: Tuning, path: Trajectory, push: Callable
-) -> Trajectory:
+def _either_way(ends: _Ends, turns_back: jax.Array) -> _Ends:
+    return select(turns_back, _Ends(-ends.step_size, ends.other, ends.growing), ends)
+
+
+def _as_it_is(flag: jax.Array) -> jax.Array:
+    """In place of a barrier, for a flag that chooses only between numbers."""
+    return flag
+
+
+def _open_half(tally: _Tally) -> _Tally:
+    empty = tally.new._replace(weight=jnp.zeros_like(tally.new.weight))
+    return tally._replace(new=empty, top=jnp.uint32(1))
+
+
+def _weighed(
+    tally: _Tally,
+    point: Any,
+    energy: jax.Array,
+    top: jax.Array,
+    turned: jax.Array,
+    once: Callable = barrier,
+) -> _Tally:
     """One more point, which replaces the new half's draw in proportion to its weight."""
-    end = integrate(target, tuning.metric, path.end, path.step_size, integrator)
-    log_weight = finite_or_impossible(path.start_energy - end.energy)
-    ratio = jnp.exp(-jnp.abs(log_weight - path.log_unit))
-    weight, shrinkage = select(log_weight > path.log_unit, (1.0, ratio), (ratio, 1.0))
-    total = shrinkage * path.new.weight + weight
-    take = barrier(path.uniform(0) * total < weight)
-    point = spans.Start(end.momentum, path.end.momentum, path.momentum_sum)
-    stack, top, turned = push(path.stack, path.num_steps + 1, point)
-    return path._replace(
-        log_unit=jnp.maximum(path.log_unit, log_weight),
-        end=end,
-        old=path.old._replace(weight=shrinkage * path.old.weight),
-        new=select(take, _Draw(end.point, end.energy, total), path.new._replace(weight=total)),
-        momentum_sum=path.momentum_sum + end.momentum,
-        stack=stack,
+    log_weight = finite_or_impossible(tally.start_energy - energy)
+    ratio = jnp.exp(-jnp.abs(log_weight - tally.log_unit))
+    weight, shrinkage = select(log_weight > tally.log_unit, (1.0, ratio), (ratio, 1.0))
+    total = shrinkage * tally.new.weight + weight
+    is_taken = once(tally.uniform(0) * total < weight)
+    return tally._replace(
+        log_unit=jnp.maximum(tally.log_unit, log_weight),
+        old=tally.old._replace(weight=shrinkage * tally.old.weight),
+        new=select(is_taken, _Draw(point, energy, total), tally.new._replace(weight=total)),
         top=top,
-        num_steps=path.num_steps + 1,
-        acceptance_sum=path.acceptance_sum + jnp.exp(jnp.minimum(log_weight, 0.0)),
+        num_steps=tally.num_steps + 1,
+        acceptance_sum=tally.acceptance_sum + jnp.exp(jnp.minimum(log_weight, 0.0)),
         turned=turned,
         diverged=log_weight < -MAX_ENERGY_ERROR,
     )
 
 
-def _close_half(path: Trajectory) -> Trajectory:
+def _close_half(tally: _Tally, once: Callable = barrier) -> _Tally:
     # A half that turned within itself, or diverged, is thrown away. A sound one is favoured over
     # the old half, which moves further and is still reversible.
-    old, new = path.old, path.new
-    is_sound = (path.top == 0) & ~path.diverged
-    take = barrier(is_sound & (path.uniform(2) * old.weight < new.weight))
-    return path._replace(old=select(take, new, old)._replace(weight=old.weight + new.weight))
+    old, new = tally.old, tally.new
+    is_sound = (tally.top == 0) & ~tally.diverged
+    is_taken = once(is_sound & (tally.uniform(2) * old.weight < new.weight))
+    return tally._replace(old=select(is_taken, new, old)._replace(weight=old.weight + new.weight))

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ..runtime.arrays import get_row, put_row
+from ..runtime.arrays import get_row, put_row, take
 
 
 class Start(NamedTuple):
@@ -47,16 +48,27 @@ def push(stack: Start, index: jax.Array, point: Start) -> tuple[Start, jax.Array
     return stack, top, turned
 
 
-def push_at_once(
-    stack: Start, index: jax.Array, point: Start
-) -> tuple[Start, jax.Array, jax.Array]:
-    """`push`, with every merge made side by side, so that vectorised chains have no inner loop."""
-    height, lowest = lax.population_count(index), lax.population_count(index + 1) - 1
-    stack = Start(*(put_row(rows, height, x) for rows, x in zip(stack, point)))
+def push_four(
+    stack: Start, index: jax.Array, points: Start, far_end: jax.Array
+) -> tuple[Start, list[jax.Array], list[Any]]:
+    """`push` for four points, from an index that 4 divides, with no loop (Dance et al. 2025).
+
+    Returns the stack, and for each point the place of the top and whether it turned.
+    """
+    height, lowest = lax.population_count(index), lax.population_count(index + 4) - 1
+    evens, last, pairs = take(points, np.s_[::2]), take(points, 3), points.first.reshape(2, 2, -1)
+    pair_turned = ~((pairs * (pairs[:, :1] + pairs[:, 1:])).sum(-1) > 0).all(1)
+    # What is left is to merge the two pairs, and then each earlier span, all side by side.
+    stack = Start(
+        *(lax.dynamic_update_slice_in_dim(rows, x, height, 0) for rows, x in zip(stack, evens))
+    )
+    stack = with_far_end(stack, far_end)
     places = jnp.arange(len(stack.first) - 1, dtype=index.dtype)
-    has_turned = _turns(Start(*(x[:-1] for x in stack)), Start(*(x[1:] for x in stack)), point)
-    turned = has_turned & (lowest <= places) & (places < height)
-    return stack, jnp.where(turned, places, lowest).max(), turned.any()
+    turned = _turns(take(stack, np.s_[:-1]), take(stack, np.s_[1:]), last)
+    turned &= (lowest <= places) & (places <= height)
+    top = jnp.where(pair_turned[1], height + 1, jnp.where(turned, places, lowest).max())
+    turns = [False, pair_turned[0], False, pair_turned[1] | turned.any()]
+    return stack, [height, height, height + 1, top], turns
 
 
 def _turns(a: Start, b: Start, last: Start) -> jax.Array:

@@ -62,14 +62,18 @@ class Executor:
 
         # Only leaves cross, since the structure of a user's tree may be equal to no other.
         def flat(*groups: list) -> list:
-            results, out_tree = jax.tree.flatten(fun(*tree.unflatten(jax.tree.leaves(groups))))
+            results, out_tree = jax.tree.flatten(
+                fun(*jax.tree.unflatten(tree, jax.tree.leaves(groups)))
+            )
             out_trees.append(out_tree)
             return results
 
         groups = list(map(jax.tree.leaves, types_of(examples)))
         closed, state = closure(flat, *groups), len(groups) if has_state else None
         program = self.compile(operator.call, (), (closed, *groups), True, state)
-        return lambda *xs: out_trees[0].unflatten(program(closed, *map(jax.tree.leaves, xs)))
+        return lambda *xs: jax.tree.unflatten(
+            out_trees[0], program(closed, *map(jax.tree.leaves, xs))
+        )
 
     def call(self, fun: Callable, static: tuple, *args: Any, hot: bool = False) -> Any:
         return self.compile(fun, static, args, hot)(*args)

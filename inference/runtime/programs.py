@@ -33,6 +33,9 @@ FOR_A_GPU = {
     "xla_gpu_enable_triton_gemm": False,
     # Outside a command buffer, the host waits to read the condition of each pass of a loop.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,  # XLA counts a whole loop as one.
+    # A loop that holds one of these cannot go into a command buffer.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 
 

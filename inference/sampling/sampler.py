@@ -76,10 +76,10 @@ class Sampler:
         self, target: Target, chains: Chain, first_kept: Any, stop: Any
     ) -> tuple[Chain, Rows]:
         """Up to iteration `stop`. The draws from iteration `first_kept` on must fit in a block."""
-        args: Any = (target, chains, *(namespace(x).int32(x) for x in (first_kept, stop)))
+        span: Any = [namespace(x).int32(x) for x in (first_kept, stop)]
         if self._options.vectorised:
-            return self.executor.interruptibly(lambda args: self.program(*args), args)
-        return per_core.advance_all(self.executor, self.program, *args)
+            return self.executor.interruptibly(lambda x: self.program(target, x, *span), chains)
+        return per_core.advance_all(self.executor, self.program, target, chains, *span)
 
     def draws(self, target: Target, rows: Rows, is_started: Any) -> Draws:
         """The draws of a block. This is where they cross to the host."""

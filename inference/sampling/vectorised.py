@@ -1,8 +1,8 @@
 """Runs stacked chains as one vectorised loop, for accelerators, ensembles and several devices.
 
 `vmap` of one chain's loop would copy all its draws at each step, and make every chain wait for
-the deepest tree. Here a pass of the loop takes one gradient for each chain of a `Stepwise` kernel,
-wherever that chain is in its own transition, or one whole transition of any other kernel.
+the deepest tree. Here a pass of the loop takes a few gradients for each chain of a `Stepwise`
+kernel, wherever that chain is in its own transition, or one whole transition of any other kernel.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from probprim import Target
 
 from ..adaptation.ensemble import CHAINS
-from ..adaptation.metric import Metric, Unbranched
+from ..adaptation.metric import Fused, Metric, Unbranched
 from ..adaptation.windows import Adaptation, Warmup
 from ..kernels.kernel import Stepwise
 from ..runtime import machine
@@ -51,7 +51,8 @@ def advance(
     Their draws from iteration `first_kept` on fill `capacity` rows, and one more is spare.
     """
     # Only an ensemble's chains all take the same branch of the metric's product.
-    form = Metric if adaptive.adaptation.is_ensemble and machine.is_cpu() else Unbranched
+    on_a_cpu = Metric if adaptive.adaptation.is_ensemble else Unbranched
+    form = on_a_cpu if machine.is_cpu() else Fused
     each_pass = functools.partial(_one_pass, adaptive, form, target)
     # The inner jit lets the shapes and the loop share one trace.
     one_pass = jax.jit(jax.vmap(each_pass, (AXES, 0, 0), (AXES, 0, 0, 0), CHAINS), inline=True)
@@ -138,5 +139,5 @@ def _refit_in_turn(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> 
     leaves, tree = jax.tree.flatten(chains.warmup)
     changed = lax.map(changes, (chains.warmup, is_due))
     return chains._replace(
-        warmup=tree.unflatten([b if a is None else a for a, b in zip(changed, leaves)])
+        warmup=jax.tree.unflatten(tree, [b if a is None else a for a, b in zip(changed, leaves)])
     )

@@ -38,9 +38,9 @@ def side_by_side(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     if None in ways:
         return None
     rows = list(operands)  # Each carry gives way to its history: its value before every iteration.
-    for (needed, group), way in zip(groups.items(), ways):
+    for (needed, group), way in zip(groups.items(), filter(None, ways)):
         read = sorted(needed)
-        history = functools.partial(way, eqn, group, read)  # type: ignore[arg-type]
+        history = functools.partial(way, eqn, group, read)
         for place, x in zip(group, into.call(history, *(rows[i] for i in read))):
             rows[place] = x
     return into.call(functools.partial(_all_iterations, eqn), *rows, rewrite=True)
