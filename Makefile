@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SWEEP := tests/distributions/test_every_distribution.py
 
-.PHONY: example test test-slow sweep notebooks lint benchmark
+.PHONY: example test test-slow sweep notebooks lint benchmark gpu gpu-report
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
@@ -31,6 +31,13 @@ lint: $(VENV)/.installed-lint
 
 benchmark: $(VENV)/.installed-peers
 	$(BIN)/python benchmarks/speed.py --posteriordb "$(POSTERIORDB)" $(OPTIONS)
+
+# It runs in the Python that is given, since that is where JAX can see the GPU.
+gpu:
+	PYTHONPATH="$(CURDIR)" $(PYTHON) benchmarks/gpu.py $(OPTIONS)
+
+gpu-report: $(VENV)/.installed-gpu-report
+	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/compiled_for_gpu.py $(OPTIONS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

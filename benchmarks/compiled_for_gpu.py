@@ -6,14 +6,16 @@ It shows kernels, memory and precision. It runs nothing there, so it says nothin
 """
 
 import argparse
-import collections
-import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import gpu_checks
 import jax
 import jax.numpy as jnp
 import models
@@ -23,12 +25,13 @@ from contenders import numpyro_chain
 from gpu import PROBLEMS
 from jax.experimental import topologies
 from jax.sharding import SingleDeviceSharding
-from tables import figure, print_table
+from results import figure, record
 
 import probprim as pp
 from probprim import inference
 from probprim._util import devices
 from probprim.inference.runtime import executors, programs
+from probprim.inference.runtime.programs import FOR_A_GPU
 
 H100 = {
     "name": '"NVIDIA H100 80GB HBM3"',
@@ -53,10 +56,19 @@ H100 |= {f"block_dim_limit_{x}": n for x, n in zip("xyz", (2**31 - 1, 2**16 - 1,
 H100 |= {f"thread_dim_limit_{x}": n for x, n in zip("xyz", (1024, 1024, 64))}
 H100 |= {f"{x}_version": '"13.0.0"' for x in ("driver", "runtime", "compile_time_toolkit")}
 KEY, NUM_CHAINS = jax.random.key(0), 1024
-LAUNCHES = {"fusion", "copy", "custom-call", "sort", "scatter", "dot", "cholesky"}
+_DETERMINISTIC = "xla_gpu_exclude_nondeterministic_ops"
+_NO_LAUNCH = {"CommandBuffer", "While", "Conditional", "Sequential", "AsyncStart", "AsyncDone"}
 
 
-def compiled(fun: Callable, args: tuple, options: dict | None, state: int | None = None) -> Any:
+class Compiled(NamedTuple):
+    executable: Any
+    thunks: str  # XLA's list of what it launches, in which indentation shows the loops.
+    names: dict[int, str]  # Of the instruction that each thunk came from.
+
+
+def compiled(
+    fun: Callable, args: tuple, options: dict | None, state: int | None = None
+) -> Compiled:
     fields = " ".join(f"{name}: {value}" for name, value in H100.items())
     config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
     config += f"dnn_version_info {{ major: 9 minor: 10 }} device_description_str: {H100['name']}"
@@ -66,48 +78,44 @@ def compiled(fun: Callable, args: tuple, options: dict | None, state: int | None
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         jax.eval_shape(lambda: jax.tree.map(jnp.zeros_like, args)),
     )
-    return jax.jit(fun, donate_argnums=state).lower(*types).compile(compiler_options=options)
+    lowered = jax.jit(fun, donate_argnums=state).lower(*types)
+    with tempfile.TemporaryDirectory() as folder:
+        executable = lowered.compile(compiler_options=(options or {}) | {"xla_dump_to": folder})
+        (path,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        (notes,) = Path(folder).glob("*thunk_metadata.txt")
+        names = re.findall(r'annotation: "(\S+)"\s+thunk_id: (\d+)', notes.read_text())
+        return Compiled(executable, path.read_text(), {int(i): name for name, i in names})
 
 
 class _Reached(Exception):
     pass
 
 
-@contextlib.contextmanager
-def as_on_a_gpu(loop: str) -> Iterator[list]:
-    """The run goes on, on the CPU, until it asks for the program with this name."""
-    found: list = []
+def ours(loop: str, make: Callable, model: Callable, *data: Any, skipped: int = 0) -> Compiled:
+    """The run goes on, on the CPU, until it asks for a program with the name `loop`."""
+    calls = itertools.count()
 
-    def intercept(original: Callable) -> Callable:
-        def compile(
-            self: Any, fun: Callable, static: tuple, examples: tuple, hot=False, state=None
-        ):
-            if fun.__name__ != loop:
-                return programs.Program(
-                    programs.jit_sharded(fun, static, None, False, None), examples
-                )
-            found.append(
-                compiled(functools.partial(fun, *static), examples, programs.FOR_A_GPU, state)
-            )
-            raise _Reached
+    def compile(
+        _: Any, fun: Callable, static: tuple, examples: tuple, hot=False, state=None
+    ) -> Any:
+        if fun.__name__ != loop or next(calls) < skipped:
+            return programs.Program(programs.jit_sharded(fun, static, None, False, None), examples)
+        with devices.exact_products():
+            raise _Reached(compiled(functools.partial(fun, *static), examples, FOR_A_GPU, state))
 
-        return compile
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(devices, "platform", lambda: "gpu"))
-        for cls in (executors.Executor, executors.PerCore):
-            stack.enter_context(mock.patch.object(cls, "compile", intercept(cls.compile)))
-        stack.enter_context(contextlib.suppress(_Reached))
-        yield found
+    try:
+        with mock.patch.object(executors.Executor, "compile", compile), as_on_a_gpu():
+            make(model)(KEY, *data)
+    except _Reached as reached:
+        return reached.args[0]
+    raise LookupError(loop)
 
 
-def ours(loop: str, make: Callable, model: Callable, *data: Any) -> Any:
-    with as_on_a_gpu(loop) as found:
-        make(model)(KEY, *data)
-    return found[0]
+def as_on_a_gpu() -> Any:
+    return mock.patch.object(devices, "platform", lambda: "gpu")
 
 
-def numpyros(name: str) -> Any:
+def numpyros(name: str) -> Compiled:
     data = PROBLEMS[name].source()
     arrays = {name: jnp.asarray(x) for name, x in data.items() if np.ndim(x)}
     chain = numpyro_chain(PROBLEMS[name], dense=False)
@@ -116,63 +124,49 @@ def numpyros(name: str) -> Any:
 
 
 class Loop(NamedTuple):
-    """`launches` counts one pass of each loop inside it too, and the longest of any branches."""
-
-    launches: int
-    has_fixed_count: bool
-    inner: list["Loop"]
+    launches: int  # In one pass, with one pass of each loop inside it, and every branch.
+    waits: bool  # Whether the host reads its condition, and so waits for each pass.
+    depth: int
 
 
-def loops_of(text: str) -> Loop:
-    """The whole program, as a loop of one pass."""
-    bodies = {x[1]: x[2] for x in re.finditer(r"(?ms)^(?:ENTRY )?%(\S+) \(.*?\{$(.*?)^\}", text)}
-
-    def read(name: str, has_fixed_count: bool = True) -> Loop:
-        launches, inner = 0, []
-        for line in bodies[name].splitlines():
-            operation = re.search(r" ([a-z-]+)\(", line)
-            called = re.findall(r"%([\w.-]+)", line.partition("), ")[2].partition("metadata")[0])
-            called = [x for x in dict.fromkeys(called) if x in bodies]
-            match operation and operation[1]:
-                case "while":
-                    parts = [read(x) for x in called]
-                    count = sum(x.launches for x in parts)
-                    deeper = [y for x in parts for y in x.inner]
-                    inner.append(Loop(count, "known_trip_count" in line, deeper))
-                    launches += count
-                case "call" | "conditional" | "async-start":
-                    longest = max(map(read, called))
-                    launches, inner = launches + longest.launches, inner + longest.inner
-                case other:
-                    launches += other in LAUNCHES
-        return Loop(launches, has_fixed_count, inner)
-
-    return read(re.search(r"(?m)^ENTRY %(\S+)", text)[1])  # type: ignore[index]
+def loops_of(program: Compiled) -> list[Loop]:
+    counted = re.findall(r"%(\S+) = .* while\(.*known_trip_count", program.executable.as_text())
+    found = re.findall(r"(?m)^( *)(\d+): k(\w+)", program.thunks)
+    lines, loops, around = [(len(indent), kind) for indent, _, kind in found], [], []
+    for place, (indent, kind) in enumerate(lines):
+        around = [x for x in around if x[0] < indent]
+        if kind == "While":
+            inside = itertools.takewhile(lambda x, own=indent: x[0] > own, lines[place + 1 :])
+            kinds, name = [x[1] for x in around], program.names[int(found[place][1])]
+            waits = "CommandBuffer" not in kinds and name not in counted
+            loops.append(
+                Loop(sum(x[1] not in _NO_LAUNCH for x in inside), waits, kinds.count("While"))
+            )
+        around.append((indent, kind))
+    return loops
 
 
-def outline(loop: Loop) -> str:
-    inner = [outline(x) for x in loop.inner if x.launches > 3]
-    own = f"{loop.launches}{'' if loop.has_fixed_count else '?'}"
-    return f"{own} ({', '.join(inner)})" if inner else own
+def outline(loops: list[Loop], depth: int = 0) -> str:
+    """The launches of each loop, with "w" if the host waits, and its inner loops in brackets."""
+    parts = []
+    for place, loop in enumerate(loops):
+        if loop.depth == depth:
+            inner = list(itertools.takewhile(lambda x: x.depth > depth, loops[place + 1 :]))
+            own = f"{loop.launches}{'w' * loop.waits}"
+            parts.append(f"{own} ({outline(inner, depth + 1)})" if inner else own)
+    return ", ".join(parts)
 
 
-def row(name: str, program: Any) -> list[str]:
-    text, memory = program.as_text(), program.memory_analysis()
-    lines = text.splitlines()
-    products = [x for x in lines if " dot(" in x or "__cublas" in x]
-    counts = collections.Counter(
-        coarse=sum("highest" not in x.lower() and "f32[" in x for x in products),
-        atomic=sum(" scatter(" in x and "unique_indices=true" not in x for x in lines),
-    )
-    sizes = (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes)
-    loops = ", ".join(map(outline, loops_of(text).inner))
-    return [name, loops, *(figure(x / 1e6) for x in sizes), *map(str, counts.values())]
-
-
-def groups(group: Any, y: Any) -> None:
-    scale = pp.sample("scale", dist.HalfNormal())
-    effects = pp.sample("effects", dist.Normal(0, scale), sample_shape=100)
-    pp.sample("y", dist.Normal(effects[group]), obs=y)
+def row(name: str, program: Compiled) -> list[str]:
+    lines, used = program.executable.as_text().splitlines(), program.executable.memory_analysis()
+    products = [x for x in lines if " dot(" in x or "__cublas$lt" in x or "__cublas$gemm" in x]
+    coarse = sum("highest" not in x.lower() and "f32[" in x for x in products)
+    scatters = [x for x in lines if re.search(r"= f\d+\[\S+ scatter\(", x)]  # Integers sum exactly.
+    atomic = sum("unique_indices=true" not in x for x in scatters)
+    new = used.output_size_in_bytes - used.alias_size_in_bytes
+    peak = used.argument_size_in_bytes + new + used.temp_size_in_bytes
+    sizes = [figure(x / 1e6) for x in (used.alias_size_in_bytes, new, peak)]
+    return [name, outline(loops_of(program)), *sizes, str(coarse), str(atomic)]
 
 
 def wide() -> None:
@@ -184,7 +178,8 @@ def cases() -> dict[str, Callable]:
         return lambda model: inference.mcmc(model, kernel, num_chains=count, **options)
 
     logistic = (functools.partial(models.logistic, pp), PROBLEMS["logistic"].source())
-    grouped = (groups, np.arange(1000) % 100, np.zeros(1000))
+    grouped = (gpu_checks.groups, gpu_checks.GROUP, gpu_checks.Y - 12)
+    hierarchy = functools.partial(ours, "advance", sampler(None, reparameterize="always"), *grouped)
     flow = functools.partial(inference.vi, guide=inference.flow())
     smc = functools.partial(inference.smc, num_particles=NUM_CHAINS)
     return {
@@ -193,19 +188,27 @@ def cases() -> dict[str, Callable]:
         "chees": lambda: ours("advance", sampler(inference.chees()), *logistic),
         "mams": lambda: ours("advance", sampler(inference.mams()), *logistic),
         "vi": lambda: ours("_block_on_target", inference.vi, *logistic),
-        "flow": lambda: ours("_block_on_target", flow, *logistic),
+        "flow": lambda: ours("_block_on_target", flow, *logistic, skipped=1),
         "smc": lambda: ours("_advance", smc, *logistic),
-        "hierarchy": lambda: ours("advance", sampler(None, reparameterize="always"), *grouped),
+        "hierarchy": hierarchy,
+        "hierarchy, atomic": mock.patch.dict(FOR_A_GPU, {_DETERMINISTIC: False})(hierarchy),
         "million": lambda: ours("advance", sampler(None, 4, num_samples=100), wide),
-    }
+    } | {name: functools.partial(gradient, make) for name, make in gpu_checks.CHAINS.items()}
+
+
+def gradient(make: Callable[[], pp.Target]) -> Compiled:
+    with as_on_a_gpu(), devices.exact_products():
+        target = jax.jit(pp.Target.precompute)(make())
+        slope = jax.grad(pp.Target.log_density, 1)
+        return compiled(slope, (target, np.zeros(target.size, "f")), FOR_A_GPU)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=cases(), default=list(cases()))
-    header = ["", "Launches in a pass of each loop", "Arguments, MB", "Results", "Temporary"]
+    header = ["Program", "Launches in a pass", "State, MB", "New results", "Peak"]
     rows = (row(name, cases()[name]()) for name in parser.parse_args().only)
-    print_table([*header, "TF32 products", "Atomic scatters"], rows)
+    record("compiled", [*header, "TF32 products", "Atomic scatters"], rows)
 
 
 if __name__ == "__main__":

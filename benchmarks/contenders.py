@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import threadpoolctl
 from numpyro.infer import NUTS, util
 from problems import Problem
 
@@ -149,6 +148,7 @@ def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
     import pymc
     import pymc_hierarchies
     import pymc_models
+    import threadpoolctl
 
     with pymc.Model() as model:
         if problem.form is None:

@@ -1,19 +1,26 @@
-"""Vectorised chains and variational fits beside NumPyro's. It makes its own data.
+"""Checks a device, and then times vectorised chains and variational fits beside NumPyro's.
 
-python benchmarks/gpu.py
+make gpu
+
+It needs only JAX, NumPyro and Optax, and makes its own data. What matters most runs first, each row
+is saved when it is known, and it stops at a limit of time.
 """
 
 import argparse
 import functools
 import itertools
+import os
+import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import agreement
+import gpu_checks
 import jax
 import jax.numpy as jnp
 import models
@@ -24,14 +31,17 @@ from contenders import numpyro_chain
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 from numpyro.optim import Adam
 from problems import Problem, logistic_data
-from tables import figure, print_table
+from results import figure, record
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.runtime import machine
+from probprim._util import cache
+from probprim.inference.results.pointwise import pointwise
+from probprim.inference.results.summary import summarize
+from probprim.inference.runtime import machine, programs
 
 NUM_SAMPLES, BATCH = 1000, 1000
-_ONE_AT_A_TIME = threading.Lock()  # NumPyro keeps its handlers in a global stack.
+KEY, DEVICE = jax.random.key(1), jax.devices()[0].device_kind
 
 
 def response_data(num_items: int = 20, num_people: int = 100) -> dict[str, Any]:
@@ -58,59 +68,69 @@ def ours(kernel: Callable, problem: Problem, num_chains: int) -> Callable:
     options = {"num_chains": num_chains, "num_samples": NUM_SAMPLES, "progress": False}
     fit = inference.mcmc(model, kernel(), devices=devices, **options)
     fit(jax.random.key(0), data)
-    return lambda key: fit(key, data).samples
+    return lambda key: fit(key, data)
 
 
 def theirs(problem: Problem, num_chains: int) -> Callable:
     """Its vectorised NUTS, in one program so that it is compiled once."""
     data = {name: jnp.asarray(x) if np.ndim(x) else x for name, x in problem.source().items()}
     chains = jax.vmap(lambda key: numpyro_chain(problem, dense=False)(key, data)[0])
-    whole = jax.jit(lambda key: chains(jax.random.split(key, num_chains)))
-    with _ONE_AT_A_TIME:
-        lowered = whole.lower(jax.random.key(0))
-    return lowered.compile()
+    return jax.jit(lambda key: chains(jax.random.split(key, num_chains))).lower(KEY).compile()
 
 
-# Each returns a function from a key to draws, with nothing left to compile.
-SAMPLERS = {
-    "NumPyro": theirs,
-    "nuts": functools.partial(ours, inference.nuts),
-    "chees": functools.partial(ours, inference.chees),
-    "mams": functools.partial(ours, inference.mams),
-}
-
-
-def measure(fit: Callable) -> tuple[float, agreement.Moments]:
+def timed(fun: Callable, *args: Any) -> tuple[float, Any]:
     start = time.perf_counter()
-    samples = jax.block_until_ready(fit(jax.random.key(1)))
-    return time.perf_counter() - start, agreement.moments(samples)
+    result = jax.block_until_ready(fun(*args))
+    return time.perf_counter() - start, result
 
 
-def described(seconds: float, found: agreement.Moments, reference: agreement.Moments) -> str:
-    text = f"{figure(found.ess / seconds)}; {figure(seconds)} s"
-    if agreement.agrees(found, reference):
-        return text
-    return f"{text} (R-hat {found.r_hat:.3f}, z {agreement.worst_z(found, reference):.1f})"
+@functools.cache
+def peer(num_chains: int, name: str, bits: int) -> tuple[float, agreement.Moments]:
+    seconds, samples = timed(theirs(PROBLEMS[name], num_chains), KEY)
+    return seconds, agreement.moments(samples)
 
 
-def rows(options: argparse.Namespace) -> Iterator[list[str]]:
-    cases = list(itertools.product(options.chains, options.problems, options.bits))
+def race(kernel: Callable, num_chains: int, name: str, bits: int) -> None:
+    with jax.enable_x64(bits == 64):
+        seconds, posterior = timed(ours(kernel, PROBLEMS[name], num_chains), KEY)
+        peers_seconds, reference = peer(num_chains, name, bits)
+    found = agreement.moments(posterior.samples)
+    speeds = found.ess / seconds, reference.ess / peers_seconds
+    verdict = f"R-hat {found.r_hat:.3f}, z {agreement.worst_z(found, reference):.1f}"
+    case = [DEVICE, f"{num_chains:,}", name, f"float{bits}", f"`{kernel.__name__}`"]
+    row = [*case, *map(figure, (*speeds, speeds[0] / speeds[1])), verdict]
+    header = ["Device", "Chains", "Model", "Precision", "Kernel", "ESS/s", "NumPyro's", "Gain"]
+    record("vectorised", [*header, "Agreement"], [row], keys=5)
 
-    def prepare(make: Callable, num_chains: int, name: str, bits: int) -> Callable:
-        with jax.enable_x64(bits == 64):
-            return make(PROBLEMS[name], num_chains)
 
-    # All compile side by side, before anything is timed.
-    with ThreadPoolExecutor(machine.num_cores()) as threads:
-        fits = [
-            [threads.submit(prepare, one, *case) for one in SAMPLERS.values()] for case in cases
-        ]
-    for (num_chains, name, bits), ready in zip(cases, fits):
-        with jax.enable_x64(bits == 64):
-            results = [measure(fit.result()) for fit in ready]
-        cells = [described(*result, results[0][1]) for result in results]
-        peer, nuts, *_ = (found.ess / seconds for seconds, found in results)
-        yield [f"{num_chains:,}", name, f"float{bits}", *cells, figure(nuts / peer)]
+def after_sampling(num_chains: int) -> None:
+    """On 50 rows, so that the pointwise log likelihood of every draw fits in memory."""
+    problem = Problem("logistic", functools.partial(logistic_data, 50, 25))
+    sampling, posterior = timed(ours(inference.nuts, problem, num_chains), KEY)
+    model = functools.partial(models.logistic, pp, problem.source())
+    works = (
+        lambda: summarize(posterior.samples, posterior.active, 0),
+        lambda: pointwise(model, dict(posterior.samples), ("y",)),
+    )
+    seconds = [sampling, *([timed(work)[0] for _ in range(2)][1] for work in works)]
+    row = [DEVICE, f"{num_chains:,}", *map(figure, seconds)]
+    header = ["Device", "Chains", "Sampling, s", "Summary, s", "Pointwise log likelihood, s"]
+    record("after_sampling", header, [row], keys=2)
+
+
+def cost_of_options(num_chains: int) -> None:
+    """The time of a run without each of the options that probprim gives the GPU's compiler."""
+
+    def row(left_out: str) -> list[str]:
+        options = {name: x for name, x in programs.FOR_A_GPU.items() if name != left_out}
+        with mock.patch.object(programs, "FOR_A_GPU", options), mock.patch.dict(cache._entries):
+            cache._entries.clear()
+            fit = inference.mcmc(gpu_checks.groups, num_chains=num_chains, num_samples=100)
+            runs = [timed(fit, KEY, gpu_checks.GROUP, gpu_checks.Y - 12)[0] for _ in range(2)]
+        return [DEVICE, left_out, figure(runs[1])]
+
+    names = ["none", "xla_gpu_exclude_nondeterministic_ops", "xla_gpu_enable_command_buffer"]
+    record("gpu_options", ["Device", "Option left out", "Seconds"], map(row, names), keys=2)
 
 
 def our_rows(x: Any, y: Any) -> None:
@@ -125,15 +145,14 @@ def their_rows(x: Any, y: Any) -> None:
 
 
 def variational_rows(num_steps: int, num_rows: int) -> Iterator[list[str]]:
-    """Seconds once compiled, and the ELBO over the last tenth of the steps."""
+    """Steps a second once compiled, and the ELBO over the last tenth of the steps."""
 
     def svi(model: Callable, make_guide: Callable, num_draws: int) -> Callable:
         def run(key: jax.Array, *data: Any) -> jax.Array:
             fit = SVI(model, make_guide(model), Adam(0.005), Trace_ELBO(num_draws))
             start = fit.init(key, *data)
-            return jax.lax.scan(lambda state, _: fit.update(state, *data), start, length=num_steps)[
-                1
-            ]
+            _, losses = jax.lax.scan(lambda x, _: fit.update(x, *data), start, length=num_steps)
+            return losses
 
         return jax.jit(run)
 
@@ -142,34 +161,83 @@ def variational_rows(num_steps: int, num_rows: int) -> Iterator[list[str]]:
         fit = inference.vi(model, guide, objective=objective, num_steps=num_steps, **options)
         return lambda key, *data: fit(key, *data).losses
 
-    def cell(fit: Callable, *data: Any) -> str:
-        jax.block_until_ready(fit(jax.random.key(0), *data))
-        start = time.perf_counter()
-        losses = np.asarray(fit(jax.random.key(1), *data))
-        return f"{figure(time.perf_counter() - start)} s, {-losses[-num_steps // 10 :].mean():.2f}"
+    def row(name: str, *fits: Callable, data: tuple = ()) -> list[str]:
+        runs = [[timed(fit, KEY, *data) for _ in range(2)][1] for fit in fits]
+        rates = [num_steps / seconds for seconds, _ in runs]
+        elbos = [f"{-np.mean(losses[-num_steps // 10 :]):.2f}" for _, losses in runs]
+        return [DEVICE, name, *map(figure, (*rates, rates[0] / rates[1])), ", ".join(elbos)]
 
-    peer = svi(functools.partial(models.funnel, numpyro), autoguide.AutoIAFNormal, 1024)
-    mine = vi(functools.partial(models.funnel, pp), inference.flow(), 1024)
-    yield ["A funnel, 1,024 draws a step: IAF, RealNVP", cell(peer), cell(mine)]
-    data = jax.device_put(tuple(logistic_data(num_rows, 25).values()))
-    peer = svi(their_rows, autoguide.AutoMultivariateNormal, 16)
-    mine = vi(our_rows, None, 16, batch_size={"rows": BATCH})
-    yield [f"{BATCH:,} of {num_rows:,} rows a step", cell(peer, *data), cell(mine, *data)]
+    yield row(
+        f"{BATCH:,} of {num_rows:,} rows",
+        vi(our_rows, None, 16, batch_size={"rows": BATCH}),
+        svi(their_rows, autoguide.AutoMultivariateNormal, 16),
+        data=jax.device_put(tuple(logistic_data(num_rows, 25).values())),
+    )
+    yield row(
+        "A funnel, by a flow",
+        vi(functools.partial(models.funnel, pp), inference.flow(), 1024, reparameterize=False),
+        svi(functools.partial(models.funnel, numpyro), autoguide.AutoIAFNormal, 1024),
+    )
+
+
+def variational(num_steps: int, num_rows: int) -> None:
+    header = ["Device", "Fit", "Steps/s", "NumPyro's", "Gain", "ELBOs"]
+    record("vi_steps", header, variational_rows(num_steps, num_rows), keys=2)
+
+
+def check(name: str, passes: Callable[[], bool]) -> None:
+    is_right = passes()
+    record(
+        "checks", ["Device", "Check", "Result"], [[DEVICE, name, "ok" if is_right else "WRONG"]], 2
+    )
+    if not is_right:
+        raise AssertionError(f"The check of {name} failed.")
+
+
+def jobs(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Each with the name of its part, in the order of importance."""
+    many, bind = options.chains, functools.partial
+    for name, passes in gpu_checks.checks(many).items():
+        yield "checks", bind(check, name, passes)
+    for name in options.problems:
+        yield "nuts", bind(race, inference.nuts, many, name, 32)
+    yield "vi", bind(variational, options.steps, options.rows)
+    yield "diagnostics", bind(after_sampling, many)
+    yield "options", bind(cost_of_options, many)
+    for kernel, name in itertools.product((inference.chees, inference.mams), options.problems):
+        yield "ensembles", bind(race, kernel, many, name, 32)
+    for (count, bits), name in itertools.product(((4, 32), (many, 64)), options.problems):
+        yield "others", bind(race, inference.nuts, count, name, bits)
 
 
 def main() -> None:
+    parts = ["checks", "nuts", "vi", "diagnostics", "options", "ensembles", "others"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    parser.add_argument("--chains", nargs="+", type=int, default=[1024, 4])
-    parser.add_argument("--bits", nargs="+", type=int, choices=[32, 64], default=[32, 64])
+    parser.add_argument("--chains", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=3000, help="of each variational fit")
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the minibatched model")
-    options = parser.parse_args()
+    parser.add_argument("--limit", type=float, default=460, help="seconds for the whole")
+    options, failures = parser.parse_args(), []
     warnings.simplefilter("ignore")
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    print_table(["Chains", "Model", "Precision", *SAMPLERS, "nuts over NumPyro"], rows(options))
-    fits = variational_rows(options.steps, options.rows)
-    print_table(["Time and ELBO", "NumPyro", "probprim"], fits)
+    print(f"JAX {jax.__version__} on {DEVICE}")
+
+    def work() -> None:
+        for part, job in jobs(options):
+            try:
+                if part in options.only:
+                    job()
+            except Exception:  # Time on a device is short, so the later jobs still run.
+                traceback.print_exc()
+                failures.append(part)
+
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    worker.join(options.limit)
+    print("Stopped at the limit." if worker.is_alive() else "Done.", f"Failures: {failures}.")
+    sys.stdout.flush()
+    os._exit(bool(failures))  # A usual exit would wait for the program that is running.
 
 
 if __name__ == "__main__":

@@ -46,3 +46,11 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def accelerator():
+    from helpers import as_on_an_accelerator  # It starts JAX, which must be configured first.
+
+    with as_on_an_accelerator():
+        yield

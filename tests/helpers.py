@@ -1,5 +1,6 @@
 import contextlib
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import probprim as pp
 from probprim import inference
+from probprim._util import devices
 from probprim.inference.results import convergence
 
 KEY = jax.random.key(0)
@@ -94,3 +96,13 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def as_on_an_accelerator():
+    """Takes an accelerator's path. Another default device keeps its traces out of the caches."""
+    with (
+        mock.patch.object(devices, "platform", lambda: "accelerator"),
+        jax.default_device(jax.devices()[-1]),
+    ):
+        yield

@@ -108,8 +108,7 @@ def smc(
             loop = _TemperingLoop(current, target, key)
             if check:  # By now its programs are compiling in the background.
                 target.check()
-            # BLAS's own threads would spin on the cores after each fit of the metric.
-            with machine.blas().limit(limits=1):
+            with machine.one_blas_thread():
                 particles = runner.run([loop], key, (0, 100))
         runner.checkpoints.write(particles)
         runner.executor.warn(lambda: warnings_of(particles, in_summary=False))

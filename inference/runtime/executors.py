@@ -114,7 +114,11 @@ class Executor:
         return state
 
     def _spare(self, state: Any) -> Any:
-        return jax.device_put(state, may_alias=False)
+        places = [
+            x.sharding if getattr(x, "committed", 0) else None for x in jax.tree.leaves(state)
+        ]
+        copies = jax.device_put(jax.tree.leaves(state), places, may_alias=False)
+        return jax.tree.unflatten(jax.tree.structure(state), copies)
 
     def rows_per_call(self, num_rows: int, row_size: int) -> int:
         """How many rows of results, out of `num_rows` in all, one call should have room for."""

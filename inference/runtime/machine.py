@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import threadpoolctl
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -75,8 +74,7 @@ def settings() -> Iterator[None]:
 
 def on_all_cores(fun: Callable, arguments: list) -> list:
     """`fun` of each argument, each in a thread. An interrupt does not wait for them to end."""
-    # The cores are taken, and BLAS's own threads would spin on them after each call.
-    with blas().limit(limits=1):
+    with one_blas_thread():
         return in_threads(fun, arguments)
 
 
@@ -107,6 +105,13 @@ def _threads(process: int, caller: int, count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count)
 
 
+def one_blas_thread() -> contextlib.AbstractContextManager:
+    """After each call BLAS's own threads would spin, on cores that a CPU's programs need."""
+    return _blas().limit(limits=1) if is_cpu() else contextlib.nullcontext()
+
+
 @functools.cache
-def blas() -> Any:
+def _blas() -> Any:
+    import threadpoolctl
+
     return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -112,8 +112,9 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
     # The first block takes the remainder, so that the last is whole.
     count = (schedule.limit - descent.num_steps - 1) % schedule.block + 1
 
-    def step(number: jax.Array, carry: Any) -> Any:
+    def step(place: jax.Array, carry: Any) -> Any:
         params, memory, losses, totals, num_skipped = carry
+        number = descent.num_steps + place.astype(count.dtype)
         now = noise.nth(noise.derive(seed, 1), number)
         value, gradient, updates, new_memory = update(
             schedule, lambda x: loss(x, now), params, memory
@@ -139,8 +140,12 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
         (zeros, zeros, zeros, jnp.zeros(())),
         0,
     )
-    end = descent.num_steps + count
-    params, memory, losses, totals, num_skipped = lax.fori_loop(descent.num_steps, end, step, start)
+    # With a fixed count, a GPU need not wait for the host to read the condition of each step.
+    end, length = (
+        descent.num_steps + count,
+        count if schedule.limit % schedule.block else schedule.block,
+    )
+    params, memory, losses, totals, num_skipped = lax.fori_loop(0, length, step, start)
     average = jax.tree.map(
         lambda x, moved: x + moved / count.astype(x.dtype), descent.params, totals[0]
     )

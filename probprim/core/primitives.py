@@ -16,7 +16,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._util import compat
+from .._util import callbacks, compat
 from .._util.compat import Jaxpr
 from .._util.errors import ModelError
 from ..jaxpr.calls import batched_outputs
@@ -64,6 +64,7 @@ class SiteEffect(core.Effect):
 
 site_effect = SiteEffect()
 compat.allow_effect(SiteEffect)
+callbacks.call_once_for_each_lane()
 
 SITE_PRIMITIVES = {kind: core.Primitive(kind) for kind in ("sample", "factor", "deterministic")}
 vmapped_p = core.Primitive("vmapped")

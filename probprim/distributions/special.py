@@ -50,8 +50,9 @@ def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array
     is_large = size > (1e5 if plain.dtype == jnp.float64 else 100)
 
     def where_large() -> jax.Array:
-        # The exact form can overflow at a small size, where the plain one is right.
-        return jnp.where(is_large, exact(*args), fixed)
+        # The exact form can overflow far out in a tail, where the plain one has enough digits.
+        value = exact(*args)
+        return jnp.where(is_large & jnp.isfinite(value), value, fixed)
 
     if devices.platform() != "cpu":  # A branch would wait for the host.
         return with_value(plain, where_large())

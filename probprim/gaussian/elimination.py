@@ -226,10 +226,8 @@ def _along_chains(blocks: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     steps, is_parallel = blocks.swapaxes(0, 1), prefixes.pays(blocks.shape[1], 2 * width)
     if is_parallel:
         carries = _all_carries(spaced(first), steps, width)
-        last, (top, _) = (
-            carries[-1],
-            jax.vmap(step)(jnp.concatenate([first[None], carries[:-1]]), steps),
-        )
+        before, last = jnp.concatenate([first[None], carries[:-1]]), carries[-1]
+        _, (top, _) = jax.vmap(step)(before, steps)
     else:
         last, (top, left) = _scan(jax.checkpoint(step), first, steps)
     top = jnp.concatenate([top[1:], spaced(last)[None]]).swapaxes(0, 1)

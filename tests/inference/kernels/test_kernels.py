@@ -57,17 +57,22 @@ def first_turn(momenta, extra_checks=True):
     return len(momenta) - 1 if has_turned(momenta, extra_checks) else None
 
 
-@pytest.mark.parametrize("push", [spans.push, spans.push_at_once])
-def test_the_stack_finds_the_same_turn_as_recursion(push, x64):
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_stack_finds_the_same_turn_as_recursion(count, x64):
     @jax.jit
     def turns(momenta):
         def add(stack, item):
-            stack, _, turned = push(stack, *item)
-            return stack, turned
+            first = jax.tree.map(lambda x: x[0], item)
+            if count == 1:
+                stack, _, turned = spans.push(stack, *first)
+            else:
+                stack, _, turned = spans.push_four(stack, first[0], item[1], momenta[0])
+            return stack, jnp.array(turned)
 
         points = spans.Start(momenta, jnp.roll(momenta, 1, 0), momenta.cumsum(0) - momenta)
         items = (jnp.arange(32, dtype=jnp.uint32), points)
-        return jax.lax.scan(add, spans.empty(5, momenta[0]), items)[1]
+        items = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]), items)
+        return jax.lax.scan(add, spans.empty(5, momenta[0]), items)[1].ravel()
 
     rng = np.random.default_rng(0)
     found, expected, without_extra = [], [], []

@@ -14,8 +14,8 @@ from sklearn.datasets import load_iris
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.results import pointwise
 from probprim.inference.results.inference_data import to_arviz
+from probprim.inference.runtime import memory
 
 az = pytest.importorskip("arviz")
 IS_OLD = az.__version__.startswith("0.")
@@ -245,6 +245,6 @@ def test_a_marginalised_model_has_the_rows_that_were_written():
 
 
 def test_the_pointwise_likelihood_is_the_same_in_batches(monkeypatch):
-    monkeypatch.setattr(pointwise, "_ELEMENTS_AT_ONCE", 12_000)
+    monkeypatch.setattr(memory, "_AT_ONCE_ON_A_CPU", 9000)
     batched = line.posterior().to_arviz(**NAMED).log_likelihood["y"]
     close(batched.values, converted().log_likelihood["y"].values)

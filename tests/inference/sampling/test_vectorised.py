@@ -1,5 +1,6 @@
 """Vectorised chains: on an accelerator, in ensembles, and over devices and processes."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -28,7 +29,7 @@ from probprim import inference
 from probprim.inference.adaptation import metric
 from probprim.inference.kernels.mams import kick
 from probprim.inference.results import convergence
-from probprim.inference.runtime import executors, machine
+from probprim.inference.runtime import executors
 from probprim.inference.runtime.point import evaluate
 from probprim.inference.sampling import sampler, vectorised
 
@@ -50,7 +51,7 @@ def skewed():
     pp.sample("x", dist.Normal(100 * jnp.log(rate), 50.0), sample_shape=3)
 
 
-def test_nuts_one_gradient_at_a_time_makes_the_same_transitions(x64):
+def test_nuts_four_gradients_at_a_time_makes_the_same_transitions(x64):
     target, step = pp.unconstrain(skewed)(), inference.nuts(max_tree_depth=5).step
     first = metric.diagonal(jnp.array([0.3, 50, 50, 50]))
 
@@ -72,7 +73,9 @@ def test_nuts_one_gradient_at_a_time_makes_the_same_transitions(x64):
     assert len(set(flat[1]["n_steps"].tolist())) > 8
 
 
-def test_on_an_accelerator_no_chain_waits_and_the_loop_stays_on_the_device(monkeypatch):
+def test_on_an_accelerator_no_chain_waits_and_the_loop_stays_on_the_device(
+    accelerator, monkeypatch
+):
     passes, programs, run = [], [], vectorised.advance
 
     def counted(*args):
@@ -85,7 +88,6 @@ def test_on_an_accelerator_no_chain_waits_and_the_loop_stays_on_the_device(monke
         return run(*args)
 
     one_pass = vectorised._one_pass
-    monkeypatch.setattr(machine, "is_cpu", lambda: False)
     monkeypatch.setattr(vectorised, "advance", noted)
     monkeypatch.setattr(executors, "_MOST_ROWS", 100)
     monkeypatch.setattr("probprim.inference.runtime.progress._FIRST_STRIDE", 100)
@@ -93,7 +95,7 @@ def test_on_an_accelerator_no_chain_waits_and_the_loop_stays_on_the_device(monke
         first = inference.mcmc(skewed, num_chains=64, num_warmup=200, num_samples=100)(KEY)
         passes.clear()
         posterior = inference.resume(skewed, num_samples=100)(first.state)
-    steps = np.asarray(posterior.stats["n_steps"])
+    steps = np.asarray(posterior.stats["n_steps"]) // 4 + 1
     assert len(passes) == steps.sum(1).max() < 0.8 * steps.max(0).sum()
     assert z_chains(posterior.samples["rate"], 3.0) < MAX_Z
     (program,) = programs
@@ -194,19 +196,30 @@ def test_rows_can_be_sharded(monkeypatch):
         inference.mcmc(regression, devices=2)
 
 
-def test_two_processes_share_chains_or_rows(tmp_path):
+def in_two_processes(folder, task):
+    """Returns their exit codes. If the second is killed, so is the first, as a scheduler would."""
     with socket.socket() as probe:
         probe.bind(("localhost", 0))
         address = f"localhost:{probe.getsockname()[1]}"
-    np.savez(tmp_path / "data.npz", x=X, y=Y)
     script = Path(__file__).with_name("one_of_two_processes.py")
-    processes = [subprocess.Popen([sys.executable, script, address, i, tmp_path]) for i in "01"]
+    first, second = (
+        subprocess.Popen([sys.executable, script, address, i, folder, task]) for i in "01"
+    )
     try:
-        assert [process.wait(300) for process in processes] == [0, 0]
+        return [second.wait(300) or first.wait(300), second.returncode]
     finally:
-        for process in processes:
-            process.kill()
+        first.kill()
+        second.kill()
+
+
+def test_two_processes_share_chains_or_rows_and_resume_after_one_is_killed(tmp_path):
+    np.savez(tmp_path / "data.npz", x=X, y=Y)
+    assert in_two_processes(tmp_path, "start")[1] == -signal.SIGKILL
+    assert 0 < inference.load(tmp_path / "run").state.num_owed < 250
+    assert in_two_processes(tmp_path, "resume") == [0, 0]
     first, second = (np.load(tmp_path / f"{i}.npz") for i in "01")
     for layout in ("chains", "rows"):
         assert np.array_equal(first[layout], second[layout])
         assert z_normal(first[layout], MEAN, SD) < MAX_Z
+    assert np.array_equal(first["chains"], np.load(tmp_path / "whole.npy"))
+    assert np.array_equal(first["chains"], inference.load(tmp_path / "run").samples["b"])

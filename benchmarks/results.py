@@ -1,0 +1,44 @@
+"""The data files from which the manual's tables and charts are made: a CSV file for each table."""
+
+import csv
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("RESULTS") or Path(__file__).parent / "results")
+
+
+def read(name: str) -> list[dict[str, str]]:
+    path = FOLDER / f"{name}.csv"
+    return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
+
+
+def record(name: str, header: Iterable[str], rows: Iterable[Iterable[str]], keys: int = 1) -> None:
+    """Prints each row and saves it at once, into the saved row with the same first `keys` cells.
+
+    The other rows and columns stay, so a run of one problem or one sampler renews only its cells.
+    """
+    header = list(header)
+    print(f"\n{name}: {' | '.join(header)}", flush=True)
+    for cells in rows:
+        new, table = dict(zip(header, cells, strict=True)), read(name)
+        print(" | ".join(new.values()), flush=True)
+        same = [row for row in table if all(row[x] == new[x] for x in header[:keys])]
+        if same:
+            same[0].update(new)
+        _write(name, table if same else [*table, new])
+
+
+def _write(name: str, table: list[dict[str, str]]) -> None:
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    columns = list(dict.fromkeys(column for row in table for column in row))
+    unfinished = FOLDER / f"{name}.part"
+    with unfinished.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(table)
+    unfinished.replace(FOLDER / f"{name}.csv")
+
+
+def figure(x: float) -> str:
+    return f"{float(f'{x:.3g}'):,.0f}" if x >= 10 else f"{x:.2g}" if x < 1 else f"{x:.1f}"

@@ -1,0 +1,86 @@
+"""An accelerator's parallel scans give the density and gradient of a CPU's loops."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from helpers import as_on_an_accelerator, close
+from jax import lax
+
+import probprim as pp
+
+Y = np.random.default_rng(0).normal(size=37)
+MOVES = np.array([[0.8, 0.2, 0.0], [0.1, 0.6, 0.3], [0.5, 0.0, 0.5]])
+
+
+def recurrence(step, first=0.5, **options):
+    def model():
+        a = jnp.tanh(pp.sample("a", dist.Normal(), sample_shape=2))
+        last, means = lax.scan(lambda x, y: step(a, x, y), first, Y, **options)
+        pp.sample("y", dist.Normal(means + sum(jax.tree.leaves(last))), obs=Y)
+
+    return lambda: pp.unconstrain(model)()
+
+
+def hidden_markov():
+    means = pp.sample("means", dist.Normal(), sample_shape=3)
+
+    def series(ys):
+        def step(state, y):
+            state = pp.sample("state", dist.Categorical(jnp.asarray(MOVES)[state]))
+            pp.sample("y", dist.Normal(means[state]), obs=y)
+            return state, None
+
+        lax.scan(step, 0, ys)
+
+    jax.vmap(series)(np.stack([Y, 2 * Y]))
+
+
+def trend():
+    scale, slope = pp.sample("scale", dist.HalfNormal()), pp.sample("slope", dist.Normal())
+    moves = np.array([[0.9, 0.2], [0.0, 0.7]])
+    x = pp.sample("x", dist.GaussianStateSpace(len(Y), moves, scale_tril=scale * np.eye(2)))
+    pp.sample("y", dist.Normal(x[:, 0] + slope * np.arange(len(Y))), obs=Y)
+
+
+def long_loops(make):
+    """Returns the number of loops over the steps, and the density and its gradient."""
+    target = jax.jit(pp.Target.precompute)(make())
+    traced = jax.jit(jax.value_and_grad(target.log_density))
+    x = np.linspace(-0.7, 0.9, target.size)
+    lengths = map(int, re.findall(r"length=(\d+)", str(traced.trace(x).jaxpr)))
+    return sum(length > 6 for length in lengths), jax.device_get(traced(x))
+
+
+PARALLEL = {
+    "GARCH": recurrence(lambda a, x, y: (a[0] * x + jnp.exp(a[1] * y), jnp.sqrt(x**2))),
+    "reversed": recurrence(lambda a, x, y: (a[0] * y * x + a[1], x), reverse=True),
+    "second order": recurrence(
+        lambda a, x, y: ((a[0] * x[0] + a[1] * x[1] + y, x[0]), x[1]), (0.1, 0.2)
+    ),
+    "a lag feeds a sum": recurrence(
+        lambda a, x, y: ((jnp.sin(a[0] * y), a[1] * x[1] + x[0] ** 2), x[1]), (0.1, 0.2)
+    ),
+    "a counter": recurrence(lambda a, x, y: ((x[0] + 1, a[0] * x[1] + x[0] % 3), x[1]), (0, 0.2)),
+    "hidden Markov": lambda: pp.unconstrain(hidden_markov, discrete="sum")(),
+    "transported": lambda: pp.unconstrain(trend)().reparameterize(),
+    "integrated": lambda: pp.unconstrain(pp.marginalize(trend, ["x", "slope"]))(),
+}
+SEQUENTIAL = {
+    "nonlinear": recurrence(lambda a, x, y: (jnp.tanh(a[0] * x + y), x)),
+    "a threshold": recurrence(lambda a, x, y: (jnp.where(x > 0, a[0], a[1]) * x + y, x)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PARALLEL | SEQUENTIAL)
+def test_a_chain_is_no_loop_if_a_parallel_scan_serves(name, x64):
+    make = (PARALLEL | SEQUENTIAL)[name]
+    expected = long_loops(make)[1]
+    with as_on_an_accelerator():
+        count, found = long_loops(make)
+    close(found, expected, 1e-8)
+    assert (count == 0) == (name in PARALLEL)
