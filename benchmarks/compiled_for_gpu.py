@@ -29,9 +29,10 @@ from results import figure, record
 
 import probprim as pp
 from probprim import inference
-from probprim._util import devices
+from probprim._util import cache, devices
 from probprim.inference.runtime import executors, programs
 from probprim.inference.runtime.programs import FOR_A_GPU
+from probprim.optimize import gathers
 
 H100 = {
     "name": '"NVIDIA H100 80GB HBM3"',
@@ -56,7 +57,6 @@ H100 |= {f"block_dim_limit_{x}": n for x, n in zip("xyz", (2**31 - 1, 2**16 - 1,
 H100 |= {f"thread_dim_limit_{x}": n for x, n in zip("xyz", (1024, 1024, 64))}
 H100 |= {f"{x}_version": '"13.0.0"' for x in ("driver", "runtime", "compile_time_toolkit")}
 KEY, NUM_CHAINS = jax.random.key(0), 1024
-_DETERMINISTIC = "xla_gpu_exclude_nondeterministic_ops"
 _NO_LAUNCH = {"CommandBuffer", "While", "Conditional", "Sequential", "AsyncStart", "AsyncDone"}
 
 
@@ -105,6 +105,7 @@ def ours(loop: str, make: Callable, model: Callable, *data: Any, skipped: int = 
 
     try:
         with mock.patch.object(executors.Executor, "compile", compile), as_on_a_gpu():
+            cache._entries.clear()
             make(model)(KEY, *data)
     except _Reached as reached:
         return reached.args[0]
@@ -180,6 +181,7 @@ def cases() -> dict[str, Callable]:
     logistic = (functools.partial(models.logistic, pp), PROBLEMS["logistic"].source())
     grouped = (gpu_checks.groups, gpu_checks.GROUP, gpu_checks.Y - 12)
     hierarchy = functools.partial(ours, "advance", sampler(None, reparameterize="always"), *grouped)
+    atomic = mock.patch.dict(FOR_A_GPU, {"xla_gpu_exclude_nondeterministic_ops": False})
     flow = functools.partial(inference.vi, guide=inference.flow())
     smc = functools.partial(inference.smc, num_particles=NUM_CHAINS)
     return {
@@ -191,7 +193,8 @@ def cases() -> dict[str, Callable]:
         "flow": lambda: ours("_block_on_target", flow, *logistic, skipped=1),
         "smc": lambda: ours("_advance", smc, *logistic),
         "hierarchy": hierarchy,
-        "hierarchy, atomic": mock.patch.dict(FOR_A_GPU, {_DETERMINISTIC: False})(hierarchy),
+        "hierarchy, sorted": mock.patch.object(gathers, "_MOST_ELEMENTS", 0)(hierarchy),
+        "hierarchy, atomic": mock.patch.object(gathers, "_MOST_ELEMENTS", 0)(atomic(hierarchy)),
         "million": lambda: ours("advance", sampler(None, 4, num_samples=100), wide),
     } | {name: functools.partial(gradient, make) for name, make in gpu_checks.CHAINS.items()}
 

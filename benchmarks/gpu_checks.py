@@ -64,8 +64,8 @@ def samples_the_posterior(kernel: Callable, num_chains: int) -> bool:
     return agreement.agrees(agreement.moments(samples), agreement.exact(MEAN, VARIANCE))
 
 
-def approximates_the_posterior(method: Callable) -> bool:
-    column = method(regression)(KEY, X, Y).summary().column
+def approximates_the_posterior(method: Callable, **options: Any) -> bool:
+    column = method(regression, **options)(KEY, X, Y).summary().column
     errors = np.abs([column("mean") - MEAN, column("sd") - VARIANCE**0.5]) / VARIANCE**0.5
     return bool(errors.max() < 0.2)
 
@@ -95,7 +95,8 @@ def checks(num_chains: int) -> dict[str, Callable[[], bool]]:
     bind, kernels = functools.partial, (inference.nuts, inference.chees, inference.mams)
     return {
         **{x.__name__: bind(samples_the_posterior, x, num_chains) for x in kernels},
-        **{x.__name__: bind(approximates_the_posterior, x) for x in (inference.vi, inference.smc)},
+        "vi": bind(approximates_the_posterior, inference.vi),
+        "smc": bind(approximates_the_posterior, inference.smc, num_particles=4000),
         "one key, one run": repeats_and_resumes,
         **{f"{name} gradient": bind(matches_a_cpu, make) for name, make in CHAINS.items()},
     }

@@ -84,3 +84,19 @@ def test_a_chain_is_no_loop_if_a_parallel_scan_serves(name, x64):
         count, found = long_loops(make)
     close(found, expected, 1e-8)
     assert (count == 0) == (name in PARALLEL)
+
+
+def test_the_gradient_of_an_effect_by_group_has_no_scatter(x64):
+    def model():
+        effects = pp.sample("effects", dist.Logistic(), sample_shape=(5, 2))
+        pp.sample("y", dist.Cauchy(effects[np.arange(len(Y)) ** 2 % 5 - 2].prod(1)), obs=Y)
+
+    def slope():
+        gradient = jax.jit(jax.grad(pp.unconstrain(model)().precompute().log_density))
+        return "scatter" in str(gradient.trace(Y[:10]).jaxpr), jax.device_get(gradient(Y[:10]))
+
+    has_scatter, expected = slope()
+    with as_on_an_accelerator():
+        still_has, found = slope()
+    assert has_scatter and not still_has
+    close(found, expected, 1e-10)
