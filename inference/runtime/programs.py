@@ -48,6 +48,8 @@ class Program:
     executable: Future | None = None
     # Steps a second when a runner last ran it, so that a warm run need not measure that again.
     rate: float | None = None
+    # A call ends when its slowest chain does, so one of fewer steps than this mostly waits.
+    fewest_steps: int = 1
     # If it may not run on every core at once, the right to run.
     turns: threading.Semaphore | None = None
 
@@ -132,7 +134,11 @@ def jit_sharded(
 
     options: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
     if is_whole:
-        options |= {"compiler_options": _options_of_an_accelerator(), "donate_argnums": donated}
+        flags = _options_of_an_accelerator()
+        if machine.is_cpu() and donated is not None:
+            # XLA fuses nothing into its library's sums, which doubles the time of a small model.
+            flags["xla_disable_hlo_passes"] = "dot-library-rewriter"
+        options |= {"compiler_options": flags, "donate_argnums": donated}
     return jax.jit(run, **options)
 
 

@@ -12,6 +12,7 @@ from .programs import Program
 from .progress import Progress
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+_MOST_STRIDES = 10
 
 
 class Loop(Protocol):
@@ -72,7 +73,7 @@ class Runner:
                         bar.report(bar.done, "compiling")
                     while not loop.is_done(state):
                         done, began = loop.status(state)[0], time.perf_counter()
-                        num_steps = min(bar.stride, self.checkpoints.next_stop(done) - done)
+                        num_steps = min(_stride(bar, program), self.checkpoints.next_stop(done) - done)
                         with interrupts.stretch():
                             state = loop.advance(state, num_steps)
                             result_so_far = functools.partial(loop.result, state)
@@ -104,3 +105,8 @@ class Runner:
             return loop.is_done(state) ^ True  # `not` fails on a tracer, and `~` on a Python flag.
 
         return self.executor.while_loop(is_running, lambda x: loop.advance(x, None), state)
+
+
+def _stride(bar: Progress, program: Program | None) -> int:
+    """As many steps as suit the bar, or some times more if the program would waste its time."""
+    return max(bar.stride, min(program.fewest_steps if program else 1, _MOST_STRIDES * bar.stride))

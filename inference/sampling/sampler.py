@@ -19,6 +19,7 @@ from .options import RunOptions
 # Above this many numbers in a block, optimising their constraint saves more time than it takes.
 _HOT_BLOCK = 2**17
 _COPIES_OF_THE_STATE = 3
+_FEWEST_VECTORISED = 40
 
 # The samples, whether they are active, and the kernel's statistics, each shaped (chain, draw, ...).
 Draws = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
@@ -50,6 +51,7 @@ class Sampler:
             self.program = self.executor.compile(
                 vectorised.advance, (*static, mesh), examples, state=1
             )
+            self.program.fewest_steps = _FEWEST_VECTORISED
             if options.mesh is None and self.executor.is_host:
                 remedy = "Run fewer chains, divide them between devices=, or shard the data."
                 self.program.require_memory("a step of all the chains", remedy)
