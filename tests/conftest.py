@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import jax
 import pytest
@@ -22,10 +23,17 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # This XLA's older code generator compiles far sooner. Two slow tests need the usual rounding.
-    if jax.__version__.startswith("0.10.") and config.option.markexpr == "not slow":
+    # This XLA's older code generator compiles far sooner.
+    if jax.__version__.startswith("0.10."):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+    # The workers share what they compile, in a folder that lasts for this run.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["PROBPRIM_TEST_CACHE"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["PROBPRIM_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_collection_finish():

@@ -23,7 +23,10 @@ def variables(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Datasets:
-    """Makes groups with the user's `dims` and `coords`, and else with the data's own `labels`."""
+    """Makes groups with the user's `dims` and `coords`, and else with the data's own `labels`.
+
+    `plates` has the names that the model gives to axes, by site and axis.
+    """
 
     def __init__(
         self,
@@ -31,14 +34,16 @@ class Datasets:
         coords: Mapping[str, Any] | None,
         labels: Labels = Labels(),
         sites: Collection[str] = (),
+        plates: Mapping[tuple[str, int], str] | None = None,
     ):
         for what, given in (("dims", dims), ("coords", coords)):
             if not isinstance(given, Mapping | None):
                 raise usage_error(f"{what} is {given!r:.80}.", "Give a dict, by name.")
         self._dims = {name: arguments.names(axes) for name, axes in (dims or {}).items()}
-        self._coords = dict(coords or {})
+        self._coords, self._plates = dict(coords or {}), plates or {}
+        self._sites = {*sites, *DRAW_AXES}
         self._own = {(one.path.replace("/", "."), one.axis): one for one in labels.axes}
-        self._taken = {*sites, *DRAW_AXES, *(x for axes in self._dims.values() for x in axes)}
+        self._taken = {*self._sites, *(x for axes in self._dims.values() for x in axes)}
         self._rows: dict[str, Row] = {}
         self._seen: dict[str, tuple[str, ...]] = {}
         self._sizes: dict[str, int] = {}
@@ -101,7 +106,8 @@ class Datasets:
         for i in range(len(shape)):
             own = self._own.get((name, i - len(shape)))
             if i >= len(given):
-                axes += (self._column_of(own, axes) or f"{name}_dim_{i}",)
+                plate = self._plate_of(site, i - len(shape), shape[i], axes)
+                axes += (plate or self._column_of(own, axes) or f"{name}_dim_{i}",)
             if own is not None:
                 self._rows.setdefault(axes[i], own.labels)
         if len({*axes, *DRAW_AXES}) < len(axes) + 2:
@@ -117,6 +123,11 @@ class Datasets:
                 )
         self._sizes |= dict(zip(axes, shape))
         return axes
+
+    def _plate_of(self, site: str, axis: int, size: int, earlier: tuple[str, ...]) -> str | None:
+        name = self._plates.get((site, axis), "").replace("/", ".")
+        is_free = name not in {*self._sites, *earlier} and self._sizes.get(name, size) == size
+        return name if name and is_free else None
 
     def _column_of(self, own: LabelledAxis | None, earlier: tuple[str, ...]) -> str | None:
         """The name of the column that labels an axis, unless that already names something else."""

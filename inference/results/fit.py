@@ -12,7 +12,7 @@ import numpy as np
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
-from probprim._util.labels import labelled
+from probprim._util.labels import Learnt, labelled
 from probprim._util.tables import is_concrete
 
 from ..initialization.other_modes import OtherMode
@@ -57,6 +57,8 @@ class Fit:
     _anchors: jax.Array | None = None
     _angles: tuple[str, ...] = field(default=(), metadata={"static": True})
     _other_mode: OtherMode | None = None
+    # Whether `model_params` are those that NumPyro's `param` declared.
+    _are_declared: bool = field(default=False, metadata={"static": True})
 
     def __repr__(self) -> str:
         if not is_concrete(self.elbo) or self.elbo.ndim:
@@ -101,13 +103,18 @@ class Fit:
 
     @property
     def model_params(self) -> Any:
-        """What the `model_params` of `vi` became, or None."""
+        """What the `model_params` of `vi` became, or NumPyro's `param`s by name, or None."""
         return self._fitted.model_params
 
     def sample(self, key: jax.Array, n: int) -> dict[str, Any]:
         """Independent draws of the latents and deterministic values, by name, shaped (n, ...)."""
         draws = self._fitted.sample(as_key(key), arguments.count("n", n))
-        return labelled(draws.samples, self._model.labels)
+        return labelled(draws.samples, self._model.labels, self._learnt)
+
+    @functools.cached_property
+    def _learnt(self) -> Learnt | None:
+        """One object, so that all the draws of this fit have one structure."""
+        return Learnt(self.model_params) if self._are_declared else None
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
         """The approximation's log density at one value of each latent."""
@@ -196,6 +203,7 @@ class Fit:
             "reparameterization": self.reparameterization,
             "anchors": self._anchors,
             "angles": list(self._angles),
+            "are_declared": self._are_declared,
             "other_mode": records.described(self._other_mode),
         }
         archive.write(path, "fit", fields)

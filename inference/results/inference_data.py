@@ -45,7 +45,8 @@ def to_arviz(
     prior = None if prior is None else as_key(prior, "prior")
     sites = None if model is None else _Sites(model.as_written)
     labels = labels_of(samples) if model is None else model.labels
-    datasets = Datasets(dims, coords, labels, sites.nodes if sites else samples)
+    plates = None if model is None else model.dims
+    datasets = Datasets(dims, coords, labels, sites.nodes if sites else samples, plates)
     groups = {
         "posterior": datasets.dataset(samples, DRAW_AXES, active),
         "sample_stats": Datasets(None, None).dataset(stats, DRAW_AXES),

@@ -73,7 +73,9 @@ class Runner:
                         bar.report(bar.done, "compiling")
                     while not loop.is_done(state):
                         done, began = loop.status(state)[0], time.perf_counter()
-                        num_steps = min(_stride(bar, program), self.checkpoints.next_stop(done) - done)
+                        num_steps = min(
+                            _stride(bar, program), self.checkpoints.next_stop(done) - done
+                        )
                         with interrupts.stretch():
                             state = loop.advance(state, num_steps)
                             result_so_far = functools.partial(loop.result, state)

@@ -20,6 +20,7 @@ from ..runtime import executors, machine, noise
 from ..runtime.arrays import read
 from ..storage import records
 from ..storage.identity import Digests, digests_of, has_data, has_same_terms, is_rounding, terms_of
+from ..storage.migration import target_as_saved
 from .chain import Chain
 from .options import RunOptions
 
@@ -94,7 +95,11 @@ class State:
     def target_of(self, model: Callable) -> Target:
         """If it is reparameterized, it has yet to be given the anchors."""
         discrete: Any = "sum" if "sum" in self.rewrites else "keep"
-        target = unconstrain(model, discrete=discrete, angles=self.angles)()
+        target = target_as_saved(
+            lambda model: unconstrain(model, discrete=discrete, angles=self.angles)(),
+            model,
+            sum(size for _, size in self.latents),
+        )
         return target.reparameterize() if self.reparameterization else target
 
     def has_same_data(self, model: Callable, target: Target) -> bool:

@@ -125,7 +125,7 @@ def fit(
             )
         trained = task.frozen(task.model_with(learnt))
         fitted = OnTarget(flat.target_of(trained, target.angles), q, learnt.whole(), task)
-        return flat.as_fit(trained, fitted, outcome, if_unconverged)
+        return flat.as_fit(trained, fitted, outcome, if_unconverged, task.are_declared)
 
     def work() -> flat.Outcome:
         if not task.has_params:
@@ -277,9 +277,7 @@ def _density(task: Task, whole: pp.Target, params: Arrays, mode: Mode, seed: jax
     if not (task.has_params or task.batches):
         return whole.log_density
     args, kwargs = task.given.whole()
-    model = functools.partial(
-        pp.minibatch(task.model_with(params), task.rows(seed)), *args, **kwargs
-    )
+    model = functools.partial(task.on_batch(task.model_with(params), seed), *args, **kwargs)
     return minibatches.density(model, whole, None if task.has_params else mode.point)
 
 

@@ -36,6 +36,11 @@ class CustomGuide:
     params: Any
 
 
+def as_custom(guide: Callable) -> CustomGuide:
+    """A guide that takes no parameters as an argument, since it declares its own."""
+    return CustomGuide(lambda _, *args, **kwargs: guide(*args, **kwargs), None)
+
+
 def custom_guide(fun: Callable, params: Any) -> CustomGuide:
     """A guide of your own: `fun(params, *args)` is a model over the same latents.
 
@@ -66,14 +71,17 @@ class Guided:
 
     @property
     def params(self) -> Any:
-        return self.learnt[0].whole()
+        own = self.learnt[0].whole()
+        return self.model_params if own is None and self.task.are_declared else own
 
     @property
     def model_params(self) -> Any:
         return self.learnt[1].whole()
 
     def pair(self) -> tuple[Callable, Callable]:
-        return self.task.model_with(self.learnt[1]), functools.partial(self.fun, self.params)
+        own, shared = self.learnt
+        guide = self.task.guide_with(functools.partial(self.fun, own.whole()), shared)
+        return self.task.model_with(shared), guide
 
     def finished(self) -> "Guided":
         return replace(self, frozen=tuple(map(self.task.frozen, self.pair())))
@@ -83,7 +91,7 @@ class Guided:
 
         def one(key: jax.Array) -> Any:
             run = estimators.draw(guide, Choices(), key, {}, ((), {}))
-            return use(pp.trace(pp.substitute(model, run.values))(key), run.log_q)
+            return use(pp.trace(pp.substitute(model, run.latents))(key), run.log_q)
 
         def all_draws(key: jax.Array) -> Any:
             return jax.lax.map(one, jax.random.split(key, count))
@@ -99,12 +107,24 @@ class Guided:
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
         model, guide = self.frozen
+        if self._has_point_masses():
+            raise usage_error(
+                "the guide gives its latents by point masses, as most of NumPyro's automatic "
+                "guides do, so it has no density for them.",
+                "Use its draws, or one of probprim's automatic guides, such as full_rank().",
+            )
         recorded = {
             name for name, x in pp.graph(model)().sites.items() if x.kind == "deterministic"
         }
         return pp.log_density(guide)({k: x for k, x in values.items() if k not in recorded})
 
-    probe = log_prob
+    def probe(self, values: Mapping[str, Any]) -> jax.Array:
+        if not self._has_point_masses():
+            return self.log_prob(values)
+        return estimators.log_prob_at_a_fixed_point(self.frozen[1])
+
+    def _has_point_masses(self) -> bool:
+        return estimators.has_point_masses(self.frozen[1])
 
     @functools.cached_property
     def transport(self) -> Callable:
@@ -124,12 +144,14 @@ def fit(
     first = (learnable(guide.params), model_params)
     if not jax.tree.leaves(first):
         raise usage_error(
-            "there is nothing to learn.", "Give the guide parameters that are floats."
+            "there is nothing to learn.",
+            "Give the guide parameters that are floats, with inference.custom_guide(fun, params).",
         )
     args, kwargs = task.given.whole()
     if schedule.optimizer is not None:
         own, of_model = (one.visible() for one in first)
         shown = (own, of_model) if task.has_params else own
+        shown = of_model if task.are_declared and guide.params is None else shown
         schedule = schedule._replace(tree=jax.tree.structure(shown))
     names = tuple(pp.graph(task.model_with(model_params))(*args, **kwargs).sites)
     guided = functools.partial(Guided, task, fun=guide.fun, names=names)
@@ -138,11 +160,7 @@ def fit(
         refuse_derivative(guided(first).finished(), "this fit")
 
     def loss(learnt: tuple[Arrays, Arrays], seed: jax.Array) -> jax.Array:
-        pair = guided(learnt).pair()
-        if rows := task.rows(seed):
-            plates = (pp.graph(fun)(*args, **kwargs).plates for fun in pair)
-            own_rows = ({name: rows[name] for name in rows if name in one} for one in plates)
-            pair = tuple(map(pp.minibatch, pair, own_rows))  # type: ignore[assignment]
+        pair = (task.on_batch(fun, seed) for fun in guided(learnt).pair())
         return -objective(noise.key_of(noise.derive(seed, 0)), *pair, *args, **kwargs)
 
     def work() -> flat.Outcome:
@@ -165,4 +183,4 @@ def fit(
 
 def _as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
     fitted = outcome.approximation
-    return flat.as_fit(fitted.frozen[0], fitted, outcome, if_unconverged)
+    return flat.as_fit(fitted.frozen[0], fitted, outcome, if_unconverged, fitted.task.are_declared)

@@ -16,6 +16,7 @@ import numpy as np
 from numpyro import distributions as dist
 
 import probprim as pp
+from probprim._util.declared import AUXILIARY
 from probprim._util.errors import usage_error
 
 _MOST_ENUMERATED = 1024
@@ -39,6 +40,11 @@ class Run(NamedTuple):
     scored: jax.Array
     enumerated: jax.Array
 
+    @property
+    def latents(self) -> dict[str, Any]:
+        """The values that are the model's."""
+        return {name: x for name, x in self.values.items() if AUXILIARY not in name}
+
 
 class Survey(NamedTuple):
     has_scores: bool
@@ -61,7 +67,7 @@ def _estimator(site: pp.Site, choices: Choices) -> str:
     # Where a support moves, the score's mean is not zero.
     moves = any(isinstance(x, jax.Array) for x in jax.tree.leaves(supports))
     if site.name not in choices.scored and all(map(_has_pathwise_gradient, _parts(site))):
-        return "sticky" if choices.sticks and not moves else "plain"
+        return "sticky" if choices.sticks and not (moves or _is_point_mass(site)) else "plain"
     if moves and not all(getattr(one, "is_discrete", False) for one in supports):
         raise pp.ModelError(
             f"site {site.name!r} needs the score-function estimator, which is biased where a "
@@ -72,8 +78,36 @@ def _estimator(site: pp.Site, choices: Choices) -> str:
     return "scored"
 
 
+def _is_point_mass(site: pp.Site) -> bool:
+    return any(isinstance(_unwrapped(part), dist.Delta) for part in _parts(site))
+
+
+def has_point_masses(guide: Callable) -> bool:
+    found = []
+
+    def note(site: pp.Site, key: Any, _: Any) -> tuple[Any, None]:
+        found.append(site.kind == "sample" and _is_point_mass(site))
+        return site.sample(key), None
+
+    jax.eval_shape(lambda: pp.interpret(guide, note)(jax.random.key(0), {})[1])
+    return any(found)
+
+
+def log_prob_at_a_fixed_point(guide: Callable) -> jax.Array:
+    """A number that depends on the guide, and on no random generator."""
+
+    def score(site: pp.Site, key: Any, _: Any) -> tuple[Any, jax.Array]:
+        value = site.obs if site.dist is None else site.dist.support.feasible_like(site.sample(key))
+        value = site.sample(key) if site.kind == "sample" and _is_point_mass(site) else value
+        return value, site.log_prob(value).sum()
+
+    return sum(pp.interpret(guide, score, summed=True)(jax.random.key(0), {})[1].values())
+
+
 def _has_pathwise_gradient(part: Any) -> bool:
     part = _unwrapped(part)
+    if isinstance(part, dist.Delta):
+        return True
     if isinstance(part, dist.TransformedDistribution):
         return _has_pathwise_gradient(part.base_dist)
     return bool(getattr(part, "has_rsample", False)) and not getattr(part, "is_discrete", False)
@@ -150,8 +184,9 @@ def survey(model: Callable, guide: Callable, choices: Choices, args: Any, check:
     run = pp.interpret(guide, note)
     jax.eval_shape(lambda: run(jax.random.key(0), {}, *args[0], **args[1])[1])
     smooth = [name for name, one in estimators.items() if one in ("sticky", "plain")]
-    for fun in (model, guide) if check and smooth else ():
-        pp.check(fun, smooth_in=smooth)(*args[0], **args[1])
+    of_model = [name for name in smooth if AUXILIARY not in name]
+    for fun, names in ((model, of_model), (guide, smooth)) if check and smooth else ():
+        pp.check(fun, smooth_in=names)(*args[0], **args[1])
     assignments = _assignments({name: (count, shapes[name]) for name, count in classes.items()})
     return Survey("scored" in estimators.values(), assignments)
 
@@ -164,6 +199,8 @@ def _matched_shapes(model: Callable, guide: Callable, args: Any) -> dict[str, An
     for name, x in offered.items():
         if x.observed or x.kind == "factor":
             faults.append((x, f"its {name!r} is not a latent"))
+        elif AUXILIARY in name:
+            continue
         elif name not in wanted:
             hint = "".join(
                 f" (did you mean {one!r}?)" for one in get_close_matches(name, wanted, 1)

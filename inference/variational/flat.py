@@ -96,10 +96,16 @@ def from_either_start(
     return with_other_mode(target, best, mode, seed)
 
 
-def as_fit(model: Callable, fitted: Fitted, outcome: Outcome, if_unconverged: str) -> Fit:
+def as_fit(
+    model: Callable,
+    fitted: Fitted,
+    outcome: Outcome,
+    if_unconverged: str,
+    are_declared: bool = False,
+) -> Fit:
     angles = fitted.target.angles if hasattr(fitted, "target") else ()
     fit = Fit(*outcome[1:5], fitted, if_unconverged, _angles=angles, _other_mode=outcome.other_mode)
-    return replace(executors.current().publish(fit), _model=model)
+    return replace(executors.current().publish(fit), _model=model, _are_declared=are_declared)
 
 
 def reviewed(fit: Fit) -> Fit:

@@ -1,5 +1,6 @@
 """From the fields of a file to a `Fit`, and from that to one with its model again."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -24,10 +25,12 @@ from ..storage.identity import (
     reparameterization_from,
     terms_from,
 )
+from ..storage.migration import target_as_saved
 from ..storage.trees import restore
 from . import task as tasks
-from .custom import CustomGuide, Guided
+from .custom import CustomGuide, Guided, as_custom
 from .fitted import OnTarget
+from .flat import target_of
 from .weighted import Weighted, WeightedGuide
 
 _FAMILIES = ("mean_field", "full_rank", "low_rank", "mixture", "within")
@@ -50,7 +53,7 @@ def from_fields(fields: dict[str, Any]) -> Fit:
     sites, digests = texts(fields["sites"]), digests_from(fields["data"])
     held = Detached(params, model_params, probe, sites, digests, is_custom)
     numbers = archive.on_device((losses, converged, num_gradients, quality))
-    extras = texts(fields["angles"]), other_mode_from(fields)
+    extras = texts(fields["angles"]), other_mode_from(fields), fields["are_declared"] is True
     moved = reparameterization_from(fields, runs, None)
     return Fit(*numbers, held, *texts([fields["if_unconverged"]]), None, *moved, *extras)  # type: ignore[call-arg,arg-type]
 
@@ -69,7 +72,9 @@ def attached(fit: Fit, like: Any) -> Fit:
             "fits made under vmap cannot be joined to a model together.",
             "Save and load them one at a time, each taken with jax.tree.map(lambda x: x[i], fits).",
         )
-    task, guide, model_params = _parts(like, held)
+    task, guide, model_params = _parts(like, held, fit._are_declared)
+    if fit._are_declared and not isinstance(like, Fit):
+        task, model_params = _as_declared(task, guide, model_params)
     learnt = tasks.learnable(model_params)
     model = task.frozen(task.model_with(learnt))
     sites = templates.of_model(model)
@@ -83,7 +88,8 @@ def attached(fit: Fit, like: Any) -> Fit:
         params = tasks.learnable(restore(example, held.params, "the guide's parameters"))
         fitted = Weighted(target, params, guide.fun)
     elif held.is_custom:
-        params = tasks.learnable(restore(guide.params, held.params, "the guide's parameters"))
+        own = None if guide.params is None else held.params
+        params = tasks.learnable(restore(guide.params, own, "the guide's parameters"))
         fitted = Guided(task, (params, learnt), guide.fun, held.names).finished()
     else:
         kept = task if task.has_params else None
@@ -93,21 +99,32 @@ def attached(fit: Fit, like: Any) -> Fit:
     return fit
 
 
+def _as_declared(task: tasks.Task, guide: Any, saved: dict[str, Any]) -> tuple[tasks.Task, Any]:
+    """The task with its enumerated latents summed, and the parameters in their own classes."""
+    own = guide and functools.partial(guide.fun, guide.params)
+    bare = replace(task, has_params=False, are_declared=False)
+    task, first = tasks.with_declarations(bare, tasks.learnable(None), own, jax.random.key(0))
+    return task, restore(first.whole(), saved, "the parameters")
+
+
 def _target_of(fit: Fit, model: Callable) -> pp.Target:
-    target = pp.unconstrain(model, discrete="sum", angles=fit._angles)()
+    q, size = fit.params, 0
+    if not fit._fitted.is_custom:
+        size = jax.eval_shape(q.draw, np.zeros((1, q.noise_size)))[0].size
+    target = target_as_saved(lambda model: target_of(model, fit._angles), model, size)
     target = target.reparameterize(fit._anchors) if fit.reparameterization else target
     if description(target) != fit.reparameterization:
         raise templates.another_model()
     return target
 
 
-def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:
+def _parts(like: Any, held: Detached, are_declared: bool) -> tuple[tasks.Task, Any, Any]:
     """The model with its arguments, the guide if it is the user's, and the model's parameters."""
     guide: Any = None
     model_params = held.model_params
 
     def task_of(model: Callable) -> tasks.Task:
-        return tasks.make(model, model_params, None, (), {})
+        return replace(tasks.make(model, model_params is not None), are_declared=are_declared)
 
     match like:
         case Fit(_fitted=Guided() | OnTarget() as fitted):
@@ -115,11 +132,14 @@ def _parts(like: Any, held: Detached) -> tuple[tasks.Task, Any, Any]:
                 raise templates.another_model()
             task = fitted.task or task_of(like._model)
             model_params = restore(fitted.model_params, model_params, "model_params")
-            guide = CustomGuide(fitted.fun, fitted.params) if isinstance(fitted, Guided) else None
+            if isinstance(fitted, Guided):
+                guide = CustomGuide(fitted.fun, fitted.learnt[0].whole())
         case Fit(_fitted=Weighted() as fitted):
             task, guide = task_of(like._model), WeightedGuide(fitted.fun, fitted.params, 1)
         case (model, CustomGuide() | WeightedGuide()) if callable(model):
             task, guide = task_of(model), like[1]
+        case (model, fun) if callable(model) and callable(fun):
+            task, guide = task_of(model), as_custom(fun)
         case _ if callable(like):
             task = task_of(like)
         case _:

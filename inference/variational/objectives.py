@@ -93,7 +93,7 @@ class Elbo:
         def term(key: jax.Array, assigned: dict) -> Any:
             run = estimators.draw(guide, self.choices, key, assigned, given)
             held = estimators.replay(guide, self.choices, key, run, given)
-            log_weight = pp.log_density(model)(run.values, *args, **kwargs) - run.log_q
+            log_weight = pp.log_density(model)(run.latents, *args, **kwargs) - run.log_q
             return jnp.exp(run.enumerated), log_weight, held.sticky, run.scored
 
         terms = jax.vmap(jax.vmap(term, (None, 0), axis_size=num_terms), (0, None))
@@ -118,7 +118,7 @@ class _ImportanceWeighted:
         choices = Choices(sticks=not survey.has_scores)
 
         def log_weight(run: estimators.Run) -> jax.Array:
-            return _unscaled_density(model, run.values, given) - run.log_q
+            return _unscaled_density(model, run.latents, given) - run.log_q
 
         def term(key: jax.Array) -> Any:
             run = estimators.draw(guide, choices, key, {}, given)

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import biject_to
 
 import probprim as pp
+from probprim._util.declared import supplied
+from probprim._util.errors import listed, usage_error
 
 from ..runtime import minibatches
 from ..runtime.minibatches import Batches
+from .declarations import Declared, declared_by
 
 
 class _Same:
@@ -29,10 +33,15 @@ class Arrays:
 
     leaves: list[Any]
     rest: _Same = field(metadata={"static": True})
+    # If the leaves are unconstrained, the bijection for each entry of the tree, which is a dict.
+    bijections: _Same | None = field(default=None, metadata={"static": True})
 
     def whole(self) -> Any:
         tree, others = self.rest.value
-        return tree.unflatten([b if a is None else a for a, b in zip(self.leaves, others)])
+        whole = tree.unflatten([b if a is None else a for a, b in zip(self.leaves, others)])
+        if self.bijections is None:
+            return whole
+        return {name: jax.tree.map(f, whole[name]) for name, f in self.bijections.value.items()}
 
     def visible(self) -> Any:
         """The user's own tree, with None in place of all that is not a leaf here."""
@@ -55,32 +64,89 @@ def learnable(params: Any) -> Arrays:
     return jax.tree.map(jnp.asarray, _split(params, is_real))
 
 
+def _unconstrained(declared: Declared) -> Arrays:
+    bijections = {name: biject_to(x) for name, x in declared.constraints.items()}
+
+    def inverse(name: str, x: jax.Array) -> jax.Array:
+        free = bijections[name].inv(jnp.asarray(x, float))
+        if not isinstance(free, jax.core.Tracer) and not np.isfinite(free).all():
+            raise usage_error(
+                f"the first value of parameter {name!r} is not inside its constraint.",
+                "Start it strictly inside, as at 1.0 for a scale.",
+            )
+        return free
+
+    free = {x: jax.tree.map(functools.partial(inverse, x), y) for x, y in declared.params.items()}
+    return replace(learnable(free), bijections=_Same(bijections))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Task:
+    """Parameters that `are_declared`, by NumPyro's `param`, serve the model and the guide."""
+
     given: Arrays
     model: Callable = field(metadata={"static": True})
     has_params: bool = field(metadata={"static": True})
     batches: Batches = field(metadata={"static": True})
+    are_declared: bool = field(default=False, metadata={"static": True})
 
     def model_with(self, params: Arrays) -> Callable:
+        if self.are_declared:
+            return supplied(self.model, params=params.whole())
         return functools.partial(self.model, params.whole()) if self.has_params else self.model
+
+    def guide_with(self, guide: Callable, model_params: Arrays) -> Callable:
+        return supplied(
+            guide, is_guide=True, params=model_params.whole() if self.are_declared else {}
+        )
 
     def frozen(self, fun: Callable) -> Callable:
         """`fun` with the arguments, and with any globals as they are now."""
         args, kwargs = self.given.whole()
         return pp.freeze(fun)(*args, **kwargs)
 
-    def rows(self, seed: jax.Array) -> dict[str, jax.Array]:
-        return minibatches.rows(self.batches, seed)
+    def on_batch(self, fun: Callable, seed: jax.Array) -> Callable:
+        """The model or the guide on this step's rows, of its own plates and of NumPyro's."""
+        if not (rows := minibatches.rows(self.batches, seed)):
+            return fun
+        fun, (args, kwargs) = supplied(fun, rows=rows), self.given.whole()
+        plates = pp.graph(fun)(*args, **kwargs).plates
+        return pp.minibatch(fun, {name: x for name, x in rows.items() if name in plates})
 
 
-def make(model: Callable, params: Any, batch_size: Any, args: tuple, kwargs: dict) -> Task:
-    given = _split((args, kwargs), lambda x: isinstance(x, jax.Array))
-    task = Task(given, model, params is not None, ())
+def make(model: Callable, has_params: bool, args: tuple = (), kwargs: dict | None = None) -> Task:
+    return Task(
+        _split((args, kwargs or {}), lambda x: isinstance(x, jax.Array)), model, has_params, ()
+    )
+
+
+def with_batches(task: Task, params: Arrays, batch_size: Any) -> Task:
     if batch_size is None:
         return task
-    plates = pp.graph(task.model_with(learnable(params)))(*args, **kwargs).plates
-    return Task(
-        given, model, task.has_params, minibatches.of_plates(minibatches.sizes(batch_size), plates)
-    )
+    args, kwargs = task.given.whole()
+    plates = pp.graph(task.model_with(params))(*args, **kwargs).plates
+    return replace(task, batches=minibatches.of_plates(minibatches.sizes(batch_size), plates))
+
+
+def with_declarations(
+    task: Task, params: Arrays, guide: Callable | None, key: jax.Array
+) -> tuple[Task, Arrays]:
+    """Adds what NumPyro's statements ask for. Without a `guide`, it is an automatic one."""
+    found = declared_by(task.model_with(params), guide, task.given.whole(), key)
+    if found.params and task.has_params:
+        raise usage_error(
+            f"model_params is given, and numpyro.param declares {listed(found.params)} too.",
+            "Declare all the parameters with numpyro.param, and leave model_params out.",
+        )
+    # An automatic guide has parameters for every row of a latent, so it takes all those rows.
+    whole = found.noted.with_latents if guide is None else ()
+    plates = found.noted.plates.items()
+    batches = [
+        (name, *sizes) for name, sizes in plates if sizes[1] < sizes[0] and name not in whole
+    ]
+    model = pp.marginalize(task.model, found.to_sum) if found.to_sum else task.model
+    task = replace(task, model=model, batches=(*task.batches, *batches))
+    if not found.params:
+        return task, params
+    return replace(task, has_params=True, are_declared=True), _unconstrained(found)

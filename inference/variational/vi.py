@@ -1,5 +1,6 @@
 """`vi`: from a model to a `Fit`."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 import probprim as pp
 from probprim._util.errors import usage_error
+from probprim._util.keys import as_key
 
 from ..results.fit import Fit
 from ..runtime import arguments, machine
@@ -26,7 +28,7 @@ _CUSTOM_RATE, _CUSTOM_BLOCK, _CUSTOM_DRAWS = 0.01, 500, 4
 
 def vi(
     model: Callable,
-    guide: AutomaticGuide | CustomGuide | WeightedGuide | None = None,
+    guide: AutomaticGuide | CustomGuide | WeightedGuide | Callable | None = None,
     *,
     objective: Callable | None = None,
     optimizer: Any = None,
@@ -44,7 +46,9 @@ def vi(
     `jit` or `vmap` that waits for `Fit.summary()`. An interrupt returns the fit so far.
 
     Args:
-        guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above.
+        guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above. It may
+            be one of NumPyro's, through `pp.from_numpyro`. The `param`s of a NumPyro model and
+            guide are learnt, and their plates are subsampled.
         objective: A function `(key, model, guide, *args)` to maximise. By default, the ELBO.
         optimizer: Any of Optax's. By default, Adam. It sees a custom guide's own parameters, or
             with `model_params` the pair of the guide's and the model's.
@@ -63,6 +67,9 @@ def vi(
     3.0
     """
     pp.unconstrain(model)
+    # One of our own functions here is a mistake, such as `mean_field` without its brackets.
+    if callable(guide) and not getattr(guide, "__module__", "").startswith("probprim.inference"):
+        guide = custom.as_custom(guide)
     _require(
         guide,
         isinstance(guide, AutomaticGuide | CustomGuide | WeightedGuide),
@@ -84,7 +91,15 @@ def vi(
         seed, learnt = flat.seed_of(key), task.learnable(model_params)
         runner = Runner(progress, checkpoint)
         with machine.settings():
-            whole = task.make(model, model_params, batch_size, args, kwargs)
+            whole = task.make(model, model_params is not None, args, kwargs)
+            whole = task.with_batches(whole, learnt, batch_size)
+            if not isinstance(guide, WeightedGuide):
+                own = (
+                    functools.partial(guide.fun, guide.params)
+                    if isinstance(guide, CustomGuide)
+                    else None
+                )
+                whole, learnt = task.with_declarations(whole, learnt, own, as_key(key))
             if not isinstance(guide, CustomGuide | WeightedGuide):
                 options = (guide, objective, optimizer, steps)
                 return automatic.fit(whole, options, learnt, seed, runner, check, reparameterize)

@@ -57,35 +57,51 @@ def path_text(path: tuple) -> str:
     return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
+@dataclass(frozen=True, eq=False)
+class Learnt:
+    """The values of a NumPyro model's `param`s, with which some draws were made."""
+
+    params: Mapping[str, Any]
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Samples(dict):
-    """Draws by name, with the `labels` of their axes. `jax.tree.map` and `|` keep the labels."""
+    """Draws by name, with their axes' `labels` and what was `learnt`, for `predict`.
 
-    def __init__(self, draws: Mapping[str, Any], labels: Labels):
+    `jax.tree.map` and `|` keep those two.
+    """
+
+    def __init__(self, draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None = None):
         super().__init__(draws)
-        self.labels = labels
+        self.labels, self.learnt = labels, learnt
 
     def __or__(self, other: Mapping) -> "Samples":  # type: ignore[override]
-        return Samples({**self, **other}, self.labels | labels_of(other))
+        return Samples({**self, **other}, self.labels | labels_of(other), self.learnt)
 
     def __ror__(self, other: Mapping) -> "Samples":  # type: ignore[override]
-        return Samples({**other, **self}, self.labels)
+        return Samples({**other, **self}, self.labels, self.learnt)
 
     def copy(self) -> "Samples":
         return self | {}
 
     def tree_flatten_with_keys(self) -> tuple[list, Any]:
         names = tuple(sorted(self))
-        return [(jax.tree_util.DictKey(x), self[x]) for x in names], (names, self.labels)
+        return [(jax.tree_util.DictKey(x), self[x]) for x in names], (
+            names,
+            self.labels,
+            self.learnt,
+        )
 
     @classmethod
     def tree_unflatten(cls, static: Any, draws: Any) -> "Samples":
-        return cls(dict(zip(static[0], draws)), static[1])
+        return cls(dict(zip(static[0], draws)), *static[1:])
 
 
 def labels_of(samples: object) -> Labels:
     return samples.labels if isinstance(samples, Samples) else Labels()
 
 
-def labelled(draws: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
-    return Samples(draws, labels) if labels else dict(draws)
+def labelled(
+    draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None = None
+) -> dict[str, Any]:
+    return Samples(draws, labels, learnt) if labels or learnt else dict(draws)

@@ -77,6 +77,11 @@ class Frozen:
         return self._facts.labels
 
     @property
+    def dims(self) -> dict[tuple[str, int], str]:
+        """By site and axis, counted from the end, the name of the NumPyro plate that made it."""
+        return {(site, axis): plate for site, axis, plate in sorted(self._facts.dims)}
+
+    @property
     def has_derived_data(self) -> bool:
         """Whether some of its arrays were computed from the user's, before they met JAX."""
         return "derived" in self._facts.tags

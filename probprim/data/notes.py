@@ -26,9 +26,11 @@ class Facts:
 
     labels: Labels = Labels()
     tags: frozenset[Tag] = frozenset()
+    # The axes that NumPyro's plates name: a site, an axis counted from its end, and the plate.
+    dims: frozenset[tuple[str, int, str]] = frozenset()
 
     def __or__(self, other: "Facts") -> "Facts":
-        return Facts(self.labels | other.labels, self.tags | other.tags)
+        return Facts(self.labels | other.labels, self.tags | other.tags, self.dims | other.dims)
 
 
 @dataclass

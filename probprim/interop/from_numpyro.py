@@ -1,31 +1,28 @@
 """`from_numpyro`: a NumPyro handler that makes each site again as one of ours."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
-from numpyro import distributions as dist
 from numpyro.primitives import Messenger
 
-from .._util.errors import usage_error, user_source
+from .._util import declared
 from ..core.language import deterministic
-from ..core.site import Site
 from ..core.staging import Model, require_model
-from ..data.arrays import as_array
-from ..distributions import parts, shapes, supports
+from ..data import notes
 from ..jaxpr.layout import PyTree
-from .numpyro_control_flow import CONTROL_FLOW, Message, value_at_this_step
+from . import numpyro_params, numpyro_sites
+from .numpyro_control_flow import CONTROL_FLOW, Message
 
 
 def from_numpyro(model: Callable) -> Model:
-    """A NumPyro model as a probprim model, with the same sites, shapes and log density.
+    """A NumPyro model or guide as a probprim model, with the same sites, shapes and log density.
 
     Plates, the model's own handlers (such as `mask`, `scale` and `reparam`) and NumPyro's `scan`
-    and `cond` are carried over. What cannot be, such as `param` or subsampling, is a `ModelError`.
+    and `cond` are carried over. `inference.vi` learns its `param`s and subsamples its plates.
+    Everywhere else a `param` has its first value, and a plate has all its rows.
 
     >>> import numpyro
     >>> def model():
@@ -37,8 +34,12 @@ def from_numpyro(model: Callable) -> Model:
     require_model(model)
 
     def converted(*args: Any, **kwargs: Any) -> PyTree:
-        with _Bridge():
-            return model(*args, **kwargs)
+        numpyro_params.prepare(model, args, kwargs)
+        bridge = _Bridge()
+        with bridge:
+            output = model(*args, **kwargs)
+        bridge.params.forget_replaced()
+        return output
 
     return converted
 
@@ -46,42 +47,69 @@ def from_numpyro(model: Callable) -> Model:
 class _Bridge(Messenger):
     """The outermost handler. It sees each message after the model's own handlers have."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.params = numpyro_params.Params()
+        self._noted = declared.supply().noted or declared.Declarations()
+        # By the name of the latent that `obs_mask` would make next, where its data are present.
+        self._present: dict[str, jax.Array] = {}
+
     def process_message(self, msg: Message) -> None:
         msg["stop"] = True
         kind = msg["type"]
         if kind == "sample":
-            msg["value"], msg["is_carried_over"] = _sample(msg), True
+            msg["value"], msg["is_carried_over"] = self._sample(msg), True
         elif kind == "deterministic":
             deterministic(msg["name"], msg["value"])
+            _note_dims(msg, msg["name"], getattr(msg["value"], "shape", ()), 0)
         elif kind == "control_flow" and msg["fn"] in CONTROL_FLOW:
             msg["value"] = CONTROL_FLOW[msg["fn"]](*msg["args"])
-        elif not _is_settled(msg):
-            _refuse_statement(msg)
+        elif kind == "plate":
+            self._plate(msg)
+        elif kind == "param":
+            msg["value"] = self.params.value(msg) if msg["value"] is None else msg["value"]
+        elif kind == "prng_key" and msg["kwargs"]["rng_key"] is None:
+            msg["value"] = _refuse(msg) if (key := self.params.key) is None else key
+        elif kind not in ("inspect", "subsample", "prng_key"):
+            _refuse(msg)
+
+    def _sample(self, msg: Message) -> PyTree:
+        name, d = msg["name"], msg["fn"]
+        if declared.supply().is_guide and msg["infer"].get("is_auxiliary"):
+            name = declared.AUXILIARY + name
+        if msg["infer"].get("enumerate"):
+            self._noted.enumerated.add(name)
+        elif not msg["is_observed"]:
+            self._noted.with_latents.update(frame.name for frame in msg["cond_indep_stack"])
+        present, self._present = self._present.get(name), {}
+        mask = numpyro.get_mask() if msg["is_observed"] and name.endswith("_observed") else None
+        if mask is not None:
+            self._present[name.removesuffix("observed") + "unobserved"] = jnp.asarray(mask, bool)
+        value = numpyro_sites.sample(msg, name, present)
+        _note_dims(msg, name, d.batch_shape, d.event_dim)
+        return value
+
+    def _plate(self, msg: Message) -> None:
+        name, (size, batch) = msg["name"], msg["args"]
+        if msg["value"] is not None and len(msg["value"]) < size:  # A handler has chosen the rows.
+            return
+        self._noted.plates.setdefault(name, (size, batch or size))
+        rows = declared.supply().rows
+        msg["value"] = rows[name] if name in rows else jnp.arange(size)
+        msg["args"] = (size, len(msg["value"]))
 
 
-def _is_settled(msg: Message) -> bool:
-    """Whether a statement that makes no site already has its value, or needs none."""
-    if msg["type"] == "prng_key":
-        return msg["kwargs"]["rng_key"] is not None
-    if msg["type"] in ("param", "plate"):
-        return msg["value"] is not None
-    return msg["type"] in ("inspect", "subsample")
+def _note_dims(msg: Message, name: str, batch_shape: tuple[int, ...], event_dim: int) -> None:
+    for frame in msg.get("cond_indep_stack", ()):
+        if len(batch_shape) >= -frame.dim and batch_shape[frame.dim] == frame.size:
+            notes.report(notes.Facts(dims=frozenset({(name, frame.dim - event_dim, frame.name)})))
 
 
 _REFUSALS = {
-    "param": (
-        "numpyro.param({name!r}), since there is no store of parameters",
-        "Give it a prior with numpyro.handlers.lift, or a value with numpyro.handlers.substitute. "
-        "LocScaleReparam makes one unless it is given `centered`. For a network, use one "
-        "pp.sample over its parameters.",
-    ),
     "mutable": (
         "numpyro.primitives.mutable({name!r}), since a model keeps no state",
-        "Pass the state as an argument, and return the new one.",
-    ),
-    "plate": (
-        "the subsample_size of plate {name!r}",
-        "Leave it out. For minibatches, write pp.plate and give the algorithm a batch_size.",
+        "Pass the state as an argument, and return the new one. In a network, use LayerNorm in "
+        "place of BatchNorm.",
     ),
     "prng_key": (
         "numpyro.prng_key(), which the handlers block and uncondition call too",
@@ -91,90 +119,7 @@ _REFUSALS = {
 }
 
 
-def _refuse_statement(msg: Message) -> NoReturn:
+def _refuse(msg: Message) -> NoReturn:
     unknown = ("a statement of type {type!r}", "Write the model without it.")
     what, remedy = _REFUSALS.get(msg["type"], unknown)
-    _refuse(what.format(name=msg.get("name"), type=msg["type"]), remedy)
-
-
-def _refuse(what: str, remedy: str) -> NoReturn:
-    raise usage_error(f"from_numpyro cannot carry over {what}.", remedy)
-
-
-def _sample(msg: Message) -> PyTree:
-    name, d, source = msg["name"], msg["fn"], user_source()
-    shapes.check_distribution(d, name, source)
-    value = value_at_this_step(msg)
-    if isinstance(parts.unwrapped(d), dist.Unit):  # How NumPyro writes a factor.
-        weight = d.log_prob(value)
-        Site(name, "factor", source, obs=weight, scale=_scale(msg, weight.shape)).emit()
-        return value
-    if value is not None:
-        value = as_array(value, f"the value of site {name!r}", source)
-    return (_observed if msg["is_observed"] else _latent)(msg, value, source)
-
-
-def _observed(msg: Message, value: PyTree, source: str) -> PyTree:
-    name, d = msg["name"], _with_padding(msg["fn"])
-    obs = value if value.ndim else jnp.broadcast_to(value, d.shape())
-    d = shapes.fit_to_observation(d, obs, name, source)
-    emitted = Site(name, "sample", source, d, obs, scale=_scale(msg, d.batch_shape)).emit()
-    if emitted.shape != value.shape:
-        return value
-    # Flags must stay flags, for `~` to mean the same.
-    return emitted if jnp.issubdtype(emitted.dtype, jnp.inexact) else emitted.astype(value.dtype)
-
-
-def _latent(msg: Message, value: PyTree, source: str) -> PyTree:
-    # pp.condition may yet observe it, so its masks are padding too.
-    name, d = msg["name"], _with_padding(msg["fn"]).expand_by(msg["kwargs"]["sample_shape"])
-    if msg["kwargs"]["rng_key"] is not None:
-        _refuse(
-            f"the key of site {name!r}, from rng_key= or numpyro.handlers.seed",
-            "Remove it. The key goes to the transformation, as in pp.trace(model)(key).",
-        )
-    if np.ndim(msg["scale"]):
-        _refuse(
-            f"an array as the scale of the latent {name!r}",
-            "If it is data, pass it as obs=, even to predict. Otherwise, use numpyro.factor.",
-        )
-    has_jacobian = not (d.support.is_discrete or supports.is_whole_line(d.support))
-    if has_jacobian and (mask := numpyro.get_mask()) is not None and mask is not True:
-        _refuse(
-            f"the mask of the constrained latent {name!r}: NumPyro's MCMC masks its Jacobian too",
-            "If it is data, pass it as obs=, even to predict. To infer missing data, use pp.sample "
-            "with mask=. For padding, leave the latent outside the mask. For a flat prior, use "
-            "dist.ImproperUniform.",
-        )
-    if value is not None and value.shape != d.shape():
-        raise shapes.shape_error(name, source, value.shape, d.shape())
-    return Site(name, "sample", source, d, substitute=value, scale=msg["scale"]).emit()
-
-
-def _scale(msg: Message, shape: tuple[int, ...]) -> jax.Array | None:
-    if msg["scale"] is None:
-        return None
-    scale = as_array(msg["scale"], f"the scale of site {msg['name']!r}")
-    if not shapes.broadcasts_to(scale.shape, shape):
-        _refuse(
-            f"a scale of shape {scale.shape} on site {msg['name']!r}, whose draws have shape "
-            f"{shape}",
-            "Give one weight for each draw. In a scan, apply each step's weights in the body.",
-        )
-    return scale
-
-
-class _Padded(dist.MaskedDistribution):
-    """A mask whose hidden entries keep their given values in the rest of the model, as in NumPyro.
-
-    Under a `MaskedDistribution` itself, entries that later sites use would become latents.
-    """
-
-
-def _with_padding(d: dist.Distribution) -> dist.Distribution:
-    if isinstance(d, dist.MaskedDistribution):
-        return _Padded(_with_padding(d.base_dist), d._mask)
-    if isinstance(d, parts.WRAPPERS):
-        d = copy.copy(d)
-        d.base_dist = _with_padding(d.base_dist)
-    return d
+    numpyro_sites.refuse(what.format(name=msg.get("name"), type=msg["type"]), remedy)

@@ -81,8 +81,11 @@ def _cond(flag: jax.Array, if_true: Callable, if_false: Callable, operand: PyTre
 CONTROL_FLOW: dict[Callable, Callable] = {scan_wrapper: _scan, cond_wrapper: _cond}
 
 
-def value_at_this_step(msg: Message) -> PyTree:
-    """A `sample` message's value. One that came from outside a scan may hold every step's."""
+def value_at_this_step(msg: Message) -> tuple[PyTree, jax.Array | None]:
+    """A `sample` message's value. One that came from outside a scan may hold every step's.
+
+    If it holds only the first steps', the second result says whether this step is among them.
+    """
     name, value = msg["name"], msg["value"]
     scans = [x for x in msg.get("exits", {}).values() if x.step is not None][::-1]
     if any(x.shape != msg["fn"].batch_shape for x in scans):
@@ -92,17 +95,20 @@ def value_at_this_step(msg: Message) -> PyTree:
         )
     scans = [x for x in scans if x.value is not value]
     if not scans or value is None:
-        return value
+        return value, None
     value = as_array(value, f"the value of site {name!r}")
     shape = msg["fn"].shape(msg["kwargs"]["sample_shape"])
     if value.ndim == len(shape):
-        return value
+        return value, None
     lengths = tuple(x.length for x in scans)
+    if len(scans) == value.ndim - len(shape) == 1 and 0 < len(value) < lengths[0]:
+        step: Any = scans[0].step
+        last = jnp.minimum(step, len(value) - 1)
+        return jax.tree.map(lambda x: jnp.asarray(x)[last], value), step < len(value)
     if value.shape[: value.ndim - len(shape)] != lengths or value.ndim < len(shape):
         raise usage_error(
             f"a handler around a scan gives site {name!r} a value of shape {value.shape}, but all "
             f"its steps have shape {lengths + shape}.",
-            "Give a value for every step. To forecast, go on from the last carry in a second scan, "
-            "whose sites have other names.",
+            "Give a value for every step, or to forecast, for the first steps of a single scan.",
         )
-    return jax.tree.map(lambda x: jnp.asarray(x)[tuple(x.step for x in scans)], value)
+    return jax.tree.map(lambda x: jnp.asarray(x)[tuple(x.step for x in scans)], value), None

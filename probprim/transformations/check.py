@@ -42,7 +42,7 @@ def _require_smooth(program: Program, names: Collection[str]) -> None:
     program.sites.check_names(dict.fromkeys(names), "smooth_in", ("latent",))
     for site, marks in influences(program.code.jaxpr).items():
         jumps = sorted(x for x in marks if isinstance(x, Cause) and x.step and x.name in names)
-        if jumps and program.sites[site].role != "deterministic":
+        if jumps and program.sites[site].role not in ("deterministic", "hidden"):
             raise ModelError(
                 f"the density of site {site!r} may jump as {jumps[0].name!r} changes, so a "
                 "gradient through a draw of that would be biased.",

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._util import declared
 from .._util.errors import usage_error
 from .._util.keys import as_key
 from .._util.labels import Labels, Samples, labelled, labels_of
 from ..analysis.audit import audit
-from ..analysis.missing import stage_whole
+from ..analysis.missing import missing_name, stage_whole
 from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import remake, run_program
@@ -77,7 +78,9 @@ def predict(
         if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
             samples = samples.samples
         kept = frozenset(samples if isinstance(samples, Mapping) else ())
-        with notes.taking(known=labels_of(samples), kept=kept):
+        learnt = samples.learnt if isinstance(samples, Samples) else None
+        params = {**declared.supply().params, **(learnt.params if learnt else {})}
+        with notes.taking(known=labels_of(samples), kept=kept), declared.supplying(params=params):
             program = stage_whole(model, args, kwargs)
         given, leading = matched(program, samples, active, extended)
         if check:
@@ -117,7 +120,9 @@ def _predict(key: jax.Array, program: Program, given: dict[str, Given], shapes: 
         if one is not None:
             value = completed(site, key, one)
             return value, None if one.known is None else (entry.cast(value), jnp.array(True))
-        if entry.spec.is_partial:  # Its observed site is drawn whole.
+        if entry.spec.is_partial and site.name.endswith(
+            missing_name("")
+        ):  # Its observed site is drawn whole.
             return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
         value = site.sample(key)
         return value, None if entry.in_while else (entry.cast(value), jnp.array(True))

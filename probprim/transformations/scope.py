@@ -33,7 +33,11 @@ def scope(model: Model, name: str) -> Model:
             program = stage(model, args, kwargs)
         labels = program.facts.labels
         axes = tuple(one._replace(path=f"{name}/{one.path}") for one in labels.axes)
-        program = replace(program, facts=replace(program.facts, labels=replace(labels, axes=axes)))
+        dims = frozenset(
+            (f"{name}/{site}", axis, plate) for site, axis, plate in program.facts.dims
+        )
+        facts = replace(program.facts, labels=replace(labels, axes=axes), dims=dims)
+        program = replace(program, facts=facts)
         every_site = dict.fromkeys(program.sites)
         return remake(program, every_site, lambda site, _: site.emit(name=f"{name}/{site.name}"))
 

@@ -144,6 +144,37 @@ def parameters_with_a_prior_or_a_value():
 
 
 @listed
+@handlers.reparam(config={"z": reparam.LocScaleReparam()})
+def parameters_at_their_first_values():
+    scale = param("scale", 2.0, constraint=dist.constraints.positive)
+    sample("y", dist.Normal(sample("z", dist.Normal(1, scale)), scale), obs=Y)
+
+
+@listed
+def an_observation_that_lacks_an_axis_of_one():
+    with plate("once", 1, dim=-2), plate("rows", 5):
+        y = sample("y", dist.Normal(sample("mean", dist.Normal())), obs=Y)
+    return 2 * y
+
+
+@listed
+def masked_bounded_latents():
+    with handlers.mask(mask=False):
+        flat = sample("flat", dist.Dirichlet(jnp.full(3, 5.0)))
+        sample("positive", dist.LogNormal())
+    with plate("rows", 5), handlers.mask(mask=SEEN):
+        shares = sample("shares", dist.Dirichlet(1 + flat))
+        sample("y", dist.Categorical(shares), obs=COUNTS % 3)
+
+
+@listed
+def imputation_of_positive_values():
+    with plate("rows", 5):
+        x = sample("x", dist.LogNormal(), obs=np.where(SEEN, Y**2, np.nan), obs_mask=SEEN)
+        sample("y", dist.Normal(x), obs=X[:, 0])
+
+
+@listed
 def chosen_rows():
     mean = sample("mean", dist.Normal())
     with handlers.substitute(data={"rows": jnp.array([4, 1])}), plate("rows", 5, subsample_size=2):

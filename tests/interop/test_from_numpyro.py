@@ -135,12 +135,7 @@ def loop():
 
 
 REFUSED = {
-    "numpyro.param('w')": lambda: numpyro.param("w", 1.0),
-    "numpyro.param('z_centered')": handlers.reparam(
-        lambda: sample("z", dist.Normal()), {"z": LocScaleReparam()}
-    ),
     "mutable('state')": lambda: numpyro.primitives.mutable("state", {"count": 0}),
-    "subsample_size of plate 'rows'": lambda: plate("rows", 5, subsample_size=2),
     "numpyro.prng_key()": lambda: numpyro.prng_key(),
     "block": handlers.block(latent),
     "type 'novel'": lambda: numpyro.primitives.apply_stack({"type": "novel", "value": 1}),
@@ -152,7 +147,7 @@ REFUSED = {
     "would score 25 points": lambda: sample("y", dist.Normal(Y), obs=Y[:, None]),
     "mask around a scan enlarges site 'x'": handlers.mask(loop, SEEN),
     "scale of shape (5,) on site 'x'": handlers.scale(handlers.condition(loop, {"x": 1.0}), Y**2),
-    "'x' a value of shape (3,), but all": handlers.condition(loop, {"x": np.ones(3)}),
+    "'x' a value of shape (7,), but all": handlers.condition(loop, {"x": np.ones(7)}),
     "replaces the value of site 'x'": handlers.do(loop, {"x": 1.0}),
     "replaces the value of site 'z'": handlers.do(lambda: models.branches(1.0), {"z": 1.0}),
     "replaces the value of site 'mean'": handlers.substitute(models.state_space, {"mean": 1.0}),

@@ -1,0 +1,65 @@
+"""NumPyro's `param` statement, and the networks and automatic guides that are built on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.infer.autoguide import AutoGuide
+
+from .._util import declared
+from ..core.language import deterministic
+from ..core.walker import site_key
+from ..data.boundary import as_arrays
+from ..jaxpr.layout import PyTree
+from .numpyro_control_flow import Message
+
+
+class Params:
+    """The parameters of one run of a model."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, PyTree] = {}
+        self._being_made: str | None = None
+
+    @property
+    def key(self) -> jax.Array | None:
+        """For a parameter's first value, if one is being made. It is for no other noise."""
+        return self._being_made and site_key(_key(), self._being_made)  # type: ignore[return-value]
+
+    def value(self, msg: Message) -> PyTree:
+        """It is None if a network asks before it has made its weights."""
+        name, supply = msg["name"], declared.supply()
+        if name in supply.params:
+            return jax.tree.map(lambda x: x, supply.params[name])  # A network may change its dict.
+        if name in self._first:
+            return self._first[name]
+        self._being_made = name
+        if (value := msg["fn"](*msg["args"], **msg["kwargs"])) is None:
+            return None
+        self._first[name], self._being_made = as_arrays(value, f"parameter {name!r}"), None
+        if supply.noted is not None:
+            record = (self._first[name], msg["kwargs"].get("constraint", constraints.real))
+            leaves = jax.tree.leaves(deterministic(declared.FIRST_VALUE + name, record))
+            supply.noted.ranks[name] = [x.ndim for x in leaves]
+        return self._first[name]
+
+    def forget_replaced(self) -> None:
+        """`random_flax_module` and its kin empty a parameter's dict, as they give it a prior."""
+        noted = declared.supply().noted
+        for name, value in self._first.items():
+            if noted is not None and not jax.tree.leaves(value):
+                noted.ranks.pop(name, None)
+
+
+def prepare(guide: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
+    """An automatic guide keeps the arrays of its first run, so that one must not be traced."""
+    if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
+        with jax.core.eval_context(), handlers.block():
+            handlers.seed(guide, jax.random.key(0))(*args, **kwargs)
+
+
+def _key() -> jax.Array:
+    key = declared.supply().key
+    return jax.random.key(0) if key is None else key
