@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SWEEP := tests/distributions/test_every_distribution.py
 
-.PHONY: example test test-slow sweep notebooks lint benchmark gpu gpu-report
+.PHONY: example test test-slow sweep notebooks docs lint benchmark gpu gpu-report
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
@@ -22,6 +22,9 @@ sweep: $(VENV)/.installed-test
 
 notebooks: $(VENV)/.installed-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" python examples/run_notebooks.py $(OPTIONS)
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/sphinx-build -q -E --fail-on-warning -c docs -d build/doctrees . build/site
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

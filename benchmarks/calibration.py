@@ -15,7 +15,7 @@ import models
 import numpyro
 from numpyro.infer import MCMC, NUTS, Predictive
 from problems import SCHOOLS
-from tables import figure, print_table
+from results import figure, record
 
 import probprim as pp
 from probprim import inference
@@ -58,9 +58,8 @@ def main() -> None:
         "NumPyro's loop": numpyro_loop(lambda fit: fit),
         "NumPyro's loop, with jax.jit around each fit": numpyro_loop(jax.jit),
     }
-    base = next(iter(found.values()))
-    rows = ([name, figure(seconds), figure(seconds / base)] for name, seconds in found.items())
-    print_table([f"{NUM_FITS} fits", "Seconds", "Ratio"], rows)
+    rows = ([name, figure(seconds)] for name, seconds in found.items())
+    record("calibration", [f"{NUM_FITS} fits", "Seconds"], rows)
 
 
 if __name__ == "__main__":

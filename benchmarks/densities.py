@@ -18,7 +18,7 @@ import numpyro.distributions as dist
 from jax import lax
 from overheads import ratio, seconds
 from problems import PROBLEMS, logistic_data, volatility_data
-from tables import print_table
+from results import record
 
 import probprim as pp
 from probprim.distributions.stable import LOG_DENSITIES
@@ -134,7 +134,8 @@ def main() -> None:
     parser.add_argument("--posteriordb", type=Path, metavar="PATH")
     root = parser.parse_args().posteriordb
     jax.config.update("jax_enable_x64", True)
-    print_table(BY_HAND, [[over_hand_written(*case) for case in BY_HAND.values()]])
+    rows = ([name, over_hand_written(*case)] for name, case in BY_HAND.items())
+    record("density_by_hand", ["Model", "Time"], rows)
     if root:
         names = (
             "diamonds",
@@ -144,7 +145,9 @@ def main() -> None:
             "lotka_volterra",
             "irt_2pl",
         )
-        print_table(names, [[over_numpyros(name, root) for name in names]])
+        record(
+            "density_stable", ["Posterior", "Time"], ([x, over_numpyros(x, root)] for x in names)
+        )
 
 
 if __name__ == "__main__":

@@ -66,8 +66,9 @@ def ours(kernel: Callable, problem: Problem, num_chains: int) -> Callable:
     model, data = functools.partial(getattr(models, problem.model), pp), problem.source()
     devices = jax.devices()[:1] if machine.is_cpu() else None  # A CPU vectorises only if asked.
     options = {"num_chains": num_chains, "num_samples": NUM_SAMPLES, "progress": False}
+    # The length of warm-up is no part of the program, so a short one compiles it.
+    inference.mcmc(model, kernel(), devices=devices, num_warmup=100, **options)(KEY, data)
     fit = inference.mcmc(model, kernel(), devices=devices, **options)
-    fit(jax.random.key(0), data)
     return lambda key: fit(key, data)
 
 

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import agreement
+import comparisons
 import jax
 import measure
 import numpy as np
+import results
 from agreement import Moments
 from problems import EVERY_PROBLEM, HARD
-from tables import figure, print_table
+from results import figure
 
 import probprim as pp
 from probprim import inference
@@ -93,8 +95,8 @@ def variational_errors(name: str, reference: Moments, root: Path) -> str:
     return f"{errors[0]:.2f}, {errors[1]:.2f}" + ", warns" * has_warned
 
 
-def row_of(name: str, options: argparse.Namespace) -> tuple[list[str], list[float]]:
-    """The cells, and the gains over NumPyro warm, the best peer warm and NumPyro cold."""
+def row_of(name: str, options: argparse.Namespace) -> list[str]:
+    """Its gains are over NumPyro warm, the best peer warm and NumPyro cold."""
     ours = result(measured(name, "as written", "probprim", options))
     forms = PEERS_FORMS[name in LARGE :]
     records = [
@@ -104,7 +106,7 @@ def row_of(name: str, options: argparse.Namespace) -> tuple[list[str], list[floa
     ]
     peers = list(filter(None, map(result, records)))
     if ours is None:
-        return [name, "over the limit", *[""] * 6], [math.nan] * 3
+        return [name, "over the limit", *[""] * 6]
     reference = reference_of(name, peers, options)
     is_good = [agreement.agrees(x, reference) if reference else x.has_converged for x in ours.runs]
     verdict = (
@@ -123,7 +125,7 @@ def row_of(name: str, options: argparse.Namespace) -> tuple[list[str], list[floa
         else ""
     )
     cells = [name, verdict, figure(ours.speed), figure(ours.cold), *rivals]
-    return [*cells, ", ".join("-" if math.isnan(x) else figure(x) for x in gains), errors], gains
+    return [*cells, ", ".join("-" if math.isnan(x) else figure(x) for x in gains), errors]
 
 
 def main() -> None:
@@ -134,15 +136,11 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("hard.jsonl"), help="to go on from")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    rows = {name: row_of(name, options) for name in options.problems}
-    header = ["", "Agree (most divergences)", "ESS/s", "Cold, s", "NumPyro's ESS/s", "Best peer's"]
-    print_table([*header, "Gains", "`vi`"], (cells for cells, _ in rows.values()))
-    gains = [gains for name, (_, gains) in rows.items() if name not in LARGE]
-    for title, column in zip(
-        ("NumPyro, warm", "the best peer, warm", "NumPyro, cold"), zip(*gains)
-    ):
-        known = [x for x in column if not math.isnan(x)]
-        print(f"Over {title}: {statistics.geometric_mean(known):.2f}, on {len(known)} models")
+    header = ["Posterior", "Agree (most divergences)", "ESS/s", "Cold, s", "NumPyro's ESS/s"]
+    rows = (row_of(name, options) for name in options.problems)
+    results.record("hard", [*header, "Best peer's", "Gains", "`vi`"], rows)
+    for title, gains in comparisons.of_hard_posteriors().items():
+        print(f"{title}: {statistics.geometric_mean(gains.values()):.2f}, on {len(gains)} models")
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.optimize import minimize
+from results import figure, record
 from scipy import special
-from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
@@ -151,9 +151,9 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     header = ["Correlation of the columns", "Error", "`sgld`", "`sghmc`", "BlackJAX's SGLD"]
-    print_table(header, (row for correlation in (0.0, 0.8) for row in contest(correlation)))
+    record("langevin", header, (row for x in (0.0, 0.8) for row in contest(x)), keys=2)
     sizes = (10_000, 100_000, 1_000_000)
-    print_table([f"µs a step, {n:,} rows" for n in sizes], [list(map(step_cost, sizes))])
+    record("langevin_steps", ["Rows", "µs a step"], ([f"{n:,}", step_cost(n)] for n in sizes))
 
 
 if __name__ == "__main__":

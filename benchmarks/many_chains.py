@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import models
 import posteriordb
 from problems import PROBLEMS
-from tables import figure, print_table
+from results import figure, record
 
 import probprim as pp
 from probprim import inference
@@ -142,7 +142,7 @@ def main() -> None:
     if options.alone or importlib.util.find_spec("blackjax") is None:
         samplers = [who for who in samplers if "BlackJAX" not in who]
     rows = ([name, *(cell(name, who, options) for who in samplers)] for name in options.problems)
-    print_table(["ESS per 1,000 gradients", *samplers], rows)
+    record("many_chains", ["Posterior", *samplers], rows)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ import optax
 from jax.scipy.stats import norm
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoDAIS
+from results import figure, record
 from scipy import stats
-from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
@@ -45,7 +45,7 @@ def neck() -> None:
     model, mass = inference.problems.get("opaque_funnel").model, stats.norm.cdf(NECK / 3)
     kernels = {"`walnuts()`": inference.walnuts(), "`nuts()`": inference.nuts()}
     kernels |= {f"NUTS, step {x}": with_step(inference.nuts(), x) for x in (0.2, 0.1, 0.05, 0.025)}
-    budgets, rows = (100_000, 300_000, 1_000_000), []
+    budgets = (100_000, 300_000, 1_000_000)
     for name, kernel in kernels.items():
         errors = []
         for key in jax.random.split(KEY, NUM_CHAINS // 4):
@@ -56,8 +56,8 @@ def neck() -> None:
             errors.append(
                 [np.mean(np.asarray(is_inside), 1, where=spent <= x) / mass - 1 for x in budgets]
             )
-        rows.append([name, *(f"{x:.2f}" for x in np.sqrt(np.mean(np.square(errors), (0, 2))))])
-    print_table(["", *(f"{x:,}" for x in budgets)], rows)
+        row = [name, *(f"{x:.2f}" for x in np.sqrt(np.mean(np.square(errors), (0, 2))))]
+        record("walnuts_neck", ["Gradients", *(f"{x:,}" for x in budgets)], [row])
 
 
 def easy() -> None:
@@ -72,11 +72,8 @@ def easy() -> None:
         ]
         for kernel in kernels
     ]
-    rows = [
-        [name, *map(figure, row)]
-        for name, row in zip([*kernels, "Ratio"], [*rates, np.divide(*rates)])
-    ]
-    print_table(["", *names], rows)
+    rows = ([f"`{name}`", *map(figure, row)] for name, row in zip(kernels, rates))
+    record("walnuts_easy", ["Kernel", *names], rows)
 
 
 def fastest(*funs: Callable[[], Any]) -> np.ndarray:
@@ -117,7 +114,7 @@ def dais() -> None:
         times = fastest(*ours, *(functools.partial(peer, n, state, *data) for n in lengths))
         each = 1e6 * (times[1::2] - times[::2]) / (lengths[1] - lengths[0])
         rows.append([f"{shape[0]:,} rows, {shape[1]} predictors", *map(figure, each)])
-    print_table(["", "`dais`", "`AutoDAIS`"], rows)
+    record("dais", ["Regression", "`dais`", "`AutoDAIS`"], rows)
 
 
 def walk(ys: jax.Array) -> None:
@@ -172,7 +169,7 @@ def guided_filter() -> None:
         )
         times = fastest(*(functools.partial(fun, KEY, ys) for fun in funs))
         rows.append([f"{count:,}", *map(figure, 1e9 * times / count / len(ys))])
-    print_table(["Particles", "`particle_filter`", "By hand"], rows)
+    record("guided_filter", ["Particles", "`particle_filter`", "By hand"], rows)
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import lax
+from results import note, record
 
 import probprim as pp
 from probprim import inference
@@ -50,14 +51,16 @@ def primitives() -> None:
         }
 
     tree = {"x": jnp.asarray(RNG.normal(size=(ROWS, 64))), "w": jnp.eye(64)}
+    found = []
     for fun in (layers, recurrence):
-        for label, transform in (("value", lambda f: f), ("gradient", jax.grad)):
+        for transform in (lambda f: f, jax.grad):
             pair = [
                 jax.jit(transform(lambda t, f=f: f(t)["out"].sum()))
                 for f in (pp.primitive(fun), fun)
             ]
-            found = ratio(*(lambda f=f: f(tree) for f in pair))
-            print(f"primitive / plain function, {fun.__name__}, {label}: {found:.2f}")
+            found.append(ratio(*(lambda f=f: f(tree) for f in pair)))
+    measure = "`primitive(f)` over `f`, compiled: two layers or a scan, value or gradient"
+    note("overheads", measure, f"{min(found):.2f} to {max(found):.2f}")
 
 
 def stable_densities() -> None:
@@ -90,14 +93,16 @@ def stable_densities() -> None:
         stable = gradients(likelihood, "stable")
         with mock.patch.dict(LOG_DENSITIES, clear=True):
             original = gradients(likelihood, "original")
-        print(f"stable / NumPyro's density and gradient, {name}: {ratio(stable, original):.2f}")
+        record("families", ["Likelihood", "Time"], [[name, f"{ratio(stable, original):.2f}"]])
 
 
 def leaves() -> None:
     for size in (100, 1000, 10_000):
         run = jax.make_jaxpr(pp.trace(many_leaves(size)))
         taken = seconds(lambda run=run: run(jax.random.key(0)))
-        print(f"tracing a site of {size:,} leaves: {1e3 * taken / size:.1f} ms for each")
+        note(
+            "overheads", f"Tracing a site of {size:,} leaves", f"{1e3 * taken / size:.1f} ms a leaf"
+        )
 
 
 def many_leaves(size: int) -> Callable[[], Any]:
@@ -107,7 +112,7 @@ def many_leaves(size: int) -> Callable[[], Any]:
 
 def leaves_under_jit() -> None:
     taken = seconds(lambda: jax.jit(pp.trace(many_leaves(10_000)))(jax.random.key(0)))
-    print(f"jit of trace, on 10,000 leaves: {taken:.0f} s")
+    note("overheads", "Compiling `jit(trace(...))` of 10,000 leaves", f"{taken:.0f} s")
 
 
 def leaves_under_mcmc() -> None:
@@ -116,10 +121,8 @@ def leaves_under_mcmc() -> None:
         posterior = inference.mcmc(many_leaves(size))(jax.random.key(0))
         sampled = time.perf_counter()
         column = posterior.summary().column
-        print(
-            f"a first mcmc, on {size:,} leaves: {sampled - start:.0f} s, "
-            f"and {time.perf_counter() - sampled:.0f} s for its summary"
-        )
+        times = f"{sampled - start:.0f} s, then {time.perf_counter() - sampled:.0f} s"
+        note("overheads", f"A first `mcmc` on {size:,} leaves, and its summary", times)
         for moment, truth in (("mean", np.arange(size)), ("sd", 1.0)):
             z = (column(moment) - truth) / column(f"mcse_{moment}")
             print(
@@ -145,7 +148,7 @@ def checking() -> None:
             return process.submit(first_fit, check).result()
 
     found = statistics.median(in_new_process(True) / in_new_process(False) for _ in range(7))
-    print(f"a first fit with / without check: {found:.2f}")
+    note("overheads", "A first fit with `check` over one without", f"{found:.2f}")
 
 
 if __name__ == "__main__":

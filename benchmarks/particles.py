@@ -18,8 +18,8 @@ import models
 import numpy as np
 import numpyro.distributions as dist
 from problems import SCHOOLS, logistic_data, volatility_data
+from results import figure, record
 from scipy import special, stats
-from tables import figure, print_table
 
 import probprim as pp
 from probprim import inference
@@ -145,9 +145,9 @@ def smc_table() -> None:
         "logistic": (*on(models.logistic, logistic_data(100, 20)), 1000, False),
         "regression": (*on(models.sblrc, regression_data()), 1000, True),
     }
-    rows = [smc_row(name, *problem) for name, problem in problems.items()]
-    titles = ["Moments: smc", "BlackJAX", "Log evidence: smc", "BlackJAX"]
-    print_table(["Seconds to an error of 0.03", *titles], rows)
+    rows = (smc_row(name, *problem) for name, problem in problems.items())
+    titles = ["Moments: `smc`", "Moments: BlackJAX", "Evidence: `smc`", "Evidence: BlackJAX"]
+    record("smc", ["Problem", *titles], rows)
 
 
 def volatility(ys: jax.Array, shocks_first: bool) -> None:
@@ -176,7 +176,7 @@ def filter_row(num_steps: int, num_particles: int) -> list[str]:
 def filter_table() -> None:
     sizes = ((1000, 1000), (4000, 1000), (16_000, 1000), (1000, 4000), (1000, 16_000))
     titles = ["Seconds", "ns for a particle's step", "Seconds, shocks drawn first", "ns"]
-    print_table(["Steps", "Particles", *titles], (filter_row(*size) for size in sizes))
+    record("filter", ["Steps", "Particles", *titles], (filter_row(*x) for x in sizes), keys=2)
 
 
 def main() -> None:

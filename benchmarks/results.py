@@ -29,6 +29,11 @@ def record(name: str, header: Iterable[str], rows: Iterable[Iterable[str]], keys
         _write(name, table if same else [*table, new])
 
 
+def note(name: str, measure: str, value: str) -> None:
+    """A row of a table whose figures are each of their own kind."""
+    record(name, ["Measure", "Value"], [[measure, value]])
+
+
 def _write(name: str, table: list[dict[str, str]]) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     columns = list(dict.fromkeys(column for row in table for column in row))

@@ -17,7 +17,7 @@ import posteriordb
 from densities import of_target
 from overheads import ratio
 from problems import PROBLEMS
-from tables import print_table
+from results import record
 
 import probprim as pp
 from probprim import inference
@@ -83,11 +83,23 @@ def main() -> None:
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", inference.InferenceWarning)
-    header = ["", "Gradient, over that summed by hand", "Summed by hand", "With its latents"]
-    print_table(header, [summed(x, options.posteriordb) for x in options.names if x in UNSUMMED])
-    header = ["", "Centred", "`noncenter`", "Learnt centring", "`marginalize`", "Learning it"]
-    rows = [rewritten(x, options.posteriordb) for x in options.names if x in HIERARCHIES]
-    print_table(header, rows)
+    header = [
+        "Posterior",
+        "Gradient, over that summed by hand",
+        "Summed by hand",
+        "With its latents",
+    ]
+    record("sums", header, (summed(x, options.posteriordb) for x in options.names if x in UNSUMMED))
+    header = [
+        "Posterior",
+        "Centred",
+        "`noncenter`",
+        "Learnt centring",
+        "`marginalize`",
+        "Learning it",
+    ]
+    rows = (rewritten(x, options.posteriordb) for x in options.names if x in HIERARCHIES)
+    record("rewrites", header, rows)
 
 
 if __name__ == "__main__":

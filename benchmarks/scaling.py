@@ -19,7 +19,7 @@ from densities import of_target, radon_data
 from measure import peak_megabytes
 from overheads import ratio, seconds
 from problems import logistic_data
-from tables import print_table
+from results import note, record
 
 import probprim as pp
 from probprim import inference
@@ -88,17 +88,16 @@ def growth(make: Callable[[int], Callable], small: int, count: int) -> list[str]
 def main() -> None:
     (few, low), (many, high) = (in_new_process(peak_with_draws, n) for n in (4000, 40_000))
     slope = (high - low) / (many - few)
-    print(f"Peak memory: {slope:.2f} times the draws kept, plus {low - slope * few:.0f} MB")
+    note("memory", "Peak", f"{slope:.2f} times the draws kept, plus {low - slope * few:.0f} MB")
     peaks = in_new_process(peaks_over_refits)
-    print("Peak after 1, 10 and 50 refits:", *(f"{peaks[i]:.0f} MB" for i in (1, 10, 50)))
-    rows = [
-        ["10,000 to 100,000 rows", *growth(with_rows, 10_000, 20)],
-        ["100,000 to 1,000,000 rows", *growth(with_rows, 100_000, 5)],
-        ["30 to 300 sites", *growth(with_sites, 30, 5000)],
-    ]
-    print_table(
-        ["", "Gradient, time", "Gradient, memory", "Tracing, time", "Tracing, memory"], rows
-    )
+    note("memory", "Peak after 1 and 50 refits", f"{peaks[1]:.0f} and {peaks[50]:.0f} MB")
+    cases = {
+        "10,000 to 100,000 rows": (with_rows, 10_000, 20),
+        "100,000 to 1,000,000 rows": (with_rows, 100_000, 5),
+        "30 to 300 sites": (with_sites, 30, 5000),
+    }
+    header = ["Growth", "Gradient, time", "Gradient, memory", "Tracing, time", "Tracing, memory"]
+    record("scaling", header, ([name, *growth(*case)] for name, case in cases.items()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs probprim beside NumPyro, BlackJAX and nutpie, and prints the tables of the manual.
+"""Runs probprim beside NumPyro, BlackJAX and nutpie, and saves the rows of the manual's tables.
 
 python benchmarks/speed.py --posteriordb PATH [--quick]
 """
@@ -8,10 +8,12 @@ import importlib.util
 import json
 import math
 import platform
+import statistics
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import comparisons
 import measure
 import tables
 from contenders import CONTENDERS, NUM_CORES
@@ -94,9 +96,11 @@ def main() -> None:
                 continue
             keep(run(problem, who, range(options.seeds + 1), options), records, options.results)
         repeat_cold_fits(problem, contenders, records, options)
+        tables.save_row(records, problem, options.posteriordb)
     versions = [f"{name} {version(name)}" for name in sorted(packages - absent - {"probprim"})]
     print(f"jax {version('jax')}, {', '.join(versions)}; {NUM_CORES} {platform.machine()} cores")
-    tables.show(records, problems, options.posteriordb)
+    for title, gains in comparisons.of_nuts().items():
+        print(f"{title}: {statistics.geometric_mean(gains.values()):.2f}")
 
 
 if __name__ == "__main__":

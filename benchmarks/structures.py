@@ -10,7 +10,7 @@ from collections.abc import Callable
 import hierarchies
 import jax
 import numpy as np
-from tables import figure, print_table
+from results import figure, record
 
 import probprim as pp
 from probprim.inference.runtime.precompute import precomputed
@@ -65,4 +65,4 @@ def row(make: Callable, is_marginal: bool) -> list[str]:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     rows = (row(make, is_marginal) for make in (groups, chain) for is_marginal in (False, True))
-    print_table(["", *(f"{size:,}" for size in SIZES)], rows)
+    record("structures", ["Structure", *(f"{size:,}" for size in SIZES)], rows)

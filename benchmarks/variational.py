@@ -23,7 +23,7 @@ import optax
 import posteriordb
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 from problems import PROBLEMS, logistic_data
-from tables import figure, print_table
+from results import figure, note, record
 
 import probprim as pp
 from probprim import inference
@@ -171,13 +171,16 @@ def step_costs() -> None:
             custom = inference.custom_guide(guide, jnp.zeros((2, 10)))
             run = inference.vi(model, custom, num_steps=steps, batch_size={"rows": 100})
             times.append([timed(functools.partial(run, KEY, *data))[1] for _ in range(2)][1])
-        print(f"A step with 100 of {rows:,} rows: {10 * (times[1] - times[0]):.0f} µs")
+        note(
+            "vi_others", f"A step with 100 of {rows:,} rows", f"{10 * (times[1] - times[0]):.0f} µs"
+        )
 
 
 def funnel_variance() -> None:
     fit = inference.vi(functools.partial(models.funnel, pp), inference.flow(), reparameterize=False)
     found = [fit(jax.random.key(seed)).sample(KEY, 100_000)["v"].var() for seed in range(3)]
-    print("flow() on Neal's funnel, whose neck has variance 9:", *(f"{x:.2f}" for x in found))
+    measure = "The variance of the neck of Neal's funnel, truly 9, by `flow()` on three seeds"
+    note("vi_others", measure, f"{min(found):.1f} to {max(found):.1f}")
 
 
 METHODS = {
@@ -207,7 +210,7 @@ def main() -> None:
         results.append({method: METHODS[method](*case) for method in methods})
         return [name, *map(str, results[-1].values())]
 
-    print_table(["", *methods], map(row, options.problems))
+    record("approximations", ["Posterior", *methods], map(row, options.problems))
     print("| Good |", *(f"{sum(x[method].is_good for x in results)} |" for method in methods))
     if results and {"vi", "NumPyro SVI"} <= set(methods):
         gains = [x["NumPyro SVI"].seconds / x["vi"].seconds for x in results if x["vi"].is_good]

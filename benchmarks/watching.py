@@ -18,6 +18,7 @@ from unittest import mock
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from results import record
 
 import probprim as pp
 from probprim import inference
@@ -56,7 +57,7 @@ def cost_of_bar(name: str, method: Callable, rows: int, repeats: int, **options:
     seconds(watched)
     pairs = [(seconds(watched), seconds(unwatched)) for _ in range(repeats)]
     ratio = statistics.median(a / b for a, b in pairs)
-    print(f"{name}, {rows:,} rows: {statistics.median(b for _, b in pairs):.2f} s, x{ratio:.3f}")
+    record("watching", ["Run", "Time with the bar"], [[f"{name}, {rows:,} rows", f"{ratio:.2f}"]])
 
 
 def seconds_after_signal(run: Callable[[], Any], wait: float) -> float:
@@ -81,7 +82,7 @@ def seconds_after_signal(run: Callable[[], Any], wait: float) -> float:
 def delay_of_interrupt(name: str, method: Callable, rows: int, **options: Any) -> None:
     run = functools.partial(method(logistic, progress=False, **options), KEY, *data(rows))
     delay = max(seconds_after_signal(run, wait) for wait in (0.1, 0.7, 2.3))
-    print(f"{name}, {rows:,} rows: control returns after at most {delay:.2f} s")
+    record("watching", ["Run", "Delay, s"], [[f"{name}, {rows:,} rows", f"{delay:.2f}"]])
 
 
 if __name__ == "__main__":

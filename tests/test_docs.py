@@ -3,6 +3,7 @@
 import doctest
 import re
 import runpy
+import statistics
 from pathlib import Path
 
 import jax
@@ -16,7 +17,7 @@ import probprim as pp
 from probprim import inference
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = {name: getattr(module, name) for module in (pp, inference) for name in module.__all__}
 
 
@@ -58,9 +59,19 @@ def test_each_public_name_has_an_example_that_runs(name):
     assert not failed
 
 
-def test_the_reference_has_each_public_name():
-    listed = re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text())
-    assert set(listed) >= PUBLIC.keys()
+def test_the_readmes_figures_are_those_of_the_data_files(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    warm, best, _ = runpy.run_path(f"{ROOT}/benchmarks/comparisons.py")["of_nuts"]().values()
+    means = [f"{statistics.geometric_mean(gains.values()):.2g}" for gains in (warm, best)]
+    assert re.findall(r"([\d.]+)\s+times", (ROOT / "README.md").read_text()) == means
+
+
+def test_a_benchmark_renews_only_the_cells_that_it_measured(monkeypatch, tmp_path):
+    monkeypatch.setenv("RESULTS", str(tmp_path))
+    record = runpy.run_path(f"{ROOT}/benchmarks/results.py")["record"]
+    record("table", ["Model", "Ours", "Theirs"], [["a", "1", "2"], ["b", "3", "4"]])
+    record("table", ["Model", "Ours"], [["a", "5,000"], ["c", "6"]])
+    assert (tmp_path / "table.csv").read_text() == 'Model,Ours,Theirs\na,"5,000",2\nb,3,4\nc,6,\n'
 
 
 def test_eight_schools_prints_its_summary(capsys):

@@ -59,9 +59,7 @@ def push_four(
     evens, last, pairs = take(points, np.s_[::2]), take(points, 3), points.first.reshape(2, 2, -1)
     pair_turned = ~((pairs * (pairs[:, :1] + pairs[:, 1:])).sum(-1) > 0).all(1)
     # What is left is to merge the two pairs, and then each earlier span, all side by side.
-    stack = Start(
-        *(lax.dynamic_update_slice_in_dim(rows, x, height, 0) for rows, x in zip(stack, evens))
-    )
+    stack = Start(*(put_row(rows, height, x) for rows, x in zip(stack, evens)))
     stack = with_far_end(stack, far_end)
     places = jnp.arange(len(stack.first) - 1, dtype=index.dtype)
     turned = _turns(take(stack, np.s_[:-1]), take(stack, np.s_[1:]), last)

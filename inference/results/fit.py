@@ -103,7 +103,7 @@ class Fit:
 
     @property
     def model_params(self) -> Any:
-        """What the `model_params` of `vi` became, or NumPyro's `param`s by name, or None."""
+        """What the `model_params` of `vi` became, or each `numpyro.param` by name, or None."""
         return self._fitted.model_params
 
     def sample(self, key: jax.Array, n: int) -> dict[str, Any]:

@@ -16,6 +16,8 @@ def get_row(rows: jax.Array, place: Any) -> jax.Array:
 
 
 def put_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
+    """`row` may be a block of rows. XLA aborts if it shards an unsigned place unevenly."""
+    place = jnp.asarray(place, jnp.int32)
     return jax.lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
 
 

@@ -47,8 +47,8 @@ def vi(
 
     Args:
         guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above. It may
-            be one of NumPyro's, through `pp.from_numpyro`. The `param`s of a NumPyro model and
-            guide are learnt, and their plates are subsampled.
+            be one of NumPyro's, through `pp.from_numpyro`. Each `param` of a NumPyro model and
+            guide is learnt, and their plates are subsampled.
         objective: A function `(key, model, guide, *args)` to maximise. By default, the ELBO.
         optimizer: Any of Optax's. By default, Adam. It sees a custom guide's own parameters, or
             with `model_params` the pair of the guide's and the model's.

@@ -21,7 +21,7 @@ def from_numpyro(model: Callable) -> Model:
     """A NumPyro model or guide as a probprim model, with the same sites, shapes and log density.
 
     Plates, the model's own handlers (such as `mask`, `scale` and `reparam`) and NumPyro's `scan`
-    and `cond` are carried over. `inference.vi` learns its `param`s and subsamples its plates.
+    and `cond` are carried over. `inference.vi` learns each `param`, and subsamples its plates.
     Everywhere else a `param` has its first value, and a plate has all its rows.
 
     >>> import numpyro
