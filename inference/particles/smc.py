@@ -22,7 +22,7 @@ from ..kernels.kernel import Kernel, fingerprint, init_state, require_kernel
 from ..results import weights
 from ..results.fitted import Draws
 from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
-from ..runtime import arguments, executors, machine, noise
+from ..runtime import arguments, executors, machine, memory, noise
 from ..runtime.arrays import read, take
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
@@ -40,6 +40,10 @@ class _Options(NamedTuple):
     target_ess: float
     mesh: Mesh | None
     fingerprint: Hashable = None  # Of the user's kernel.
+
+
+# At the least: a position, a gradient and a momentum, before a move and after it.
+_BYTES_OF_A_COORDINATE = 24
 
 
 def smc(
@@ -143,6 +147,10 @@ class _TemperingLoop:
         is_sharded = machine.mesh_of_data(target) is not None
         executor = executors.current(vectorised=is_sharded, mesh=options.mesh)
         self._executor, self._target, self._ready = executor, target, target
+        remedy = "Use fewer particles, or a model with fewer latents."
+        memory.require(
+            _BYTES_OF_A_COORDINATE * options.num_particles * target.size, "the particles", remedy
+        )
         self._begin = executor.compile(_begin, (options,), (target, key), hot=True)
         self._advance = executor.compile(_advance, (options,), self._begin.types, True, state=1)
         self._finish = executor.compile(_finish, (options,), (target, self._begin.types[1]))

@@ -90,7 +90,9 @@ class Starts:
         self.num_pilot_steps = num_pilot_steps(options, self.is_given, num_warmup)
         count = max(options.num_chains, _FEWEST_PILOTS if self.num_pilot_steps else 0)
         self._args = (key, np.int32(num_warmup), take(given, np.arange(count) % options.num_chains))
-        self._nowhere = np.full((count, like.size), np.nan, jnp.result_type(float))
+        self._nowhere = np.broadcast_to(
+            np.array(np.nan, jnp.result_type(float)), (count, like.size)
+        )
         examples = (like, *self._args, np.int32(0), np.int32(0), self._nowhere)
         is_expensive = isinstance(adaptive.kernel.init, SharedInit)
 

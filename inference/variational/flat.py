@@ -18,7 +18,7 @@ from ..initialization.starts import explain_failure, finite_points
 from ..results import psis
 from ..results.fit import Fit, warnings_of
 from ..results.fitted import Fitted
-from ..runtime import arguments, executors, machine, noise
+from ..runtime import arguments, executors, machine, memory, noise
 from ..runtime.arrays import read
 from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.point import Point
@@ -27,6 +27,7 @@ from . import implicit, rivals
 from .fitted import OnTarget, call, log_weights
 
 NUM_WEIGHTS = 4000
+_BYTES_OF_AN_ENTRY = 16  # At the least: the Hessian, its factors and a copy.
 _NUM_STARTS = 8
 
 
@@ -63,6 +64,8 @@ def target_of(model: Callable, angles: Sequence[str] | None = None) -> pp.Target
 def find_mode(
     target: pp.Target, seed: jax.Array, is_dense: bool, plain: pp.Target | None = None
 ) -> Mode:
+    remedy = "Use inference.vi with its default guide, or with mean_field() or low_rank(rank)."
+    memory.require(is_dense * _BYTES_OF_AN_ENTRY * target.size**2, "a dense covariance", remedy)
     executor = executors.current()
     starts = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
     locate = executor.compile(modes.locate, (is_dense,), (target, starts, seed), hot=True)

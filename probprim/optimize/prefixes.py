@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._util import devices
+from ..jaxpr.doubles import in_double
 
 _SHORTEST = 32
 # Joining two steps costs the cube of the state's size, where taking one costs its square.
@@ -41,13 +42,34 @@ def prefixes(join: Callable[[Any, Any], Any], steps: Any) -> Any:
 
 
 def linear_recurrence(first: jax.Array, slopes: jax.Array, offsets: jax.Array) -> jax.Array:
-    """The vector x after each step of `x = slope @ x + offset`."""
+    """The vector x after each step of `x = slope @ x + offset`.
 
+    It is solved in 64 bits, since near a unit root the slopes' products lose more digits than a
+    loop does. Its derivative is the solution of another such recurrence.
+    """
+
+    def residuals(xs: jax.Array) -> jax.Array:
+        earlier = jnp.concatenate([jnp.zeros_like(xs[:1]), xs[:-1]])
+        return xs - _product(slopes, earlier[..., None])[..., 0]
+
+    def forwards(_: Callable, right: jax.Array) -> jax.Array:
+        return in_double(_from_zero, slopes, right)
+
+    def backwards(_: Callable, right: jax.Array) -> jax.Array:
+        return in_double(_from_zero, jnp.roll(slopes, -1, 0)[::-1].mT, right[::-1])[::-1]
+
+    start = offsets[0] + _product(slopes[0], first[..., None])[..., 0]
+    right = jnp.concatenate([start[None], offsets[1:]])
+    return lax.custom_linear_solve(residuals, right, forwards, backwards)
+
+
+def _from_zero(slopes: jax.Array, offsets: jax.Array) -> jax.Array:
     def join(earlier: tuple, later: tuple) -> tuple:
-        return _product(later[0], earlier[0]), _product(later[0], earlier[1]) + later[1]
+        # A product that overflows must still leave a state of zero at zero.
+        slope = jnp.nan_to_num(_product(later[0], earlier[0]), nan=jnp.nan)
+        return slope, _product(later[0], earlier[1]) + later[1]
 
-    slopes, offsets = prefixes(join, (slopes, offsets[..., None]))
-    return (_product(slopes, first[..., None]) + offsets)[..., 0]
+    return prefixes(join, (slopes, offsets[..., None]))[1][..., 0]
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pytest
 from helpers import as_on_an_accelerator, close
 from jax import lax
+from scipy import signal
 
 import probprim as pp
 
@@ -100,3 +101,62 @@ def test_the_gradient_of_an_effect_by_group_has_no_scatter(x64):
         still_has, found = slope()
     assert has_scatter and not still_has
     close(found, expected, 1e-10)
+
+
+def smooth_trend():
+    """Its roots are nearly 1, and its data are made by the same recurrence in float64."""
+    shocks = 0.01 * np.random.default_rng(0).normal(size=1000)
+    roots = np.float32([1.998, -0.99801])
+    y = signal.lfilter([1], [1, *-roots.astype(float)], shocks)
+
+    def model():
+        a, e = pp.sample("a", dist.Normal(), sample_shape=2), pp.sample("e", dist.Cauchy(0 * y))
+        means = lax.scan(
+            lambda x, e: ((new := a[0] * x[0] + a[1] * x[1] + e, x[0]), new), (0.0, 0.0), e
+        )
+        pp.sample("y", dist.Normal(means[1], 0.1), obs=y)
+
+    return model, np.r_[roots, shocks]
+
+
+def late_growth():
+    seeds = np.arange(200) >= 180
+
+    def model():
+        rate = pp.sample("rate", dist.Normal())
+        pp.factor("f", -jnp.log1p(lax.scan(lambda x, y: (rate * x + y,) * 2, 0.0, seeds)[1]))
+
+    return model, np.array([1.65])
+
+
+def change_point():
+    def model():
+        stay = pp.sample("stay", dist.Beta(1.0, 1.0))
+        moves = jnp.array([[stay, 1 - stay], [0, 1]])
+
+        def step(state, y):
+            state = pp.sample("state", dist.Categorical(moves[state]))
+            return state, pp.sample("y", dist.Normal(state), obs=y)
+
+        lax.scan(step, 0, Y)
+
+    return model, np.ones(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [smooth_trend, late_growth, change_point])
+def test_float32_is_as_good_as_in_a_loop(case):
+    model, x = case()
+
+    def at_x():
+        target = jax.jit(pp.Target.precompute)(pp.unconstrain(model, discrete="sum")())
+        value, slope = jax.jit(jax.vmap(jax.value_and_grad(target.log_density)))(np.stack([x, x]))
+        return float(value[0]), np.asarray(slope[0])
+
+    with jax.enable_x64(True):
+        height, slope = at_x()
+    with as_on_an_accelerator():
+        found = at_x()
+    close(found[0], height, 1e-3)
+    if case is change_point:  # In a loop too, the others' gradients are all rounding, or overflow.
+        close(found[1], slope, 1e-3)

@@ -133,6 +133,20 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(model, what, accelera
         inference.mcmc(model, inference.mala(), num_chains=60, num_samples=10)(KEY)
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        functools.partial(inference.mcmc, num_chains=10**7),
+        functools.partial(inference.smc, num_particles=10**9),
+        functools.partial(inference.vi, guide=inference.full_rank()),
+    ],
+)
+def test_a_run_beyond_any_machine_allocates_nothing(method, accelerator, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda: 1e9)
+    with model_error("GB of memory"):
+        method(wide, check=False)(KEY)
+
+
 def test_a_summary_made_on_the_device_is_the_hosts(monkeypatch):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(32, 200, 5)).astype("f")
