@@ -94,6 +94,8 @@ def _about_data(
     sites: _Sites, datasets: Datasets, samples: dict, log_likelihood: Any, predictive: Any
 ) -> dict[str, Any]:
     scored = sites.scored(log_likelihood)
+    if not sites.latents:  # As in a fit of parameters alone.
+        return {}
     if lacking := [name for name in sites.latents if name not in samples]:
         problem = f"the draws of {lacking[0]!r} were not kept, so the data cannot be"
         if predictive is not None:

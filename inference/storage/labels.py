@@ -13,9 +13,8 @@ from .archive import require, texts
 def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
     labels = labels_of(samples)
     axes = [[*one[:3], list(one.labels)] for one in labels.axes]
-    return {
-        "labels": {"axes": axes, "columns": [[name, list(row)] for name, row in labels.columns]}
-    }
+    columns = [[name, list(row)] for name, row in labels.columns]
+    return {"labels": {"axes": axes, "columns": columns, "unlearnt": sorted(labels.unlearnt)}}
 
 
 def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
             "labels fit no axis",
         )
     columns = tuple((texts([name])[0], _row(row)) for name, row in saved["columns"])
-    return labelled(samples, Labels(axes, columns))
+    return labelled(samples, Labels(axes, columns, frozenset(texts(saved.get("unlearnt", [])))))
 
 
 def _row(labels: list) -> Row:

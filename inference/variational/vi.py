@@ -79,7 +79,8 @@ def vi(
     _require(
         objective, callable(objective) and objective is not elbo, "objective", "inference.elbo()"
     )
-    _require(optimizer, hasattr(optimizer, "update"), "optimizer", "optax.adam(0.01)")
+    is_optax = hasattr(optimizer, "update") and not hasattr(optimizer, "get_params")  # NumPyro's.
+    _require(optimizer, is_optax, "optimizer", "optax.adam(0.01)")
     if isinstance(guide, WeightedGuide) and (objective or batch_size or model_params is not None):
         raise usage_error(
             "a weighted guide has its own objective, on one fixed target.",

@@ -26,10 +26,12 @@ class Labels(Mapping[str, dict[int, Row]]):
 
     Attributes:
         columns: For each named column of text or categories, the label of each of its codes.
+        unlearnt: The parameters of a NumPyro model that were held at their first values.
     """
 
     axes: tuple[LabelledAxis, ...] = ()
     columns: tuple[tuple[str, Row], ...] = ()
+    unlearnt: frozenset[str] = frozenset()
 
     def __getitem__(self, path: str) -> dict[int, Row]:
         if axes := {one.axis: one.labels for one in self.axes if one.path == path}:
@@ -43,14 +45,15 @@ class Labels(Mapping[str, dict[int, Row]]):
         return len(set(self))
 
     def __bool__(self) -> bool:
-        return bool(self.axes or self.columns)
+        return bool(self.axes or self.columns or self.unlearnt)
 
     def __repr__(self) -> str:
         return f"Labels({dict(self)})"
 
     def __or__(self, other: "Labels") -> "Labels":
         axes = {one[:2]: one for one in (*self.axes, *other.axes)}
-        return Labels(tuple(axes.values()), tuple(dict(self.columns + other.columns).items()))
+        columns = tuple(dict(self.columns + other.columns).items())
+        return Labels(tuple(axes.values()), columns, self.unlearnt | other.unlearnt)
 
 
 def path_text(path: tuple) -> str:

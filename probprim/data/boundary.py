@@ -9,7 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._util.errors import ModelError, describe_first, format_source, is_library, listed, nearest
+from .._util.errors import (
+    ModelError,
+    describe_first,
+    format_source,
+    is_library,
+    listed,
+    nearest,
+    usage_error,
+)
 from ..jaxpr.layout import PyTree
 from . import columns
 from .arrays import Proxy, as_array, is_list_of_numbers, on_device, require_finite
@@ -21,9 +29,11 @@ _NOT_TRACED = (
     "Data that are globals, or that a function such as pd.cut or np.asarray returns, are plain "
     "objects. Make them outside the model and pass them as arguments, or use jnp.asarray."
 )
+_NUMPYROS_STATEMENTS = {"numpyro.primitives", "numpyro.infer.autoguide"}
 _NOT_KNOWN = (
     "What jax.numpy computes has no value while a model is traced, and nor has a latent. Take "
-    "sizes and tests from the data with NumPy or pandas, and branch on a latent with lax.cond."
+    "sizes and tests from the data with NumPy or pandas, on arguments that are not JAX's "
+    "arrays, and branch on a latent with lax.cond."
 )
 
 
@@ -94,6 +104,15 @@ def explain(error: Exception) -> None:
     """Raises a `ModelError` if the data, or their meeting with JAX, caused this other error."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     is_users = [not _is_dependency(frame) for frame, _ in frames]
+    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    is_unconverted = (
+        modules & _NUMPYROS_STATEMENTS and "probprim.interop.from_numpyro" not in modules
+    )
+    if is_unconverted and not isinstance(error, ModelError):
+        raise usage_error(
+            "a model or guide that is written for NumPyro was passed as it is.",
+            "Pass pp.from_numpyro(model), and pp.from_numpyro(guide).",
+        ) from error
     if isinstance(error, ModelError) or not any(is_users):
         return
     last = max(i for i, flag in enumerate(is_users) if flag)

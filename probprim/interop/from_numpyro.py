@@ -38,7 +38,7 @@ def from_numpyro(model: Callable) -> Model:
         bridge = _Bridge()
         with bridge:
             output = model(*args, **kwargs)
-        bridge.params.forget_replaced()
+        bridge.params.report()
         return output
 
     return converted
@@ -85,9 +85,23 @@ class _Bridge(Messenger):
         mask = numpyro.get_mask() if msg["is_observed"] and name.endswith("_observed") else None
         if mask is not None:
             self._present[name.removesuffix("observed") + "unobserved"] = jnp.asarray(mask, bool)
+        self._require_own_batch(msg)
         value = numpyro_sites.sample(msg, name, present)
         _note_dims(msg, name, d.batch_shape, d.event_dim)
         return value
+
+    def _require_own_batch(self, msg: Message) -> None:
+        shape = getattr(msg["value"], "shape", ())
+        for frame in msg["cond_indep_stack"]:
+            axis, (_, batch) = (
+                frame.dim - msg["fn"].event_dim,
+                self._noted.plates.get(frame.name, (0, 1)),
+            )
+            if len(shape) >= -axis and 1 < shape[axis] == batch < frame.size:
+                numpyro_sites.refuse(
+                    f"site {msg['name']!r}, whose data are one batch of plate {frame.name!r}",
+                    "Pass all the rows to the model, and take the batch with numpyro.subsample.",
+                )
 
     def _plate(self, msg: Message) -> None:
         name, (size, batch) = msg["name"], msg["args"]

@@ -6,11 +6,14 @@ from typing import Any
 import jax
 from numpyro import handlers
 from numpyro.distributions import constraints
-from numpyro.infer.autoguide import AutoGuide
+from numpyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
 from .._util import declared
+from .._util.errors import usage_error
+from .._util.labels import Labels
 from ..core.language import deterministic
 from ..core.walker import site_key
+from ..data import notes
 from ..data.boundary import as_arrays
 from ..jaxpr.layout import PyTree
 from .numpyro_control_flow import Message
@@ -45,16 +48,22 @@ class Params:
             supply.noted.ranks[name] = [x.ndim for x in leaves]
         return self._first[name]
 
-    def forget_replaced(self) -> None:
+    def report(self) -> None:
         """`random_flax_module` and its kin empty a parameter's dict, as they give it a prior."""
-        noted = declared.supply().noted
-        for name, value in self._first.items():
-            if noted is not None and not jax.tree.leaves(value):
-                noted.ranks.pop(name, None)
+        real = [name for name, value in self._first.items() if jax.tree.leaves(value)]
+        notes.report(notes.Facts(Labels(unlearnt=frozenset(real))))
+        if (noted := declared.supply().noted) is not None:
+            for name in self._first.keys() - real:
+                del noted.ranks[name]
 
 
 def prepare(guide: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
     """An automatic guide keeps the arrays of its first run, so that one must not be traced."""
+    if isinstance(guide, AutoLaplaceApproximation):
+        raise usage_error(
+            "AutoLaplaceApproximation is a point mass as a guide, and finds its width elsewhere.",
+            "Use inference.laplace(pp.from_numpyro(model)).",
+        )
     if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
         with jax.core.eval_context(), handlers.block():
             handlers.seed(guide, jax.random.key(0))(*args, **kwargs)

@@ -82,6 +82,12 @@ def predict(
         params = {**declared.supply().params, **(learnt.params if learnt else {})}
         with notes.taking(known=labels_of(samples), kept=kept), declared.supplying(params=params):
             program = stage_whole(model, args, kwargs)
+        if kept and (unknown := program.facts.labels.unlearnt - labels_of(samples).unlearnt):
+            raise usage_error(
+                f"the samples do not say what value numpyro.param({min(unknown)!r}) had for them.",
+                "Pass a result's own draws, and slice them with jax.tree.map. Or give the model "
+                "its values, with numpyro.handlers.substitute(model, params).",
+            )
         given, leading = matched(program, samples, active, extended)
         if check:
             audit(_unobserved(program))

@@ -12,7 +12,7 @@ import numpyro_models
 import pytest
 from flax import nnx
 from helpers import KEY, MAX_Z, close, model_error, tolerated, z_independent, z_normal
-from numpyro import deterministic, handlers, param, plate, sample, subsample
+from numpyro import deterministic, handlers, optim, param, plate, sample, subsample
 from numpyro.contrib import module
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
@@ -26,7 +26,7 @@ RNG = np.random.default_rng(0)
 Y = 2 + 3 * RNG.normal(size=400)
 
 
-def test_a_size_is_read_from_the_data_and_plates_name_the_dimensions():
+def test_a_size_is_read_from_the_data_and_plates_name_the_dimensions(tmp_path):
     def model(codes, y):
         with plate("groups", int(np.max(codes)) + 1):
             effect = sample("effect", dist.Normal().expand([2]).to_event(1))
@@ -38,6 +38,9 @@ def test_a_size_is_read_from_the_data_and_plates_name_the_dimensions():
     # MCMC takes all the rows, and holds a parameter at its first value.
     mean = Y[:12].reshape(4, 3).sum(0) / 8
     assert z_normal(posterior.samples["effect"][..., 0], mean, 0.5**0.5) < MAX_Z
+    posterior.save(tmp_path / "run")
+    loaded = inference.load(tmp_path / "run").samples
+    assert pp.predict(pp.from_numpyro(model))(KEY, loaded, np.arange(12) % 3, Y[:12])["y"].std() > 2
     data = posterior.to_arviz(coords={"groups": list("abc")})
     assert data.posterior["effect"].dims[2:] == ("groups", "effect_dim_1")
     assert data.posterior["mean"].dims[2:] == data.log_likelihood["y"].dims[2:] == ("rows",)
@@ -77,6 +80,8 @@ def test_a_guide_and_a_model_learn_their_parameters_from_minibatches(tmp_path):
     fewer = jax.tree.map(lambda x: x[:2], draws)
     del fewer["z"]
     assert abs(pp.predict(model, num_samples=10)(KEY, fewer, Y)["y"].std() / Y.std() - 1) < 0.06
+    with model_error("do not say what value numpyro.param('loc')"):
+        pp.predict(model)(KEY, dict(draws), Y)
     fit.save(tmp_path / "fit")
     for like in (fit, (functools.partial(model, Y), functools.partial(guide, Y))):
         loaded = inference.load(tmp_path / "fit", like=like)
@@ -174,6 +179,28 @@ def test_parameters_that_cannot_be_learnt_are_refused():
         inference.vi(pp.from_numpyro(model))(KEY)
     with model_error("model_params", "'scale'"):
         inference.vi(pp.from_numpyro(lambda _: model()), model_params=1.0)(KEY)
+
+
+def one_batch(y):
+    with plate("rows", 10 * len(y), subsample_size=len(y)):
+        sample("y", dist.Normal(sample("x", dist.Normal())), obs=y)
+
+
+MISTAKES = {
+    "Pass pp.from_numpyro(model)": lambda: inference.mcmc(located),
+    "pp.from_numpyro(guide)": lambda: inference.vi(pp.from_numpyro(noisy), amortised),
+    "optax.adam": lambda: inference.vi(pp.from_numpyro(noisy), optimizer=optim.Adam(0.1)),
+    "one batch of plate 'rows'": lambda: inference.vi(pp.from_numpyro(one_batch)),
+    "inference.laplace": lambda: inference.vi(
+        pp.from_numpyro(located), pp.from_numpyro(autoguide.AutoLaplaceApproximation(located))
+    ),
+}
+
+
+@pytest.mark.parametrize("remedy", MISTAKES)
+def test_a_newcomers_mistake_gets_its_remedy(remedy):
+    with model_error(remedy):
+        MISTAKES[remedy]()(KEY, Y)
 
 
 def autoregression(y, future=0):
