@@ -15,7 +15,8 @@ test: $(VENV)/.installed-test
 	$(PYTEST) --ignore $(SWEEP) -m "not slow"
 
 test-slow: $(VENV)/.installed-test
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not usual_compiler"
+	$(PYTEST) -m usual_compiler
 
 sweep: $(VENV)/.installed-test
 	$(PYTEST) $(SWEEP)

@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     # This XLA's older code generator compiles far sooner.
-    if jax.__version__.startswith("0.10."):
+    if jax.__version__.startswith("0.10.") and config.option.markexpr != "usual_compiler":
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
     # The workers share what they compile, in a folder that lasts for this run.

@@ -25,6 +25,7 @@ def code_blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_blocks(page)], ids=lambda p: p.name
 )
@@ -50,6 +51,7 @@ def test_the_manuals_transformations_are_short():
     assert all(block.count("\n") < 30 for block in blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_public_name_has_an_example_that_runs(name):
     names = {"pp": pp, "inference": inference, "jax": jax, "jnp": jnp, "dist": dist}

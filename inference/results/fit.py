@@ -203,10 +203,9 @@ class Fit:
             "reparameterization": self.reparameterization,
             "anchors": self._anchors,
             "angles": list(self._angles),
-            "are_declared": self._are_declared,
             "other_mode": records.described(self._other_mode),
         }
-        archive.write(path, "fit", fields)
+        archive.write(path, "fit", fields | ({"are_declared": True} if self._are_declared else {}))
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -14,7 +14,8 @@ def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
     labels = labels_of(samples)
     axes = [[*one[:3], list(one.labels)] for one in labels.axes]
     columns = [[name, list(row)] for name, row in labels.columns]
-    return {"labels": {"axes": axes, "columns": columns, "unlearnt": sorted(labels.unlearnt)}}
+    unlearnt = {"unlearnt": sorted(labels.unlearnt)} if labels.unlearnt else {}
+    return {"labels": {"axes": axes, "columns": columns} | unlearnt}
 
 
 def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,7 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
         _posterior_from_version_1(fields)
     if version == 1 and kind == "fit" and fields["probe"] is not None:
         fields["probe"]["terms"] = None
-    # Files from before there were such parameters lack this field.
-    return {"are_declared": False} | fields if kind == "fit" else fields
+    return fields
 
 
 def target_as_saved(make: Callable[[Callable], pp.Target], model: Callable, size: int) -> pp.Target:

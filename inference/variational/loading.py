@@ -53,7 +53,7 @@ def from_fields(fields: dict[str, Any]) -> Fit:
     sites, digests = texts(fields["sites"]), digests_from(fields["data"])
     held = Detached(params, model_params, probe, sites, digests, is_custom)
     numbers = archive.on_device((losses, converged, num_gradients, quality))
-    extras = texts(fields["angles"]), other_mode_from(fields), fields["are_declared"] is True
+    extras = texts(fields["angles"]), other_mode_from(fields), fields.get("are_declared") is True
     moved = reparameterization_from(fields, runs, None)
     return Fit(*numbers, held, *texts([fields["if_unconverged"]]), None, *moved, *extras)  # type: ignore[call-arg,arg-type]
 

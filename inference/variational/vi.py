@@ -67,14 +67,13 @@ def vi(
     3.0
     """
     pp.unconstrain(model)
-    # One of our own functions here is a mistake, such as `mean_field` without its brackets.
-    if callable(guide) and not getattr(guide, "__module__", "").startswith("probprim.inference"):
-        guide = custom.as_custom(guide)
+    if _is_transformed_model(guide):
+        guide = custom.as_custom(guide)  # type: ignore[arg-type]
     _require(
         guide,
         isinstance(guide, AutomaticGuide | CustomGuide | WeightedGuide),
         "guide",
-        "inference.mean_field() or inference.custom_guide(fun, params)",
+        "inference.mean_field(), inference.custom_guide(fun, params) or pp.from_numpyro(guide)",
     )
     _require(
         objective, callable(objective) and objective is not elbo, "objective", "inference.elbo()"
@@ -116,6 +115,14 @@ def vi(
             return custom.fit(whole, guide, learnt, bound, schedule, seed, runner)
 
     return run
+
+
+def _is_transformed_model(guide: Any) -> bool:
+    """Such as `from_numpyro` returns. Any other function here has been passed by mistake."""
+    if isinstance(guide, functools.partial):
+        return _is_transformed_model(guide.func)
+    module = getattr(guide, "__module__", "") if callable(guide) else ""
+    return module.startswith(("probprim.interop", "probprim.transformations"))
 
 
 def _require(value: Any, is_sound: bool, name: str, example: str) -> None:

@@ -143,6 +143,7 @@ def test_the_cache_keeps_no_data_and_no_tracer():
         jax.jit(lambda y: pp.log_density(observe)({}, y))(jnp.arange(19.0))
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded():
     def score(name):
         return pp.log_density(lambda: pp.factor(name, 1.0))({})

@@ -189,6 +189,7 @@ def test_checking_new_data_compiles_nothing_and_traced_data_pass():
     assert jax.jit(pp.check(positive))(jnp.array([-1.0])) is None
 
 
+@pytest.mark.slow
 def test_mcmc_checks_unless_told_not_to():
     with model_error("length 3"):
         inference.mcmc(LOOKUPS["array"])(KEY, [1, 2, 3])
@@ -201,5 +202,6 @@ def test_mcmc_checks_unless_told_not_to():
     )
 
 
+@pytest.mark.slow
 def test_empty_data_give_the_prior():
     assert z_normal(inference.mcmc(positive)(KEY, []).samples["m"], 0, 1) < MAX_Z

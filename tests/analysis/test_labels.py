@@ -70,6 +70,7 @@ def test_categories_keep_their_order_and_numbers_are_labels_too():
     assert labels_of(regions, days)["effect"][-1][0].startswith("1999")
 
 
+@pytest.mark.slow
 def test_labels_reach_each_axis_through_arithmetic_plates_and_products():
     def model(d):
         cell = pp.sample("cell", dist.Normal(), sample_shape=(3, 2))
@@ -126,6 +127,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_results_keep_the_labels(name, tmp_path):
     result = METHODS[name](KEY, FRAME)
@@ -150,6 +152,7 @@ def test_a_label_stays_text_in_html():
     assert "effect[&lt;b&gt;]" in page and "<b>" not in page
 
 
+@pytest.mark.slow
 def test_parents_in_another_order_are_not_paired_by_position():
     def nested(d, order):
         parents = order(d.drop_duplicates("form").set_index("form").school)

@@ -45,6 +45,7 @@ def test_a_hidden_entry_adds_nothing_and_poisons_no_gradient(way):
         close(found, (stats.norm.logpdf([0.5, 0.5, 2.5]).sum(), {"m": 2.5}))
 
 
+@pytest.mark.slow
 def test_the_posterior_ignores_a_hidden_entry_and_predict_fills_it():
     for filler in (0.0, 1e6, np.nan):
         model, y = WAYS["mask="](np.array([1.0, filler, 3.0]))
@@ -74,6 +75,7 @@ def walk(y=None):
 GAP = hidden([1.0, np.nan, 4.0])
 
 
+@pytest.mark.slow
 def test_a_gap_in_a_time_series_is_inferred():
     model = pp.condition(walk, {"y": GAP})
     assert pp.unconstrain(model)().size == 1
@@ -85,6 +87,7 @@ def test_a_gap_in_a_time_series_is_inferred():
     assert z_independent(fresh["y"].reshape(-1, 3) ** 2, [1, 2, 3]) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_gap_is_a_latent_for_every_transformation():
     values = {"y/missing": [np.nan, 2.0, np.nan]}
     expected = stats.norm.logpdf([1, 1, 2]).sum()
@@ -101,6 +104,7 @@ def test_a_gap_is_a_latent_for_every_transformation():
         pp.log_density(walk)({}, GAP)
 
 
+@pytest.mark.slow
 def test_a_missing_predictor_is_inferred_with_a_traced_mask_too():
     def model(x, seen):
         x = pp.sample("x", dist.Normal(), obs=x, mask=seen)
@@ -111,6 +115,7 @@ def test_a_missing_predictor_is_inferred_with_a_traced_mask_too():
     assert z_normal(posterior.samples["x/missing"][..., 1], 2, 0.2**0.5) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_missing_value_on_a_constrained_support():
     def model(p):
         p = pp.sample("p", dist.Dirichlet(jnp.ones(3)), obs=p, mask=SEEN)
@@ -121,6 +126,7 @@ def test_a_missing_value_on_a_constrained_support():
     assert np.isfinite(jax.grad(target.log_density)(jnp.ones(2))).all()
 
 
+@pytest.mark.slow
 def test_one_coordinate_of_a_multivariate_observation():
     correlated = dist.MultivariateNormal(jnp.zeros(3), jnp.eye(3) + 0.5)
     with model_error("'y'", "partly missing"):

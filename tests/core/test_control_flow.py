@@ -80,6 +80,7 @@ def test_draws_along_an_axis_are_independent(loop):
     assert z_independent(x[:, :, None] * x[:, None, :], np.eye(3)) < MAX_Z
 
 
+@pytest.mark.slow
 def test_axes_are_outermost_first_and_all_independent():
     def model():
         return lax.map(lambda _: lanes(lambda: walk(4), 3)(), jnp.arange(2))
@@ -142,6 +143,7 @@ def test_each_lane_takes_its_own_branch_and_inactive_values_poison_nothing():
     close(gradients, (np.array([[-0.5, 0], [0, 0]]), np.array([0, -1.0])))
 
 
+@pytest.mark.slow
 def test_results_say_which_draws_were_active():
     run = pp.trace(lanes(branching, 50))(KEY)
     taken = np.asarray(run.values["k"], bool)
@@ -177,6 +179,7 @@ def geometric():
     return lax.while_loop(lambda state: state[1] == 0, flip, (0, 0))[0]
 
 
+@pytest.mark.slow
 def test_while_loop_can_be_simulated():
     counts = pp.trace(lanes(geometric, 4000))(KEY).output
     assert z_independent(counts, 4) < MAX_Z
@@ -247,6 +250,7 @@ def test_custom_gradients_without_sites_are_kept():
     close(jax.grad(pp.log_density(model))({"x": jnp.zeros(2)})["x"], [2.0, 2.0])
 
 
+@pytest.mark.slow
 def test_importing_changes_no_option_and_no_jaxpr_without_sites():
     script = """
 import os, jax, jax.numpy as jnp, numpyro
@@ -264,6 +268,7 @@ assert before == (jaxpr(), dict(jax.config.values), dict(os.environ))
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 def test_jaxs_next_scan_is_right_or_refused():
     script = """
 import jax, numpyro.distributions as dist, probprim as pp

@@ -32,6 +32,7 @@ def scoring(site, key, value):
     return value, {"log_prob": site.log_prob(value), "seen": True}
 
 
+@pytest.mark.slow
 def test_a_handler_sees_each_site_once_and_unbatched():
     seen = []
 

@@ -22,6 +22,7 @@ def rows(x, mapper=lambda fun: pp.plate("rows", fun)):
     return mapper(row)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "around",
     [

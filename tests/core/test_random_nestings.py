@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from helpers import KEY, close
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
 import probprim as pp
+
+pytestmark = pytest.mark.slow
 
 LOOPS = ("vmap", "scan", "reverse_scan", "map", "fori_loop")
 

@@ -80,6 +80,7 @@ def test_the_distribution_decides_whether_a_list_is_a_tree():
     assert pp.trace(one_site(dist.Normal(), obs=[1.0, 2.0]))(KEY).output.shape == (2,)
 
 
+@pytest.mark.slow
 def test_a_users_distribution_over_pytrees():
     model = one_site(NormalGamma(3.0))
     value = {"mean": 0.5, "precision": 4.0}
@@ -96,6 +97,7 @@ def test_a_users_distribution_over_pytrees():
     close(pp.log_density(one_site(NormalGamma(3.0), obs=twice, mask=[True, False]))({}), expected)
 
 
+@pytest.mark.slow
 def test_adding_a_site_changes_no_other_sites_noise():
     def model(extra):
         def step(_):
@@ -110,6 +112,7 @@ def test_adding_a_site_changes_no_other_sites_noise():
     close(pp.trace(model)(KEY, True).output, pp.trace(model)(KEY, False).output, 1e-6)
 
 
+@pytest.mark.slow
 def test_another_process_makes_the_same_draws_and_the_same_program():
     script = """
 import hashlib, jax, numpyro.distributions as dist, probprim as pp
@@ -151,6 +154,7 @@ def test_minus_infinity_survives_the_nans_that_follow_it():
     assert pp.log_density(model)({"variance": -1.0}) == -np.inf
 
 
+@pytest.mark.slow
 def test_a_large_float32_simplex_is_inside_its_support():
     run = pp.trace(one_site(dist.Dirichlet(jnp.full(500, 5.0)), sample_shape=100))(KEY)
     assert np.isfinite(run.log_density)

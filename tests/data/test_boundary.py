@@ -124,6 +124,7 @@ def test_values_that_32_bits_cannot_hold():
         close(pp.log_density(observe)({}, 1.7e9 + 50, 1.7e9, 10.0), stats.norm.logpdf(50, 0, 10))
 
 
+@pytest.mark.slow
 def test_pandas_and_xarray_are_not_imported():
     script = """
 import sys, numpyro.distributions as dist, probprim as pp, probprim.inference

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import probprim as pp
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.default_rng(0)
 FRAME = pd.DataFrame(
     {

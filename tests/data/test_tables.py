@@ -39,6 +39,7 @@ PREDICTORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PREDICTORS)
 def test_a_slope_has_its_exact_posterior(name):
     predictor, data, slope = PREDICTORS[name]
@@ -135,6 +136,7 @@ def test_series_in_another_order_are_not_paired_by_position():
     pp.check(model)(x, y.to_numpy())
 
 
+@pytest.mark.slow
 def test_a_numpy_integer_is_a_size():
     def model(n):
         return pp.sample("a", dist.Normal().expand((n,))), pp.sample("L", dist.LKJCholesky(n))
@@ -171,6 +173,7 @@ def line(d):
     pp.sample("y", dist.Normal(pp.sample("b", dist.Normal()) * (d.a - d.a.mean())), obs=d.b / 100)
 
 
+@pytest.mark.slow
 def test_frozen_data_do_not_change_with_the_users_array():
     room = np.zeros(64, np.float32)
     y = room[(-room.ctypes.data % 64) // 4 :][:16]  # JAX shares the memory of an aligned array.
@@ -200,6 +203,7 @@ def test_a_model_cannot_change_the_users_data():
     close(inside(lambda x: x.at[0].set(2), x), [2, 1, 1])
 
 
+@pytest.mark.slow
 def test_a_run_loads_like_a_model_that_is_bound_to_a_frame(tmp_path):
     inference.mcmc(line)(KEY, FRAME).save(tmp_path / "run")
     loaded = inference.load(tmp_path / "run", like=functools.partial(line, FRAME))
@@ -208,6 +212,7 @@ def test_a_run_loads_like_a_model_that_is_bound_to_a_frame(tmp_path):
         inference.load(tmp_path / "run", like=functools.partial(line, FRAME.assign(b=[1, 2, 3])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [inference.mcmc, inference.laplace, inference.vi])
 def test_a_refit_on_a_new_frame_compiles_nothing(method):
     def model(d):
@@ -228,6 +233,7 @@ def test_a_column_that_is_not_used_is_not_read():
     assert [x.shape for x in jax.tree.leaves(frozen) if x.size > 1] == [(3,), (3,)]
 
 
+@pytest.mark.slow
 def test_a_missing_predictor_in_a_masked_row_has_no_effect():
     def model(x, y):
         b = pp.sample("b", dist.Normal(), sample_shape=2)

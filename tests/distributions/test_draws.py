@@ -10,6 +10,8 @@ from scipy import special, stats
 
 import probprim as pp
 
+pytestmark = pytest.mark.slow
+
 COUNT = 20_000
 
 

@@ -39,6 +39,7 @@ def lattice(side):
     return np.concatenate([np.stack([a.ravel(), b.ravel()], 1) for a, b in pairs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ICAR", "CAR", "ZeroSumNormal"])
 def test_a_large_field_has_no_funnel(kind):
     edges, y = lattice(10), np.random.default_rng(0).normal(size=100)

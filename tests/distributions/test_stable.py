@@ -285,6 +285,7 @@ def agrees(score, parameter, exact):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: type(case[0](case[1])).__name__)
 def test_a_stable_density_is_right_and_needed(case):
     make, parameter, value, exact = case
@@ -391,6 +392,7 @@ def test_a_shifted_exponential_has_no_mass_below_its_shift():
     close(density(shifted, 6.0), -1.0)
 
 
+@pytest.mark.slow
 def test_a_multinomial_with_an_array_of_traced_counts():
     probs = np.array([0.2, 0.8])
 

@@ -170,6 +170,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_both_tails_and_their_slopes_are_exact(name):
     make, points, above = CASES[name]
@@ -208,6 +209,7 @@ def test_every_rule_for_a_tail_has_a_case():
     assert set(TAILS) - set(TRUNCATED) <= tested
 
 
+@pytest.mark.slow
 def test_a_tail_has_second_derivatives(x64):
     found = jax.grad(jax.grad(lambda df: log_tail(dist.StudentT(df), jnp.asarray(1.5), -1)))(3.0)
     with mp.workdps(50):
@@ -224,6 +226,7 @@ COUNTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ends", [(1, None), (None, 4), (2, 6)])
 @pytest.mark.parametrize("name", COUNTS)
 def test_truncated_counts_include_their_ends(name, ends):
@@ -252,6 +255,7 @@ def test_a_count_outside_its_truncation_and_a_base_with_no_cdf_are_named():
         pp.check(lambda: pp.sample("x", dist.TruncatedDistribution(dist.VonMises(0, 1), 0.0)))()
 
 
+@pytest.mark.slow
 def test_a_truncated_count_is_summed_out():
     def model():
         k = pp.sample("k", pp.Truncated(dist.Poisson(3.0), 1, 5))
@@ -262,6 +266,7 @@ def test_a_truncated_count_is_summed_out():
     close(pp.log_density(pp.marginalize(model))({}), np.log(expected))
 
 
+@pytest.mark.slow
 def test_the_degrees_of_freedom_of_a_truncated_student_are_fitted():
     y = stats.t.rvs(3, size=300, random_state=0)
     y = y[y > 0.5]

@@ -184,6 +184,7 @@ def test_the_transport_is_exact(x64, name):
     assert_exact(plain, plain.reparameterize())
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.lists(st.sampled_from(list(SPELLINGS)), min_size=2, max_size=2), st.booleans())
 def test_random_sums_of_structures_against_dense_algebra(names, is_masked):
@@ -206,12 +207,14 @@ def test_random_sums_of_structures_against_dense_algebra(names, is_masked):
         close(marginal, dense(given_scales, jnp.zeros(given_scales.size)), 1e-8)
 
 
+@pytest.mark.slow
 def test_float32_keeps_its_digits_deep_in_a_funnel():
     moved = pp.unconstrain(model_of(SPELLINGS["nested"][0]))().reparameterize()
     z = np.r_[-7.0, np.random.default_rng(0).normal(size=moved.size - 2), 0.0]
     close(jax.grad(moved.log_density)(z)[1:-1], -z[1:-1], 0.02)
 
 
+@pytest.mark.slow
 def test_nesting_and_a_band_are_read_from_the_data_where_that_pays():
     def nested(school, district):
         s = pp.sample("s", dist.Exponential())
@@ -253,6 +256,7 @@ def test_a_model_with_nothing_to_transport_is_left_as_it_is():
         assert target.reparameterize() is target and target.reparameterization is None
 
 
+@pytest.mark.slow
 def test_any_anchors_give_a_bijection_and_good_ones_a_round_density(x64):
     def counts(y):
         u = pp.sample(
@@ -275,6 +279,7 @@ def test_any_anchors_give_a_bijection_and_good_ones_a_round_density(x64):
     close(jax.grad(moved.log_density)(z)[2:], -z[2:], 0.05)
 
 
+@pytest.mark.slow
 def test_a_coefficient_of_zero_spoils_nothing(x64):
     def model():
         effect = pp.sample("s", dist.Exponential()) * (np.array([1.0, 0.0, 2.0]) * normals("u", 3))
@@ -285,6 +290,7 @@ def test_a_coefficient_of_zero_spoils_nothing(x64):
     assert np.isfinite(plain.log_density(x) + log_det)
 
 
+@pytest.mark.slow
 def test_new_groups_of_the_same_shapes_compile_nothing():
     def model(group, x):
         s = pp.sample("s", dist.Exponential())

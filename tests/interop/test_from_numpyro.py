@@ -25,6 +25,7 @@ def by_numpyro(model, values):
     return latents, recorded, outputs[0], density
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", models.MODELS.values(), ids=models.MODELS)
 def test_sites_outputs_and_densities_are_numpyros(model):
     converted = pp.from_numpyro(model)
@@ -45,6 +46,7 @@ def test_sites_outputs_and_densities_are_numpyros(model):
         assert all(x.shape == shapes[name].shape for name, x in drawn.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [models.scales, models.state_space, models.masks])
 def test_the_target_is_numpyros_potential(model):
     target = pp.unconstrain(pp.from_numpyro(model))()
@@ -65,6 +67,7 @@ def test_loops_and_branches_are_not_unrolled():
     assert (text.count(" scan["), text.count(" cond["), text.count(" sample[")) == (1, 1, 2)
 
 
+@pytest.mark.slow
 def test_each_lane_row_and_step_has_its_own_noise():
     def step(carry, _):
         with plate("rows", 2):

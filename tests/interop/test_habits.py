@@ -26,6 +26,7 @@ RNG = np.random.default_rng(0)
 Y = 2 + 3 * RNG.normal(size=400)
 
 
+@pytest.mark.slow
 def test_a_size_is_read_from_the_data_and_plates_name_the_dimensions(tmp_path):
     def model(codes, y):
         with plate("groups", int(np.max(codes)) + 1):
@@ -141,6 +142,7 @@ def test_a_network_is_learnt(network):
     close(learnt, {"kernel": np.array([[2.0]]), "bias": np.array([-1.0])}, 0.02)
 
 
+@pytest.mark.slow
 def test_a_network_with_a_prior_has_latents_and_no_parameters():
     def model(x):
         net = module.random_flax_module("net", flax.linen.Dense(1), dist.Normal(), input_shape=(1,))
@@ -166,7 +168,7 @@ def test_latents_that_are_marked_to_enumerate_are_summed_out_for_a_guide():
             "share", dist.Beta(*param("counts", jnp.full(2, 30.0), constraint=constraints.positive))
         )
 
-    fit = inference.vi(pp.from_numpyro(model), pp.from_numpyro(guide))(KEY, y)
+    fit = inference.vi(pp.from_numpyro(model), pp.from_numpyro(guide), num_steps=6000)(KEY, y)
     close(fit.params["counts"], np.array([51.0, 151.0]), 0.15)
     assert np.mean(fit.sample(KEY, 10)["z"] == (y > 0)) > 0.99
 
@@ -226,6 +228,7 @@ def test_a_scan_that_runs_past_its_data_forecasts():
     close(target.log_density(np.array([0.5, 3.0, 1.0])), expected)
 
 
+@pytest.mark.slow
 def test_obs_mask_leaves_coordinates_only_for_the_gaps():
     model = pp.from_numpyro(numpyro_models.imputation)
     assert pp.unconstrain(model)().size == 1 + (~numpyro_models.SEEN).sum()
@@ -234,6 +237,7 @@ def test_obs_mask_leaves_coordinates_only_for_the_gaps():
     assert z_independent(gaps, 5.0) < MAX_Z
 
 
+@pytest.mark.slow
 def test_files_with_a_coordinate_for_every_entry_of_obs_mask_open_with_their_model():
     folder = Path(__file__).parents[1] / "inference/storage/files/v2"
     model = pp.from_numpyro(numpyro_models.imputation)
@@ -244,6 +248,7 @@ def test_files_with_a_coordinate_for_every_entry_of_obs_mask_open_with_their_mod
     assert draws["x_unobserved"].shape == (3, 5)
 
 
+@pytest.mark.slow
 def test_a_mixture_on_a_torus_is_summed_out():
     angles = RNG.uniform(-3, 3, (4, 2))
 

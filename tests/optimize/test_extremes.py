@@ -111,6 +111,7 @@ def test_the_optimised_gradient_is_right_to_a_tenth_of_a_standard_deviation(name
     np.testing.assert_allclose(values, expected[0], rtol=1e-6, atol=0.01)
 
 
+@pytest.mark.slow
 def test_work_in_64_bits_survives_vmap_and_derivatives_by_the_data():
     _, (group, x, y, *_), *_ = at_scale(1.0, 1.0)
 
@@ -128,6 +129,7 @@ def test_work_in_64_bits_survives_vmap_and_derivatives_by_the_data():
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_groups_of_a_million_rows_are_integrated_out_exactly():
     model, data, centre, sd = many_rows()
     marginal = pp.trace(pp.marginalize(model, "a"))

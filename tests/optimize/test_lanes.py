@@ -90,11 +90,13 @@ def num_steps(model, count):
     return len(jax.make_jaxpr(pp.Target.log_density)(target, np.zeros(target.size)).eqns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_the_density_and_its_gradient_are_kept(model, x64):
     assert_same_density(lambda: model(33 if model in (branches, own_rules) else 18))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", FLAT)
 def test_more_sites_take_no_more_steps(model):
     assert num_steps(model, 44) == num_steps(model, 36)
@@ -138,6 +140,7 @@ def test_a_callback_runs_once_for_each_site():
     assert sorted(map(float, seen)) == list(range(16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "advance",
     [

@@ -13,6 +13,8 @@ from scipy import signal
 
 import probprim as pp
 
+pytestmark = pytest.mark.slow
+
 Y = np.random.default_rng(0).normal(size=37)
 MOVES = np.array([[0.8, 0.2, 0.0], [0.1, 0.6, 0.3], [0.5, 0.0, 0.5]])
 
@@ -76,7 +78,6 @@ SEQUENTIAL = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PARALLEL | SEQUENTIAL)
 def test_a_chain_is_no_loop_if_a_parallel_scan_serves(name, x64):
     make = (PARALLEL | SEQUENTIAL)[name]
@@ -143,7 +144,6 @@ def change_point():
     return model, np.ones(1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", [smooth_trend, late_growth, change_point])
 def test_float32_is_as_good_as_in_a_loop(case):
     model, x = case()

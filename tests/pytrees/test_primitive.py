@@ -26,6 +26,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fun", "args"), EXAMPLES)
 def test_every_rule_is_derived(fun, args):
     p = pp.primitive(fun, name="mine")
@@ -45,6 +46,7 @@ def test_every_rule_is_derived(fun, args):
         close(use(p), use(fun))
 
 
+@pytest.mark.slow
 def test_awkward_arguments():
     def fun(a, b, key, index, nothing, *, size, how="sum"):
         assert nothing is None
@@ -110,6 +112,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(trees, trees, st.lists(st.sampled_from(list(TRANSFORMS)), min_size=1, max_size=3))
 def test_a_primitive_equals_its_function_under_stacked_transformations(inputs, outputs, stack):
@@ -204,6 +207,7 @@ def test_a_custom_rule_cannot_drop_the_gradient_of_a_closure():
         jax.grad(outer)(1.0)
 
 
+@pytest.mark.slow
 def test_a_site_inside_a_primitive_is_seen():
     noisy = pp.primitive(lambda m: {"x": pp.sample("x", dist.Normal(m))})
 

@@ -44,6 +44,7 @@ def around(tree):
     return jax.tree.map(dist.Normal, tree)
 
 
+@pytest.mark.slow
 def test_a_recursive_dataclass_goes_through_everything():
     def model(start):
         def step(tree, _):
@@ -61,6 +62,7 @@ def test_a_recursive_dataclass_goes_through_everything():
     close(pp.log_density(model)(run.values, small(float)), expected)
 
 
+@pytest.mark.slow
 def test_mcmc_names_the_rows_of_a_tree_by_path():
     posterior = inference.mcmc(lambda: pp.sample("t", small(dist.Normal)))(KEY)
     assert z_normal(posterior.samples["t"].children[1].children[5].value, 5, 1) < MAX_Z
@@ -76,6 +78,7 @@ def test_depth_100(shape):
     close(pp.log_density(model)({"t": shape(float)}, shape(float)), size * stats.norm.logpdf(0))
 
 
+@pytest.mark.slow
 def test_ten_thousand_leaves():
     prior = {i: {j: dist.Normal(float(i), 2.0) for j in range(100)} for i in range(100)}
     run = pp.trace(lambda: pp.sample("t", prior))(KEY)
@@ -84,6 +87,7 @@ def test_ten_thousand_leaves():
     close(run.log_density, stats.norm.logpdf(noise, 0, 2).sum(), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_calls_itself_under_scope_to_depth_100():
     def model(depth, parent=0.0):
         x = pp.sample("x", dist.Normal(parent))
@@ -93,6 +97,7 @@ def test_a_model_calls_itself_under_scope_to_depth_100():
     close(pp.log_density(model)(values, 100), stats.norm.logpdf([0] + [1] * 99).sum())
 
 
+@pytest.mark.slow
 def test_a_model_that_never_stops_calling_itself_is_an_error():
     def model():
         return pp.scope(model, "c")()
@@ -134,6 +139,7 @@ def flax_network():
     return network.init(KEY, jnp.ones(2)), network.apply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [equinox_network, flax_network])
 def test_a_prior_over_a_whole_network_is_one_site(make):
     network, apply = make()
@@ -157,6 +163,7 @@ def test_a_prior_over_a_whole_network_is_one_site(make):
     assert np.isfinite(apply(eqx.combine(drawn, network), x)).all()
 
 
+@pytest.mark.slow
 def test_like_leaves_are_computed_together():
     def model(size, y=None):
         prior = {i: dist.Exponential(1.0 + i) for i in range(size)} | {size: dist.Normal()}
@@ -187,6 +194,7 @@ def interleaved(size, shared=0.5):
     return [kinds[(i + i // 5) % 4](i) for i in range(size)] + [dist.LogNormal(np.zeros(3))]
 
 
+@pytest.mark.slow
 def test_like_leaves_keep_their_places_among_others():
     def model():
         return pp.sample("x", interleaved(80, pp.sample("shared", dist.Normal())))
@@ -223,6 +231,7 @@ def test_what_is_compiled_does_not_grow_with_the_like_leaves(wrap):
     assert lines(20) == lines(60)
 
 
+@pytest.mark.slow
 def test_like_leaves_in_a_scan_under_vmap():
     def step(total, _):
         leaves = pp.sample("x", [dist.Normal(total + i, 1.0 + i) for i in range(20)])

@@ -34,6 +34,7 @@ def test_eight_schools_in_float32_down_the_funnel(tau):
     close(pp.log_density(pp.marginalize(schools, ["theta", "mu"]))({"tau": tau}), prior + both)
 
 
+@pytest.mark.slow
 def test_crossed_effects_with_correlated_slopes_and_their_joint_draws(x64):
     tril = np.array([[2.0, 0.0], [1.0, 1.5]])
 
@@ -71,6 +72,7 @@ def test_crossed_effects_with_correlated_slopes_and_their_joint_draws(x64):
     assert z_independent(products, np.diag(np.diag(exact(0.7)[2]))) > MAX_Z
 
 
+@pytest.mark.slow
 def test_group_effects_need_no_dense_matrix_and_nor_does_a_chain():
     def grouped(group):
         a, b = (pp.sample(name, dist.Normal(), sample_shape=5000) for name in "ab")
@@ -139,6 +141,7 @@ def by_quadrature(model, grid):
     return jax.jit(jax.value_and_grad(total))({"s": 0.6})
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.lists(st.sampled_from(AFFINE), min_size=2, max_size=3))
 def test_random_affine_models(steps):
@@ -155,6 +158,7 @@ def test_models_that_only_look_affine_are_refused(steps, nonlinear, place):
         pp.graph(pp.marginalize(through([*steps[:place], nonlinear, *steps[place:]]), "x"))()
 
 
+@pytest.mark.slow
 def test_beta_binomial_and_gamma_poisson():
     counts, trials = np.array([0, 3, 5, 2, 9, 1, 4, 0]), np.full(8, 10)
 
@@ -210,6 +214,7 @@ def test_children_that_are_not_conjugate_are_refused(prior, child, fragment):
         )()
 
 
+@pytest.mark.slow
 def test_latents_of_two_kinds_that_share_a_child_are_refused():
     def model():
         x, z = pp.sample("x", dist.Normal()), pp.sample("z", dist.Bernoulli(0.5))
@@ -224,6 +229,7 @@ def test_latents_of_two_kinds_that_share_a_child_are_refused():
     assert z_independent(draws["x"], special.expit(-1)) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_site_of_many_leaves_is_still_read_leaf_by_leaf():
     def model(is_scale):
         w = pp.sample("w", [dist.Normal()] * 20)
@@ -263,6 +269,7 @@ DESIGNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DESIGNS)
 def test_badly_conditioned_regressions_are_exact_in_float32(name):
     def model(x, y):
@@ -290,6 +297,7 @@ def test_a_million_successes_of_a_million_in_float32():
     close(pp.log_density(pp.marginalize(model, "p"))({}), expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_centred", [True, False])
 def test_a_kalman_filter_with_missing_observations_and_its_smoother(x64, is_centred):
     transition, tril = np.array([[1.0, 1.0], [0.0, 0.9]]), np.array([[0.5, 0.0], [0.1, 0.2]])

@@ -35,6 +35,7 @@ def many_kinds():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "centring", [0.0, {"mvn": np.array([[0.2, 1], [0.7, 0]]), "x": 0.5, "s": 1, "tree": 0.3}]
 )

@@ -177,6 +177,7 @@ def z_of_pairs(draws, values, chances):
     return np.max(np.abs(found.mean(0) - mean) / error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", TRACTABLE)
 def test_the_sum_and_its_gradient_are_exact_with_small_tables(body, monkeypatch):
     monkeypatch.setattr(tables, "MOST_VALUES", 16)
@@ -184,6 +185,7 @@ def test_the_sum_and_its_gradient_are_exact_with_small_tables(body, monkeypatch)
     check_sum(with_means(body), 4000 * is_drawn)
 
 
+@pytest.mark.slow
 def test_draws_are_joint_and_the_test_would_see_if_they_were_not():
     draws, values, chances = check_sum(with_means(chain_from_a_drawn_start), 4000)
     shuffled = draws | {"z": np.random.default_rng(0).permuted(draws["z"], axis=0)}
@@ -212,6 +214,7 @@ INDEPENDENT = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     st.lists(
@@ -243,6 +246,7 @@ def test_independent_rows_are_proved_so(name):
     assert "z/marginal" in pp.graph(of_many_rows(INDEPENDENT[name]))().sites
 
 
+@pytest.mark.slow
 def test_no_density_hides_that_its_rows_are_independent():
     def body(m):
         b = jnp.exp(m)[flip("z", shape=100)]
@@ -267,6 +271,7 @@ def test_no_density_hides_that_its_rows_are_independent():
     assert "z/marginal" in pp.graph(pp.marginalize(with_means(body)))().sites
 
 
+@pytest.mark.slow
 def test_crossed_plates_are_summed_if_small_and_many_scalars_if_they_form_a_chain():
     def crossed(size):
         return with_means(
@@ -291,6 +296,7 @@ def test_crossed_plates_are_summed_if_small_and_many_scalars_if_they_form_a_chai
         pp.log_density(pp.marginalize(unrolled))({}, True)
 
 
+@pytest.mark.slow
 def test_the_size_of_the_program_does_not_grow_with_rows_or_steps():
     def model(y):
         def step(z, y):
@@ -306,6 +312,7 @@ def test_the_size_of_the_program_does_not_grow_with_rows_or_steps():
     assert cost((10, 30)).count("\n") == cost((100, 300)).count("\n")
 
 
+@pytest.mark.slow
 def test_latents_in_branches_get_a_pseudo_prior_and_say_when_they_were_inactive():
     def model():
         def first():
@@ -346,6 +353,7 @@ def test_a_minibatch_weighs_each_rows_sum_and_refuses_a_shared_latent():
         summed({}, Y, True)
 
 
+@pytest.mark.slow
 def test_the_data_of_absorbed_sites_are_still_checked():
     def model(group, y):
         z = flip("z", shape=3)

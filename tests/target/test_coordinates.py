@@ -14,6 +14,7 @@ import probprim as pp
 from probprim import inference
 
 
+@pytest.mark.slow
 def test_every_empty_class_of_a_sparse_dirichlet_is_alike():
     def model():
         p = pp.sample("p", dist.Dirichlet(jnp.full(5, 0.1)))
@@ -70,6 +71,7 @@ def exact_sine(prior_concentration):
     return sine, log_evidence - 5 * np.log(2 * np.pi * special.i0(10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "kappa"), [(dist.VonMises(0.0, 0.5), 0.5), (dist.Uniform(-np.pi, np.pi), 0.0)]
 )
@@ -87,6 +89,7 @@ def test_every_chain_crosses_the_ends_of_an_angle(prior, kappa, tmp_path):
     assert more.samples["angle"].shape == (4, 1010)
 
 
+@pytest.mark.slow
 def test_other_algorithms_see_both_sides_of_an_angle():
     model, (sine, log_evidence) = (
         functools.partial(bearing, dist.VonMises(0.0, 0.5)),
@@ -123,6 +126,7 @@ def solved(root):
     pp.sample("y", dist.Normal(root(pp.sample("x", dist.LogNormal())), 0.2), obs=[1.4, 1.7])
 
 
+@pytest.mark.slow
 def test_a_solver_in_a_while_loop_is_differentiated_forwards():
     model, closed = (functools.partial(solved, root) for root in (cube_root, jnp.cbrt))
     close(*(jax.grad(pp.log_density(one))({"x": 2.0}) for one in (model, closed)), 1e-4)

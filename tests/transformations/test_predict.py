@@ -37,6 +37,7 @@ def samples():
     return inference.mcmc(groups)(KEY, TRAINING).samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [str, "category"])
 @pytest.mark.parametrize("labels", ["c", "ca", "bcab"])
 def test_groups_are_matched_by_label(samples, labels, kind):
@@ -45,6 +46,7 @@ def test_groups_are_matched_by_label(samples, labels, kind):
     close(y.mean((0, 1)), [10.0 * "abc".index(x) for x in labels], 0.02)
 
 
+@pytest.mark.slow
 def test_an_unseen_group_is_refused_or_drawn_from_its_population(samples):
     new = pd.DataFrame({"g": ["d", "c", "0"]})
     with model_error("'a'", "'d'", "extend"):
@@ -63,6 +65,7 @@ def test_draws_that_have_lost_their_labels_are_not_matched_by_guess(samples):
         pp.predict(groups)(KEY, dict(samples), pd.DataFrame({"g": ["c"]}))
 
 
+@pytest.mark.slow
 def test_the_data_are_checked():
     def coded(codes):
         pp.sample("y", dist.Normal(pp.sample("a", dist.Normal(), sample_shape=3)[codes]))
@@ -77,6 +80,7 @@ def test_the_data_are_checked():
     assert pp.predict(coded, check=False)(KEY, {}, [99])["y"].shape == (1,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [
@@ -95,6 +99,7 @@ def test_a_missing_predictor_is_refused(family):
     assert pp.predict(model)(KEY, {"b": [1.0]}, [0.0, 1.0], [np.nan, np.nan])["y"].shape == (1, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, ["mu", "tau", "a"]])
 @pytest.mark.parametrize("model", [groups, pp.noncenter(groups)], ids=["centred", "non-centred"])
 def test_the_users_names_are_honoured_after_a_non_centred_fit(model, keep):
@@ -107,6 +112,7 @@ def test_the_users_names_are_honoured_after_a_non_centred_fit(model, keep):
     close(drawn["a"][..., 0], samples["a"][..., 2], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_latent_whose_branch_was_not_taken_is_drawn_afresh():
     def model():
         k = pp.sample("k", dist.Bernoulli(0.5))
@@ -155,6 +161,7 @@ def conditional(covariance, known, values):
     return gain @ values, covariance[~known][:, ~known] - gain @ covariance[known][:, ~known]
 
 
+@pytest.mark.slow
 def test_a_gaussian_process_at_new_points_has_its_conditional():
     def model(x):
         pp.sample("f", dist.MultivariateNormal(jnp.ones(len(x)), covariance_at(x)))
@@ -167,6 +174,7 @@ def test_a_gaussian_process_at_new_points_has_its_conditional():
     assert z_gaussian(drawn[:, 3:], np.ones(2), covariance_at(x[3:])) > MAX_Z
 
 
+@pytest.mark.slow
 def test_a_new_label_among_correlated_ones_has_its_conditional():
     def model(d):
         places = d.groupby("site").x.first().to_numpy()
@@ -215,6 +223,7 @@ ENTANGLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENTANGLED)
 def test_entries_that_depend_on_each_other_must_keep_their_places(name):
     def model(d):
@@ -231,6 +240,7 @@ def test_entries_that_depend_on_each_other_must_keep_their_places(name):
             predict(KEY, fitted, frame(labels))
 
 
+@pytest.mark.slow
 def test_a_subset_of_centred_effects_is_refused_unless_their_number_is_fixed():
     def model(d, n=None):
         a = normals(n or d.g.nunique())

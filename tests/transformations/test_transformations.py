@@ -191,6 +191,7 @@ def test_a_target_includes_the_jacobian_of_a_support_that_depends_on_a_latent(x6
     close(jax.jit(lambda t: t.precompute().log_density(x))(target), target.log_density(x))
 
 
+@pytest.mark.slow
 def test_x_holds_the_sites_in_program_order_with_sizes_from_their_bijections():
     def model():
         pp.sample("z", dist.Dirichlet(jnp.ones(4)), sample_shape=2)

@@ -24,6 +24,7 @@ def outliers(ys):
     jax.lax.scan(step, None, ys)
 
 
+@pytest.mark.slow
 def test_latents_stay_are_given_or_are_drawn_when_their_branch_is_entered():
     start = {"is_shifted": np.array([1, 1, 0]), "shift": np.array([2.0, 1.0, 0.0])}
     old = pp.trace(pp.substitute(outliers, start))(KEY, YS)
@@ -38,6 +39,7 @@ def test_latents_stay_are_given_or_are_drawn_when_their_branch_is_entered():
     close(new.log_density, pp.log_density(outliers)(new.values, YS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_right", [True, False])
 def test_its_weight_makes_metropolis_hastings_exact(is_right):
     def accept(key, old, new, log_weight, _):

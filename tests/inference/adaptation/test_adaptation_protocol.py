@@ -31,6 +31,7 @@ class CountsItsCalls(Adaptation):
         return super().tuning(warmup, iteration)._replace(own=warmup.own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_vectorised", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_of_its_four_functions_is_used(is_vectorised):
     hmc = inference.hmc(num_steps=3)
@@ -73,6 +74,7 @@ class Tells(Adaptation):
         return super().tuning(warmup, iteration)._replace(own=warmup.own.value)
 
 
+@pytest.mark.slow
 def test_a_changed_adaptation_is_compiled_again_and_its_state_is_saved(tmp_path):
     def step(key, target, state, tuning):
         state, info = inference.mala().step(key, target, state, tuning)

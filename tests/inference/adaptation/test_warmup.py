@@ -38,6 +38,7 @@ def whitened_condition(covariance, fit):
     return np.linalg.cond(factor.T @ np.linalg.solve(covariance, factor))
 
 
+@pytest.mark.slow
 def test_any_d_plus_one_points_give_a_gaussians_covariance(x64):
     covariance = random_covariance(5, 100)
     points = 1e3 * np.random.default_rng(0).uniform(size=(6, 5))
@@ -48,6 +49,7 @@ def test_any_d_plus_one_points_give_a_gaussians_covariance(x64):
     close(directions.T * stretches**2 @ directions, covariance, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 40])
 def test_the_metric_by_sums_is_the_metric_by_products(x64, size):
     covariance = random_covariance(size, 1e4)
@@ -72,6 +74,7 @@ def test_the_dense_fit_works_in_float32_on_a_badly_conditioned_gaussian():
     assert whitened_condition(covariance, fit) < 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [40, 300])
 def test_the_rank_follows_the_posterior(size):
     independent = np.diag(np.geomspace(0.5, 2, size))
@@ -95,6 +98,7 @@ def test_dual_averaging_follows_its_recurrence(x64):
         close((state.log_step, state.log_average), (log_step, average), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "most_steps"), [(30, 12), (200, 20)])
 def test_warmup_makes_a_correlated_posterior_cheap_in_float32(size, most_steps):
     """With a diagonal metric, both would take hundreds of steps for each draw."""

@@ -24,6 +24,7 @@ def far_apart():
     pp.factor("peaks", jnp.logaddexp(-50 * x**2, -50 * (x - 10) ** 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "middle"), [(square, 0), (far_apart, 5)])
 def test_chains_are_kept_in_both_modes(model, middle):
     for key in KEYS:
@@ -39,6 +40,7 @@ def test_one_chain_names_the_mode_that_it_leaves_out(tmp_path):
     assert sum("another mode of comparable mass, which differs in 'x'" in x for x in texts) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [square, far_apart])
 @pytest.mark.parametrize("method", [inference.vi, inference.laplace, inference.dadvi])
 def test_an_approximation_names_the_mode_that_it_leaves_out(method, model):
@@ -48,6 +50,7 @@ def test_an_approximation_names_the_mode_that_it_leaves_out(method, model):
         assert any("another mode of comparable mass, which differs in 'x'" in x for x in texts)
 
 
+@pytest.mark.slow
 def test_a_mode_of_no_mass_is_only_noted():
     def model():
         x = pp.sample("x", dist.Normal(0, 3))
@@ -57,6 +60,7 @@ def test_a_mode_of_no_mass_is_only_noted():
     assert inference.mcmc(model)(KEY).samples["x"].max() < 0
 
 
+@pytest.mark.slow
 def test_minibatch_chains_start_in_both_modes():
     for key in KEYS[:6]:
         with inference_warnings() as texts:
@@ -81,6 +85,7 @@ def labelled_mixture():
     pp.sample("y", dist.Normal(means[labels], 0.5), obs=CLUSTERS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [mixture, labelled_mixture])
 def test_a_mixture_is_fitted_in_one_labelling(model):
     centres, sds = [CLUSTERS[:40].mean(), CLUSTERS[40:].mean()], 0.5 / np.sqrt([40, 80])
@@ -91,6 +96,7 @@ def test_a_mixture_is_fitted_in_one_labelling(model):
     assert "one of several labellings" in repr(inference.vi(model)(KEY))
 
 
+@pytest.mark.slow
 def test_swapped_modes_of_another_model_are_no_relabelling():
     def model():
         a, b = pp.sample("x", dist.Normal(0, 3), sample_shape=2)
@@ -101,6 +107,7 @@ def test_swapped_modes_of_another_model_are_no_relabelling():
     assert any("several modes" in text for text in texts)
 
 
+@pytest.mark.slow
 def test_a_count_in_a_branch_is_reached_from_far_away():
     def model():
         def count():
@@ -116,6 +123,7 @@ def test_a_count_in_a_branch_is_reached_from_far_away():
     assert z_chains(draws, expected) < MAX_Z < z_chains(draws, 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_extra", "step_size"), [(320, None), (0, 1e-12)])
 def test_the_peak_of_a_narrow_ridge_is_found_without_a_hessian(num_extra, step_size):
     rng = np.random.default_rng(0)
@@ -137,6 +145,7 @@ def test_the_peak_of_a_narrow_ridge_is_found_without_a_hessian(num_extra, step_s
     assert posterior.num_gradients > 200
 
 
+@pytest.mark.slow
 def test_r_hat_allows_for_the_number_of_quantities():
     def step(key, target, state, tuning):
         fresh = jax.random.normal(key, state.position.shape)

@@ -30,6 +30,7 @@ def location_and_scale(y):
     pp.sample("y", dist.Normal(flat("m"), flat("s", constraints.positive)), obs=y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("centre", "spread"), [(1e6, 1e6), (1e6, 1.0), (0.0, 1e-6), (-3e4, 1e2)])
 def test_flat_priors_at_any_scale(centre, spread, x64):
     y = np.random.default_rng(0).normal(centre, spread, 30)
@@ -40,12 +41,14 @@ def test_flat_priors_at_any_scale(centre, spread, x64):
         assert z_chains(posterior.samples["s"] ** 2, variance) < MAX_Z
 
 
+@pytest.mark.slow
 def test_scales_of_a_million_in_float32():
     scales = np.array([1e6, 1.0, 1e-6])
     posterior = inference.mcmc(lambda: pp.sample("x", dist.Normal(3 * scales, scales)))(KEY)
     assert z_normal(posterior.samples["x"], 3 * scales, scales) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_vague_prior():
     def model(y):
         precision = pp.sample("precision", dist.Gamma(0.001, 0.001))
@@ -56,6 +59,7 @@ def test_a_vague_prior():
     assert z_chains(posterior.samples["precision"], 10.001 / (0.001 + y @ y / 2)) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_hard_bound_far_outside_the_starting_box():
     def model(y):
         pp.sample("y", dist.Uniform(0, flat("top", constraints.positive)), obs=y)
@@ -66,6 +70,7 @@ def test_a_hard_bound_far_outside_the_starting_box():
     assert z_chains(top, 1e5 * 9 / 8) < MAX_Z
 
 
+@pytest.mark.slow
 def test_the_prior_is_tried_when_no_box_has_a_finite_density():
     def model():
         m = pp.sample("m", dist.Normal(5000.0, 1.0), sample_shape=3)
@@ -90,6 +95,7 @@ def chains_on_the_left(log_weight, seeds, **options):
     return np.array(means) < 0, seen
 
 
+@pytest.mark.slow
 def test_no_chain_is_left_in_a_mode_of_negligible_mass():
     assert not chains_on_the_left(-30.0, 30)[0].any()
     assert not chains_on_the_left(-30.0, 10, num_chains=1)[0].any()
@@ -97,6 +103,7 @@ def test_no_chain_is_left_in_a_mode_of_negligible_mass():
     assert chains_on_the_left(-30.0, 5, num_warmup=90)[0].any()
 
 
+@pytest.mark.slow
 def test_modes_of_equal_mass_show_in_r_hat():
     is_left, seen = chains_on_the_left(0.0, 20)
     num_split = (is_left.any(1) & ~is_left.all(1)).sum()
@@ -104,6 +111,7 @@ def test_modes_of_equal_mass_show_in_r_hat():
     assert sum("R-hat" in text for text in seen) >= num_split
 
 
+@pytest.mark.slow
 def test_no_chain_is_left_on_a_plateau():
     def model():
         x = pp.sample("x", dist.Normal(0, 1000))
@@ -131,6 +139,7 @@ def starts(init):
         return inference.mcmc(two_latents, STAY, num_chains=2, init=init)(KEY).samples
 
 
+@pytest.mark.slow
 def test_init_is_where_chains_start():
     samples = starts({"scale": 7})
     close(samples["scale"], np.full((2, 1000), 7.0), 1e-6)
@@ -169,12 +178,14 @@ def kinked():
     pp.sample("later", dist.Normal(m), obs=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "what"), [(impossible, "log density"), (kinked, "gradient")])
 def test_a_failed_start_names_the_site(model, what):
     with model_error(f"the {what} of site 'culprit'", "test_start.py", "init="):
         inference.mcmc(model)(KEY)
 
 
+@pytest.mark.slow
 def test_a_failed_start_under_jit_gives_nans_and_a_warning():
     posterior = jax.jit(inference.mcmc(impossible))(KEY)
     assert np.isnan(posterior.samples["m"]).all()

@@ -28,6 +28,7 @@ def moments(draws):
     return np.stack([draws["b"], draws["z"], draws["b"] * draws["z"]], -1)
 
 
+@pytest.mark.slow
 def test_mcmc_sums_out_and_draws_again():
     fit = inference.mcmc(shifted)
     posterior = fit(KEY, 2.0)
@@ -80,6 +81,7 @@ def test_vi_on_minibatches_sums_each_row():
     assert (draws["z"] == z).all()
 
 
+@pytest.mark.slow
 def test_gibbs_with_a_finite_latent_and_resuming():
     posterior = inference.mcmc(shifted, inference.gibbs(), num_samples=2000)(KEY, 2.0)
     assert z_chains(moments(posterior.samples), MOMENTS) < MAX_Z
@@ -109,6 +111,7 @@ def test_gibbs_with_unbounded_counts_and_blocks_of_several_kernels():
 
 
 @pytest.mark.slow
+@pytest.mark.usual_compiler
 def test_gibbs_where_branches_and_supports_depend_on_the_discrete_latent():
     def model():
         k = pp.sample("k", dist.Bernoulli(0.3))
@@ -121,6 +124,7 @@ def test_gibbs_where_branches_and_supports_depend_on_the_discrete_latent():
     assert (posterior.active["v"] == posterior.samples["k"]).all()
 
 
+@pytest.mark.slow
 def test_a_sum_that_is_too_large_is_swept_an_entry_at_a_time():
     def model():
         z = pp.sample("z", dist.Bernoulli(0.3), sample_shape=30)

@@ -47,6 +47,7 @@ def test_a_wrapped_chees_still_adapts():
     assert z_normal(posterior.samples["x"], 1.0, np.array([0.1, 10.0])) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_wrapped_gibbs_still_moves_counts_and_tunes_its_blocks():
     def model():
         n = pp.sample("n", dist.Poisson(20.0))
@@ -70,6 +71,7 @@ def two_stage(kick, drift, phase, step_size):
     return kick(drift(phase, step_size / 2), outer)
 
 
+@pytest.mark.slow
 def test_nuts_takes_another_integrator():
     leapfrog = inference.mcmc(normal)(KEY)
     posterior = inference.mcmc(
@@ -82,6 +84,7 @@ def test_nuts_takes_another_integrator():
         inference.nuts(integrator=lambda kick, drift, phase, step: drift(kick(phase, step), step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nuts", "hmc", "mala", "random_walk", "chees", "mams", "gibbs"])
 def test_a_step_can_be_called_alone(name):
     kernel, target = getattr(inference, name)(), pp.unconstrain(normal)()
@@ -90,6 +93,7 @@ def test_a_step_can_be_called_alone(name):
     assert (state.position != 1).all() and info["acceptance_rate"] > 0.99
 
 
+@pytest.mark.slow
 def test_a_kernel_that_reads_a_rebound_global_is_compiled_again(monkeypatch):
     walk = inference.random_walk()
 

@@ -14,6 +14,8 @@ from scipy import stats
 import probprim as pp
 from probprim import inference
 
+pytestmark = pytest.mark.slow
+
 
 def model(y):
     pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=y)

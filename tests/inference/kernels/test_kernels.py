@@ -28,6 +28,7 @@ def standard_normal(size):
     return pp.unconstrain(lambda: pp.sample("x", dist.Normal(), sample_shape=size))()
 
 
+@pytest.mark.slow
 def test_leapfrog_conserves_its_shadow_energy(x64):
     target, step_size = standard_normal(1), 0.7
     point = evaluate(target, jnp.array([1.3]))
@@ -94,10 +95,15 @@ def test_nuts_follows_an_exact_trajectory_and_reports_it(x64):
     scales, step_size, reach = np.array([1.0, 3.0]), 0.6, 63
     target = pp.unconstrain(lambda: pp.sample("x", dist.Normal(0, scales)))()
     start, tune = evaluate(target, jnp.array([0.5, -2.0])), tuning(step_size, 2)
-    step = jax.jit(lambda key: inference.nuts(max_tree_depth=6).step(key, target, start, tune))
+
+    @jax.jit
+    def step(key):  # In another program, the float32 noise could be rounded in another way.
+        momentum = draw_momentum(noise.seed_of(key), start, tune.metric).momentum
+        return momentum, *inference.nuts(max_tree_depth=6).step(key, target, start, tune)
+
     for key in jax.random.split(KEY, 20):
-        point, info = step(key)
-        orbit = {0: (np.asarray(start.position), np.asarray(noise.normal(noise.seed_of(key), 2)))}
+        momentum, point, info = step(key)
+        orbit = {0: (np.asarray(start.position), np.asarray(momentum))}
         for sign, i in itertools.product((1, -1), range(reach)):
             x, p = orbit[sign * i]
             p = p - sign * step_size / 2 * x / scales**2
@@ -167,6 +173,7 @@ def drift_from_stationarity(kernel, step_size):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "step_size"),
     [
@@ -191,6 +198,7 @@ def test_that_check_rejects_a_wrong_kernel():
     )
 
 
+@pytest.mark.slow
 def test_noise_is_normal_and_uncorrelated_across_counters_steps_and_seeds():
     def draws(number, iteration):
         seed = noise.nth(noise.derive(jnp.array([0, number], jnp.uint32), 0), iteration)

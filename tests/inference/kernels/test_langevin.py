@@ -34,6 +34,7 @@ def draws(kernel):
     return inference.mcmc(model, kernel, num_samples=4000)(KEY, Y).samples["mean"]
 
 
+@pytest.mark.slow
 def test_sgld_has_exactly_the_bias_of_its_step():
     found = draws(inference.sgld(BATCH, VARIANCE / 2))
     assert z_normal(found, MEAN, (VARIANCE / (1 - 1 / 4)) ** 0.5) < MAX_Z

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from helpers import KEY, MAX_Z, TOO_SHORT, inference_warnings, model_error, tolerated, z_chains
 from scipy import stats
 
 import probprim as pp
 from probprim import inference
 from probprim.inference.methods import involutive
+
+pytestmark = pytest.mark.slow
 
 YS = np.array([0.1, -0.3, 1.9, 2.4, 1.1, 1.0])
 

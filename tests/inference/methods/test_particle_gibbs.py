@@ -43,6 +43,7 @@ def kalman(rho, sd):
     return total
 
 
+@pytest.mark.slow
 def test_the_evidence_and_its_gradient_are_unbiased_and_a_proposal_steadies_them():
     exact, spreads = jax.value_and_grad(kalman, (0, 1))(0.8, 0.5), []
     for proposal in (None, best_proposal):
@@ -64,6 +65,7 @@ def test_the_evidence_and_its_gradient_are_unbiased_and_a_proposal_steadies_them
     assert spreads[1] < spreads[0] / 3
 
 
+@pytest.mark.slow
 def test_the_gradient_sees_a_support_that_moves_and_a_discrete_state():
     def model(width, chance):
         def step(_, y):
@@ -123,6 +125,7 @@ def switching(ys):
 TWO = inference.particle_gibbs(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kernel"),
     [
@@ -135,6 +138,7 @@ def test_two_particles_leave_the_posterior_invariant(model, kernel):
     assert inference.geweke(model, kernel, num_steps=20)(KEY, YS).passed
 
 
+@pytest.mark.slow
 def test_ancestors_may_not_be_drawn_as_if_every_chain_were_of_the_first_order(optimised):
     five = inference.particle_gibbs(5)
     careless = dataclasses.replace(five, step=lambda *args: five.step(*args))
@@ -144,6 +148,7 @@ def test_ancestors_may_not_be_drawn_as_if_every_chain_were_of_the_first_order(op
         assert not inference.geweke(second_order, careless, num_chains=10_000)(KEY, YS).passed
 
 
+@pytest.mark.slow
 def test_a_nonlinear_model_with_unknown_parameters_agrees_with_nuts(tmp_path):
     def model(ys):
         pull = pp.sample("pull", dist.Normal(0, 1))
@@ -173,6 +178,7 @@ def test_a_nonlinear_model_with_unknown_parameters_agrees_with_nuts(tmp_path):
         ).samples["x"].shape == (4, 15, 5)
 
 
+@pytest.mark.slow
 def test_what_it_cannot_serve_is_named():
     def observed_afterwards():
         _, xs = jax.lax.scan(lambda x, _: (pp.sample("x", dist.Normal(x)),) * 2, 0.0, length=5)

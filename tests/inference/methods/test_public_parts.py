@@ -38,6 +38,7 @@ def test_the_methods_use_only_public_names():
                 assert owner == "self" or node.attr == "_replace" or node.attr[0] != "_"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", problems.names())
 def test_a_problems_draws_and_evidence_are_those_of_its_model(name):
     model, reference, log_evidence = problems.get(name)
@@ -70,6 +71,7 @@ def test_the_two_funnels_are_one_density_and_only_one_is_rewritten():
         problems.get("funel")
 
 
+@pytest.mark.slow
 def test_compare_takes_problems_and_anyones_draws():
     def exact(model):
         x = problems.get("banana").reference["x"][::-1][:4000]
@@ -112,6 +114,7 @@ def own_guide(loc):
     pp.sample("b", dist.Normal(pp.sample("a", dist.LogNormal(loc, 0.6)), 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [

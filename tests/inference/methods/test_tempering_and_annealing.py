@@ -22,6 +22,8 @@ from probprim import inference
 from probprim.inference import problems
 
 
+@pytest.mark.slow
+@pytest.mark.usual_compiler
 def test_far_unequal_modes_get_their_weights_and_the_evidence(tmp_path):
     model, reference, log_evidence = problems.get("far_modes")
     with tolerated(*TOO_SHORT):
@@ -36,6 +38,7 @@ def test_far_unequal_modes_get_their_weights_and_the_evidence(tmp_path):
     close(more.log_evidence, posterior.log_evidence, 0.002)
 
 
+@pytest.mark.slow
 def test_discrete_latents_are_tempered_in_vectorised_chains():
     model, reference, log_evidence = problems.get("change_point")
     run = inference.parallel_tempering(
@@ -47,6 +50,7 @@ def test_discrete_latents_are_tempered_in_vectorised_chains():
     assert abs(posterior.log_evidence - log_evidence) < 0.15
 
 
+@pytest.mark.slow
 def test_a_ladder_with_no_round_trip_warns_and_bad_input_is_named():
     model = problems.get("far_modes").model
     with inference_warnings() as texts:
@@ -68,6 +72,7 @@ def annealed():
         return inference.vi(problems.get("banana").model, inference.dais(8), num_steps=3000)(KEY)
 
 
+@pytest.mark.slow
 def test_dais_is_tighter_than_its_base_and_unbiased_for_any_parameters(annealed):
     model, _, log_evidence = problems.get("banana")
     with tolerated("k-hat"):
@@ -79,6 +84,7 @@ def test_dais_is_tighter_than_its_base_and_unbiased_for_any_parameters(annealed)
     assert z_independent(ratios, 1) < MAX_Z < z_independent(ratios, 1.1)
 
 
+@pytest.mark.slow
 def test_resampling_follows_the_weights():
     def too_wide(loc, key, target):
         x = loc + 2 * jax.random.normal(key, (1,))
@@ -91,6 +97,7 @@ def test_resampling_follows_the_weights():
     assert z_independent(after, 1) < MAX_Z < z_independent(before, 1)
 
 
+@pytest.mark.slow
 def test_a_weighted_fit_is_saved_and_has_no_density(annealed, tmp_path):
     model = problems.get("banana").model
     annealed.save(tmp_path / "fit")

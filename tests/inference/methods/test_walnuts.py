@@ -4,11 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from helpers import KEY, MAX_Z, TOO_SHORT, model_error, tolerated, z_chains
 from scipy import stats
 
 import probprim as pp
 from probprim import inference
+
+pytestmark = pytest.mark.slow
 
 
 def funnel(y):

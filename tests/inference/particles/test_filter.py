@@ -65,6 +65,7 @@ def z_mean(found, log_evidence, values, expected):
     return z_independent(np.einsum("rp,rp...->r...", scaled, np.asarray(values, float)), expected)
 
 
+@pytest.mark.slow
 def test_the_evidence_and_trajectories_are_those_of_the_kalman_filter_and_smoother():
     found = many(linear, YS)
     assert z_evidence(found, kalman(YS)) < MAX_Z < z_evidence(found, kalman(YS, slope=0.7))
@@ -120,6 +121,7 @@ def test_sites_around_a_reverse_scan_with_maps_and_branches_inside():
         assert z_mean(found, exact, found.samples[name], mean) < MAX_Z, name
 
 
+@pytest.mark.slow
 def test_the_three_parts_add_up_to_the_model():
     args = (YS[:3], 1.0)
     whole, steps = pp.trace(tangled)(KEY, *args), pp.steps(tangled)(*args)
@@ -185,6 +187,7 @@ def test_missing_observations_are_skipped_or_inferred():
     assert z_mean(found, exact, found.samples["y/missing"][..., 3], (YS[2] + YS[4]) / 2) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_run_on_the_host_its_result_and_its_warnings():
     run = inference.particle_filter(linear, num_particles=2000)
     particles = run(KEY, YS)

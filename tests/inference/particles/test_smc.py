@@ -37,6 +37,7 @@ MASSES = [0.2, 0.8] * stats.norm.pdf(CENTRES, 0, np.hypot(3, SDS)[:, None]).prod
 RUN = inference.smc(two_modes, num_particles=2000)
 
 
+@pytest.mark.slow
 def test_separated_modes_get_their_weights_and_the_evidence_is_right():
     runs = [RUN(key, CENTRES, SDS) for key in KEYS]
     shares = [np.mean(run.samples["is_first"]) for run in runs]
@@ -58,6 +59,7 @@ def test_the_temperature_step():
     assert abs(step - 0.103722) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_bridge_counts_the_draws_that_a_factor_rules_out():
     """The factor is exp(x) where x > 0, on a standard normal."""
     rng = np.random.default_rng(0)
@@ -68,6 +70,7 @@ def test_the_bridge_counts_the_draws_that_a_factor_rules_out():
     assert z_independent(found, truth) < MAX_Z < z_independent(found, 2 * truth)
 
 
+@pytest.mark.slow
 def test_new_data_compile_nothing_and_a_bar_changes_no_draw(capsys, monkeypatch):
     first = RUN(KEY, CENTRES, SDS)
     monkeypatch.setattr(progress, "_DELAY", 0)
@@ -80,6 +83,7 @@ def test_new_data_compile_nothing_and_a_bar_changes_no_draw(capsys, monkeypatch)
     np.testing.assert_array_equal(shown.samples["x"], first.samples["x"])
 
 
+@pytest.mark.slow
 def test_an_interrupt_returns_the_particles_with_weights(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -93,6 +97,7 @@ def test_an_interrupt_returns_the_particles_with_weights(monkeypatch):
     assert z_independent([np.exp(one.log_evidence) for one in runs], centres @ [0.2, 0.8]) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_likelihood_that_is_zero_for_most_or_all_of_the_prior():
     centres, sds = np.zeros((2, 2)), np.full(2, 100.0)
     found = [np.exp(RUN(key, centres, sds, 4.0).log_evidence) for key in KEYS]
@@ -194,6 +199,7 @@ def test_bad_priors_and_options_are_refused():
             inference.smc(two_modes, num_particles=10, **{name: value})
 
 
+@pytest.mark.slow
 def test_the_evidence_of_a_hierarchy_is_right():
     y = np.array([0.02, -0.01, 0.0, 0.03, -0.02, 0.01, 0.0, -0.03])
 

@@ -44,6 +44,7 @@ def converted():
     return line.posterior().to_arviz(predictive=KEY, prior=KEY, **NAMED)
 
 
+@pytest.mark.slow
 def test_the_groups_have_names_labels_and_the_right_numbers():
     data, samples = converted(), line.posterior().samples
     assert groups(data) == GROUPS | {"posterior_predictive", "prior", "prior_predictive"}
@@ -70,6 +71,7 @@ def test_arvizs_plots_work():
     pytest.importorskip("matplotlib").use("agg")
     from matplotlib import pyplot
 
+    pyplot.close("all")
     names = ["line.slope", "line.offset"]
     az.plot_trace(converted(), var_names=names)
     az.plot_pair(converted(), var_names=names)
@@ -80,6 +82,7 @@ def test_arvizs_plots_work():
     pyplot.close("all")
 
 
+@pytest.mark.slow
 def test_the_data_are_those_of_the_fit_and_cross_jit():
     data = {"y": Y.astype("f")}
     posterior = inference.mcmc(lambda: regression(jnp.asarray(X), data["y"]))(KEY)
@@ -91,6 +94,7 @@ def test_the_data_are_those_of_the_fit_and_cross_jit():
     close(found.log_likelihood["y"].values, stats.norm.logpdf(Y, posterior.samples["mean"]))
 
 
+@pytest.mark.slow
 def test_a_loaded_run_has_data_only_with_its_model(tmp_path):
     line.posterior().save(path := tmp_path / "run")
     assert groups(inference.load(path).to_arviz()) == {"posterior", "sample_stats"}
@@ -121,6 +125,7 @@ def from_prior(model, **options):
     )
 
 
+@pytest.mark.slow
 def test_masked_points_are_left_out_and_factors_are_scored_on_request():
     seen = np.array([True, False, True, True, False, True])
 
@@ -150,6 +155,7 @@ def test_masked_points_are_left_out_and_factors_are_scored_on_request():
     close(data.log_likelihood["penalty"].values, -(values["m"] ** 2))
 
 
+@pytest.mark.slow
 def test_branches_discrete_latents_and_inferred_gaps():
     def model():
         z = pp.sample("z", dist.Bernoulli(0.5))
@@ -208,6 +214,7 @@ def test_the_log_prior_serves_an_analysis_of_sensitivity():
         assert az.psense_summary(data, var_names=["line.slope"])["prior"].iloc[0] > 0
 
 
+@pytest.mark.slow
 def test_the_labels_of_a_mixture_are_summed_out_of_the_pointwise_likelihood():
     def model(y):
         share = pp.sample("share", dist.Beta(2, 2))
@@ -226,6 +233,7 @@ def test_the_labels_of_a_mixture_are_summed_out_of_the_pointwise_likelihood():
     assert elpd(data) == pytest.approx(-205.6, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_marginalised_model_has_the_rows_that_were_written():
     def local_level(y):
         def step(x, reading):

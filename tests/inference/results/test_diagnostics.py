@@ -82,6 +82,7 @@ TROUBLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_each_trouble_warns_with_a_remedy(trouble):
     run, remedy = TROUBLES[trouble]
@@ -96,12 +97,14 @@ def test_a_warning_points_at_the_callers_line():
     assert {warning.filename for warning in caught} == {__file__}
 
 
+@pytest.mark.slow
 def test_a_sound_run_with_a_constant_does_not_warn():
     with inference_warnings() as seen:
         inference.mcmc(lambda: (normal(), pp.deterministic("one", 1.0)))(KEY).summary()
     assert seen == []
 
 
+@pytest.mark.slow
 def test_a_run_made_under_jit_warns_in_its_summary():
     posterior = jax.jit(inference.mcmc(funnel, reparameterize=False))(KEY)
     with inference_warnings() as seen:
@@ -109,6 +112,7 @@ def test_a_run_made_under_jit_warns_in_its_summary():
     assert any("diverged" in text for text in seen)
 
 
+@pytest.mark.slow
 def test_the_quick_test_passes_nothing_that_would_earn_a_warning():
     rng = np.random.default_rng(0)
     memory = 1 - np.geomspace(1, 0.03, 1200)

@@ -63,6 +63,7 @@ def transfers(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_chains_are_donated_and_the_host_reads_only_scalars_between_blocks(
     in_short_calls, transfers
 ):
@@ -110,6 +111,7 @@ def test_an_interrupt_waits_for_the_call_that_holds_the_only_state(in_short_call
     close(inference.resume(regression, num_samples=None)(part, X, Y).samples, whole.samples, 0)
 
 
+@pytest.mark.slow
 def test_large_chains_are_refitted_in_turn_to_the_same_effect(accelerator, monkeypatch):
     monkeypatch.setattr(vectorised, "_LARGE_RING", 0)
     posterior = inference.mcmc(regression, num_chains=3)(KEY, X, Y)
@@ -147,6 +149,7 @@ def test_a_run_beyond_any_machine_allocates_nothing(method, accelerator, monkeyp
         method(wide, check=False)(KEY)
 
 
+@pytest.mark.slow
 def test_a_summary_made_on_the_device_is_the_hosts(monkeypatch):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(32, 200, 5)).astype("f")
@@ -195,6 +198,7 @@ def _slope(primals, tangents):
     return scipy_erf(*primals), 2 / np.pi**0.5 * jnp.exp(-(primals[0] ** 2)) * tangents[0]
 
 
+@pytest.mark.slow
 def test_a_callback_needs_no_vmap_method():
     def model():
         pp.sample("y", dist.Normal(scipy_erf(pp.sample("x", dist.Normal())), 0.1), obs=0.5)

@@ -13,6 +13,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import probprim as pp
 from probprim import inference
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(-1, 1, 400, dtype=np.float32)
 Y = 2 * X
 

@@ -83,6 +83,7 @@ def test_vi_writes_checkpoints(tmp_path, monkeypatch):
     close(fit.params, line.fit().params, 0)
 
 
+@pytest.mark.slow
 def test_smc_writes_checkpoints(tmp_path, monkeypatch):
     loaded = loaded_after_each_save(monkeypatch, inference.Particles)
     run = inference.smc(regression, num_particles=500, checkpoint=tmp_path / "particles")

@@ -103,6 +103,7 @@ def test_an_interrupt_does_not_wait_for_the_program_under_way():
         signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
 def test_every_checkpoint_resumes_through_several_rounds_of_pilots(tmp_path, monkeypatch):
     monkeypatch.setattr(
         pilots.PilotLoop, "_is_good", lambda _, chains: chains.state.position[:, 2] > 1.5

@@ -25,6 +25,8 @@ from scipy import special, stats
 import probprim as pp
 from probprim import inference
 
+pytestmark = pytest.mark.slow
+
 SUCCESSES = np.array([3, 5, 4, 9, 2, 6])
 
 
@@ -135,7 +137,6 @@ def test_a_run_that_stopped_among_its_pilots_makes_the_same_draws(model, args, t
     close(resumed.samples, whole.samples, 0)
 
 
-@pytest.mark.slow
 def test_an_expensive_transport_is_used_only_if_there_is_a_funnel():
     assert pp.unconstrain(many_groups)(NOISE, 0.1).reparameterize().reparameterization.is_doubtful
     for choice in (True, "always"):
@@ -146,7 +147,6 @@ def test_an_expensive_transport_is_used_only_if_there_is_a_funnel():
         assert bool(run.reparameterization) == (choice == "always")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -206,7 +206,6 @@ def field():
     observe(pp.sample("f", pp.ICAR([(0, 1), (1, 2), (2, 3), (1, 3)], scale())))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", [crossed, nested, walk, process, field])
 def test_each_structure_is_calibrated(model):
     """It runs under `jit`, with traced data."""

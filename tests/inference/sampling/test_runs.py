@@ -35,6 +35,7 @@ def conjugate(y=None):
     pp.sample("y", dist.Normal(m), obs=y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel", [None, inference.hmc(), inference.mala(), inference.random_walk()]
 )
@@ -55,6 +56,7 @@ def test_nuts_reports_under_arvizs_names():
     assert len(np.unique(posterior.samples["m"][:, -1])) == 4
 
 
+@pytest.mark.slow
 def test_a_support_that_depends_on_a_latent():
     def model():
         pp.sample("b", dist.Uniform(0, pp.sample("a", dist.Uniform(1, 3))))
@@ -65,6 +67,7 @@ def test_a_support_that_depends_on_a_latent():
     assert z_chains(samples["b"] > 2, 0.5 - np.log(1.5)) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_pytree_site_comes_back_as_the_same_tree():
     prior = {"w": dist.Normal(jnp.zeros((2, 3)), 1), "b": dist.Normal(jnp.zeros(3), 2)}
     posterior = inference.mcmc(lambda: pp.sample("layer", prior))(KEY)
@@ -74,6 +77,7 @@ def test_a_pytree_site_comes_back_as_the_same_tree():
     assert "layer.w[1, 2]" in posterior.summary()
 
 
+@pytest.mark.slow
 def test_sites_inside_vmap_and_scan_match_the_exact_smoother():
     def series(y):
         def step(x, obs):
@@ -90,6 +94,7 @@ def test_sites_inside_vmap_and_scan_match_the_exact_smoother():
     assert z_normal(x, y @ covariance, np.diag(covariance) ** 0.5) < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_summary_uses_only_the_active_draws():
     def model():
         a = pp.sample("a", dist.Normal(0.5, 1))
@@ -103,6 +108,7 @@ def test_a_summary_uses_only_the_active_draws():
     assert abs(row["sd"] - 0.8) < MAX_Z * row["mcse_sd"]
 
 
+@pytest.mark.slow
 def test_a_run_works_under_jit_and_vmap():
     data = np.stack([Y, -2 * Y])
     batch = jax.jit(jax.vmap(inference.mcmc(conjugate)))(jax.random.split(KEY), data)
@@ -118,6 +124,7 @@ def test_a_run_repeats_exactly_however_it_is_cut_up(monkeypatch):
     close(inference.mcmc(conjugate)(KEY, Y).samples, whole.samples, 0)
 
 
+@pytest.mark.slow
 def test_resume_gives_the_draws_of_the_unbroken_run():
     whole = inference.mcmc(conjugate, num_samples=2500)(KEY, Y)
     first = inference.mcmc(conjugate)(KEY, Y)
@@ -136,6 +143,7 @@ def test_resume_refuses_other_data_and_other_models():
         inference.resume(pp.scope(conjugate, "s"), num_samples=1000)(state, Y)
 
 
+@pytest.mark.slow
 def test_many_rows_do_not_hide_a_changed_prior_from_resume(tmp_path):
     def model(y, sd):
         pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, sd))), obs=y)
@@ -150,6 +158,7 @@ def test_many_rows_do_not_hide_a_changed_prior_from_resume(tmp_path):
             more(earlier, y, 1.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fit",
     [
@@ -177,6 +186,7 @@ class Walker(NamedTuple):
     key: jax.Array
 
 
+@pytest.mark.slow
 def test_a_users_kernel_gets_warmup_and_stats():
     def step(key, target, state, tuning):
         first, second = jax.random.split(key)
@@ -195,6 +205,7 @@ def test_a_users_kernel_gets_warmup_and_stats():
     assert posterior.stats["move"].shape == (4, 4000, 2)
 
 
+@pytest.mark.slow
 def test_random_walk_needs_no_gradient():
     def model():
         x = pp.sample("x", dist.Normal(0, 100.0))
@@ -252,6 +263,7 @@ def test_thin_keeps_every_nth_draw_of_the_named_sites():
         inference.mcmc(conjugate, keep=["twise"])(KEY, Y)
 
 
+@pytest.mark.slow
 def test_thinning_hides_no_divergence():
     def step(key, target, state, tuning):
         return state._replace(position=state.position + 1), {"diverging": state.position[0] == 4}
@@ -270,6 +282,7 @@ def test_draws_that_cannot_fit_in_memory_are_refused_at_once():
         inference.mcmc(model, num_samples=10**6)(KEY)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not machine.is_cpu(), reason="test_vectorised.py covers accelerators")
 def test_a_cpu_is_asked_for_no_precision_unless_the_user_chose_one():
     def program():

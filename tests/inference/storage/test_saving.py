@@ -45,6 +45,7 @@ def saved(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_posterior_comes_back_with_dicts_or_with_its_classes(saved):
     whole, plain = line.posterior(), inference.load(saved)
     close(plain.samples["line"], whole.samples["line"]._asdict(), 0)
@@ -61,6 +62,7 @@ def test_a_posterior_comes_back_with_dicts_or_with_its_classes(saved):
         inference.load(saved, 3)
 
 
+@pytest.mark.slow
 def test_a_loaded_run_is_extended_as_the_fresh_one_is(saved):
     more = inference.resume(regression, num_samples=1000)
     new = more(line.posterior().state, X, Y)
@@ -386,6 +388,7 @@ SOURCES = [V1 / f"{name}.npz" for name in ("posterior", "scouting", "fit_flow", 
 SOURCES += [V2 / f"{name}.npz" for name in ("ensemble", "gibbs", "fit_custom", "particles")]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.sampled_from(SOURCES), st.randoms(use_true_random=True))
 def test_damaged_bytes_are_refused_or_change_nothing(tmp_path_factory, source, random):
@@ -415,6 +418,7 @@ ODD = [None, True, -1, 0, 3, 10**30, 0.5, "", "os.system", "nuts", [], [[]], {},
 ODD_ARRAYS = [header(()) + bytes(4), header((2, 0)), header((2, 100, 3), "|b1") + bytes(600)]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.sampled_from(SOURCES), st.randoms(use_true_random=True))
 def test_a_forged_file_is_refused_or_usable(tmp_path_factory, source, random):

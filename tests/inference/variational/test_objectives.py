@@ -67,6 +67,7 @@ def bound_of(terms, num_draws):
 PARAMS = [0.3, 0.8, -0.7, 0.2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "num_draws"),
     [
@@ -82,6 +83,7 @@ def test_gradients_with_a_discrete_site_are_unbiased(objective, num_draws):
     assert z_independent(found, exactly(bound_of(mixed_terms, num_draws), PARAMS)) < MAX_Z
 
 
+@pytest.mark.slow
 def test_that_check_rejects_a_gradient_without_the_score():
     def naive(key, model, guide):
         run = pp.trace(guide)(key)
@@ -114,6 +116,7 @@ def log_normal_guide(p):
     pp.sample("z", dist.LogNormal(p[0] + jnp.log(-p[2]), p[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guide", "num_draws"), [*itertools.product([positive_guide, log_normal_guide], [1, 2])]
 )
@@ -123,12 +126,14 @@ def test_gradients_through_draws_are_unbiased(guide, num_draws):
     assert z_independent(found, exactly(bound_of(positive_terms, num_draws), PARAMS)) < MAX_Z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [inference.elbo(), inference.iw_elbo(4)])
 def test_at_the_posterior_every_gradient_is_zero(objective):
     found = estimates(objective, positive, log_normal_guide, [1.0, 0.5**0.5, -1.0, 0.0], 20)
     close(found[:, :4], np.tile([norm.logpdf(2.0, 0, 2**0.5), 0, 0, 0], (20, 1)))
 
 
+@pytest.mark.slow
 def test_a_support_that_moves_is_not_biased():
     def guide(p):
         pp.sample("z", dist.Uniform(0, p[0]))
@@ -139,6 +144,7 @@ def test_a_support_that_moves_is_not_biased():
         estimates(inference.elbo(score="z"), guide, guide, [2.0])
 
 
+@pytest.mark.slow
 def test_a_bernoulli_guide():
     def model(p):
         pp.sample("y", dist.Normal(2.0 * pp.sample("b", dist.Bernoulli(0.5))), obs=2.0)
@@ -151,6 +157,7 @@ def test_a_bernoulli_guide():
     close(estimates(summed, model, guide, [0.880797], 2)[:, 1], np.zeros(2))
 
 
+@pytest.mark.slow
 def test_minibatches_with_local_discrete_latents_are_unbiased():
     y = jnp.array([0.0, 1.0, 3.0])
 
@@ -177,6 +184,7 @@ def test_minibatches_with_local_discrete_latents_are_unbiased():
         estimates(batched(inference.iw_elbo(2)), model, guide, [0.4])
 
 
+@pytest.mark.slow
 def test_a_draw_is_scored_as_it_is_made():
     class AtTwelve(dist.Normal):
         def sample(self, key, sample_shape=()):
@@ -200,6 +208,7 @@ def test_a_draw_is_scored_as_it_is_made():
     close([bound(KEY), jax.jit(bound)(KEY)], [np.float32(50.305233)] * 2)
 
 
+@pytest.mark.slow
 def test_a_jump_is_refused_unless_the_site_is_scored():
     def model(p):
         pp.factor("f", jnp.where(pp.sample("z", dist.Normal()) > 0, 1.0, 0.0))

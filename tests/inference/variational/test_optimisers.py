@@ -38,6 +38,7 @@ def by_path(params):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [by_path, {"loc": "free", "log_scale": "frozen"}])
 def test_an_optimiser_sees_the_users_own_tree(labels):
     parts = {"free": optax.adam(0.02), "frozen": optax.set_to_zero()}
@@ -45,6 +46,7 @@ def test_an_optimiser_sees_the_users_own_tree(labels):
     assert params["log_scale"] == -0.25 and abs(params["loc"] - 2) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", [inference.mean_field(), inference.full_rank()])
 def test_an_automatic_guide_shows_the_fields_of_its_result(guide):
     seen = []
@@ -55,6 +57,7 @@ def test_an_automatic_guide_shows_the_fields_of_its_result(guide):
     assert abs(params.loc[0] - 2) < 0.1
 
 
+@pytest.mark.slow
 def test_with_model_parameters_it_sees_a_pair():
     def learnt(params):
         pp.sample("y", dist.Normal(params["loc"], jnp.exp(params["log_scale"])), obs=[1.0, 3.0])
@@ -81,11 +84,13 @@ OPTIMISERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_an_optimiser_gets_the_arguments_that_it_asks_for(name):
     close(fitted(OPTIMISERS[name]).params, {"loc": 2.0, "log_scale": np.log(0.5)}, 0.03)
 
 
+@pytest.mark.slow
 def test_an_automatic_guide_can_be_fitted_by_line_searches():
     def skewed():
         pp.sample("x", dist.Gamma(10.0))
@@ -107,6 +112,7 @@ def exact(scale, is_diagonal):
     return jnp.linalg.solve(precision, design.T @ jnp.array([3.0, 1.0])), sds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -130,6 +136,7 @@ def test_a_gaussian_fit_has_the_derivative_of_its_optimum(method):
     )
 
 
+@pytest.mark.slow
 def test_the_elbo_and_the_draws_follow_a_prior_that_is_closed_over():
     def results(scale):
         fit = inference.laplace(lambda: shrunk(scale))(KEY)

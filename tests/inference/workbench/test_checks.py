@@ -94,6 +94,7 @@ def test_both_pass_gibbs():
         inference.geweke(counted, inference.mala())(KEY, Y)
 
 
+@pytest.mark.slow
 def test_geweke_catches_a_dropped_jacobian():
     report = inference.geweke(model, langevin(has_jacobian=False))(KEY, Y)
     assert not report and report.p_values["scale"] < 1e-9
@@ -130,6 +131,7 @@ def test_geweke_with_latents_after_the_data_a_branch_and_missing_values():
     assert "first/missing[1]" in report.p_values
 
 
+@pytest.mark.slow
 def test_geweke_fails_a_kernel_that_never_moves():
     still = inference.Kernel(lambda key, target, x: State(x), lambda *args: (args[2], {}))
     report = inference.geweke(model, still, num_chains=200)(KEY, Y)
@@ -168,6 +170,7 @@ def calibrated(algorithm, **options):
     return inference.calibrate(coin, algorithm, **{"batch_size": 128} | options)(KEY, 0.0)
 
 
+@pytest.mark.slow
 def test_calibrate_passes_exact_discrete_draws_and_names_each_fault_with_one_compilation():
     report = calibrated(conjugate())
     assert report.passed and list(report.ranks) == ["k", "m", "log likelihood"]

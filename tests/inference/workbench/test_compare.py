@@ -82,6 +82,7 @@ def test_a_fit_against_the_default_reference():
     assert run.num_gradients > 0 and run.seconds > 0
 
 
+@pytest.mark.slow
 def test_a_result_as_the_reference_gives_its_weighted_latents():
     def with_record():
         pp.deterministic("twice", 2 * pp.sample("x", dist.Normal()))
@@ -138,6 +139,7 @@ def test_algorithms_take_turns_and_one_that_fails_late_leaves_no_runs():
     ]
 
 
+@pytest.mark.slow
 def test_the_joint_error_shows_up_independent_normals_with_the_right_moments():
     def hyperbola():
         a, b = pp.sample("x", dist.Normal(0, 2), sample_shape=2)

@@ -43,12 +43,14 @@ def report():
     return inference.cross_validate(by_group, "y", folds=3)(KEY, FRAME)
 
 
+@pytest.mark.slow
 def test_held_out_densities_are_exact(report):
     assert np.bincount(report.folds).tolist() == [4, 4, 4]
     assert z_worst(report, report.folds) < 4.5 < z_worst(report, CODES)
     assert report.elpd == pytest.approx(report.pointwise.sum())
 
 
+@pytest.mark.slow
 def test_whole_groups_are_held_out_and_more_folds_compile_nothing(report):
     with compilations() as names:
         by_groups = inference.cross_validate(by_group, "y", groups=FRAME.g)(KEY, FRAME)
@@ -57,6 +59,7 @@ def test_whole_groups_are_held_out_and_more_folds_compile_nothing(report):
     assert z_worst(by_groups, CODES) < 4.5 < z_worst(by_groups, report.folds)
 
 
+@pytest.mark.slow
 def test_arviz_compares_the_reports(report):
     other = inference.cross_validate(pooled, "y", folds=3, algorithm=inference.laplace)(KEY, FRAME)
     assert (other.folds == report.folds).all()
@@ -65,6 +68,7 @@ def test_arviz_compares_the_reports(report):
     assert abs(table.elpd_diff["pooled"]) == pytest.approx(report.elpd - other.elpd, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_row_that_is_missing_is_in_no_fold():
     def model(y):
         pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)

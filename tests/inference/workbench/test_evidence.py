@@ -11,6 +11,8 @@ from scipy import special, stats
 import probprim as pp
 from probprim import inference
 
+pytestmark = pytest.mark.slow
+
 COUNTS = np.array([[0, 1, 0], [4, 7, 2]])
 
 
