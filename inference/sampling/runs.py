@@ -138,9 +138,8 @@ class SamplingLoop:
             return int(state.iteration), "warm-up"
         num_filled = self._num_filled(state)
         full = state.draws[2] if state.draws else {}
-        count = (
-            full["diverging"][:, : state.num_draws - num_filled].sum() if "diverging" in full else 0
-        )
+        flags = full.get("diverging", np.zeros((0, 0), bool))
+        count = flags[:, : state.num_draws - num_filled].sum()
         if state.block:
             executor = self._sampler.executor
             count += int(executor.apply(_num_diverged, (), state.block.stats, np.int32(num_filled)))

@@ -35,6 +35,11 @@ class CustomGuide:
     fun: Callable
     params: Any
 
+    @property
+    def at_start(self) -> Callable:
+        """The guide as a model, with its first parameters."""
+        return functools.partial(self.fun, self.params)
+
 
 def as_custom(guide: Callable) -> CustomGuide:
     """A guide that takes no parameters as an argument, since it declares its own."""

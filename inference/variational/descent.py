@@ -141,10 +141,8 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
         0,
     )
     # With a fixed count, a GPU need not wait for the host to read the condition of each step.
-    end, length = (
-        descent.num_steps + count,
-        count if schedule.limit % schedule.block else schedule.block,
-    )
+    length = count if schedule.limit % schedule.block else schedule.block
+    end = descent.num_steps + count
     params, memory, losses, totals, num_skipped = lax.fori_loop(0, length, step, start)
     average = jax.tree.map(
         lambda x, moved: x + moved / count.astype(x.dtype), descent.params, totals[0]

@@ -1,6 +1,5 @@
 """From the fields of a file to a `Fit`, and from that to one with its model again."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -101,7 +100,7 @@ def attached(fit: Fit, like: Any) -> Fit:
 
 def _as_declared(task: tasks.Task, guide: Any, saved: dict[str, Any]) -> tuple[tasks.Task, Any]:
     """The task with its enumerated latents summed, and the parameters in their own classes."""
-    own = guide and functools.partial(guide.fun, guide.params)
+    own = guide and guide.at_start
     bare = replace(task, has_params=False, are_declared=False)
     task, first = tasks.with_declarations(bare, tasks.learnable(None), own, jax.random.key(0))
     return task, restore(first.whole(), saved, "the parameters")

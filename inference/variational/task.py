@@ -116,9 +116,8 @@ class Task:
 
 
 def make(model: Callable, has_params: bool, args: tuple = (), kwargs: dict | None = None) -> Task:
-    return Task(
-        _split((args, kwargs or {}), lambda x: isinstance(x, jax.Array)), model, has_params, ()
-    )
+    given = _split((args, kwargs or {}), lambda x: isinstance(x, jax.Array))
+    return Task(given, model, has_params, ())
 
 
 def with_batches(task: Task, params: Arrays, batch_size: Any) -> Task:

@@ -94,11 +94,7 @@ def vi(
             whole = task.make(model, model_params is not None, args, kwargs)
             whole = task.with_batches(whole, learnt, batch_size)
             if not isinstance(guide, WeightedGuide):
-                own = (
-                    functools.partial(guide.fun, guide.params)
-                    if isinstance(guide, CustomGuide)
-                    else None
-                )
+                own = guide.at_start if isinstance(guide, CustomGuide) else None
                 whole, learnt = task.with_declarations(whole, learnt, own, as_key(key))
             if not isinstance(guide, CustomGuide | WeightedGuide):
                 options = (guide, objective, optimizer, steps)

@@ -69,7 +69,9 @@ class _Bridge(Messenger):
         elif kind == "param":
             msg["value"] = self.params.value(msg) if msg["value"] is None else msg["value"]
         elif kind == "prng_key" and msg["kwargs"]["rng_key"] is None:
-            msg["value"] = _refuse(msg) if (key := self.params.key) is None else key
+            msg["value"] = self.params.key()
+            if msg["value"] is None:
+                _refuse(msg)
         elif kind not in ("inspect", "subsample", "prng_key"):
             _refuse(msg)
 
@@ -93,10 +95,8 @@ class _Bridge(Messenger):
     def _require_own_batch(self, msg: Message) -> None:
         shape = getattr(msg["value"], "shape", ())
         for frame in msg["cond_indep_stack"]:
-            axis, (_, batch) = (
-                frame.dim - msg["fn"].event_dim,
-                self._noted.plates.get(frame.name, (0, 1)),
-            )
+            axis = frame.dim - msg["fn"].event_dim
+            _, batch = self._noted.plates.get(frame.name, (frame.size, frame.size))
             if len(shape) >= -axis and 1 < shape[axis] == batch < frame.size:
                 numpyro_sites.refuse(
                     f"site {msg['name']!r}, whose data are one batch of plate {frame.name!r}",

@@ -26,10 +26,12 @@ class Params:
         self._first: dict[str, PyTree] = {}
         self._being_made: str | None = None
 
-    @property
     def key(self) -> jax.Array | None:
         """For a parameter's first value, if one is being made. It is for no other noise."""
-        return self._being_made and site_key(_key(), self._being_made)  # type: ignore[return-value]
+        if self._being_made is None:
+            return None
+        key = declared.supply().key
+        return site_key(jax.random.key(0) if key is None else key, self._being_made)
 
     def value(self, msg: Message) -> PyTree:
         """It is None if a network asks before it has made its weights."""
@@ -67,8 +69,3 @@ def prepare(guide: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
     if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
         with jax.core.eval_context(), handlers.block():
             handlers.seed(guide, jax.random.key(0))(*args, **kwargs)
-
-
-def _key() -> jax.Array:
-    key = declared.supply().key
-    return jax.random.key(0) if key is None else key
