@@ -168,8 +168,9 @@ class NutsStep:
         first = (path.tally.num_steps + 1) >> 2 << 2
         numbers = first + jnp.arange(4, dtype=first.dtype)
         coins = noise.uniform(path.tally.seed, 3 * (numbers - 1) + 1) < 0.5
+        step: Any = functools.partial(self._look_ahead, target, tuning, path.tally.start_energy)
         ends, (phases, energies, previous) = lax.scan(
-            functools.partial(self._look_ahead, target, tuning, path.tally.start_energy),
+            step,
             path.ends,
             (coins & (lax.population_count(numbers) == 1), numbers > 0),
             unroll=not machine.is_cpu(),  # A GPU would launch a copy for each result of each step.

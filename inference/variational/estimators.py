@@ -101,7 +101,8 @@ def log_prob_at_a_fixed_point(guide: Callable) -> jax.Array:
         value = site.sample(key) if site.kind == "sample" and _is_point_mass(site) else value
         return value, site.log_prob(value).sum()
 
-    return sum(pp.interpret(guide, score, summed=True)(jax.random.key(0), {})[1].values())
+    terms = pp.interpret(guide, score, summed=True)(jax.random.key(0), {})[1]
+    return sum(terms.values(), jnp.zeros(()))
 
 
 def _has_pathwise_gradient(part: Any) -> bool:

@@ -164,12 +164,12 @@ def test_latents_that_are_marked_to_enumerate_are_summed_out_for_a_guide():
             sample("y", dist.Normal(8.0 * z - 4), obs=subsample(y, 0))
 
     def guide(y):
-        sample(
-            "share", dist.Beta(*param("counts", jnp.full(2, 30.0), constraint=constraints.positive))
-        )
+        mean = param("mean", 0.5, constraint=constraints.unit_interval)
+        total = param("total", 50.0, constraint=constraints.positive)
+        sample("share", dist.BetaProportion(mean, total))
 
-    fit = inference.vi(pp.from_numpyro(model), pp.from_numpyro(guide), num_steps=6000)(KEY, y)
-    close(fit.params["counts"], np.array([51.0, 151.0]), 0.15)
+    fit = inference.vi(pp.from_numpyro(model), pp.from_numpyro(guide))(KEY, y)
+    assert abs(fit.params["mean"] - 51 / 202) < 0.01 and abs(fit.params["total"] / 202 - 1) < 0.15
     assert np.mean(fit.sample(KEY, 10)["z"] == (y > 0)) > 0.99
 
 

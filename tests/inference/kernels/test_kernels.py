@@ -90,20 +90,16 @@ def test_the_stack_finds_the_same_turn_as_recursion(count, x64):
 
 
 @pytest.mark.slow
+@pytest.mark.usual_compiler
 def test_nuts_follows_an_exact_trajectory_and_reports_it(x64):
     """Each transition must match one interval of the leapfrog orbit that Stan's rule allows."""
     scales, step_size, reach = np.array([1.0, 3.0]), 0.6, 63
     target = pp.unconstrain(lambda: pp.sample("x", dist.Normal(0, scales)))()
     start, tune = evaluate(target, jnp.array([0.5, -2.0])), tuning(step_size, 2)
-
-    @jax.jit
-    def step(key):  # In another program, the float32 noise could be rounded in another way.
-        momentum = draw_momentum(noise.seed_of(key), start, tune.metric).momentum
-        return momentum, *inference.nuts(max_tree_depth=6).step(key, target, start, tune)
-
+    step = jax.jit(lambda key: inference.nuts(max_tree_depth=6).step(key, target, start, tune))
     for key in jax.random.split(KEY, 20):
-        momentum, point, info = step(key)
-        orbit = {0: (np.asarray(start.position), np.asarray(momentum))}
+        point, info = step(key)
+        orbit = {0: (np.asarray(start.position), np.asarray(noise.normal(noise.seed_of(key), 2)))}
         for sign, i in itertools.product((1, -1), range(reach)):
             x, p = orbit[sign * i]
             p = p - sign * step_size / 2 * x / scales**2
