@@ -24,7 +24,11 @@ extensions = [
 ]
 
 html_theme, html_show_copyright, html_copy_source = "sphinx_book_theme", False, False
-html_theme_options = {"use_download_button": False, "navbar_persistent": []}
+html_theme_options = {
+    "use_download_button": False,
+    "navbar_persistent": [],
+    "footer_content_items": [],
+}
 html_static_path, html_css_files = ["static"], ["site.css"]
 # A browser draws MathML by itself, so the pages fetch no fonts or styles from elsewhere.
 katex_options, katex_css_path = "output: 'mathml'", "site.css"

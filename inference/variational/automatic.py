@@ -97,10 +97,12 @@ def fit(
         args, kwargs = task.given.whole()
         pp.check(task.model_with(model_params), smooth_in=list(target.slices))(*args, **kwargs)
     chosen = recipe(target.size, *options)
-    shown = (
-        None if chosen.schedule.optimizer is None else _shown(chosen, task, model_params, target)
-    )
-    chosen = chosen._replace(schedule=chosen.schedule._replace(tree=shown))
+    schedule = chosen.schedule
+    if schedule.optimizer is not None:
+        schedule = schedule._replace(tree=_shown(chosen, task, model_params, target))
+    if task.has_params:  # Only the guide's parameters are whitened.
+        schedule = schedule._replace(block=descent.LONG_BLOCK, learns_axes=True)
+    chosen = chosen._replace(schedule=schedule)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     is_plain = not (task.has_params or task.batches)
     if not (is_plain and chosen.has_elbo_optimum):

@@ -22,9 +22,12 @@ from ..runtime import executors, noise
 from ..runtime.arrays import read, select
 from ..runtime.executors import Executor
 from ..runtime.runner import Runner
+from . import axes
 from .flat import Outcome, reviewed
 
 MOST_STEPS = 20_000
+# Nothing is known of the units of a user's own parameters, so their drift is tested rarely.
+LONG_BLOCK = 500
 _REMEDY = "Give it more steps with num_steps=, or another optimizer=, and look at Fit.losses."
 _NUM_LEVELS, _FALL = 3, 1 / 3
 # Over a block, the mean of (summed gradient)² / (summed squares) is 1 for pure noise.
@@ -40,7 +43,8 @@ Loss = Callable[[Any, jax.Array], jax.Array]
 class Schedule(NamedTuple):
     """With `num_steps`, all are taken. Without an `optimizer`, it is Adam at `learning_rate`.
 
-    The optimiser sees the parameters' arrays in the structure `tree`, if that is given.
+    The optimiser sees the parameters' arrays in the structure `tree`, if that is given. Parameters
+    that are not whitened need `learns_axes`, so that a narrow valley cannot hide their drift.
     """
 
     optimizer: optax.GradientTransformation | None
@@ -49,6 +53,7 @@ class Schedule(NamedTuple):
     num_steps: int | None
     block: int
     tree: Any = None
+    learns_axes: bool = False
 
     def shown(self, params: Any) -> Any:
         return params if self.tree is None else self.tree.unflatten(jax.tree.leaves(params))
@@ -77,6 +82,7 @@ class Descent(NamedTuple):
     num_steps: jax.Array
     level: jax.Array
     is_settled: jax.Array
+    axes: jax.Array | None  # The principal axes of the last block's gradients, as columns.
 
 
 def begin(schedule: Schedule, params: Any) -> Descent:
@@ -85,17 +91,29 @@ def begin(schedule: Schedule, params: Any) -> Descent:
     memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), memory)
     losses = jnp.full(schedule.limit, jnp.nan, float)
     zero = jnp.int32(0)
-    return Descent(params, params, losses[0], memory, losses, zero, zero, jnp.array(False))
+    own_axes = axes.first(params) if schedule.learns_axes else None
+    return Descent(
+        params, params, losses[0], memory, losses, zero, zero, jnp.array(False), own_axes
+    )
 
 
-def update(schedule: Schedule, loss: Callable, params: Any, memory: optax.OptState) -> tuple:
-    """Returns the loss, its gradient, the optimiser's updates and its new state."""
+def update(
+    schedule: Schedule,
+    loss: Callable,
+    params: Any,
+    memory: optax.OptState,
+    along: jax.Array | None = None,
+) -> tuple:
+    """Returns the loss, its gradient, the optimiser's updates and its new state.
+
+    The optimiser works in the axes `along`, if they are given.
+    """
 
     def own(shown: Any) -> Any:
         return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(shown))
 
     value, gradient = jax.value_and_grad(loss)(params)
-    slope = schedule.shown(gradient)
+    slope = schedule.shown(gradient if along is None else axes.multiplied(along.T, gradient))
     updates, memory = optax.with_extra_args_support(schedule.transformation()).update(
         slope,
         memory,
@@ -104,25 +122,29 @@ def update(schedule: Schedule, loss: Callable, params: Any, memory: optax.OptSta
         grad=slope,
         value_fn=lambda x: loss(own(x)),
     )
-    return value, gradient, own(updates), memory
+    updates = own(updates) if along is None else axes.multiplied(along, own(updates))
+    return value, gradient, updates, memory
 
 
 def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent) -> Descent:
     slowing = 1.0 if schedule.num_steps else _FALL**descent.level
     # The first block takes the remainder, so that the last is whole.
     count = (schedule.limit - descent.num_steps - 1) % schedule.block + 1
+    # A user's optimiser may treat each parameter in its own way, so it sees them as they are.
+    along = descent.axes if schedule.optimizer is None else None
 
     def step(place: jax.Array, carry: Any) -> Any:
-        params, memory, losses, totals, num_skipped = carry
+        params, memory, losses, totals, num_skipped, path = carry
         number = descent.num_steps + place.astype(count.dtype)
         now = noise.nth(noise.derive(seed, 1), number)
         value, gradient, updates, new_memory = update(
-            schedule, lambda x: loss(x, now), params, memory
+            schedule, lambda x: loss(x, now), params, memory, along
         )
         is_finite = jnp.isfinite(value + optax.tree.norm(gradient) + optax.tree.norm(updates))
+        gradient = jax.tree.map(lambda x: jnp.where(is_finite, x, 0), gradient)
+        path = None if path is None else path.with_step(place, params, gradient)
         new = optax.apply_updates(params, optax.tree.scale(slowing, updates))
         params, memory = select(is_finite, (new, new_memory), (params, memory))
-        gradient = jax.tree.map(lambda x: jnp.where(is_finite, x, 0), gradient)
         terms = (
             optax.tree.sub(params, descent.params),
             gradient,
@@ -130,7 +152,7 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
             value,
         )
         totals = optax.tree.add(totals, terms)
-        return params, memory, losses.at[number].set(value), totals, num_skipped + ~is_finite
+        return params, memory, losses.at[number].set(value), totals, num_skipped + ~is_finite, path
 
     zeros = optax.tree.zeros_like(descent.params)
     start = (
@@ -139,17 +161,25 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
         descent.losses,
         (zeros, zeros, zeros, jnp.zeros(())),
         0,
+        None if descent.axes is None else axes.blank_path(descent.axes, schedule.block),
     )
     # With a fixed count, a GPU need not wait for the host to read the condition of each step.
     length = count if schedule.limit % schedule.block else schedule.block
     end = descent.num_steps + count
-    params, memory, losses, totals, num_skipped = lax.fori_loop(0, length, step, start)
+    params, memory, losses, totals, num_skipped, path = lax.fori_loop(0, length, step, start)
     average = jax.tree.map(
         lambda x, moved: x + moved / count.astype(x.dtype), descent.params, totals[0]
     )
     is_settled = _has_no_drift(*totals[1:3]) & (num_skipped <= _MOST_SKIPPED * count)
-    level = descent.level + is_settled
-    return Descent(params, average, totals[3] / count, memory, losses, end, level, is_settled)
+    new_axes = None
+    if descent.axes is not None:
+        new_axes, gradients = axes.principal(path, schedule.learning_rate)
+        new_axes = jnp.where(count == schedule.block, new_axes, descent.axes)
+        is_settled &= _has_no_drift(gradients.sum(0), jnp.square(gradients).sum(0))
+    if along is not None:  # Adam's moments belong to the old axes.
+        memory = optax.tree.set(memory, mu=zeros, nu=zeros)
+    level, mean_loss = descent.level + is_settled, totals[3] / count
+    return Descent(params, average, mean_loss, memory, losses, end, level, is_settled, new_axes)
 
 
 def _has_no_drift(sums: Any, squares: Any) -> jax.Array:

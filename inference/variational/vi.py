@@ -17,13 +17,13 @@ from ..runtime import arguments, machine
 from ..runtime.runner import Runner
 from . import automatic, custom, flat, task, weighted
 from .custom import CustomGuide
-from .descent import Schedule
+from .descent import LONG_BLOCK, Schedule
 from .guides import AutomaticGuide
 from .objectives import elbo
 from .weighted import WeightedGuide
 
-# Nothing is known of the units of a custom guide's parameters, so it goes slowly and tests rarely.
-_CUSTOM_RATE, _CUSTOM_BLOCK, _CUSTOM_DRAWS = 0.01, 500, 4
+# Nothing is known of the units of a custom guide's parameters, so it goes slowly.
+_CUSTOM_RATE, _CUSTOM_DRAWS = 0.01, 4
 
 
 def vi(
@@ -99,7 +99,9 @@ def vi(
             if not isinstance(guide, CustomGuide | WeightedGuide):
                 options = (guide, objective, optimizer, steps)
                 return automatic.fit(whole, options, learnt, seed, runner, check, reparameterize)
-            schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps, _CUSTOM_BLOCK)
+            schedule = Schedule(
+                optimizer, _CUSTOM_RATE, np.inf, steps, LONG_BLOCK, learns_axes=True
+            )
             if isinstance(guide, WeightedGuide):
                 frozen = whole.frozen(model)
                 if check:
