@@ -42,7 +42,6 @@ from .objectives import Elbo
 from .task import Arrays, Task
 
 _RANK_WHEN_LARGE = 8
-_BLOCK = 100
 
 
 class Recipe(NamedTuple):
@@ -76,9 +75,7 @@ def recipe(
         )
     largest_norm = 10.0 if isinstance(guide, FlowGuide) else 10 * size**0.5
     steps = num_steps or guide.num_steps
-    return Recipe(
-        guide, objective, Schedule(optimizer, guide.learning_rate, largest_norm, steps, _BLOCK)
-    )
+    return Recipe(guide, objective, Schedule(optimizer, guide.learning_rate, largest_norm, steps))
 
 
 def fit(
@@ -101,7 +98,7 @@ def fit(
     if schedule.optimizer is not None:
         schedule = schedule._replace(tree=_shown(chosen, task, model_params, target))
     if task.has_params:  # Only the guide's parameters are whitened.
-        schedule = schedule._replace(block=descent.LONG_BLOCK, learns_axes=True)
+        schedule = schedule.for_unwhitened()
     chosen = chosen._replace(schedule=schedule)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     is_plain = not (task.has_params or task.batches)

@@ -26,13 +26,14 @@ from . import axes
 from .flat import Outcome, reviewed
 
 MOST_STEPS = 20_000
-# Nothing is known of the units of a user's own parameters, so their drift is tested rarely.
-LONG_BLOCK = 500
+_SHORT_BLOCK, _LONG_BLOCK = 100, 500
 _REMEDY = "Give it more steps with num_steps=, or another optimizer=, and look at Fit.losses."
 _NUM_LEVELS, _FALL = 3, 1 / 3
 # Over a block, the mean of (summed gradient)² / (summed squares) is 1 for pure noise.
 _MOST_DRIFT = 1.5
 _MOST_SKIPPED = 0.1
+# The drift of n steps is at most n, so fewer could not fail the test.
+_FEWEST_TO_TEST = 10
 _UNFINISHED = "It was interrupted, so .elbo is the mean of its last steps, and .khat is unknown."
 _LAST_LOSSES = 100
 
@@ -43,20 +44,27 @@ Loss = Callable[[Any, jax.Array], jax.Array]
 class Schedule(NamedTuple):
     """With `num_steps`, all are taken. Without an `optimizer`, it is Adam at `learning_rate`.
 
-    The optimiser sees the parameters' arrays in the structure `tree`, if that is given. Parameters
-    that are not whitened need `learns_axes`, so that a narrow valley cannot hide their drift.
+    The optimiser sees the parameters' arrays in the structure `tree`, if that is given.
     """
 
     optimizer: optax.GradientTransformation | None
     learning_rate: float
     largest_norm: float
     num_steps: int | None
-    block: int
+    block: int = _SHORT_BLOCK
     tree: Any = None
     learns_axes: bool = False
 
     def shown(self, params: Any) -> Any:
         return params if self.tree is None else self.tree.unflatten(jax.tree.leaves(params))
+
+    def for_unwhitened(self) -> "Schedule":
+        """Nothing is known of the units of a user's own parameters, so drift is tested rarely.
+
+        The answer is the last block's average, so that block must leave out most of a fixed run.
+        """
+        block = min(max(self.limit // 5, _SHORT_BLOCK), _LONG_BLOCK)
+        return self._replace(block=block, learns_axes=True)
 
     @property
     def limit(self) -> int:
@@ -170,12 +178,14 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
     average = jax.tree.map(
         lambda x, moved: x + moved / count.astype(x.dtype), descent.params, totals[0]
     )
-    is_settled = _has_no_drift(*totals[1:3]) & (num_skipped <= _MOST_SKIPPED * count)
+    is_settled = (num_skipped <= _MOST_SKIPPED * count) & (count >= _FEWEST_TO_TEST)
+    is_settled &= _has_no_drift(*totals[1:3])
     new_axes = None
     if descent.axes is not None:
         new_axes, gradients = axes.principal(path, schedule.learning_rate)
         new_axes = jnp.where(count == schedule.block, new_axes, descent.axes)
-        is_settled &= _has_no_drift(gradients.sum(0), jnp.square(gradients).sum(0))
+        is_level = _has_no_drift(gradients.sum(0), jnp.square(gradients).sum(0))
+        is_settled &= is_level | axes.is_creeping(path, params)
     if along is not None:  # Adam's moments belong to the old axes.
         memory = optax.tree.set(memory, mu=zeros, nu=zeros)
     level, mean_loss = descent.level + is_settled, totals[3] / count

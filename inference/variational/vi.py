@@ -17,7 +17,7 @@ from ..runtime import arguments, machine
 from ..runtime.runner import Runner
 from . import automatic, custom, flat, task, weighted
 from .custom import CustomGuide
-from .descent import LONG_BLOCK, Schedule
+from .descent import Schedule
 from .guides import AutomaticGuide
 from .objectives import elbo
 from .weighted import WeightedGuide
@@ -99,9 +99,7 @@ def vi(
             if not isinstance(guide, CustomGuide | WeightedGuide):
                 options = (guide, objective, optimizer, steps)
                 return automatic.fit(whole, options, learnt, seed, runner, check, reparameterize)
-            schedule = Schedule(
-                optimizer, _CUSTOM_RATE, np.inf, steps, LONG_BLOCK, learns_axes=True
-            )
+            schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps).for_unwhitened()
             if isinstance(guide, WeightedGuide):
                 frozen = whole.frozen(model)
                 if check:
