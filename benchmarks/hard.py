@@ -43,9 +43,10 @@ class Result(NamedTuple):
 
 
 def measured(name: str, form: str, who: str, options: argparse.Namespace) -> dict:
-    """From the file of results if it is there, and else measured and added to it."""
+    """From the file that `--results` names if it is there, and else measured and added to it."""
     problem = f"{name}, {form}"
-    lines = options.results.read_text().splitlines() if options.results.exists() else []
+    kept = options.results
+    lines = kept.read_text().splitlines() if kept and kept.exists() else []
     for record in map(json.loads, lines):
         if (record["problem"], record["contender"]) == (problem, who):
             return record
@@ -53,8 +54,9 @@ def measured(name: str, form: str, who: str, options: argparse.Namespace) -> dic
     seeds = range(1 if who == CAREFUL else 3)
     limit = options.limit * (4 if name in LARGE or who in (CAREFUL, "probprim") else 1)
     record = measure.in_new_process(problem, who, options.posteriordb, seeds, limit)
-    with options.results.open("a") as file:
-        print(json.dumps(record), file=file)
+    if kept:
+        with kept.open("a") as file:
+            print(json.dumps(record), file=file)
     return record
 
 
@@ -133,7 +135,7 @@ def main() -> None:
     parser.add_argument("--posteriordb", type=Path, required=True, metavar="PATH")
     parser.add_argument("--problems", nargs="+", choices=HARD, default=HARD)
     parser.add_argument("--limit", type=float, default=45, help="seconds for a peer's run")
-    parser.add_argument("--results", type=Path, default=Path("hard.jsonl"), help="to go on from")
+    parser.add_argument("--results", type=Path, help="a file of measurements, to go on from")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     header = ["Posterior", "Agree (most divergences)", "ESS/s", "Cold, s", "NumPyro's ESS/s"]
