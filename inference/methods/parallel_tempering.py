@@ -32,7 +32,8 @@ def parallel_tempering(
     no state makes a round trip.
 
     Args:
-        kernel: What moves the continuous latents on each rung. By default, `nuts()`.
+        kernel: What moves the continuous latents on each rung. By default, it is
+            `nuts(target_acceptance=0.9)`.
         options: Those of `mcmc`. To resume a saved run that had a `kernel`, give `resume` the
             `ladder` of that kernel and these two numbers.
 
@@ -59,7 +60,8 @@ def ladder(
     >>> inference.ladder(num_temperatures=8).discrete
     'keep'
     """
-    kernel = inference.nuts() if kernel is None else kernel
+    # A rung has one step size for all its modes. At the usual 0.8, it diverges in the narrow ones.
+    kernel = inference.nuts(target_acceptance=0.9) if kernel is None else kernel
     if not (isinstance(kernel, inference.Kernel) and kernel.exact) or kernel.refresh:
         raise pp.ModelError(
             f"parallel tempering was given the kernel {kernel!r:.80}.",

@@ -105,6 +105,8 @@ def about_transitions(
 
 
 def _untried(stats: dict[str, Any], settings: Settings, has_places: bool) -> str:
+    if "swap_rate" in stats:  # A ladder tunes a step size for each rung, and ignores the run's.
+        return "a kernel with a higher target_acceptance"
     if "acceptance_rate" not in stats or settings.target_acceptance is None:
         return "a smaller step_size"
     remedies = ['reparameterize="always"'] * settings.is_as_written

@@ -23,7 +23,6 @@ from probprim.inference import problems
 
 
 @pytest.mark.slow
-@pytest.mark.usual_compiler
 def test_far_unequal_modes_get_their_weights_and_the_evidence(tmp_path):
     model, reference, log_evidence = problems.get("far_modes")
     with tolerated(*TOO_SHORT):
@@ -64,6 +63,14 @@ def test_a_ladder_with_no_round_trip_warns_and_bad_input_is_named():
         inference.parallel_tempering(model, num_temperatures=1)
     with model_error("exact"):
         inference.parallel_tempering(model, inference.sgld({"rows": 1}))
+
+
+@pytest.mark.slow
+def test_a_ladder_that_diverges_names_an_option_that_it_uses():
+    model, rash = problems.get("far_modes").model, inference.nuts(target_acceptance=0.2)
+    with inference_warnings() as texts:
+        inference.parallel_tempering(model, rash, num_temperatures=2, num_samples=200)(KEY)
+    assert any("diverged" in text and "higher target_acceptance" in text for text in texts)
 
 
 @pytest.fixture(scope="module")
