@@ -90,7 +90,7 @@ def test_eight_schools_prints_its_summary(capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tree", "neural_network"])
-def test_an_example_recovers_what_it_simulated(name):
+def test_an_example_recovers_what_it_simulated(name, optimised):
     made = runpy.run_path(f"{ROOT}/examples/{name}.py")
     means, sds = (made["summary"].column(column) for column in ("mean", "sd"))
     assert np.abs((means - np.array(made["true_values"])) / sds).max() < 4

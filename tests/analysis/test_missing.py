@@ -105,7 +105,7 @@ def test_a_gap_is_a_latent_for_every_transformation():
 
 
 @pytest.mark.slow
-def test_a_missing_predictor_is_inferred_with_a_traced_mask_too():
+def test_a_missing_predictor_is_inferred_with_a_traced_mask_too(optimised):
     def model(x, seen):
         x = pp.sample("x", dist.Normal(), obs=x, mask=seen)
         pp.sample("y", dist.Normal(2 * x), obs=jnp.full(3, 5.0))

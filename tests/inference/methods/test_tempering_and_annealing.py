@@ -23,7 +23,7 @@ from probprim.inference import problems
 
 
 @pytest.mark.slow
-def test_far_unequal_modes_get_their_weights_and_the_evidence(tmp_path):
+def test_far_unequal_modes_get_their_weights_and_the_evidence(tmp_path, optimised):
     model, reference, log_evidence = problems.get("far_modes")
     with tolerated(*TOO_SHORT):
         posterior = inference.parallel_tempering(model, num_samples=2000)(KEY)

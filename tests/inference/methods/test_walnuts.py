@@ -34,7 +34,7 @@ def test_it_is_invariant_only_with_the_reverse_check(optimised):
     assert not inference.geweke(funnel, without_reverse_check(kernel))(KEY, 0.0).passed
 
 
-def test_it_gives_the_neck_of_a_funnel_its_mass():
+def test_it_gives_the_neck_of_a_funnel_its_mass(optimised):
     def in_neck(kernel):
         run = inference.mcmc(
             inference.problems.get("opaque_funnel").model, kernel, thin=20, keep=["v"]

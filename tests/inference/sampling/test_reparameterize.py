@@ -123,7 +123,7 @@ def test_effects_that_round_to_their_mean_make_no_false_peak():
     "model, args",
     [(coins, (SUCCESSES,)), pytest.param(many_groups, (NOISE, 1.0), marks=pytest.mark.slow)],
 )
-def test_a_run_that_stopped_among_its_pilots_makes_the_same_draws(model, args, tmp_path):
+def test_a_run_that_stopped_among_its_pilots_makes_the_same_draws(model, args, tmp_path, optimised):
     run = inference.mcmc(model, num_samples=20, checkpoint=tmp_path / "run", checkpoint_every=50)
     save, left = inference.Posterior.save, [True]
     with (
@@ -137,7 +137,7 @@ def test_a_run_that_stopped_among_its_pilots_makes_the_same_draws(model, args, t
     close(resumed.samples, whole.samples, 0)
 
 
-def test_an_expensive_transport_is_used_only_if_there_is_a_funnel():
+def test_an_expensive_transport_is_used_only_if_there_is_a_funnel(optimised):
     assert pp.unconstrain(many_groups)(NOISE, 0.1).reparameterize().reparameterization.is_doubtful
     for choice in (True, "always"):
         with tolerated(*TOO_SHORT):
@@ -207,7 +207,7 @@ def field():
 
 
 @pytest.mark.parametrize("model", [crossed, nested, walk, process, field])
-def test_each_structure_is_calibrated(model):
+def test_each_structure_is_calibrated(model, optimised):
     """It runs under `jit`, with traced data."""
 
     def observed():

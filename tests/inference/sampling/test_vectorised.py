@@ -157,7 +157,7 @@ def test_nested_r_hat():
 
 
 @pytest.mark.parametrize(("num_chains", "num_devices"), [(8, 1), (5, 2)])
-def test_any_number_of_chains_runs_on_any_number_of_devices(num_chains, num_devices):
+def test_any_number_of_chains_runs_on_any_number_of_devices(num_chains, num_devices, optimised):
     kernel = inference.hmc() if num_devices == 1 else inference.nuts()
     devices = jax.devices("cpu")[:num_devices]
     fit = inference.mcmc(regression, kernel, num_chains=num_chains, devices=devices)
@@ -167,7 +167,7 @@ def test_any_number_of_chains_runs_on_any_number_of_devices(num_chains, num_devi
     assert np.array_equal(draws, fit(KEY, X, Y).samples["b"])
 
 
-def test_an_ensemble_runs_under_jit_and_resumes():
+def test_an_ensemble_runs_under_jit_and_resumes(optimised):
     fit = inference.mcmc(regression, inference.chees(), num_chains=33, num_samples=200)
     posterior = jax.jit(fit)(KEY, X, Y)
     assert z_normal(posterior.samples["b"], MEAN, SD) < MAX_Z
@@ -175,7 +175,7 @@ def test_an_ensemble_runs_under_jit_and_resumes():
     assert z_normal(more.samples["b"], MEAN, SD) < MAX_Z
 
 
-def test_rows_can_be_sharded(monkeypatch):
+def test_rows_can_be_sharded(monkeypatch, optimised):
     mesh = jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])
     rows = NamedSharding(mesh, PartitionSpec("rows"))
     x, y = jax.device_put((X.astype("f"), Y.astype("f")), rows)
