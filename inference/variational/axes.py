@@ -44,6 +44,10 @@ def first(params: Any) -> jax.Array | None:
     return jnp.eye(size) if size else None
 
 
+def span_all(params: Any) -> bool:
+    return sum(x.size for x in jax.tree.leaves(params)) <= MOST_PARAMS
+
+
 def blank_path(axes: jax.Array, num_steps: int) -> Path:
     return Path(*jnp.zeros((2, num_steps, len(axes))))
 
@@ -74,7 +78,7 @@ def is_creeping(path: Path, params: Any) -> jax.Array:
     """
     size = path.positions.shape[1]
     gain = path.gradients.mean(0) @ (path.positions[0] - path.positions[-1])
-    return (size < sum(x.size for x in jax.tree.leaves(params))) & (gain < _NEGLIGIBLE_NATS * size)
+    return (gain < _NEGLIGIBLE_NATS * size) & (not span_all(params))
 
 
 def multiplied(matrix: jax.Array, tree: Any) -> Any:

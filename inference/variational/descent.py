@@ -22,7 +22,7 @@ from ..runtime import executors, noise
 from ..runtime.arrays import read, select
 from ..runtime.executors import Executor
 from ..runtime.runner import Runner
-from . import axes
+from . import axes, heading
 from .flat import Outcome, reviewed
 
 MOST_STEPS = 20_000
@@ -91,6 +91,7 @@ class Descent(NamedTuple):
     level: jax.Array
     is_settled: jax.Array
     axes: jax.Array | None  # The principal axes of the last block's gradients, as columns.
+    heading: Any  # Only where the axes leave some parameters out.
 
 
 def begin(schedule: Schedule, params: Any) -> Descent:
@@ -100,8 +101,10 @@ def begin(schedule: Schedule, params: Any) -> Descent:
     losses = jnp.full(schedule.limit, jnp.nan, float)
     zero = jnp.int32(0)
     own_axes = axes.first(params) if schedule.learns_axes else None
+    needs_heading = schedule.learns_axes and not axes.span_all(params)
+    nowhere = optax.tree.zeros_like(params) if needs_heading else None
     return Descent(
-        params, params, losses[0], memory, losses, zero, zero, jnp.array(False), own_axes
+        params, params, losses[0], memory, losses, zero, zero, jnp.array(False), own_axes, nowhere
     )
 
 
@@ -140,6 +143,7 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
     count = (schedule.limit - descent.num_steps - 1) % schedule.block + 1
     # A user's optimiser may treat each parameter in its own way, so it sees them as they are.
     along = descent.axes if schedule.optimizer is None else None
+    has_heading = descent.heading is not None
 
     def step(place: jax.Array, carry: Any) -> Any:
         params, memory, losses, totals, num_skipped, path = carry
@@ -158,6 +162,7 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
             gradient,
             jax.tree.map(jnp.square, gradient),
             value,
+            heading.slope_and_square(descent.heading, gradient) if has_heading else None,
         )
         totals = optax.tree.add(totals, terms)
         return params, memory, losses.at[number].set(value), totals, num_skipped + ~is_finite, path
@@ -167,7 +172,7 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
         descent.params,
         descent.memory,
         descent.losses,
-        (zeros, zeros, zeros, jnp.zeros(())),
+        (zeros, zeros, zeros, jnp.zeros(()), jnp.zeros(2) if has_heading else None),
         0,
         None if descent.axes is None else axes.blank_path(descent.axes, schedule.block),
     )
@@ -186,10 +191,16 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, descent: Descent)
         new_axes = jnp.where(count == schedule.block, new_axes, descent.axes)
         is_level = _has_no_drift(gradients.sum(0), jnp.square(gradients).sum(0))
         is_settled &= is_level | axes.is_creeping(path, params)
+    new_heading = None
+    if has_heading:
+        is_settled &= ~heading.is_downhill(totals[4], count, is_final=bool(schedule.num_steps))
+        new_heading = heading.after(descent.heading, descent.average, average)
     if along is not None:  # Adam's moments belong to the old axes.
         memory = optax.tree.set(memory, mu=zeros, nu=zeros)
     level, mean_loss = descent.level + is_settled, totals[3] / count
-    return Descent(params, average, mean_loss, memory, losses, end, level, is_settled, new_axes)
+    return Descent(
+        params, average, mean_loss, memory, losses, end, level, is_settled, new_axes, new_heading
+    )
 
 
 def _has_no_drift(sums: Any, squares: Any) -> jax.Array:

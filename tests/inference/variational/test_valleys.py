@@ -12,7 +12,7 @@ from helpers import KEY, tolerated
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.variational import axes
+from probprim.inference.variational import axes, heading
 
 pytestmark = pytest.mark.slow
 
@@ -35,10 +35,15 @@ def fit_of_coin(others, **options):
     return fit, np.abs(fit.params["logs"] - np.log([301, 701])).max()
 
 
+def ignore_the_heading(monkeypatch):
+    monkeypatch.setattr(heading, "is_downhill", lambda *_, **__: jnp.array(False))
+
+
 def test_a_beta_guide_finds_the_posterior_from_minibatches_beside_a_large_array(monkeypatch):
     fit, error = fit_of_coin(np.zeros(300), batch_size={"rows": 50})
     assert fit.converged and error < 0.15 and fit.params["held"] == 0
     monkeypatch.setattr(axes, "MOST_PARAMS", 0)
+    ignore_the_heading(monkeypatch)
     with tolerated("k-hat"):
         assert fit_of_coin(np.zeros(300), batch_size={"rows": 50})[1] > 1
 
@@ -61,6 +66,47 @@ def test_an_intercept_and_the_slope_of_an_uncentred_column_are_least_squares():
     best, covariance = np.polyfit(x, y, 1, cov=True)
     error = np.asarray(fit.model_params) - best
     assert fit.converged and error @ np.linalg.solve(covariance, error) < 0.1**2
+
+
+def fit_of_columns(centre, **options):
+    """A guide over 80 columns, and the root mean square of its means' errors, in posterior sds."""
+    rng = np.random.default_rng(0)
+    x = centre + rng.normal(size=(500, 80))
+    y = x @ rng.normal(size=80) + rng.normal(size=500)
+
+    def model():
+        weights = pp.sample("weights", dist.Normal(0, 10), sample_shape=80)
+        pp.sample("y", dist.Normal(jnp.asarray(x) @ weights), obs=y)
+
+    def guide(params):
+        pp.sample("weights", dist.Normal(params[0], jnp.exp(params[1])))
+
+    first = (np.zeros(80), np.full(80, -2.0))
+    with tolerated("k-hat", "converged"):
+        fit = inference.vi(model, inference.custom_guide(guide, first), **options)(KEY)
+    covariance = np.linalg.inv(x.T @ x + np.eye(80) / 100)
+    errors = (fit.params[0] - covariance @ x.T @ y) / np.sqrt(np.diag(covariance))
+    return fit, np.sqrt(np.mean(errors**2))
+
+
+def test_an_array_too_large_for_the_axes_descends_to_the_end_of_its_valley(monkeypatch):
+    fit, error = fit_of_columns(10)
+    assert fit.converged and error < 0.3
+    ignore_the_heading(monkeypatch)
+    fit, error = fit_of_columns(10)
+    assert fit.converged and error > 1
+
+
+@pytest.mark.parametrize("options", [{}, {"num_steps": 8000}, {"optimizer": optax.adam(0.01)}])
+def test_a_large_array_that_is_still_crawling_has_not_converged(options):
+    fit, error = fit_of_columns(50, **options)
+    assert error > 1 and not fit.converged
+
+
+def test_a_large_array_that_has_arrived_is_not_held_back():
+    for options in ({}, {"num_steps": 3000}):
+        fit, error = fit_of_columns(0, **options)
+        assert fit.converged and error < 0.05 and len(fit.losses) <= 3000
 
 
 def test_a_short_run_leaves_its_start_out_of_the_answer():
