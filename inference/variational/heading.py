@@ -15,7 +15,10 @@ _NEGLIGIBLE_NATS = 0.05
 
 
 def after(heading: Any, old_average: Any, new_average: Any) -> Any:
-    """Earlier moves count too, since a longer stretch of the floor holds no more noise."""
+    """The next heading: the latest move of the blocks' average, plus part of the old heading.
+
+    Over several blocks, the moves along the valley add up while those across it cancel.
+    """
     return optax.tree.add_scale(optax.tree.sub(new_average, old_average), _MEMORY, heading)
 
 
@@ -25,9 +28,11 @@ def slope_and_square(heading: Any, gradient: Any) -> jax.Array:
 
 
 def is_downhill(sums: jax.Array, count: jax.Array, is_final: bool) -> jax.Array:
-    """`sums` adds up `slope_and_square` over a block of `count` steps.
+    """Whether the loss falls along the heading by more than noise, and by enough to matter.
 
-    A false alarm costs one more block, unless the verdict `is_final`, when it would be a warning.
+    `sums` adds up `slope_and_square` over a block of `count` steps. A false alarm usually costs
+    only one more block. A run of fixed length cannot go on, so its verdict `is_final`: a false
+    alarm would warn the user, and stronger evidence is needed.
     """
     total, squares = sums
     standard_errors = 3 if is_final else 1

@@ -35,15 +35,10 @@ def fit_of_coin(others, **options):
     return fit, np.abs(fit.params["logs"] - np.log([301, 701])).max()
 
 
-def ignore_the_heading(monkeypatch):
-    monkeypatch.setattr(heading, "is_downhill", lambda *_, **__: jnp.array(False))
-
-
 def test_a_beta_guide_finds_the_posterior_from_minibatches_beside_a_large_array(monkeypatch):
     fit, error = fit_of_coin(np.zeros(300), batch_size={"rows": 50})
     assert fit.converged and error < 0.15 and fit.params["held"] == 0
     monkeypatch.setattr(axes, "MOST_PARAMS", 0)
-    ignore_the_heading(monkeypatch)
     with tolerated("k-hat"):
         assert fit_of_coin(np.zeros(300), batch_size={"rows": 50})[1] > 1
 
@@ -92,7 +87,7 @@ def fit_of_columns(centre, **options):
 def test_an_array_too_large_for_the_axes_descends_to_the_end_of_its_valley(monkeypatch):
     fit, error = fit_of_columns(10)
     assert fit.converged and error < 0.3
-    ignore_the_heading(monkeypatch)
+    monkeypatch.setattr(heading, "is_downhill", lambda *_, **__: jnp.array(False))
     fit, error = fit_of_columns(10)
     assert fit.converged and error > 1
 
