@@ -1,5 +1,6 @@
 """Finds which sites' values reach which others, and any step function, like `floor`, between."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}
 # These are constant almost everywhere, so they do not count as steps.
 _POINT_TESTS = {"eq", "ne", "is_finite", "isnan", "isinf", "_isposneginf"}
+# Says whether this result of an equation counts as a step.
+StepTest = Callable[[Equation, Atom], bool]
 
 
 class Parent(NamedTuple):
@@ -32,9 +35,12 @@ class Cause(NamedTuple):
     step: str | None
 
 
-def influences(jaxpr: Jaxpr) -> dict[str, Marks]:
-    """Returns each site's `Parent`s and `Cause`s: through its operands, or its branch's test."""
-    flow = _Influence()
+def influences(jaxpr: Jaxpr, test: StepTest | None = None) -> dict[str, Marks]:
+    """Returns each site's `Parent`s and `Cause`s: through its operands, or its branch's test.
+
+    `test` takes the place of `is_step`, to look for another kind of function on the way.
+    """
+    flow = _Influence(test or is_step)
     flow.run(jaxpr, [])
     return flow.by_site
 
@@ -45,7 +51,8 @@ def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
 
 
 class _Influence(SiteFlow):
-    def __init__(self) -> None:
+    def __init__(self, test: StepTest) -> None:
+        self._is_step = test
         self.by_site: dict[str, Marks] = {}
 
     def enters(self, eqn: Equation) -> bool:
@@ -53,7 +60,7 @@ class _Influence(SiteFlow):
 
     def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         every = NO_MARKS.union(*ins)
-        return [_stepped(eqn, every) if _is_step(eqn, var) else every for var in eqn.outvars]
+        return [_stepped(eqn, every) if self._is_step(eqn, var) else every for var in eqn.outvars]
 
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         spec = eqn.params["site"]
@@ -66,7 +73,9 @@ class _Influence(SiteFlow):
         return [frozenset({Parent(spec.name), Cause(spec.name, None), *given})] * len(eqn.outvars)
 
 
-def _is_step(eqn: Equation, result: Atom) -> bool:
+def is_step(eqn: Equation, result: Atom) -> bool:
+    """Whether the user's own code rounds or compares real numbers to make this result."""
+
     def is_real(atom: Atom) -> bool:
         return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
 

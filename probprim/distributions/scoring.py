@@ -82,6 +82,20 @@ def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
     }
 
 
+def has_classes(part: parts.Part) -> bool:
+    """Whether the density may use its value as an index, so that the value must be integers."""
+    if not isinstance(part, dist.Distribution):
+        return False
+    d = parts.unwrapped(part)
+    if isinstance(d, dist.MixtureGeneral):
+        return all(map(has_classes, d.component_distributions))
+    if isinstance(d, dist.MixtureSameFamily):
+        return has_classes(d.component_distribution)
+    is_stable = parts.replacement(stable.LOG_DENSITIES, d, "log_prob") is not None
+    is_count = is_stable and not isinstance(d, dist.CategoricalProbs | dist.OrderedLogistic)
+    return isinstance(support_of(d), constraints.integer_interval) and not is_count
+
+
 def _hide(log_prob: jax.Array, whole: jax.Array, touched: jax.Array) -> jax.Array:
     # An event with only some coordinates missing would need a marginal density.
     return jnp.where(whole, log_prob, jnp.where(touched, jnp.nan, 0.0))
@@ -97,7 +111,9 @@ def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array
         tests.append(supports.contains(support, x))
         x = supports.replace_events(tests[-1], x, support)
     if isinstance(support, constraints.integer_interval):
-        x = x.astype(int)  # Classes are used as indices.
+        # A count that is given as a float stays one, so that it keeps its derivative.
+        is_real = jnp.issubdtype(x.dtype, jnp.floating) and not has_classes(d)
+        x = x.astype(float if is_real else int)
     log_prob = jnp.asarray(stable.log_prob(d, x, score), jnp.result_type(x, float))
     if not trusted and isinstance(support, constraints.greater_than):
         # Where a formula breaks down at the very end of its support, the density there is 0.
