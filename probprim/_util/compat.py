@@ -20,6 +20,7 @@ from jax.interpreters import batching, mlir, partial_eval
 from numpyro.distributions import Distribution
 
 from .errors import calling_frames, format_source, is_library
+from .patches import Patch
 
 # `Jaxpr` and `ClosedJaxpr` are two classes on 0.10 and one from 0.11.
 Jaxpr = Any
@@ -343,7 +344,7 @@ def is_under_batched_map(boundary: str) -> bool:
 @contextlib.contextmanager
 def bypass_trace_caches() -> Iterator[None]:
     """Makes `jit`, `scan` and the like trace their functions again, even ones seen before."""
-    with _trace_epoch(next(_epochs)), validating(lambda _: False):
+    with _trace_epoch(next(_epochs)), validating(_validation.setting or (lambda _: False)):
         yield
 
 
@@ -352,16 +353,23 @@ def use_trace_caches() -> contextlib.AbstractContextManager:
     return _trace_epoch(0)
 
 
-@contextlib.contextmanager
-def validating(is_excused: Callable[[Distribution], bool]) -> Iterator[None]:
+def validating(is_excused: Callable[[Distribution], bool]) -> contextlib.AbstractContextManager:
     """Asks whether a distribution is excused, when it fails NumPyro's check of its parameters.
 
     That check runs at once, as from NumPyro 0.22, so it uses the trace caches, or it would compile
     again.
     """
+    return _validation.applied(is_excused)
+
+
+@contextlib.contextmanager
+def _patched_validation() -> Iterator[None]:
     validate = Distribution.validate_args
 
     def validate_args(self: Distribution, strict: bool = True) -> None:
+        is_excused = _validation.setting
+        if is_excused is None:
+            return validate(self, strict)
         try:
             with use_trace_caches(), jax.ensure_compile_time_eval():
                 validate(self, strict)
@@ -374,3 +382,6 @@ def validating(is_excused: Callable[[Distribution], bool]) -> Iterator[None]:
         yield
     finally:
         Distribution.validate_args = validate
+
+
+_validation = Patch(_patched_validation)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ Model = Callable[..., Any]
 _MOST_LEAVES_COMPILED = 200
 _ORDINARY_NESTING, _DEEPEST_NESTING, _FRAMES_PER_LEVEL = 10, 120, 40
 _depth = contextvars.ContextVar("depth", default=0)
+_recursion_lock = threading.Lock()
 _tests_freshness = contextvars.ContextVar("tests_freshness", default=True)
 
 
@@ -193,12 +195,17 @@ def _one_level_deeper() -> Iterator[None]:
             "End the recursion on a Python value, such as a depth or the shape of a tree.",
         )
     token, extra_frames = _depth.set(depth + 1), _FRAMES_PER_LEVEL * (depth >= _ORDINARY_NESTING)
-    sys.setrecursionlimit(sys.getrecursionlimit() + extra_frames)
+    _add_to_recursion_limit(extra_frames)
     try:
         yield
     finally:
-        sys.setrecursionlimit(sys.getrecursionlimit() - extra_frames)
+        _add_to_recursion_limit(-extra_frames)
         _depth.reset(token)
+
+
+def _add_to_recursion_limit(frames: int) -> None:
+    with _recursion_lock:
+        sys.setrecursionlimit(sys.getrecursionlimit() + frames)
 
 
 def compiled(fun: Callable) -> Callable:

@@ -9,6 +9,7 @@ from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 from numpyro.distributions.distribution import COERCIONS
 
 from .._util.errors import usage_error
+from .._util.patches import Patch
 from . import tails
 from .truncated import Truncated
 
@@ -26,8 +27,12 @@ _CENSORED = (
 _INTERCEPTED = {*_DEFAULT_ENDS, *_CENSORED, *_ZERO_INFLATED}
 
 
+def with_any_base() -> contextlib.AbstractContextManager:
+    return _interception.applied()
+
+
 @contextlib.contextmanager
-def with_any_base() -> Iterator[None]:
+def _intercepting() -> Iterator[None]:
     COERCIONS.append(_construct)
     try:
         yield
@@ -35,9 +40,12 @@ def with_any_base() -> Iterator[None]:
         COERCIONS.remove(_construct)
 
 
+_interception = Patch(_intercepting)
+
+
 def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
     """Returns None to leave it to NumPyro."""
-    if cls not in _INTERCEPTED:
+    if cls not in _INTERCEPTED or not _interception.setting:
         return None
     rest = {name: x for name, x in kwargs.items() if name != "base_dist"}
     base = args[0] if args else kwargs.get("base_dist")
