@@ -27,6 +27,7 @@ from .primitives import SITE_PRIMITIVES, SiteSpec, sites_in
 from .records import Noise, record_type
 from .site import Handler, Key, Named, Site
 from .staging import Program
+from .whole_numbers import refuse_lost_derivative
 
 
 def run_program(
@@ -194,7 +195,8 @@ class Walker:
         if key is not None and record_type(spec.tree) is Noise:
             operands = [jax.random.bits(key, (2,), jnp.uint32)]
         with compat.at_source(eqn):
-            answer = self.handler(site.rebuild(spec, operands), key, values.get(spec.name))
+            rebuilt = site.rebuild(spec, operands)
+            answer = self.handler(rebuilt, key, values.get(spec.name))
         if not (isinstance(answer, tuple) and len(answer) == 2):
             raise ModelError(
                 f"the handler returned {answer!r:.80} for site {spec.name!r}.",
@@ -212,6 +214,8 @@ class Walker:
             leaf = unmasked(leaf)
             if leaf.shape != var.aval.shape:
                 self._enlarged[id(var)] = spec
+            if jnp.issubdtype(var.aval.dtype, jnp.integer):
+                refuse_lost_derivative(self.code, rebuilt, leaf)
             outs.append(leaf if leaf.dtype == var.aval.dtype else leaf.astype(var.aval.dtype))
         return outs
 
