@@ -49,6 +49,12 @@ def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable
             whole.sources[local[0]],
             "Use vi with a custom_guide that computes each row's parameters from its data.",
         )
+    for name in sorted(set(whole.bounded) - set(target.bounded)):
+        raise pp.ModelError(
+            f"site {name!r} is bounded by the observations, and a batch has only some of them.",
+            whole.sources[name],
+            "Fit all the rows, or end the site's prior at the most extreme observation.",
+        )
     if anchor is None:
         return target.log_density
     at, height, slope = anchor

@@ -20,7 +20,7 @@ _LINEAR_IN_THE_FIRST = {"div", "gather", "dynamic_slice"}
 _LINEAR = _ELEMENTWISE | _REARRANGEMENTS | _PRODUCTS | _LINEAR_IN_THE_FIRST
 _LINEAR |= {"reduce_sum", "cumsum", "triangular_solve", "dynamic_update_slice"}
 _LINEAR |= {"scatter", "scatter-add"}
-_COPIES = _REARRANGEMENTS - {"pad"} | {"copy", "convert_element_type", "gather", "dynamic_slice"}
+COPIES = _REARRANGEMENTS - {"pad"} | {"copy", "convert_element_type", "gather", "dynamic_slice"}
 
 
 def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
@@ -83,7 +83,7 @@ class _Forms(SiteFlow):
         elif name in ("concatenate", "stack", "select_n"):
             degree = COPY if all(values) else AFFINE
         else:
-            degree = COPY if name in _COPIES else MULTIPLE if name in ("mul", "div") else AFFINE
+            degree = COPY if name in COPIES else MULTIPLE if name in ("mul", "div") else AFFINE
         if degree > max(marks).degree:
             marks = frozenset({Form(degree, compat.equation_source(eqn) or "")})
         return [marks] * len(eqn.outvars)

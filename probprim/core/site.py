@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._util.errors import ModelError
 from ..data.arrays import as_array, require_finite
 from ..data.masked import Masked, is_masked
-from ..distributions import parts, samplers, scoring, shapes
+from ..distributions import images, parts, samplers, scoring, shapes
 from ..distributions.parts import Shape
 from ..jaxpr.layout import PyTree
 from . import rows
@@ -184,6 +184,8 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
 def _checked_choice(site: Site) -> Site:
     name, source, mask = site.name, site.source, site.mask
     shapes.check_distribution(site.dist, name, source)
+    for part in parts.split(site.dist)[0]:
+        images.require_known_density(part, name, source)
     if site.obs is None:
         return site
     tree = jax.tree.structure(parts.value_types(site.dist))

@@ -121,10 +121,10 @@ def _distribution_probes(eqn: Equation) -> list[Callable]:
     def draw(*operands: jax.Array) -> PyTree:
         return site.rebuild(spec, operands).sample(jax.random.key(0))
 
-    return [density, draw] if any(map(_may_run_users_code, spec.fields.classes())) else []
+    return [density, draw] if any(map(may_run_users_code, spec.fields.classes())) else []
 
 
-def _may_run_users_code(cls: type) -> bool:
+def may_run_users_code(cls: type) -> bool:
     """Whether it is a class of functions, or the user's distribution, transform or constraint."""
     has_code = issubclass(cls, Callable) or hasattr(cls, "log_prob")  # type: ignore[arg-type]
     return has_code and not cls.__module__.startswith(("numpyro.", "probprim."))

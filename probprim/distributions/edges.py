@@ -14,13 +14,20 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
 
 from . import parts, supports
+from .bounded import Bounded
+from .images import OntoImage
 from .special import log_sigmoid
 
 
 def bijection(part: parts.Part, support: constraints.Constraint) -> transforms.Transform | None:
     """`supports.bijection`, for a leaf of this part."""
-    d = parts.unwrapped(part)
-    if supports.elementwise(support) is constraints.simplex:
+    d, inner = parts.unwrapped(part), supports.elementwise(support)
+    if isinstance(d, Bounded):
+        return supports.bijection(supports.Between(d.low, d.high))
+    if isinstance(inner, supports.Image):
+        onto_base = None if inner.base.is_discrete else bijection(None, inner.base)
+        return onto_base and OntoImage(onto_base, inner)
+    if inner is constraints.simplex:
         return _StickBreaking(d.concentration if type(d) is dist.Dirichlet else 1.0)
     if type(d) in (dist.Beta, dist.BetaProportion):
         return _Sigmoid(d.concentration1, d.concentration0)

@@ -1,5 +1,7 @@
 """The support of a distribution, tests of membership in it, and bijections onto it."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -7,15 +9,10 @@ from numpyro import distributions as dist
 from numpyro.distributions import biject_to, constraints, transforms
 from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.discrete import ZeroInflatedProbs
+from numpyro.distributions.transforms import Transform
 
 from ..jaxpr.layout import PyTree
 
-_WITH_THEIR_BASES_SUPPORT = (
-    dist.ExpandedDistribution,
-    dist.MaskedDistribution,
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-)
 _MONOTONE = (
     transforms.AffineTransform,
     transforms.ExpTransform,
@@ -63,7 +60,7 @@ def bounds(d: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
 
 
 def name_of(support: Constraint) -> str:
-    return type(support).__name__.lstrip("_")
+    return repr(support) if isinstance(support, Image) else type(support).__name__.lstrip("_")
 
 
 def event_axes(owner: Constraint | dist.Distribution) -> tuple[int, ...]:
@@ -112,7 +109,7 @@ def replace_events(keep: jax.Array, x: jax.Array, support: Constraint) -> jax.Ar
     return jnp.where(keep, x, jnp.asarray(filler).astype(x.dtype))
 
 
-def bijection(support: Constraint) -> transforms.Transform | None:
+def bijection(support: Constraint) -> Transform | None:
     """A map from real arrays onto the support, or None if there is none."""
     try:
         return biject_to(support)
@@ -122,8 +119,10 @@ def bijection(support: Constraint) -> transforms.Transform | None:
 
 def support_of(d: dist.Distribution) -> Constraint:
     """Corrects the supports that NumPyro declares too wide, too narrow or without a bijection."""
-    if isinstance(d, _WITH_THEIR_BASES_SUPPORT):
+    if isinstance(d, dist.ExpandedDistribution | dist.MaskedDistribution):
         return support_of(d.base_dist)
+    if isinstance(d, dist.LeftCensoredDistribution | dist.RightCensoredDistribution):
+        return _of_censored(d)
     if isinstance(d, dist.Independent):
         return constraints.independent(support_of(d.base_dist), d.reinterpreted_batch_ndims)
     if isinstance(d, dist.TwoSidedTruncatedDistribution):
@@ -139,9 +138,22 @@ def support_of(d: dist.Distribution) -> Constraint:
         return _widest([support_of(d.component_distribution)])
     if isinstance(d, dist.IntervalCensoredDistribution):  # Its values are pairs of bounds.
         return constraints.real_vector
-    if type(d) is dist.TransformedDistribution and (image := _image(d)) is not None:
-        return constraints.independent(image, d.event_dim) if d.event_dim else image
+    if type(d).support is dist.TransformedDistribution.support:
+        image = _image(elementwise(support_of(d.base_dist)), _steps(d.transforms))
+        grouped = d.event_dim - image.event_dim
+        return constraints.independent(image, grouped) if grouped else image
     return constraints.real if d.support is None else d.support
+
+
+def _of_censored(d: dist.Distribution) -> Constraint:
+    """Returns the base's support, but lets a censored value pass an end that is a parameter."""
+    support = support_of(d.base_dist)
+    if support.is_discrete or is_static(support):
+        return support
+    low, high = bounds(d.base_dist)
+    if isinstance(d, dist.RightCensoredDistribution):
+        return Between(jnp.where(d.censored, -jnp.inf, low), high)
+    return Between(low, jnp.where(d.censored, jnp.inf, high))
 
 
 def _at_most_zero(x: ArrayLike) -> ArrayLike:
@@ -158,26 +170,114 @@ def _widest(supports: list[Constraint]) -> Constraint:
     return constraints.independent(widest, first.event_dim) if first.event_dim else widest
 
 
-def _image(d: dist.TransformedDistribution) -> Constraint | None:
-    """The base's interval, carried through transforms that each move it monotonically."""
-    base = elementwise(support_of(d.base_dist))
+def _steps(chain: Sequence[Transform]) -> list[Transform]:
+    """Returns the simple transforms that a chain applies, in their order."""
+    steps = []
+    for one in chain:
+        if isinstance(one, transforms.ComposeTransform):
+            steps += _steps(one.parts)
+        elif isinstance(one, transforms.IndependentTransform):
+            steps += _steps([one.base_transform])
+        else:
+            steps.append(one)
+    return steps
+
+
+def _image(base: Constraint, steps: list[Transform]) -> Constraint:
+    """Returns the set of the values that the transforms make from a support.
+
+    NumPyro declares the last transform's codomain. That is the image only if each transform is
+    given the whole of its domain.
+    """
     bounded = constraints.greater_than | constraints.less_than | constraints.interval
-    if base is constraints.real and set(map(type, d.transforms)) <= {transforms.AffineTransform}:
+    if base is constraints.real and set(map(type, steps)) <= {transforms.AffineTransform}:
         return base
     is_interval = base is constraints.real or isinstance(base, bounded)
-    if not (is_interval and all(isinstance(one, _MONOTONE) for one in d.transforms)):
-        return None
-    ends = [getattr(base, "lower_bound", -jnp.inf), getattr(base, "upper_bound", jnp.inf)]
-    for transform in d.transforms:
-        ends = [_carry(transform, jnp.asarray(end, float)) for end in ends]
-    return Between(jnp.minimum(*ends), jnp.maximum(*ends))
+    if is_interval and all(isinstance(one, _MONOTONE) for one in steps):
+        return _interval_image(base, steps)
+    while steps and _fills(base, elementwise(steps[0].domain)):
+        base, steps = elementwise(steps[0].codomain), steps[1:]
+    return Image(base, steps) if steps else base
 
 
-def _carry(transform: transforms.Transform, end: jax.Array) -> jax.Array:
+def _fills(support: Constraint, domain: Constraint) -> bool:
+    return support is constraints.real or (is_static([support, domain]) and support == domain)
+
+
+def _interval_image(base: Constraint, steps: list[Transform]) -> "Between":
+    low = jnp.asarray(getattr(base, "lower_bound", -jnp.inf), float)
+    high = jnp.asarray(getattr(base, "upper_bound", jnp.inf), float)
+    for transform in steps:
+        is_reversed = _is_decreasing(transform)
+        ends = _carry(transform, low), _carry(transform, high)
+        low, high = jnp.where(is_reversed, *ends[::-1]), jnp.where(is_reversed, *ends)
+    return Between(low, high)
+
+
+def _is_decreasing(transform: Transform) -> ArrayLike:
+    if isinstance(transform, transforms.AffineTransform):
+        return transform.scale < 0
+    return isinstance(transform, transforms.PowerTransform) and transform.exponent < 0
+
+
+def _carry(transform: Transform, end: jax.Array) -> jax.Array:
     """Transforms an interval's end. One at infinity, or at 0 under a power, gets no gradient."""
-    limit = jax.lax.stop_gradient(transform)(jax.lax.stop_gradient(end))
+    if isinstance(transform, transforms.AffineTransform):
+        limit = jnp.where(_is_decreasing(transform), -end, end)
+    else:
+        limit = jax.lax.stop_gradient(transform)(jax.lax.stop_gradient(end))
     is_fixed = jnp.isinf(end) | ((end == 0) & isinstance(transform, transforms.PowerTransform))
     return jnp.where(is_fixed, limit, transform(jnp.where(is_fixed, 1.0, end)))
+
+
+class Image(Constraint):
+    """The values that a chain of transforms makes from a base support, such as a scaled simplex."""
+
+    def __init__(self, base: Constraint, steps: list[Transform]):
+        self.base, self.steps = base, steps
+
+    def tree_flatten(self) -> tuple:
+        return (self.base, self.steps), (("base", "steps"), {})
+
+    def __repr__(self) -> str:
+        return f"transformed {name_of(self.base)}"
+
+    @property
+    def transform(self) -> Transform:
+        return transforms.ComposeTransform(self.steps)
+
+    @property
+    def event_dim(self) -> int:  # type: ignore[override]
+        ungrouped = max(self.base.event_dim - self.transform.domain.event_dim, 0)
+        return self.transform.codomain.event_dim + ungrouped
+
+    @property
+    def is_hyperplane(self) -> bool:
+        """Whether the base is a set of vectors with a fixed sum."""
+        is_zero_sum = isinstance(self.base, constraints.zero_sum) and self.base.event_dim == 1
+        return is_zero_sum or self.base is constraints.simplex
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # The inverse is rounded, so it is first put back on a base that has no thickness.
+        before = self.transform.inv(x)
+        if self.base.is_discrete:
+            nearest = jnp.round(before)
+            is_reached = jnp.isclose(before, nearest, atol=1e-5)
+        elif self.is_hyperplane:
+            excess = before.sum(-1, keepdims=True) - (self.base is constraints.simplex)
+            shares = jnp.abs(before) + jnp.finfo(before.dtype).tiny
+            nearest = before - excess * shares / shares.sum(-1, keepdims=True)
+            size = jnp.abs(x).max(event_axes(self), keepdims=True)
+            is_reached = jnp.abs(self.transform(nearest) - x) <= _tolerance(x) * size
+        else:
+            nearest, is_reached = before, contains(self.steps[-1].codomain, x)
+        batch_rank = x.ndim - self.event_dim
+        tests = contains(self.base, nearest), is_reached
+        return jnp.logical_and(*(one.all(range(batch_rank, one.ndim)) for one in tests))
+
+    def feasible_like(self, prototype: jax.Array) -> jax.Array:
+        before = jnp.zeros(self.transform.inverse_shape(jnp.shape(prototype)))
+        return self.transform(self.base.feasible_like(before))
 
 
 class Between(constraints.interval):
@@ -187,7 +287,7 @@ class Between(constraints.interval):
         return _OntoBetween(self.lower_bound, self.upper_bound)(jnp.zeros(jnp.shape(prototype)))
 
 
-class _OntoBetween(transforms.Transform):
+class _OntoBetween(Transform):
     """A sigmoid, an exponential from either end, or the identity, by which ends are finite."""
 
     def __init__(self, low: ArrayLike, high: ArrayLike):

@@ -21,15 +21,18 @@ from ..analysis.atoms import require_one_measure
 from ..analysis.derivatives import needs_forward_mode
 from ..analysis.missing import known_gaps, may_mask_nan
 from ..core import rows
+from ..core.sealing import sealed
 from ..core.site import Key, Named, Site, scaled, score
 from ..core.staging import Code, Program, compiled, restage
 from ..core.trace import Trace, record
 from ..core.walker import Frozen, run_program
+from ..distributions.bounded import Bounded
 from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
 from ..rewrites.angles import candidates, in_plane
+from ..rewrites.bounds import bounded_names, with_bounds
 from ..rewrites.marginal import without
 from ..rewrites.ranges import discrete_names, finite_ranges
 from ..rewrites.terms import where_inactive
@@ -183,6 +186,7 @@ def density_of(
 ) -> ModelDensity:
     """`angles` are the latents to give coordinates in the plane. With None, they are found."""
     whole.sites.require_fixed_size()
+    whole = sealed(whole)
     require_one_measure(whole.code)
     if angles is None:
         circular, uniform = candidates(whole.code)
@@ -190,7 +194,7 @@ def density_of(
             on_intervals = density_of(whole, discrete, ())
             circular = circular + [name for name in uniform if _is_periodic(on_intervals, name)]
         angles = circular
-    whole = in_plane(whole, angles)
+    whole = with_bounds(in_plane(whole, angles))
     ranges = {} if discrete == "refuse" else finite_ranges(whole)
     is_summed = discrete == "sum" and bool(ranges)
     program = restage(lambda: without(whole, list(ranges))) if is_summed else whole
@@ -267,7 +271,20 @@ def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if density._padding:
         prior.append(norm.logpdf(x[-density._padding :]).sum())
     likelihood = [terms[name] for name in sites.names("observed", "factor")]
+    if bounded_names(density.program.code):
+        # The prior of `x` stays normalised, and the likelihood gains the mass that it lost.
+        log_mass = _log_mass_within_bounds(density, coordinates)
+        prior, likelihood = [*prior, -log_mass], [*likelihood, log_mass]
     return sum(prior, jnp.zeros(())), sum(likelihood, jnp.zeros(()))
+
+
+def _log_mass_within_bounds(density: ModelDensity, coordinates: Named) -> jax.Array:
+    def mass(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, PyTree]:
+        value = site.obs if coordinates is None else _value(density, site, coordinates)[0]
+        return value, site.dist.log_mass() if isinstance(site.dist, Bounded) else None
+
+    masses = run_program(density.program, mass, None, coordinates, summed=True)[1]
+    return sum(jax.tree.leaves(masses), jnp.zeros(()))
 
 
 def _along(flags: jax.Array | np.ndarray, shape: tuple[int, ...]) -> jax.Array | np.ndarray:
@@ -351,6 +368,8 @@ def _unconstrain(density: ModelDensity, latents: Named, fill: jax.Array) -> jax.
 @compiled
 def _sample_prior(density: ModelDensity, key: jax.Array, fill: jax.Array) -> jax.Array:
     def draw(site: Site, key: Key, _: PyTree) -> PyTree:
+        if isinstance(site.dist, Bounded):
+            site = dataclasses.replace(site, dist=site.dist.confined())
         try:
             return site.sample(key)
         except ModelError:

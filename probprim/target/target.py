@@ -21,6 +21,7 @@ from ..core.walker import Frozen
 from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
 from ..rewrites.angles import angle_names
+from ..rewrites.bounds import bounded_names
 from ..rewrites.ranges import has_mixture
 from . import views
 from .model import DiscreteOption, ModelDensity, Part, density_of
@@ -101,6 +102,11 @@ class Target:
     def angles(self) -> tuple[str, ...]:
         """The latents of which each entry is the direction of a point in the plane."""
         return angle_names(self._density.root.program.code)
+
+    @property
+    def bounded(self) -> tuple[str, ...]:
+        """The latents whose coordinates end where the observations make the likelihood zero."""
+        return bounded_names(self._density.root.program.code)
 
     @property
     def has_mixture(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..analysis.missing import stage_whole
+from ..core.sealing import sealed
 from ..core.staging import Model, require_model
 from ..core.walker import Frozen
 from ..data import notes
@@ -23,12 +24,12 @@ def freeze(model: Model) -> Callable[..., Frozen]:
     require_model(model)
 
     def frozen(*args: Any, **kwargs: Any) -> Frozen:
-        program = stage_whole(model, args, kwargs)
+        program = sealed(stage_whole(model, args, kwargs))
         if "marginal" not in program.facts.tags:
             return Frozen(program, program.facts)
         if isinstance(model, Frozen):
             return model
         with notes.taking(kept=notes.EVERY_NAME):
-            return Frozen(program, program.facts, stage_whole(model, args, kwargs))
+            return Frozen(program, program.facts, sealed(stage_whole(model, args, kwargs)))
 
     return frozen

@@ -18,6 +18,7 @@ from ..core.staging import Model, Program, require_model
 from ..core.walker import Walker
 from ..data.arrays import as_array
 from ..jaxpr.layout import PyTree
+from ..rewrites.bounds import with_bounds
 
 
 def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
@@ -34,7 +35,7 @@ def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
     require_model(model)
 
     def batched(*args: Any, **kwargs: Any) -> PyTree:
-        program = stage_whole(model, args, kwargs)
+        program = with_bounds(stage_whole(model, args, kwargs))
         sizes = program.sites.plates()
         chosen = {name: _checked(name, indices, sizes) for name, indices in rows.items()}
         return _Batcher(program, chosen).run()[0]
