@@ -7,6 +7,7 @@ from numpyro import distributions as dist
 
 from .._util.cache import cached
 from .._util.errors import ModelError
+from ..core.factors import with_careful_factors
 from ..core.inventory import SCORED, Entry
 from ..core.site import Named, Site, activity
 from ..core.staging import Code, Model, Program, compiled, restage, stage
@@ -40,6 +41,7 @@ def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
         audit(program)
     if program.sites.names("hidden"):
         _require_unused_redraws(program.code)
+    program = with_careful_factors(program)
     if not any(map(_has_mask, program.sites.values())):
         return program
     if not (names := _masked_parents(program.code)):

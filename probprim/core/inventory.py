@@ -11,7 +11,7 @@ from jax.extend.core.primitives import cond_p, scan_p, while_p
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
-from .._util.errors import ModelError, listed, nearest, usage_error, user_source
+from .._util.errors import ModelError, describe_first, listed, nearest, usage_error, user_source
 from ..data.boundary import as_arrays
 from ..data.masked import is_masked, unmasked
 from ..distributions import shapes
@@ -177,15 +177,22 @@ class Inventory(dict[str, Entry]):
         for entry in self.values():
             entry.refuse_in_while()
 
-    def refuse_overflow(self, draws: Mapping[str, PyTree]) -> None:
-        """A count that its type cannot hold is drawn as the largest integer."""
-        for name in filter(lambda name: self[name].spec.kind == "sample", draws):
-            for x in filter(compat.is_readable, jax.tree.leaves(draws[name])):
+    def require_numbers(self, draws: Mapping[str, PyTree]) -> None:
+        """Refuses a draw that is NaN, or a count that overflowed to the largest integer."""
+        for name in (x for x in self if x in draws and self[x].role in ("latent", "observed")):
+            for x in map(np.asarray, filter(compat.is_readable, jax.tree.leaves(draws[name]))):
                 is_whole = jnp.issubdtype(x.dtype, jnp.signedinteger) and x.dtype.itemsize >= 4
-                if is_whole and np.asarray(x).max(initial=0) == np.iinfo(x.dtype).max:
+                if is_whole and x.max(initial=0) == np.iinfo(x.dtype).max:
                     raise self[name].spec.error(
                         f"drew a count that {x.dtype} cannot hold.",
                         "Use priors that keep its rate smaller, or turn on jax_enable_x64.",
+                    )
+                if jnp.issubdtype(x.dtype, jnp.floating) and np.isnan(x.max(initial=0)):
+                    raise self[name].spec.error(
+                        f"drew {describe_first(np.isnan(x), x)}, so a parameter of its "
+                        "distribution is not valid there.",
+                        "Keep each parameter in its range for all values of the latents. Add more "
+                        "to the diagonal of a covariance that is not positive definite.",
                     )
 
     def check_names(self, values: object, caller: str, roles: Iterable[str]) -> None:

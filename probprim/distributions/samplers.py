@@ -183,3 +183,10 @@ def _of_kumaraswamy(d: dist.Kumaraswamy, key: jax.Array, shape: Shape) -> jax.Ar
     power = -jnp.expm1(-random.exponential(key, shape) / d.concentration0)
     limits = jnp.finfo(power.dtype)
     return jnp.clip(power ** (1 / d.concentration1), limits.tiny, 1 - limits.eps)
+
+
+@_replaces(dist.IntervalCensoredDistribution)
+def _of_interval(d: dist.Distribution, key: jax.Array, shape: Shape) -> jax.Array:
+    """Returns an event's time as an interval of no width, where NumPyro returns just the time."""
+    time = d.base_dist.expand(shape[:-1]).sample(key)
+    return jnp.stack([time, time], -1)

@@ -1,4 +1,4 @@
-"""Does one-time work on data in 64 bits, whatever JAX's setting.
+"""Does a piece of work in 64 bits, whatever JAX's setting.
 
 Added up in turn, a million numbers in float32 lose three of their seven digits.
 """
@@ -13,9 +13,13 @@ from jax import lax
 
 from .._util import compat
 from .._util.compat import Equation
+from . import calls
+from .evaluation import evaluate_jaxpr
 from .layout import PyTree
 
 _FEWEST_TERMS = 256
+# The parameters of these primitives fix the types of their operands.
+_OF_FIXED_WIDTH = {"bitcast_convert_type", "conv_general_dilated", "fft", "pure_callback"}
 # For each primitive that accumulates, the same operation in the precision of its operands.
 _SUMS: dict[str, Callable[[dict, list], jax.Array]] = {
     "reduce_sum": lambda params, xs: xs[0].sum(params["axes"]),
@@ -53,3 +57,22 @@ def rebind_in_double(eqn: Equation, operands: list) -> list:
         return compat.rebind(eqn, operands)
     add_up = functools.partial(_SUMS[eqn.primitive.name], eqn.params)
     return [in_double(add_up, list(map(jnp.asarray, operands)))]
+
+
+def rebind_widened(eqn: Equation, operands: list) -> list:
+    """Applies a float32 equation in 64 bits, which must be turned on.
+
+    An equation that holds a jaxpr and is neither a call nor a sum, such as a loop, stays narrow.
+    """
+    if calls.is_call(eqn):
+        return evaluate_jaxpr(calls.body_of(eqn), operands, rebind_widened)
+    is_sum = eqn.primitive.name in _SUMS
+    is_narrow = eqn.primitive.name in _OF_FIXED_WIDTH or (compat.inner_jaxprs(eqn) and not is_sum)
+    width = jnp.float32 if is_narrow or eqn.effects else jnp.float64
+    dtypes = [width if var.aval.dtype == jnp.float32 else var.aval.dtype for var in eqn.invars]
+    operands = [jnp.asarray(x, dtype) for x, dtype in zip(operands, dtypes)]
+    if eqn.primitive is lax.convert_element_type_p and eqn.params["new_dtype"] == jnp.float32:
+        return [operands[0].astype(width)]
+    if is_sum:
+        return [_SUMS[eqn.primitive.name](eqn.params, operands)]
+    return compat.rebind(eqn, operands)

@@ -7,17 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro import distributions as dist
 
 from .._util import declared
 from .._util.errors import usage_error
 from .._util.keys import as_key
 from .._util.labels import Labels, Samples, labelled, labels_of
 from ..analysis.audit import audit
+from ..analysis.influence import causes
 from ..analysis.missing import missing_name, stage_whole
 from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import remake, run_program
 from ..data import notes
+from ..distributions import parts
 from ..jaxpr.layout import PyTree
 from .extension import completed
 from .matching import Given, matched
@@ -58,7 +61,7 @@ def predict(
         extend: Sites that may be longer than in `samples`, or have labels that it lacks. Their
             known entries are kept, the others are drawn given those, and the result has them all.
         check: Whether to run `pp.check` first, on all but the observations, which are not used;
-            and to refuse a count that overflows, which is otherwise the largest integer.
+            and to refuse a draw that is NaN, or a count that overflows.
 
     >>> def model(x):
     ...     pp.deterministic("mean", pp.sample("b", dist.Normal()) * x)
@@ -89,18 +92,35 @@ def predict(
                 "its values, with numpyro.handlers.substitute(model, params).",
             )
         given, leading = matched(program, samples, active, extended)
+        _require_no_factor_on_draws(program, given)
         if check:
             audit(_unobserved(program))
         repeats = () if num_samples is None else (int(num_samples),)
         made = _predict(key, program, given, _Shapes((leading, repeats)))
         draws, labels = {name: value for name, (value, _) in made.items()}, program.facts.labels
         if check:
-            program.sites.refuse_overflow(draws)
+            program.sites.require_numbers(draws)
         if any(program.sites[name].in_branch for name in made):
             return Predictions(draws, labels, {name: flags for name, (_, flags) in made.items()})
         return labelled(draws, labels)
 
     return predicted
+
+
+def _require_no_factor_on_draws(program: Program, given: dict[str, Given]) -> None:
+    """Refuses to draw a latent on which a factor depends, since no draw would heed the factor."""
+    sites = program.sites
+    drawn = [x for x in sites.names("latent") if x not in given or given[x].known is not None]
+    # The factor that `marginalize` makes stands for observations, which are not used.
+    factors = [name for name in sites.names("factor") if not name.endswith("/marginal")]
+    causes_of = causes(program.code.jaxpr) if drawn and factors else {}
+    for factor in filter(causes_of.__contains__, factors):
+        for latent in filter(causes_of[factor].__contains__, drawn):
+            raise sites[factor].spec.error(
+                f"is a factor that weighs the values of {latent!r}, so those cannot be simulated.",
+                "If it is part of the prior, draw with inference.mcmc from the model without its "
+                "observations. If it is a likelihood, let the model skip it when given no data.",
+            )
 
 
 def _unobserved(program: Program) -> Program:
@@ -131,7 +151,9 @@ def _predict(key: jax.Array, program: Program, given: dict[str, Given], shapes: 
         ):  # Its observed site is drawn whole.
             return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
         value = site.sample(key)
-        return value, None if entry.in_while else (entry.cast(value), jnp.array(True))
+        if entry.in_while:
+            return value, None
+        return value, (_outcome(site, entry.cast(value)), jnp.array(True))
 
     def simulate(key: jax.Array, values: Named) -> Named:
         return run_program(program, draw, key, values)[1]
@@ -141,3 +163,13 @@ def _predict(key: jax.Array, program: Program, given: dict[str, Given], shapes: 
         simulate = jax.vmap(simulate, in_axes)
     keys = jax.random.split(key, math.prod(leading + repeats)).reshape(leading + repeats)
     return {name: pair for name, pair in simulate(keys, given).items() if pair is not None}
+
+
+def _outcome(site: Site, value: PyTree) -> PyTree:
+    """Returns a site's value, but for an interval that was drawn, the one time that it holds."""
+
+    def of_part(part: parts.Part, x: PyTree) -> PyTree:
+        is_interval = isinstance(parts.unwrapped(part), dist.IntervalCensoredDistribution)
+        return x[..., 0] if is_interval else x
+
+    return parts.map_parts(of_part, site.dist, value) if site.kind == "sample" else value

@@ -28,7 +28,7 @@ def trace(model: Model) -> Callable[..., Trace]:
     def traced(key: jax.Array, /, *args: Any, **kwargs: Any) -> Trace:
         key, program = as_key(key), stage_whole(model, args, kwargs)
         run = _simulate(key, program)
-        program.sites.refuse_overflow(run.values)
+        program.sites.require_numbers(run.values)
         return run
 
     return traced
