@@ -1,9 +1,10 @@
 """`Fit`: the result of every method that approximates the posterior."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
-from probprim._util.labels import Learnt, labelled
+from probprim._util.labels import Labels, Learnt, labelled
 from probprim._util.tables import is_concrete
 
 from ..initialization.other_modes import OtherMode
@@ -20,6 +21,7 @@ from ..runtime import arguments
 from ..runtime.arrays import read, take
 from ..storage import archive, records
 from . import psis
+from .exported import Exported, exported
 from .fitted import Draws, Fitted, detached
 from .inference_data import to_arviz
 from .summary import Summary, chosen, summarize
@@ -52,13 +54,29 @@ class Fit:
     _quality: psis.Quality
     _fitted: Fitted
     _if_unconverged: str = field(metadata={"static": True})
-    _model: Any = None  # The user's, frozen. A fit from a file may have none.
+    _model: Any = None  # The user's, frozen. A fit from a file or a pickle may have none.
     reparameterization: str | None = field(default=None, metadata={"static": True})
     _anchors: jax.Array | None = None
     _angles: tuple[str, ...] = field(default=(), metadata={"static": True})
     _other_mode: OtherMode | None = None
     # Whether `model_params` are those that NumPyro's `param` declared.
     _are_declared: bool = field(default=False, metadata={"static": True})
+
+    def __copy__(self) -> "Fit":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict) -> "Fit":
+        """Copies the arrays, and shares the model's code, which never changes."""
+        return jax.tree.map(lambda x: copy.deepcopy(x, memo), self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns what is pickled, in which exported programs take the place of the model."""
+        state = vars(replace(self))  # The copy has no cached values.
+        if self._model is None:
+            return state
+        archive.require_untraced(self, "pickle")
+        fitted = exported(self._fitted, self._model, np.ndim(self.elbo))
+        return state | {"_fitted": fitted, "_model": None}
 
     def __repr__(self) -> str:
         if not is_concrete(self.elbo) or self.elbo.ndim:
@@ -82,6 +100,10 @@ class Fit:
         caption = f"Fit of a model with the sites {tables.abridged(self._fitted.names)}"
         caption = "; ".join([caption, *self._notes()])
         return tables.as_html([["", "value"], *rows], caption, list(warnings_of(self)))
+
+    @property
+    def _labels(self) -> Labels:
+        return self._fitted.labels if isinstance(self._fitted, Exported) else self._model.labels
 
     def _notes(self) -> Iterable[str]:
         return self._other_mode.notes(self._fitted.names) if self._other_mode else ()
@@ -109,7 +131,7 @@ class Fit:
     def sample(self, key: jax.Array, n: int) -> dict[str, Any]:
         """Independent draws of the latents and deterministic values, by name, shaped (n, ...)."""
         draws = self._fitted.sample(as_key(key), arguments.count("n", n))
-        return labelled(draws.samples, self._model.labels, self._learnt)
+        return labelled(draws.samples, self._labels, self._learnt)
 
     @functools.cached_property
     def _learnt(self) -> Learnt | None:
@@ -152,7 +174,7 @@ class Fit:
         for _ in range(self.elbo.ndim):
             draw = jax.vmap(draw)
         samples, active = draw(self._fitted)
-        ordered, labels = chosen(samples, self._fitted.names, sites), self._model.labels
+        ordered, labels = chosen(samples, self._fitted.names, sites), self._labels
         return summarize(ordered, active, self.elbo.ndim, labels=labels, independent=True)
 
     def to_arviz(
@@ -180,14 +202,15 @@ class Fit:
         n, fitted = arguments.count("n", n), self._fitted
         draws = (*fitted.sample(key, n), {"log_weight": fitted.log_weights(key, n)})
         samples, active, stats = take(read(draws), None)
-        ordered = labelled(chosen(samples, fitted.names, None), self._model.labels)
+        ordered = labelled(chosen(samples, fitted.names, None), self._labels)
         options = (dims, coords, log_likelihood, predictive, prior)
         return to_arviz(self._model, ordered, active, stats, *options)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the parameters and diagnostics to one file, for `load`. The write is atomic."""
         archive.require_untraced(self, "save")
-        held = detached(self._fitted, self._model, not np.ndim(self.elbo))
+        fitted: Any = self._fitted.saved if isinstance(self._fitted, Exported) else self._fitted
+        held = detached(fitted, self._model, not np.ndim(self.elbo))
         fields = {
             "approximation": None if held.is_custom else records.described(held.params),
             "guide_params": held.params if held.is_custom else None,

@@ -80,13 +80,17 @@ def detached(fitted: Fitted, model: Callable, is_one_fit: bool) -> Detached:
         return fitted
     probe = None
     if is_one_fit:
-        drawn, sites = fitted.sample(jax.random.key(0), 1).samples, pp.graph(model)().sites
-        values = take(
-            read({name: x for name, x in drawn.items() if sites[name].kind == "sample"}), 0
-        )
+        drawn = fitted.sample(jax.random.key(0), 1).samples
+        values = take(read(latents_of(model, drawn)), 0)
         probe = {"values": values} | densities_at(fitted, model, values)
     identity = (probe, tuple(fitted.names), digests_of(model), fitted.is_custom)
     return Detached(fitted.params, fitted.model_params, *identity)
+
+
+def latents_of(model: Callable, draws: dict[str, Any]) -> dict[str, Any]:
+    """Returns the draws without the deterministic values."""
+    sites = pp.graph(model)().sites
+    return {name: x for name, x in draws.items() if sites[name].kind == "sample"}
 
 
 def densities_at(fitted: Fitted, model: Callable, values: dict[str, Any]) -> dict[str, Any]:

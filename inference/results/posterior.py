@@ -1,5 +1,6 @@
 """`Posterior`: the result of MCMC."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -90,6 +91,10 @@ class Posterior:
         # Each chain has spaced its own rungs, so only their whole estimates can be averaged.
         by_chain = jax.nn.logsumexp(terms, -2, b=1 / terms.shape[-2]).sum(-1)
         return jax.nn.logsumexp(by_chain, -1, b=1 / terms.shape[-3])
+
+    def __deepcopy__(self, memo: dict) -> "Posterior":
+        """Copies the arrays and keeps the model, which a pickle leaves out."""
+        return jax.tree.map(lambda x: copy.deepcopy(x, memo), self)
 
     def __repr__(self) -> str:
         return f"Posterior({_caption(self)})"

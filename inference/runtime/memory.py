@@ -56,6 +56,8 @@ def batch_size(fun: Callable, rows: Any) -> int:
 
 def map_in_batches(fun: Callable, rows: jax.Array) -> Any:
     """`vmap`, in batches of one size, so that `fun` is compiled once."""
+    if jax.export.is_symbolic_dim(rows.shape[0]):  # An exported program serves any number of rows.
+        return lax.map(fun, rows)
     # The inner jit lets the sizes and the loop share one trace.
     fun = jax.jit(fun, inline=True)
     batch = max(n for n in range(1, batch_size(fun, rows) + 1) if len(rows) % n == 0)

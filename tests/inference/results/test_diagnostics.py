@@ -48,6 +48,14 @@ def test_the_summary_agrees_with_arviz(draws):
     close(row_of(draws), {name: np.asarray(x).item() for name, x in expected.items()}, 1e-6)
 
 
+def test_the_tail_effective_size_is_that_of_the_5_and_95_percent_quantiles():
+    """ArviZ 0.23 and ArviZ 1 have different defaults, so the quantiles are named to both."""
+    arviz, draws = pytest.importorskip("arviz"), DRAWS["sticky"]
+    data, ours = inference.draws({"x": draws}, chains=True).to_arviz(), row_of(draws)["ess_tail"]
+    close(ours, float(arviz.ess(data, method="tail", prob=(0.05, 0.95))["x"]), 1e-6)
+    assert abs(ours / float(arviz.ess(data, method="tail", prob=(0.11, 0.89))["x"]) - 1) > 0.01
+
+
 def test_the_effective_size_of_an_autoregression():
     close(row_of(autoregression(0.6, (4, 50_000)))["ess_bulk"] / 200_000, 0.4 / 1.6, 0.015)
 
