@@ -9,6 +9,7 @@ from .._util.cache import cached
 from .._util.errors import ModelError
 from ..core.factors import with_careful_factors
 from ..core.inventory import SCORED, Entry
+from ..core.records import Absorbed, record_type
 from ..core.site import Named, Site, activity
 from ..core.staging import Code, Model, Program, compiled, restage, stage
 from ..core.walker import Frozen, remake, thawed
@@ -24,6 +25,8 @@ from .audit import audit
 from .dependence import read_constants
 from .influence import Parent, causes, influences
 from .labelling import with_labels
+
+_MASKS = {Masked, dist.MaskedDistribution}
 
 
 def missing_name(name: str) -> str:
@@ -80,15 +83,22 @@ def _needed(program: Program) -> Named:
 
 def may_mask_nan(program: Program) -> bool:
     """Whether some site has a mask, and some array of data a NaN that it may hide."""
-    if not any(map(_has_mask, program.sites.values())):
+    if not any(_has_mask(entry) or _absorbed_a_mask(entry) for entry in program.sites.values()):
         return False
     arrays = (x for x in program.data if x.ndim and jnp.issubdtype(x.dtype, jnp.floating))
     return any(isinstance(x, jax.core.Tracer) or np.isnan(gathered(x)).any() for x in arrays)
 
 
 def _has_mask(entry: Entry) -> bool:
-    masks = {Masked, dist.MaskedDistribution}
-    return entry.spec.observed and not masks.isdisjoint(entry.spec.fields.classes())
+    return entry.spec.observed and not _MASKS.isdisjoint(entry.spec.fields.classes())
+
+
+def _absorbed_a_mask(entry: Entry) -> bool:
+    """Whether this is the record of a masked site that `marginalize` made part of a factor."""
+    if record_type(entry.spec.tree) is not Absorbed:
+        return False
+    record = entry.spec.tree.unflatten(entry.spec.leaves)
+    return not _MASKS.isdisjoint(record.fields.layout.classes())
 
 
 @cached
