@@ -198,6 +198,14 @@ def von_mises(x, kappa):
 
 NEAR = float(np.float32(1e-4))
 CASES += [
+    (
+        lambda a: dist.TransformedDistribution(
+            dist.Poisson(a), dist.transforms.AffineTransform(0.0, 2.0)
+        ),
+        3.0,
+        2.0,
+        lambda a: a * mp.exp(-a),
+    ),
     (lambda a: dist.BetaBinomial(a, 3.0, 10**6), 2.0, 400_000, lambda a: urn(400_000, 10**6, a, 3)),
     (lambda a: dist.BetaBinomial(a, 3e6, 10), 2e6, 4, lambda a: urn(4, 10, a, 3 * 10**6)),
     (
