@@ -20,6 +20,7 @@ from ..core.records import Absorbed, Noise
 from ..core.site import Key, Named, Site
 from ..core.staging import Program, compiled
 from ..core.walker import Walker
+from ..data import gaps
 from ..data.sharding import gathered, is_sharded
 from ..distributions import parts, supports
 from ..jaxpr.layout import PyTree
@@ -172,6 +173,10 @@ def _report(program: Program, number: int, finding: Finding) -> None:
         return
     if finding.kind == "site" or _differ(_outcomes(program, -1), _outcomes(program, number)):
         problem = finding.problem.format(describe_first(is_bad, values))
+        is_gap = values.dtype.kind == "f" and not np.isfinite(values[is_bad]).all()
+        cell = gaps.origin(values, program.facts.gaps) if is_gap else None
+        if cell and "column" in cell:  # Any other description would repeat the finding.
+            problem += f" In the data, {cell}."
         raise ModelError(problem, _source(program, number), finding.remedy)
 
 
@@ -225,9 +230,10 @@ def _check_predictors(program: Program) -> None:
         _, index = max((count_spoilt(i)[name], i) for i in suspects)
         culprit = suspects[index]
         first = describe_first(~np.isfinite(culprit), culprit)
+        cell = gaps.origin(culprit, program.facts.gaps)
+        cell = cell or f"an array of shape {culprit.shape} has {first}"
         raise ModelError(
-            f"an array of shape {culprit.shape} has {first}, "
-            f"which spoils the density of site {name!r}.",
+            f"{cell}, which spoils the density of site {name!r}.",
             program.sites[name].spec.source,
             "Drop those rows, or infer the missing predictor: give it a site of its own, with "
             "obs=np.ma.masked_invalid(x).",

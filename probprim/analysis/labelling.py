@@ -13,7 +13,7 @@ from ..core.inventory import Entry
 from ..core.staging import Program
 from ..data import notes
 from ..data.arrays import on_device
-from ..data.columns import Coded
+from ..data.columns import Coded, misread_numbers
 from ..data.notes import Facts
 from .label_flow import Indexing, LabelFlow, preferred
 
@@ -70,9 +70,11 @@ def with_labels(program: Program) -> Program:
 
 def _require_sound_use(flow: LabelFlow, slot: int, column: Coded) -> None:
     if slot in flow.as_numbers and not column.is_categorical:
-        raise ModelError(
-            f"{column.what} is not an array of numbers, but the model computes with it.",
-            flow.as_numbers[slot],
+        cells, source = column.cells, flow.as_numbers[slot]
+        raise misread_numbers(cells, column.what, source) or ModelError(
+            f"{column.what} is not an array of numbers, but the model computes with it. It begins "
+            f"with {listed(cells.ravel()[:3])}.",
+            source,
             "Use it as an index, or compare it with a label. For its codes, use "
             '.astype("category"). For dates, count from a start, as in (t - t.min()).dt.days.',
         )

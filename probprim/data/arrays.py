@@ -10,7 +10,7 @@ import numpy as np
 
 from .._util.errors import ModelError, user_source
 from ..jaxpr.layout import PyTree
-from . import columns, notes
+from . import columns, gaps, notes
 from .columns import Coded
 from .masked import Masked
 from .precision import in_jax_precision
@@ -73,13 +73,17 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
             return jnp.asarray(value)
         if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves):
             return as_array(np.ma.stack(value), what, source)
-    if (name := columns.name_of(value)) and repr(name) not in what:
+    name = columns.name_of(value)
+    if name and f"column {name!r}" not in what:
         what = f"{what} (column {name!r})"
     column = columns.read(value, what, source)
     if isinstance(column, Coded) and not column.is_categorical:
         raise columns.not_numbers(np.asarray(value), what, source)
     note_index(value, what)
-    return in_jax_precision(column.numbers if isinstance(column, Coded) else column, what, source)
+    numbers = column.numbers if isinstance(column, Coded) else column
+    if name:
+        gaps.note(value, numbers, f"column {name!r}")
+    return in_jax_precision(numbers, what, source)
 
 
 def _typical(value: np.ma.MaskedArray) -> Any:

@@ -4,6 +4,7 @@ import copy
 import re
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import jax
@@ -14,8 +15,6 @@ from .._util.errors import (
     describe_first,
     format_source,
     is_library,
-    listed,
-    nearest,
     usage_error,
 )
 from ..jaxpr.layout import PyTree
@@ -24,12 +23,18 @@ from .arrays import Proxy, as_array, is_list_of_numbers, on_device, require_fini
 from .held import Held
 from .proxies import FAILED_ON, hold
 from .sharding import with_automatic_axes
+from .table import no_column
 
 _NOT_TRACED = (
     "Data that are globals, or that a function such as pd.cut or np.asarray returns, are plain "
     "objects. Make them outside the model and pass them as arguments, or use jnp.asarray."
 )
 _NUMPYROS_STATEMENTS = {"numpyro.primitives", "numpyro.infer.autoguide"}
+# How xarray, Arrow, polars and pandas say that a table lacks a column, other than by its bare name.
+_NOT_FOUND = re.compile(
+    r"""No variable named '(.+?)'\.|Field "(.+)" does not exist|"(.+?)" not found"""
+    r"""|unable to find column "(.+?)";|(?:None of \[Index\()?\['(.+?)'[],]"""
+)
 _NOT_KNOWN = (
     "What jax.numpy computes has no value while a model is traced, and nor has a latent. Take "
     "sizes and tests from the data with NumPy or pandas, on arguments that are not JAX's "
@@ -116,14 +121,14 @@ def explain(error: Exception) -> None:
     if isinstance(error, ModelError) or not any(is_users):
         return
     last = max(i for i, flag in enumerate(is_users) if flag)
-    code = frames[last][0].f_code
-    source, text = (
-        format_source(code.co_filename, frames[last][1], code.co_name),
-        str(error).strip(),
-    )
+    source, text = failing_line(error), str(error).strip()
     failure = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}".rstrip(".") + "."
-    if (held := getattr(error, FAILED_ON, None)) is not None:
-        raise _failure_on(held, error, failure, source) from error
+    failed_on: list[Held] = getattr(error, FAILED_ON, [])
+    if failed_on:
+        _require_column(failed_on[0], error, source)
+    _require_rows([frame for frame, _ in frames], error, failure, source)
+    if failed_on:
+        raise _failure_on(failed_on, error, failure, source) from error
     if "distribution got invalid" in text:
         remedy = "Correct the parameter, or the data that it is computed from."
         raise ModelError(text, source, remedy) from error
@@ -133,6 +138,8 @@ def explain(error: Exception) -> None:
     inner = [x for frame, _ in frames[last + 1 :] for x in list(frame.f_locals.values())]
     operands = [y for x in inner for y in (x if type(x) in (tuple, list) else (x,))]
     for held in (x.held for x in operands if isinstance(x, Proxy)):
+        if "'scale' argument should be positive" in text:
+            _require_positive_weights(held, source, error)
         if "Indexer" in text:
             _require_whole_index(held, source, error)
     if isinstance(
@@ -150,22 +157,71 @@ def explain(error: Exception) -> None:
         ) from error
 
 
+def failing_line(error: Exception) -> str:
+    """Returns the innermost line of the user's code that was running when an error was raised."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not _is_dependency(frame):
+            return format_source(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return "an unknown line"
+
+
 def _is_dependency(frame: Any) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     others = ("numpy", "scipy", "contextlib", "functools", *columns.LIBRARIES)
     return package in others or is_library(frame.f_code.co_filename)
 
 
-def _failure_on(held: Held, error: Exception, failure: str, source: str) -> ModelError:
-    names = columns.column_names(held.source)
-    wanted = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
-    if names and (quoted := re.match(r"No variable named '(\w+)'", str(wanted))):  # From xarray.
-        wanted = quoted[1]
-    if names and isinstance(error, KeyError | AttributeError) and str(wanted).isidentifier():
-        hint = f"Did you mean {match!r}? " if (match := nearest(wanted, map(str, names))) else ""
-        return ModelError(
-            f"the table has no column {wanted!r}.", source, f"{hint}It has {listed(names)}."
-        )
+def _require_rows(frames: list[FrameType], error: Exception, failure: str, source: str) -> None:
+    """Blames an error on an empty argument of the model, if there is one."""
+    variables = (x for frame in frames for x in list(frame.f_locals.values()))
+    for held in (x.held for x in variables if isinstance(x, Proxy)):
+        is_table = columns.column_names(held.source) is not None
+        is_about_size = re.search(r"empty|zero|\b0\b|positive|NaN|None", failure)
+        if (is_table or is_about_size) and getattr(held.source, "shape", ())[:1] == (0,):
+            raise columns.no_rows(held.what, source, failure) from error
+
+
+def _require_column(table: Held, error: Exception, source: str) -> None:
+    """Explains an error that came from asking a table for a column."""
+    names, wanted = columns.column_names(table.source), _wanted_column(error)
+    if not names or wanted is None:
+        return
+    if wanted in names and isinstance(error, AttributeError):
+        raise ModelError(
+            f"a {columns.library_of(table.source)} table does not offer column {wanted!r} as an "
+            "attribute.",
+            source,
+            f'Use brackets, as in d["{wanted}"].',
+        ) from error
+    if wanted not in names:
+        raise no_column(wanted, names, source) from error
+
+
+def _wanted_column(error: Exception) -> str | None:
+    """Returns the name that an error says was not found, or None for another kind of error."""
+    if isinstance(error, AttributeError):
+        return error.name
+    text = next(iter(error.args), None)
+    if not isinstance(text, str):
+        return None
+    quoted = _NOT_FOUND.match(text)
+    if quoted:
+        return next(filter(None, quoted.groups()))
+    return text if isinstance(error, KeyError) else None
+
+
+def _failure_on(operands: list[Held], error: Exception, failure: str, source: str) -> ModelError:
+    is_about_text = not isinstance(error, LookupError | AttributeError) and re.search(
+        r"\bstr(ing)?\b|conver|numeric|literal", failure, re.IGNORECASE
+    )
+    for held in operands if is_about_text else ():
+        names = columns.column_names(held.source)
+        parts = [(held.source[x], f"column {x!r}") for x in names or ()]
+        for column, what in parts or [(held.source, held.what)]:
+            misread = columns.misread_numbers(column, what, source)
+            if misread:
+                return misread
+    held = operands[0]
     remedy = (
         "Correct the expression, or drop or fill missing values. If it works outside the model, "
         "compute it there and pass the result in."
@@ -173,6 +229,16 @@ def _failure_on(held: Held, error: Exception, failure: str, source: str) -> Mode
     if isinstance(error, KeyError):
         remedy = "pandas looks rows up by their label. For a position, use .iloc or .to_numpy()."
     return ModelError(f"an expression on {held.what} failed. {failure}", source, remedy)
+
+
+def _require_positive_weights(held: Held, source: str, error: Exception) -> None:
+    weights = np.asarray(held.array)
+    raise ModelError(
+        f"NumPyro's scale must be positive, but {held.what} has "
+        f"{describe_first(weights <= 0, weights)}.",
+        source,
+        "Drop the rows that have no weight, or hide them with handlers.mask and weigh them by 1.",
+    ) from error
 
 
 def _require_whole_index(held: Held, source: str, error: Exception) -> None:

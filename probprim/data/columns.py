@@ -5,12 +5,14 @@ None of those libraries is imported but NumPy.
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from .._util.errors import ModelError, describe_first, user_source
 from .._util.labels import Label
+from . import text
 
 LIBRARIES = ("pandas", "polars", "pyarrow", "xarray")
 _DROP_ROWS = "Drop those rows, or fill them in."
@@ -33,6 +35,11 @@ class Coded:
     @property
     def numbers(self) -> np.ndarray:
         return self.codes if self.values is None else self.values
+
+    @property
+    def cells(self) -> np.ndarray:
+        """The label of each entry."""
+        return np.array(self.labels, object)[self.codes]
 
     def as_optional(self) -> "Coded":
         return replace(self, is_optional=True)
@@ -67,20 +74,22 @@ def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Code
         return column.toarray()
     categories = getattr(getattr(column, "dtype", None), "categories", None)
     try:
-        array = _categorical_codes(column) if hasattr(categories, "get_indexer") else None
-        if array is not None:
-            return _categorical(column, array, np.asarray(categories), what, source)
+        coding = _own_coding(column)
+        if coding:
+            return _categorical(column, *coding, what, source)
         array = np.asarray(column)
     except (ValueError, TypeError):
         raise not_numbers(column, what, source) from None
     if array.dtype.kind in "biufc":
         return array
-    is_absent = np.asarray(column.isna()) if hasattr(column, "isna") else _is_absent(array)
+    if not array.size:  # A file with only a header gives columns of text.
+        raise no_rows(what, source)
+    is_absent = _is_absent(column, array)
     entries = array[~is_absent]
     if array.dtype == object and all(
-        isinstance(x, int | float | np.number | np.bool_) for x in entries
+        isinstance(x, int | float | np.number | np.bool_ | Decimal) for x in entries
     ):
-        known = np.array(entries.tolist())
+        known = np.array([_from_decimal(x) if isinstance(x, Decimal) else x for x in entries])
         if not is_absent.any():
             return known.reshape(array.shape)
         numbers = np.full(array.shape, np.nan)
@@ -88,6 +97,9 @@ def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Code
         return numbers
     if not array.ndim or array.dtype.kind not in "OUTM":
         raise not_numbers(column, what, source)
+    found = text.misreading(array, is_absent) if is_absent.any() else None
+    if found:
+        raise _misread(found, what, source, "If they are labels, drop the rows that have none.")
     _require_present(is_absent, "label", what, source)
     order = np.asarray(categories) if hasattr(categories, "to_numpy") else None
     try:
@@ -110,8 +122,17 @@ def require_whole_flags(column: Any, numbers: np.ndarray, what: str) -> None:
         _require_present(np.isnan(numbers), "flag", what, None)
 
 
-def not_numbers(column: Any, what: str, source: str | None) -> ModelError:
+def no_rows(what: str, source: str | None, consequence: str = "") -> ModelError:
     return ModelError(
+        f"{what} has no rows. {consequence}".strip(),
+        source or user_source(),
+        "Check how the data were read, filtered or joined. To simulate from the prior, pass some "
+        "rows to pp.predict.",
+    )
+
+
+def not_numbers(column: Any, what: str, source: str | None) -> ModelError:
+    return misread_numbers(column, what, source) or ModelError(
         f"{what} is not an array of numbers: {column!r:.80}.",
         source or user_source(),
         "Pass numbers, in rows of equal length. Text can index a latent; to observe it, use "
@@ -119,8 +140,50 @@ def not_numbers(column: Any, what: str, source: str | None) -> ModelError:
     )
 
 
-def _categorical_codes(column: Any) -> np.ndarray:
-    return np.asarray(getattr(column, "cat", column).codes)
+def misread_numbers(column: Any, what: str, source: str | None) -> ModelError | None:
+    """Returns the error for a column of text that looks like numbers, or None for any other."""
+    try:
+        cells = np.asarray(column)
+        found = text.misreading(cells, _is_absent(column, cells))
+    except (ValueError, TypeError):  # It is ragged, or is no array at all.
+        return None
+    return _misread(found, what, source) if found else None
+
+
+def _misread(found: text.Misreading, what: str, source: str | None, note: str = "") -> ModelError:
+    return ModelError(
+        f"{what} is not an array of numbers: it has the text {found.cell}.",
+        source or user_source(),
+        f"{found.remedy} {note}".strip(),
+    )
+
+
+def _from_decimal(number: Decimal) -> int | float:
+    """Returns an integer for a decimal with no places, so that it can be a count or an index."""
+    exponent = number.as_tuple().exponent
+    return int(number) if exponent == 0 and abs(number) < 2**63 else float(number)
+
+
+def _own_coding(column: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the codes and the categories that pandas or Arrow keep for a column, if it has any.
+
+    The code of a missing entry is -1.
+    """
+    library, dtype = library_of(column), getattr(column, "dtype", None)
+    if hasattr(getattr(dtype, "categories", None), "get_indexer"):
+        coded = column.data if library == "xarray" else getattr(column, "cat", column)
+        return np.asarray(coded.codes), np.asarray(coded.categories)
+    if library == "pandas" and hasattr(dtype, "pyarrow_dtype"):
+        return _own_coding(getattr(column, "array", column).__arrow_array__())
+    if library != "pyarrow" or not hasattr(getattr(column, "type", None), "index_type"):
+        return None
+    if hasattr(column, "chunks"):  # Each chunk may have a dictionary of its own.
+        column = column.unify_dictionaries().combine_chunks()
+    places = column.indices.cast("int64").fill_null(-1)
+    # A null may also be an entry of the dictionary.
+    is_present = np.asarray(column.dictionary.is_valid())
+    codes = np.append(np.where(is_present, np.cumsum(is_present) - 1, -1), -1)
+    return codes[np.asarray(places)], np.asarray(column.dictionary.drop_null())
 
 
 def _categorical(
@@ -134,7 +197,9 @@ def _categorical(
     return Coded(codes, _as_labels(categories), what, name_of(column), True, values)
 
 
-def _is_absent(array: np.ndarray) -> np.ndarray:
+def _is_absent(column: Any, array: np.ndarray) -> np.ndarray:
+    if hasattr(column, "isna"):
+        return np.asarray(column.isna())
     nothing: Any = None
     return np.asarray((array != array) | (array.dtype == object and np.equal(array, nothing)))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import columns, notes
+from . import columns, gaps, notes
 from .arrays import Proxy, as_array, as_table, note_index, on_device
 from .columns import Coded
 from .precision import in_jax_precision, overflows
@@ -21,6 +21,8 @@ class Held:
     source: Any
     what: str
     has_rows: bool = False
+    # If it has a NaN or an infinity, a description of the cell that this came from.
+    gap: str | None = None
 
     @functools.cached_property
     def array(self) -> Any:
@@ -46,6 +48,7 @@ def _column(source: Any, what: str, is_optional: bool) -> jax.Array:
         notes.current().columns[id(codes)] = codes, column.as_optional() if is_optional else column
         return codes
     columns.require_whole_flags(source, column, what)
+    gaps.note(source, column, what)
     return on_device(in_jax_precision(_held_as(column), what, None))
 
 

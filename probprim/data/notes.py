@@ -28,9 +28,13 @@ class Facts:
     tags: frozenset[Tag] = frozenset()
     # The axes that NumPyro's plates name: a site, an axis counted from its end, and the plate.
     dims: frozenset[tuple[str, int, str]] = frozenset()
+    # What `gaps.py` has noted. It serves only messages, so it does not make two programs differ.
+    gaps: tuple[tuple[bytes, str], ...] = field(default=(), compare=False)
 
     def __or__(self, other: "Facts") -> "Facts":
-        return Facts(self.labels | other.labels, self.tags | other.tags, self.dims | other.dims)
+        gaps = tuple(dict(other.gaps + self.gaps).items())
+        labels, tags = self.labels | other.labels, self.tags | other.tags
+        return Facts(labels, tags, self.dims | other.dims, gaps)
 
 
 @dataclass
@@ -69,8 +73,14 @@ def taking(**changes: Any) -> Iterator[Notes]:
 
 def report(facts: Facts) -> None:
     """Adds to the facts of the program that is being staged."""
-    if (notes := _notes.get()) and facts != Facts():
+    notes = _notes.get()
+    if notes and (facts != Facts() or facts.gaps):
         notes.facts |= facts
+
+
+def note_gap(digest: bytes, description: str) -> None:
+    """Adds an array's gap to the facts. The first description of an array is the one kept."""
+    report(Facts(gaps=((digest, description),)))
 
 
 def tag(name: Tag) -> None:

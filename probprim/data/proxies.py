@@ -22,7 +22,7 @@ import numpy as np
 
 from .._util import compat
 from .._util.errors import usage_error
-from . import columns, notes
+from . import columns, gaps, notes
 from .arrays import Proxy, note_index
 from .held import Held, sparse_product
 from .masked import Masked
@@ -45,16 +45,21 @@ _CONVERSIONS: tuple[Callable, ...] = (
     format,
     operator.index,
 )
-# The attribute by which an exception names the data that raised it.
+# The attribute in which an exception lists the data of the operation that raised it.
 FAILED_ON = "probprim_failed_on"
 
 
-def hold(value: Any, what: str, parent: Held | None = None) -> Any:
-    """A proxy, if `value` holds data. It was computed from `parent`, unless it is an argument."""
+def hold(value: Any, what: str, parent: Held | None = None, gap: str | None = None) -> Any:
+    """Returns a proxy if `value` holds data, and otherwise `value` itself.
+
+    Args:
+        parent: What the value was computed from, unless it is an argument of the model.
+        gap: The description of a NaN or an infinity in the operands of that computation.
+    """
     if type(value) is tuple:
-        return tuple(hold(x, what, parent) for x in value)
+        return tuple(hold(x, what, parent, gap) for x in value)
     if isinstance(value, Iterator):
-        return (hold(x, what, parent) for x in value)
+        return (hold(x, what, parent, gap) for x in value)
     if isinstance(value, np.generic):
         return _proxy(Opaque, Held(value, what)) if overflows(value) else value
     is_holder = isinstance(value, np.ndarray) or columns.library_of(value)
@@ -66,14 +71,32 @@ def hold(value: Any, what: str, parent: Held | None = None) -> Any:
     if held.has_rows or (numbers := _plain_numbers(held.source)) is None:
         return _proxy(Opaque, held)
     note_index(held.source, what)
+    is_computed = parent is not None and columns.column_names(parent.source) is None
+    label = f"a value computed from {what}" if is_computed else what
+    # An array that is made from a whole table has that table's columns.
+    named = parent.source if parent and isinstance(value, np.ndarray) else value
+    held.gap = gaps.note(named, numbers, label, gap)
     return _proxy(Numbers, held, numbers)
 
 
 def _widened(value: Any) -> Any:
-    dtype = value.dtype if hasattr(type(value), "dtype") else None
-    if not isinstance(dtype, np.dtype) or dtype.itemsize >= (4 if dtype.kind == "f" else 8):
+    """Returns the same data in 64 bits, with a sign, so that arithmetic does not wrap round."""
+    dtype: Any = value.dtype if hasattr(type(value), "dtype") else None
+    if columns.library_of(value) == "polars":
+        if dtype is None or not dtype.is_integer():
+            return value
+        signed = value.cast(int, strict=False)
+        return signed if signed.null_count() == value.null_count() else value.cast(float)
+    stored = getattr(dtype, "numpy_dtype", dtype)  # A nullable type of pandas has this attribute.
+    if not isinstance(stored, np.dtype) or stored.kind not in "iuf" or stored == np.int64:
         return value
-    return value.astype(float if dtype.kind == "f" else np.int64) if dtype.kind in "iuf" else value
+    if stored.kind == "f":
+        return value.astype(float) if stored.itemsize < 4 else value
+    if stored == np.uint64 and (value > np.iinfo(np.int64).max).sum():
+        return value
+    if stored is dtype:
+        return value.astype(np.int64)
+    return value.astype("int64[pyarrow]" if hasattr(dtype, "pyarrow_dtype") else "Int64")
 
 
 def _has_rows(value: Any, parent: Held | None) -> bool:
@@ -106,6 +129,8 @@ def _plain_numbers(source: Any) -> np.ndarray | None:
         return _plain_numbers(np.stack([np.asarray(source[x]) for x in source.columns], -1))
     if numbers.dtype.kind not in "biufc" or why_unsafe(numbers):
         return None
+    if numbers.dtype.kind == "u":  # NumPy would promote uint64 and a signed type to a float.
+        return numbers.astype(np.int64)
     return numbers.astype(np.promote_types(numbers.dtype, jax_dtype(numbers)), copy=False)
 
 
@@ -160,11 +185,39 @@ def _apply(
     try:
         result = on_data(*args, **kwargs)
     except Exception as error:
-        setattr(error, FAILED_ON, parent)
+        setattr(error, FAILED_ON, [x.held for x in proxies])
         raise
     if not parent.has_rows:
         notes.tag("derived")
-    return hold(result, parent.what, parent)
+    # A selection from a table may leave out the column that has the table's first gap.
+    inherited = (x.held.gap for x in proxies if not columns.column_names(x.held.source))
+    return hold(result, parent.what, parent, next(filter(None, inherited), None))
+
+
+def _call_numpy(
+    reader: Reader, function: Callable, in_jax: Callable, args: tuple, kwargs: dict
+) -> Any:
+    """Calls a function of NumPy's, or its counterpart `in_jax` if an operand is JAX's.
+
+    NumPyro calls NumPy to test the values of an argument, as `handlers.scale` does. It needs the
+    answer at once, which `jax.numpy` would not give while the model is traced.
+    """
+    leaves: list[Any] = []
+    _mapped(leaves.append, (args, kwargs))
+    if reader == "arrays" and all(map(_has_known_numbers, leaves)):
+        args, kwargs = _mapped(
+            lambda x: np.asarray(x.held.array) if isinstance(x, Proxy) else x, (args, kwargs)
+        )
+        return function(*args, **kwargs)
+    return _apply(reader, function, in_jax, args, kwargs)
+
+
+def _has_known_numbers(operand: Any) -> bool:
+    """Returns whether NumPy can compute with an operand. Codes of labels may yet be changed."""
+    if isinstance(operand, Proxy):
+        array = operand.held.array
+        return isinstance(array, jax.Array) and id(array) not in notes.current().columns
+    return not isinstance(operand, jax.Array | Masked)
 
 
 def _attribute(proxy: Proxy, name: str) -> Any:
@@ -178,7 +231,7 @@ def _attribute(proxy: Proxy, name: str) -> Any:
         if name == "to_numpy" and is_table:
             return lambda: held.array
         if hasattr(np.ndarray, name) and isinstance(proxy, Numbers):
-            return hold(np.asarray(proxy), held.what, held).__getattribute__(name)
+            return hold(np.asarray(proxy), held.what, held, held.gap).__getattribute__(name)
         if name in ("at", "block_until_ready") or (hasattr(np.ndarray, name) and not is_table):
             return getattr(held.array, name)
     value = _apply("user", getattr, getattr, (proxy, name), {})
@@ -287,14 +340,15 @@ class _Forwarding(Proxy):
                 *args, **kwargs
             )
 
-        return _apply(_reader(sys._getframe(1)), getattr(ufunc, method), on_arrays, args, kwargs)
+        reader = _reader(sys._getframe(1))
+        return _call_numpy(reader, getattr(ufunc, method), on_arrays, args, kwargs)
 
     def __array_function__(self, function: Callable, types: Any, args: tuple, kwargs: dict) -> Any:
         def on_arrays(*args: Any, **kwargs: Any) -> Any:
             module = jnp.linalg if "linalg" in function.__module__ else jnp
             return getattr(module, function.__name__)(*args, **kwargs)
 
-        return _apply(_reader(sys._getframe(1)), function, on_arrays, args, kwargs)
+        return _call_numpy(_reader(sys._getframe(1)), function, on_arrays, args, kwargs)
 
     def __iter__(self) -> Iterator:
         return _apply(_reader(sys._getframe(1)), iter, iter, (self,), {})

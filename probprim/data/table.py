@@ -6,7 +6,35 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._util.errors import ModelError, listed, nearest, usage_error
+from .._util.errors import ModelError, listed, nearest, user_source
+
+
+def no_column(wanted: Any, names: list, source: str) -> ModelError:
+    """Returns the error for a name that is not among a table's columns."""
+    problem = f"the table has no column {wanted!r}."
+    hint = _hint(str(wanted), [str(name) for name in names])
+    return ModelError(problem, source, f"{hint} It has {listed(names)}.".strip())
+
+
+def _hint(wanted: str, names: list[str]) -> str:
+    """Returns the likeliest reason why a table lacks a column, or an empty string."""
+    by_bare_name = {name.strip().lower(): name for name in names}
+    if wanted.lower() in by_bare_name:
+        return f"Did you mean {by_bare_name[wanted.lower()]!r}?"
+    for separator in ",;\t|":
+        if any(wanted in name.split(separator) for name in names):
+            return (
+                f"The file was not split into columns: read it with sep={separator!r} in pandas, "
+                f"or separator={separator!r} in polars."
+            )
+    # These are the names that pandas and polars give to blank cells after the first in a header.
+    if any(name.startswith(("Unnamed: ", "_duplicated_")) for name in names[1:]):
+        return (
+            "If the file has lines above its header, read it with skiprows= in pandas, or "
+            "skip_rows= in polars."
+        )
+    match = nearest(wanted, names)
+    return f"Did you mean {match!r}?" if match else ""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -35,9 +63,7 @@ class Table(Mapping):
         if isinstance(name, list | jax.Array):
             return jnp.stack([self[one] for one in name], axis=-1)
         if name not in self._columns:
-            match = nearest(name, map(str, self._columns))
-            hint = f"Did you mean {match!r}? " if match else ""
-            raise usage_error(f"the table has no column {name!r}.", f"{hint}It has {listed(self)}.")
+            raise no_column(name, list(self._columns), user_source())
         if isinstance(column := self._columns[name], str):
             raise ModelError(column)
         # The copy shows in the jaxpr that the model has asked for this column of labels.
