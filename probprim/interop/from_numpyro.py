@@ -1,5 +1,6 @@
 """`from_numpyro`: a NumPyro handler that makes each site again as one of ours."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,9 +10,11 @@ import numpyro
 from numpyro.primitives import Messenger
 
 from .._util import declared
+from .._util.errors import ModelError
 from ..core.language import deterministic
-from ..core.staging import Model, require_model
+from ..core.staging import Model, require_model, stage
 from ..data import notes
+from ..data.boundary import failing_line
 from ..jaxpr.layout import PyTree
 from . import numpyro_params, numpyro_sites
 from .numpyro_control_flow import CONTROL_FLOW, Message
@@ -36,19 +39,46 @@ def from_numpyro(model: Callable) -> Model:
     def converted(*args: Any, **kwargs: Any) -> PyTree:
         numpyro_params.prepare(model, args, kwargs)
         bridge = _Bridge()
-        with bridge:
-            output = model(*args, **kwargs)
+        try:
+            with bridge:
+                output = model(*args, **kwargs)
+        except Exception as error:
+            _require_any_batch_size(functools.partial(model, *args, **kwargs), bridge, error)
+            raise
         bridge.params.report()
         return output
 
     return converted
 
 
+def _require_any_batch_size(call: Callable, bridge: "_Bridge", error: Exception) -> None:
+    """Refuses a model that failed on all the rows of its plates, but runs on a batch of them."""
+    if not bridge.widened:
+        return
+    rows = {name: jnp.arange(batch) for name, (_, batch) in bridge.widened.items()}
+    try:
+        with declared.supplying(rows={**declared.supply().rows, **rows}):
+            stage(_Bridge(call))
+    except Exception:  # The model has another fault, which the first error describes.
+        return
+    name, (size, batch) = bridge.widened.popitem()
+    raise ModelError(
+        f"from_numpyro cannot carry over a model whose arrays are sized for one batch of plate "
+        f"{name!r}. It runs on {batch:,} rows, but fails on all {size:,}: "
+        f"{str(error).strip().splitlines()[0]}",
+        failing_line(error),
+        "Pass all the rows to the model, and take the batch with numpyro.subsample or the plate's "
+        "indices. Where you need the size of the batch, use len(indices).",
+    ) from error
+
+
 class _Bridge(Messenger):
     """The outermost handler. It sees each message after the model's own handlers have."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, model: Callable | None = None) -> None:
+        super().__init__(model)
+        # The plates that were given all their rows in place of a batch, with the sizes of both.
+        self.widened: dict[str, tuple[int, int]] = {}
         self.params = numpyro_params.Params()
         self._noted = declared.supply().noted or declared.Declarations()
         # By the name of the latent that `obs_mask` would make next, where its data are present.
@@ -87,28 +117,18 @@ class _Bridge(Messenger):
         mask = numpyro.get_mask() if msg["is_observed"] and name.endswith("_observed") else None
         if mask is not None:
             self._present[name.removesuffix("observed") + "unobserved"] = jnp.asarray(mask, bool)
-        self._require_own_batch(msg)
         value = numpyro_sites.sample(msg, name, present)
         _note_dims(msg, name, d.batch_shape, d.event_dim)
         return value
-
-    def _require_own_batch(self, msg: Message) -> None:
-        shape = getattr(msg["value"], "shape", ())
-        for frame in msg["cond_indep_stack"]:
-            axis = frame.dim - msg["fn"].event_dim
-            _, batch = self._noted.plates.get(frame.name, (frame.size, frame.size))
-            if len(shape) >= -axis and 1 < shape[axis] == batch < frame.size:
-                numpyro_sites.refuse(
-                    f"site {msg['name']!r}, whose data are one batch of plate {frame.name!r}",
-                    "Pass all the rows to the model, and take the batch with numpyro.subsample.",
-                )
 
     def _plate(self, msg: Message) -> None:
         name, (size, batch) = msg["name"], msg["args"]
         if msg["value"] is not None and len(msg["value"]) < size:  # A handler has chosen the rows.
             return
-        self._noted.plates.setdefault(name, (size, batch or size))
+        _, batch = self._noted.plates.setdefault(name, (size, batch or size))
         rows = declared.supply().rows
+        if name not in rows and batch < size:
+            self.widened[name] = (size, batch)
         msg["value"] = rows[name] if name in rows else jnp.arange(size)
         msg["args"] = (size, len(msg["value"]))
 
