@@ -73,7 +73,9 @@ class Datasets:
                 if is_terms and name in self._seen:
                     axes = leading + self._seen[name][: len(shape)]
                 else:
-                    axes = leading + self._seen.setdefault(name, self._axes(site, name, shape))
+                    seen = self._seen.setdefault(name, self._axes(site, name, shape))
+                    # A predicted event time has one axis fewer than its observed interval.
+                    axes = leading + seen[: len(shape)]
                 coords = {axis: self._labels(axis, n) for axis, n in zip(axes, array.shape)}
                 if name in arrays:
                     raise _clash(name)
