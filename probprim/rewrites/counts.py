@@ -11,6 +11,7 @@ from ..core.walker import run_program
 from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
 from ..jaxpr.layout import PyTree
+from ..jaxpr.unused_nan import _without_nan as without_nan
 from .conjugacy import innermost, why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import all_terms, score_sites
@@ -74,11 +75,15 @@ def _conditional(program: Program, match: Match, values: Named) -> dist.Distribu
         _, by_site = run_program(program, statistics, None, values | {name: latent}, summed=True)
         return sum((by_site[site] for site in match.sites), jnp.zeros(2))
 
-    first, second = jax.jacrev(sums)(jnp.ones(program.sites[name].shapes[0]))
+    totals, pull_back = jax.vjp(sums, jnp.ones(program.sites[name].shapes[0]))
+    # A predictor may be NaN in a hidden row. One in a row that counts makes the totals NaN.
+    seeds = jnp.where(jnp.isnan(totals), jnp.nan, jnp.ones_like(totals))
+    ((first, second),) = jax.vmap(without_nan(pull_back))(jnp.diag(seeds))
     return family(first, second, validate_args=False)
 
 
 def _of_child(part: parts.Part, value: PyTree, needed: jax.Array) -> jax.Array:
+    """Returns the child's share of the two sums, with one term for each entry of its value."""
     if not isinstance(part, dist.Distribution):
         return jnp.zeros(2)
     d, value = scoring.without_masks(part, value)
@@ -91,4 +96,5 @@ def _of_child(part: parts.Part, value: PyTree, needed: jax.Array) -> jax.Array:
         pair = (events * jnp.log(jnp.where(d.rate > 0, d.rate, 1.0)), exposure * d.rate)
     else:
         return jnp.zeros(2)
-    return jnp.stack([jnp.where(counts, x, 0.0).sum() for x in pair])
+    # A parameter may have fewer entries than the value, and still counts once for each of those.
+    return jnp.stack([jnp.where(counts, jnp.broadcast_to(x, y.shape), 0.0).sum() for x in pair])

@@ -381,3 +381,16 @@ def test_what_cannot_be_summed_is_refused():
         build(lambda: flip("state"), "states")
     with model_error("site 'y'", "summed out"):
         pp.log_density(lambda: see(1.0 * pp.marginalize(lambda: flip("z"))()))({})
+
+
+@pytest.mark.slow
+def test_a_mapped_row_of_gamma_observations_whose_shape_a_latent_chooses():
+    y, shapes = np.array([[0.5, 2.0], [3.0, 4.5], [1.0, 1.5]]), np.array([2.0, 5.0])
+
+    def row(y):
+        z = pp.sample("z", dist.Bernoulli(0.3))
+        pp.sample("y", dist.Gamma(jnp.asarray(shapes)[z] + jnp.zeros(2)), obs=y)
+
+    each = [stats.gamma(shape).pdf(y).prod(1) for shape in shapes]
+    exact = np.log(0.7 * each[0] + 0.3 * each[1]).sum()
+    close(pp.log_density(pp.marginalize(lambda: jax.vmap(row)(y)))({}), exact)

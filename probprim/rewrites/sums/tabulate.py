@@ -58,7 +58,9 @@ class Tabulator:
     def apply(self, eqn: Equation, operands: list[Table]) -> list[Table]:
         name = eqn.primitive.name
         if eqn.primitive is jit_p and eqn.params["name"] == _CHOICE_OF_FORM:
-            return [Table((), np.array(True))]  # Both forms are right, so the choice joins no rows.
+            # Both forms are right, so the choice joins no rows. Under `vmap` it has axes.
+            shape = eqn.outvars[0].aval.shape
+            return [Table(shape, np.ones((1,) * len(shape), bool))]
         if calls.can_inline(eqn):
             return self.run(calls.body_of(eqn), operands)
         if eqn.primitive is cond_p and calls.is_control_flow(eqn) and is_symbolic(operands):
