@@ -55,7 +55,7 @@ def _export(name: str, method: Callable, *types: Any) -> _Program | _Refusal:
     structures = []
 
     def on_arrays(arrays: list) -> list:
-        results, structure = jax.tree.flatten(method(*arguments.unflatten(arrays)))
+        results, structure = jax.tree.flatten(method(*jax.tree.unflatten(arguments, arrays)))
         structures.append(structure)
         return results
 
@@ -157,17 +157,17 @@ def exported(fitted: Fitted, model: Any, num_batch_axes: int) -> Exported:
 
     def drawing(name: str) -> _Program | _Refusal:
         def method(arrays: list, words: jax.Array, slots: jax.Array) -> Any:
-            draw = getattr(structure.unflatten(arrays), name)
+            draw = getattr(jax.tree.unflatten(structure, arrays), name)
             return draw(jax.random.wrap_key_data(words), slots.shape[0])
 
         return _export(name, method, types, words, slots)
 
     def one_value(arrays: list, model: Callable) -> dict[str, Any]:
-        drawn = structure.unflatten(arrays).sample(key, 1).samples
+        drawn = jax.tree.unflatten(structure, arrays).sample(key, 1).samples
         return jax.tree.map(lambda x: x[0], latents_of(model, drawn))
 
     def log_prob(arrays: list, values: dict[str, Any]) -> jax.Array:
-        return structure.unflatten(arrays).log_prob(values)
+        return jax.tree.unflatten(structure, arrays).log_prob(values)
 
     first = jax.tree.map(lambda x: x[(0,) * num_batch_axes], model) if num_batch_axes else model
     values = jax.eval_shape(one_value, types, first)

@@ -13,6 +13,9 @@ import numpy as np
 from .._util.errors import describe_first
 from . import columns, notes
 
+# A number that no data hold, which stands for NaN in a hash.
+_FOR_NAN = float(np.finfo(np.float32).tiny)
+
 
 def note(source: Any, numbers: np.ndarray, what: str, inherited: str | None = None) -> str | None:
     """Notes where the first gap in `numbers` came from, and returns that, or None if it has none.
@@ -47,5 +50,5 @@ def _first_gap(numbers: np.ndarray, what: str, names: list | None) -> str:
 def _digest(numbers: np.ndarray) -> bytes:
     """Returns a hash that is the same in either precision, and for every kind of NaN."""
     with np.errstate(over="ignore"):
-        single = np.nan_to_num(np.asarray(numbers, np.float32), nan=np.finfo(np.float32).tiny)
+        single = np.nan_to_num(np.asarray(numbers, np.float32), nan=_FOR_NAN)
     return hashlib.blake2b(single.tobytes(), digest_size=16).digest()
