@@ -9,17 +9,14 @@ import numpy as np
 from numpyro.distributions import constraints
 
 import probprim as pp
+from probprim._util.surrogates import with_value
 
 from . import prior
 
 
-@jax.custom_jvp
 def slope_of(x: jax.Array) -> jax.Array:
-    """Zero, with the derivative of x. Unless that is taken, x is never computed."""
-    return jnp.zeros_like(x)
-
-
-slope_of.defjvp(lambda primals, tangents: (slope_of(*primals), tangents[0]))
+    """Returns zero, with the derivatives of x. Unless one is taken, x is never computed."""
+    return with_value(x, jnp.zeros_like(x))
 
 
 def propose(

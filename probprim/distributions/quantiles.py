@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from numpyro import distributions as dist
 
+from .._util.surrogates import with_value
+from ..jaxpr.roots import root_near
 from . import parts, supports
 from .special import normal_quantile
 from .tails import ends_of, log_kept, log_tail, nearer_tail
@@ -23,10 +25,12 @@ def sample_truncated(d: dist.Distribution, key: jax.Array, shape: tuple[int, ...
     x = _bisect(*lax.stop_gradient((base, log_p, sign, low, high)))
     if supports.is_discrete(base):
         return jnp.maximum(x, low + 1).astype(int)
-    error, slope = jax.jvp(lambda x: log_tail(base, x, sign) - log_p, (x,), (jnp.ones_like(x),))
-    is_sound = jnp.isfinite(error / slope)
-    error, slope = jnp.where(is_sound, error, 0), jnp.where(is_sound, slope, 1)
-    return x - (error - lax.stop_gradient(error)) / lax.stop_gradient(slope)
+    # The bisected value is kept, since rounding could take a step of Newton's method past an end.
+    return with_value(root_near(x, _excess, base, log_p, sign), x)
+
+
+def _excess(x: jax.Array, d: dist.Distribution, log_p: jax.Array, sign: jax.Array) -> jax.Array:
+    return log_tail(d, x, sign) - log_p
 
 
 def _bisect(

@@ -1,5 +1,6 @@
 """Forms of special functions that keep their digits where the usual ones cancel."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -9,6 +10,8 @@ from jax.typing import ArrayLike
 from numpyro import distributions as dist
 
 from .._util import devices
+from .._util.surrogates import with_value
+from ..jaxpr.roots import root_near
 
 
 def real(x: ArrayLike) -> jax.Array:
@@ -16,15 +19,20 @@ def real(x: ArrayLike) -> jax.Array:
 
 
 def stirling_rest(k: jax.Array) -> jax.Array:
-    """log k! - (k log k - k), which stays small as k grows."""
+    """Returns log k! - (k log k - k), which stays small as k grows.
+
+    At 0 the slope of k log k is infinite. This function and `deviance` both leave that term out
+    there, so that their sum has the right derivatives by k.
+    """
     is_large = k > 30
-    large, small = jnp.where(is_large, k, 30.0), jnp.where(is_large | (k == 0), 1.0, k)
+    large, small = jnp.where(is_large, k, 30.0), jnp.where(is_large, 1.0, k)
     series = (
         0.5 * jnp.log(2 * jnp.pi * large)
         + (1 / 12 - (1 / 360 - large**-2 / 1260) / large**2) / large
     )
-    direct = special.gammaln(small + 1) - small * jnp.log(small) + small
-    return jnp.where(is_large, series, jnp.where(k == 0, 0.0, direct))
+    direct = special.gammaln(small + 1) - small * jnp.log(jnp.where(k == 0, 1.0, small)) + small
+    direct = with_value(direct, jnp.where(k == 0, 0.0, direct))  # `gammaln(1)` is not quite 0.
+    return jnp.where(is_large, series, direct)
 
 
 def binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:
@@ -35,10 +43,12 @@ def binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:
 def deviance(k: jax.Array, mean: jax.Array) -> jax.Array:
     """k log(k / mean) + mean - k, as in Loader's saddle-point form of the binomial."""
     is_zero = (k == 0).astype(mean.dtype)
-    ratio = mean * ((1 - is_zero) / (k + is_zero)) + is_zero
+    ratio = mean * (1 / jnp.where(k == 0, 1, k))
     # Both uses must see the same rounded ratio. This keeps a fused multiply-add from one of them.
-    ratio = jnp.where(ratio < 0, jnp.nan, ratio)
-    return k * (ratio - 1 - jnp.log(ratio)) + is_zero * mean
+    # With a count of 0 the log matters only to derivatives by k, and the floor keeps it finite.
+    floor = is_zero * float(jnp.finfo(mean.dtype).tiny) ** 0.5
+    ratio = jnp.where(ratio < floor, jnp.where(k == 0, floor, jnp.nan), ratio)
+    return k * ((1 - is_zero) * ratio - 1 - log_with_finite_slope(ratio)) + is_zero * mean
 
 
 def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array) -> jax.Array:
@@ -65,21 +75,39 @@ def needs_exact_form(is_large: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def with_value(plain: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `plain`."""
-    return value
-
-
-with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))
-
-
-@jax.custom_jvp
 def log_with_finite_slope(x: jax.Array) -> jax.Array:
     """`log(x)`, with a finite derivative at 0, so that an unused log(0) spoils no gradient."""
     return jnp.log(x)
 
 
-log_with_finite_slope.defjvps(lambda tangent, _, x: tangent / jnp.where(x == 0, 1.0, x))
+@log_with_finite_slope.defjvp
+def _finite_slope(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The value that it returns has a finite slope too, which a second derivative reads."""
+    (x,), (tangent,) = primals, tangents
+    nonzero = jnp.where(x == 0, 1.0, x)
+    return with_value(jnp.log(nonzero), jnp.log(x)), tangent / nonzero
+
+
+def largest_exponent(like: jax.Array) -> float:
+    """Returns the log of the largest number of this type that a second derivative can square."""
+    return math.log(jnp.finfo(like.dtype).max) / 2 - 1
+
+
+def log_mixture(mixing: dist.Distribution, log_terms: jax.Array) -> jax.Array:
+    """Returns the log of the mean of `exp(log_terms)` over the classes along its last axis.
+
+    Probabilities stay outside any logarithm, so the derivative by one that is 0 is finite.
+    """
+    if not isinstance(mixing, dist.CategoricalProbs):
+        return jax.nn.logsumexp(log_terms + jax.nn.log_softmax(real(mixing.logits)), -1)
+    weights = real(mixing.probs)
+    fixed_weights, fixed_terms = jax.lax.stop_gradient((weights, log_terms))
+    top = (fixed_terms + jnp.log(fixed_weights)).max(-1, keepdims=True)
+    top = jnp.where(jnp.isfinite(top), top, 0.0)
+    # A term with no weight may be far above the others. The cap keeps its exponential finite.
+    shifted, cap = log_terms - top, jnp.where(weights == 0, largest_exponent(top), jnp.inf)
+    shifted = jnp.where(shifted > cap, cap, shifted)
+    return top[..., 0] + log_with_finite_slope((weights * jnp.exp(shifted)).sum(-1))
 
 
 def log_sigmoid(x: jax.Array) -> jax.Array:
@@ -131,8 +159,4 @@ def normal_quantile(log_p: jax.Array) -> jax.Array:
     """The z below which a standard normal has this log probability."""
     far = -jnp.sqrt(-2 * log_p - jnp.log(-4 * jnp.pi * log_p))
     z = jnp.where(log_p > -60, special.ndtri(jnp.exp(log_p)), far)
-    for _ in range(2):  # Newton's method. Its last step carries the gradient.
-        z = jax.lax.stop_gradient(z)
-        log_cdf, slope = jax.jvp(normal_log_cdf, (z,), (jnp.ones_like(z),))
-        z += (log_p - log_cdf) / slope
-    return z
+    return root_near(z, lambda z, log_p: normal_log_cdf(z) - log_p, log_p)

@@ -16,18 +16,20 @@ from jax.typing import ArrayLike
 from numpyro import distributions as dist
 from numpyro.distributions import discrete  # After ArviZ 1.x is imported, `dist` lacks it.
 
+from .._util.surrogates import with_value
 from . import parts, supports
 from .special import (
     binomial_rest,
     deviance,
+    largest_exponent,
     log1mexp,
+    log_mixture,
     log_partial_moment,
     log_sigmoid,
     log_with_finite_slope,
     real,
     refined,
     stirling_rest,
-    with_value,
 )
 from .tails import TRUNCATED, inner_point, log_kept, log_mass, log_tail, normal_score
 
@@ -60,23 +62,36 @@ def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
 
 @_replaces(dist.BernoulliLogits)
 def _bernoulli_logits(d: dist.BernoulliLogits, x: jax.Array, _: Score) -> jax.Array:
-    return log_sigmoid((2 * real(x) - 1) * d.logits)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return log_sigmoid((2 * real(x) - 1) * d.logits)
+    # A float may be differentiated by, so this form is linear in x, as NumPyro's is.
+    logits = real(d.logits)
+    misfit = jnp.where(logits < 0, x, x - 1)
+    linear = misfit * jnp.where(jnp.isinf(logits) & (misfit == 0), 0.0, logits)
+    return linear - jnp.log1p(jnp.exp(jnp.where(logits < 0, logits, -logits)))
 
 
 @_replaces(dist.BernoulliProbs)
 def _bernoulli_probs(d: dist.BernoulliProbs, x: jax.Array, _: Score) -> jax.Array:
-    return jnp.log(jnp.where(x == 1, real(d.probs), 1 - d.probs))
+    probs = real(d.probs)
+    chosen = log_with_finite_slope(jnp.where(x == 1, probs, 1 - probs))
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return chosen
+    # The linear form has a derivative by x. Its two logarithms are computed only for that.
+    linear = x * log_with_finite_slope(probs) + (1 - x) * log_with_finite_slope(1 - probs)
+    return with_value(linear.astype(chosen.dtype), chosen)
 
 
 @_replaces(dist.CategoricalProbs)
 def _categorical_probs(d: dist.CategoricalProbs, x: jax.Array, _: Score) -> jax.Array:
-    return jnp.log(_pick(real(d.probs), x))
+    return log_with_finite_slope(_pick(real(d.probs), x))
 
 
 @_replaces(dist.Poisson)
 def _poisson(d: dist.Poisson, x: jax.Array, _: Score) -> jax.Array:
     k, rate = real(x), real(d.rate)
-    plain = jnp.where(k == 0, 0.0, k * log_with_finite_slope(rate)) - rate - gammaln(k + 1)
+    log_rate = log_with_finite_slope(rate)
+    plain = k * jnp.where((k == 0) & jnp.isinf(log_rate), 0.0, log_rate) - rate - gammaln(k + 1)
     if plain.dtype == jnp.float64:  # It has digits to spare.
         return plain
     k, rate = jax.lax.stop_gradient((k, rate))
@@ -317,7 +332,8 @@ def _hurdle(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
     if hasattr(d, "gate_logits"):
         at_zero, passes = log_sigmoid(real(d.gate_logits)), log_sigmoid(-real(d.gate_logits))
     else:
-        at_zero, passes = jnp.log(jnp.where(x == 0, d.gate, 1.0)), jnp.log1p(-real(d.gate))
+        at_zero = jnp.log(jnp.where(x == 0, d.gate, 1.0))
+        passes = jnp.log1p(-jnp.where(x == 0, 0.0, real(d.gate)))
     if d.base_dist.support.is_discrete:
         passes -= log1mexp(score(d.base_dist, jnp.zeros((), int)))
     return jnp.where(x == 0, at_zero, passes + score(d.base_dist, jnp.where(x == 0, 1, x)))
@@ -331,9 +347,11 @@ def _mixture(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
         each = jnp.expand_dims(x, d.mixture_dim)
         shape = jnp.broadcast_shapes(each.shape, d.component_distribution.shape())
         terms = score(d.component_distribution, jnp.broadcast_to(each, shape))
-    labels = jnp.arange(d.mixture_size).reshape(-1, *[1] * len(d.mixing_distribution.batch_shape))
-    log_weights = score(d.mixing_distribution, labels)
-    return logsumexp(terms + jnp.moveaxis(log_weights, 0, -1), axis=-1)
+    mixing = d.mixing_distribution
+    if not isinstance(mixing, dist.CategoricalProbs):
+        return log_mixture(mixing, terms)
+    is_valid = supports.contains(dist.constraints.simplex, mixing.probs)
+    return jnp.where(is_valid, log_mixture(mixing, terms), -jnp.inf)
 
 
 def _component_terms(d: dist.MixtureGeneral, x: jax.Array, score: Score) -> list[jax.Array]:
@@ -368,5 +386,8 @@ def _is_atom(d: dist.Distribution, x: jax.Array) -> Any:
 
 @_replaces(discrete.ZeroInflatedProbs)
 def _zero_inflated(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
-    counted = jnp.log1p(-real(d.gate)) + score(d.base_dist, x)
-    return jnp.where(x == 0, jnp.log(d.gate + jnp.exp(jnp.where(x == 0, counted, 0.0))), counted)
+    gate, counted = real(d.gate), score(d.base_dist, x)
+    # A zero has two sources, unless the gate is shut and the base's chance would underflow.
+    is_sum = (x == 0) & ((gate > 0) | (counted > -largest_exponent(counted)))
+    chance = gate + (1 - gate) * jnp.exp(jnp.where(is_sum, counted, 0.0))
+    return jnp.where(is_sum, jnp.log(chance), jnp.log1p(-jnp.where(is_sum, 0.0, gate)) + counted)

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.nn import logsumexp, softplus
+from jax.nn import softplus
 from numpyro import distributions as dist
 from numpyro.distributions import truncated
 
 from .._util.errors import usage_error
 from . import parts, supports
 from .incomplete import log_beta_tail, log_gamma_tail
-from .special import log1mexp, log_sigmoid, normal_log_cdf, normal_quantile, real
+from .special import log1mexp, log_mixture, log_sigmoid, normal_log_cdf, normal_quantile, real
 
 # 1 for the probability at or below a point, and -1 for that above it. It may be an array of both.
 Sign = Any
@@ -299,7 +299,7 @@ def _mixture(d: dist.Distribution, x: jax.Array, sign: Sign) -> jax.Array:
         tails = jnp.stack(jnp.broadcast_arrays(*each), -1)
     else:
         tails = log_tail(d.component_distribution, x[..., None], jnp.expand_dims(sign, -1))
-    return logsumexp(tails + jax.nn.log_softmax(d.mixing_distribution.logits), -1)
+    return log_mixture(d.mixing_distribution, tails)
 
 
 @tail_of(*TRUNCATED)

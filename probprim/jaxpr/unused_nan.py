@@ -28,7 +28,7 @@ def ignoring_unused_nan(fun: Callable[..., jax.Array], *args: PyTree) -> jax.Arr
             value, pull_back = jax.vjp(
                 varying_only(flat, primals, moving), *(primals[i] for i in moving)
             )
-            return value, _without_nan(pull_back)(jnp.ones_like(value))
+            return value, without_nan(pull_back)(jnp.ones_like(value))
 
         value, gradient = _with_clean_tangents(value_and_gradient)(*primals)
         slopes = ((slope * tangents[i]).sum() for slope, i in zip(gradient, moving))
@@ -45,13 +45,13 @@ def _with_clean_tangents(fun: Callable) -> Callable:
         out, linear = jax.linearize(
             varying_only(fun, primals, moving), *(primals[i] for i in moving)
         )
-        return out, _without_nan(linear)(*(tangents[i] for i in moving))
+        return out, without_nan(linear)(*(tangents[i] for i in moving))
 
     guarded = jax.custom_jvp(fun)
     guarded.defjvp(rule, symbolic_zeros=True)
     return guarded
 
 
-def _without_nan(linear: Callable) -> Callable:
+def without_nan(linear: Callable) -> Callable:
     """JAX's linear functions are pytrees, whose leaves are what the forward pass saved."""
     return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x) if is_real(x) else x, linear)
