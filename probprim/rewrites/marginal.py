@@ -93,11 +93,16 @@ def _pseudo_prior(site: Site, value: PyTree) -> jax.Array:
 def _redraw(
     words: jax.Array, program: Program, matches: Sequence[Match], values: Named, pseudo: Named
 ) -> Named:
-    program, values, pseudo = jax.lax.stop_gradient((program, values, pseudo))
+    """Draws the latents from their conditional, as a differentiable function of its inputs."""
     keys = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"), len(matches))
     draws: Named = {}
     for match, key in zip(matches, keys):
-        draws |= match.rewrite.apply(program, match, *_inputs(match, values, pseudo)).draw(key)
+        leaves = (x for name in match.names for x in program.sites[name].spec.leaves)
+        source, inputs = program, _inputs(match, values, pseudo)
+        if not any(jnp.issubdtype(x.dtype, jnp.floating) for x in leaves):
+            # Integers have no derivative, so JAX is spared tracing one for their whole sum.
+            source, inputs = jax.lax.stop_gradient((source, inputs))
+        draws |= match.rewrite.apply(source, match, *inputs).draw(key)
     return draws
 
 
