@@ -2,7 +2,8 @@
 
 A guide is run twice. `draw` lets gradients flow through its draws. `replay` holds those draws
 still, and so isolates the score, the derivative of log q at a fixed point, whose mean is zero.
-Subtracting it is "sticking the landing", and needs no access to the guide's parameters.
+Subtracting it is "sticking the landing", and needs no access to the guide's parameters. The draws
+are held only for the first derivative, as `surrogates.py` explains.
 """
 
 import math
@@ -18,6 +19,8 @@ from numpyro import distributions as dist
 import probprim as pp
 from probprim._util.declared import AUXILIARY
 from probprim._util.errors import usage_error
+
+from .surrogates import held_once
 
 _MOST_ENUMERATED = 1024
 
@@ -49,6 +52,7 @@ class Run(NamedTuple):
 class Survey(NamedTuple):
     has_scores: bool
     assignments: dict[str, Any]  # Every joint value of the enumerated sites, along a new axis.
+    kink: str | None  # If a second derivative would be biased, the message that says why.
 
 
 def _parts(site: pp.Site) -> list[Any]:
@@ -161,8 +165,11 @@ def draw(guide: Callable, choices: Choices, key: jax.Array, assigned: dict, args
     return _run(guide, choices, key, assigned, args)
 
 
-def replay(guide: Callable, choices: Choices, key: jax.Array, run: Run, args: Any) -> Run:
-    return _run(guide, choices, key, jax.lax.stop_gradient(run.held), args)
+def replay(
+    guide: Callable, choices: Choices, key: jax.Array, run: Run, log_weight: jax.Array, args: Any
+) -> Run:
+    """Runs the guide again, with the draws of `run` held in the first derivative of its weight."""
+    return _run(guide, choices, key, held_once(run.held, log_weight), args)
 
 
 def survey(model: Callable, guide: Callable, choices: Choices, args: Any, check: bool) -> Survey:
@@ -186,10 +193,21 @@ def survey(model: Callable, guide: Callable, choices: Choices, args: Any, check:
     jax.eval_shape(lambda: run(jax.random.key(0), {}, *args[0], **args[1])[1])
     smooth = [name for name, one in estimators.items() if one in ("sticky", "plain")]
     of_model = [name for name in smooth if AUXILIARY not in name]
-    for fun, names in ((model, of_model), (guide, smooth)) if check and smooth else ():
-        pp.check(fun, smooth_in=names)(*args[0], **args[1])
+    pairs = ((model, of_model), (guide, smooth)) if check and smooth else ()
+    kinks = [_check_and_find_kink(fun, names, args) for fun, names in pairs]
     assignments = _assignments({name: (count, shapes[name]) for name, count in classes.items()})
-    return Survey("scored" in estimators.values(), assignments)
+    return Survey("scored" in estimators.values(), assignments, next(filter(None, kinks), None))
+
+
+def _check_and_find_kink(fun: Callable, names: list[str], args: Any) -> str | None:
+    """Raises any error about a first derivative. Returns the message of one about a second."""
+    try:
+        pp.check(fun, smooth_in=names, order=2)(*args[0], **args[1])
+        return None
+    except pp.ModelError as error:
+        message = str(error)
+    pp.check(fun, smooth_in=names)(*args[0], **args[1])
+    return message
 
 
 def _matched_shapes(model: Callable, guide: Callable, args: Any) -> dict[str, Any]:

@@ -10,7 +10,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
+import probprim as pp
 from probprim import Target
 
 from ..initialization import modes
@@ -33,19 +35,26 @@ def differentiable(fit: Fit, model: Callable, target: Target, follow: Follow, se
 
     @jax.custom_jvp
     def tied(target: Target, q: Any, elbo: jax.Array, seed: jax.Array) -> tuple[Any, jax.Array]:
+        # JAX differentiates this body only if an earlier derivative of a `scan` lost the rule.
+        refuse_derivative(target, "the derivative of a fit")
         return q, elbo
 
-    @tied.defjvp
     def rule(primals: tuple, tangents: tuple) -> tuple:
         refuse_derivative(primals, "the derivative of a fit")
         target, q, elbo, seed = primals
+        leaves, tree = jax.tree.flatten(target)
+        # The data that stay fixed get no tangent, since some of them have no derivative.
+        each = enumerate(jax.tree.leaves(tangents[0]))
+        changes = {i: x for i, x in each if not isinstance(x, SymbolicZero)}
 
-        def moved(target: Target) -> tuple[Any, jax.Array]:
+        def moved(inputs: dict[int, jax.Array]) -> tuple[Any, jax.Array]:
+            target = tree.unflatten([inputs.get(i, x) for i, x in enumerate(leaves)])
             new = follow(target, q, seed)
             return new, _elbo(target, new, seed)
 
-        return (q, elbo), jax.jvp(moved, (target,), tangents[:1])[1]
+        return (q, elbo), jax.jvp(moved, ({i: leaves[i] for i in changes},), (changes,))[1]
 
+    tied.defjvp(rule, symbolic_zeros=True)
     q, elbo = tied(target, fit.params, fit.elbo, seed)
     quality = fit._quality._replace(elbo=elbo)
     return dataclasses.replace(fit, _fitted=OnTarget(target, q), _quality=quality, _model=model)
@@ -59,8 +68,16 @@ def follow_peak(target: Target, q: FullRank, seed: jax.Array) -> FullRank:
     return FullRank(loc, root @ jnp.linalg.cholesky(jnp.linalg.inv(whitened)))
 
 
-def follow_elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> FullRank | MeanField:
-    """The steps are in the fit's own units, in which the Hessian is well conditioned."""
+def follow_elbo(
+    target: Target, q: FullRank | MeanField, seed: jax.Array, *, check: bool = True
+) -> FullRank | MeanField:
+    """Returns the Gaussian with the highest ELBO, as a function of the target's inputs.
+
+    The steps are in the fit's own units, in which the Hessian is well conditioned. That Hessian is
+    taken through the draws, so `check` refuses a density with a kink.
+    """
+    if check:
+        pp.check(target.model, smooth_in=[name for name in target.slices if name], order=2)()
 
     def stepped(step: tuple[jax.Array, jax.Array]) -> FullRank | MeanField:
         shift, stretch = step

@@ -1,6 +1,7 @@
 """Bounds on the log evidence, as functions that can be differentiated.
 
-Each returns its estimate, with the gradient of another expression, the surrogate.
+Each returns its estimate, with the gradient of another expression, the surrogate. Higher
+derivatives are those of that gradient.
 """
 
 import math
@@ -18,6 +19,7 @@ from probprim._util.keys import as_key
 from ..runtime import arguments
 from . import estimators
 from .estimators import Choices
+from .surrogates import finite_or_zero, held_once, likelihood_ratio, with_gradient_of
 
 
 def elbo(
@@ -29,7 +31,7 @@ def elbo(
 ) -> Callable[..., jax.Array]:
     """The evidence lower bound, as a function `(key, model, guide, *args)`.
 
-    The estimate is unbiased, and so is its gradient for whatever the two functions close over.
+    The estimate is unbiased, and so are its derivatives by whatever the two functions close over.
     Gradients flow through continuous draws, "sticking the landing" (Roeder et al. 2017). Other
     sites get the score-function estimator with a leave-one-out baseline (Kool et al. 2019), and
     then at least two draws are made.
@@ -37,7 +39,8 @@ def elbo(
     Args:
         enumerate: Bernoulli or Categorical sites of the guide to sum over exactly instead.
         score: Continuous sites that are to get the score-function estimator too.
-        check: Whether to refuse a model whose density may jump as a continuous draw moves.
+        check: Whether to refuse a model whose density may jump as a continuous draw moves, and a
+            second derivative if the density's slope may.
 
     >>> model = lambda: pp.sample("x", dist.Normal(3.0))
     >>> def bound(loc):
@@ -61,11 +64,6 @@ def iw_elbo(num_draws: int, *, check: bool = True) -> Callable[..., jax.Array]:
     0.0
     """
     return _ImportanceWeighted(arguments.count("num_draws", num_draws), check)
-
-
-def _with_gradient_of(surrogate: jax.Array, value: jax.Array) -> jax.Array:
-    change = surrogate - stop_gradient(surrogate)
-    return stop_gradient(value) + jnp.where(jnp.isfinite(value), change, 0.0)
 
 
 @dataclass(frozen=True)
@@ -92,17 +90,20 @@ class Elbo:
 
         def term(key: jax.Array, assigned: dict) -> Any:
             run = estimators.draw(guide, self.choices, key, assigned, given)
-            held = estimators.replay(guide, self.choices, key, run, given)
             log_weight = pp.log_density(model)(run.latents, *args, **kwargs) - run.log_q
+            held = estimators.replay(guide, self.choices, key, run, log_weight, given)
             return jnp.exp(run.enumerated), log_weight, held.sticky, run.scored
 
         terms = jax.vmap(jax.vmap(term, (None, 0), axis_size=num_terms), (0, None))
         chance, *rest = terms(jax.random.split(key, count), survey.assignments)
         log_weight, sticky, scored = (jnp.where(chance > 0, x, 0.0) for x in rest)
-        estimates = (chance * log_weight).sum(1)
-        others = (estimates.sum() - estimates[:, None]) / max(count - 1, 1)
-        scores = stop_gradient(chance) * (sticky + stop_gradient(log_weight - others) * scored)
-        return _with_gradient_of((estimates + scores.sum(1)).mean(), estimates.mean())
+        parts, ratio = chance * log_weight, likelihood_ratio(scored)
+        estimates = stop_gradient(parts.sum(1, keepdims=True))
+        others = finite_or_zero((estimates.sum() - estimates) / max(count - 1, 1))
+        value = ratio * parts - (ratio - 1) * chance * others
+        ratio, chance, gain = held_once((ratio, chance, log_weight - others), log_weight)
+        surrogate = ratio * (parts + chance * (sticky + gain * scored))
+        return with_gradient_of(surrogate.sum(1).mean(), value.sum(1).mean(), survey.kink)
 
 
 @dataclass(frozen=True)
@@ -122,18 +123,23 @@ class _ImportanceWeighted:
 
         def term(key: jax.Array) -> Any:
             run = estimators.draw(guide, choices, key, {}, given)
-            held = estimators.replay(guide, choices, key, run, given)
-            return log_weight(run), log_weight(held), held.sticky, run.scored
+            moving = log_weight(run)
+            held = estimators.replay(guide, choices, key, run, moving, given)
+            return moving, log_weight(held), held.sticky, run.scored
 
         moving, still, sticky, scored = jax.vmap(term)(jax.random.split(key, count))
         bound = jax.nn.logsumexp(moving) - jnp.log(count)
-        shares = stop_gradient(jax.nn.softmax(moving))
+        ratio = likelihood_ratio(scored.sum())
+        value = ratio * bound
+        shares, ratio, bound = held_once((jax.nn.softmax(moving), ratio, bound), moving)
         moving, still = (jnp.where(shares > 0, x, 0.0) for x in (moving, still))
         # What acts through the draws gets squared weights. What acts directly gets plain ones.
         surrogate = shares**2 @ (moving - still) + shares @ (still + sticky)
         if survey.has_scores:
-            surrogate += stop_gradient(bound - _without_each(moving, shares > 0)) @ scored
-        return _with_gradient_of(surrogate, bound)
+            others = finite_or_zero(_without_each(stop_gradient(moving), shares > 0))
+            surrogate += (bound - others) @ scored
+            value -= others @ (likelihood_ratio(scored) - 1)
+        return with_gradient_of(ratio * surrogate, value, survey.kink)
 
 
 def _without_each(log_weights: jax.Array, counts: jax.Array) -> jax.Array:
