@@ -11,7 +11,7 @@ from ..core.walker import run_program
 from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
 from ..jaxpr.layout import PyTree
-from ..jaxpr.unused_nan import _without_nan as without_nan
+from ..jaxpr.unused_nan import without_nan
 from .conjugacy import innermost, why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import all_terms, score_sites
