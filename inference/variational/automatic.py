@@ -141,8 +141,8 @@ def fit(
     descents = Descents(runner, as_fit)
     made = descents.fit(work)
     if is_plain and chosen.has_elbo_optimum:
-        follow = functools.partial(implicit.follow_elbo, check=check)
-        return implicit.differentiable(made, model, target, follow, seed)
+        drawn = list(plain.slices) if check else []
+        return implicit.differentiable(made, model, target, implicit.follow_elbo, seed, drawn)
     return made
 
 

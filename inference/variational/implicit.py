@@ -5,7 +5,7 @@ step of Newton's method from it does, however it was reached.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -28,34 +28,49 @@ _NUM_PAIRS = 1000
 Follow = Callable[[Target, Any, jax.Array], Any]
 
 
-def differentiable(fit: Fit, model: Callable, target: Target, follow: Follow, seed: Any) -> Fit:
-    """Gives derivatives to a fit that was made with the inputs of this model and target held."""
+def differentiable(
+    fit: Fit,
+    model: Callable,
+    target: Target,
+    follow: Follow,
+    seed: Any,
+    drawn: Collection[str] = (),
+) -> Fit:
+    """Gives derivatives to a fit that was made with the inputs of this model and target held.
+
+    If `follow` takes a Hessian through draws, `drawn` names their latents. A kink in any of them
+    would bias that Hessian, so the derivative is then refused.
+    """
     if not may_vary(target):
         return fit
 
     @jax.custom_jvp
-    def tied(target: Target, q: Any, elbo: jax.Array, seed: jax.Array) -> tuple[Any, jax.Array]:
+    def tied(
+        target: Target, q: Any, elbo: jax.Array, seed: jax.Array, model: Callable
+    ) -> tuple[Any, jax.Array]:
         # JAX differentiates this body only if an earlier derivative of a `scan` lost the rule.
         refuse_derivative(target, "the derivative of a fit")
         return q, elbo
 
     def rule(primals: tuple, tangents: tuple) -> tuple:
         refuse_derivative(primals, "the derivative of a fit")
-        target, q, elbo, seed = primals
+        target, q, elbo, seed, model = primals
+        if drawn:  # The data were checked before the fit, so only their shapes are passed.
+            jax.eval_shape(lambda model: pp.check(model, smooth_in=drawn, order=2)(), model)
         leaves, tree = jax.tree.flatten(target)
         # The data that stay fixed get no tangent, since some of them have no derivative.
         each = enumerate(jax.tree.leaves(tangents[0]))
         changes = {i: x for i, x in each if not isinstance(x, SymbolicZero)}
 
         def moved(inputs: dict[int, jax.Array]) -> tuple[Any, jax.Array]:
-            target = tree.unflatten([inputs.get(i, x) for i, x in enumerate(leaves)])
+            target = jax.tree.unflatten(tree, [inputs.get(i, x) for i, x in enumerate(leaves)])
             new = follow(target, q, seed)
             return new, _elbo(target, new, seed)
 
         return (q, elbo), jax.jvp(moved, ({i: leaves[i] for i in changes},), (changes,))[1]
 
     tied.defjvp(rule, symbolic_zeros=True)
-    q, elbo = tied(target, fit.params, fit.elbo, seed)
+    q, elbo = tied(target, fit.params, fit.elbo, seed, model)
     quality = fit._quality._replace(elbo=elbo)
     return dataclasses.replace(fit, _fitted=OnTarget(target, q), _quality=quality, _model=model)
 
@@ -68,16 +83,11 @@ def follow_peak(target: Target, q: FullRank, seed: jax.Array) -> FullRank:
     return FullRank(loc, root @ jnp.linalg.cholesky(jnp.linalg.inv(whitened)))
 
 
-def follow_elbo(
-    target: Target, q: FullRank | MeanField, seed: jax.Array, *, check: bool = True
-) -> FullRank | MeanField:
+def follow_elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> FullRank | MeanField:
     """Returns the Gaussian with the highest ELBO, as a function of the target's inputs.
 
-    The steps are in the fit's own units, in which the Hessian is well conditioned. That Hessian is
-    taken through the draws, so `check` refuses a density with a kink.
+    The steps are in the fit's own units, in which the Hessian is well conditioned.
     """
-    if check:
-        pp.check(target.model, smooth_in=[name for name in target.slices if name], order=2)()
 
     def stepped(step: tuple[jax.Array, jax.Array]) -> FullRank | MeanField:
         shift, stretch = step

@@ -169,7 +169,8 @@ def test_the_score_gives_the_hessian_at_a_kink():
 
 def test_the_derivative_of_a_fit_is_refused_at_a_kink():
     def median(y):
-        pp.sample("y", dist.Laplace(pp.sample("m", dist.Normal())), obs=y)
+        spread = pp.sample("spread", dist.HalfNormal())
+        pp.sample("y", dist.Laplace(pp.sample("m", dist.Normal(0, spread))), obs=y)
 
     with model_error("'y' may jump as 'm'", "second derivative"):
         influence = jax.grad(lambda y: inference.vi(median)(KEY, y).params.loc[0])
