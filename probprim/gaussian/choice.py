@@ -98,10 +98,9 @@ def _culprits(sites: SiteGraph, names: list[str], marks: Dependence) -> Iterator
 
 def worth_it(system: System, values: list[Value]) -> list[str]:
     """The latents with a prior that a metric cannot follow, and those that `values` tie to them."""
-    priors = [x for name in system.names for x in system.equations[name]]
     arrays = {
         i
-        for i, one in enumerate(priors)
+        for i, one in enumerate(system.priors)
         if system.is_scaled(one)
         or (system.variables[i].size > _SMALL and _is_linked(system, one[0]))
     }

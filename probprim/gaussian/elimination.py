@@ -30,13 +30,15 @@ _FEW_ENTRIES = 64
 class Rows(NamedTuple):
     """Row i is `scale * (weights[i] @ v[places[i]] + offsets[i])`, where v[0] is 0.
 
-    `places` is a NumPy vector if all the rows have the same.
+    `places` is a NumPy vector if all the rows have the same. `factor` sets `source` to the
+    number of the given set that these rows stand for, and to None if they mix several.
     """
 
     places: Any
     weights: jax.Array
     offsets: jax.Array
     scale: Any = 1.0
+    source: int | None = None
 
 
 class _Triangle(NamedTuple):
@@ -52,11 +54,19 @@ class _Triangle(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """`fits` is false if some row reads variables that the stages took to be apart."""
+    """The triangular rows Rv + c, stage by stage.
+
+    Attributes:
+        fits: False if some row reads variables that the stages took to be apart.
+        least_square: The least value of |Av + b|², but for what compression has left out.
+        squares: For each given set of rows, its part of |b|², which leaves out the same.
+    """
 
     stages: Sequence[Stage]
     triangles: list[_Triangle]
     fits: Any
+    least_square: jax.Array
+    squares: list[jax.Array]
 
     def log_det(self) -> jax.Array:
         """Of R. The conditional's covariance has minus twice this."""
@@ -102,8 +112,20 @@ class Factor(NamedTuple):
         return white[1:]
 
 
-def factor(stages: Sequence[Stage], given: Sequence[Rows]) -> Factor:
-    pending, triangles, fits = list(given), [], []
+def factor(
+    stages: Sequence[Stage],
+    given: Sequence[Rows],
+    centre: jax.Array | None = None,
+    is_careful: bool = False,
+) -> Factor:
+    """Returns the factor of the variables, or of their distances from `centre` if that is given.
+
+    Rows are moved to the centre after they are compressed, so that compressing the data stays work
+    that `precompute` can do once. `is_careful` is passed to `eliminate`.
+    """
+    pending = [rows._replace(source=i) for i, rows in enumerate(given)]
+    triangles, fits = [], []
+    least_square, squares = jnp.zeros(()), [jnp.zeros(())] * len(given)
     for stage in stages:
         num_groups, num_steps, width = stage.variables.shape
         inputs = [pending[one.number] for one in stage.inputs]
@@ -114,22 +136,30 @@ def factor(stages: Sequence[Stage], given: Sequence[Rows]) -> Factor:
             matrix, is_near = _as_matrix(stage, rows, block)
             if chosen is None:
                 part, left = _compressed(stage, matrix, block)
-                pending += _passed_on(stage, left, neighbours, block // num_steps, rows.scale)
+                groups = block // num_steps
+                pending += _passed_on(stage, left, neighbours, groups, rows.scale, rows.source)
             else:
                 part = _take(matrix, chosen)
-            parts.append(rows.scale * part.reshape(num_groups, num_steps, *part.shape[1:]))
+            part = part.reshape(num_groups, num_steps, *part.shape[1:])
+            if centre is not None and rows.source is not None:
+                part = _moved_to(centre, stage, neighbours, part)
+                squares[rows.source] += ((rows.scale * part[..., -1]) ** 2).sum()
+            parts.append(rows.scale * part)
             fits += [is_near, is_nested]
         if (is_filler := stage.variables == 0).any():
             units = np.eye(width, parts[0].shape[-1], stage.num_own - width)
             parts.append(jnp.asarray(is_filler[..., None] * units, parts[0].dtype))
         whole = jnp.concatenate(parts, 2)
-        top, left = _along_chains(whole, width) if num_steps > 1 else eliminate(whole, width)
+        reduce = _along_chains if num_steps > 1 else eliminate
+        top, left = reduce(whole, width, is_careful=is_careful)
+        if centre is not None and not stage.num_others:
+            least_square += (left**2).sum()
         following = top[..., width : 2 * width] if num_steps > 1 else None
         rest = top[..., stage.num_own :]
         triangles.append(_Triangle(top[..., :width], following, rest, neighbours))
         groups = np.repeat(np.arange(num_groups), left.shape[1] * left.shape[2])
-        pending += _passed_on(stage, left.reshape(len(groups), -1), neighbours, groups, 1.0)
-    return Factor(stages, triangles, functools.reduce(jnp.logical_and, fits))
+        pending += _passed_on(stage, left.reshape(len(groups), -1), neighbours, groups, 1.0, None)
+    return Factor(stages, triangles, functools.reduce(jnp.logical_and, fits), least_square, squares)
 
 
 def _look_up(table: np.ndarray, places: Any) -> Any:
@@ -204,12 +234,27 @@ def _compressed(stage: Stage, matrix: jax.Array, block: Any) -> tuple[jax.Array,
     return project_out(matrix, count, by_block, lambda x: x[block])
 
 
-def _passed_on(stage: Stage, left: jax.Array, neighbours: Any, groups: Any, scale: Any) -> list:
+def _moved_to(centre: jax.Array, stage: Stage, neighbours: Any, blocks: jax.Array) -> jax.Array:
+    """Returns a stage's blocks of rows, with their values at `centre` as their offsets."""
+    centre = _after_zero(centre)
+    own = _take(centre, stage.variables)
+    if own.shape[1] > 1:
+        own = jnp.concatenate([jnp.roll(own, 1, 1), own], -1)
+    others = _values_of(neighbours, centre, np.arange(len(centre)))
+    others = jnp.broadcast_to(others, (*own.shape[:2], others.shape[-1]))
+    values = jnp.concatenate([own, others, jnp.ones_like(own[..., :1])], -1)
+    offsets = in_double(_times, blocks, values)  # Its terms nearly cancel.
+    return jnp.concatenate([blocks[..., :-1], offsets[..., None]], -1)
+
+
+def _passed_on(
+    stage: Stage, left: jax.Array, neighbours: Any, groups: Any, scale: Any, source: int | None
+) -> list[Rows]:
     places = neighbours[groups] if stage.nested else neighbours
-    return [Rows(places, left[:, :-1], left[:, -1], scale)] * bool(stage.num_others)
+    return [Rows(places, left[:, :-1], left[:, -1], scale, source)] * bool(stage.num_others)
 
 
-def _along_chains(blocks: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+def _along_chains(blocks: jax.Array, width: int, is_careful: bool) -> tuple[jax.Array, jax.Array]:
     """The carry is all that the steps so far say about the latest, as `width` rows."""
     num_groups, _, _, num_columns = blocks.shape
 
@@ -218,14 +263,16 @@ def _along_chains(blocks: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
         return jnp.concatenate([carry[..., :width], gap, carry[..., width:]], -1)
 
     def step(carry: jax.Array, rows: jax.Array) -> tuple[jax.Array, tuple]:
-        top, left = eliminate(jnp.concatenate([spaced(carry), rows], 1), 2 * width, width)
+        top, left = eliminate(
+            jnp.concatenate([spaced(carry), rows], 1), 2 * width, width, is_careful
+        )
         return top[:, width:, width:], (top[:, :width], left)
 
     # A standard normal block, tied to nothing, comes before the first.
     first = jnp.tile(jnp.eye(width, num_columns - width, dtype=blocks.dtype), (num_groups, 1, 1))
     steps, is_parallel = blocks.swapaxes(0, 1), prefixes.pays(blocks.shape[1], 2 * width)
     if is_parallel:
-        carries = _all_carries(spaced(first), steps, width)
+        carries = _all_carries(spaced(first), steps, width, is_careful)
         before, last = jnp.concatenate([first[None], carries[:-1]]), carries[-1]
         _, (top, _) = jax.vmap(step)(before, steps)
     else:
@@ -234,7 +281,7 @@ def _along_chains(blocks: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     return top, _residuals(blocks, top, width) if is_parallel else left.swapaxes(0, 1)
 
 
-def _all_carries(first: jax.Array, steps: jax.Array, width: int) -> jax.Array:
+def _all_carries(first: jax.Array, steps: jax.Array, width: int, is_careful: bool) -> jax.Array:
     """A span of steps is all that they say about its two ends. Joining two removes the middle."""
 
     def join(earlier: jax.Array, later: jax.Array) -> jax.Array:
@@ -242,10 +289,10 @@ def _all_carries(first: jax.Array, steps: jax.Array, width: int) -> jax.Array:
         gap = jnp.zeros_like(earlier[..., :width])
         start, middle, rest = jnp.split(earlier, [width, 2 * width], -1)
         rows = [[middle, start, gap, rest], [later[..., :width], gap, later[..., width:]]]
-        return eliminate(jnp.block(rows), 3 * width, 0)[0][..., width:, width:]
+        return eliminate(jnp.block(rows), 3 * width, 0, is_careful)[0][..., width:, width:]
 
     before = jnp.zeros_like(first, shape=(len(steps), *first.shape)).at[0].set(first)
-    spans = eliminate(jnp.concatenate([before, steps], 2), 2 * width, 0)[0]
+    spans = eliminate(jnp.concatenate([before, steps], 2), 2 * width, 0, is_careful)[0]
     return prefixes.prefixes(join, spans)[..., width:, width:]
 
 
@@ -293,10 +340,14 @@ def _times(matrices: jax.Array, vectors: jax.Array) -> jax.Array:
 
 
 def _times_rest(triangle: _Triangle, values: jax.Array, places: np.ndarray) -> jax.Array:
-    """`places` says where each variable is among the `values`."""
-    at = _look_up(places, triangle.neighbours)
-    others = _take(values, at) if isinstance(at, np.ndarray) else values[at][:, None]
+    others = _values_of(triangle.neighbours, values, places)
     return _times(triangle.rest[..., :-1], others) + triangle.rest[..., -1]
+
+
+def _values_of(neighbours: Any, values: jax.Array, places: np.ndarray) -> jax.Array:
+    """Picks the neighbours' values. `places` says where each variable is among the `values`."""
+    at = _look_up(places, neighbours)
+    return _take(values, at) if isinstance(at, np.ndarray) else values[at][:, None]
 
 
 def _after_zero(x: jax.Array) -> jax.Array:

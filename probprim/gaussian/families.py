@@ -88,6 +88,11 @@ def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | No
     return Residual(difference, jnp.broadcast_to(jnp.asarray(scale, float), difference.shape))
 
 
+def mode(part: dist.Distribution) -> jax.Array:
+    """Returns the value at which all the residuals of a `GAUSSIAN` distribution are zero."""
+    return jnp.broadcast_to(jnp.asarray(parts.unwrapped(part).mean, float), part.shape())
+
+
 def _start(d: dist.GaussianStateSpace) -> jax.Array:
     start = getattr(d, "initial_value", None)
     return jnp.zeros(1) if start is None else start

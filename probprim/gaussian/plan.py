@@ -16,7 +16,7 @@ from ..core.staging import Code, Program
 from ..optimize.expressions import Step, Value, upstream
 from . import choice, families, stand_in
 from .dependence import NONLINEAR, OTHER
-from .elimination import Factor, factor
+from .elimination import Rows
 from .ordering import Ordering, order
 from .sites import SiteGraph, classes_of, site_graph
 from .stand_in import StandIn
@@ -36,7 +36,8 @@ _PER_VARIABLE = 8
 class Plan:
     """The rows are those of the `equations`, and of a stand-in for the log densities `totals`.
 
-    With `is_diagonal`, the stand-in ties no two variables together.
+    With `is_diagonal`, the stand-in ties no two variables together. The `gaussian_priors` are those
+    equations of the latents whose squares are the very exponents of their densities.
     """
 
     system: System
@@ -44,6 +45,7 @@ class Plan:
     predictors: list[Value]
     totals: list[Value]
     is_diagonal: bool
+    gaussian_priors: list[Equation]
     ordering: Ordering = dataclasses.field(default=Ordering((), 0))
 
     @functools.cached_property
@@ -72,16 +74,18 @@ class Plan:
         is_expensive = self.ordering.cost > max(_SLIGHT, 3 * density)
         return is_expensive and choice.without_fields(self.system) == self.system.names
 
-    def factor(self, given: dict[Value, Any], fitted: StandIn, power: Any) -> Factor:
-        """`power`, unless it is None, weighs all the rows but those of the latents' own priors."""
+    def rows(self, given: dict[Value, Any], fitted: StandIn, power: Any) -> list[Rows]:
+        """Returns the rows of the equations, and then those of the stand-in.
+
+        `power`, unless it is None, weighs all the rows but those of the latents' own priors.
+        """
         rows = self.system.rows(given, self.equations)
         rows += stand_in.rows(self.system, given, self.predictors, fitted, self.is_diagonal)
         if power is not None:
-            priors = {x for name in self.system.names for x in self.system.equations[name]}
-            own = {i for i, one in enumerate(self.equations) if one in priors}
+            own = {i for i, one in enumerate(self.equations) if one in self.system.priors}
             weighed = [one._replace(scale=one.scale * power**0.5) for one in rows]
             rows = [rows[i] if i in own else one for i, one in enumerate(weighed)]
-        return factor(self.ordering.stages, rows)
+        return rows
 
     def ordered(self, data: list | None) -> "Plan | None":
         """For these data, or else for any."""
@@ -189,4 +193,7 @@ def _unordered(code: Code, system: System, is_diagonal: bool) -> Plan:
     exact = [name for name in system.log_probs if name in system.names or is_exact(name)]
     equations = [x for name in exact for x in system.equations[name] if marks.variables(x[0])]
     totals = [x for name, x in system.log_probs.items() if name not in exact and marks.variables(x)]
-    return Plan(system, equations, stand_in.find_predictors(system, totals), totals, is_diagonal)
+    gaussian = [name for name in system.names if classes_of(sites[name]) <= _EXACT]
+    priors = [x for name in gaussian for x in system.equations[name]]
+    predictors = stand_in.find_predictors(system, totals)
+    return Plan(system, equations, predictors, totals, is_diagonal, priors)

@@ -12,7 +12,7 @@ from ..core.inventory import SCORED, Entry
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program
 from ..core.walker import run_program
-from ..data.masked import is_masked
+from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
 from ..jaxpr import layout
 from ..jaxpr.dataflow import Marks
@@ -23,6 +23,9 @@ from .centring import Latent
 from .dependence import DATA, OTHER, Dependence
 from .families import Residual
 from .graph import Graph
+
+# The residuals, the log density and the observations of a site that is not scored.
+_NOTHING = (None, None, ())
 
 
 class Whitened(NamedTuple):
@@ -41,6 +44,7 @@ class SiteGraph(NamedTuple):
         residuals: For the sites that have them.
         log_probs: Each site's summed log density, if the inputs are coordinates. No analysis looks
             past a distribution's parameters into its density.
+        observations: The arrays of all the observed values.
     """
 
     graph: Graph
@@ -48,6 +52,7 @@ class SiteGraph(NamedTuple):
     latents: dict[str, list[Latent]]
     residuals: dict[str, list[Whitened]]
     log_probs: dict[str, Value]
+    observations: list[Value]
 
     def arrays(self, names: Collection[str]) -> list[Latent]:
         return [one for name in names for one in self.latents[name]]
@@ -96,11 +101,13 @@ def site_graph(
             own, used = ([one[i] for one in given] for i in range(2))
             value, passed_on = (_value(site, entry, x, in_coordinates) for x in (own, used))
         if entry.role not in SCORED:
-            return passed_on, (None, None)
+            return passed_on, _NOTHING
         is_alone = len(sites.specs[site.name]) == 1
         coordinates = own if in_coordinates else None
         rows = _residuals(site, value, coordinates) if has_residuals(entry) and is_alone else None
-        return passed_on, (rows, _log_prob(site, value) if in_coordinates else None)
+        log_prob = _log_prob(site, value) if in_coordinates else None
+        seen = jax.tree.leaves(unmasked(value)) if entry.role == "observed" else []
+        return passed_on, (rows, log_prob, list(map(jnp.asarray, seen)))
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         data, given = jax.tree.unflatten(tree, arrays)
@@ -110,14 +117,15 @@ def site_graph(
         return leaves
 
     outputs = graph.call(run, *inputs, rewrite=True)
-    results: Named = {name: x or (None, None) for name, x in trees[0].unflatten(outputs).items()}
+    results: Named = {name: x or _NOTHING for name, x in trees[0].unflatten(outputs).items()}
     residuals = {
         name: [Whitened(*one, *graph.call(_ratio, *one)) for one in results[name][0]]
         for name in sites
         if results[name][0] is not None
     }
     log_probs = {name: results[name][1] for name in sites if results[name][1] is not None}
-    return SiteGraph(graph, data, latents, residuals, log_probs)
+    observations = [x for name in sites for x in results[name][2]]
+    return SiteGraph(graph, data, latents, residuals, log_probs, observations)
 
 
 def _ratio(difference: jax.Array, scale: jax.Array) -> jax.Array:

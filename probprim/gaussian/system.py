@@ -61,6 +61,11 @@ class System:
     def size(self) -> int:
         return sum(one.size for one in self.variables)
 
+    @property
+    def priors(self) -> list[Equation]:
+        """The equations of the latents `names` themselves."""
+        return [one for name in self.names for one in self.equations[name]]
+
     def given(self, data: list, latents: dict[str, list]) -> dict[Value, Any]:
         """The arrays of the inputs. Any of `names` among the latents are ignored."""
         others = [x for name in self.sites.latents if name not in self.names for x in latents[name]]

@@ -14,16 +14,18 @@ WIDEST_UNROLLED = 4
 
 
 def eliminate(
-    matrix: jax.Array, count: int, first_doubtful: int | None = None
+    matrix: jax.Array, count: int, first_doubtful: int | None = None, is_careful: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Projects the first `count` columns out of the others.
 
     Returns the first `count` rows of R, with a positive diagonal, and what is left of the other
     columns. No product of the matrix with itself is formed, so float32 keeps its digits. Columns
-    from `first_doubtful` on may depend on the earlier ones, and then get a row of zeros.
+    from `first_doubtful` on may depend on the earlier ones, and then get a row of zeros. With
+    `is_careful`, more work keeps the digits of light rows beside very heavy ones.
     """
     if count > WIDEST_UNROLLED and first_doubtful is not None:
-        return project_out(matrix, count, lambda x: x.sum(-2), lambda x: x[..., None, :])
+        sums = (lambda x: x.sum(-2), lambda x: x[..., None, :])
+        return project_out(matrix, count, *sums, is_careful=is_careful)
     if count > WIDEST_UNROLLED:
         q, r = jnp.linalg.qr(matrix[..., :count])
         top = jnp.swapaxes(q, -1, -2) @ matrix[..., count:]
@@ -34,17 +36,21 @@ def eliminate(
         column = matrix[..., :1]
         products = (column * matrix).sum(-2)
         if first_doubtful is not None and i >= first_doubtful:
-            inverse = _inverse_norm(products[..., :1], (whole[..., i : i + 1] ** 2).sum(-2))
+            square_before = (whole[..., i : i + 1] ** 2).sum(-2)
+            inverse = _inverse_norm(products[..., :1], square_before, is_careful)
         else:
-            inverse = lax.rsqrt(products[..., :1])
+            inverse = _rsqrt(products[..., :1])
         row = products * inverse
-        matrix = matrix[..., 1:] - column * (row[..., 1:] * inverse)[..., None, :]
+        before = matrix[..., 1:]
+        matrix = before - column * (row[..., 1:] * inverse)[..., None, :]
+        if is_careful:
+            matrix = _without_error(matrix, before, column * inverse[..., None, :])
         rows.append(jnp.pad(row, [(0, 0)] * (row.ndim - 1) + [(i, 0)]))
     return jnp.stack(rows, -2), matrix
 
 
 def project_out(
-    matrix: jax.Array, count: int, by_block: Callable, by_row: Callable
+    matrix: jax.Array, count: int, by_block: Callable, by_row: Callable, is_careful: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """`eliminate`, as a loop over columns of which any may depend on the earlier ones.
 
@@ -54,7 +60,8 @@ def project_out(
     def project(matrix: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
         i, square_before = step
         column = lax.dynamic_slice_in_dim(matrix, i, 1, -1)
-        unit, row = column * by_row(_inverse_norm(by_block(column**2), square_before[..., None])), 0
+        inverse = _inverse_norm(by_block(column**2), square_before[..., None], is_careful)
+        unit, row = column * by_row(inverse), 0
         for _ in range(2):  # The second pass removes what rounding left in a long sum.
             part = by_block(unit * matrix)
             row, matrix = row + part, matrix - unit * by_row(part)
@@ -65,10 +72,36 @@ def project_out(
     return jnp.moveaxis(rows, 0, -2), left[..., count:]
 
 
-def _inverse_norm(square: jax.Array, square_before: jax.Array) -> jax.Array:
-    """It is 0 for a column of which projections have left only rounding errors."""
-    is_left = square > (8 * jnp.finfo(square.dtype).eps) ** 2 * square_before
-    return jnp.where(is_left, lax.rsqrt(jnp.where(is_left, square, 1)), 0)
+def _without_error(left: jax.Array, before: jax.Array, unit: jax.Array) -> jax.Array:
+    """Cleans what was `left` when the column `unit` was projected out of the columns `before`.
+
+    Where some rows are a million times heavier than others, as in a chain with a tiny drift, their
+    rounding errors would outweigh the light rows. A second projection removes the error from the
+    row that dominates `unit`. In any other row, an entry that is no larger than its error is zero.
+    """
+    old, before, unit = lax.stop_gradient((left, before, unit))
+    new = old - unit * (unit * old).sum(-2, keepdims=True)
+    error = 8 * jnp.finfo(new.dtype).eps * jnp.abs(before) * (1 - unit**2)
+    return left - old + jnp.where(jnp.abs(new) < error, 0, new)
+
+
+def _inverse_norm(square: jax.Array, square_before: jax.Array, is_careful: bool) -> jax.Array:
+    """Returns 1 over a column's norm, or 0 if projections have left only rounding errors in it."""
+    error = (8 * jnp.finfo(square.dtype).eps) ** (2 if is_careful else 1)
+    is_left = square > error**2 * square_before
+    return jnp.where(is_left, _rsqrt(jnp.where(is_left, square, 1)), 0)
+
+
+@jax.custom_jvp
+def _rsqrt(square: jax.Array) -> jax.Array:
+    """Returns `square**-0.5`. JAX's derivative forms `square**-1.5`, which overflows sooner."""
+    return lax.rsqrt(square)
+
+
+@_rsqrt.defjvp
+def _rsqrt_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    inverse = _rsqrt(*primals)
+    return inverse, -0.5 * inverse * (inverse * (inverse * tangents[0]))
 
 
 def solve_upper(upper: jax.Array, right: jax.Array) -> jax.Array:

@@ -13,16 +13,19 @@ from numpyro import distributions as dist
 
 from .._util.errors import listed
 from ..analysis.affinity import AFFINE
-from ..core.site import Named
+from ..core.site import Key, Named, Site
 from ..core.staging import Program
+from ..core.walker import run_program
+from ..distributions import parts
 from ..gaussian import families
-from ..gaussian.elimination import factor
 from ..gaussian.ordering import Ordering, order
+from ..gaussian.refinement import refined
 from ..gaussian.sites import SiteGraph, site_graph
 from ..gaussian.system import Equation, System, system_of
+from ..jaxpr.layout import PyTree
 from .conjugacy import innermost, why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
-from .terms import all_terms, score_sites
+from .terms import site_terms
 
 _MEANS = dict.fromkeys(
     (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.LogNormal), "loc"
@@ -72,21 +75,44 @@ class Gaussian(Rewrite):
         system, equations, ordering = match.details
         arrays = {name: jax.tree.leaves(x) for name, x in values.items()}
         given = system.given(program.data, arrays)
-        triangle = factor(ordering.stages, system.rows(given, equations))
+        rows = system.rows(given, equations)
+        centre, triangle = refined(ordering.stages, rows, jnp.zeros(system.size))
 
-        def at(white: jax.Array) -> tuple[Named, jax.Array]:
-            """The latents, and the log determinant of their Jacobian by `white`."""
-            latents, log_det, is_regular = system.to_latents(given, triangle.solve(white))
+        def at(v: jax.Array) -> tuple[Named, jax.Array]:
+            """Returns the latents, and the log determinant of their Jacobian by whitened `v`."""
+            latents, log_det, is_regular = system.to_latents(given, v)
             leaves = (x for name in match.names for x in latents[name])
             log_det = jnp.where(is_regular & triangle.fits, log_det - triangle.log_det(), jnp.nan)
             return program.sites.unflatten(match.names, leaves), log_det
 
         def log_density() -> jax.Array:
-            peak, log_det = at(jnp.zeros(system.size))
-            terms = all_terms(score_sites(program, values | peak, match.sites))
-            return sum(x.sum() for x in terms) + log_det + system.size / 2 * math.log(2 * math.pi)
+            near_peak, log_det = at(centre)
+            terms = _terms_at(program, match, values | near_peak)
+            # The factorisation has the exponent at the true peak, which rounding may hide from the
+            # model. It takes the place of the exponents in the terms of the children.
+            squares = (x for one, x in zip(equations, triangle.squares) if one not in system.priors)
+            exponent = 0.5 * (sum(squares) - triangle.least_square)
+            log_volume = log_det + system.size / 2 * math.log(2 * math.pi)
+            return sum(x.sum() for x in terms) + exponent + log_volume
 
-        return Marginal(log_density, lambda key: at(jax.random.normal(key, (system.size,)))[0])
+        def draw(key: jax.Array) -> Named:
+            return at(centre + triangle.solve(jax.random.normal(key, (system.size,))))[0]
+
+        return Marginal(log_density, draw)
+
+
+def _terms_at(program: Program, match: Match, values: Named) -> list[jax.Array]:
+    """Returns the children's log densities, and the latents' normalising constants."""
+
+    def score(site: Site, key: Key, value: PyTree) -> tuple[PyTree, list | None]:
+        value = site.obs if value is None else value
+        if site.name not in match.sites:
+            return value, None
+        scored = parts.map_parts(families.mode, site.dist) if site.name in match.names else value
+        return value, site_terms(program.sites[site.name], site, scored).terms
+
+    by_site = run_program(program, score, None, values)[1]
+    return [term for name in match.sites for term in by_site[name]]
 
 
 def _cheapest(

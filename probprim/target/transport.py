@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from .._util.errors import usage_error
 from ..core.staging import compiled
 from ..core.trace import Trace
-from ..gaussian import stand_in
+from ..gaussian import refinement, stand_in
+from ..gaussian.elimination import factor
 from ..gaussian.plan import Plan, plan_for
 from ..gaussian.stand_in import StandIn
 from ..jaxpr.layout import PyTree
@@ -40,12 +41,14 @@ class Reparameterization(NamedTuple):
         structure: How they are tied, in words.
         needs_anchors: Whether some terms of their density are not Gaussian.
         is_doubtful: Whether it makes a gradient much slower, and pays only if there is a funnel.
+        is_refined: Whether it factors twice, to keep the digits of latents that are far from zero.
     """
 
     latents: tuple[str, ...]
     structure: str
     needs_anchors: bool
     is_doubtful: bool
+    is_refined: bool
 
 
 @jax.tree_util.register_dataclass
@@ -55,17 +58,18 @@ class Transported(View):
     _plan: Plan = dataclasses.field(metadata={"static": True})
     _stand_in: StandIn
     _power: Power  # Of the likelihood, in the density and in the transport alike.
+    _is_refined: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
 
     @property
     def reparameterization(self) -> Reparameterization:
         plan = self._plan
-        facts = (bool(plan.predictors), plan.is_doubtful)
+        facts = (bool(plan.predictors), plan.is_doubtful, self._is_refined)
         return Reparameterization(plan.system.names, plan.ordering.text(), *facts)
 
     def anchored(self, anchors: jax.Array) -> "Transported":
         fitted = _fit(self, anchors) if self._plan.predictors else self._stand_in
-        return Transported(self.inner, self._plan, fitted, self._power)
+        return Transported(self.inner, self._plan, fitted, self._power, self._is_refined)
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         if self._precomputed is None:
@@ -119,7 +123,7 @@ class Transported(View):
         return self.inner.join(coordinates | moved, x)
 
 
-def transported(density: ModelDensity | Tempered) -> Transported | None:
+def transported(density: ModelDensity | Tempered, refine: bool | None = None) -> Transported | None:
     power = None
     if isinstance(density, Tempered):
         if density.reference is not None or not isinstance(density.inner, ModelDensity):
@@ -129,19 +133,31 @@ def transported(density: ModelDensity | Tempered) -> Transported | None:
         return None
     if (plan := plan_for(density.program, density.shapes)) is None:
         return None
-    return Transported(density, plan, stand_in.empty(plan.system, plan.predictors), power)
+    if refine is None:
+        refine = refinement.is_far_from_zero(plan.system, density.program.data)
+    blank = stand_in.empty(plan.system, plan.predictors)
+    return Transported(density, plan, blank, power, bool(refine))
 
 
 @compiled
 def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    system, coordinates = view._plan.system, view.inner.split(z)
+    plan, system, coordinates = view._plan, view._plan.system, view.inner.split(z)
     given = view._given(coordinates)
-    factor = view._plan.factor(given, view._stand_in, view._power)
+    rows, stages = plan.rows(given, view._stand_in, view._power), plan.ordering.stages
     white = jnp.concatenate([x.ravel() for name in system.names for x in coordinates[name]])
-    latents, log_det, _ = system.to_latents(given, v := factor.solve(white))
+    if view._is_refined:
+        centre, triangle = refinement.refined(stages, rows, white)
+    else:
+        triangle = factor(stages, rows)
+    v = triangle.solve(white)
     # Without the terms that rounding loses, the depths of a funnel would be a false peak.
-    log_det += factor.rounded_away(white, v)
-    return view.inner.join(coordinates | latents, z), log_det - factor.log_det()
+    lost = triangle.rounded_away(white, v)
+    if view._is_refined:
+        priors = [pair for pair in zip(plan.equations, rows) if pair[0] in plan.gaussian_priors]
+        lost += refinement.lost_in_rounding(system, given, priors, centre, v)
+        v += centre
+    latents, log_det, _ = system.to_latents(given, v)
+    return view.inner.join(coordinates | latents, z), log_det + lost - triangle.log_det()
 
 
 def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
@@ -155,7 +171,8 @@ def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
 def _locate(view: Transported, x: jax.Array) -> jax.Array:
     coordinates = view.inner.split(x)
     v = view._plan.system.to_variables(view.inner.program.data, coordinates)
-    white = view._plan.factor(view._given(coordinates), view._stand_in, view._power).whiten(v)
+    rows = view._plan.rows(view._given(coordinates), view._stand_in, view._power)
+    white = factor(view._plan.ordering.stages, rows).whiten(v)
     return view._whole(coordinates, white, x)
 
 

@@ -1,0 +1,95 @@
+"""Keeps the digits of Gaussian variables that lie far from zero, beside their spread.
+
+Near 101,325, float32 counts in steps of 0.008, which is coarse for a chain that drifts by 0.1. So
+the rows are factored twice, as in iterative refinement. The first solution becomes a centre, and
+the second is a small distance from it, which has digits to spare. In exact arithmetic the second
+pass changes nothing, whatever the centre is, so no derivative goes through the first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+
+from .._util import compat
+from ..jaxpr.doubles import in_double
+from ..optimize.expressions import Value, upstream
+from .elimination import Factor, Rows, factor
+from .graph import compute
+from .ordering import Stage
+from .system import Equation, System
+
+# A level this many times the roughness of its observations has cost float32 two of its digits.
+_FAR_IN_ROUGHNESS = 32
+# A prior's mean from this size on is taken for such a level, since its observations may be traced.
+_FAR_MEAN = 1000
+_MOST_ROWS_READ = 1024
+
+
+def is_far_from_zero(system: System, data: list) -> bool:
+    """Returns whether the observations, or the constants in the priors, suggest a large offset.
+
+    Refinement can double the cost of a transport, and changes only its rounding. So a wrong guess
+    costs speed, and leaves the coordinates as they are.
+    """
+    if system.unknown.aval.dtype == np.float64:
+        return False
+
+    def read_by(results: list[Value], inputs: list[Value]) -> list:
+        leaves = set(upstream(results, lambda _: False)[1])
+        return [x for value, x in zip(inputs, data) if value in leaves and compat.is_readable(x)]
+
+    in_priors = read_by([one.difference for one in system.priors], system.inputs)
+    means = (np.asarray(x) for x in in_priors if not np.ndim(x))
+    observed = read_by(system.sites.observations, system.sites.data)
+    return any(_FAR_MEAN <= abs(x) < np.inf for x in means) or any(map(_is_level, observed))
+
+
+def _is_level(array: Any) -> bool:
+    """Returns whether the entries are far larger than their second differences along some axis."""
+    values = np.array(np.asarray(array)[(slice(_MOST_ROWS_READ),) * np.ndim(array)], float)
+    values[~np.isfinite(values) | (values == 0)] = np.nan  # These may stand for missing entries.
+    for axis in range(values.ndim):
+        bends = np.abs(np.diff(values, 2, axis))
+        bends = bends[bends > 0]
+        if bends.size and np.nanmedian(np.abs(values)) > _FAR_IN_ROUGHNESS * np.median(bends):
+            return True
+    return False
+
+
+def refined(
+    stages: Sequence[Stage], rows: Sequence[Rows], white: jax.Array
+) -> tuple[jax.Array, Factor]:
+    """Returns a centre near the variables that `white` stands for, and the factor around it."""
+    held = [Rows(one.places, *stop_gradient((one.weights, one.offsets, one.scale))) for one in rows]
+    centre = factor(stages, held, is_careful=True).solve(stop_gradient(white))
+    return centre, factor(stages, rows, centre, is_careful=True)
+
+
+def lost_in_rounding(
+    system: System,
+    given: dict[Value, Any],
+    priors: Sequence[tuple[Equation, Rows]],
+    centre: jax.Array,
+    distance: jax.Array,
+) -> jax.Array:
+    """Returns the log density of Gaussian priors at `centre + distance`, less what the model finds.
+
+    The model sees only the rounded sum, and rounds its own arithmetic too.
+    """
+    seen = compute(system.at(given, centre + distance), [one.difference for one, _ in priors])
+    parts, total = jnp.pad(jnp.stack([centre, distance]), [(0, 0), (1, 0)]), jnp.zeros(())
+    # The model's square has an error too, which must not make a peak of a funnel's neck.
+    share = 1 - 8 * jnp.finfo(centre.dtype).eps
+    for rounded, (_, rows) in zip(seen, priors):
+        exact = in_double(_differences, rows.weights, parts[:, rows.places], rows.offsets)
+        terms = share * (rows.scale * rounded.ravel()) ** 2 - (rows.scale * exact) ** 2
+        total += 0.5 * terms.sum()
+    return total
+
+
+def _differences(weights: jax.Array, parts: jax.Array, offsets: jax.Array) -> jax.Array:
+    return (weights * parts.sum(0)).sum(-1) + offsets
