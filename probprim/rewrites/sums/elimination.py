@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._util.compat import Jaxpr
-from ...distributions.special import log_with_finite_slope, with_value
+from ..._util.surrogates import with_value
+from ...distributions.special import log_with_finite_slope
 from ...optimize import prefixes
 from . import alignment
 from .alignment import Group
