@@ -182,7 +182,7 @@ def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
 
 
 def density_of(
-    whole: Program, discrete: DiscreteOption, angles: Sequence[str] | None
+    whole: Program, discrete: DiscreteOption, angles: Sequence[str] | None, bounds: bool = True
 ) -> ModelDensity:
     """`angles` are the latents to give coordinates in the plane. With None, they are found."""
     whole.sites.require_fixed_size()
@@ -191,10 +191,11 @@ def density_of(
     if angles is None:
         circular, uniform = candidates(whole.code)
         if uniform and all(map(compat.is_readable, whole.data)):
-            on_intervals = density_of(whole, discrete, ())
+            on_intervals = density_of(whole, discrete, (), bounds)
             circular = circular + [name for name in uniform if _is_periodic(on_intervals, name)]
         angles = circular
-    whole = with_bounds(in_plane(whole, angles))
+    whole = in_plane(whole, angles)
+    whole = with_bounds(whole) if bounds else whole
     ranges = {} if discrete == "refuse" else finite_ranges(whole)
     is_summed = discrete == "sum" and bool(ranges)
     program = restage(lambda: without(whole, list(ranges))) if is_summed else whole

@@ -224,7 +224,9 @@ class Target:
         """
         return Target(views.warp(self._density, fun))
 
-    def reparameterize(self, anchors: ArrayLike | None = None) -> "Target":
+    def reparameterize(
+        self, anchors: ArrayLike | None = None, *, refine: bool | None = None
+    ) -> "Target":
         """The target with its conditionally Gaussian latents transported to standard normals.
 
         That removes the funnels of hierarchies, chains and Gaussian processes, and is exact. If the
@@ -235,6 +237,8 @@ class Target:
             anchors: Rows of the model's own `x`, typical of the posterior. A likelihood that is not
                 Gaussian is approximated around them, and is otherwise ignored. They replace any
                 earlier ones.
+            refine: Whether to factor twice, which keeps the digits of latents that are far from
+                zero. By default the data decide. A target that is transported keeps its choice.
 
         >>> def funnel():
         ...     pp.sample("x", dist.Normal(0, pp.sample("scale", dist.LogNormal())))
@@ -246,7 +250,7 @@ class Target:
         """
         view: Any = self._density
         if isinstance(view, ModelDensity | views.Tempered):
-            view = transported(view)
+            view = transported(view, refine)
         if not isinstance(view, Transported):
             return self
         if anchors is None:
@@ -286,7 +290,11 @@ class Target:
 
 
 def unconstrain(
-    model: Model, *, discrete: DiscreteOption = "refuse", angles: Sequence[str] | None = None
+    model: Model,
+    *,
+    discrete: DiscreteOption = "refuse",
+    angles: Sequence[str] | None = None,
+    bounds: bool = True,
 ) -> Callable[..., Target]:
     """The model as a `Target`, from a function of the model's arguments.
 
@@ -296,6 +304,8 @@ def unconstrain(
         angles: The latents that get two coordinates for each entry, a point in the plane, so that
             they can pass from one end of their interval to the other. By default, those with a
             circular prior, and uniform ones in which the density is periodic.
+        bounds: Whether to look for latents that the observations bound, and end their coordinates
+            there. Otherwise those coordinates cover the prior's whole support.
 
     >>> target = pp.unconstrain(lambda: pp.sample("p", dist.Dirichlet(jnp.ones(4))))()
     >>> target.size, target.constrain(jnp.zeros(3))["p"].shape
@@ -311,6 +321,6 @@ def unconstrain(
     def targeted(*args: Any, **kwargs: Any) -> Target:
         program = stage_whole(model, args, kwargs)
         program.sites.check_names(dict.fromkeys(names or ()), "angles", ["latent"])
-        return Target(density_of(program, discrete, names))
+        return Target(density_of(program, discrete, names, bounds))
 
     return targeted
