@@ -20,6 +20,8 @@ from ..initialization.other_modes import OtherMode
 from ..runtime import arguments
 from ..runtime.arrays import read, take
 from ..storage import archive, records
+from ..storage.coordinates import PRESENT
+from ..storage.migration import described_coordinates
 from . import psis
 from .exported import Exported, exported
 from .fitted import Draws, Fitted, detached
@@ -61,6 +63,8 @@ class Fit:
     _other_mode: OtherMode | None = None
     # Whether `model_params` are those that NumPyro's `param` declared.
     _are_declared: bool = field(default=False, metadata={"static": True})
+    # The version of the coordinates over which the approximation is a distribution.
+    _coordinates: int = field(default=PRESENT, metadata={"static": True})
 
     def __copy__(self) -> "Fit":
         return replace(self)
@@ -148,6 +152,12 @@ class Fit:
         `x` is that of `pp.unconstrain(model, discrete="sum")`. For a mixture or a custom guide,
         it is the bijection of the Gaussian that has the moments of its draws.
         """
+        if self._coordinates != PRESENT and self._model is not None:
+            raise usage_error(
+                "the fit was saved in coordinates that its model no longer has, so it is no "
+                "bijection to the `x` of a target.",
+                "Use its draws, or fit the model again.",
+            )
         return self._fitted.transport(jax.numpy.asarray(z, float))
 
     def resample(self, key: jax.Array, n: int) -> dict[str, Any]:
@@ -224,6 +234,7 @@ class Fit:
             "data": [list(pair) for pair in held.digests],
             "probe": held.probe,
             "reparameterization": self.reparameterization,
+            "coordinates": described_coordinates(self._coordinates, self.reparameterization),
             "anchors": self._anchors,
             "angles": list(self._angles),
             "other_mode": records.described(self._other_mode),

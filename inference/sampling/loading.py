@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 import probprim as pp
 from probprim import ModelError, Target
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
 from probprim._util.labels import labels_of
 from probprim._util.tables import is_concrete
 
@@ -22,13 +22,14 @@ from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
 from ..results.posterior import Posterior
 from ..runtime import machine, noise
 from ..runtime.arrays import types_of
-from ..storage import archive, records, templates
+from ..storage import archive, coordinates, records, templates
 from ..storage.archive import count, require, require_arrays, require_draws, texts
 from ..storage.identity import digests_from, reparameterization_from, terms_from
 from ..storage.labels import with_saved_labels
 from ..storage.trees import restore
 from .chain import AXES, AdaptiveKernel, Chain
 from .options import RunOptions
+from .restart import review
 from .state import Pilots, State, Stored
 
 
@@ -71,12 +72,31 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
     shape = (*leading, sum(size for _, size in latents))
     is_sound = own.position.shape == chains.warmup.metric.scales.shape == shape
     require(is_sound and options.num_superchains <= options.num_chains, "the sizes disagree")
-    names = texts(fields["sites"]), texts(fields["rewrites"])
-    identity = digests_from(fields["data"]), terms_from(fields["terms"])
-    moved = reparameterization_from(fields, runs, shape[-1])
-    extras = texts(fields["angles"]), other_mode_from(fields)
-    owed = count(fields["num_owed"])
-    return State(chains, options, latents, *names, None, *identity, owed, pilots, *moved, *extras)
+    values, probe = fields["values"], fields["probe"]
+    if values is not None:
+        require_arrays(dict(values), leading, "the chains' values")
+        require(probe["log_density"].dtype.kind == "f", "the probe is not of floats")
+        terms_from(probe["terms"])
+    line, anchors = reparameterization_from(fields, runs, shape[-1])
+    return State(
+        chains,
+        options,
+        latents,
+        site_order=texts(fields["sites"]),
+        rewrites=texts(fields["rewrites"]),
+        digests=digests_from(fields["data"]),
+        terms=terms_from(fields["terms"]),
+        values=values,
+        probe=probe,
+        num_owed=count(fields["num_owed"]),
+        pilots=pilots,
+        reparameterization=line,
+        anchors=anchors,
+        angles=texts(fields["angles"]),
+        other_mode=other_mode_from(fields),
+        is_refined=bool(fields["is_refined"]),
+        coordinates=coordinates.version_from(fields),
+    )
 
 
 def _pilots(saved: dict[str, Any], num_chains: int) -> Pilots:
@@ -113,11 +133,11 @@ def attached(posterior: Posterior, like: Any) -> Posterior:
             state = replace(state, options=state.options._replace(kernel=kernel))
         # One that is only a template, such as a short run on other data, gives just its classes.
         is_one_run = is_concrete(like.num_gradients) and other.is_one_run
-        if other.model and is_one_run and _ran_on(state, other.model):
+        if other.model and is_one_run and _ran_on(posterior, other.model):
             state = replace(state, model=other.model)
     elif callable(like):
         model, labels = pp.freeze(like)(), labels_of(posterior.samples)
-        if not _ran_on(state, model) or (labels and labels.axes != model.labels.axes):
+        if not _ran_on(posterior, model) or (labels and labels.axes != model.labels.axes):
             raise templates.another_model()
         examples, state = templates.of_model(model), replace(state, model=model)
     else:
@@ -134,19 +154,24 @@ def state_of(result: Any) -> State:
     return state
 
 
-def _ran_on(state: State, model: Callable) -> bool:
-    if not state.is_one_run:
-        return False
+def _ran_on(posterior: Posterior, model: Callable) -> bool:
+    """Returns whether this is the run's model, and warns if it shows that the draws are wrong."""
+    state = state_of(posterior)
     with machine.settings():
-        target = state.target_of(model)
-        return state.has_same_data(model, target) and bool(
-            state.has_same_densities(target, state.options.precomputed(target, state.anchors)[1]())
-        )
+        found = review(state, posterior, model) if state.is_one_run else None
+    if found and found.wrong:
+        warn(f"{coordinates.about_wrong_sites(found.wrong)} Run the model again.")
+    return found is not None
+
+
+def options_with(state: State, kernel: Kernel | None) -> RunOptions:
+    """Returns the run's options, with the kernel that the user has supplied if it is the run's."""
+    return state.options._replace(kernel=_chosen(state.options.kernel, kernel))
 
 
 def revived(state: State, target: Target, kernel: Kernel | None) -> State:
     """The state with its kernel, and with the classes that a file leaves out."""
-    options = state.options._replace(kernel=_chosen(state.options.kernel, kernel))
+    options = options_with(state, kernel)
     chains, pilots = state.chains, state.pilots
     if not state.is_loaded and options.kernel is state.options.kernel:
         return state

@@ -14,6 +14,7 @@ from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 
 from ..initialization.anchors import blank_anchors, first_anchors
+from ..initialization.other_modes import OtherMode
 from ..kernels.kernel import Kernel, require_kernel
 from ..kernels.nuts import nuts
 from ..results.fit import Fit
@@ -24,9 +25,10 @@ from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from .chain import AdaptiveKernel
 from .coordinates import on_trial
-from .loading import attached, revived, state_of
+from .loading import attached, options_with, revived, state_of
 from .options import RunOptions
 from .pilots import PilotLoop, Round
+from .restart import Restart, restart_of, usable_starts
 from .runs import Run, SamplingLoop
 from .sampler import Sampler
 from .starts import Starts, given_values, num_pilot_steps
@@ -108,35 +110,9 @@ def mcmc(
             arguments.require_latents(plain)
             given = given_values(plain, init, num_chains, key)
             _require_known(asked.keep, plain)
-            is_given = given.keys() >= plain.slices.keys()
-            options = asked.laid_out(plain, is_given)
+            options = asked.laid_out(plain, given.keys() >= plain.slices.keys())
             length = _warmup_length(options, plain) if num_warmup is None else num_warmup
-            moved, has_pilots = options.moved(plain), num_pilot_steps(options, is_given, length) > 0
-            is_on_trial = on_trial(moved, reparameterize, has_pilots)
-            target = plain if is_on_trial else moved
-            anchors, spent = blank_anchors(target), 0
-            adaptive, (like, ready) = (
-                _adaptive(options, target),
-                options.precomputed(target, anchors),
-            )
-            starts = Starts(options, adaptive, like, key, length, given, plain)
-            sampler = Sampler(options, adaptive, like, starts.example)
-            if check:  # By now the sampler is compiling in the background.
-                plain.check()
-            if anchors is not None:
-                ready_at = functools.partial(_ready_at, options, target)
-                anchors, spent = first_anchors(
-                    sampler.executor, plain, target, ready_at, take(given, 0)
-                )
-                ready = options.precomputed(target, anchors)[1]
-            trial = moved if is_on_trial else None
-            whole = Run(
-                options, frozen, target, ready, sampler, anchors, on_trial=trial, num_spent=spent
-            )
-            pilots = PilotLoop(whole, starts)
-            return _finish(
-                runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length
-            )
+            return _start(runner, options, frozen, plain, key, given, length, check=check)
 
     return run
 
@@ -155,6 +131,9 @@ def resume(
     They are the draws that would have come next, after what is left of warm-up. Given the whole
     `Posterior` in place of its state, it returns the old draws and the new together. The model
     and data must be the same. The options that are not listed are those of `mcmc`.
+
+    If another release saved the run in other coordinates, the chains warm up again from the values
+    at which they stopped.
 
     Args:
         num_samples: The number of new draws. None stands for those that an unfinished run lacks.
@@ -184,6 +163,12 @@ def resume(
             if earlier and not (count or state.num_owed):
                 return attached(earlier, frozen)  # It has nothing to add, but checks the model.
             target = state.target_of(frozen)
+            restart = restart_of(state, earlier, frozen, target)
+            if restart is not None:
+                options = options_with(state, kernel)._replace(
+                    num_samples=count or restart.num_owed
+                )
+                return _start_again(runner, options, frozen, state, restart)
             if not state.has_same_data(frozen, target):
                 raise _another_run()
             state = revived(state, target, kernel)
@@ -219,6 +204,58 @@ def resume(
             return _finish(runner, whole, loops, Round(np.int32(number), start), done, length)
 
     return run
+
+
+def _start(
+    runner: Runner,
+    options: RunOptions,
+    model: Callable,
+    plain: pp.Target,
+    key: jax.Array,
+    given: dict[str, Any],
+    length: int,
+    *,
+    check: bool = False,
+    earlier: Posterior | None = None,
+    other_mode: OtherMode | None = None,
+) -> Posterior:
+    """Runs new chains from the `given` values, through a warm-up of this `length`, to the end.
+
+    `plain` is the frozen model's target before any transport. The draws follow those of `earlier`.
+    """
+    is_given = given.keys() >= plain.slices.keys()
+    moved, has_pilots = options.moved(plain), num_pilot_steps(options, is_given, length) > 0
+    is_on_trial = on_trial(moved, options.reparameterize, has_pilots)
+    target = plain if is_on_trial else moved
+    anchors, spent = blank_anchors(target), 0
+    adaptive, (like, ready) = (
+        _adaptive(options, target),
+        options.precomputed(target, anchors),
+    )
+    starts = Starts(options, adaptive, like, key, length, given, plain)
+    sampler = Sampler(options, adaptive, like, starts.example)
+    if check:  # By now the sampler is compiling in the background.
+        plain.check()
+    if anchors is not None:
+        ready_at = functools.partial(_ready_at, options, target)
+        anchors, spent = first_anchors(sampler.executor, plain, target, ready_at, take(given, 0))
+        ready = options.precomputed(target, anchors)[1]
+    trial = moved if is_on_trial else None
+    whole = Run(options, model, target, ready, sampler, anchors, earlier, trial, other_mode, spent)
+    pilots = PilotLoop(whole, starts)
+    return _finish(runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length)
+
+
+def _start_again(
+    runner: Runner, options: RunOptions, model: Callable, state: State, restart: Restart
+) -> Posterior:
+    """Goes on with a run whose coordinates have changed, after a new warm-up."""
+    plain = pp.unconstrain(model, discrete=options.kernel.discrete)()
+    first = take(read(state.chains.sharing(None)._replace(state=None)), 0)
+    length = max(int(first.warmup.length), _warmup_length(options, plain))
+    given = usable_starts(plain, restart.values)
+    kept: dict[str, Any] = {"earlier": restart.earlier, "other_mode": restart.other_mode}
+    return _start(runner, options, model, plain, first.key, given, length, **kept)
 
 
 def _adaptive(options: RunOptions, target: pp.Target) -> AdaptiveKernel:

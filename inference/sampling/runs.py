@@ -44,6 +44,7 @@ class Run:
     def posterior(
         self, chains: Chain, draws: Draws, num_draws: int, pilots: Pilots | None = None
     ) -> Posterior:
+        transport = self.target.reparameterization
         state = State(
             chains,
             self.options,
@@ -57,6 +58,7 @@ class Run:
             anchors=self.anchors,
             angles=self.target.angles,
             other_mode=self.other_mode,
+            is_refined=bool(transport and transport.is_refined),
         )
         num_gradients = read(chains.num_gradients).sum() + self.num_spent
         if "n_steps" not in draws[2]:

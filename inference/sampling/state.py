@@ -10,17 +10,19 @@ import jax
 import numpy as np
 from jax import lax
 
-from probprim import Target, unconstrain
+from probprim import Target
 
 from ..initialization.anchors import description
 from ..initialization.other_modes import OtherMode
 from ..kernels.kernel import recipe_of
 from ..results.diagnostics import Ends, Settings
+from ..results.fitted import Draws, latents_of, of_model_at
 from ..runtime import executors, machine, noise
-from ..runtime.arrays import read
+from ..runtime.arrays import read, take
 from ..storage import records
+from ..storage.coordinates import PRESENT, target_in
 from ..storage.identity import Digests, digests_of, has_data, has_same_terms, is_rounding, terms_of
-from ..storage.migration import target_as_saved
+from ..storage.migration import described_coordinates
 from .chain import Chain
 from .options import RunOptions
 
@@ -54,10 +56,14 @@ class State:
     latents: tuple[tuple[str, int], ...] = field(metadata={"static": True})
     site_order: tuple[str, ...] = field(metadata={"static": True})
     rewrites: tuple[str, ...] = field(metadata={"static": True})
-    # The user's model, frozen. A state from a file has `digests` and `terms` in its place.
+    # The user's model, frozen. A state from a file has `digests`, `terms` and a `probe` instead.
     model: Any = None
     digests: Digests = field(default=(), metadata={"static": True})
     terms: dict[str, jax.Array] | None = None
+    # The latents where each chain stopped, and the model's densities at the first chain's.
+    # Unlike the chains' positions, these mean the same in any coordinates.
+    values: dict[str, Any] | None = None
+    probe: dict[str, Any] | None = None
     # The draws that an unfinished run has yet to make.
     num_owed: int = field(default=0, metadata={"static": True})
     pilots: Pilots | None = None
@@ -66,10 +72,13 @@ class State:
     anchors: jax.Array | None = None
     angles: tuple[str, ...] = field(default=(), metadata={"static": True})
     other_mode: OtherMode | None = None
+    is_refined: bool = field(default=False, metadata={"static": True})
+    # The version of the coordinates in which the chains' positions are.
+    coordinates: int = field(default=PRESENT, metadata={"static": True})
 
     def __getstate__(self) -> dict[str, Any]:
         # A jaxpr cannot be pickled, as a pool of processes would need.
-        return vars(self) | {"model": None, "digests": self._digests(), "terms": self._terms()}
+        return vars(self) | {"model": None, "digests": self._digests()} | self._last_point()
 
     @property
     def is_loaded(self) -> bool:
@@ -92,19 +101,23 @@ class State:
         forms = (not (is_transported or options.reparameterize), is_transported)
         return Settings(tuple(dict(self.latents)), options.kernel.target_acceptance, *forms)
 
-    def target_of(self, model: Callable) -> Target:
-        """If it is reparameterized, it has yet to be given the anchors."""
-        discrete: Any = "sum" if "sum" in self.rewrites else "keep"
-        target = target_as_saved(
-            lambda model: unconstrain(model, discrete=discrete, angles=self.angles)(),
-            model,
-            sum(size for _, size in self.latents),
+    def target_of(self, model: Callable, version: int = PRESENT) -> Target:
+        """Returns the run's target in a version of the coordinates, without its anchors."""
+        discrete, size = (
+            "sum" if "sum" in self.rewrites else "keep",
+            self.chains.state.position.shape[-1],
         )
-        return target.reparameterize() if self.reparameterization else target
+        target = target_in(version, model, size, discrete=discrete, angles=self.angles)
+        return target.reparameterize(refine=self.is_refined) if self.reparameterization else target
+
+    def has_same_layout(self, target: Target) -> bool:
+        """Returns whether a target has the run's numbers of coordinates, and its transport."""
+        sizes, line = latent_sizes(target), description(target)
+        return self.latents == sizes and self.reparameterization == line
 
     def has_same_data(self, model: Callable, target: Target) -> bool:
         """By the latents and the arrays of data. `has_same_densities` sees the rest."""
-        if self.latents != latent_sizes(target) or self.reparameterization != description(target):
+        if not self.has_same_layout(target):
             return False
         return not executors.current().is_host or has_data(model, self._digests())
 
@@ -117,8 +130,19 @@ class State:
         new = read(self.options.executor().call(densities, (), ready, positions))
         with np.errstate(invalid="ignore"):
             is_same = (is_rounding(new, old, target.size) | ~is_started).all()
-        terms_at = functools.partial(self._terms_at, target)
-        return is_same & has_same_terms(self._terms(), terms_at, positions[:_PROBED_CHAINS])
+        return is_same & self.has_same_terms(target)
+
+    def has_same_terms(self, target: Target) -> Any:
+        """Returns whether single terms of the density are unchanged where the chains stopped."""
+        positions = read(self.chains.state.position)[:_PROBED_CHAINS]
+        return has_same_terms(self._terms(), functools.partial(self._terms_at, target), positions)
+
+    def values_in(self, target: Target, model: Callable) -> dict[str, Any]:
+        """Returns the model's latents at the chains' positions, with those that were summed out."""
+        positions, executor = read(self.chains.state.position), self.options.executor()
+        with machine.settings():
+            values = read(executor.call(_values, (), target, self.anchors, positions))
+        return latents_of(model, values)
 
     def fields(self) -> dict[str, Any]:
         """As a file holds them. `loading.py` reads them back."""
@@ -129,11 +153,13 @@ class State:
             "rewrites": list(self.rewrites),
             "reparameterization": self.reparameterization,
             "reparameterize": options.reparameterize,
+            "is_refined": self.is_refined,
+            "coordinates": described_coordinates(self.coordinates, self.reparameterization),
             "anchors": self.anchors,
             "angles": list(self.angles),
             "other_mode": records.described(self.other_mode),
             "data": [list(pair) for pair in self._digests()],
-            "terms": self._terms(),
+            **self._last_point(),
             "num_chains": options.num_chains,
             "num_samples": options.num_samples,
             "num_owed": self.num_owed,
@@ -160,9 +186,22 @@ class State:
     def _digests(self) -> Digests:
         return digests_of(self.model) if self.model and self.is_one_run else self.digests
 
-    def _terms(self) -> dict[str, jax.Array] | None:
+    @property
+    def _can_be_probed(self) -> bool:
         # One process saves alone, so it can compute nothing that needs the others.
-        if not (self.model and self.is_one_run) or jax.process_count() > 1:
+        is_whole = bool(self.model) and self.is_one_run and jax.process_count() == 1
+        return is_whole and not self.is_loaded
+
+    def _last_point(self) -> dict[str, Any]:
+        """Returns the `terms`, `values` and `probe` that a file gave, or else computes them."""
+        if not self._can_be_probed:
+            return {"terms": self.terms, "values": self.values, "probe": self.probe}
+        values = self.values_in(self.target_of(self.model), self.model)
+        probe = read(of_model_at(self.model, take(values, 0)))
+        return {"terms": self._terms(), "values": values, "probe": probe}
+
+    def _terms(self) -> dict[str, jax.Array] | None:
+        if not self._can_be_probed:
             return self.terms
         positions = read(self.chains.state.position)[:_PROBED_CHAINS]
         return self._terms_at(self.target_of(self.model), positions)
@@ -179,6 +218,11 @@ def densities(target: Target, positions: jax.Array) -> jax.Array:
 def _terms(target: Target, anchors: Any, positions: jax.Array) -> dict[str, jax.Array]:
     target = target if anchors is None else target.reparameterize(anchors)
     return lax.map(lambda x: terms_of(target.trace(x)), positions)
+
+
+def _values(target: Target, anchors: Any, positions: jax.Array) -> dict[str, Any]:
+    target = target if anchors is None else target.reparameterize(anchors)
+    return lax.map(lambda x: Draws.of(target.trace(x)).samples, positions)
 
 
 def _plain_number(value: Any) -> Any:

@@ -22,7 +22,7 @@ from ..runtime import arguments
 from . import trees
 from .migration import migrated
 
-FORMAT, VERSION = "probprim", 2
+FORMAT, VERSION = "probprim", 3
 _MANIFEST = "manifest.json"
 # NumPy's format has no name for these, so their bits are stored as unsigned integers.
 _EXTRA_TYPES = {

@@ -89,6 +89,19 @@ def has_same_terms(saved: dict[str, Any] | None, terms_at: Callable, point: Any)
     return is_same
 
 
+def has_same_probe(saved: dict[str, Any], densities_at: Callable, values: dict[str, Any]) -> bool:
+    """Returns whether `densities_at(values)` has the saved log densities, and the saved `terms`."""
+    new, size = read(densities_at(values)), sum(map(np.size, jax.tree.leaves(values)))
+
+    def is_same(name: str) -> bool:
+        if name == "terms":
+            return has_same_terms(saved[name], lambda x: densities_at(x)[name], values)
+        is_equal = np.array_equal(new[name], saved[name], equal_nan=True)
+        return is_equal or is_rounding(new[name], saved[name], size)
+
+    return all(map(is_same, new))
+
+
 def reparameterization_from(
     fields: dict[str, Any], runs: tuple, size: int | None
 ) -> tuple[Any, Any]:

@@ -1,14 +1,13 @@
 """Translates the fields of a file in an earlier version of the format to the present one."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-import probprim as pp
-
 # Marks a hash from version 1, which is of an argument and not of what the model made of it.
 RAW = "raw "
+# Format 1 has these coordinates too. `coordinates.py` reads them.
+COORDINATES_OF_FORMAT_2 = 2
 _OF_LANGEVIN = {"position", "momentum", "num_steps", "step_size", "anchor", "root"}
 
 
@@ -20,23 +19,17 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
         _posterior_from_version_1(fields)
     if version == 1 and kind == "fit" and fields["probe"] is not None:
         fields["probe"]["terms"] = None
+    if version <= 2 and kind in ("posterior", "fit"):
+        line = fields["reparameterization"]
+        fields["coordinates"] = described_coordinates(COORDINATES_OF_FORMAT_2, line)
+    if version <= 2 and kind == "posterior":
+        fields |= {"values": None, "probe": None, "is_refined": False}
     return fields
 
 
-def target_as_saved(make: Callable[[Callable], pp.Target], model: Callable, size: int) -> pp.Target:
-    """`make(model)`, for a run that has `size` coordinates.
-
-    Some files have one for each entry of the latent of NumPyro's `obs_mask`, even if it is unused.
-    """
-    target = make(model)
-    names = [name for name in target.slices if name.endswith("_unobserved")]
-
-    def whole(site: pp.Site, key: Any, value: Any) -> tuple[Any, None]:
-        return site.emit(_needed=None) if site.name in names else site.emit(), None
-
-    if names and target.size < size:
-        return make(lambda: pp.interpret(model, whole)(None, {})[0])
-    return target
+def described_coordinates(version: int, reparameterization: str | None) -> dict[str, Any]:
+    """Returns the field `coordinates` of a result that has this `reparameterization`."""
+    return {"kind": "transported" if reparameterization else "unconstrained", "version": version}
 
 
 def _posterior_from_version_1(fields: dict[str, Any]) -> None:

@@ -8,31 +8,30 @@ import jax
 import numpy as np
 
 import probprim as pp
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
 
 from ..initialization.anchors import description
 from ..initialization.other_modes import other_mode_from
 from ..results.fit import Fit
-from ..results.fitted import Detached, densities_at, of_model_at
-from ..storage import archive, records, templates
+from ..results.fitted import Detached, densities_at, latents_of
+from ..storage import archive, coordinates, records, templates
 from ..storage.archive import require, require_arrays, texts
 from ..storage.identity import (
     digests_from,
     has_data,
-    has_same_terms,
-    is_rounding,
+    has_same_probe,
     reparameterization_from,
     terms_from,
 )
-from ..storage.migration import target_as_saved
 from ..storage.trees import restore
 from . import task as tasks
 from .custom import CustomGuide, Guided, as_custom
 from .fitted import OnTarget
-from .flat import target_of
 from .weighted import Weighted, WeightedGuide
 
 _FAMILIES = ("mean_field", "full_rank", "low_rank", "mixture", "within")
+# This many draws of a fit show whether its release gave it the right supports.
+_CHECKED_DRAWS = 1000
 
 
 def from_fields(fields: dict[str, Any]) -> Fit:
@@ -52,9 +51,18 @@ def from_fields(fields: dict[str, Any]) -> Fit:
     sites, digests = texts(fields["sites"]), digests_from(fields["data"])
     held = Detached(params, model_params, probe, sites, digests, is_custom)
     numbers = archive.on_device((losses, converged, num_gradients, quality))
-    extras = texts(fields["angles"]), other_mode_from(fields), fields.get("are_declared") is True
-    moved = reparameterization_from(fields, runs, None)
-    return Fit(*numbers, held, *texts([fields["if_unconverged"]]), None, *moved, *extras)  # type: ignore[call-arg,arg-type]
+    line, anchors = reparameterization_from(fields, runs, None)
+    return Fit(  # type: ignore[misc]
+        *numbers,
+        _fitted=held,
+        _if_unconverged=texts([fields["if_unconverged"]])[0],
+        reparameterization=line,
+        _anchors=anchors,
+        _angles=texts(fields["angles"]),
+        _other_mode=other_mode_from(fields),
+        _are_declared=fields.get("are_declared") is True,
+        _coordinates=coordinates.version_from(fields),
+    )
 
 
 def attached(fit: Fit, like: Any) -> Fit:
@@ -80,8 +88,9 @@ def attached(fit: Fit, like: Any) -> Fit:
     if tuple(sites) != held.names or not has_data(model, held.digests):
         raise templates.another_model()
     fitted: Any
+    version = coordinates.PRESENT
     if isinstance(guide, WeightedGuide) and held.is_custom:
-        target, example = _target_of(fit, model), guide.params
+        (target, version), example = _target_of(fit, model), guide.params
         if guide.makes_params:
             example = jax.eval_shape(lambda: guide.first_params(jax.random.key(0), target))
         params = tasks.learnable(restore(example, held.params, "the guide's parameters"))
@@ -91,11 +100,22 @@ def attached(fit: Fit, like: Any) -> Fit:
         params = tasks.learnable(restore(guide.params, own, "the guide's parameters"))
         fitted = Guided(task, (params, learnt), guide.fun, held.names).finished()
     else:
-        kept = task if task.has_params else None
-        fitted = OnTarget(_target_of(fit, model), held.params, model_params, kept)
-    fit = replace(fit, _fitted=fitted, _model=model)
-    _require_same_densities(fit, held.probe, templates.by_name(sites, held.probe["values"]))
-    return fit
+        target, version = _target_of(fit, model)
+        fitted = OnTarget(target, held.params, model_params, task if task.has_params else None)
+    earlier = coordinates.meaning_in(fit._coordinates, model)
+    values = templates.by_name(sites, held.probe["values"])
+    # A fit that was loaded with its model, and then saved again, has today's densities.
+    if not _has_densities(fitted, model, held.probe, values):
+        as_saved = _with_guide_of(fit._coordinates, fitted)
+        if not _has_densities(as_saved, earlier.model, held.probe, values):
+            raise templates.another_model()
+    if earlier.changed:
+        draws = latents_of(model, fitted.sample(jax.random.key(0), _CHECKED_DRAWS).samples)
+        wrong = coordinates.wrong_sites(model, earlier, draws)
+        if wrong:
+            warn(f"{coordinates.about_wrong_sites(wrong)} Fit the model again.")
+            version = fit._coordinates  # If the fit is saved again, it is then checked again.
+    return replace(fit, _fitted=fitted, _model=model, _coordinates=version)
 
 
 def _as_declared(task: tasks.Task, guide: Any, saved: dict[str, Any]) -> tuple[tasks.Task, Any]:
@@ -106,15 +126,24 @@ def _as_declared(task: tasks.Task, guide: Any, saved: dict[str, Any]) -> tuple[t
     return task, restore(first.whole(), saved, "the parameters")
 
 
-def _target_of(fit: Fit, model: Callable) -> pp.Target:
+def _target_of(fit: Fit, model: Callable) -> tuple[pp.Target, int]:
+    """Returns the target that the fit approximates, and the latest version of its coordinates."""
     q, size = fit.params, 0
     if not fit._fitted.is_custom:
         size = jax.eval_shape(q.draw, np.zeros((1, q.noise_size)))[0].size
-    target = target_as_saved(lambda model: target_of(model, fit._angles), model, size)
+
+    def target_in(version: int) -> pp.Target:
+        return coordinates.target_in(version, model, size, discrete="sum", angles=fit._angles)
+
+    target, version = target_in(fit._coordinates), fit._coordinates
+    if version != coordinates.PRESENT:
+        present = target_in(coordinates.PRESENT)
+        if coordinates.are_alike(target, present):
+            target, version = present, coordinates.PRESENT
     target = target.reparameterize(fit._anchors) if fit.reparameterization else target
     if description(target) != fit.reparameterization:
         raise templates.another_model()
-    return target
+    return target, version
 
 
 def _parts(like: Any, held: Detached, are_declared: bool) -> tuple[tasks.Task, Any, Any]:
@@ -152,18 +181,16 @@ def _parts(like: Any, held: Detached, are_declared: bool) -> tuple[tasks.Task, A
     return task, guide, model_params
 
 
-def _require_same_densities(fit: Fit, probe: dict[str, Any], values: dict[str, Any]) -> None:
+def _with_guide_of(version: int, fitted: Any) -> Any:
+    """Returns the fit with a custom guide's densities as they were in a version."""
+    if not isinstance(fitted, Guided):
+        return fitted
+    frozen = tuple(coordinates.meaning_in(version, x).model for x in fitted.frozen)
+    return replace(fitted, frozen=frozen)
+
+
+def _has_densities(fitted: Any, model: Callable, probe: dict, values: dict[str, Any]) -> bool:
     try:
-        new = densities_at(fit._fitted, fit._model, values)
-    except pp.ModelError as error:  # The draw has other names or shapes than the model's latents.
-        raise templates.another_model() from error
-    size = sum(map(np.size, jax.tree.leaves(values)))
-
-    def is_same(name: str) -> bool:
-        if name == "terms":
-            return has_same_terms(probe[name], lambda x: of_model_at(fit._model, x)[name], values)
-        is_equal = np.array_equal(new[name], probe[name], equal_nan=True)
-        return is_equal or is_rounding(new[name], probe[name], size)
-
-    if not all(map(is_same, new)):
-        raise templates.another_model()
+        return has_same_probe(probe, lambda x: densities_at(fitted, model, x), values)
+    except pp.ModelError:  # The draw has other names or shapes than the model's latents.
+        return False

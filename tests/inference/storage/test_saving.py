@@ -34,7 +34,7 @@ import probprim as pp
 from probprim import inference
 from probprim.inference.storage import archive, trees
 
-V1, V2 = VERSIONS = [Path(__file__).parent / "files" / name for name in ("v1", "v2")]
+V1, V2, V3 = VERSIONS = [Path(__file__).parent / "files" / name for name in ("v1", "v2", "v3")]
 FILES = [path for folder in VERSIONS for path in sorted(folder.glob("*.npz"))]
 FAMILIES = ["full_rank", "mean_field", "low_rank", "mixture", "flow", "custom"]
 
@@ -245,9 +245,20 @@ def name_of(path):
     return f"{path.parent.name}/{path.stem}"
 
 
-def as_version_1(fields):
+def as_version_2(fields):
     """The fields of a file that was migrated and saved again, put back where they came from."""
     fields = copy.deepcopy(fields)
+    if "reparameterization" in fields:
+        kind = "transported" if fields["reparameterization"] else "unconstrained"
+        assert fields.pop("coordinates") == {"kind": kind, "version": 2}
+    if "chains" in fields:
+        assert fields.pop("values") is None and fields.pop("probe") is None
+        assert fields.pop("is_refined") is False
+    return fields
+
+
+def as_version_1(fields):
+    fields = as_version_2(fields)
     fields["data"] = [[name.removeprefix("raw "), digest] for name, digest in fields["data"]]
     assert fields.pop("reparameterization") is None and fields.pop("anchors") is None
     assert fields.pop("angles") == [] and fields.pop("other_mode") is None
@@ -273,12 +284,15 @@ def as_version_1(fields):
 def test_an_earlier_file_opens_whole(path, tmp_path):
     loaded, fields = inference.load(path), as_documented(path)
     for name in {"samples", "stats", "active", "losses", "num_gradients"} & fields.keys():
-        close(dict(x) if isinstance(x := getattr(loaded, name), dict) else x, fields[name], 0)
+        found = getattr(loaded, name)
+        found = jax.tree.map(np.asarray, dict(found) if isinstance(found, dict) else found)
+        np.testing.assert_equal(found, fields[name])  # Some files have losses that are NaN.
     loaded.save(tmp_path / "again")
     again = as_documented(tmp_path / "again")
     if path == V1 / "gibbs.npz":  # These two were scratch space, which each step wrote anew.
         del fields["kernel_state"]["log_steps"], fields["kernel_state"]["shortfalls"]
-    np.testing.assert_equal(as_version_1(again) if path.parent == V1 else again, fields)
+    as_saved = {V1: as_version_1, V2: as_version_2, V3: dict}[path.parent]
+    np.testing.assert_equal(as_saved(again), fields)
 
 
 @pytest.mark.parametrize(
@@ -286,6 +300,7 @@ def test_an_earlier_file_opens_whole(path, tmp_path):
     [
         *(V1 / f"{name}.npz" for name in ("posterior", "scouting")),
         *(V2 / f"{name}.npz" for name in ("posterior", "pilots")),
+        V3 / "posterior.npz",
         pytest.param(V1 / "crowd.npz", marks=pytest.mark.slow),
         pytest.param(V2 / "ensemble.npz", marks=pytest.mark.slow),
     ],
@@ -320,7 +335,7 @@ def test_an_earlier_file_has_its_labels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [V1, V2], ids=lambda folder: folder.name)
 def test_an_earlier_fit_draws(family, folder):
     like = (bound, inference.custom_guide(line.guide, START)) if family == "custom" else bound
     fit = inference.load(folder / f"fit_{family}.npz", like)
@@ -355,7 +370,7 @@ def test_each_kind_of_bad_file_is_named(tmp_path):
     path, source = tmp_path / "bad", V1 / "posterior.npz"
     whole, members = source.read_bytes(), members_of(source)
     size_of_first = whole.index(b"PK\1\2") + 24
-    newer = members["manifest.json"].replace(b'"version": 1', b'"version": 3')
+    newer = members["manifest.json"].replace(b'"version": 1', b'"version": 4')
     for fragment, content in [
         ("truncated", b""),
         ("truncated", whole[:-30]),
@@ -386,6 +401,7 @@ def test_each_kind_of_bad_file_is_named(tmp_path):
 
 SOURCES = [V1 / f"{name}.npz" for name in ("posterior", "scouting", "fit_flow", "fit_custom")]
 SOURCES += [V2 / f"{name}.npz" for name in ("ensemble", "gibbs", "fit_custom", "particles")]
+SOURCES += [V3 / f"{name}.npz" for name in ("posterior", "fit_bounded")]
 
 
 @pytest.mark.slow
@@ -441,7 +457,7 @@ def test_a_forged_file_is_refused_or_usable(tmp_path_factory, source, random):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", line.OTHER_KERNELS)
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [V1, V2], ids=lambda folder: folder.name)
 def test_earlier_runs_with_discrete_latents_go_on(name, folder):
     old = inference.load(folder / f"{name}.npz", like=functools.partial(line.levels, Y))
     assert old.to_arviz().log_likelihood["y"].shape == (2, 100, 6)

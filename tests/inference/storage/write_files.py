@@ -1,7 +1,10 @@
-"""Writes a file of each kind into a folder, for a new version of the format.
+"""Writes the named files into a folder, or with no names, all that this script knows.
 
-Files of earlier versions are never written again: later releases must open them as they are.
-Run it with tests/ on PYTHONPATH.
+    PYTHONPATH=tests python tests/inference/storage/write_files.py FOLDER [NAME ...]
+
+While a version is not yet released, write its files again after each change to it. Write all of
+them for its release. After that they are never written again: later releases must open them as
+they are.
 """
 
 import sys
@@ -24,9 +27,11 @@ from line import (
     levels,
     regression,
 )
+from moved import MODELS
 
 from probprim import inference
 
+KEY, SHORT = jax.random.key(0), {"num_chains": 2, "num_samples": 100}
 FITS = {
     "full_rank": inference.laplace(regression),
     "mean_field": inference.vi(regression, inference.mean_field(), num_steps=400),
@@ -35,34 +40,42 @@ FITS = {
     "flow": inference.vi(regression, inference.flow(num_layers=1, width=2), num_steps=400),
     "custom": inference.vi(regression, inference.custom_guide(guide, START), num_steps=2000),
 }
-PARTICLES = inference.smc(regression, num_particles=100)
+# For each file, a method and the arguments of its model.
+RESULTS = {
+    "posterior": (inference.mcmc(regression, **SHORT), X, Y),
+    "particles": (inference.smc(regression, num_particles=100), X, Y),
+    "labelled": (inference.mcmc(by_region, **SHORT), np.repeat(["east", "west"], 3), Y),
+    "transported": (inference.mcmc(groups, **SHORT), COUNTS),
+    "fit_transported": (inference.vi(groups), COUNTS),
+    "ensemble": (inference.mcmc(regression, inference.chees(), num_chains=8, num_samples=25), X, Y),
+}
+for name, method in FITS.items():
+    RESULTS[f"fit_{name}"] = (method, X, Y)
+for name, kernel in OTHER_KERNELS.items():
+    RESULTS[name] = (inference.mcmc(levels, kernel, **SHORT), Y)
+for name, model in MODELS.items():
+    RESULTS[name] = (inference.mcmc(model, **SHORT),)
+    RESULTS[f"fit_{name}"] = (inference.vi(model, inference.mean_field(), num_steps=400),)
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", inference.InferenceWarning)
-    folder, arguments = Path(sys.argv[1]), (jax.random.key(0), X, Y)
-    folder.mkdir()
-    for name, method in FITS.items():
-        method(*arguments).save(folder / f"fit_{name}.npz")
-    PARTICLES(*arguments).save(folder / "particles.npz")
-    short = {"num_chains": 2, "num_samples": 100}
-    inference.mcmc(regression, **short)(*arguments).save(folder / "posterior.npz")
-    regions = np.repeat(["east", "west"], 3)
-    inference.mcmc(by_region, **short)(arguments[0], regions, Y).save(folder / "labelled.npz")
-    inference.mcmc(groups, **short)(arguments[0], COUNTS).save(folder / "transported.npz")
-    inference.vi(groups)(arguments[0], COUNTS).save(folder / "fit_transported.npz")
-    ensemble = inference.mcmc(regression, inference.chees(), num_chains=8, num_samples=25)
-    ensemble(*arguments).save(folder / "ensemble.npz")
-    for name, kernel in OTHER_KERNELS.items():
-        inference.mcmc(levels, kernel, **short)(arguments[0], Y).save(folder / f"{name}.npz")
-    pilots = inference.mcmc(
-        regression,
-        init={"line": Line(0.0, 0.0)},
-        checkpoint_every=50,
-        checkpoint=folder / "pilots.npz",
-        **short,
-    )
+
+def write_pilots(path):
+    """Keeps the first checkpoint of a run, which it writes before its pilot chains have ended."""
+    init = {"line": Line(0.0, 0.0)}
+    pilots = inference.mcmc(regression, init=init, checkpoint_every=50, checkpoint=path, **SHORT)
     save, left = inference.Posterior.save, [True]
     with mock.patch.object(
         inference.Posterior, "save", lambda *x: left and left.pop() and save(*x)
     ):
-        pilots(*arguments)
+        pilots(KEY, X, Y)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", inference.InferenceWarning)
+    folder = Path(sys.argv[1])
+    folder.mkdir(exist_ok=True)
+    for name in sys.argv[2:] or [*RESULTS, "pilots"]:
+        if name == "pilots":
+            write_pilots(folder / "pilots.npz")
+        else:
+            method, *arguments = RESULTS[name]
+            method(KEY, *arguments).save(folder / f"{name}.npz")
