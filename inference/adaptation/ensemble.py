@@ -51,7 +51,9 @@ class EnsembleAdaptation(Adaptation):
         """The last is due when warm-up ends, and gives every chain the mean of their step sizes."""
         is_last = warmup.next_fit == warmup.length
         alone = super().refit(warmup)
-        alone = alone._replace(next_fit=jnp.minimum(alone.next_fit, warmup.length))
+        alone = alone._replace(
+            next_fit=jnp.minimum(lax.pmax(alone.next_fit, CHAINS), warmup.length)
+        )
         is_shared = lax.pmax((~warmup.is_fit_early & ~is_last).astype(int), CHAINS) > 0
         fitted = lax.cond(is_shared, lambda: _share_metric(warmup, alone), lambda: alone)
         step = warmup.step._replace(log_average=lax.pmean(warmup.step.log_average, CHAINS))

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from probprim import Target
 
+from ..initialization.units import are_changing, first_scales
 from ..runtime.arrays import barrier, put_row, select
 from ..runtime.point import Point
 from ..storage.records import record
@@ -78,9 +78,7 @@ class Adaptation:
         self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
     ) -> Warmup:
         x, _, gradient = start
-        # Steep directions start with short steps. Flat ones start at 1, and grow when explored.
-        steepness = jnp.where(jnp.isfinite(gradient) & (length > 0), jnp.abs(gradient), 1.0)
-        first = metric.diagonal(lax.rsqrt(jnp.maximum(steepness, 1.0)))
+        first = metric.diagonal(jnp.where(length > 0, first_scales(x, gradient), 1.0))
         # A correction needs gradients, and an ensemble keeps one for all its chains.
         is_diagonal = bool(target.discrete) or self.is_ensemble or not self.uses_gradients
         log_step = jnp.log(first_step_size(target_acceptance, x.size)) + jnp.zeros(())
@@ -126,9 +124,13 @@ class Adaptation:
         shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
         count = jnp.clip((share * warmup.num_stored).astype(jnp.int32), shortest, warmup.memory - 1)
         next_fit, count = barrier((next_fit, count))
+        fitted = metric.fit(warmup.newest_first(warmup.memory), count, warmup.metric)
+        # One fit changes a scale by a factor of 100 at most, so a unit of 1e12 takes many.
+        soon = warmup.next_fit + _SHORTEST_WINDOW
+        is_hurried = warmup.is_fit_early & are_changing(warmup.metric.scales, fitted.scales)
         return warmup._replace(
-            next_fit=next_fit,
-            metric=metric.fit(warmup.newest_first(warmup.memory), count, warmup.metric),
+            next_fit=jnp.where(is_hurried, jnp.minimum(soon, next_fit), next_fit),
+            metric=fitted,
             step=warmup.step.after_fit(warmup.is_fit_early),
         )
 

@@ -13,12 +13,14 @@ from probprim._util.tables import abridged
 
 from ..runtime.arrays import namespace, read
 from ..runtime.executors import Executor
+from .starts import prior_starts
 
 NUM_ANCHORS = 32
 GRADIENTS_OF_A_FIT = 2 * NUM_ANCHORS
 _MOST_STEPS, _MOST_HALVINGS, _SMALL_GAIN = 30, 30, 1.0
 # The coordinate at which the other latents are held. For a scale it means 0.37.
 _HELD_AT = -1.0
+_NUM_ROWS, _SHARE_OF_PRIOR = 4, 0.02
 
 
 def blank_anchors(target: Target) -> np.ndarray | None:
@@ -37,17 +39,25 @@ def first_anchors(
     """The transported latents' conditional mode by Newton's method, and the gradients it takes.
 
     `moved` is `plain` reparameterized, and `ready_at(anchors)` that precomputed. The other latents
-    are held at the values in `given`, if it has them.
+    are held at the values in `given`, if it has them, and otherwise at a size that suits the prior.
     """
     assert moved.reparameterization is not None
     is_held = np.ones(plain.size, bool)
     for name in moved.reparameterization.latents:
         is_held[plain.slices[name]] = False
-    start: Any = (is_held * _HELD_AT).astype(jnp.result_type(float))
+    # The first half of these rows is NaN, but where the prior has units or an offset of its own.
+    foreign = prior_starts(executor, plain, np.zeros(2, np.uint32), 2 * _NUM_ROWS, given)[
+        :_NUM_ROWS
+    ]
+    xp, centre = namespace(foreign), foreign.mean(0)
+    usual = (is_held * _HELD_AT).astype(foreign.dtype)
+    start: Any = xp.where(xp.isnan(centre), usual, centre)
     start = plain.unconstrain(given, fill=start) if given else start
+    # The anchors' spread is the step by which the likelihood's curvature is measured.
+    jitter = _SHARE_OF_PRIOR * xp.where(is_held | xp.isnan(centre), 0, foreign - centre)
 
     def repeated(x: Any) -> Any:
-        return namespace(x).tile(x, (NUM_ANCHORS, 1))
+        return x + xp.tile(jitter, (NUM_ANCHORS // _NUM_ROWS, 1))
 
     def step(state: tuple) -> tuple:
         count, x, _ = state

@@ -110,7 +110,7 @@ class Mixture(NamedTuple):
         bounds = jnp.cumsum(jax.nn.softmax(self.log_weights))[:-1]
         chosen = (jax.scipy.special.ndtr(noise[:, -1:]) > bounds).sum(1)
         each = jax.vmap(lambda one: one.draw(noise[:, :-1])[0])(self.components)
-        x = each[chosen, jnp.arange(len(noise))]
+        x = each[chosen, jnp.arange(noise.shape[0])]
         return x, self.log_prob(x)
 
     def log_prob(self, x: jax.Array) -> jax.Array:

@@ -9,11 +9,14 @@ import optax
 from jax import lax
 
 from probprim import Target
+from probprim._util.quotients import with_safe_quotients
 
 from ..runtime import noise
 from ..runtime.arrays import select, take
 from ..runtime.point import Point
 from .gaussians import FullRank, MeanField
+from .starts import Origins
+from .units import widest_unit
 
 # Up to this many coordinates, a covariance matrix is affordable.
 DENSE_LIMIT = 300
@@ -23,50 +26,63 @@ _TINY_GAIN, _SMALL_GAIN = 1e-11, 0.01
 _MAX_RESTARTS, _MOST_CONJUGATE_STEPS = 4, 100
 # A larger Hessian is made a row at a time, to spare memory.
 _ROWS_AT_ONCE = 16
+# L-BFGS squares its gradients, so a steeper density is scaled down to this slope.
+_STEEPEST = 2.0**44
 
 
 class LBFGSState(NamedTuple):
+    """The optimiser's `memory` is of the density times `weight`, over `x` divided by `units`."""
+
     point: Point
     memory: optax.OptState
     num_iterations: jax.Array
     num_gradients: jax.Array
     has_stalled: jax.Array
+    units: jax.Array
+    weight: jax.Array
 
     @property
     def is_running(self) -> jax.Array:
         return ~self.has_stalled & (self.num_iterations < MAX_ITERATIONS)
 
 
-def lbfgs_init(density: Callable, x: jax.Array) -> LBFGSState:
+def lbfgs_init(density: Callable, x: jax.Array, units: Any = 1.0) -> LBFGSState:
     point = Point(x, *jax.value_and_grad(density)(x))
     memory = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), optax.lbfgs().init(x))
-    return LBFGSState(point, memory, jnp.int32(0), jnp.int32(1), ~point.is_finite)
+    units = jnp.broadcast_to(jnp.asarray(units, x.dtype), x.shape)
+    weight = jnp.minimum(_STEEPEST / jnp.abs(units * point.gradient).max(), 1.0)
+    return LBFGSState(point, memory, jnp.int32(0), jnp.int32(1), ~point.is_finite, units, weight)
 
 
 def lbfgs_step(density: Callable, state: LBFGSState, least_gain: Any = _TINY_GAIN) -> LBFGSState:
-    def loss(x: jax.Array) -> jax.Array:
-        return jnp.nan_to_num(-density(x), nan=jnp.inf, posinf=jnp.inf, neginf=jnp.inf)
+    (x, height, slope), units, weight = state.point, state.units, state.weight
 
-    x, height, slope = state.point
+    def loss(z: jax.Array) -> jax.Array:
+        value = -weight * density(units * z)
+        return jnp.nan_to_num(value, nan=jnp.inf, posinf=jnp.inf, neginf=jnp.inf)
+
+    uphill = -weight * units * slope
     step, memory = optax.lbfgs().update(
-        -slope, state.memory, x, value=-height, grad=-slope, value_fn=loss
+        uphill, state.memory, x / units, value=-weight * height, grad=uphill, value_fn=loss
     )
     value, gradient, tries = (
         optax.tree.get(memory, name) for name in ("value", "grad", "num_linesearch_steps")
     )
-    new = Point(x + step, -value, -gradient)
+    new = Point(x + units * step, -value / weight, -gradient / units / weight)
     gain = jnp.where(new.is_finite, new.log_density - height, -1.0)
-    return LBFGSState(
-        select(gain >= 0, new, state.point),
-        memory,
-        state.num_iterations + 1,
-        state.num_gradients + tries.astype(jnp.int32),
-        gain <= jnp.finfo(x.dtype).eps * jnp.abs(height) + least_gain,
+    return state._replace(
+        point=select(gain >= 0, new, state.point),
+        memory=memory,
+        num_iterations=state.num_iterations + 1,
+        num_gradients=state.num_gradients + tries.astype(jnp.int32),
+        has_stalled=gain <= jnp.finfo(x.dtype).eps * jnp.abs(height) + least_gain,
     )
 
 
-def maximize(density: Callable, x: jax.Array, least_gain: Any = _TINY_GAIN) -> LBFGSState:
-    start = lbfgs_init(density, x)
+def maximize(
+    density: Callable, x: jax.Array, least_gain: Any = _TINY_GAIN, units: Any = 1.0
+) -> LBFGSState:
+    start = lbfgs_init(density, x, units)
     return lax.while_loop(
         lambda c: c.is_running, lambda c: lbfgs_step(density, c, least_gain), start
     )
@@ -83,11 +99,11 @@ class Mode(NamedTuple):
     ends: Any = None  # The `Point` that each search reached, if there were several.
 
 
-def locate(is_dense: bool, target: Target, starts: jax.Array, seed: jax.Array) -> Mode:
+def locate(is_dense: bool, target: Target, starts: Origins, seed: jax.Array) -> Mode:
     """The highest of the points that L-BFGS reaches from the rows of `starts`."""
 
-    def optimise(x: jax.Array) -> tuple[Point, jax.Array]:
-        end = maximize(target.log_density, x)
+    def optimise(start: Origins) -> tuple[Point, jax.Array]:
+        end = maximize(target.log_density, start.positions, units=start.units)
         return end.point, end.num_gradients
 
     points, counts = lax.map(optimise, starts)
@@ -174,7 +190,7 @@ def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> M
 
 def hessian(fun: Callable, x: jax.Array) -> jax.Array:
     """By reverse mode twice, since some models have no forward derivative."""
-    _, pull_back = jax.vjp(jax.grad(fun), x)
+    _, pull_back = jax.vjp(with_safe_quotients(jax.grad(fun), x), x)
     if len(x) <= _ROWS_AT_ONCE:
         return jax.vmap(pull_back)(jnp.eye(len(x)))[0]
     return lax.map(pull_back, jnp.eye(len(x)))[0]
@@ -195,7 +211,7 @@ def _scales_from_gradients(target: Target, x: jax.Array, seed: jax.Array) -> Mea
         wanted = jnp.nan_to_num(jnp.sqrt(scales / spread), nan=0.0)
         return jnp.clip(wanted, scales / 10, scales * 10)
 
-    return MeanField(x, lax.fori_loop(jnp.int32(0), _SCALE_ROUNDS, refine, jnp.full(len(x), 0.01)))
+    return MeanField(x, lax.fori_loop(jnp.int32(0), _SCALE_ROUNDS, refine, 0.01 * widest_unit(x)))
 
 
 def at_origin(mode: Mode) -> Mode:

@@ -15,10 +15,14 @@ from probprim._util.errors import usage_error
 from ..runtime import executors, noise
 from ..runtime.arrays import keep_rows, namespace, read
 from ..runtime.executors import Executor
+from .units import LEARNABLE, power_of_two, unit_near
 
 # The first attempts are in the box (-2, 2). Later ones alternate between the prior and wider boxes.
 _BOX_ATTEMPTS, MAX_ATTEMPTS = 10, 200
 _MOST_FROM_PRIOR, _DRAWS_EACH, _OF_PRIOR = 4, 8, 2**30
+# A prior excludes the box if its centre is this many of its widths away.
+_MOST_WIDTHS = 10
+_MOST_SEARCHES = 4
 _USE_INIT = " If only a small region is allowed, give a point in it as init=."
 
 
@@ -55,7 +59,8 @@ def prior_starts(
 ) -> Any:
     """`count` rows, of which the last few are spread over the prior, and the others are NaN.
 
-    So are the coordinates of the latents in `but`.
+    So are the coordinates of the latents in `but`. Where the prior all but excludes the usual box,
+    as one near 1e-12 or 101,325 does, no row is left to that box.
     """
     num_drawn, is_left = min(count // 2, _MOST_FROM_PRIOR), np.zeros(plain.size, bool)
     for name in but:
@@ -65,7 +70,11 @@ def prior_starts(
         return nowhere
     drawn = read(executor.call(spread_over_prior, (num_drawn,), plain, seed))
     xp = namespace(drawn)
-    return xp.concatenate([nowhere[num_drawn:], xp.where(is_left, xp.nan, drawn)])
+    drawn = xp.where(is_left, xp.nan, drawn)
+    centre, width = drawn.mean(0), xp.ptp(drawn, 0) / 2
+    is_foreign = (width > 0) & ((width < 1 / LEARNABLE) | (abs(centre) > 2 + _MOST_WIDTHS * width))
+    box = np.random.default_rng(0).uniform(-1, 1, nowhere[num_drawn:].shape).astype(nowhere.dtype)
+    return xp.concatenate([xp.where(is_foreign, centre + width * box, xp.nan), drawn])
 
 
 def search(executor: Executor, attempt: Callable[[bool, Any], Any], merge: Callable) -> Any:
@@ -96,11 +105,19 @@ class _Points(NamedTuple):
     is_started: jax.Array
 
 
+class Origins(NamedTuple):
+    """A row for each search: where it begins, and the units in which it moves."""
+
+    positions: jax.Array
+    units: jax.Array
+
+
 def finite_points(
     target: Target, seed: jax.Array, count: int, plain: Target | None = None
-) -> jax.Array:
-    """Rows at which the density is finite, as far as `search` can find them.
+) -> Origins:
+    """Returns rows at which the density is finite, as far as `search` can find them.
 
+    Those from the prior have its width as their unit. The others have 1, in case it is vague.
     `plain` is the target before it was reparameterized, if it was.
     """
     executor, moved = executors.current(), target.reparameterization
@@ -109,7 +126,39 @@ def finite_points(
     def attempt(from_prior: bool, number: Any) -> _Points:
         return executor.call(_try_points, (from_prior,), target, seed, number, first)
 
-    return search(executor, attempt, keep_rows).positions
+    xp = namespace(first)
+    is_drawn = ~xp.isnan(first)
+    highest, lowest = (xp.where(is_drawn, first, end) for end in (-xp.inf, xp.inf))
+    widths = xp.where(is_drawn, (highest.max(0) - lowest.min(0)) / 2, 1)
+    return Origins(search(executor, attempt, keep_rows).positions, unit_near(widths))
+
+
+class Attempts(NamedTuple):
+    """The `best` result of a `number` of searches, and where the next begins if one `goes_on`."""
+
+    number: Any
+    best: Any
+    origins: Origins
+    goes_on: Any
+
+    def followed_by(self, best: Any, positions: Any, scales: Any, goes_on: Any) -> "Attempts":
+        units = namespace(scales).broadcast_to(power_of_two(scales), positions.shape)
+        return Attempts(self.number + np.int32(1), best, Origins(positions, units), goes_on)
+
+
+def best_attempt(attempt: Callable[[Attempts], Attempts], origins: Origins, types: Any) -> Any:
+    """Returns the best result of an optimiser, which starts again if it stalled in wrong units.
+
+    A flat or vague prior says nothing of the units, so they are measured where the search ended.
+    The first attempt is given zeros of the result's `types` as the best so far.
+    """
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
+    first = Attempts(np.int32(0), blank, origins, np.True_)
+    return (
+        executors.current()
+        .while_loop(lambda state: state.goes_on & (state.number < _MOST_SEARCHES), attempt, first)
+        .best
+    )
 
 
 def _try_points(

@@ -40,6 +40,7 @@ class _Options(NamedTuple):
     target_ess: float
     mesh: Mesh | None
     fingerprint: Hashable = None  # Of the user's kernel.
+    is_refined: bool = False  # The data decide this for the transports, before they are traced.
 
 
 # At the least: a position, a gradient and a momentum, before a move and after it.
@@ -108,7 +109,13 @@ def smc(
                 target = make_summed(*args, **kwargs)
             arguments.require_latents(target)
             refuse_derivative(target, "smc")
-            current = options._replace(fingerprint=fingerprint(options.kernel, target))
+            transport = (
+                options.kernel.any_coordinates and target.reparameterize().reparameterization
+            )
+            current = options._replace(
+                fingerprint=fingerprint(options.kernel, target),
+                is_refined=bool(transport and transport.is_refined),
+            )
             loop = _TemperingLoop(current, target, key)
             if check:  # By now its programs are compiling in the background.
                 target.check()
@@ -260,7 +267,7 @@ def _advance(options: _Options, target: pp.Target, population: _Population) -> _
     positions, states = machine.divide(
         options.mesh, take((population.positions, population.states), parents)
     )
-    tempered = _in_best_coordinates(options.kernel, target.temper(power), positions)
+    tempered = _in_best_coordinates(options, target.temper(power), positions)
     moved, tuning = moves.move(
         options.kernel,
         options.num_moves,
@@ -291,12 +298,13 @@ def _advance(options: _Options, target: pp.Target, population: _Population) -> _
     )
 
 
-def _in_best_coordinates(kernel: Kernel, tempered: pp.Target, positions: jax.Array) -> pp.Target:
+def _in_best_coordinates(options: _Options, tempered: pp.Target, positions: jax.Array) -> pp.Target:
     """A transport for this stage's power, which removes the funnel of a hierarchy at every one."""
-    transport = tempered.reparameterize().reparameterization
+    kernel, transport = options.kernel, tempered.reparameterize().reparameterization
     if not (transport and kernel.any_coordinates) or transport.is_doubtful or kernel.refresh:
         return tempered
-    return tempered.reparameterize(positions[:: -(-len(positions) // NUM_ANCHORS)]).precompute()
+    anchors = positions[:: -(-len(positions) // NUM_ANCHORS)]
+    return tempered.reparameterize(anchors, refine=options.is_refined).precompute()
 
 
 def _finish(options: _Options, target: pp.Target, population: _Population) -> Particles:

@@ -11,10 +11,10 @@ import numpy as np
 import probprim as pp
 from probprim._util.keys import as_key
 
-from ..initialization import modes
+from ..initialization import modes, units
 from ..initialization.gaussians import Approximation
 from ..initialization.modes import Mode
-from ..initialization.starts import explain_failure, finite_points
+from ..initialization.starts import Attempts, Origins, best_attempt, explain_failure, finite_points
 from ..results import psis
 from ..results.fit import Fit, warnings_of
 from ..results.fitted import Fitted
@@ -67,9 +67,21 @@ def find_mode(
     remedy = "Use inference.vi with its default guide, or with mean_field() or low_rank(rank)."
     memory.require(is_dense * _BYTES_OF_AN_ENTRY * target.size**2, "a dense covariance", remedy)
     executor = executors.current()
-    starts = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
-    locate = executor.compile(modes.locate, (is_dense,), (target, starts, seed), hot=True)
-    mode = executor.place(locate(target, finite_points(target, seed, _NUM_STARTS, plain), seed))
+    rows = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
+    examples = (target, Origins(rows, rows), seed)
+    locate = executor.compile(modes.locate, (is_dense,), examples, hot=True)
+
+    def search(state: Attempts) -> Attempts:
+        new, is_first = read(locate(target, state.origins, seed)), state.number == 0
+        scales, used = new.diagonal.scale, state.origins.units[new.ends.log_density.argmax()]
+        goes_on = new.point.is_finite & ~new.is_peak & units.are_mistaken(used, scales)
+        # A funnel has no peak in any units, and is best left where the first search stopped.
+        best = executor.cond(is_first | new.is_peak, lambda: new, lambda: state.best)
+        best = best._replace(num_gradients=state.best.num_gradients + new.num_gradients)
+        return state.followed_by(best, new.ends.position, scales, goes_on)
+
+    origins = finite_points(target, seed, _NUM_STARTS, plain)
+    mode = executor.place(best_attempt(search, origins, locate.types))
     require_finite(target, mode.point)
     return mode
 

@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from probprim import Target
 
-from ..initialization import modes
+from ..initialization import modes, units
 from ..initialization.gaussians import Mixture, log_determinant, log_standard_normal
-from ..initialization.starts import finite_points
+from ..initialization.starts import Attempts, Origins, best_attempt, finite_points
 from ..results import psis
 from ..results.fit import Fit
-from ..runtime import arguments, noise
+from ..runtime import arguments, executors, noise
 from ..runtime.arrays import read, select, take
 from ..runtime.memory import map_in_batches
 from ..runtime.point import Point
@@ -24,6 +25,8 @@ from . import flat
 from .fitted import call
 
 _ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
+# A path learns the curvature as it goes, so one that starts again keeps this far from the peak.
+_DEVIATIONS_AWAY = 4
 
 
 def pathfinder(
@@ -44,10 +47,29 @@ def pathfinder(
     )
 
     def fit(target: Target, seed: jax.Array) -> flat.Outcome:
-        starts = finite_points(target, seed, num_paths)
-        outcome, end = call(_run, (history,), target, starts, seed)
-        flat.require_finite(target, read(end))
-        return flat.assessed(target, outcome, seed)
+        executor, starts = executors.current(), finite_points(target, seed, num_paths)
+        run = executor.compile(_run, (history,), (target, starts, seed), hot=True)
+
+        def attempt(state: Attempts) -> Attempts:
+            outcome, end = read(run(target, state.origins, seed))
+            executor.cond(state.number == 0, lambda: flat.require_finite(target, end), lambda: None)
+            new, old = flat.assessed(target, outcome, seed), state.best
+            is_better = (state.number == 0) | (new.quality.elbo > old.quality.elbo)
+            best = executor.cond(is_better, lambda: new, lambda: old)
+            best = best._replace(num_gradients=old.num_gradients + new.num_gradients)
+
+            def in_new_units() -> Attempts:
+                positions, scales, spent = read(call(_around, (num_paths,), target, end, seed))
+                goes_on = units.are_mistaken(state.origins.units[-1], scales)
+                counted = best._replace(num_gradients=best.num_gradients + spent)
+                return state.followed_by(counted, positions, scales, goes_on)
+
+            ended = state._replace(best=best, goes_on=np.False_)
+            return executor.cond(is_better & new.quality.is_poor, in_new_units, lambda: ended)
+
+        number = jax.ShapeDtypeStruct((), jnp.result_type(float))
+        types = run.types[0]._replace(quality=psis.Quality(number, number, number, number))
+        return best_attempt(attempt, starts, types)
 
     return flat.method(model, check, fit, "No path found a usable Gaussian. Use inference.vi.")
 
@@ -87,12 +109,13 @@ class _History(NamedTuple):
     falls: jax.Array
     diagonal: jax.Array
 
-    def extended(self, old: Point, new: Point) -> "_History":
+    def extended(self, old: Point, new: Point, unit: jax.Array) -> "_History":
         s, y, alpha = new.position - old.position, old.gradient - new.gradient, self.diagonal
         a, b, c = (alpha * y**2).sum(), s @ y, (s**2 / alpha).sum()
         diagonal = b / (a / alpha + y**2 - a / c * (s / alpha) ** 2)
         grown = _History(jnp.vstack([self.moves[1:], s]), jnp.vstack([self.falls[1:], y]), diagonal)
-        return select((b > 0) & (y @ y <= 1e12 * b) & (diagonal > 0).all(), grown, self)
+        is_usable = (b > 0) & (((unit * y) ** 2).sum() <= 1e12 * b)
+        return select(is_usable & (diagonal > 0).all(), grown, self)
 
     def gaussian(self, point: Point) -> Stretched:
         """Its covariance is the inverse Hessian that BFGS makes from the diagonal and the pairs."""
@@ -114,32 +137,42 @@ class _History(NamedTuple):
         return Stretched(point.position + scale * step, scale, basis, tril)
 
 
-def _one_path(length: int, target: Target, x: jax.Array, seed: jax.Array) -> tuple:
+def _one_path(length: int, target: Target, origin: Origins, seed: jax.Array) -> tuple:
     z = noise.normal_rows(noise.derive(seed, 1), _ELBO_DRAWS, target.size)
 
     def step(state: Any) -> Any:
         old, history, best = state
         lbfgs = modes.lbfgs_step(target.log_density, old)
-        history = history.extended(old.point, lbfgs.point)
+        history = history.extended(old.point, lbfgs.point, origin.units)
         q = history.gaussian(lbfgs.point)
         x, log_q = q.draw(z)
         elbo = (map_in_batches(target.log_density, x) - log_q).mean()
         return lbfgs, history, select(elbo > best[0], (elbo, q), best)
 
-    lbfgs = modes.lbfgs_init(target.log_density, x)
+    lbfgs = modes.lbfgs_init(target.log_density, *origin)
     none = jnp.zeros((length, target.size))
-    history = _History(none, none, jnp.ones(target.size))
+    history = _History(none, none, origin.units**2)
     rank = min(2 * length, target.size)
-    first = Stretched(none[0], history.diagonal, jnp.eye(target.size, rank), jnp.eye(rank))
+    first = Stretched(none[0], origin.units, jnp.eye(target.size, rank), jnp.eye(rank))
     start = (lbfgs, history, (jnp.full((), -jnp.inf), first))
     lbfgs, _, best = lax.while_loop(lambda state: state[0].is_running, step, start)
     return *best, lbfgs.point, lbfgs.num_gradients
 
 
+def _around(
+    count: int, target: Target, end: Point, seed: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns starts around the end of a path, the scales there, and the gradients they took."""
+    mode = modes.describe(False, target, end, seed)
+    z = noise.normal_rows(noise.derive(seed, 0), count, target.size)
+    starts = mode.diagonal.draw(_DEVIATIONS_AWAY * z)[0]
+    return starts, mode.diagonal.scale, mode.num_gradients
+
+
 def _run(
-    length: int, target: Target, starts: jax.Array, seed: jax.Array
+    length: int, target: Target, starts: Origins, seed: jax.Array
 ) -> tuple[flat.Outcome, Point]:
-    num_paths = len(starts)
+    num_paths = len(starts.positions)
     seeds = jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(num_paths) + 2)
     elbos, paths, ends, counts = lax.map(
         lambda row: _one_path(length, target, *row), (starts, seeds)
