@@ -1,7 +1,7 @@
 """The units of the coordinates, so that a search near 1e12 or 1e-12 goes as one near 1 does.
 
 A unit is the distance by which a coordinate is first moved. It need only be right to a factor of
-a hundred, which an optimiser or a metric then learns. Within that factor of 1, it is 1.
+a hundred, which an optimiser or a metric then learns.
 """
 
 from typing import Any
@@ -13,12 +13,14 @@ from ..runtime.arrays import namespace
 
 LEARNABLE = 100.0
 _QUICK_CHANGE = 3.0
+# A prior such as N(0, 1000) is more often vague than in units of its own.
+_WIDEST_VAGUE = 4000.0
 
 
 def unit_near(lengths: Any) -> Any:
-    """Returns units for these lengths, with 1 for those that are near 1 or are no guide."""
+    """Returns units for a prior's widths, with 1 for those that are near 1 or are no guide."""
     xp = namespace(lengths)
-    is_usual = (lengths < LEARNABLE) & (lengths > 1 / LEARNABLE)
+    is_usual = (lengths < _WIDEST_VAGUE) & (lengths > 1 / LEARNABLE)
     is_useful = xp.isfinite(lengths) & (lengths > 0) & ~is_usual
     return xp.where(is_useful, power_of_two(lengths), 1)
 

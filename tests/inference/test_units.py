@@ -122,8 +122,10 @@ def test_mcmc_of_a_centred_local_level():
     weights = np.exp(-0.5 * ((drifts / 0.02) ** 2 + solved @ y + np.linalg.slogdet(covariances)[1]))
     run = inference.mcmc(local_level, num_chains=2, num_samples=300)
     for offset, unit in [(101_325, 1), (1e15, 1e12)]:
-        with tolerated(*TOO_SHORT):
+        with tolerated(*TOO_SHORT, "diverged"):
             posterior = run(KEY, *arguments(offset, unit, y))
+        # In any units, the steep upper tail of the drift makes a rare transition diverge.
+        assert posterior.stats["diverging"].sum() <= 2
         drift, start = (np.asarray(posterior.samples[x], float) for x in ("drift", "start"))
         assert z_chains(drift / unit, np.average(drifts, weights=weights)) < MAX_Z
         expected = np.average(400 * solved.sum(1), weights=weights)
