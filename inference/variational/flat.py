@@ -67,7 +67,7 @@ def find_mode(
     remedy = "Use inference.vi with its default guide, or with mean_field() or low_rank(rank)."
     memory.require(is_dense * _BYTES_OF_AN_ENTRY * target.size**2, "a dense covariance", remedy)
     executor = executors.current()
-    rows = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
+    rows: Any = jax.ShapeDtypeStruct((_NUM_STARTS, target.size), jnp.result_type(float))
     examples = (target, Origins(rows, rows), seed)
     locate = executor.compile(modes.locate, (is_dense,), examples, hot=True)
 

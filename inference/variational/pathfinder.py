@@ -67,7 +67,7 @@ def pathfinder(
             ended = state._replace(best=best, goes_on=np.False_)
             return executor.cond(is_better & new.quality.is_poor, in_new_units, lambda: ended)
 
-        number = jax.ShapeDtypeStruct((), jnp.result_type(float))
+        number: Any = jax.ShapeDtypeStruct((), jnp.result_type(float))
         types = run.types[0]._replace(quality=psis.Quality(number, number, number, number))
         return best_attempt(attempt, starts, types)
 
