@@ -1,12 +1,13 @@
 # Each target sets up what it needs in .venv, given only Python 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
+MINUTES ?= 30
 BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SWEEP := tests/distributions/test_every_distribution.py
 
-.PHONY: example test test-slow sweep notebooks docs lint benchmark gpu gpu-report
+.PHONY: example test test-slow sweep fuzz notebooks docs lint benchmark gpu gpu-report
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
@@ -20,6 +21,9 @@ test-slow: $(VENV)/.installed-test
 
 sweep: $(VENV)/.installed-test
 	$(PYTEST) $(SWEEP)
+
+fuzz: $(VENV)/.installed-test
+	PYTHONPATH=tests $(BIN)/python -m generated.fuzz --minutes $(MINUTES) $(OPTIONS)
 
 notebooks: $(VENV)/.installed-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" python examples/run_notebooks.py $(OPTIONS)

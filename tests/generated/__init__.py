@@ -1,0 +1,1 @@
+"""Random models, written in many spellings and compared with an independent oracle."""
