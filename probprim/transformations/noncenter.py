@@ -156,9 +156,14 @@ def _shaped(raw: dist.Distribution, like: dist.Distribution) -> dist.Distributio
     return raw.expand(batch).to_event(grouped)
 
 
+@jax.jit  # Outside a call, the NaN would be among the model's data, like a missing predictor.
+def _positive_or_nan(scale: jax.Array) -> jax.Array:
+    """The standard form has no test of the scale, so one that is not positive must give NaN."""
+    return jnp.where(scale > 0, scale, jnp.nan)
+
+
 def _scalar_form(d: parts.Part, degree: jax.Array | None) -> _Form:
-    # The standard form has no test of the scale, so one that is not positive makes the value NaN.
-    whole = jnp.where(d.scale > 0, d.scale, jnp.nan)
+    whole = _positive_or_nan(d.scale)
     loc, scale = (0.0, 1.0) if degree is None else (degree * d.loc, whole**degree)
     ratio = whole / scale
     arguments = {name: getattr(d, name) for name in d.arg_constraints}
