@@ -335,3 +335,19 @@ def test_a_kalman_filter_with_missing_observations_and_its_smoother(x64, is_cent
     variances = np.diag(root @ exact(0.6)[2] @ root.T)
     assert max(z_independent(offsets, 0), z_independent(offsets**2, variances)) < MAX_Z
     assert z_independent(offsets**2, np.diag(root @ root.T) * 0.36) > MAX_Z
+
+
+@pytest.mark.slow
+def test_rows_that_one_stage_passes_to_the_next_keep_their_residuals():
+    y = np.array([2.0, -1.0, 0.5, 3.0])
+    first, second = np.array([1, 1, 0, 1]), np.array([0, 1, 0, 1])
+
+    def model():
+        a = pp.sample("a", dist.Normal(), sample_shape=(4, 2))
+        b = pp.sample("b", dist.Normal(jnp.take_along_axis(a, first[:, None], 1)[:, 0]))
+        mean = b + jnp.take_along_axis(a, second[:, None], 1)[:, 0]
+        pp.sample("y", dist.Normal(mean), obs=y)
+
+    variances = np.where(first == second, 4, 2) + 2
+    exact = stats.norm.logpdf(y, 0, variances**0.5).sum()
+    close(pp.log_density(pp.marginalize(model, ["a", "b"]))({}), exact)
