@@ -40,11 +40,11 @@ def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
     with notes.taking():
         program = with_labels(stage(model, args, kwargs))
         require_aligned(program)
+        program = with_careful_factors(program)
     if "invalid" in program.facts.tags:
         audit(program)
     if program.sites.names("hidden"):
         _require_unused_redraws(program.code)
-    program = with_careful_factors(program)
     if not any(map(_has_mask, program.sites.values())):
         return program
     if not (names := _masked_parents(program.code)):

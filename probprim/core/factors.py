@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
+from .._util import compat
 from .._util.compat import Equation
+from ..data import notes
 from ..jaxpr import calls
 from ..jaxpr.cholesky import careful_factor, is_fragile_factor
 from ..jaxpr.doubles import rebind_widened
@@ -44,7 +47,7 @@ class _Factoring(Walker):
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
         if is_fragile_factor(eqn) and calls.can_inline(eqn):
             body = calls.body_of(eqn)
-            return evaluate_jaxpr(body, operands, lambda *pair: self.apply(*pair, results))
+            return evaluate_jaxpr(body, operands, lambda one, xs: self.apply(one, xs, results))
         if is_fragile_factor(eqn):
             return [careful_factor(operands[0], self._widened(operands[0]))]
         outs = super().apply(eqn, operands, results)
@@ -59,14 +62,18 @@ class _Factoring(Walker):
         steps = list(self._steps_behind(sources))[::-1]
         names = list(sources)
 
-        def compute(arrays: list) -> jax.Array:
-            values = dict(zip(names, arrays))
+        def compute(arrays: list, remainders: list) -> jax.Array:
+            values = {
+                name: x if rest is None else x.astype(jnp.float64) + rest
+                for name, x, rest in zip(names, arrays, remainders)
+            }
             for eqn, operands, results in steps:
                 made = rebind_widened(eqn, [values[id(x)] for x in operands])
                 values.update(zip(map(id, results), made))
             return values[id(matrix)].astype(jnp.float64)
 
-        return Partial(compute, jax.lax.stop_gradient(list(map(jnp.asarray, sources.values()))))
+        arrays = jax.lax.stop_gradient(list(map(jnp.asarray, sources.values())))
+        return Partial(compute, arrays, list(map(_remainder, sources.values())))
 
     def _steps_behind(self, wanted: dict[int, Any]) -> Iterator[_Step]:
         """Yields the steps that made `wanted`, last first, and leaves in it what no step made."""
@@ -77,3 +84,13 @@ class _Factoring(Walker):
             if made:
                 wanted.update((id(x), x) for x in step.operands)
                 yield step
+
+
+def _remainder(array: Any) -> np.ndarray | None:
+    """Returns what rounding took from a matrix of data, such as distances that NumPy computed."""
+    if not compat.is_readable(array):
+        return None
+    for exact in notes.current().squares.values():
+        if exact.shape == np.shape(array) and np.array_equal(exact.astype(np.float32), array):
+            return (exact - np.asarray(array)).astype(np.float32)
+    return None

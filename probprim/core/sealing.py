@@ -61,7 +61,7 @@ def _sealed_part(part: Part, value: PyTree) -> Part:
         plain = part
         density = _Trace.of(lambda d, x: stable.log_prob(d, x, scoring.score), part, example)
     traces = density, _Trace.of(samplers.sample, plain, _key_type())
-    return _copy_as(_sealed_class(type(plain)), vars(plain) | {"_traces": traces})
+    return _copy_as(_sealed_class(plain.__class__), vars(plain) | {"_traces": traces})
 
 
 def _key_type() -> jax.ShapeDtypeStruct:

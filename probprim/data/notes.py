@@ -47,6 +47,8 @@ class Notes:
     indexed: dict[int, tuple[Any, str]] = field(default_factory=dict)
     # The same for matrices, with the names of their columns or dimensions.
     named: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
+    # By `id`, the square float64 arrays, from which a Cholesky factor can recover lost digits.
+    squares: dict[int, Any] = field(default_factory=dict)
     facts: Facts = Facts()
     # For `predict`: the labels of its samples, and the names that no rewrite may take away.
     known: Labels = Labels()

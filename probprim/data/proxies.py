@@ -71,6 +71,8 @@ def hold(value: Any, what: str, parent: Held | None = None, gap: str | None = No
     if held.has_rows or (numbers := _plain_numbers(held.source)) is None:
         return _proxy(Opaque, held)
     note_index(held.source, what)
+    if numbers.dtype == np.float64 and numbers.ndim > 1 and len(numbers) == numbers.shape[1]:
+        notes.current().squares[id(numbers)] = numbers
     is_computed = parent is not None and columns.column_names(parent.source) is None
     label = f"a value computed from {what}" if is_computed else what
     # An array that is made from a whole table has that table's columns.

@@ -5,6 +5,7 @@ if the base has volume. A simplex of four entries that is doubled grows by a fac
 and a shifted count does not grow at all.
 """
 
+import copy
 import itertools
 import math
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
-from numpyro.distributions.transforms import Transform
+from numpyro.distributions.transforms import SimplexToOrderedTransform, Transform
 
 from .._util.errors import ModelError
 from . import parts, stable, supports
@@ -66,6 +67,12 @@ def _log_excess(image: Image, y: jax.Array) -> jax.Array | float:
 
 
 def _log_prob(d: dist.TransformedDistribution, x: jax.Array, score: stable.Score) -> jax.Array:
+    if any(type(one) is SimplexToOrderedTransform for one in d.transforms):
+        d = copy.copy(d)
+        d.transforms = [
+            _Cutpoints(one.anchor_point) if type(one) is SimplexToOrderedTransform else one
+            for one in d.transforms
+        ]
     image = _image_of(d)
     if image is None:
         return d.log_prob(x)
@@ -75,6 +82,20 @@ def _log_prob(d: dist.TransformedDistribution, x: jax.Array, score: stable.Score
 
 
 stable.LOG_DENSITIES[dist.TransformedDistribution] = _log_prob
+
+
+class _Cutpoints(SimplexToOrderedTransform):
+    """Mends NumPyro's Jacobian, which forgets the anchor, and its inverse in the upper tail."""
+
+    def _inverse(self, y: jax.Array) -> jax.Array:
+        y = y - jnp.expand_dims(self.anchor_point, -1)
+        below, above = jax.nn.sigmoid(y), jax.nn.sigmoid(-y)
+        between = below[..., 1:] * above[..., :-1] * -jnp.expm1(-jnp.diff(y))
+        return jnp.concatenate([below[..., :1], between, above[..., -1:]], -1)
+
+    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> Any:
+        y = y - jnp.expand_dims(self.anchor_point, -1)
+        return (jax.nn.softplus(y) + jax.nn.softplus(-y)).sum(-1)
 
 
 class OntoImage(Transform):

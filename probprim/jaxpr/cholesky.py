@@ -15,8 +15,8 @@ from . import calls
 
 # A smaller matrix is usually one of covariances, whose factor loses few digits.
 _SMALLEST_SIZE = 6
-# With a pivot under this share of its diagonal entry, a float32 factor has under three digits.
-_SMALLEST_PIVOT = 1e-4
+# With a pivot under this share of its diagonal entry, a float32 factor may have only two digits.
+_SMALLEST_PIVOT = 1e-3
 
 
 def is_fragile_factor(eqn: Equation) -> bool:

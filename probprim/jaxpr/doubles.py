@@ -64,6 +64,8 @@ def rebind_widened(eqn: Equation, operands: list) -> list:
 
     An equation that holds a jaxpr and is neither a call nor a sum, such as a loop, stays narrow.
     """
+    if calls.is_call(eqn) and eqn.params.get("name") == "inv":  # Its solver holds narrow jaxprs.
+        return [jnp.linalg.inv(jnp.asarray(operands[0], jnp.float64))]
     if calls.is_call(eqn):
         return evaluate_jaxpr(calls.body_of(eqn), operands, rebind_widened)
     is_sum = eqn.primitive.name in _SUMS

@@ -72,7 +72,8 @@ def _has_own_support(cls: type) -> bool:
     """Returns whether each distribution of a class has a support that its parameters decide."""
     if not issubclass(cls, dist.Distribution) or issubclass(cls, parts.WRAPPERS):
         return False
-    return not isinstance(cls.support, Constraint) or is_dependent(cls.support)
+    support = cls.support  # type: ignore[attr-defined]
+    return not isinstance(support, Constraint) or is_dependent(support)
 
 
 def _slacks(site: Site) -> list[jax.Array]:
@@ -132,14 +133,15 @@ def _bounded(program: Program) -> Program:
     top = top.intersection(program.sites.names("latent")) - set(discrete_names(program))
 
     def walk() -> PyTree:
-        solver, known = _Solver(program), {}
+        solver = _Solver(program)
+        known: Named = {}
 
         def make(site: Site, interval: Interval | None) -> PyTree:
             is_candidate = site.name in names and can_be_bounded(site.dist)
             if is_candidate and site.name in top:
                 interval = solver.interval(site.name, known)
-            is_bounded = is_candidate and interval is not None
-            value = site.emit(dist=Bounded(site.dist, *interval)) if is_bounded else site.emit()
+            prior = Bounded(site.dist, *interval) if is_candidate and interval else site.dist
+            value = site.emit(dist=prior)
             if site.name in top:
                 known[site.name] = value
             return value

@@ -108,16 +108,17 @@ def predict(
 
 
 def _require_no_factor_on_draws(program: Program, given: dict[str, Given]) -> None:
-    """Refuses to draw a latent on which a factor depends, since no draw would heed the factor."""
+    """Refuses to draw a site on which a factor depends, since no draw would heed the factor."""
     sites = program.sites
-    drawn = [x for x in sites.names("latent") if x not in given or given[x].known is not None]
+    random = sites.names("latent", "observed")
+    drawn = [name for name in random if name not in given or given[name].known is not None]
     # The factor that `marginalize` makes stands for observations, which are not used.
     factors = [name for name in sites.names("factor") if not name.endswith("/marginal")]
     causes_of = causes(program.code.jaxpr) if drawn and factors else {}
     for factor in filter(causes_of.__contains__, factors):
-        for latent in filter(causes_of[factor].__contains__, drawn):
+        for name in filter(causes_of[factor].__contains__, drawn):
             raise sites[factor].spec.error(
-                f"is a factor that weighs the values of {latent!r}, so those cannot be simulated.",
+                f"is a factor that weighs the values of {name!r}, so those cannot be simulated.",
                 "If it is part of the prior, draw with inference.mcmc from the model without its "
                 "observations. If it is a likelihood, let the model skip it when given no data.",
             )

@@ -79,6 +79,22 @@ def test_the_density_is_that_of_float64(make):
     assert abs(slope - slopes[0]) < 0.5 * slopes.std()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [30, 100])
+@pytest.mark.parametrize("by_precision", [False, True])
+def test_distances_that_numpy_computed_keep_their_digits(size, by_precision):
+    def model(x):
+        length = pp.sample("length", dist.Uniform(0.0, 1.0))
+        matrix = jnp.exp(-0.5 * (x[:, None] - x) ** 2 / length**2) + 1e-6 * jnp.eye(size)
+        given = {"precision_matrix": jnp.linalg.inv(matrix)} if by_precision else {}
+        pp.sample("f", dist.MultivariateNormal(0.0, None if given else matrix, **given))
+
+    x = np.linspace(0, 5, size)
+    normal = stats.multivariate_normal(np.zeros(size), kernel(x, 0.5, np))
+    f = normal.rvs(random_state=0).astype(np.float32)
+    assert abs(pp.log_density(model)({"length": 0.5, "f": f}, x) - normal.logpdf(f)) < 0.02
+
+
 def test_draws_that_are_not_numbers_are_refused():
     def model():
         correlation = pp.sample("correlation", dist.Uniform(1.1, 2.0))

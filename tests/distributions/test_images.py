@@ -125,6 +125,15 @@ def test_a_scaled_count_keeps_its_probabilities_and_has_no_coordinates():
         pp.unconstrain(model)()
 
 
+def test_cutpoints_that_a_simplex_induces_heed_their_anchor():
+    def model():
+        pp.sample("c", transformed(dist.Dirichlet(jnp.ones(3)), tr.SimplexToOrderedTransform(2.0)))
+
+    for cuts in np.array([[1.0, 2.5], [0.0, 25.0]]):
+        truth = np.log(2) + stats.logistic(2).logpdf(cuts).sum()
+        close(pp.log_density(model)({"c": cuts}), truth)
+
+
 def test_a_scaled_correlation_factor_is_refused():
     def model():
         pp.sample("x", transformed(dist.LKJCholesky(3), tr.AffineTransform(0.0, 2.0)))

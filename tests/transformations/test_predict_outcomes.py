@@ -31,6 +31,15 @@ def test_a_latent_that_a_factor_weighs_is_not_drawn_without_it():
     assert z_independent(draws["y"], 2.0) < MAX_Z
 
 
+def test_nor_is_an_observation_that_a_factor_weighs():
+    def model():
+        y = pp.sample("y", dist.Normal(pp.sample("a", dist.Normal())), obs=1.0)
+        pp.factor("positive", jnp.where(y > 0, 0.0, -jnp.inf))
+
+    with model_error("site 'positive'", "'y'"):
+        pp.predict(model)(KEY, {"a": 0.0})
+
+
 def test_censored_intervals_are_predicted_as_times():
     times = pp.predict(censored, num_samples=2000)(KEY, {"rate": 0.5})["y"]
     assert times.shape == (2000, 3)
