@@ -221,7 +221,8 @@ PROPERTIES = {
     "redraws": Property(checks.redraws, _marginal, _REWRITTEN, 4),
     "marginal target": Property(checks.target, _marginal_target, _REWRITTEN, 3),
     "noncenter": Property(checks.target, _noncentred, _LOCATION_SCALE, 3),
-    "views": Property(checks.target, _viewed(None), _VECTORS * 3 + _LATENT, 6),
+    "supports": Property(checks.target, _Plan.unconstrain, _VECTORS, 4),
+    "views": Property(checks.target, _viewed(None), _VECTORS + _LATENT, 4),
     "precompute": Property(checks.target, _viewed("precompute"), _GAUSSIAN + _LATENT, 4),
     "reparameterize": Property(checks.target, _viewed("reparameterize"), _GAUSSIAN, 4),
 }

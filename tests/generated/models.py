@@ -253,7 +253,8 @@ class _Builder:
         site = site._replace(parameters=tuple(parameters))
         if is_observed and is_last and not is_chain and self.happens(2):
             site = site._replace(mask=self.mask(site))
-        if not (site.is_discrete or is_chain) and self.happens(2 if site.is_vector else 10):
+        is_constrained = site.kind in ("simplex[]", "zero sum[]", "ordered[]")
+        if not (site.is_discrete or is_chain) and self.happens(2 if is_constrained else 8):
             site = self.transformed(site)
         self.model = self.model._replace(sites=(*self.model.sites, site))
         return site
