@@ -23,7 +23,10 @@ def places(latents: dict[str, Any], is_divergent: np.ndarray) -> list[str]:
                 continue
             # A draw's quantile is uniform, with a variance of 1 / 12.
             quantiles = (draws.argsort(0).argsort(0)[flags] + 0.5) / flags.size
-            scores = (quantiles.mean(0) - 0.5) * np.sqrt(12 * flags.sum()) * (np.ptp(draws, 0) > 0)
+            # A chain that is stuck diverges from one place many times, which counts once.
+            quantiles = quantiles[np.unique(draws[flags], axis=0, return_index=True)[1]]
+            scores = (quantiles.mean(0) - 0.5) * np.sqrt(12 * len(quantiles))
+            scores *= np.ptp(draws, 0) > 0
             worst, shape = np.abs(scores).argmax(), np.shape(leaf)[is_divergent.ndim :]
             index = str(list(map(int, np.unravel_index(worst, shape)))) if shape else ""
             side, centre = "low" if scores[worst] < 0 else "high", np.median(draws[flags, worst])

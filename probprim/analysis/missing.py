@@ -83,22 +83,27 @@ def _needed(program: Program) -> Named:
 
 def may_mask_nan(program: Program) -> bool:
     """Whether some site has a mask, and some array of data a NaN that it may hide."""
-    if not any(_has_mask(entry) or _absorbed_a_mask(entry) for entry in program.sites.values()):
+    if not any(map(_may_hide_entries, program.sites.values())):
         return False
-    arrays = (x for x in program.data if x.ndim and jnp.issubdtype(x.dtype, jnp.floating))
-    return any(isinstance(x, jax.core.Tracer) or np.isnan(gathered(x)).any() for x in arrays)
+    # A Python loop makes each row's predictor a scalar. A traced scalar is taken for a parameter.
+    return any(
+        x.ndim > 0 if isinstance(x, jax.core.Tracer) else np.isnan(gathered(x)).any()
+        for x in program.data
+        if jnp.issubdtype(x.dtype, jnp.floating)
+    )
 
 
 def _has_mask(entry: Entry) -> bool:
     return entry.spec.observed and not _MASKS.isdisjoint(entry.spec.fields.classes())
 
 
-def _absorbed_a_mask(entry: Entry) -> bool:
-    """Whether this is the record of a masked site that `marginalize` made part of a factor."""
-    if record_type(entry.spec.tree) is not Absorbed:
-        return False
-    record = entry.spec.tree.unflatten(entry.spec.leaves)
-    return not _MASKS.isdisjoint(record.fields.layout.classes())
+def _may_hide_entries(entry: Entry) -> bool:
+    """Whether an observation has a mask of any kind, even one that `marginalize` has absorbed."""
+    if record_type(entry.spec.tree) is Absorbed:
+        classes = entry.spec.tree.unflatten(entry.spec.leaves).fields.layout.classes()
+    else:
+        classes = entry.spec.fields.classes() if entry.spec.observed else ()
+    return any(issubclass(cls, tuple(_MASKS)) for cls in classes)
 
 
 @cached

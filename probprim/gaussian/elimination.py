@@ -58,7 +58,7 @@ class Factor(NamedTuple):
 
     Attributes:
         fits: False if some row reads variables that the stages took to be apart.
-        least_square: The least value of |Av + b|², but for what compression has left out.
+        least_square: The least value of |Av + b|², less what compressing given rows left out.
         squares: For each given set of rows, its part of |b|², which leaves out the same.
     """
 
@@ -138,6 +138,9 @@ def factor(
                 part, left = _compressed(stage, matrix, block)
                 groups = block // num_steps
                 pending += _passed_on(stage, left, neighbours, groups, rows.scale, rows.source)
+                if centre is not None and rows.source is None and not stage.num_others:
+                    # These rows came from rows that `squares` counts, so none may be left out.
+                    least_square += (rows.offsets**2).sum() - (part[..., -1] ** 2).sum()
             else:
                 part = _take(matrix, chosen)
             part = part.reshape(num_groups, num_steps, *part.shape[1:])

@@ -42,6 +42,7 @@ Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
 DiscreteOption = Literal["refuse", "sum", "keep"]
 
 
+@jax.tree_util.register_static
 class Part(enum.Enum):
     """A log density, by the indices of what it adds up from `(log_prior, log_likelihood)`."""
 
@@ -96,7 +97,7 @@ class ModelDensity:
     def score(self, x: jax.Array, part: Part) -> jax.Array:
         if self.may_mask_nan:
             plain = dataclasses.replace(self, may_mask_nan=False)
-            return ignoring_unused_nan(lambda plain, x: plain.score(x, part), plain, x)
+            return score_despite_nan(plain, x, part)
         if self.needs_forward_mode:
             plain = dataclasses.replace(self, needs_forward_mode=False)
             return by_forward_mode(lambda plain, x: plain.score(x, part), plain, x)
@@ -315,6 +316,12 @@ def _hashed(x: jax.Array) -> jax.Array:
 
 log_terms = compiled(_terms)
 _trace = compiled(_run)
+
+
+@compiled
+def score_despite_nan(density: PyTree, x: jax.Array, part: Part) -> jax.Array:
+    """Compiling makes the data arguments. As a literal, a scalar NaN would escape the guard."""
+    return ignoring_unused_nan(lambda density, x: density.score(x, part), density, x)
 
 
 @compiled

@@ -23,9 +23,8 @@ from ..gaussian.elimination import factor
 from ..gaussian.plan import Plan, plan_for
 from ..gaussian.stand_in import StandIn
 from ..jaxpr.layout import PyTree
-from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
-from .model import ModelDensity, Part, log_terms, vector_type
+from .model import ModelDensity, Part, log_terms, score_despite_nan, vector_type
 from .redraw import Power, weighted
 from .views import Tempered, View
 
@@ -90,7 +89,7 @@ class Transported(View):
         if self.inner.may_mask_nan:
             inner = dataclasses.replace(self.inner, may_mask_nan=False)
             plain = dataclasses.replace(self, inner=inner)
-            return ignoring_unused_nan(lambda plain, x: plain.score(x, part), plain, x)
+            return score_despite_nan(plain, x, part)
         if self._precomputed is not None:
             return functools.reduce(operator.add, self._precomputed(x, part.value))
         terms = _everything(self, x)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from helpers import KEY, MAX_Z, close, model_error, z_independent, z_normal
@@ -146,3 +147,24 @@ def test_what_cannot_be_inferred_is_refused():
         pp.trace(lambda x: pp.sample("b", dist.Normal()) * x)(KEY, GAP)
     with model_error("'y/missing'", "discrete"):
         pp.unconstrain(lambda k: pp.factor("f", plain(dist.Poisson(1.0), k)))(hidden([1, 2, 3]))
+
+
+def test_a_predictor_may_be_nan_in_a_hidden_row_of_a_python_loop():
+    def model(x):
+        b = pp.sample("b", dist.Normal())
+        for i, is_seen in enumerate([False, True]):
+            pp.sample(f"y{i}", dist.Normal(b * x[i]), obs=2.0, mask=is_seen)
+
+    slope = jax.grad(pp.log_density(model))({"b": 0.3}, np.array([np.nan, 2.0]))
+    close(slope["b"], -0.3 + 2 * (2 - 0.6))
+    target = pp.unconstrain(model)(np.array([np.nan, 2.0]))
+    close(jax.jit(jax.hessian(target.log_density))(np.array([0.3])), [[-5.0]])
+
+
+def test_a_predictor_may_be_nan_where_a_numpyro_model_hides_its_row():
+    def model(x):
+        b = numpyro.sample("b", dist.Normal())
+        numpyro.sample("y", dist.Normal(b * x).mask(np.array([False, True])), obs=np.full(2, 2.0))
+
+    slope = jax.grad(pp.log_density(pp.from_numpyro(model)))({"b": 0.3}, np.array([np.nan, 2.0]))
+    close(slope["b"], -0.3 + 2 * (2 - 0.6))
