@@ -21,12 +21,7 @@ def places(latents: dict[str, Any], is_divergent: np.ndarray) -> list[str]:
             draws = np.asarray(leaf).reshape(flags.size, -1)[:, :_MOST_ENTRIES]
             if not draws.size:
                 continue
-            # A draw's quantile is uniform, with a variance of 1 / 12.
-            quantiles = (draws.argsort(0).argsort(0)[flags] + 0.5) / flags.size
-            # A chain that is stuck diverges from one place many times, which counts once.
-            quantiles = quantiles[np.unique(draws[flags], axis=0, return_index=True)[1]]
-            scores = (quantiles.mean(0) - 0.5) * np.sqrt(12 * len(quantiles))
-            scores *= np.ptp(draws, 0) > 0
+            scores = _scores(draws, flags)
             worst, shape = np.abs(scores).argmax(), np.shape(leaf)[is_divergent.ndim :]
             index = str(list(map(int, np.unravel_index(worst, shape)))) if shape else ""
             side, centre = "low" if scores[worst] < 0 else "high", np.median(draws[flags, worst])
@@ -35,3 +30,15 @@ def places(latents: dict[str, Any], is_divergent: np.ndarray) -> list[str]:
             num_tests += len(scores)
     least = -special.ndtri(_FALSE_ALARMS / 2 / max(num_tests, 1))
     return [text for score, text in sorted(scored, reverse=True)[:_MOST_PLACES] if score > least]
+
+
+def _scores(draws: np.ndarray, is_divergent: np.ndarray) -> np.ndarray:
+    """Returns a z-score for each column, of how high the divergent draws rank in it.
+
+    A chain that is stuck diverges from one place many times, so a repeated draw counts once.
+    """
+    has_moved = np.append(True, (draws[1:] != draws[:-1]).any(1))
+    visits = np.unique((np.cumsum(has_moved) - 1)[is_divergent])
+    ranks = draws[has_moved].argsort(0).argsort(0)[visits]
+    normal_scores = special.ndtri((ranks + 0.5) / has_moved.sum())
+    return normal_scores.sum(0) / np.sqrt(len(visits)) * (np.ptp(draws, 0) > 0)
