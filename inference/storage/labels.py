@@ -5,7 +5,15 @@ from typing import Any
 
 import jax
 
-from probprim._util.labels import LabelledAxis, Labels, Row, labelled, labels_of, path_text
+from probprim._util.labels import (
+    LabelledAxis,
+    Labels,
+    Row,
+    Statistic,
+    labelled,
+    labels_of,
+    path_text,
+)
 
 from .archive import require, texts
 
@@ -15,7 +23,13 @@ def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
     axes = [[*one[:3], list(one.labels)] for one in labels.axes]
     columns = [[name, list(row)] for name, row in labels.columns]
     unlearnt = {"unlearnt": sorted(labels.unlearnt)} if labels.unlearnt else {}
-    return {"labels": {"axes": axes, "columns": columns} | unlearnt}
+    record = {
+        "statistics": tuple(map(tuple, labels.statistics)),
+        "orders": labels.orders,
+        "interventions": labels.interventions,
+        "predictors": labels.predictors,
+    }
+    return {"labels": {"axes": axes, "columns": columns} | unlearnt | record}
 
 
 def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +48,17 @@ def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
             "labels fit no axis",
         )
     columns = tuple((texts([name])[0], _row(row)) for name, row in saved["columns"])
-    return labelled(samples, Labels(axes, columns, frozenset(texts(saved.get("unlearnt", [])))))
+    labels = Labels(
+        axes,
+        columns,
+        frozenset(texts(saved.get("unlearnt", []))),
+        tuple(Statistic(*one) for one in saved.get("statistics", ())),
+        saved.get("orders", ()),
+        saved.get("interventions"),
+        saved.get("predictors"),
+    )
+    hash(labels)  # A damaged record fails here, and not when it is used.
+    return labelled(samples, labels)
 
 
 def _row(labels: list) -> Row:

@@ -20,6 +20,16 @@ class LabelledAxis(NamedTuple):
     labels: Row
 
 
+class Statistic(NamedTuple):
+    """A result that a model computed over the rows of its data, such as a column's mean."""
+
+    function: str  # Its name and options, as in "std(ddof=0)".
+    of: str  # The data that it was computed from, as errors name them.
+    code: str  # The text of the user's line.
+    occurrence: int  # How many like it that line had computed before.
+    result: tuple  # Nested tuples of numbers and text, as `data/results.py` encodes them.
+
+
 @dataclass(frozen=True)
 class Labels(Mapping[str, dict[int, Row]]):
     """By site and then by axis, as in `labels["effect"][-1] == ("north", "south")`.
@@ -27,11 +37,20 @@ class Labels(Mapping[str, dict[int, Row]]):
     Attributes:
         columns: For each named column of text or categories, the label of each of its codes.
         unlearnt: The parameters of a NumPyro model that were held at their first values.
+        statistics: What the model computed over the rows of its data.
+        orders: The names of the columns of each table that the model was given, in their order.
+        interventions: Each site that `intervene` had set, with a digest of its value. None stands
+            for draws that have no record of them.
+        predictors: The observed sites that `predict` keeps by default. None stands for no record.
     """
 
     axes: tuple[LabelledAxis, ...] = ()
     columns: tuple[tuple[str, Row], ...] = ()
     unlearnt: frozenset[str] = frozenset()
+    statistics: tuple[Statistic, ...] = ()
+    orders: tuple[tuple[Label, ...], ...] = ()
+    interventions: tuple[tuple[str, str], ...] | None = None
+    predictors: tuple[str, ...] | None = None
 
     def __getitem__(self, path: str) -> dict[int, Row]:
         if axes := {one.axis: one.labels for one in self.axes if one.path == path}:
@@ -45,7 +64,7 @@ class Labels(Mapping[str, dict[int, Row]]):
         return len(set(self))
 
     def __bool__(self) -> bool:
-        return bool(self.axes or self.columns or self.unlearnt)
+        return self != Labels()
 
     def __repr__(self) -> str:
         return f"Labels({dict(self)})"
@@ -53,7 +72,22 @@ class Labels(Mapping[str, dict[int, Row]]):
     def __or__(self, other: "Labels") -> "Labels":
         axes = {one[:2]: one for one in (*self.axes, *other.axes)}
         columns = tuple(dict(self.columns + other.columns).items())
-        return Labels(tuple(axes.values()), columns, self.unlearnt | other.unlearnt)
+        statistics = {one[:4]: one for one in (*self.statistics, *other.statistics)}
+        return Labels(
+            tuple(axes.values()),
+            columns,
+            self.unlearnt | other.unlearnt,
+            tuple(statistics.values()),
+            tuple(dict.fromkeys(self.orders + other.orders)),
+            _joined(self.interventions, other.interventions),
+            _joined(self.predictors, other.predictors),
+        )
+
+
+def _joined(first: tuple | None, second: tuple | None) -> tuple | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return tuple(dict.fromkeys(first + second))
 
 
 def path_text(path: tuple) -> str:

@@ -9,20 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
-from .._util import declared
 from .._util.errors import usage_error
 from .._util.keys import as_key
-from .._util.labels import Labels, Samples, labelled, labels_of
+from .._util.labels import Labels, Samples, labelled
 from ..analysis.audit import audit
 from ..analysis.influence import causes
-from ..analysis.missing import missing_name, stage_whole
+from ..analysis.missing import missing_name
 from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, compiled, require_model, restage
 from ..core.walker import remake, run_program
-from ..data import notes
 from ..distributions import parts
 from ..jaxpr.layout import PyTree
 from .extension import completed
+from .given import stage_given
 from .matching import Given, matched
 
 
@@ -81,16 +80,7 @@ def predict(
         if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
             samples = samples.samples
         kept = frozenset(samples if isinstance(samples, Mapping) else ())
-        learnt = samples.learnt if isinstance(samples, Samples) else None
-        params = {**declared.supply().params, **(learnt.params if learnt else {})}
-        with notes.taking(known=labels_of(samples), kept=kept), declared.supplying(params=params):
-            program = stage_whole(model, args, kwargs)
-        if kept and (unknown := program.facts.labels.unlearnt - labels_of(samples).unlearnt):
-            raise usage_error(
-                f"the samples do not say what value numpyro.param({min(unknown)!r}) had for them.",
-                "Pass a result's own draws, and slice them with jax.tree.map. Or give the model "
-                "its values, with numpyro.handlers.substitute(model, params).",
-            )
+        program = stage_given(model, args, kwargs, samples, kept=kept)
         given, leading = matched(program, samples, active, extended)
         _require_no_factor_on_draws(program, given)
         if check:
