@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import probprim as pp
+from probprim._util import memory
 from probprim._util.errors import usage_error
 from probprim._util.keys import as_key
 
@@ -22,7 +23,7 @@ from ..kernels.kernel import Kernel, fingerprint, init_state, require_kernel
 from ..results import weights
 from ..results.fitted import Draws
 from ..results.particles import DeferredWarning, Particles, warnings_of, with_labels
-from ..runtime import arguments, executors, machine, memory, noise
+from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read, take
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner

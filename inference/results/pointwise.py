@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
+from probprim._util import memory
 
-from ..runtime import executors, machine, memory
+from ..runtime import executors, machine
 from ..runtime.arrays import along, read, take
 
 

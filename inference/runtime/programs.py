@@ -19,11 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from probprim._util import compat, devices
+from probprim._util import compat, devices, memory
 from probprim._util.cache import cached
 from probprim._util.garbage import uncollected
 
-from . import machine, memory
+from . import machine
 from .arrays import shape_and_dtype, types_of
 
 FOR_A_GPU = {

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from probprim import Target
+from probprim._util import memory
 
-from ..runtime import machine, memory
+from ..runtime import machine
 from ..runtime.arrays import barrier, namespace, read
 from ..runtime.bundle import Bundle, bundle
 from . import per_core, vectorised

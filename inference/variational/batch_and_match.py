@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from probprim import Target
+from probprim._util.memory import map_in_batches
 
 from ..initialization import modes
 from ..initialization.gaussians import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
 from ..runtime.arrays import select
-from ..runtime.memory import map_in_batches
 from . import flat
 from .fitted import call
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from probprim import Target
+from probprim._util.memory import map_in_batches
 
 from ..initialization import modes
 from ..initialization.gaussians import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
-from ..runtime.memory import map_in_batches
 from . import flat
 from .fitted import call
 

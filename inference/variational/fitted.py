@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 import probprim as pp
+from probprim._util.memory import map_in_batches
 
 from ..initialization.gaussians import Approximation, LowRank, Mixture
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
-from ..runtime.memory import map_in_batches
 from . import matching
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
+from probprim._util import memory
 from probprim._util.keys import as_key
 
 from ..initialization import modes, units
@@ -18,7 +19,7 @@ from ..initialization.starts import Attempts, Origins, best_attempt, explain_fai
 from ..results import psis
 from ..results.fit import Fit, warnings_of
 from ..results.fitted import Fitted
-from ..runtime import arguments, executors, machine, memory, noise
+from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read
 from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.point import Point

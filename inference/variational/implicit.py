@@ -14,13 +14,13 @@ from jax.custom_derivatives import SymbolicZero
 
 import probprim as pp
 from probprim import Target
+from probprim._util.memory import map_in_batches
 
 from ..initialization import modes
 from ..initialization.gaussians import FullRank, MeanField
 from ..results.fit import Fit
 from ..runtime import noise
 from ..runtime.derivatives import held, may_vary, refuse_derivative
-from ..runtime.memory import map_in_batches
 from .fitted import OnTarget
 
 _NUM_PAIRS = 1000

@@ -10,6 +10,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from probprim import Target
+from probprim._util.memory import map_in_batches
 
 from ..initialization import modes, units
 from ..initialization.gaussians import Mixture, log_determinant, log_standard_normal
@@ -18,7 +19,6 @@ from ..results import psis
 from ..results.fit import Fit
 from ..runtime import arguments, executors, noise
 from ..runtime.arrays import read, select, take
-from ..runtime.memory import map_in_batches
 from ..runtime.point import Point
 from ..storage.records import record
 from . import flat

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 import probprim as pp
 from probprim._util.errors import usage_error
+from probprim._util.memory import map_in_batches
 
 from ..results import psis
 from ..results.fit import Fit
@@ -17,7 +18,6 @@ from ..results.fitted import Draws
 from ..runtime import arguments, executors, machine, noise
 from ..runtime.arrays import read
 from ..runtime.derivatives import refuse_derivative
-from ..runtime.memory import map_in_batches
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
 from . import descent, flat

@@ -14,8 +14,8 @@ from sklearn.datasets import load_iris
 
 import probprim as pp
 from probprim import inference
+from probprim._util import memory
 from probprim.inference.results.inference_data import to_arviz
-from probprim.inference.runtime import memory
 
 az = pytest.importorskip("arviz")
 IS_OLD = az.__version__.startswith("0.")

@@ -23,8 +23,9 @@ from scipy import special, stats
 
 import probprim as pp
 from probprim import inference
+from probprim._util import memory
 from probprim.inference.results import summary
-from probprim.inference.runtime import executors, memory, progress
+from probprim.inference.runtime import executors, progress
 from probprim.inference.sampling import sampler, vectorised
 
 
