@@ -1,5 +1,8 @@
 """The labels that text and categories give to axes, and the dict of draws that carries them."""
 
+import functools
+import operator
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -101,44 +104,151 @@ class Learnt:
     params: Mapping[str, Any]
 
 
+class Name(str):
+    """A site's name as a key of some draws. It takes their record into any dict made from them.
+
+    A name equals its text, and hashes like it. JAX compares the keys of two dicts with `!=`, so
+    that operator also tells two records apart. Otherwise `jit` would run what it had compiled for
+    one fit's labels on another fit's draws.
+    """
+
+    labels: Labels
+    learnt: Learnt | None
+
+    def __ne__(self, other: object) -> bool:
+        has_other_record = isinstance(other, Name) and _record(self) != _record(other)
+        return (has_other_record and not _is_mapping_trees()) or str.__ne__(self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class _Structure:
+    """The static part of `Samples`. Two can be mapped over together if their axes are alike."""
+
+    names: tuple[str, ...]
+    labels: Labels
+    learnt: Learnt | None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Structure) or self.names != other.names:
+            return False
+        if _record(self) == _record(other):
+            return True
+        return _is_mapping_trees() and dict(self.labels) == dict(other.labels)
+
+    def __hash__(self) -> int:
+        return hash(self.names)
+
+
+def _record(holder: Name | _Structure) -> tuple[Labels, Learnt | None]:
+    return holder.labels, holder.learnt
+
+
+def _is_mapping_trees() -> bool:
+    """Returns whether the running comparison is one by which `jax.tree.map` pairs up its trees."""
+    return sys._getframe(2).f_code.co_qualname.startswith("tree_map")
+
+
+def _with_record(draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None) -> dict[str, Any]:
+    def as_name(key: str) -> Name:
+        name = Name(key)
+        name.labels, name.learnt = labels, learnt
+        return name
+
+    return {as_name(key) if isinstance(key, str) else key: x for key, x in draws.items()}
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Samples(dict):
     """Draws by name, with their axes' `labels` and what was `learnt`, for `predict`.
 
-    `jax.tree.map` and `|` keep those two.
+    `jax.tree.map` and `|` keep those two, and so does any other dict that has the same key objects.
     """
 
     def __init__(self, draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None = None):
-        super().__init__(draws)
+        super().__init__(_with_record(draws, labels, learnt))
         self.labels, self.learnt = labels, learnt
 
     def __or__(self, other: Mapping) -> "Samples":  # type: ignore[override]
-        return Samples({**self, **other}, self.labels | labels_of(other), self.learnt)
+        learnt = learnt_of(other) or self.learnt
+        return Samples({**self, **other}, _overlaid(self, other), learnt)
 
     def __ror__(self, other: Mapping) -> "Samples":  # type: ignore[override]
-        return Samples({**other, **self}, self.labels, self.learnt)
+        learnt = self.learnt or learnt_of(other)
+        return Samples({**other, **self}, _overlaid(other, self), learnt)
 
     def copy(self) -> "Samples":
         return self | {}
 
-    def tree_flatten_with_keys(self) -> tuple[list, Any]:
-        names = tuple(sorted(self))
-        return [(jax.tree_util.DictKey(x), self[x]) for x in names], (
-            names,
-            self.labels,
-            self.learnt,
-        )
+    def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
+        names = tuple(sorted(unlabelled(self)))
+        children = [(jax.tree_util.DictKey(x), self[x]) for x in names]
+        return children, _Structure(names, self.labels, self.learnt)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, draws: Any) -> "Samples":
-        return cls(dict(zip(static[0], draws)), *static[1:])
+    def tree_unflatten(cls, static: _Structure, draws: Any) -> "Samples":
+        return cls(dict(zip(static.names, draws)), static.labels, static.learnt)
+
+
+def _overlaid(lower: Mapping, upper: Mapping) -> Labels:
+    """Returns the record of `lower | upper`."""
+    return (
+        labels_of(lower) | labels_of(upper) | _own_axes(labels_of(lower), set(lower) - set(upper))
+    )
+
+
+def _own_axes(labels: Labels, names: set[str]) -> Labels:
+    """Returns the labels of these sites' axes, without the rest of the record."""
+
+    def is_own(path: str) -> bool:
+        stems = (path[:i] for i, letter in enumerate(path) if letter == ".")
+        return path in names or not names.isdisjoint(stems)
+
+    return Labels(tuple(one for one in labels.axes if is_own(one.path)))
+
+
+def _names(samples: object) -> list[Name]:
+    return [x for x in samples if isinstance(x, Name)] if isinstance(samples, Mapping) else []
 
 
 def labels_of(samples: object) -> Labels:
-    return samples.labels if isinstance(samples, Samples) else Labels()
+    """Returns the record of some draws, which is empty if they have none.
+
+    If the keys of a plain dict come from several fits, each site's axes keep their own labels.
+    """
+    if isinstance(samples, Samples):
+        return samples.labels
+    names = _names(samples)
+    records = list({id(name.labels): name.labels for name in names}.values())
+    if len(records) == 1:
+        return records[0]
+    own = [_own_axes(x, {name for name in names if name.labels is x}) for x in records]
+    return functools.reduce(operator.or_, records + own, Labels())
+
+
+def learnt_of(samples: object) -> Learnt | None:
+    """Returns the values of the NumPyro parameters with which some draws were made, if any."""
+    if isinstance(samples, Samples):
+        return samples.learnt
+    return next((name.learnt for name in _names(samples) if name.learnt), None)
+
+
+def unlabelled(draws: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the draws in a dict with no record, which is how they enter a compiled function."""
+    return {str(key) if isinstance(key, Name) else key: x for key, x in draws.items()}
 
 
 def labelled(
     draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None = None
 ) -> dict[str, Any]:
-    return Samples(draws, labels, learnt) if labels or learnt else dict(draws)
+    """Returns the draws with this record, in place of any that they had.
+
+    They stay a plain dict, to JAX too, unless there are labels or parameters to look up.
+    """
+    if labels.axes or labels.unlearnt or learnt:
+        return Samples(draws, labels, learnt)
+    return keyed(draws, labels)
+
+
+def keyed(draws: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
+    """Returns the draws in a plain dict, whose keys alone carry this record."""
+    return _with_record(draws, labels, None) if labels else unlabelled(draws)
