@@ -11,10 +11,12 @@ from scipy import special
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.labels import labelled, labels_of
+from probprim._util.quantities import Interval, as_dataframe, chosen
+from probprim._util.summary import Summary
 
 from .diagnostics import about_mixing
 from .inference_data import to_arviz
-from .summary import Summary, chosen, summarize
+from .summary import summarize
 
 _FEWEST_EFFECTIVE = 100
 
@@ -31,14 +33,31 @@ class ForeignDraws:
         kind = "draws" if self.log_weights is None else "weighted draws"
         return f"Draws({shape} {kind} of {tables.abridged(list(self.samples))})"
 
-    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
+    def summary(
+        self,
+        sites: str | Sequence[str] | None = None,
+        *,
+        prob: float = 0.9,
+        interval: str = "central",
+    ) -> Summary:
         """As `Posterior.summary` if there are chains, and otherwise without their diagnostics."""
         samples, active = self._evened()
         ordered, labels = chosen(samples, list(samples), sites), labels_of(self.samples)
-        summary = summarize(ordered, active, 0, labels=labels, independent=not self.chains)
+        shown = Interval(prob, interval)
+        summary = summarize(
+            ordered, active, 0, labels=labels, interval=shown, independent=not self.chains
+        )
         if self.chains:
             warn(*about_mixing(summary, jax.tree.leaves(samples)[0].shape[:2], 0))
         return summary
+
+    def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
+        """As `Posterior.to_dataframe`. Weighted draws are resampled first."""
+        samples, active = self._evened()
+        axes = dict(zip(("chain", "draw"), jax.tree.leaves(active)[0].shape))
+        ordered = chosen(samples, list(samples), sites)
+        frame = as_dataframe(ordered, active, axes, labels_of(self.samples))
+        return frame if self.chains else frame.droplevel("chain")
 
     def to_arviz(
         self,

@@ -14,6 +14,8 @@ from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 from probprim._util.labels import Labels, Learnt, labelled
+from probprim._util.quantities import Interval, as_dataframe, chosen, draw_axes
+from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
 
 from ..initialization.other_modes import OtherMode
@@ -26,7 +28,7 @@ from . import psis
 from .exported import Exported, exported
 from .fitted import Draws, Fitted, detached
 from .inference_data import to_arviz
-from .summary import Summary, chosen, summarize
+from .summary import summarize
 
 _SUMMARY_DRAWS = 4000
 _FEWEST_PROPOSALS = 4000
@@ -170,22 +172,47 @@ class Fit:
         places = _choose(key, self._fitted.log_weights(draw_key, count), n)
         return take(self.sample(draw_key, count), places)
 
-    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
+    def summary(
+        self,
+        sites: str | Sequence[str] | None = None,
+        *,
+        prob: float = 0.9,
+        interval: str = "central",
+    ) -> Summary:
         """The means, standard deviations and quantiles of 4,000 draws, for all or these sites.
 
-        It raises an `InferenceWarning` for each reason not to trust the fit.
+        It has the options of `Posterior.summary`, and raises an `InferenceWarning` for each reason
+        not to trust the fit.
         """
         archive.require_untraced(self.elbo, "summary")
+        shown = Interval(prob, interval)
         warn(*warnings_of(self))
+        draws = jax.tree.map(lambda x: np.expand_dims(x, self.elbo.ndim), self._summary_draws())
+        return summarize(
+            chosen(draws.samples, self._fitted.names, sites),
+            draws.active,
+            self.elbo.ndim,
+            labels=self._labels,
+            interval=shown,
+            independent=True,
+        )
+
+    def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
+        """A pandas DataFrame with a row for each of the draws of `summary`."""
+        archive.require_untraced(self.elbo, "to_dataframe")
+        samples, active = self._summary_draws()
+        axes = dict(zip(draw_axes(self.elbo.ndim, "draw"), (*self.elbo.shape, _SUMMARY_DRAWS)))
+        return as_dataframe(chosen(samples, self._fitted.names, sites), active, axes, self._labels)
+
+    def _summary_draws(self) -> Draws:
+        """Returns draws that are the same in every call, shaped (runs..., draw, ...)."""
 
         def draw(fitted: Fitted) -> Draws:
-            return take(fitted.sample(jax.random.key(0), _SUMMARY_DRAWS), None)
+            return fitted.sample(jax.random.key(0), _SUMMARY_DRAWS)
 
         for _ in range(self.elbo.ndim):
             draw = jax.vmap(draw)
-        samples, active = draw(self._fitted)
-        ordered, labels = chosen(samples, self._fitted.names, sites), self._labels
-        return summarize(ordered, active, self.elbo.ndim, labels=labels, independent=True)
+        return read(draw(self._fitted))
 
     def to_arviz(
         self,

@@ -14,6 +14,8 @@ from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 from probprim._util.labels import Labels, labelled, labels_of
+from probprim._util.quantities import Interval, as_dataframe, chosen, draw_axes
+from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
 
 from ..runtime import arguments
@@ -21,7 +23,7 @@ from ..runtime.arrays import take
 from ..storage import archive, templates
 from ..storage.labels import saved_labels, with_saved_labels
 from . import weights
-from .summary import Summary, chosen, summarize
+from .summary import summarize
 
 _SAVED = ("samples", "log_weights", "log_evidence", "active", "stats", "num_gradients")
 
@@ -84,13 +86,41 @@ class Particles:
             _resample(key, dict(self.samples), self.log_weights, n), labels_of(self.samples)
         )
 
-    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
+    def summary(
+        self,
+        sites: str | Sequence[str] | None = None,
+        *,
+        prob: float = 0.9,
+        interval: str = "central",
+    ) -> Summary:
         """The weighted means, standard deviations and quantiles, for all or these sites.
 
-        It raises an `InferenceWarning` for each reason not to trust them.
+        It has the options of `Posterior.summary`, and raises an `InferenceWarning` for each reason
+        not to trust the particles.
         """
         archive.require_untraced(self.log_evidence, "summary")
+        shown, num_run_axes = Interval(prob, interval), np.ndim(self.log_evidence)
         warn(*warnings_of(self, in_summary=True))
+        samples, active = jax.tree.map(lambda x: np.expand_dims(x, num_run_axes), self._evened())
+        return summarize(
+            chosen(samples, self._site_order, sites),
+            active,
+            num_run_axes,
+            labels=labels_of(self.samples),
+            interval=shown,
+            independent=True,
+        )
+
+    def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
+        """A pandas DataFrame of the draws of `summary`, which are resampled to equal weights."""
+        archive.require_untraced(self.log_evidence, "to_dataframe")
+        (samples, active), shape = self._evened(), self.log_weights.shape
+        axes = dict(zip(draw_axes(len(shape) - 1, "draw"), shape))
+        ordered = chosen(samples, self._site_order, sites)
+        return as_dataframe(ordered, active, axes, labels_of(self.samples))
+
+    def _evened(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the samples and their flags, resampled at evenly spaced levels of the weights."""
         *runs, count = self.log_weights.shape
         sums = np.cumsum(np.exp(np.asarray(self.log_weights, float)), -1).reshape(-1, count)
         quantiles = (np.arange(count) + 0.5) / count
@@ -98,12 +128,9 @@ class Particles:
 
         def evened(x: Any) -> np.ndarray:
             rows = np.asarray(x).reshape(len(places), count, *x.shape[len(runs) + 1 :])
-            chosen = rows[np.arange(len(places))[:, None], places]
-            return chosen.reshape(*runs, 1, *chosen.shape[1:])
+            return rows[np.arange(len(places))[:, None], places].reshape(x.shape)
 
-        samples, active = jax.tree.map(evened, (self.samples, self.active))
-        ordered, labels = chosen(samples, self._site_order, sites), labels_of(self.samples)
-        return summarize(ordered, active, len(runs), labels=labels, independent=True)
+        return jax.tree.map(evened, (self.samples, self.active))
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the particles and their warnings to one file, for `load`. The write is atomic."""

@@ -12,6 +12,8 @@ import numpy as np
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.labels import labelled, labels_of
+from probprim._util.quantities import Interval, as_dataframe, chosen, draw_axes
+from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
 
 from ..initialization.other_modes import OtherMode
@@ -19,7 +21,7 @@ from ..storage import archive
 from ..storage.labels import saved_labels
 from .diagnostics import Ends, Settings, about_transitions, warnings_about
 from .inference_data import to_arviz
-from .summary import Summary, chosen, summarize
+from .summary import summarize
 
 _SHOWN_ROWS = 20
 
@@ -112,16 +114,38 @@ class Posterior:
             summary._cells(list(summary)[:_SHOWN_ROWS]), f"Posterior: {_caption(self)}", notes
         )
 
-    def summary(self, sites: str | Sequence[str] | None = None) -> Summary:
+    def summary(
+        self,
+        sites: str | Sequence[str] | None = None,
+        *,
+        prob: float = 0.9,
+        interval: str = "central",
+    ) -> Summary:
         """A table of means, quantiles and diagnostics, over the draws that were active.
 
         It raises an `InferenceWarning` for each reason not to trust them. After `vmap`, each run
-        has its own rows. With `sites`, it has the rows of those alone.
+        has its own rows.
+
+        Args:
+            sites: Those whose rows are wanted. By default it has all.
+            prob: The probability of the interval. At 0.95 its ends are `q2.5` and `q97.5`.
+            interval: "central", or "hdi" for the shortest one, as `hdi_low` and `hdi_high`.
         """
         _require_draws(self, "summary")
-        summary = _summarize(self, sites)
+        summary = _summarize(self, sites, interval=Interval(prob, interval))
         warn(*_warnings(self, summary))
         return summary
+
+    def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
+        """A pandas DataFrame with a row for each chain and draw, and the summary's rows as columns.
+
+        A draw that was not active is NaN.
+        """
+        _require_draws(self, "to_dataframe")
+        shape = self.stats["step_size"].shape
+        axes = dict(zip(draw_axes(len(shape) - 2, "chain", "draw"), shape))
+        samples = chosen(self.samples, self.state.site_order, sites)
+        return as_dataframe(samples, self.active, axes, labels_of(self.samples))
 
     def to_arviz(
         self,

@@ -2,14 +2,14 @@
 
 import numbers
 import os
-from collections.abc import Collection
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from probprim import Target
-from probprim._util.errors import nearest, usage_error
+from probprim._util.errors import require_among as require_among
+from probprim._util.errors import usage_error
 
 from . import machine
 
@@ -28,15 +28,6 @@ def probability(name: str, value: Any) -> float:
 
 def names(value: Any) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
-
-
-def require_among(option: str, name: Any, known: Collection[str], what: str) -> None:
-    if name not in known:
-        match = nearest(name, known)
-        raise usage_error(
-            f"{option} has {name!r}, but there is no such {what}.",
-            f"Did you mean {match!r}?" if match else f"There are: {', '.join(known):.300}.",
-        )
 
 
 def is_shape(node: Any) -> bool:

@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import FrameType
 
 import jax
@@ -102,6 +102,16 @@ def warn(*messages: str) -> None:
 def nearest(name: object, names: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(str(name), list(names), n=1, cutoff=0.4)
     return matches[0] if matches else None
+
+
+def require_among(option: str, name: object, known: Collection[str], what: str) -> None:
+    """Raises an error, which suggests the nearest name, if an option names something unknown."""
+    if name not in known:
+        match = nearest(name, known)
+        raise usage_error(
+            f"{option} has {name!r}, but there is no such {what}.",
+            f"Did you mean {match!r}?" if match else f"There are: {', '.join(known):.300}.",
+        )
 
 
 def listed(names: Iterable[object], most: int = 10) -> str:
