@@ -29,7 +29,8 @@ def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
         "interventions": labels.interventions,
         "predictors": labels.predictors,
     }
-    return {"labels": {"axes": axes, "columns": columns} | unlearnt | record}
+    noted = {name: x for name, x in record.items() if x != getattr(Labels(), name)}
+    return {"labels": {"axes": axes, "columns": columns} | unlearnt | noted}
 
 
 def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:

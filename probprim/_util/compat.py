@@ -11,7 +11,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import hijax
@@ -33,6 +33,9 @@ _ELEMENTWISE_BY_HAND = {"select_n", "add_any", "clamp", "stop_gradient", "conver
 _INDEXING_FILES = (os.path.join("numpy", "indexing.py"), os.path.join("ops", "scatter.py"))
 _LAX_MAP = inspect.unwrap(jax.lax.map).__code__
 _OWN_FOLDER = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
+_JAX_FOLDER = f"{pathlib.Path(jax.__file__).parent}{os.sep}"
+_JIT_WRAPPERS = ("cache_miss", "reraise_with_filtered_traceback")
+_METHOD_WRAPPERS = ("meth", "op", "deferring_binary_op", "__call__")
 _ODE_FILE = str(pathlib.Path(jax.__file__).parent / "experimental" / "ode.py")
 _FIRST_ORDER = re.compile(
     r"jax._src.(numpy.(?!ufunc_api|vectorize)|nn|ops|random|scipy.(special|stats|linalg))"
@@ -153,6 +156,29 @@ def equation_source(eqn: Equation) -> str | None:
     for frame in traceback.frames if traceback else ():
         if not is_library(frame.file_name):
             return format_source(frame.file_name, frame.line_num, frame.function_name)
+    return None
+
+
+class LibraryCall(NamedTuple):
+    """A call that the user's code made to a function of JAX's, at an instruction of that code."""
+
+    name: str
+    caller: types.CodeType
+    instruction: int
+
+
+def library_call(eqn: Equation) -> LibraryCall | None:
+    """The call that made an equation, or None if it was made for another library."""
+    traceback, name = eqn.source_info.traceback, None
+    for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
+        if not is_library(code.co_filename):
+            is_jit = eqn.primitive is core.primitives.jit_p and name in _JIT_WRAPPERS
+            name = eqn.params["name"] if is_jit else name
+            return LibraryCall(name.strip("_"), code, instruction) if name else None
+        if code.co_filename.startswith(_JAX_FOLDER) and code.co_name not in _METHOD_WRAPPERS:
+            name = code.co_name
+        elif not code.co_filename.startswith((_JAX_FOLDER, _OWN_FOLDER)):
+            break
     return None
 
 

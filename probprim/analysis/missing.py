@@ -25,6 +25,7 @@ from .audit import audit
 from .dependence import read_constants
 from .influence import Parent, causes, influences
 from .labelling import with_labels
+from .statistics import with_statistics
 
 _MASKS = {Masked, dist.MaskedDistribution}
 
@@ -40,7 +41,7 @@ def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
     with notes.taking():
         program = with_labels(stage(model, args, kwargs))
         require_aligned(program)
-        program = with_careful_factors(program)
+        program = with_statistics(with_careful_factors(program))
     if "invalid" in program.facts.tags:
         audit(program)
     if program.sites.names("hidden"):

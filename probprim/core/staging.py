@@ -22,7 +22,7 @@ from .._util.fingerprint import fingerprint
 from .._util.garbage import uncollected
 from ..data import notes
 from ..data.arrays import Proxy, require_finite
-from ..data.boundary import as_arguments, explain
+from ..data.boundary import explain, with_arguments
 from ..data.notes import Facts
 from ..distributions.constructors import with_any_base
 from ..jaxpr import layout
@@ -99,9 +99,7 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
     while type(model) is functools.partial:  # What it has bound are arguments too.
         bound: Any = model
         model, args, kwargs = bound.func, bound.args + args, bound.keywords | (kwargs or {})
-    args = tuple(as_arguments(x, f"argument {i + 1} of the model") for i, x in enumerate(args))
-    kwargs = {k: as_arguments(x, f"argument {k!r} of the model") for k, x in (kwargs or {}).items()}
-    call = functools.partial(model, *args, **kwargs)
+    call = with_arguments(model, args, kwargs or {})
     try:
         if not _tests_freshness.get():
             return _trace(call)[0]

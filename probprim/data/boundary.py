@@ -18,15 +18,15 @@ from .._util.errors import (
     usage_error,
 )
 from ..jaxpr.layout import PyTree
-from . import columns
+from . import codes, columns, conversions
 from .arrays import Proxy, as_array, is_list_of_numbers, on_device, require_finite
 from .held import Held
-from .proxies import FAILED_ON, hold
+from .proxies import FAILED_ON, converted, hold
 from .sharding import with_automatic_axes
 from .table import no_column
 
 _NOT_TRACED = (
-    "Data that are globals, or that a function such as pd.cut or np.asarray returns, are plain "
+    "Data that are globals, or that a function such as pd.cut returns, are plain "
     "objects. Make them outside the model and pass them as arguments, or use jnp.asarray."
 )
 _NUMPYROS_STATEMENTS = {"numpyro.primitives", "numpyro.infer.autoguide"}
@@ -42,8 +42,32 @@ _NOT_KNOWN = (
 )
 
 
-def as_arguments(tree: PyTree, what: str) -> PyTree:
-    """Puts a proxy around each holder of data, and leaves everything else as it is."""
+def with_arguments(model: Callable, args: tuple, kwargs: dict) -> Callable[[], PyTree]:
+    """Returns a call of the model with proxies around its data, and tables in the fit's order."""
+    tables = []
+
+    def in_order(leaf: Any) -> Any:
+        if not isinstance(leaf, Proxy) or not leaf.held.has_rows:
+            return leaf
+        tables.append(codes.in_fitted_order(leaf.held.source))
+        return leaf if tables[-1] is leaf.held.source else hold(tables[-1], leaf.held.what)
+
+    def convert(argument: PyTree, name: object) -> PyTree:
+        return as_arguments(argument, f"argument {name!r} of the model", in_order)
+
+    args = tuple(convert(x, i + 1) for i, x in enumerate(args))
+    kwargs = {name: convert(x, name) for name, x in kwargs.items()}
+
+    def call() -> PyTree:
+        codes.note_orders(tables)
+        with conversions.keeping_proxies(converted):
+            return model(*args, **kwargs)
+
+    return call
+
+
+def as_arguments(tree: PyTree, what: str, then: Callable[[Any], Any] = lambda x: x) -> PyTree:
+    """Puts a proxy around each holder of data, and applies `then` to every leaf."""
 
     def convert(leaf: Any, label: str) -> Any:
         if is_list_of_numbers(leaf):
@@ -51,8 +75,8 @@ def as_arguments(tree: PyTree, what: str) -> PyTree:
         if isinstance(leaf, Proxy) or not (
             isinstance(leaf, np.ndarray) or columns.library_of(leaf)
         ):
-            return leaf
-        return hold(_protected(leaf), label)
+            return then(leaf)
+        return then(hold(_protected(leaf), label))
 
     return _converted(convert, tree, what)
 
@@ -89,9 +113,9 @@ def _converted(convert: Callable[[Any, str], Any], tree: PyTree, what: str) -> P
     leaves, structure = jax.tree.flatten_with_path(
         tree, is_leaf=lambda x: isinstance(x, Proxy) or is_list_of_numbers(x)
     )
-    converted = [of_leaf(path, leaf) for path, leaf in leaves]
-    is_unchanged = all(new is old for new, (_, old) in zip(converted, leaves))
-    return tree if is_unchanged else jax.tree.unflatten(structure, converted)
+    changed = [of_leaf(path, leaf) for path, leaf in leaves]
+    is_unchanged = all(new is old for new, (_, old) in zip(changed, leaves))
+    return tree if is_unchanged else jax.tree.unflatten(structure, changed)
 
 
 def _protected(holder: Any) -> Any:

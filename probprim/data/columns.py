@@ -56,6 +56,8 @@ def library_of(value: object) -> str:
 
 def column_names(value: Any) -> list[Hashable] | None:
     """Those of a table, or None for anything else."""
+    if hasattr(type(value), "collect_schema"):  # A lazy table of polars warns of `.columns`.
+        return list(value.collect_schema())
     for attribute in ("column_names", "columns", "data_vars") if library_of(value) else ():
         # An instance would offer a column of that name too.
         if hasattr(type(value), attribute):

@@ -1,8 +1,8 @@
 """`Held`: one of the user's objects inside a model, and the array that JAX sees of it."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,20 @@ from .columns import Coded
 from .precision import in_jax_precision, overflows
 
 
+class Lineage(NamedTuple):
+    """How an object was computed from an argument of the model.
+
+    Attributes:
+        num_rows: The length of that argument, or None if the object is a single one of its rows.
+        subset: The labels by which its rows were selected, as in `d.g == "north"`.
+        made_by: The name of the function that returned it.
+    """
+
+    num_rows: int | None = None
+    subset: tuple[str, ...] = ()
+    made_by: str = ""
+
+
 @dataclass(eq=False)
 class Held:
     """`what` names the object in errors. A table of `rows` enters `vmap` and `scan` by column."""
@@ -23,6 +37,7 @@ class Held:
     has_rows: bool = False
     # If it has a NaN or an infinity, a description of the cell that this came from.
     gap: str | None = None
+    lineage: Lineage = field(default_factory=Lineage)
 
     @functools.cached_property
     def array(self) -> Any:

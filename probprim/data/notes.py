@@ -3,11 +3,11 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from .._util.labels import Labels
+from .._util.labels import Labels, Statistic
 from .columns import Coded
 
 # "derived": the model computed with its data before they met JAX.
@@ -37,6 +37,17 @@ class Facts:
         return Facts(labels, tags, self.dims | other.dims, gaps)
 
 
+class Comparison(NamedTuple):
+    """How a statistic of new data compares with the fit's, whose key is `counterpart`."""
+
+    source: str
+    counterpart: tuple | None = None
+    has_changed: bool = False
+    is_replayed: bool = False  # Whether it is a centre or a scale, so that the fit's can be used.
+    may_be_size: bool = False
+    is_traced: bool = False  # Whether one of the two is unknown, since its data were traced.
+
+
 @dataclass
 class Notes:
     """A staging inside another shares its dicts, and has facts of its own."""
@@ -53,6 +64,16 @@ class Notes:
     # For `predict`: the labels of its samples, and the names that no rewrite may take away.
     known: Labels = Labels()
     kept: frozenset[str] = frozenset()
+    # What the stagings around this one had computed over the rows when it began.
+    earlier: tuple[Statistic, ...] = ()
+    # These two serve `analysis/changes.py`. The key of a statistic is its first four fields.
+    comparisons: dict[tuple, Comparison] = field(default_factory=dict)
+    is_size: Callable[[tuple], bool] = frozenset().__contains__
+
+    @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        """What has been computed over the rows so far, in order."""
+        return tuple({x[:4]: x for x in self.earlier + self.facts.labels.statistics}.values())
 
 
 _notes: contextvars.ContextVar[Notes | None] = contextvars.ContextVar("notes", default=None)
@@ -65,7 +86,8 @@ def current() -> Notes:
 
 @contextlib.contextmanager
 def taking(**changes: Any) -> Iterator[Notes]:
-    notes = dataclasses.replace(current(), facts=Facts(), **changes)
+    outer = current()
+    notes = dataclasses.replace(outer, facts=Facts(), **{"earlier": outer.statistics} | changes)
     token = _notes.set(notes)
     try:
         yield notes

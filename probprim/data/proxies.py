@@ -9,6 +9,7 @@ depends on whose code is asking, which is the package of the calling frame.
 """
 
 import datetime
+import functools
 import inspect
 import operator
 import sys
@@ -22,11 +23,11 @@ import numpy as np
 
 from .._util import compat
 from .._util.errors import usage_error
-from . import columns, gaps, notes
+from . import codes, columns, conversions, gaps, kinds, notes, reductions
 from .arrays import Proxy, note_index
-from .held import Held, sparse_product
+from .held import Held, Lineage, sparse_product
 from .masked import Masked
-from .precision import jax_dtype, overflows, why_unsafe
+from .precision import overflows
 
 Reader = Literal["user", "jax", "arrays", "owner"]
 _READERS: dict[str, Reader] = {"jax": "jax", "numpyro": "arrays", "probprim": "arrays"}
@@ -49,17 +50,26 @@ _CONVERSIONS: tuple[Callable, ...] = (
 FAILED_ON = "probprim_failed_on"
 
 
-def hold(value: Any, what: str, parent: Held | None = None, gap: str | None = None) -> Any:
+def hold(
+    value: Any,
+    what: str,
+    parent: Held | None = None,
+    gap: str | None = None,
+    lineage: Lineage | None = None,
+) -> Any:
     """Returns a proxy if `value` holds data, and otherwise `value` itself.
 
     Args:
         parent: What the value was computed from, unless it is an argument of the model.
         gap: The description of a NaN or an infinity in the operands of that computation.
+        lineage: How it was computed, unless it is an argument.
     """
     if type(value) is tuple:
-        return tuple(hold(x, what, parent, gap) for x in value)
+        if lineage and parent and reductions.is_grouped(parent.source) and len(value) == 2:
+            lineage = reductions.within(lineage, value[0])  # It is a group's label and its rows.
+        return tuple(hold(x, what, parent, gap, lineage) for x in value)
     if isinstance(value, Iterator):
-        return (hold(x, what, parent, gap) for x in value)
+        return (hold(x, what, parent, gap, lineage) for x in value)
     if isinstance(value, np.generic):
         return _proxy(Opaque, Held(value, what)) if overflows(value) else value
     is_holder = isinstance(value, np.ndarray) or columns.library_of(value)
@@ -67,8 +77,9 @@ def hold(value: Any, what: str, parent: Held | None = None, gap: str | None = No
         return value
     if name := columns.name_of(value):
         what = f"column {name!r}"
-    held = Held(_widened(value), what, _has_rows(value, parent))
-    if held.has_rows or (numbers := _plain_numbers(held.source)) is None:
+    lineage = lineage or Lineage(kinds.num_rows(value))
+    held = Held(kinds.widened(value), what, kinds.has_rows(value, parent), lineage=lineage)
+    if held.has_rows or (numbers := kinds.plain_numbers(held.source)) is None:
         return _proxy(Opaque, held)
     note_index(held.source, what)
     if numbers.dtype == np.float64 and numbers.ndim > 1 and len(numbers) == numbers.shape[1]:
@@ -79,61 +90,6 @@ def hold(value: Any, what: str, parent: Held | None = None, gap: str | None = No
     named = parent.source if parent and isinstance(value, np.ndarray) else value
     held.gap = gaps.note(named, numbers, label, gap)
     return _proxy(Numbers, held, numbers)
-
-
-def _widened(value: Any) -> Any:
-    """Returns the same data in 64 bits, with a sign, so that arithmetic does not wrap round."""
-    dtype: Any = value.dtype if hasattr(type(value), "dtype") else None
-    if columns.library_of(value) == "polars":
-        if dtype is None or not dtype.is_integer():
-            return value
-        signed = value.cast(int, strict=False)
-        return signed if signed.null_count() == value.null_count() else value.cast(float)
-    stored = getattr(dtype, "numpy_dtype", dtype)  # A nullable type of pandas has this attribute.
-    if not isinstance(stored, np.dtype) or stored.kind not in "iuf" or stored == np.int64:
-        return value
-    if stored.kind == "f":
-        return value.astype(float) if stored.itemsize < 4 else value
-    if stored == np.uint64 and (value > np.iinfo(np.int64).max).sum():
-        return value
-    if stored is dtype:
-        return value.astype(np.int64)
-    return value.astype("int64[pyarrow]" if hasattr(dtype, "pyarrow_dtype") else "Int64")
-
-
-def _has_rows(value: Any, parent: Held | None) -> bool:
-    """A selection of columns is a matrix, and a selection of rows is still a table."""
-    if (names := columns.column_names(value)) is None:
-        return False
-    if parent is None or columns.library_of(value) == "xarray":
-        return True
-    if parent.has_rows and names == columns.column_names(parent.source):
-        return True
-    return not all(_is_numeric(value[name]) for name in names)
-
-
-def _is_numeric(value: Any) -> bool:
-    dtype = getattr(value, "dtype", None)
-    if hasattr(dtype, "is_numeric"):
-        return dtype.is_numeric() or str(dtype) == "Boolean"  # type: ignore[union-attr]
-    return getattr(dtype, "kind", "O") in "biufc"
-
-
-def _plain_numbers(source: Any) -> np.ndarray | None:
-    """Its numbers, if JAX can take them as they are, with no check left to make."""
-    if not hasattr(type(source), "__array__") or np.ma.is_masked(source):
-        return None
-    is_matrix = columns.column_names(source) is not None
-    if not (is_matrix or _is_numeric(source)):
-        return None
-    numbers = np.asarray(source)
-    if is_matrix and numbers.dtype == object:  # It mixes flags with numbers.
-        return _plain_numbers(np.stack([np.asarray(source[x]) for x in source.columns], -1))
-    if numbers.dtype.kind not in "biufc" or why_unsafe(numbers):
-        return None
-    if numbers.dtype.kind == "u":  # NumPy would promote uint64 and a signed type to a float.
-        return numbers.astype(np.int64)
-    return numbers.astype(np.promote_types(numbers.dtype, jax_dtype(numbers)), copy=False)
 
 
 def _proxy(cls: type, held: Held, numbers: np.ndarray | None = None) -> Any:
@@ -184,16 +140,49 @@ def _apply(
         raise usage_error(
             f"the model changes {parent.what} in place.", "Assign the result instead."
         )
+    name, operands = on_data.__name__, [x.held for x in proxies]
+    lineage = reductions.lineage_of(name, operands, args)
+    if reductions.lends_columns(name, parent.source, kwargs):
+        args, kwargs = _mapped(lambda x: _given_proxies(x, parent, lineage), (args, kwargs))
     try:
-        result = on_data(*args, **kwargs)
+        result = reductions.applied(name, on_data, operands, args, kwargs)
     except Exception as error:
-        setattr(error, FAILED_ON, [x.held for x in proxies])
+        setattr(error, FAILED_ON, operands)
         raise
     if not parent.has_rows:
         notes.tag("derived")
     # A selection from a table may leave out the column that has the table's first gap.
     inherited = (x.held.gap for x in proxies if not columns.column_names(x.held.source))
-    return hold(result, parent.what, parent, next(filter(None, inherited), None))
+    return hold(result, parent.what, parent, next(filter(None, inherited), None), lineage)
+
+
+def _given_proxies(function: Any, parent: Held, lineage: Lineage) -> Any:
+    """Returns a function of the user's, changed so that what pandas gives it is in a proxy too."""
+    if not inspect.isfunction(function):
+        return function
+
+    @functools.wraps(function)
+    def call(data: Any, *args: Any, **kwargs: Any) -> Any:
+        is_group = reductions.is_grouped(parent.source)
+        own = reductions.within(lineage, data.name) if is_group else lineage
+        result = function(hold(data, parent.what, parent, None, own), *args, **kwargs)
+        return result.held.source if isinstance(result, Proxy) else result
+
+    return call
+
+
+def converted(convert: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function such as `np.asarray`, which would return a plain object for a proxy."""
+    leaves: list[Any] = []
+    _mapped(leaves.append, args)
+    proxies = [x for x in leaves if isinstance(x, Proxy)]
+    if not proxies or any(isinstance(x, jax.Array | Masked) for x in leaves):
+        return convert(*args, **kwargs)
+    if codes.note_free_function(proxies[0].held, sys._getframe(1)):
+        return _apply("owner", convert, convert, args, kwargs)
+    result = _apply("user", convert, convert, args, kwargs)
+    is_plain = isinstance(result, Opaque) and isinstance(result.held.source, np.ndarray)
+    return result.held.source if is_plain else result
 
 
 def _call_numpy(
@@ -233,7 +222,8 @@ def _attribute(proxy: Proxy, name: str) -> Any:
         if name == "to_numpy" and is_table:
             return lambda: held.array
         if hasattr(np.ndarray, name) and isinstance(proxy, Numbers):
-            return hold(np.asarray(proxy), held.what, held, held.gap).__getattribute__(name)
+            array = hold(np.asarray(proxy), held.what, held, held.gap, held.lineage)
+            return _attribute(array, name)
         if name in ("at", "block_until_ready") or (hasattr(np.ndarray, name) and not is_table):
             return getattr(held.array, name)
     value = _apply("user", getattr, getattr, (proxy, name), {})
@@ -242,6 +232,8 @@ def _attribute(proxy: Proxy, name: str) -> Any:
 
     def on_data(source: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(source, name)(*args, **kwargs)
+
+    on_data.__name__ = name
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if name == "dot" and _is_sparse_product(proxy, *args):
@@ -283,7 +275,7 @@ def _operate(name: str, reader: Reader, operands: tuple) -> Any:
 def _has_labels(index: Any) -> bool:
     parts = index if type(index) is tuple else (index,)
     sources = [x.held.source for x in parts if isinstance(x, Opaque)]
-    return any(not np.ma.isMaskedArray(x) and not _is_numeric(x) for x in sources)
+    return any(not np.ma.isMaskedArray(x) and not kinds.is_numeric(x) for x in sources)
 
 
 def _only_an_array_can(name: str, source: Any, other: Any) -> bool:
@@ -315,6 +307,7 @@ class _Forwarding(Proxy):
             )
         frame = sys._getframe(1)
         reader = _reader(frame)
+        codes.note_free_function(self.held, frame)
         if name == "__class__":
             if compat.is_parsing_an_index(frame):
                 return np.ndarray
@@ -353,7 +346,10 @@ class _Forwarding(Proxy):
         return _call_numpy(_reader(sys._getframe(1)), function, on_arrays, args, kwargs)
 
     def __iter__(self) -> Iterator:
-        return _apply(_reader(sys._getframe(1)), iter, iter, (self,), {})
+        frame = sys._getframe(1)
+        codes.note_free_function(self.held, frame)
+        reduced = reductions.for_builtin(conversions.builtin_called(frame), self.held)
+        return iter(reduced) if reduced else _apply(_reader(frame), iter, iter, (self,), {})
 
     def __contains__(self, item: Any) -> bool:
         return _apply("user", operator.contains, operator.contains, (self, item), {})
@@ -415,7 +411,9 @@ class Opaque(_Forwarding):
     """For tables, labels, gaps and numbers that need a check. JAX has to ask for their array."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(_seen_by(_reader(sys._getframe(1)), self), dtype, copy=copy)
+        frame = sys._getframe(1)
+        codes.note_free_function(self.held, frame)
+        return np.array(_seen_by(_reader(frame), self), dtype, copy=copy)
 
     def tree_flatten(self) -> tuple[list[Any], None]:
         return [self.held.rows if self.held.has_rows else self.held.array], None

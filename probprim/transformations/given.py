@@ -1,9 +1,13 @@
 """Stages a model on new data, with what it learnt from its data when some draws were made."""
 
+from collections.abc import Mapping
+
 from .._util import declared
 from .._util.errors import usage_error
-from .._util.labels import Samples, labels_of
+from .._util.labels import labels_of, learnt_of
+from ..analysis.changes import settled
 from ..analysis.missing import stage_whole
+from ..analysis.statistics import with_statistics
 from ..core.staging import Model, Program, stage
 from ..data import notes
 
@@ -24,14 +28,21 @@ def stage_given(
             model leaves that to its caller.
         kept: The names of latents that no rewrite may take away.
     """
-    outer, record = notes.current(), labels_of(values)
-    learnt = values.learnt if isinstance(values, Samples) else None
+    outer, record, learnt = notes.current(), labels_of(values), learnt_of(values)
     params = {**declared.supply().params, **(learnt.params if learnt else {})}
+
+    def staged() -> Program:
+        if whole:
+            return stage_whole(model, args, kwargs)
+        program = stage(model, args, kwargs)
+        return with_statistics(program) if record.statistics else program
+
     with (
         notes.taking(known=outer.known | record, kept=outer.kept | kept),
         declared.supplying(params=params),
     ):
-        program = (stage_whole if whole else stage)(model, args, kwargs)
+        names = values if isinstance(values, Mapping) else ()
+        program = settled(staged, names) if record.statistics else staged()
     unknown = program.facts.labels.unlearnt - record.unlearnt
     if kept and unknown:
         raise usage_error(

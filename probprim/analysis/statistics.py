@@ -1,0 +1,210 @@
+"""Finds the reductions that `jax.numpy` makes of a model's data, and gives them the fit's results.
+
+Those of NumPy, pandas and polars are seen as they run, in `data/reductions.py`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.extend.core.primitives import cond_p, scan_p, while_p
+
+from .._util import compat
+from .._util.compat import Atom, Equation, Jaxpr
+from ..core.control_flow import Walked
+from ..core.site import Key, Named
+from ..core.staging import Program, restage
+from ..core.structure import may_hold_data
+from ..core.walker import Walker, unchanged
+from ..data import notes, statistics
+from ..data.arrays import on_device
+from ..jaxpr import calls
+
+# The array to use for each variable that a reduction makes. Under the `id` of an equation is the
+# same for the jaxprs inside it.
+Results = dict[Any, Any]
+
+
+def with_statistics(program: Program) -> Program:
+    """Returns the program with a constant in place of each reduction over the rows of its data."""
+    with notes.taking() as noted:
+        notes.report(program.facts)
+        results = _results(program, program.code.jaxpr, {})
+    program = dataclasses.replace(program, facts=noted.facts)
+    return restage(lambda: _Replacing(program, results).run()[0]) if results else program
+
+
+@dataclasses.dataclass(eq=False)
+class _Data:
+    """A value that depends on no site. It is computed only if a reduction needs it.
+
+    Attributes:
+        num_rows: The length of the array that it was computed from, or None if there is none.
+        is_counter: Whether that array is a range, and so none of the user's data.
+        reducer: The function that has reduced it over those rows, while its call lasts.
+        is_order: Whether `argsort` made it, so that another `argsort` would give ranks.
+    """
+
+    array: Any = None
+    num_rows: int | None = None
+    is_counter: bool = False
+    reducer: compat.LibraryCall | None = None
+    is_order: bool = False
+    origin: tuple[Equation, list["_Data"], int] | None = None  # Its operands, and which output.
+
+    def computed(self) -> Any:
+        """Returns its array, or None if that is traced."""
+        pending = [self]
+        while pending:
+            last = pending[-1]
+            if last.origin is None:
+                pending.pop()
+            elif waiting := [x for x in last.origin[1] if x.origin]:
+                pending += waiting
+            else:
+                (eqn, operands, place), last.origin = last.origin, None
+                if all(x.array is not None for x in operands):
+                    with jax.core.eval_context():
+                        last.array = compat.rebind(eqn, [x.array for x in operands])[place]
+        return self.array
+
+
+def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Results:
+    """Records the reductions in a jaxpr, some of whose inputs are data."""
+    jaxpr, data, results = compat.open_jaxpr(closed)[0], dict(given), Results()
+    makers: dict[Atom, Equation] = {}
+
+    def constant(atom: Atom) -> _Data:
+        slot = program.code.slots.get(id(atom))
+        array = atom.val if slot is None else program.data[slot]
+        return _Data(array if compat.is_readable(array) else None, *atom.aval.shape[:1])
+
+    def read(atom: Atom, call: compat.LibraryCall | None) -> _Data | None:
+        if isinstance(atom, core.Literal):
+            return constant(atom)
+        if atom in data and data[atom].reducer not in (None, call):
+            data[atom] = _heeded(data[atom], atom, makers[atom])
+            if data[atom].array is not None:
+                results[atom] = data[atom].array
+        return data.get(atom)
+
+    data.update((var, constant(var)) for var in jaxpr.constvars)
+    for eqn in jaxpr.eqns:
+        variables = [x for x in eqn.invars if not isinstance(x, core.Literal)]
+        is_data = all(x in data for x in variables) and not eqn.effects
+        is_reducing = any(data[x].reducer for x in variables if x in data)
+        may_matter = is_data and (is_reducing or _reduced_axes(eqn)) and not may_hold_data(eqn)
+        call = compat.library_call(eqn) if may_matter else None
+        if not (is_data or is_reducing or may_hold_data(eqn)):
+            continue
+        operands = [read(x, call) for x in eqn.invars]
+        for inner, inputs in _inner_jaxprs(eqn, operands):
+            if found := _results(program, inner, inputs):
+                results.setdefault(id(eqn), {}).update(found)
+        for place, var in enumerate(eqn.outvars if is_data else ()):
+            data[var], makers[var] = _made(eqn, operands, place, call), eqn  # type: ignore[arg-type]
+    for atom in jaxpr.outvars:
+        read(atom, None)
+    return results
+
+
+def _inner_jaxprs(eqn: Equation, operands: list) -> Iterator[tuple[Jaxpr, dict[Atom, _Data]]]:
+    """Yields each of the user's functions in an equation, with the data that it is given whole."""
+    if not may_hold_data(eqn):
+        return
+    passed = [operands] * len(compat.inner_jaxprs(eqn))
+    if eqn.primitive is scan_p:
+        passed = [compat.split_scan_operands(eqn, operands)[0]]
+    elif eqn.primitive is cond_p:
+        passed = [operands[1:]] * len(passed)
+    elif eqn.primitive is while_p:
+        test, body, _ = calls.split_while_operands(eqn, operands)
+        passed = [test if x is eqn.params["cond_jaxpr"] else body for x in compat.inner_jaxprs(eqn)]
+    for inner, inputs in zip(compat.inner_jaxprs(eqn), passed):
+        axes = eqn.params.get("in_axes", [None] * len(inputs))
+        each = zip(compat.open_jaxpr(inner)[0].invars, inputs, axes)
+        yield inner, {var: x for var, x, axis in each if x is not None and axis is None}
+
+
+def _made(
+    eqn: Equation, operands: list[_Data], place: int, call: compat.LibraryCall | None
+) -> _Data:
+    """Returns one output of an equation on data."""
+    made = _Data(origin=(eqn, operands, place))
+    if eqn.primitive.name == "iota":
+        return dataclasses.replace(made, num_rows=eqn.params["shape"][0], is_counter=True)
+    arrays = sorted((x for x in operands if x.num_rows is not None), key=lambda x: x.is_counter)
+    is_one_row = eqn.primitive.name == "squeeze" and 0 in eqn.params["dimensions"]
+    if call is not None and any(x.reducer == call for x in operands):
+        made.reducer = call
+    if not arrays or (is_one_row and arrays[0].num_rows != 1):
+        return made
+    made.num_rows, made.is_counter = arrays[0].num_rows, arrays[0].is_counter
+    if call is None or made.reducer:
+        return made
+    made.is_order = call.name == "argsort"
+    if made.is_counter:
+        is_reduction = statistics.is_centre(call.name)
+    else:
+        is_reduction = statistics.ties_rows(call.name) or (made.is_order and arrays[0].is_order)
+        is_reduction |= eqn.primitive.name == "scatter-add" and eqn.invars[1].aval.size > 1
+    shape = max((x.aval.shape for x in eqn.invars), key=math.prod)
+    rows = shape.index(made.num_rows) if made.num_rows in shape else 0
+    made.reducer = call if is_reduction and rows in _reduced_axes(eqn) else None
+    return made
+
+
+def _reduced_axes(eqn: Equation) -> Sequence[int]:
+    """Returns the axes along which an equation, or the first inside it, sums, sorts or scatters."""
+    name = eqn.primitive.name
+    if name.startswith(("reduce_", "argm")) and name not in ("reduce_or", "reduce_and"):
+        return eqn.params.get("axes", ())
+    if name.startswith("cum") or name in ("sort", "scatter-add", "qr", "svd"):
+        return (eqn.params.get("axis", eqn.params.get("dimension", 0)),)
+    if name != "jit":
+        return ()
+    if eqn.params["name"] in ("diff", "_roll_dynamic", "_roll_static"):
+        return (0,) if eqn.invars[0].aval.ndim == 1 else ()
+    inner = (x for jaxpr in compat.inner_jaxprs(eqn) for x in jaxpr.eqns)
+    return next(filter(None, map(_reduced_axes, inner)), ())
+
+
+def _heeded(reduced: _Data, var: Atom, maker: Equation) -> _Data:
+    """Records a reduction. Returns the result to go on with, which has no array if it is traced."""
+    own, name = reduced.computed(), reduced.reducer.name  # type: ignore[union-attr]
+    result = np.zeros(var.aval.shape, var.aval.dtype) if own is None else np.asarray(own)
+    fitted = statistics.heeded(
+        name,
+        statistics.UNNAMED,
+        result,
+        source=compat.equation_source(maker),
+        is_traced=own is None,
+    )
+    is_known = own is not None or fitted is not result
+    array = on_device(np.asarray(fitted, var.aval.dtype)) if is_known else None
+    return _Data(array, reduced.num_rows, reduced.is_counter)
+
+
+class _Replacing(Walker):
+    """A walker that goes on with the given results, in place of those that it computes."""
+
+    def __init__(self, program: Program, results: Results):
+        super().__init__(program, unchanged)
+        self._results = [results]
+
+    def enter(self, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+        self._results.append(self._results[-1].get(id(eqn), {}))
+        walked = super().enter(eqn, operands, key, values)
+        self._results.pop()
+        return walked
+
+    def apply(self, eqn: Equation, operands: list, results: Named) -> list:
+        known = self._results[-1]
+        if eqn.outvars and all(var in known for var in eqn.outvars):
+            return [known[var] for var in eqn.outvars]
+        outs = super().apply(eqn, operands, results)
+        return [known.get(var, out) for var, out in zip(eqn.outvars, outs)]

@@ -1,0 +1,141 @@
+"""Records what a model computes over the rows of its data, and gives a fit's results back to it.
+
+A centre or a scale, such as a mean, takes the value that it had in the fit. Any other reduction
+is only compared with the fit's. `analysis/changes.py` decides what becomes of each change.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._util.errors import user_source
+from .._util.labels import Labels, Statistic
+from . import notes, results
+from .notes import Comparison, Facts
+
+_CENTRES = re.compile(
+    r"(nan_?)?(mean|median|quantile|percentile|std|var|min|max)|amin|amax|average|ptp|describe"
+)
+_EXTREMES = re.compile(r"(nan_?)?(min|max)")
+# The results of these are small enough to be recorded whole.
+_TOTALS = re.compile(
+    r"(nan)?(sum|prod|argmin|argmax)|product|reduce|norm|sem|skew|kurt|kurtosis|value_counts"
+)
+_OTHERS = re.compile(
+    r"(nan)?(cumsum|cumprod)|cummin|cummax|cumcount|cumulative_\w+|cum_\w+|accumulate|reduceat"
+    r"|rolling_\w+|ewm_\w+|shift|roll|diff|ediff1d|pct_change|gradient|convolve|rank|rankdata|mode"
+    r"|bincount|histogram|segment_\w+|cov|corr|corrcoef|qr|svd|lstsq|pinv|polyfit"
+    r"|idxmin|idxmax|ngroup|standardize|qcut"
+)
+_SYNONYMS = {"amin": "min", "amax": "max", "average": "mean"}
+# What is recorded of a reduction whose data were traced, and so had no values.
+UNKNOWN: results.Record = ("unknown",)
+# What stands for the name of the data that `jax.numpy` reduces.
+UNNAMED = "an array"
+
+
+def is_centre(name: str) -> bool:
+    """Returns whether a function of this name gives a centre or a scale."""
+    return bool(_CENTRES.fullmatch(name))
+
+
+def is_summary(name: str) -> bool:
+    """Returns whether a function of this name gives a centre, a scale or a total."""
+    return is_centre(name) or bool(_TOTALS.fullmatch(name))
+
+
+def ties_rows(name: str) -> bool:
+    """Returns whether a function of this name computes its result from more than one row."""
+    return is_summary(name) or bool(_OTHERS.fullmatch(name))
+
+
+def heeded(
+    name: str,
+    of: str,
+    result: Any,
+    *,
+    subset: Sequence[str] = (),
+    keys: Sequence[str] = (),
+    source: str | None = None,
+    is_traced: bool = False,
+) -> Any:
+    """Records the result of a reduction, and returns what the model is to go on with.
+
+    Args:
+        name: The function's.
+        of: The name of the data in errors.
+        subset: The labels by which the rows were selected.
+        keys: The columns of the result that label its rows.
+        source: The user's line, if it is not the one that is running.
+        is_traced: Whether the data have no values, so that `result` has only the right shape.
+    """
+    source, noted, name = source or user_source(), notes.current(), _SYNONYMS.get(name, name)
+    own = _statistic(" where ".join([name, *subset]), of, source)
+    old, is_scalar = _counterpart(own), results.is_scalar(result)
+    is_whole = is_scalar or is_summary(name)
+    record = results.recorded(result, keys) if is_whole else results.digest_of(result)
+    record = UNKNOWN if is_traced else record
+    comparison = Comparison(source)
+    if old is not None:
+        fits = results.restored(old.result, result, keys) if is_whole else None
+        fits_record = old.result if fits is None else results.recorded(fits, keys)
+        is_replayed = is_centre(name) and fits is not None
+        may_be_size = is_scalar and fits is not None and of != UNNAMED
+        may_be_size &= bool(_EXTREMES.fullmatch(name)) or not is_replayed
+        is_running = old.result[0] == record[0] == "digest"  # It may go on beyond the fit's rows.
+        compared = results.digest_of(result, old.result[1]) if is_running else record
+        was_traced = UNKNOWN in (old.result, record)
+        is_same = fits_record == record if is_replayed else results.agree(fits_record, compared)
+        has_changed = was_traced or not is_same
+        comparison = Comparison(source, old[:4], has_changed, is_replayed, may_be_size, was_traced)
+        if has_changed and (not noted.is_size(own[:4]) if may_be_size else is_replayed):
+            result, record = fits, fits_record
+    _note(own._replace(result=record), comparison)
+    return result
+
+
+def with_fitted_first(of: str, labels: Sequence[str]) -> tuple[str, ...]:
+    """Records the labels of a column's codes. Returns those of the fit, and then any new ones."""
+    own = _statistic("codes", of, source := user_source())
+    old = _counterpart(own)
+    every = tuple(dict.fromkeys([*(old.result[1] if old else ()), *labels]))
+    _note(own._replace(result=("labels", every)), Comparison(source, old and old[:4]))
+    return every
+
+
+def _note(statistic: Statistic, comparison: Comparison) -> None:
+    notes.current().comparisons[statistic[:4]] = comparison
+    notes.report(Facts(Labels(statistics=(statistic,))))
+
+
+def _statistic(function: str, of: str, source: str) -> Statistic:
+    """Returns the next statistic of this staging, as yet without its result."""
+    code = source.partition(": ")[2]
+    occurrence = sum(one[:3] == (function, of, code) for one in notes.current().statistics)
+    return Statistic(function, of, code, occurrence, ())
+
+
+def _counterpart(own: Statistic) -> Statistic | None:
+    """Returns the fit's statistic that stands in the same place among those that are like this.
+
+    It is still found if its data are passed in another way, or else if its line has been edited.
+    """
+    noted, is_column = notes.current(), own.of.startswith("column ")
+    likenesses: list[Callable[[Statistic], bool]] = [
+        lambda x: (x.of, x.code) == (own.of, own.code),
+        lambda x: x.code == own.code and not (is_column and x.of.startswith("column ")),
+        lambda x: x.of == own.of != UNNAMED,
+    ]
+    for is_like in likenesses:
+        alike = [x for x in noted.known.statistics if x.function == own.function and is_like(x)]
+        if alike:
+            place = sum(x.function == own.function and is_like(x) for x in noted.statistics)
+            if place < len(alike):
+                return alike[place]
+            return alike[0] if is_repeated(alike) else None
+    return None
+
+
+def is_repeated(statistics: Sequence[Statistic]) -> bool:
+    """Returns whether these are several mentions of one result, as in a loop over groups."""
+    return len(statistics) > 1 and len({one.result for one in statistics}) == 1
