@@ -28,6 +28,7 @@ def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
         "orders": labels.orders,
         "interventions": labels.interventions,
         "predictors": labels.predictors,
+        "observed": labels.observed,
     }
     noted = {name: x for name, x in record.items() if x != getattr(Labels(), name)}
     return {"labels": {"axes": axes, "columns": columns} | unlearnt | noted}
@@ -57,8 +58,9 @@ def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
         saved.get("orders", ()),
         saved.get("interventions"),
         saved.get("predictors"),
+        saved.get("observed"),
     )
-    hash(labels)  # A damaged record fails here, and not when it is used.
+    hash((labels, labels.observed))  # A damaged record fails here, and not when it is used.
     return labelled(samples, labels)
 
 

@@ -61,7 +61,7 @@ class Joint:
         self.labels = [*table, LOG_LIKELIHOOD]
 
     def _survey(self, key: jax.Array) -> dict[str, Any]:
-        observed = self.observing(self.call(pp.predict(self._drawable, check=False), key, {}))
+        observed = self.observing(self.call(pp.predict(self._drawable, check=False, given=()), key, {}))
         graph, run = self.call(pp.graph(observed)), self.call(pp.trace(observed), key)
         self.latents = [name for name in graph.sites if name in run.values]
         self._recorded = [name for name in graph.sites if name in run.values | run.deterministic]
@@ -78,7 +78,7 @@ class Joint:
 
     def simulate(self, key: jax.Array, given: dict[str, Any]) -> tuple[dict[str, Any], Callable]:
         """Draws the data and all latents but the given: those, and the model that observes them."""
-        drawn = self.call(pp.predict(self._drawable, check=False), key, given)
+        drawn = self.call(pp.predict(self._drawable, check=False, given=()), key, given)
         # A latent that stands for missing values is drawn as a part of its observed site.
         values = {
             name: drawn[name if name in drawn else name.removesuffix(_MISSING)]

@@ -20,32 +20,31 @@ from ..distributions import scoring
 from ..distributions.supports import event_axes
 from ..jaxpr.dataflow import NO_MARKS
 from ..jaxpr.layout import PyTree
-from .alignment import require_aligned
 from .audit import audit
 from .dependence import read_constants
 from .influence import Parent, causes, influences
 from .labelling import with_labels
+from .roles import missing_name, with_roles
 from .statistics import with_statistics
 
 _MASKS = {Masked, dist.MaskedDistribution}
-
-
-def missing_name(name: str) -> str:
-    return f"{name}/missing"
 
 
 def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
     """`stage`, with its labels settled, and a latent for each site whose missing values matter."""
     if isinstance(model, Frozen) and not args and not kwargs:
         return thawed(model)
-    with notes.taking():
+    with notes.taking() as noted:
         program = with_labels(stage(model, args, kwargs))
-        require_aligned(program)
         program = with_statistics(with_careful_factors(program))
     if "invalid" in program.facts.tags:
         audit(program)
     if program.sites.names("hidden"):
         _require_unused_redraws(program.code)
+    return with_roles(_with_missing_latents(program), noted.complete)
+
+
+def _with_missing_latents(program: Program) -> Program:
     if not any(map(_has_mask, program.sites.values())):
         return program
     if not (names := _masked_parents(program.code)):

@@ -1,44 +1,30 @@
 """`predict`: simulate the rest of a model, for each of many draws."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from numpyro import distributions as dist
 
+from .._util import compat, memory
 from .._util.errors import usage_error
 from .._util.keys import as_key
-from .._util.labels import Labels, Samples, labelled
+from .._util.labels import labels_of, unlabelled
 from ..analysis.audit import audit
 from ..analysis.influence import causes
-from ..analysis.missing import missing_name
-from ..core.site import Key, Named, Site
-from ..core.staging import Model, Program, compiled, require_model, restage
-from ..core.walker import remake, run_program
-from ..distributions import parts
-from ..jaxpr.layout import PyTree
-from .extension import completed
+from ..analysis.missing import known_gaps
+from ..analysis.pooling import Growth, require_unshifted
+from ..analysis.roles import missing_name
+from ..core.site import Named
+from ..core.staging import Model, Program, require_model, restage
+from ..core.walker import remake
 from .given import stage_given
 from .matching import Given, matched
-
-
-@jax.tree_util.register_pytree_node_class
-class Predictions(Samples):
-    """The predictions of a model with branches. `active[name]` says which draws were made."""
-
-    def __init__(self, draws: Named, labels: Labels, active: Named):
-        super().__init__(draws, labels)
-        self.active = active
-
-    def tree_flatten(self) -> tuple[tuple[Named, Named], Labels]:
-        return (dict(self), self.active), self.labels
-
-    @classmethod
-    def tree_unflatten(cls, labels: Labels, children: tuple[Named, Named]) -> "Predictions":
-        return cls(children[0], labels, children[1])
+from .predictions import Predictions, Shapes
+from .reuse import Roles, leading_axes, reused
+from .simulation import Axes, is_missing_latent, is_returned, require_finite_means, simulated
 
 
 def predict(
@@ -47,20 +33,29 @@ def predict(
     num_samples: int | None = None,
     extend: str | Sequence[str] = (),
     check: bool = True,
-) -> Callable[..., Named]:
+    expected: bool = False,
+    given: str | Sequence[str] | None = None,
+) -> Callable[..., Predictions]:
     """Predictive draws, as a function `(key, samples, *args)` that returns a dict by name.
 
     For each draw in `samples`, every site that is not there is drawn afresh, observed ones too,
-    and deterministic values are computed anew. The leading axes of `samples` are kept, and
-    `num_samples` adds one after them. With `{}` for `samples`, the draws are from the prior.
-    Labelled axes are matched by label. If the model has branches, the dict's `.active` says which
-    draws were made.
+    and deterministic values are computed anew. So is each latent below a site that `intervene` sets
+    otherwise than in the fit. The leading axes of `samples` are kept, and `num_samples` adds one
+    after them. With `{}` for `samples`, the draws are from the prior. Labelled axes are matched by
+    label.
+
+    The dict has the methods `.summary()` and `.to_dataframe()`, as a `Posterior` does. If the model
+    has branches, its `.active` says which draws were made.
 
     Args:
         extend: Sites that may be longer than in `samples`, or have labels that it lacks. Their
             known entries are kept, the others are drawn given those, and the result has them all.
-        check: Whether to run `pp.check` first, on all but the observations, which are not used;
+        check: Whether to run `pp.check` first, on all but the observations that are not used;
             and to refuse a draw that is NaN, or a count that overflows.
+        expected: Whether each observed site gives its distribution's mean in place of a draw.
+        given: The observed sites that keep their data, so that only their hidden entries are
+            inferred or drawn. By default they are the fit's predictors: the sites that had a mask,
+            on which another observed site depends, and which do not depend on themselves.
 
     >>> def model(x):
     ...     pp.deterministic("mean", pp.sample("b", dist.Normal()) * x)
@@ -73,38 +68,92 @@ def predict(
             f"predict was given num_samples={num_samples!r}.",
             "Give a positive integer, or None for one draw for each of `samples`.",
         )
-    extended = [extend] if isinstance(extend, str) else list(extend)
+    extended = _names("extend", extend)
+    to_keep = None if given is None else _names("given", given)
+    repeats = () if num_samples is None else (int(num_samples),)
 
-    def predicted(key: jax.Array, samples: Any, /, *args: Any, **kwargs: Any) -> Named:
+    def predicted(key: jax.Array, samples: Any, /, *args: Any, **kwargs: Any) -> Predictions:
         key, active = as_key(key), getattr(samples, "active", {})
         if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
             samples = samples.samples
         kept = frozenset(samples if isinstance(samples, Mapping) else ())
         program = stage_given(model, args, kwargs, samples, kept=kept)
-        given, leading = matched(program, samples, active, extended)
-        _require_no_factor_on_draws(program, given)
+        if not isinstance(samples, Mapping):
+            program.sites.check_names(samples, "predict", ())
+        valid, roles = reused(program, samples, to_keep, extended, bool(expected))
+        values, leading = matched(program, valid, active, extended)
+        values = unlabelled(values)
+        axes = Axes(leading if valid else leading_axes(program, samples), repeats)
+        _require_no_factor_on_draws(program, values, roles)
+        require_unshifted(program, _growths(program, valid, values))
+        _require_memory(program, values, math.prod(axes.leading + repeats))
         if check:
-            audit(_unobserved(program))
-        repeats = () if num_samples is None else (int(num_samples),)
-        made = _predict(key, program, given, _Shapes((leading, repeats)))
-        draws, labels = {name: value for name, (value, _) in made.items()}, program.facts.labels
+            audit(_unobserved(program, roles))
+        draws, flags = simulated(key, program, values, roles, axes)
         if check:
+            require_finite_means(program, draws, roles)
             program.sites.require_numbers(draws)
-        if any(program.sites[name].in_branch for name in made):
-            return Predictions(draws, labels, {name: flags for name, (_, flags) in made.items()})
-        return labelled(draws, labels)
+        return _with_record(program, samples, draws, flags, axes)
 
     return predicted
 
 
-def _require_no_factor_on_draws(program: Program, given: dict[str, Given]) -> None:
+def _names(option: str, names: Any) -> list[str]:
+    listed = [names] if isinstance(names, str) else names
+    if not hasattr(listed, "__iter__") or (option == "given" and isinstance(listed, Mapping)):
+        raise usage_error(
+            f"predict was given {option}={names!r:.80}.",
+            "Give a list of the names of sites. Their data go in the model's arguments.",
+        )
+    return list(listed)
+
+
+def _with_record(
+    program: Program, samples: Mapping, draws: Named, flags: Named | None, axes: Axes
+) -> Predictions:
+    """Returns the draws with their record, in which the sites have the roles of the fit."""
+    labels, fitted = program.facts.labels, labels_of(samples)
+    if fitted.observed is not None:
+        labels = dataclasses.replace(labels, predictors=fitted.predictors, observed=fitted.observed)
+    by_site = {
+        name: jax.tree.leaves(draws[name])[0].shape[len(axes.leading + axes.repeats) :]
+        for name in program.sites
+        if jax.tree.leaves(draws.get(name))
+    }
+    return Predictions(draws, labels, Shapes(axes.leading, axes.repeats, by_site), flags)
+
+
+def _growths(program: Program, samples: Mapping, values: dict[str, Given]) -> list[Growth]:
+    """Returns the axes along which some entries are new."""
+    growths = []
+    for name, one in values.items():
+        for leaf, gaps in enumerate(one.gaps):
+            for gap in gaps:
+                size = program.sites[name].arrays(samples[name])[leaf].shape[gap.axis]
+                is_in_place = gap.is_at_end and not gap.drops_some
+                growths.append(Growth(name, leaf, gap.axis, size if is_in_place else 0))
+    return growths
+
+
+def _require_no_factor_on_draws(program: Program, values: dict[str, Given], roles: Roles) -> None:
     """Refuses to draw a site on which a factor depends, since no draw would heed the factor."""
     sites = program.sites
-    random = sites.names("latent", "observed")
-    drawn = [name for name in random if name not in given or given[name].known is not None]
     # The factor that `marginalize` makes stands for observations, which are not used.
     factors = [name for name in sites.names("factor") if not name.endswith("/marginal")]
-    causes_of = causes(program.code.jaxpr) if drawn and factors else {}
+    if not factors:
+        return
+
+    def is_drawn(name: str) -> bool:
+        if name in values:
+            return values[name].known is not None
+        if name not in roles.kept:
+            return not is_missing_latent(sites[name])
+        if name in roles.imputed or missing_name(name) not in sites:
+            return False
+        return bool(np.any(known_gaps(program).get(missing_name(name), True)))
+
+    drawn = list(filter(is_drawn, sites.names("latent", "observed")))
+    causes_of = causes(program.code.jaxpr) if drawn else {}
     for factor in filter(causes_of.__contains__, factors):
         for name in filter(causes_of[factor].__contains__, drawn):
             raise sites[factor].spec.error(
@@ -114,53 +163,26 @@ def _require_no_factor_on_draws(program: Program, given: dict[str, Given]) -> No
             )
 
 
-def _unobserved(program: Program) -> Program:
-    if not (names := dict.fromkeys(program.sites.names("observed"))):
+def _require_memory(program: Program, values: dict[str, Given], count: int) -> None:
+    """Refuses a result that cannot fit. The work on it is done in small batches."""
+    sizes = {
+        name: math.prod(entry.axes) * memory.size_of(entry.spec.leaves)
+        for name, entry in program.sites.items()
+        if is_returned(entry, values.get(name))
+    }
+    if sizes and compat.is_eager():
+        largest = max(sizes, key=sizes.__getitem__)
+        memory.require(
+            count * sum(sizes.values()),
+            f"{count:,} predictive draws, whose largest site is {largest!r},",
+            "Predict for fewer rows at a time, or for fewer draws, as with "
+            "jax.tree.map(lambda x: x[:, ::10], posterior.samples).",
+        )
+
+
+def _unobserved(program: Program, roles: Roles) -> Program:
+    """Returns the program without the observations that the prediction does not use."""
+    names = dict.fromkeys(x for x in program.sites.names("observed") if x not in roles.kept)
+    if not names:
         return program
     return restage(lambda: remake(program, names, lambda site, _: site.emit(obs=None, mask=None)))
-
-
-@jax.tree_util.register_static
-class _Shapes(tuple):
-    """The leading axes of the samples, and the axes that `num_samples` adds."""
-
-
-@compiled
-def _predict(key: jax.Array, program: Program, given: dict[str, Given], shapes: _Shapes) -> Named:
-    """Returns each new value, with a flag that is false where its branch was not taken."""
-    sites, (leading, repeats) = program.sites, shapes
-
-    def draw(site: Site, key: Key, one: Given | None) -> tuple[PyTree, PyTree]:
-        entry = sites[site.name]
-        if site.kind == "factor" or entry.role == "hidden":
-            return site.obs, None
-        if one is not None:
-            value = completed(site, key, one)
-            return value, None if one.known is None else (entry.cast(value), jnp.array(True))
-        if entry.spec.is_partial and site.name.endswith(
-            missing_name("")
-        ):  # Its observed site is drawn whole.
-            return jax.tree.map(jnp.zeros_like, entry.spec.leaves[0]), None
-        value = site.sample(key)
-        if entry.in_while:
-            return value, None
-        return value, (_outcome(site, entry.cast(value)), jnp.array(True))
-
-    def simulate(key: jax.Array, values: Named) -> Named:
-        return run_program(program, draw, key, values)[1]
-
-    by_draw = {name: one.draw_axes() for name, one in given.items()}
-    for in_axes in [(0, None)] * len(repeats) + [(0, by_draw)] * len(leading):
-        simulate = jax.vmap(simulate, in_axes)
-    keys = jax.random.split(key, math.prod(leading + repeats)).reshape(leading + repeats)
-    return {name: pair for name, pair in simulate(keys, given).items() if pair is not None}
-
-
-def _outcome(site: Site, value: PyTree) -> PyTree:
-    """Returns a site's value, but for an interval that was drawn, the one time that it holds."""
-
-    def of_part(part: parts.Part, x: PyTree) -> PyTree:
-        is_interval = isinstance(parts.unwrapped(part), dist.IntervalCensoredDistribution)
-        return x[..., 0] if is_interval else x
-
-    return parts.map_parts(of_part, site.dist, value) if site.kind == "sample" else value

@@ -62,7 +62,7 @@ def test_an_unseen_group_is_refused_or_drawn_from_its_population(samples):
 
 def test_draws_that_have_lost_their_labels_are_not_matched_by_guess(samples):
     with model_error("'a'", "no labels", "jax.tree.map"):
-        pp.predict(groups)(KEY, dict(samples), pd.DataFrame({"g": ["c"]}))
+        pp.predict(groups)(KEY, {str(x): y for x, y in samples.items()}, TRAINING[2:3])
 
 
 @pytest.mark.slow
