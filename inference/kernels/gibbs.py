@@ -78,6 +78,14 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
     return dataclasses.replace(kernel, init=memory.init, refresh=memory.refresh)
 
 
+def acceptance_of_blocks(kernel: Kernel) -> float | None:
+    """Returns the lowest `target_acceptance` of a `gibbs`'s blocks, or None for another kernel."""
+    if not isinstance(kernel.step, _Step):
+        return None
+    rates = [one.target_acceptance for _, one in kernel.step.blocks if one]
+    return min(filter(None, rates), default=nuts().target_acceptance)
+
+
 def _places(target: Target, names: Sequence[str]) -> np.ndarray:
     """Their coordinates in `x`, in order. The empty name stands for those of no latent."""
     end = max([0, *(part.stop for part in target.slices.values())])

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from ..runtime.runner import Runner
 from .chain import AdaptiveKernel
 from .coordinates import on_trial
 from .loading import attached, options_with, revived, state_of
-from .options import RunOptions
+from .options import RunOptions, refuse_keywords
 from .pilots import PilotLoop, Round
 from .restart import Restart, restart_of, usable_starts
 from .runs import Run, SamplingLoop
@@ -52,6 +52,7 @@ def mcmc(
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
     reparameterize: bool | Literal["always"] = True,
+    **unknown: NoReturn,
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
 
@@ -76,6 +77,7 @@ def mcmc(
         reparameterize: Whether to sample hierarchies, chains and Gaussian processes in the
             coordinates of `Target.reparameterize`, where that pays. With "always", wherever it can.
             The draws are of your own latents either way.
+        unknown: Any other keyword is an error. For an option of the kernel, it shows the call.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -84,6 +86,7 @@ def mcmc(
     3
     """
     freeze = pp.freeze(model)
+    refuse_keywords(unknown, mcmc, kernel)
     if reparameterize not in (True, False, "always"):
         raise usage_error(
             f"reparameterize is {reparameterize!r:.80}.", 'Give True, False or "always".'

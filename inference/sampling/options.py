@@ -1,21 +1,27 @@
 """`RunOptions`: all that is fixed about a run, and how its chains are laid out."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from probprim import Target
-from probprim._util.errors import usage_error
+from probprim._util.errors import nearest, usage_error
 
 from ..adaptation.ensemble import EnsembleAdaptation
 from ..adaptation.windows import Adaptation
-from ..kernels.kernel import Kernel
+from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
 from ..runtime import executors, machine
 from ..runtime.executors import Executor
 from ..runtime.precompute import precomputed
 
 _SMALLEST_ENSEMBLE = 64
+# What NumPyro, PyMC and Stan call the options of a kernel.
+_SYNONYMS = dict.fromkeys(
+    ("target_accept_prob", "target_accept", "adapt_delta"), "target_acceptance"
+)
+_SYNONYMS |= {"max_treedepth": "max_tree_depth"}
 
 
 class RunOptions(NamedTuple):
@@ -67,3 +73,21 @@ class RunOptions(NamedTuple):
         if laid.adaptation.is_ensemble and self.num_chains >= 32 and not has_given_start:
             return laid._replace(num_superchains=8 if self.num_chains < 128 else 16)
         return laid
+
+
+def refuse_keywords(unknown: Mapping[str, Any], function: Callable, kernel: Any) -> None:
+    """Refuses keywords that `function` lacks. For those of a kernel, the error shows the call."""
+    if not unknown:
+        return
+    first, options = next(iter(unknown)), {_SYNONYMS.get(x, x): y for x, y in unknown.items()}
+    recipe = recipe_of(kernel) if isinstance(kernel, Kernel) else None
+    problem = f"{function.__name__} has no option {first!r}."
+    for name in (recipe["name"] if recipe else "nuts", "nuts", *BUILT_IN):
+        accepted = inspect.signature(BUILT_IN[name]).parameters
+        if next(iter(options)) in accepted:
+            given = ", ".join(f"{x}={y!r:.40}" for x, y in options.items() if x in accepted)
+            call = f"inference.{function.__name__}(model, inference.{name}({given}))"
+            raise usage_error(problem, f"It belongs to the kernel: {call}.")
+    match = nearest(first, list(inspect.signature(function).parameters)[:-1])
+    hint = f"Did you mean {match!r}? " if match else ""
+    raise usage_error(problem, f"{hint}The model's own arguments go in the second call.")

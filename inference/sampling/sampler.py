@@ -88,7 +88,10 @@ class Sampler:
         """The draws of a block. This is where they cross to the host."""
         rows = self.executor.apply(_cropped, (self.block_size,), rows, is_started)
         values, stats = read((self._constrain(target, rows.positions), rows.stats))
-        return (*values.open(), stats.open())
+        (samples, active, log_det), stats = values.open(), stats.open()
+        if log_det is not None and "lp" in stats:  # The kernel saw the transported density.
+            stats["lp"] = stats["lp"] - log_det
+        return samples, active, stats
 
     def room_for(self, num_draws: int) -> Draws:
         """Arrays of zeros on the host."""
@@ -97,7 +100,7 @@ class Sampler:
         values, stats = jax.tree.map(lambda x: np.zeros((0, x.shape[-1]), x.dtype), types)
         return jax.tree.map(
             lambda x: machine.zeros((num_chains, num_draws, *x.shape[1:]), x.dtype),
-            (*values.open(), stats.open()),
+            (*values.open()[:2], stats.open()),
         )
 
 
@@ -110,14 +113,18 @@ def _cropped(size: int, rows: Rows, is_started: Any) -> Rows:
 def _constrain(
     keep: tuple[str, ...] | None, is_vectorised: bool, target: Target, positions: jax.Array
 ) -> Bundle:
-    """The latents and deterministic values at each position, and whether they are active."""
+    """The latents and deterministic values at each position, and whether they are active.
+
+    The third result is the log determinant of the target's transport, or None if it has none.
+    """
 
     def at(x: jax.Array) -> Bundle:
         # The barrier lets XLA see that the pieces of x, put end to end, are x.
-        run = target.trace(barrier(x))
+        x = barrier(x)
+        run, log_det = target.trace(x), target.reparameterization and target.transport(x)[1]
         values = (run.values | run.deterministic).items()
         samples = {name: value for name, value in values if keep is None or name in keep}
-        return bundle((samples, {name: run.active[name] for name in samples}))
+        return bundle((samples, {name: run.active[name] for name in samples}, log_det))
 
     if is_vectorised:
         by_draw = memory.map_in_batches(jax.vmap(at), positions.swapaxes(0, 1))

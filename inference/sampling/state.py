@@ -14,6 +14,7 @@ from probprim import Target
 
 from ..initialization.anchors import description
 from ..initialization.other_modes import OtherMode
+from ..kernels.gibbs import acceptance_of_blocks
 from ..kernels.kernel import recipe_of
 from ..results.diagnostics import Ends, Settings
 from ..results.fitted import Draws, latents_of, of_model_at
@@ -99,7 +100,10 @@ class State:
     def settings(self) -> Settings:
         options, is_transported = self.options, bool(self.reparameterization)
         forms = (not (is_transported or options.reparameterize), is_transported)
-        return Settings(tuple(dict(self.latents)), options.kernel.target_acceptance, *forms)
+        of_blocks, recipe = acceptance_of_blocks(options.kernel), recipe_of(options.kernel) or {}
+        name = "gibbs" if of_blocks else recipe.get("name")
+        rate = of_blocks or options.kernel.target_acceptance
+        return Settings(tuple(dict(self.latents)), rate, *forms, name)
 
     def target_of(self, model: Callable, version: int = PRESENT) -> Target:
         """Returns the run's target in a version of the coordinates, without its anchors."""
