@@ -12,6 +12,7 @@ from probprim._util.labels import LabelledAxis, Labels, Row, path_text
 
 from ..runtime import arguments
 from ..runtime.arrays import along
+from .grouping import Groups
 
 DRAW_AXES = ("chain", "draw")
 
@@ -20,6 +21,11 @@ def variables(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
     """Each array, named by its path. Neither a DataTree nor netCDF allows a slash in a name."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         yield (name + path_text(path)).replace("/", "."), leaf
+
+
+def blanked(active: Any, array: np.ndarray) -> np.ndarray:
+    """Returns the draws with NaN where their branch was not taken."""
+    return np.where(along(active, array), array, np.float32("nan"))
 
 
 class Datasets:
@@ -57,7 +63,7 @@ class Datasets:
         counts: Mapping[str, Any] | None = None,
         is_terms: bool = False,
     ) -> Any:
-        """What is not `active` becomes NaN, and the points that are not in `counts` are dropped.
+        """What is not `active` becomes NaN. With `counts`, values have only the points that count.
 
         The terms of a log density have the leading axes of their site, which has been seen before.
         """
@@ -68,23 +74,38 @@ class Datasets:
             for name, leaf in variables(site, tree):
                 array = np.asarray(leaf)
                 if active and not np.all(active[site]):
-                    array = np.where(along(active[site], array), array, np.float32("nan"))
+                    array = blanked(active[site], array)
                 shape = array.shape[len(leading) :]
+                flags = counts[site] if counts else np.ones((), bool)
+                shape = shape if flags.all() else flags.shape + shape[1:]
                 if is_terms and name in self._seen:
                     axes = leading + self._seen[name][: len(shape)]
                 else:
                     seen = self._seen.setdefault(name, self._axes(site, name, shape))
                     # A predicted event time has one axis fewer than its observed interval.
                     axes = leading + seen[: len(shape)]
-                coords = {axis: self._labels(axis, n) for axis, n in zip(axes, array.shape)}
+                sizes = array.shape[: len(leading)] + shape
+                coords = {axis: self._labels(axis, n) for axis, n in zip(axes, sizes)}
+                if not flags.all():
+                    axes, coords = _thinned(axes, coords, site, len(leading), flags)
                 if name in arrays:
                     raise _clash(name)
                 arrays[name] = xarray.DataArray(array, coords, axes)
-                if counts and not counts[site].all():
-                    arrays[name] = _thinned(arrays[name], site, len(leading), counts[site])
         for name in arrays.keys() & {axis for x in arrays.values() for axis in x.coords}:
             raise _clash(name)
         return xarray.Dataset(arrays, attrs={"inference_library": "probprim"})
+
+    def with_groups(self, dataset: Any, site: str, terms: np.ndarray, groups: Groups) -> Any:
+        """Returns the dataset with a site's terms by group, on an axis named after their column."""
+        import xarray
+
+        name, axis = site.replace("/", "."), groups.name
+        is_taken = axis in dataset.coords and list(dataset[axis].values) != list(groups.labels)
+        if not axis or "/" in axis or axis in self._sites or is_taken:
+            axis = f"{name}_group"
+        axes = (*DRAW_AXES, axis)
+        coords = {x: self._labels(x, n) for x, n in zip(DRAW_AXES, terms.shape)}
+        return dataset.assign({name: xarray.DataArray(terms, coords | {axis: groups.labels}, axes)})
 
     def require_all_used(self, sites: Sequence[str]) -> None:
         """`sites` are the model's, some of which may be in no group."""
@@ -144,7 +165,9 @@ class Datasets:
 
     def _labels(self, axis: str, size: int) -> Any:
         if axis not in self._coords:
-            row = self._rows.get(axis, range(size))
+            if axis not in self._rows:
+                return np.arange(size)
+            row = self._rows[axis]
             return np.array([f"#{i}" if label is None else label for i, label in enumerate(row)])
         labels = np.asarray(self._coords[axis])
         if labels.shape != (size,):
@@ -162,17 +185,18 @@ class Datasets:
         return labels
 
 
-def _thinned(array: Any, site: str, start: int, counts: np.ndarray) -> Any:
-    """The points that count, along one new axis. Their old labels become coordinates on it."""
-    import xarray
+def _thinned(
+    axes: tuple[str, ...], coords: dict[str, Any], site: str, start: int, counts: np.ndarray
+) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Returns the axes and coordinates of the points that count, which lie along one new axis.
 
-    axis, axes = f"{site.replace('/', '.')}_point", array.dims[start : start + counts.ndim]
-    places = [xarray.DataArray(x, dims=axis) for x in np.nonzero(counts)]
-    thinned = array.isel(dict(zip(axes, places))).rename({x: f"{axis}_{x}" for x in axes})
-    if len(axes) == 1:
-        old = f"{axis}_{axes[0]}"
-        return thinned.assign_coords({axis: thinned[old].values}).drop_vars(old)
-    return thinned.assign_coords({axis: np.flatnonzero(counts)})
+    Their old labels become coordinates on it.
+    """
+    new, old = f"{site.replace('/', '.')}_point", axes[start : start + counts.ndim]
+    labels = {f"{new}_{x}": (new, coords[x][at]) for x, at in zip(old, np.nonzero(counts))}
+    own = {new: labels.popitem()[1]} if len(old) == 1 else labels | {new: np.flatnonzero(counts)}
+    others = {axis: x for axis, x in coords.items() if axis not in old}
+    return (*axes[:start], new, *axes[start + counts.ndim :]), others | own
 
 
 def _clash(name: str) -> ModelError:

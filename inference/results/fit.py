@@ -224,6 +224,7 @@ class Fit:
         log_likelihood: bool | Sequence[str] = True,
         predictive: jax.Array | None = None,
         prior: jax.Array | None = None,
+        groups: Mapping[str, Any] | None = None,
     ) -> Any:
         """`sample(key, n)` as one chain, with the groups and options of `Posterior.to_arviz`.
 
@@ -240,7 +241,7 @@ class Fit:
         draws = (*fitted.sample(key, n), {"log_weight": fitted.log_weights(key, n)})
         samples, active, stats = take(read(draws), None)
         ordered = labelled(chosen(samples, fitted.names, None), self._labels)
-        options = (dims, coords, log_likelihood, predictive, prior)
+        options = (dims, coords, log_likelihood, predictive, prior, groups)
         return to_arviz(self._model, ordered, active, stats, *options)
 
     def save(self, path: str | os.PathLike) -> None:

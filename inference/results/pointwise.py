@@ -1,15 +1,19 @@
 """The log likelihood of each observation under each draw, from a frozen model."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 import probprim as pp
 from probprim._util import memory
+from probprim._util.labels import unlabelled
+from probprim._util.points import Points
 
 from ..runtime import executors, machine
 from ..runtime.arrays import along, read, take
@@ -18,7 +22,7 @@ from ..runtime.arrays import along, read, take
 class Pointwise(NamedTuple):
     """Each dict is by site. A point is one of a site's independent draws."""
 
-    log_likelihood: dict[str, Any]  # NaN where the site's branch was not taken.
+    log_likelihood: dict[str, Any]  # NaN where an observed site's branch was not taken.
     observed: dict[str, Any]
     # The points that count in some draw: not masked, and not always in a branch that is not taken.
     counts: dict[str, Any]
@@ -34,32 +38,77 @@ class Pointwise(NamedTuple):
         return jax.tree.map(marked, self.observed[name], self.present[name])
 
 
-def pointwise(model: Callable, latents: dict[str, Any], names: tuple[str, ...]) -> Pointwise:
-    """`latents` are shaped (chain, draw, ...). Only the sites in `names` are scored."""
+def pointwise(
+    model: Callable,
+    latents: dict[str, Any],
+    names: tuple[str, ...],
+    asked: Points,
+    *,
+    thinned: Collection[str] = (),
+    num_simulations: int = 0,
+) -> Pointwise:
+    """Scores the sites in `names`, a batch of draws at a time.
+
+    Args:
+        latents: Their draws, shaped (chain, draw, ...).
+        thinned: The sites of which only the points that count are kept, as `thin` keeps them.
+        num_simulations: How many copies of the data the caller will simulate for each draw. Those
+            must fit in memory too.
+    """
     shape, executor = jax.tree.leaves(latents)[0].shape[:2], executors.current()
     count = math.prod(shape)
-    rows = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), read(latents))
+    rows = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), read(unlabelled(latents)))
     with machine.settings():
-        # The inner jit lets the shapes and the loop share one trace.
-        at = jax.jit(lambda values: _at(names, model, values), inline=True)
-        types = at.eval_shape(take(rows, 0))
-        size = sum(x.size for x in types.log_likelihood.values())
-        remedy = "Pass log_likelihood=False, or use fewer draws."
-        memory.require(
-            count * size * jnp.result_type(float).itemsize, "the pointwise log likelihood", remedy
-        )
+        at, types = _traced_once(functools.partial(_at, names, model, asked), take(rows, 0))
         batch = memory.batch_size(at, rows)
         seen = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types[1:])
-        terms = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), types.log_likelihood)
         program = executor.compile_closure(
             lambda *xs: _over_draws(at, *xs), seen, take(rows, slice(batch))
         )
-        # The last batch overlaps the one before, so that all have one shape.
-        for start in np.minimum(np.arange(0, count, batch), count - batch):
-            seen, part = program(seen, take(rows, slice(start, start + batch)))
-            for name in terms:
-                terms[name][start : start + batch] = part[name]
+
+        def kept(counts: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
+            return {x: thin(y, counts[x], 1) if x in thinned else y for x, y in read(part).items()}
+
+        seen, first = program(seen, take(rows, slice(batch)))
+        while True:
+            counts = read(seen[1])
+            one = take(kept(counts, first), 0)
+            memory.require(
+                count * memory.size_of([one, *[types.observed] * num_simulations]),
+                "the pointwise log likelihood" + " and the simulated data" * bool(num_simulations),
+                "Use fewer draws, or pass log_likelihood=False"
+                + " or leave out predictive= and prior=" * bool(num_simulations)
+                + ".",
+            )
+            terms = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), one)
+            for span in batches(count, batch):
+                seen, part = program(seen, take(rows, span)) if span.start else (seen, first)
+                for name, x in kept(counts, part).items():
+                    terms[name][span] = x
+            # A branch that the first batch never took may have added points.
+            if all(np.array_equal(counts[name], seen[1][name]) for name in thinned):
+                break
+            del terms
     return Pointwise(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), terms), *read(seen))
+
+
+def _traced_once(fun: Callable, example: Any) -> tuple[Callable, Any]:
+    """Returns `fun` and the types of its results. Each trace would plan its sums again."""
+    jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(example)
+    evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
+    return lambda x: jax.tree.unflatten(tree, evaluate(*jax.tree.leaves(x))), types
+
+
+def batches(count: int, size: int) -> list[slice]:
+    """Returns slices of one size that cover `count` rows. The last overlaps the one before."""
+    return [slice(x, x + size) for x in np.minimum(np.arange(0, count, size), count - size)]
+
+
+def thin(tree: Any, counts: np.ndarray, num_leading: int) -> Any:
+    """Returns the points that count, along one axis after the leading ones, unless all do."""
+    if counts.all():
+        return tree
+    return jax.tree.map(lambda x: x[(*[slice(None)] * num_leading, counts)], tree)
 
 
 def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -78,7 +127,9 @@ def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple,
     return ({name: merged(name) for name in each.observed}, *flags), each.log_likelihood
 
 
-def _at(names: tuple[str, ...], model: Callable, values: dict[str, Any]) -> Pointwise:
+def _at(
+    names: tuple[str, ...], model: Callable, asked: Points, values: dict[str, Any]
+) -> Pointwise:
     def counted(site: pp.Site, key: Any, value: Any) -> tuple[Any, Any]:
         if value is not None or site.kind == "deterministic":
             return site.obs if value is None else value, None
@@ -92,9 +143,12 @@ def _at(names: tuple[str, ...], model: Callable, values: dict[str, Any]) -> Poin
 
     run = pp.trace(pp.substitute(model, values))(jax.random.key(0))
     flags = pp.interpret(model, counted)(None, values)[1]
-    scores = pp.log_density(model, pointwise=True)(values)
-    terms = {x: jnp.where(along(run.active[x], scores[x]), scores[x], jnp.nan) for x in names}
-    counts = {name: flags[name][0] for name in {*names, *run.observed} - values.keys()}
+    scores = pp.log_density(model, pointwise=asked)(values) if names else {}
+    terms = {name: scores[name] for name in names}
+    # A latent or a group is the sum of its parts, to which a branch that is not taken adds nothing.
+    for name in (x for x in names if x not in values and x not in asked.groups):
+        terms[name] = jnp.where(along(run.active[name], terms[name]), terms[name], jnp.nan)
+    counts = {name: flags[name][0] for name in run.log_probs if name not in values}
     return Pointwise(terms, run.observed, counts, {name: flags[name][1] for name in run.observed})
 
 

@@ -155,6 +155,7 @@ class Posterior:
         log_likelihood: bool | Sequence[str] = True,
         predictive: jax.Array | None = None,
         prior: jax.Array | None = None,
+        groups: Mapping[str, Any] | None = None,
     ) -> Any:
         """An `InferenceData` for ArviZ 0.23, or a `DataTree` for 1.x.
 
@@ -168,6 +169,8 @@ class Posterior:
             log_likelihood: False for none, or the observed sites and factors to score.
             predictive: A random key, to add the posterior predictive draws.
             prior: A random key, to add draws from the prior and the prior predictive.
+            groups: By observed site, a label for each row. The log likelihood then has a term for
+                each group, with the group's own latents summed or integrated out.
 
         >>> def model(y):
         ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal(0, 10)), 1), obs=y)
@@ -181,7 +184,8 @@ class Posterior:
             self.active,
             self.stats,
         )
-        return to_arviz(self.state.model, *draws, dims, coords, log_likelihood, predictive, prior)
+        options = (dims, coords, log_likelihood, predictive, prior, groups)
+        return to_arviz(self.state.model, *draws, *options)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the draws and the state to one file, for `load`. The write is atomic."""

@@ -48,6 +48,12 @@ def effective_size(result: Any, names: Collection[str], log_weights: Any) -> flo
         return float(convergence.r_hat_and_bulk_ess(np.moveaxis(rows, -1, 0))[1].min())
 
 
+def samples_of(result: Any, key: jax.Array, count: int) -> Any:
+    """Returns a result's own dict of draws. An approximation is asked for `count` of them."""
+    samples = getattr(result, "samples", result)
+    return samples.sample(key, count) if callable(getattr(samples, "sample", None)) else samples
+
+
 def draws_of(
     result: Any, names: Collection[str] | None, key: jax.Array, count: int
 ) -> tuple[dict[str, Any], Any]:
@@ -55,9 +61,7 @@ def draws_of(
 
     An approximation is asked for `count` draws. Any other result gives all that it has.
     """
-    samples = getattr(result, "samples", result)
-    if callable(getattr(samples, "sample", None)):
-        samples = samples.sample(key, count)
+    samples = samples_of(result, key, count)
     if not isinstance(samples, Mapping):
         raise usage_error(
             f"the algorithm returned {result!r:.80}.",

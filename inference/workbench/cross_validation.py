@@ -10,18 +10,23 @@ import numpy as np
 from scipy import special
 
 import probprim as pp
-from probprim._util.errors import usage_error, warn
+from probprim._util.declared import supplied
+from probprim._util.errors import warn
 from probprim._util.keys import as_key
+from probprim._util.labels import learnt_of, unlabelled
+from probprim._util.points import Points
 
 from ..kernels.nuts import nuts
+from ..results.grouping import Groups, groups_of
 from ..results.pointwise import Pointwise, pointwise
 from ..runtime import arguments
 from ..runtime.arrays import along, read, take
 from ..runtime.progress import Progress
-from .algorithms import Algorithm, as_algorithm, draws_of
+from .algorithms import Algorithm, as_algorithm, draws_of, samples_of
 from .joint import require_host
 
 _FEWEST_EFFECTIVE = 10
+_DRAWS_OF_A_FIT = 4000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,7 +109,8 @@ def cross_validate(
     Args:
         folds: Their number. If there are fewer observations or groups, each is a fold.
         groups: A label for each observation, or for each along the first axis. Those with the same
-            label are held out together, which tests predictions for a new group.
+            label are held out together, which tests predictions for a new group. A column of the
+            table, or a Series with its row labels, follows the rows if the model sorts them.
         algorithm: A `Kernel`, by default `nuts()`; or a function such as `inference.vi`.
 
     >>> def model(y):
@@ -117,7 +123,6 @@ def cross_validate(
 
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> CrossValidation:
         require_host("cross_validate")
-        _require_same_rows(groups, jax.tree.leaves((args, kwargs)))
         fold_key, fit_key = jax.random.split(as_key(key))
         whole = freeze(*args, **kwargs).as_written
         nodes = pp.graph(whole)().sites
@@ -125,27 +130,34 @@ def cross_validate(
         latents = [name for name, x in nodes.items() if x.kind == "sample" and not x.observed]
         messages: list[str] = []
 
-        def scores(one: Callable, number: int) -> tuple[Pointwise, Any]:
+        def scores(one: Callable, number: int, held_out: dict) -> tuple[Pointwise, Any]:
             key = jax.random.fold_in(fit_key, number)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", pp.InferenceWarning)
-                draws, log_weights = draws_of(method(one)(key, *args, **kwargs), latents, key, 4000)
+                result = method(one)(key, *args, **kwargs)
             messages.extend(
                 [str(x.message) for x in caught if x.category is pp.InferenceWarning][:1]
             )
-            return pointwise(whole, take(read(draws), None), (site,)), log_weights
+            draws, log_weights = draws_of(result, latents, key, _DRAWS_OF_A_FIT)
+            scored, learnt = whole, learnt_of(samples_of(result, key, _DRAWS_OF_A_FIT))
+            if learnt:  # Each fit has its own values of NumPyro's parameters.
+                trained = supplied(model, params=learnt.params)
+                scored = pp.freeze(trained)(*args, **kwargs).as_written
+            draws = take(read(unlabelled(draws)), None)
+            return pointwise(scored, draws, (site,), Points(held_out=held_out)), log_weights
 
         with Progress(0, num_folds + 1, progress, None) as bar:
-            points, log_weights = scores(model, 0)
+            points, log_weights = scores(model, 0, {})
             in_sample = _log_mean(points.log_likelihood[site][0], log_weights)[0]
-            dealt = _dealt(fold_key, points.counts[site], groups, num_folds)
+            members = groups_of(groups, site, points, whole)
+            dealt = _dealt(fold_key, members, num_folds)
             held_out, effective = np.full((2, *dealt.shape), np.nan)
             for fold in range(dealt.max() + 1):
                 bar.report(fold + 1, "folds")
                 is_out, data = dealt == fold, points.observed[site]
                 is_hidden = along(is_out | (dealt < 0), data) | ~points.present[site]
                 masked = pp.condition(model, {site: np.ma.array(data, mask=is_hidden)})
-                refit, log_weights = scores(masked, fold + 1)
+                refit, log_weights = scores(masked, fold + 1, {site: is_out})
                 terms = refit.log_likelihood[site][0][:, is_out]
                 held_out[is_out], effective[is_out] = _log_mean(terms, log_weights)
         cautions = [f"{len(messages)} of the fits warned. The first: {x}" for x in messages[:1]]
@@ -174,31 +186,11 @@ def _require_site(written: dict[str, Any], site: str, fitted: dict[str, Any]) ->
         )
 
 
-def _require_same_rows(groups: Any, data: list) -> None:
-    for rows in (x.index for x in data if hasattr(groups, "iloc") and hasattr(x, "iloc")):
-        if not rows.equals(groups.index) and rows.sort_values().equals(groups.index.sort_values()):
-            raise usage_error(
-                "groups has the row labels of the data in another order.",
-                "To pair them by label, use groups.loc[d.index]; by position, groups.to_numpy().",
-            )
-
-
-def _dealt(key: jax.Array, counts: np.ndarray, groups: Any, num_folds: int) -> np.ndarray:
-    """The fold of each observation that counts, and -1 for the others."""
-    labels = np.arange(counts.size).reshape(counts.shape) if groups is None else np.asarray(groups)
-    if not labels.ndim or labels.shape != counts.shape[: labels.ndim]:
-        raise usage_error(
-            f"groups has the shape {labels.shape}, and the observations {counts.shape}.",
-            "Give one label for each observation, such as a column of the table.",
-        )
-    members = np.broadcast_to(along(labels, counts), counts.shape)[counts].astype(str)
-    distinct, places = np.unique(members, return_inverse=True)
-    if len(distinct) < 2:
-        raise usage_error("there is only one observation or group.", "Give at least two.")
-    order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(len(distinct))
-    dealt = np.full(counts.shape, -1)
-    dealt[counts] = order[places] % num_folds
-    return dealt
+def _dealt(key: jax.Array, groups: Groups, num_folds: int) -> np.ndarray:
+    """Returns the fold of each observation that counts, and -1 for the others."""
+    ranks = np.unique(groups.labels.astype(str), return_inverse=True)[1]
+    order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(len(ranks))
+    return np.where(groups.codes < 0, -1, order[ranks[groups.codes]] % num_folds)
 
 
 def _log_mean(terms: np.ndarray, log_weights: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -83,6 +83,11 @@ class Frozen:
         return {(site, axis): plate for site, axis, plate in sorted(self._facts.dims)}
 
     @property
+    def frames(self) -> tuple:
+        """The tables and columns of pandas and polars that the model touched, in that order."""
+        return self._facts.frames
+
+    @property
     def has_derived_data(self) -> bool:
         """Whether some of its arrays were computed from the user's, before they met JAX."""
         return "derived" in self._facts.tags

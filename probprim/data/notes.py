@@ -15,7 +15,8 @@ from .columns import Coded
 # "intervened": `intervene` replaced a site whose draws were given to `predict`.
 # "marginal": `marginalize` took some sites out.
 # "invalid": NumPyro would have refused a parameter that came from the data.
-Tag = Literal["derived", "wraps", "intervened", "marginal", "invalid"]
+# "replayed": a transformation inside was given draws, and the statistics are those of their fit.
+Tag = Literal["replayed", "derived", "wraps", "intervened", "marginal", "invalid"]
 # Among the names that are kept, the empty one stands for all that `marginalize` would take out.
 EVERY_NAME = frozenset({""})
 
@@ -30,11 +31,13 @@ class Facts:
     dims: frozenset[tuple[str, int, str]] = frozenset()
     # What `gaps.py` has noted. It serves only messages, so it does not make two programs differ.
     gaps: tuple[tuple[bytes, str], ...] = field(default=(), compare=False)
+    # What `freeze` has kept of `Notes.frames`.
+    frames: tuple[Any, ...] = field(default=(), compare=False, repr=False)
 
     def __or__(self, other: "Facts") -> "Facts":
         gaps = tuple(dict(other.gaps + self.gaps).items())
         labels, tags = self.labels | other.labels, self.tags | other.tags
-        return Facts(labels, tags, self.dims | other.dims, gaps)
+        return Facts(labels, tags, self.dims | other.dims, gaps, self.frames or other.frames)
 
 
 class Comparison(NamedTuple):
@@ -60,6 +63,10 @@ class Notes:
     named: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
     # By `id`, the square float64 arrays, from which a Cholesky factor can recover lost digits.
     squares: dict[int, Any] = field(default_factory=dict)
+    # The digests of the masked arrays that had no gap, and so became plain arrays.
+    complete: set[str] = field(default_factory=set)
+    # By `id`, the tables and columns of pandas and polars that the model touched, in that order.
+    frames: dict[int, Any] = field(default_factory=dict)
     facts: Facts = Facts()
     # For `predict`: the labels of its samples, and the names that no rewrite may take away.
     known: Labels = Labels()

@@ -41,20 +41,24 @@ class Counts(Rewrite):
         return verified(program, Match(self, (name,), dependents(program, [name]), family))
 
     def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
-        (name,), conditional = match.names, _conditional(program, match, values)
+        (name,), given_all = match.names, conditional(program, match, values)
 
         def log_density() -> jax.Array:
             # It is the joint density over the conditional one. Both are large at the mean.
-            point = jax.lax.stop_gradient(conditional.mean)
-            if match.details is dist.Beta:  # Its mean may round to 1.
-                point = jnp.minimum(point, 1 - jnp.finfo(point.dtype).eps)
+            point = central_point(given_all)
             terms = all_terms(score_sites(program, values | {name: point}, match.sites))
-            return sum(x.sum() for x in terms) - scoring.score(conditional, point).sum()
+            return sum(x.sum() for x in terms) - scoring.score(given_all, point).sum()
 
-        return Marginal(log_density, lambda key: {name: conditional.sample(key)})
+        return Marginal(log_density, lambda key: {name: given_all.sample(key)})
 
 
-def _conditional(program: Program, match: Match, values: Named) -> dist.Distribution:
+def central_point(d: dist.Distribution) -> jax.Array:
+    """Returns the mean of a Beta or a Gamma as a constant, and never rounded to a Beta's 1."""
+    point = jax.lax.stop_gradient(d.mean)
+    return jnp.minimum(point, 1 - jnp.finfo(point.dtype).eps) if type(d) is dist.Beta else point
+
+
+def conditional(program: Program, match: Match, values: Named) -> dist.Distribution:
     """Each parameter of the conditional is the slope, at a latent of 1, of a sum over the sites.
 
     The derivative sends each child's counts back to the entry of the latent that the child reads.

@@ -1,134 +1,160 @@
-"""Each observation's log density with the discrete latents of its own row summed out."""
+"""Each observation's log density given the others, with the latents that few share taken out.
 
-import collections
-import itertools
-import math
-from typing import NamedTuple
+A draw of such a latent has seen the observation. If the observation rules out some of its values,
+as a detection rules out an empty site, then no weighting of the draws can undo that.
+"""
+
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util.cache import cached
+from .._util import compat
+from .._util.errors import ModelError, warn
+from .._util.points import Points
 from ..core.inventory import SCORED
 from ..core.site import Key, Named, Site
-from ..core.staging import Code, Program, compiled
+from ..core.staging import Program, compiled
 from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
-from .ranges import finite_ranges
-from .sums.loops import LoopTabulator
-from .sums.tables import At, Read, Table, Variable
-from .terms import score_sites, within_support
-
-_MOST_JOINT_VALUES = 1024
+from .points import groups, siblings
+from .points.schedule import MOST_JOINT_VALUES, Plan, Schedule, plan_sums
+from .protocol import dependents
+from .ranges import discrete_names, finite_ranges
 
 
-class _Rows(NamedTuple):
-    """Latents of one shape, of which each row of these sites reads only the same row."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Grouped:
+    """A site that gets a term for each group, by `integrals`, by sums in `rounds`, or by neither.
 
-    shape: tuple[int, ...]
-    latents: tuple[tuple[str, range], ...]
-    sites: tuple[str, ...]
+    Attributes:
+        groups: The group of each point, or -1 for a point whose term the sums include.
+    """
+
+    num_groups: int = field(metadata={"static": True})
+    groups: np.ndarray
+    rounds: siblings.Rounds | None = None
+    integrals: list[groups.Integral] = field(default_factory=list)
 
 
-@jax.tree_util.register_static
-class _AllRows(tuple):
-    pass
+def pointwise(program: Program, latents: Named, asked: Points | bool = True) -> Named:
+    """Returns, by site, the log density of each point or of each group.
 
-
-def pointwise(program: Program, latents: Named) -> Named:
-    """By site, the log density of each draw. Discrete latents that rows share keep their values."""
-    sites = program.sites
-    finite = tuple(
-        (name, ranges[0])
+    A latent's terms are those of its given value. So are an observation's, but for the finite
+    latents that `plan_sums` takes out, and the latents that are a group's own.
+    """
+    sites, asked = program.sites, asked if isinstance(asked, Points) else Points()
+    finite = {
+        name: ranges
         for name, ranges in finite_ranges(program).items()
-        if len(ranges) == 1 and sites[name].shapes[0] and not sites[name].may_be_inactive
-    )
-    rows = _independent_rows(program.code, program.data_types, finite) if finite else ()
-    return _pointwise(program, latents, _AllRows(rows))
+        if not sites[name].may_be_inactive
+    }
+    plan = plan_sums(program, finite)
+    _require_known_indices(program, finite, plan)
+    grouped = {name: _grouped(program, plan, name, x) for name, x in asked.groups.items()}
+    if asked.is_for_loo:
+        _warn_of_kept_draws(program, finite, plan)
+    return _pointwise(program, latents, plan.schedule, grouped, dict(asked.held_out))
 
 
-@cached
-def _independent_rows(code: Code, data_types: tuple, finite: tuple) -> tuple[_Rows, ...]:
-    by_shape = collections.defaultdict(list)
-    for name, values in finite:
-        by_shape[code.sites[name].shapes[0]].append((name, values))
-    proved: list[_Rows] = []
-
-    def prove(program: Program, values: Named) -> None:
-        for shape, latents in by_shape.items():
-            if math.prod(len(values) for _, values in latents) <= _MOST_JOINT_VALUES:
-                proved.extend(_proved(program, values, shape, latents))
-
-    types = {x: code.sites[x].stacked(jax.ShapeDtypeStruct) for x in code.sites.names("latent")}
-    jax.eval_shape(prove, Program(list(data_types), code), types)
-    return tuple(proved)
+def _summed_names(plan: Plan) -> tuple[str, ...]:
+    return plan.schedule.latents if plan.schedule else ()
 
 
-def _proved(program: Program, values: Named, shape: tuple[int, ...], latents: list) -> list[_Rows]:
-    names, scored = [name for name, _ in latents], program.sites.names(*SCORED)
-    variables = [Variable(name, shape, len(one)) for name, one in latents]
-    owners: list[str] = []
-
-    def terms(labels: list[jax.Array]) -> list[jax.Array]:
-        given = program.sites.unflatten(
-            names, (x + one.start for x, (_, one) in zip(labels, latents))
-        )
-        by_site = score_sites(program, values | given, scored, names)
-        owners[:] = [name for name, one in by_site.items() for _ in one.terms]
-        return [term for one in by_site.values() for term in one.terms]
-
-    jaxpr = jax.make_jaxpr(terms)([jax.ShapeDtypeStruct(shape, jnp.result_type(int))] * len(names))
-    tables = LoopTabulator().run(jaxpr, list(map(Table.of, variables)))
-    reading = [(name, table) for name, table in zip(owners, tables) if table.names or table.mixed]
-    if not all(_is_by_row(table, shape) for _, table in reading):
-        return []
-    return [_Rows(shape, tuple(latents), tuple(dict(reading)))]
-
-
-def _is_by_row(table: Table, shape: tuple[int, ...]) -> bool:
-    def is_own_row(read: object) -> bool:
-        return isinstance(read, Read) and read.indices == tuple(map(At, read.variable.plates))
-
-    return (
-        not table.mixed and table.shape[: len(shape)] == shape and all(map(is_own_row, table.names))
-    )
+def _require_known_indices(program: Program, finite: dict, plan: Plan) -> None:
+    """Refuses to keep the draws of a latent only because the data that index it are traced."""
+    traced = [
+        i for i, x in enumerate(program.data) if not compat.is_readable(x) and x.dtype.kind in "iu"
+    ]
+    if not traced or len(_summed_names(plan)) == len(finite):
+        return
+    data = list(program.data)
+    for i in traced:
+        data[i] = np.arange(data[i].size).astype(data[i].dtype).reshape(data[i].shape)
+    for name in _summed_names(plan_sums(Program(data, program.code), finite)):
+        if name not in _summed_names(plan):
+            raise ModelError(
+                f"traced data decide which observations share each entry of {name!r}, so it cannot "
+                "be summed out of their pointwise terms.",
+                program.sites[name].spec.source,
+                "Let the function that you give to jit or vmap close over those data.",
+            )
 
 
-def _log_probs(program: Program, latents: Named, clipped: dict) -> Named:
-    def score(site: Site, key: Key, value: PyTree) -> tuple[PyTree, jax.Array]:
-        value = site.obs if value is None else value
-        return within_support(site, value) if site.name in clipped else value, site.log_prob(value)
+def _warn_of_kept_draws(program: Program, finite: dict, plan: Plan) -> None:
+    """Warns of each discrete latent that stays, if counts or classes may rule out its values."""
+    sites = program.sites
+    unbounded = [
+        name
+        for name in discrete_names(program)
+        if name not in finite and any(sites[name].shapes) and not sites[name].may_be_inactive
+    ]
+    for name in (*unbounded, *plan.entangled):
+        children = (sites[x] for x in dependents(program, [name]) if sites[x].role == "observed")
+        for child in (x.spec for x in children if x.spec.leaves[0].dtype.kind in "biu"):
+            why = "has no upper bound" if name in unbounded else "ties too many values together"
+            warn(
+                f"The log likelihood of {child.name!r} is given the draws of {name!r}, which {why} "
+                "to be summed out. If an observation rules out some of its values, LOO is too "
+                f"high. {'Bound it, or use' if name in unbounded else 'Use'} "
+                "inference.cross_validate."
+            )
 
-    by_site = run_program(program, score, None, latents)[1]
-    return {name: by_site[name] for name in program.sites.names(*SCORED)}
+
+def _grouped(program: Program, plan: Plan, site: str, codes: np.ndarray) -> _Grouped:
+    """Plans the terms of a site whose points belong to the groups with these numbers."""
+    codes, count, schedule = codes.ravel().astype(np.int32), int(codes.max()) + 1, plan.schedule
+    own, tied = groups.own_latents(program, site, codes)
+    discrete = [name for name in discrete_names(program) if name in own]
+    continuous = [name for name in own if name not in discrete]
+    for name in discrete:
+        if name not in _summed_names(plan):
+            reason = (
+                f"it is unbounded, decides a branch, or ties over {MOST_JOINT_VALUES:,} values."
+            )
+            raise groups.refusal(program, site, name, reason)
+        if continuous:
+            reason = f"they have their own entries of the discrete {name!r} too."
+            raise groups.refusal(program, site, continuous[0], reason)
+    if continuous and tied:
+        raise groups.refusal(program, site, tied, "some density ties those of two groups together.")
+    if continuous:
+        return _Grouped(count, codes, integrals=groups.integrals_over(program, site, own, count))
+    if schedule is None or site not in schedule.sites:
+        return _Grouped(count, codes)
+    is_own = np.repeat(np.equal(schedule.sites, site), schedule.sizes)
+    of_terms = np.full(len(is_own), -1)
+    of_terms[is_own] = codes
+    is_summed = schedule.steps[is_own] < schedule.new_slots.size
+    return _Grouped(count, np.where(is_summed, -1, codes), siblings.rounds_for(schedule, of_terms))
 
 
 @compiled
-def _pointwise(program: Program, latents: Named, all_rows: _AllRows) -> Named:
-    log_probs = _log_probs(program, latents, {})
-    for rows in all_rows:
-        log_probs |= _summed(program, latents, rows)
-    return log_probs
+def _pointwise(
+    program: Program,
+    latents: Named,
+    schedule: Schedule | None,
+    grouped: dict[str, _Grouped],
+    held_out: Named,
+) -> Named:
+    def score(site: Site, key: Key, value: PyTree) -> tuple[PyTree, jax.Array]:
+        value = site.obs if value is None else value
+        return value, site.log_prob(value)
 
-
-def _summed(program: Program, latents: Named, rows: _Rows) -> Named:
-    """Scores each observed site given the rest of its row. All rows try a value at once."""
-    sites, ranges = program.sites, dict(rows.latents)
-
-    def at(joint: jax.Array) -> Named:
-        filled = (jnp.full(rows.shape, x) for x in joint)
-        log_probs = _log_probs(program, latents | sites.unflatten(ranges, filled), ranges)
-        return {name: log_probs[name] for name in rows.sites}
-
-    each = jax.lax.map(at, np.array(list(itertools.product(*ranges.values()))))
-    if any(x.shape[1 : 1 + len(rows.shape)] != rows.shape for x in each.values()):
-        return {}
-    by_row = {name: x.reshape(len(x), *rows.shape, -1).sum(-1) for name, x in each.items()}
-    summed = {}
-    for name in sites.names("observed", "factor"):
-        if name in each and each[name].shape == by_row[name].shape:
-            others = sum(x for other, x in by_row.items() if other != name)
-            whole = jnp.where(others == -jnp.inf, others, others + each[name])
-            summed[name] = jax.nn.logsumexp(whole, 0) - jax.nn.logsumexp(others, 0)
-    return summed
+    sites, as_drawn = program.sites, run_program(program, score, None, latents)[1]
+    terms = {name: as_drawn[name] for name in sites.names(*SCORED)}
+    if schedule is not None:
+        table = siblings.tabulated(program, latents, schedule)
+        for name, ratios in siblings.given_siblings(table, schedule, held_out).items():
+            if sites[name].role != "latent":
+                terms[name] = ratios.reshape(terms[name].shape)
+    for name, one in grouped.items():
+        points, extra = as_drawn[name].ravel(), jnp.zeros(())
+        if one.integrals:
+            points, extra = groups.integrated(program, latents, name, one.integrals)
+        elif schedule is not None and one.rounds is not None:
+            extra = siblings.of_groups(table, schedule, one.rounds, one.num_groups)
+        terms[name] = jax.ops.segment_sum(points, one.groups, one.num_groups) + extra
+    return terms

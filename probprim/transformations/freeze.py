@@ -24,12 +24,14 @@ def freeze(model: Model) -> Callable[..., Frozen]:
     require_model(model)
 
     def frozen(*args: Any, **kwargs: Any) -> Frozen:
-        program = sealed(stage_whole(model, args, kwargs))
+        with notes.taking(frames={}) as noted:
+            program = sealed(stage_whole(model, args, kwargs))
+        facts = program.facts | notes.Facts(frames=tuple(noted.frames.values()))
         if "marginal" not in program.facts.tags:
-            return Frozen(program, program.facts)
+            return Frozen(program, facts)
         if isinstance(model, Frozen):
             return model
         with notes.taking(kept=notes.EVERY_NAME):
-            return Frozen(program, program.facts, sealed(stage_whole(model, args, kwargs)))
+            return Frozen(program, facts, sealed(stage_whole(model, args, kwargs)))
 
     return frozen

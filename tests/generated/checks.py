@@ -15,6 +15,7 @@ from scipy import special
 import probprim as pp
 
 from . import integrals, oracle
+from .models import FINITE
 from .steps import Subject
 
 # The points of the line at which the oracle is evaluated, as offsets from its centre.
@@ -272,7 +273,11 @@ def _given_the_rest(subject, values, site, summed):
 
 
 def pointwise(case):
-    """Each pointwise term is the oracle's, with or without discrete latents of its own row."""
+    """Each pointwise term is the oracle's, given all the other terms.
+
+    A finite latent with a value for each row is summed out. Any other may keep its value, and so
+    may that one if a mask can leave a single row.
+    """
 
     def compute(subject, key, zero):
         values = subject.spelt.spread(subject.values, subject.free)
@@ -280,11 +285,13 @@ def pointwise(case):
         return subject.spelt.gather(terms, [x.name for x in subject.model.sites if x.is_observed])
 
     subject, actual = _prepare(case, compute)
+    finite = [name for name in subject.free if subject.model.site(name).family in FINITE]
+    has_rows = subject.model.rows > 1 and all(x.mask is None for x in subject.model.sites)
+    by_row = {name for name in finite if has_rows and subject.model.site(name).axes == "r"}
+    subsets = (x for n in range(len(finite) + 1) for x in itertools.combinations(finite, n))
+    choices = list(filter(by_row.issubset, subsets))
     for name, terms in actual.items():
         site = subject.model.site(name)
-        latents = map(subject.model.site, subject.free)
-        own = [x.name for x in latents if x.is_discrete and x.axes == site.batch_axes != ""]
-        choices = [x for n in range(len(own) + 1) for x in itertools.combinations(own, n)]
         answers = [_given_the_rest(subject, subject.values, site, x) for x in choices]
         best = np.argmin([np.abs(terms - x).max() for x in answers])
         jitters = [

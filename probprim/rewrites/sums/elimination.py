@@ -209,7 +209,12 @@ def _reduce(table: jax.Array, key: jax.Array | None) -> jax.Array:
     if key is not None:
         fixed = lax.stop_gradient(table)
         chosen = jax.random.categorical(key, jnp.where(jnp.isnan(fixed), -jnp.inf, fixed), axis=0)
-        return with_value(jnp.take_along_axis(table, chosen[None], 0)[0], _reduce(fixed, None))
+        return with_value(jnp.take_along_axis(table, chosen[None], 0)[0], log_sum_exp(fixed))
+    return log_sum_exp(table)
+
+
+def log_sum_exp(table: jax.Array) -> jax.Array:
+    """Returns the log of the sum of exponentials along the first axis, with a finite gradient."""
     is_short = len(table) <= _MOST_UNROLLED
     top = functools.reduce(jnp.maximum, table) if is_short else table.max(0)
     top = lax.stop_gradient(jnp.where(jnp.isfinite(top), top, 0))

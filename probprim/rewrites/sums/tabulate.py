@@ -57,9 +57,8 @@ class Tabulator:
 
     def apply(self, eqn: Equation, operands: list[Table]) -> list[Table]:
         name = eqn.primitive.name
-        if eqn.primitive is jit_p and eqn.params["name"] == _CHOICE_OF_FORM:
-            # Both forms are right, so the choice joins no rows. Under `vmap` it has axes.
-            shape = eqn.outvars[0].aval.shape
+        if is_choice_of_form(eqn):
+            shape = eqn.outvars[0].aval.shape  # Under `vmap` it has axes.
             return [Table(shape, np.ones((1,) * len(shape), bool))]
         if calls.can_inline(eqn):
             return self.run(calls.body_of(eqn), operands)
@@ -100,6 +99,11 @@ class Tabulator:
             return moved or At(None)
 
         return dataclasses.replace(table.moved(move), mixed=table.mixed | lost)
+
+
+def is_choice_of_form(eqn: Equation) -> bool:
+    """Whether it picks one of two formulas for a density. Both are right, so it joins no rows."""
+    return eqn.primitive is jit_p and eqn.params["name"] == _CHOICE_OF_FORM
 
 
 def is_symbolic(tables: Sequence[Table]) -> bool:

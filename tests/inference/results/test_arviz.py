@@ -15,6 +15,7 @@ from sklearn.datasets import load_iris
 import probprim as pp
 from probprim import inference
 from probprim._util import memory
+from probprim.inference.results import inference_data
 from probprim.inference.results.inference_data import to_arviz
 
 az = pytest.importorskip("arviz")
@@ -250,6 +251,60 @@ def test_a_marginalised_model_has_the_rows_that_were_written():
     close(data.log_likelihood["y"].values, stats.norm.logpdf(Y, x, 0.5), 1e-4)
     errors = data.posterior_predictive["y"].values - x
     assert z_independent(errors.reshape(-1, 6) ** 2, 0.25) < MAX_Z
+
+
+@pytest.mark.slow
+def test_loo_of_an_occupancy_model_is_that_of_leaving_each_visit_out():
+    def model(site, y):
+        psi, p = (pp.sample(name, dist.Beta(1, 1)) for name in ("psi", "p"))
+        z = pp.sample("z", dist.Bernoulli(psi), sample_shape=60)
+        pp.sample("y", dist.Bernoulli(z[site] * p), obs=y)
+
+    def log_sites(hits, visits):
+        return np.log(psi * p**hits * (1 - p) ** (visits - hits) + (1 - psi) * (hits == 0))
+
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(60), 4)
+    y = rng.binomial(1, 0.3 * rng.binomial(1, 0.6, 60)[site])
+    psi, p = np.reshape(np.meshgrid(*[np.linspace(0.005, 0.995, 100)] * 2), (2, -1, 1))
+    hits = np.bincount(site, y)
+    joint = log_sites(hits, 4).sum(1, keepdims=True)
+    without = joint - log_sites(hits[site], 4) + log_sites(hits[site] - y, 3)
+    exact = (special.logsumexp(joint) - special.logsumexp(without, 0)).sum()
+    data = inference.mcmc(model)(KEY, site, y).to_arviz()
+    assert elpd(data) == pytest.approx(exact, abs=0.3)
+    rates = (data.posterior["z"].values * data.posterior["p"].values[..., None])[..., site]
+    data.log_likelihood["y"].values[:] = stats.bernoulli.logpmf(y, rates)
+    assert elpd(data) > exact + 5
+
+
+@pytest.mark.slow
+def test_batches_keep_a_point_whose_branch_only_a_late_draw_takes(monkeypatch):
+    def model():
+        def row(level):
+            lax.cond(m > level, lambda: pp.sample("y", dist.Normal(m, 0.01), obs=0.0), lambda: 0.0)
+
+        m = pp.sample("m", dist.Normal())
+        jax.vmap(row)(jnp.array([-1.0, 50.0, 5.5]))
+
+    monkeypatch.setattr(memory, "_AT_ONCE_ON_A_CPU", 9)
+    monkeypatch.setattr(inference_data, "_PREDICTED_AT_ONCE", 9)
+    m, flags = np.arange(8.0)[None], {"m": np.ones((1, 8), bool)}
+    data = to_arviz(pp.freeze(model)(), {"m": m}, flags, {"lp": m}, predictive=KEY)
+    means = np.where(m[..., None] > [-1, 5.5], m[..., None], np.nan)
+    assert list(data.log_likelihood["y_point"]) == [0, 2]
+    np.testing.assert_allclose(data.log_likelihood["y"], stats.norm.logpdf(0, means, 0.01), 1e-5)
+    np.testing.assert_allclose(data.posterior_predictive["y"], means, atol=0.05)
+    assert len(np.unique((data.posterior_predictive["y"].values - means)[..., 0].round(5))) == 8
+
+
+def test_what_cannot_fit_in_memory_is_refused_with_its_predictions(monkeypatch):
+    def model():
+        pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=np.zeros(10_000))
+
+    monkeypatch.setattr(memory, "capacity", lambda: 2.4e6)
+    assert from_prior(model)[1].log_likelihood["y"].nbytes == 1.6e6
+    with model_error("simulated data", "GB", "predictive="):
+        from_prior(model, predictive=KEY)
 
 
 def test_the_pointwise_likelihood_is_the_same_in_batches(monkeypatch):

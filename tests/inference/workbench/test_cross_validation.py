@@ -1,9 +1,13 @@
+import dataclasses
+
 import arviz as az
+import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import KEY, compilations, model_error
+from helpers import KEY, close, compilations, model_error
 from scipy import stats
 
 import probprim as pp
@@ -79,11 +83,55 @@ def test_a_row_that_is_missing_is_in_no_fold():
     assert result.elpd == pytest.approx(stats.norm.logpdf([-0.5, 1], 0, 1.5**0.5).sum(), abs=0.05)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("groups", [FRAME.g, FRAME.g.str.upper()[::-1]])
+def test_groups_follow_the_rows_of_a_model_that_sorts_its_table(groups):
+    run = inference.cross_validate(lambda d: by_group(d.sort_values("y")), "y", groups=groups)
+    found, places = run(KEY, FRAME), FRAME.y.rank().astype(int) - 1
+    assert len(set(zip(found.folds[places], CODES))) == len(set(found.folds)) == 4
+    assert z_worst(dataclasses.replace(found, pointwise=found.pointwise[places]), CODES) < 4.5
+
+
+@pytest.mark.slow
+def test_no_row_is_scored_given_siblings_that_were_held_out_with_it():
+    seen = np.array([[0, 0, 0], [0, 1, 0], [1, 1, 0]])
+
+    def occupancy():
+        z = pp.sample("z", dist.Bernoulli(0.6), sample_shape=3)
+        pp.sample("y", dist.Bernoulli(z[:, None] * 0.4), obs=seen)
+
+    def ones(model):
+        return lambda key: {"z": np.ones((100, 3), int)}
+
+    found = inference.cross_validate(occupancy, "y", groups=[0, 1, 2], algorithm=ones)(KEY)
+    close(found.pointwise, stats.bernoulli.logpmf(seen, 0.24))
+
+
+@pytest.mark.slow
+def test_each_fit_is_scored_with_the_parameters_that_it_learnt():
+    y = np.random.default_rng(1).normal(1, 4, 60)
+
+    @pp.from_numpyro
+    def model(y):
+        noise = numpyro.param("noise", 1.0, constraint=dist.constraints.positive)
+        numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal(0, 100)), noise), obs=y)
+
+    found = inference.cross_validate(model, "y", folds=2, algorithm=inference.vi)(KEY, y)
+    for fold in (0, 1):
+        seen, hidden = y[found.folds != fold], y[found.folds == fold]
+        exact = stats.norm.logpdf(hidden, seen.mean(), seen.std(ddof=1) * (1 + 1 / 30) ** 0.5)
+        assert found.pointwise[found.folds == fold].sum() == pytest.approx(exact.sum(), abs=0.5)
+    fit = inference.vi(model)(KEY, y)
+    draw = jax.tree.map(lambda x: x[0], fit.sample(KEY, 1))
+    exact = stats.norm.logpdf(y, draw["m"], fit.model_params["noise"]).sum()
+    close(pp.log_density(model)(draw, y), exact + stats.norm.logpdf(draw["m"], 0, 100))
+
+
 def test_bad_options_are_named():
     with model_error("'a'", "observed site"):
         inference.cross_validate(by_group, "a")(KEY, FRAME)
-    with model_error("groups", "another order"):
-        inference.cross_validate(by_group, "y", groups=FRAME.g[::-1])(KEY, FRAME)
+    with model_error("groups", "no label for the row 0"):
+        inference.cross_validate(by_group, "y", groups=FRAME.g[1:])(KEY, FRAME)
     with model_error("folds"):
         inference.cross_validate(by_group, "y", folds=1)
     with model_error("groups", "(3,)", "(12,)"):
