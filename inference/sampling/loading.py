@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 import probprim as pp
 from probprim import ModelError, Target
 from probprim._util.errors import usage_error, warn
-from probprim._util.labels import labels_of
+from probprim._util.labels import Labels, labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
@@ -137,13 +137,19 @@ def attached(posterior: Posterior, like: Any) -> Posterior:
             state = replace(state, model=other.model)
     elif callable(like):
         model, labels = pp.freeze(like)(), labels_of(posterior.samples)
-        if not _ran_on(posterior, model) or (labels and labels.axes != model.labels.axes):
+        if not _ran_on(posterior, model) or _disagree(labels, model.labels):
             raise templates.another_model()
         examples, state = templates.of_model(model), replace(state, model=model)
     else:
         raise templates.unusable(like, "a Posterior; or a dict of example values by site")
     samples = templates.by_name(examples, posterior.samples)
     return replace(posterior, samples=samples, stats=stats, state=state)
+
+
+def _disagree(saved: Labels, own: Labels) -> bool:
+    """Returns whether an axis has other labels than were saved. Older files label fewer axes."""
+    rows = {one[:2]: one.labels for one in own.axes}
+    return any(rows.get(one[:2], one.labels) != one.labels for one in saved.axes)
 
 
 def state_of(result: Any) -> State:

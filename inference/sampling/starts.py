@@ -11,6 +11,7 @@ from jax import lax
 
 from probprim import Target
 from probprim._util.errors import usage_error
+from probprim._util.labels import labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
@@ -36,6 +37,8 @@ def given_values(target: Target, init: Any, num_chains: int, key: jax.Array) -> 
     if isinstance(init, Fit):
         drawn = init.sample(key, num_chains)
         target.unconstrain(take(drawn, 0))  # It must be of the same model.
+        if labels_of(drawn).axes != target.model.labels.axes:
+            drawn = jax.vmap(lambda one: target.constrain(target.unconstrain(one)))(drawn)
         return {name: drawn[name] for name in target.slices}
     each_chain = list(init) if isinstance(init, list | tuple) else [init]
     if isinstance(init, list | tuple) and len(init) != num_chains:

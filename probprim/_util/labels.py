@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +45,8 @@ class Labels(Mapping[str, dict[int, Row]]):
         interventions: Each site that `intervene` had set, with a digest of its value. None stands
             for draws that have no record of them.
         predictors: The observed sites that `predict` keeps by default. None stands for no record.
+        observed: Each observed site, with a digest of its data if it has gaps that are inferred.
+            Two records that differ only in these are equal.
     """
 
     axes: tuple[LabelledAxis, ...] = ()
@@ -54,6 +56,7 @@ class Labels(Mapping[str, dict[int, Row]]):
     orders: tuple[tuple[Label, ...], ...] = ()
     interventions: tuple[tuple[str, str], ...] | None = None
     predictors: tuple[str, ...] | None = None
+    observed: tuple[tuple[str, str], ...] | None = field(default=None, compare=False)
 
     def __getitem__(self, path: str) -> dict[int, Row]:
         if axes := {one.axis: one.labels for one in self.axes if one.path == path}:
@@ -84,6 +87,20 @@ class Labels(Mapping[str, dict[int, Row]]):
             tuple(dict.fromkeys(self.orders + other.orders)),
             _joined(self.interventions, other.interventions),
             _joined(self.predictors, other.predictors),
+            _joined(self.observed, other.observed),
+        )
+
+    def under(self, prefix: str) -> "Labels":
+        """Returns the record with `prefix/name` for each site that was set, kept or observed."""
+
+        def renamed(pairs: tuple | None) -> tuple | None:
+            return pairs and tuple((f"{prefix}/{name}", digest) for name, digest in pairs)
+
+        return replace(
+            self,
+            interventions=renamed(self.interventions),
+            predictors=self.predictors and tuple(f"{prefix}/{x}" for x in self.predictors),
+            observed=renamed(self.observed),
         )
 
 

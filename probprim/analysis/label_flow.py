@@ -1,7 +1,7 @@
 """Finds the axes that columns of labels index, and the sites that share those axes."""
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,14 +10,19 @@ from jax.extend.core import primitives
 from .._util import compat
 from .._util.compat import Atom, Equation, Jaxpr
 from ..core.primitives import vmapped_p
+from ..data.table import names_in
 from ..jaxpr.axes import follow
 from ..jaxpr.dataflow import NO_MARKS, Marks
 from ..jaxpr.evaluation import evaluate_jaxpr
 from .dependence import SiteFlow
+from .site_axes import outlines
 
 # These move the entries of their first operand about, and change none.
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "rev", "copy", "unstack"}
 _MOVES |= {"gather", "dynamic_slice", "split", "tile", "device_put", "stop_gradient"}
+
+# These mix the entries along an axis in a way that does not depend on their order.
+_SYMMETRIC = ("reduce_", "dot_general", "cholesky", "eigh", "lu")
 
 
 class Origin(NamedTuple):
@@ -49,8 +54,18 @@ class Indexing(NamedTuple):
     every_origin: frozenset[Origin] = frozenset()  # With those that `origins` passes over.
 
 
+class Observation(NamedTuple):
+    """A site that observes a column's codes."""
+
+    name: str
+    num_outcomes: int | None
+    source: str
+
+
 class LabelFlow(SiteFlow):
     """`columns` gives the number of each column by the `id` of the atom that holds its codes.
+
+    `watched` has the `id` of each atom that may hold an object with labels of its own.
 
     Attributes:
         site_axes: By a site's name, the number of a leaf, and an axis from the end.
@@ -58,31 +73,63 @@ class LabelFlow(SiteFlow):
         as_numbers: For each column whose codes are computed with, the line that does so.
         mixed: The origins of axes whose entries meet each other, as in a sum or along a scan.
         touched: The columns that the model took out of a table's row.
+        observed: For each column that is an observation, its site.
+        compared: Groups of columns that are tested for equality, with the line of the test.
+        ordered: The origins of axes along which something runs, as a random walk does.
+        by_position: The origins of axes whose entries are told apart by their positions.
+        reduced: The origins of axes that are summed over, or reduced in some other way.
+        meetings: For the origin of each axis of a watched atom, those with which it is paired.
+        stacked: For each matrix that a `Table` made, the origin and the names of its columns.
     """
 
-    def __init__(self, columns: Mapping[int, int]):
-        self._columns = columns
+    def __init__(self, columns: Mapping[int, int], watched: Collection[int] = ()):
+        self._columns, self._watched = columns, watched
+        # NumPyro's tests of a parameter leave equations that mix its entries, but serve nothing.
+        self._is_used = True
         self._frames: list[frozenset[Origin]] = []
+        # For an origin, how many entries each slice of its axis has cut from the two ends.
+        self._cuts: dict[Origin, set[tuple[int, int]]] = collections.defaultdict(set)
         self.indexings: list[Indexing] = []
         self.site_axes: dict[tuple[str, int, int], set[Origin]] = collections.defaultdict(set)
         self.contracted: list[frozenset[Origin]] = []
         self.as_numbers: dict[int, str | None] = {}
         self.mixed: set[Origin] = set()
         self.touched: set[int] = set()
+        self.observed: dict[int, Observation] = {}
+        self.compared: list[tuple[set[int], str | None]] = []
+        self.ordered: set[Origin] = set()
+        self.by_position: set[Origin] = set()
+        self.reduced: set[Origin] = set()
+        self.meetings: dict[Origin, set[Origin]] = {}
+        self.stacked: dict[Origin, list[str]] = {}
 
     def run(self, closed: Jaxpr, args: Sequence[Marks], control: Marks = NO_MARKS) -> list[Marks]:
         def constant(atom: Atom, _: object) -> Marks:
-            if id(atom) in self._columns:
-                return Marks({_Codes(self._columns[id(atom)])})
-            return _fresh(False, id(atom), atom.aval.ndim)
+            axes = _fresh(False, id(atom), atom.aval.ndim)
+            for mark in axes if id(atom) in self._watched else ():
+                self.meetings.setdefault(mark.origin, set())
+            if id(atom) not in self._columns:
+                return axes
+            codes = Marks({_Codes(self._columns[id(atom)])})
+            return codes | axes if id(atom) in self._watched else codes
 
-        return evaluate_jaxpr(
-            closed, args, lambda eqn, ins: self.through(control, eqn, ins), constant
-        )
+        def apply(eqn: Equation, ins: list[Marks]) -> list[Marks]:
+            outer, self._is_used = self._is_used, self._is_used and id(eqn) in used
+            outs = self.through(control, eqn, ins)
+            self._is_used = outer
+            return outs
+
+        used = _used_equations(closed)
+        return evaluate_jaxpr(closed, args, apply, constant)
 
     def note_numbers(self, marks: Iterable[Marks], source: str | None) -> None:
         for codes in _codes(NO_MARKS.union(*marks)):
             self.as_numbers.setdefault(codes.column, source)
+
+    def _meet(self, origins: frozenset[Origin]) -> None:
+        for origin in origins if self.meetings and len(origins) > 1 else ():
+            if origin in self.meetings:
+                self.meetings[origin] |= origins
 
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         if eqn.primitive is primitives.cond_p:
@@ -102,6 +149,9 @@ class LabelFlow(SiteFlow):
         origins = frozenset({Origin(True, id(eqn))}).union(*(_origins(*pair) for pair in mapped))
         if eqn.primitive is primitives.scan_p and carry:
             self.mixed |= origins
+            self.by_position |= preferred(origins)
+            self.ordered |= preferred(origins)
+        self._meet(origins)
         self._frames.append(origins)
         lanes = [_without_axis(*one) for one in zip(ins, in_axes, eqn.invars)]
         outs = super().through(control, eqn, lanes)
@@ -111,16 +161,25 @@ class LabelFlow(SiteFlow):
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         spec, outs = eqn.params["site"], []
         self.note_numbers(ins, spec.source)
-        operands = list(zip(eqn.invars, ins)) if len(ins) == len(eqn.invars) else []
+        shapes = [x.aval.shape for x in eqn.invars] if len(ins) == len(eqn.invars) else []
         is_record = spec.kind == "deterministic" and len(ins) == len(spec.leaves)
-        for number, leaf in enumerate(spec.leaves):
-            # A parameter of the value's own shape has the same axes.
-            alike = [
-                x for var, x in operands if var.aval.shape == leaf.shape and len(spec.leaves) == 1
-            ]
-            inherited = ins[number] if is_record else NO_MARKS.union(*alike)
-            marks = _fresh(True, (spec.name, number), leaf.ndim) | _axes(inherited)
+        for number, (leaf, outline) in enumerate(zip(spec.leaves, outlines(spec, shapes))):
+            # A Cholesky factor that is a latent would not stay triangular in another order.
+            inherited = Marks(
+                _Axis(origin, one.axis)
+                for one in outline.shared
+                for origin in _origins(ins[one.operand], one.own_axis)
+                if not one.is_of_matrix or origin in self.meetings
+            )
+            marks = _fresh(True, (spec.name, number), leaf.ndim)
+            if outline.chain_axis is not None:
+                self.ordered |= _origins(marks, outline.chain_axis)
+            marks |= _axes(ins[number]) if is_record else inherited
+            for codes in _codes(NO_MARKS.union(*(ins[i] for i in outline.observation))):
+                one = Observation(spec.name, outline.num_outcomes, spec.source)
+                self.observed[codes.column] = one
             for axis in range(-leaf.ndim, 0):
+                self._meet(_origins(marks, axis))
                 self.site_axes[spec.name, number, axis] |= _origins(marks, axis)
             for depth, origins in enumerate(reversed(self._frames), 1):
                 self.site_axes[spec.name, number, -leaf.ndim - depth] |= origins
@@ -135,33 +194,70 @@ class LabelFlow(SiteFlow):
             )
         if eqn.primitive is primitives.dot_general_p:
             for pair in zip(*eqn.params["dimension_numbers"][0]):
-                sides = (_origins(x, i - v.aval.ndim) for x, i, v in zip(ins, pair, eqn.invars))
+                sides = [_origins(x, i - v.aval.ndim) for x, i, v in zip(ins, pair, eqn.invars)]
+                self._meet(sides[0] | sides[1])
                 self.contracted.append(frozenset().union(*map(preferred, sides)))
         if has_codes := any(map(_codes, ins)):
             made = self._with_codes(eqn, ins)
+        if eqn.primitive.name == "iota" and (names := names_in(str(eqn.source_info.name_stack))):
+            origin = Origin(False, id(eqn))
+            self.stacked[origin] = names
+            self.meetings.setdefault(origin, set())
         moved = [
             (mark.origin, follow(eqn, i, var.aval.ndim + mark.position))
             for i, (var, marks) in enumerate(zip(eqn.invars, ins))
             for mark in _axes(marks)
         ]
-        if not has_codes:
+        if not has_codes and self._is_used:
+            self._note_losses(eqn, ins, moved)
             made |= self._mixing(eqn, ins, moved)
+        if self.meetings and len(ins) > 1:
+            for axis in {axis for _, axis in moved} - {None}:
+                self._meet(frozenset(origin for origin, i in moved if i == axis))
         return [
             made | {_Axis(origin, i - var.aval.ndim) for origin, i in moved if i is not None}
             for var in eqn.outvars
         ]
+
+    def _note_losses(self, eqn: Equation, ins: list[Marks], moved: list[tuple]) -> None:
+        """Notes how the equation treats the axes that it does not keep."""
+        name, lost = eqn.primitive.name, {origin for origin, axis in moved if axis is None}
+        if name.startswith("reduce_"):
+            self.reduced |= lost
+        if not lost or name.startswith(_SYMMETRIC):
+            return
+        for var, marks in zip(eqn.invars, ins):
+            for position in {x.position for x in _axes(marks) if x.origin in lost}:
+                if var.aval.shape[position] > 1:
+                    self.by_position |= preferred(_origins(marks, position))
+        if name == "slice":
+            self._note_window(eqn, lost)
+
+    def _note_window(self, eqn: Equation, lost: set[Origin]) -> None:
+        """Notes an axis as ordered once it has been cut both ways, as by `x[1:] - x[:-1]`."""
+        ends = zip(
+            eqn.invars[0].aval.shape, eqn.params["start_indices"], eqn.params["limit_indices"]
+        )
+        cuts = {(start, size - limit) for size, start, limit in ends if limit - start > 1}
+        for origin in (x for x in lost if x.is_of_site):
+            self._cuts[origin] |= cuts
+            if self._cuts[origin] >= {(1, 0), (0, 1)}:
+                self.ordered.add(origin)
 
     def _mixing(self, eqn: Equation, ins: list[Marks], moved: list[tuple]) -> Marks:
         """Notes the axes that the equation mixes, and marks those that it makes of them."""
         if eqn.primitive.name.startswith("scatter"):  # It singles out some positions.
             indexed = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
             self.mixed.update(*(_origins(ins[0], i - eqn.invars[0].aval.ndim) for i in indexed))
-        lost = {origin for origin, axis in moved if axis is None and origin.is_of_site}
+        lost = {x for x, axis in moved if axis is None and (x.is_of_site or x in self.ordered)}
         if not lost:
             return NO_MARKS
         rank, kept = eqn.outvars[0].aval.ndim, {axis for _, axis in moved}
         made = Marks(x for x in _fresh(False, id(eqn), rank) if x.position + rank not in kept)
         self.mixed |= lost | {x.origin for x in made}
+        is_running = eqn.primitive.name.startswith("cum") or not lost.isdisjoint(self.ordered)
+        if is_running and not eqn.primitive.name.startswith(("gather", *_SYMMETRIC)):
+            self.ordered |= {x.origin for x in made}
         return made
 
     def _with_codes(self, eqn: Equation, ins: list[Marks]) -> Marks:
@@ -179,6 +275,9 @@ class LabelFlow(SiteFlow):
             return _codes(NO_MARKS.union(*ins)) if is_integer or not is_internal else NO_MARKS
         if name == "convert_element_type" and is_integer:
             return _codes(ins[0])
+        if name in ("eq", "ne") and all(map(_codes, ins)):
+            self.compared.append(({x.column for marks in ins for x in _codes(marks)}, source))
+            return NO_MARKS
         # `one_hot` compares the codes with the positions along a new axis.
         ranges = [x for marks in ins for x in _axes(marks) if not _codes(marks)]
         if name == "eq" and len(ranges) == 1 and not compat.is_users_own_operation(eqn):
@@ -206,6 +305,7 @@ class LabelFlow(SiteFlow):
             every = _origins(ins[0], own.position) | {own.origin}
             one = Indexing(codes.column, preferred(every), shape[axis], source, every)
             self.indexings.append(one)
+            self._meet(every)
             made.add(own)
         return Marks(made) if is_scatter else NO_MARKS
 
@@ -214,6 +314,17 @@ def preferred(origins: Iterable[Origin]) -> frozenset[Origin]:
     """Those of sites, if any. One array of constants may serve axes that have nothing in common."""
     origins = frozenset(origins)
     return frozenset(x for x in origins if x.is_of_site) or origins
+
+
+def _used_equations(closed: Jaxpr) -> set[int]:
+    """Returns the `id` of each equation that has an effect, or whose results are needed."""
+    jaxpr = compat.open_jaxpr(closed)[0]
+    needed, used = set(map(id, jaxpr.outvars)), set()
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
+            used.add(id(eqn))
+            needed.update(map(id, eqn.invars))
+    return used
 
 
 def _fresh(is_of_site: bool, place: Hashable, rank: int) -> Marks:

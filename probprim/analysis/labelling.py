@@ -1,71 +1,76 @@
-"""Gives each axis that text or categories index one set of labels, and codes the columns by it."""
+"""Gives each axis that has labels one row of them, and codes or orders the data by that row."""
 
 import collections
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from .._util.errors import ModelError, listed, usage_error, user_source
-from .._util.labels import Label, LabelledAxis, Labels, Row, path_text
-from ..core.inventory import Entry
+from .._util.labels import Label, LabelledAxis, Labels, Row
 from ..core.staging import Program
 from ..data import notes
 from ..data.arrays import on_device
 from ..data.columns import Coded, misread_numbers
 from ..data.notes import Facts
-from .label_flow import Indexing, LabelFlow, preferred
+from . import alignment, label_order, side_tables
+from .by_label import unseen_labels
+from .label_flow import LabelFlow, Observation
+from .label_groups import Group, groups_of, joined, used_labels, watched_indexes
+from .side_tables import Sources
 
-_EXTEND = (
-    "Name the latents that have that axis in predict(model, extend=[...]), to draw the new "
-    "entries, or drop those rows."
+_AFTER_THE_FIT = (
+    "Put the new rows after those of the fit, as with pd.concat([old, new]), and name the sites "
+    "that grow in extend=. New labels must come last, if need be by a Categorical."
 )
-
-
-def paths_of(entry: Entry) -> list[str]:
-    """The name of each array in a site's value, as a summary shows it."""
-    leaves = jax.tree.leaves_with_path(entry.spec.tree.unflatten(entry.spec.leaves))
-    return [entry.spec.name + path_text(path) for path, _ in leaves]
+_AS_IN_THE_FIT = "Give it the labels that it had in the fit, in the same order."
 
 
 def with_labels(program: Program) -> Program:
-    """The program with its columns of labels coded alike wherever they index the same axis."""
+    """Returns the program with its columns coded, and its side tables ordered, by their axes."""
     noted = notes.current().columns
     columns = {i: noted[id(x)][1] for i, x in enumerate(program.data) if id(x) in noted}
-    if not columns:
+    sources = Sources(program, columns)
+    watched = watched_indexes(sources, bool(columns))
+    if not columns and watched is None:
+        alignment.require_aligned(sources, program.facts.labels, set(), [])
         return program
-    flow = LabelFlow({atom: slot for atom, slot in program.code.slots.items() if slot in columns})
+    slots, watched = program.code.slots, watched or {}
+    flow = LabelFlow(
+        {atom: slot for atom, slot in slots.items() if slot in columns},
+        {atom for atom, slot in slots.items() if slot in watched},
+    )
     flow.note_numbers(flow.run(program.code.jaxpr, []), user_source())
+    for members, source in flow.compared:  # Categories that are numbers are compared as numbers.
+        if any(columns[slot].values is not None for slot in members):
+            flow.as_numbers = dict.fromkeys(members, source) | flow.as_numbers
     for slot, column in columns.items():
         _require_sound_use(flow, slot, column)
+    groups, meetings = groups_of(program, flow, columns, sources, watched)
     data, labels = list(program.data), Labels()
-    for members in _groups(flow, columns):
-        slots = [slot for slot in columns if slot in members]
-        indexings = [one for one in flow.indexings if one.column in slots]
-        group = [columns[slot] for slot in slots]
-        if not indexings and (
-            group[0].values is not None or flow.as_numbers.keys().isdisjoint(slots)
-        ):
-            continue
-        axes = _site_axes(program, flow, members)
-        row = _row(group, indexings, axes)
-        is_mixed = any(not flow.mixed.isdisjoint(one.every_origin) for one in indexings)
-        if indexings and (is_mixed or not any(role == "latent" for *_, role in axes)):
-            _require_same_places(group[0], _known_row(group, axes), row, indexings[0].source)
-        for slot, column in zip(slots, group):
-            data[slot] = _recoded(column, row, data[slot], slot in flow.as_numbers)
-        name = group[0].name
-        labels |= Labels(
-            tuple(
-                LabelledAxis(path, axis, name, row)
-                for path, axis, size, _ in axes
-                if size == len(row)
-            ),
-            tuple({column.name: row for column in group if column.name}.items()),
-        )
+    codings: dict[int, Row] = {}
+    orders: dict[tuple[int, int], np.ndarray | None] = {}
+    for group in groups:
+        row = (_row_of_columns if group.columns else _row_of_sides)(group, flow, program)
+        codings |= dict.fromkeys(group.columns, row)
+        for origin, side in group.sides.items():
+            if set(side.index.labels) == set(row):
+                places = side_tables.places_in(side, row, origin in flow.by_position)
+                orders |= {} if side.slot is None else {(side.slot, side.index.axis): places}
+        axes = (LabelledAxis(*x[:2], group.name, row) for x in group.axes if x.size == len(row))
+        names = {column.name: row for column in group.columns.values() if column.name}
+        labels |= Labels(tuple(axes), tuple(names.items()))
+    for slot, row in (codings | _compared_codings(flow, columns, codings)).items():
+        data[slot] = _recoded(columns[slot], row, data[slot], slot in flow.as_numbers)
+    for (slot, axis), places in orders.items():
+        if places is not None:
+            data[slot] = on_device(np.asarray(data[slot]).take(places, axis))
     _require_agreement(program.facts.labels, labels)
-    return dataclasses.replace(program, data=data, facts=program.facts | Facts(labels))
+    facts = program.facts | Facts(labels)
+    alignment.require_aligned(sources, facts.labels, set(orders), meetings)
+    return dataclasses.replace(program, data=data, facts=facts)
 
 
 def _require_sound_use(flow: LabelFlow, slot: int, column: Coded) -> None:
@@ -79,64 +84,67 @@ def _require_sound_use(flow: LabelFlow, slot: int, column: Coded) -> None:
             '.astype("category"). For dates, count from a start, as in (t - t.min()).dt.days.',
         )
     is_used = slot in flow.as_numbers or any(one.column == slot for one in flow.indexings)
-    if not is_used and column.values is None and (slot in flow.touched or not column.is_optional):
+    is_used |= any(slot in members for members, _ in flow.compared)
+    is_taken = slot in flow.touched or not column.is_optional
+    if not is_used and column.values is None and is_taken:
         raise usage_error(
-            f"{column.what} enters a plate, vmap or scan, but is no index there. JAX holds only "
-            "its codes, so a comparison with text would always be false.",
-            "Compare it outside, and pass the flags in. If it is not needed, leave it out.",
+            f"{column.what} enters a plate, vmap or scan, but is no index there, and is not tested "
+            "with == or !=. JAX holds only its codes, so any other test would always be false.",
+            "Test it outside, and pass the flags in. If it is not needed, leave it out.",
         )
 
 
-def _groups(flow: LabelFlow, columns: dict[int, Coded]) -> list[set[Hashable]]:
-    """The columns and the origins of axes that must share their labels."""
-    links: list[set[Hashable]] = [{slot, (x.name or slot, x.labels)} for slot, x in columns.items()]
-    links += [{one.column, *one.origins} for one in flow.indexings]
-    links += [set(origins) for origins in flow.contracted]
-    groups: list[set[Hashable]] = []
-    for link in links:
-        joined = link.union(*(group for group in groups if not group.isdisjoint(link)))
-        groups = [group for group in groups if group.isdisjoint(link)] + [joined]
-    return [group for group in groups if not group.isdisjoint(columns)]
+def _row_of_columns(group: Group, flow: LabelFlow, program: Program) -> Row:
+    """Returns the label of each position along an axis that columns index, or of each code."""
+    first = next(iter(group.columns.values()))
+    known = group.row_in(notes.current().known)
+    settled = group.row_in(program.facts.labels)
+    used = used_labels(group.columns.values())
+    # A transformation inside this one may have put its values in the order of its own labels.
+    wanted = settled if settled and used <= set(settled) else known
+    observations = [flow.observed[slot] for slot in group.columns if slot in flow.observed]
+    if group.sides:
+        row = _row_with_sides(group, wanted)
+    elif group.indexings:
+        row = _row_of_axis(group, wanted)
+    else:
+        row = _row_of_codes(group, wanted, bool(observations))
+    source = group.indexings[0].source if group.indexings else None
+    source = source or next((one.source for one in observations), None)
+    label_order.require_distinct((*(known or ()), *row), first.what, source)
+    for one in observations if first.values is None else ():
+        _require_every_outcome(first, row, one)
+    origins = frozenset().union(*(one.every_origin for one in group.indexings))
+    if not origins.isdisjoint(flow.ordered):
+        label_order.require_order(list(group.columns.values()), row, source)
+    is_set = any(one.path in program.facts.labels for one in group.axes)
+    is_matched = origins.isdisjoint(flow.mixed) and (group.has_latent or group.sides or is_set)
+    if group.indexings and not is_matched:
+        _require_same_places(first.what, known, row, source, _AFTER_THE_FIT)
+    return row
 
 
-def _site_axes(
-    program: Program, flow: LabelFlow, members: set[Hashable]
-) -> list[tuple[str, int, int, str]]:
-    """The path, the position, the length and the site's role, for each axis of this group."""
-    axes = []
-    for (name, leaf, axis), origins in flow.site_axes.items():
-        entry = program.sites[name]
-        # A value that is recorded straight from the data has no other origin than its own site.
-        is_member = not members.isdisjoint(
-            origins if entry.role == "deterministic" else preferred(origins)
-        )
-        if is_member and entry.role != "hidden" and len(entry.shapes[leaf]) >= -axis:
-            axes.append((paths_of(entry)[leaf], axis, entry.shapes[leaf][axis], entry.role))
-    return axes
-
-
-def _used(column: Coded) -> list[Label]:
-    counts = np.bincount(column.codes.ravel(), minlength=len(column.labels))
-    return [label for label, count in zip(column.labels, counts) if count]
-
-
-def _row(
-    group: list[Coded], indexings: list[Indexing], axes: list[tuple[str, int, int, str]]
-) -> Row:
-    """The label of each position along the axis."""
-    labels, used = _merged([x.labels for x in group]), {x for one in group for x in _used(one)}
-    length = min((one.length for one in indexings), default=None)
-    known = _known_row(group, axes)
-    if known is not None and length in (None, len(known)):
-        if used <= set(known):
-            return known
-        if length is None:
-            unseen = [x for x in labels if x in used and x not in known]
-            raise unseen_labels(group[0].what, unseen, None)
-    if length is None:
+def _row_of_codes(group: Group, known: Row | None, is_observed: bool) -> Row:
+    """Returns the labels of columns that index nothing, in the order of their codes."""
+    columns = list(group.columns.values())
+    labels, used = _merged([x.labels for x in columns]), used_labels(columns)
+    if known is None:
         return tuple(labels)
+    unseen = _lacking([x for x in labels if x in used], known)
+    if unseen and not (is_observed and notes.current().kept):  # `predict` reads no observation.
+        raise unseen_labels(columns[0].what, unseen, None, "Drop those rows, or fit with them.")
+    return (*known, *unseen)
+
+
+def _row_of_axis(group: Group, known: Row | None) -> Row:
+    columns = list(group.columns.values())
+    labels, used = _merged([x.labels for x in columns]), used_labels(columns)
+    shortest = min(group.indexings, key=lambda one: one.length)
+    length = shortest.length
+    if known is not None and length == len(known) and used <= set(known):
+        return known
     # Whole numbers that are all positions along the axis stay those positions.
-    are_numbers = all(x.values is not None for x in group)
+    are_numbers = all(x.values is not None for x in columns)
     if (
         are_numbers
         and set(labels) <= set(range(length))
@@ -146,47 +154,120 @@ def _row(
     if len(labels) > length:
         labels = [label for label in labels if label in used]
     if len(labels) > length:
-        whats = " and ".join(dict.fromkeys(x.what for x in group))
+        whats = " and ".join(dict.fromkeys(x.what for x in columns))
+        label_order.require_distinct(labels, whats, shortest.source)
         raise ModelError(
             f"an axis of length {length} is indexed by {whats}, with {len(labels)} labels: "
             f"{listed(labels)}.",
-            min(indexings, key=lambda one: one.length).source,
+            shortest.source,
             "Give the axis an entry for each label, as with .nunique(). Columns that index the "
             "same axis share its labels.",
         )
     return (*labels, *[None] * (length - len(labels)))
 
 
-def _require_same_places(column: Coded, known: Row | None, row: Row, source: str | None) -> None:
+def _row_with_sides(group: Group, known: Row | None) -> Row:
+    """Returns the labels of the side tables, in the order that the columns give them."""
+    columns, (first, *others) = list(group.columns.values()), group.sides.values()
+    labels, used = _merged([x.labels for x in columns]), used_labels(columns)
+    side_tables.require_labels(first, [x for x in labels if x in used], columns[0].what)
+    for side in others:
+        side_tables.require_labels(side, first.index.labels, first.index.what)
+    every = set(first.index.labels)
+    if known is not None and set(known) == every:
+        return known
+    own = [label for label in labels if label in every]
+    return tuple(_sorted(every) if own == _sorted(own) else own + _sorted(every.difference(own)))
+
+
+def _row_of_sides(group: Group, flow: LabelFlow, program: Program) -> Row:
+    """Returns the labels of an axis that no column indexes, such as that of `b` in `X @ b`."""
+    sides = list(group.sides.values())
+    first = min(sides, key=lambda x: (x.slot is not None, not x.index.is_of_columns))
+    row: Row = first.index.labels
+    settled = group.row_in(program.facts.labels)
+    if settled and set(settled) == set(row):
+        row = settled
+    for side in (x for x in sides if side_tables.disagrees(x, row)):
+        side_tables.require_labels(side, first.index.labels, first.index.what)
+    is_by_position = not flow.by_position.isdisjoint(group.site_origins)
+    if is_by_position and not first.index.is_of_columns:  # A position could mean either order.
+        for side in (x for x in sides if side_tables.disagrees(x, row)):
+            raise side_tables.read_by_position(side, row)
+    known = group.row_in(notes.current().known)
+    is_summed = known and set(known) != set(row) and not flow.reduced.isdisjoint(group.site_origins)
+    if is_by_position or is_summed:
+        _require_same_places(first.index.what, known, row, None, _AS_IN_THE_FIT)
+    return row
+
+
+def _require_every_outcome(column: Coded, row: Row, site: Observation) -> None:
+    """Refuses to observe too few categories, since the code of each depends on the others."""
+    if len(row) < (site.num_outcomes or 2) and not notes.current().kept:
+        outcomes = f"has {site.num_outcomes} outcomes" if site.num_outcomes else "takes their codes"
+        raise ModelError(
+            f"{column.what} has only the categories {listed(row)}, but site {site.name!r} "
+            f"{outcomes}, so it is not known which each stands for.",
+            site.source,
+            'List them all in order, as in pd.Categorical(column, ["no", "yes"]) or a polars Enum. '
+            'Or observe a flag, as in obs=column == "yes".',
+        )
+
+
+def _require_same_places(
+    what: str, known: Row | None, row: Row, source: str | None, remedy: str
+) -> None:
     """An entry that is computed from others keeps its meaning only if all keep their places."""
     if known is None or row[: len(known)] == known:
         return
-    lacking = [label for label in known if label is not None and label not in row]
+    lacking = _lacking(known, row)
     change = f"lacks {listed(lacking)}" if lacking else "has its labels in other places"
     raise ModelError(
-        f"{column.what} {change}, but the entries that it indexes depend on each other or on their "
+        f"{what} {change}, but the entries that it indexes depend on each other or on their "
         "order, so they cannot be matched with the samples by label.",
-        source,
-        "Put the new rows after those of the fit, as with pd.concat([old, new]), and name the "
-        "sites that grow in extend=. New labels must come last, if need be by a Categorical.",
+        source or user_source(),
+        remedy,
     )
 
 
-def _known_row(group: list[Coded], axes: list[tuple[str, int, int, str]]) -> Row | None:
-    """The labels that the axis had in the samples that `predict` was given."""
-    known = notes.current().known
-    by_site = (known[path].get(axis) for path, axis, *_ in axes if path in known)
-    by_column = (dict(known.columns).get(column.name or "") for column in group)
-    return next(filter(None, (*by_site, *by_column)), None)
+def _compared_codings(
+    flow: LabelFlow, columns: dict[int, Coded], codings: dict[int, Row]
+) -> dict[int, Row]:
+    """Codes alike the columns that are compared. Those that are in `codings` keep their codes."""
+    rows: dict[int, Row] = {}
+    links: list[set[Hashable]] = [set(members) for members, _ in flow.compared]
+    members: Any
+    for members in joined(links):
+        if any(columns[slot].values is not None for slot in members):
+            continue
+        fixed = {codings[slot]: columns[slot] for slot in members if slot in codings}
+        if len(fixed) > 1:
+            raise ModelError(
+                f"{' and '.join(x.what for x in fixed.values())} are compared, but they index "
+                "axes with different labels, so their codes differ.",
+                next(source for some, source in flow.compared if some <= members),
+                "Compare them outside the plate, vmap or scan, and pass the flags in.",
+            )
+        row = next(iter(fixed), ())
+        others = _lacking(dict.fromkeys(x for slot in members for x in columns[slot].labels), row)
+        rows |= dict.fromkeys(members - codings.keys(), (*row, *others))
+    return rows
+
+
+def _lacking(labels: Iterable[Label | None], row: Row) -> list[Label]:
+    present = set(row)
+    return [label for label in labels if label is not None and label not in present]
+
+
+def _sorted(labels: Iterable[Label]) -> list[Label]:
+    return sorted(labels, key=lambda label: (isinstance(label, str), label))
 
 
 def _merged(rows: Sequence[Sequence[Label]]) -> list[Label]:
     """In the order of a column that has them all, or else sorted."""
     every = {label for row in rows for label in row}
     whole = next((row for row in rows if len(row) == len(every)), None)
-    return (
-        list(whole) if whole else sorted(every, key=lambda label: (isinstance(label, str), label))
-    )
+    return list(whole) if whole else _sorted(every)
 
 
 def _recoded(column: Coded, row: Row, old: jax.Array, is_number_too: bool) -> jax.Array:
@@ -206,12 +287,7 @@ def _require_agreement(inner: Labels, outer: Labels) -> None:
         rows[one.path, one.axis].add(one.labels)
     if clashes := [path for (path, _), distinct in rows.items() if len(distinct) > 1]:
         raise usage_error(
-            f"site {clashes[0]!r} has one set of labels inside a frozen or rewritten model, and "
-            "another outside it.",
+            f"site {clashes[0]!r} has one set of labels inside a transformed model, and another "
+            "outside it.",
             "Give both columns the same categories.",
         )
-
-
-def unseen_labels(what: str, labels: Iterable[Label | None], source: str | None) -> ModelError:
-    problem = f"{what} has labels that the samples lack: {listed(labels)}."
-    return ModelError(problem, source or user_source(), _EXTEND)

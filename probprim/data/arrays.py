@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._util.digests import digest
 from .._util.errors import ModelError, user_source
 from ..jaxpr.layout import PyTree
 from . import columns, gaps, notes
@@ -48,22 +49,26 @@ def _children(node: Any) -> list[Any]:
     return jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
 
 
-def _source_of(value: Any) -> Any:
+def source_of(value: Any) -> Any:
+    """Returns the user's own object, with no proxy around it."""
     return value.held.source if isinstance(value, Proxy) else value
 
 
 def as_array(value: Any, what: str, source: str | None = None) -> Any:
     """One array, from whatever holds its numbers. `what` names it in errors."""
-    if isinstance(value := _source_of(value), jax.Array | Masked):
+    if isinstance(value := source_of(value), jax.Array | Masked):
         return with_automatic_axes(value)
     if is_table(value):
         note_index(value, what)
-        table = as_table(value, what, source)
-        return (jnp if isinstance(value, Table) else np).stack([table[x] for x in table], axis=-1)
+        if isinstance(value, Table):
+            return value.to_numpy()
+        table = as_table(value, what, source, lambda x, what: _numbers(x, what, source))
+        return np.stack([table[x] for x in table], axis=-1)
     if isinstance(value, np.ma.MaskedArray):
         data = np.asarray(value)
         data = as_array(np.where(np.ma.getmaskarray(value), _typical(value), data), what, source)
         if not np.ma.is_masked(value):
+            notes.current().complete.add(digest([data]))
             return data
         return Masked(np.where(value.mask, 0, data).astype(data.dtype), ~np.ma.getmaskarray(value))
     if isinstance(value, list | tuple):
@@ -73,6 +78,11 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
             return jnp.asarray(value)
         if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves):
             return as_array(np.ma.stack(value), what, source)
+    return _numbers(value, what, source, noted_codes)
+
+
+def _numbers(value: Any, what: str, source: str | None, code: Callable | None = None) -> Any:
+    """Returns the array of one column. If its categories are text, `code` may make the array."""
     name = columns.name_of(value)
     if name and f"column {name!r}" not in what:
         what = f"{what} (column {name!r})"
@@ -80,10 +90,19 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
     if isinstance(column, Coded) and not column.is_categorical:
         raise columns.not_numbers(np.asarray(value), what, source)
     note_index(value, what)
+    if code and isinstance(column, Coded) and column.values is None:
+        return code(column)
     numbers = column.numbers if isinstance(column, Coded) else column
     if name:
         gaps.note(value, numbers, f"column {name!r}")
     return in_jax_precision(numbers, what, source)
+
+
+def noted_codes(column: Coded) -> jax.Array:
+    """Returns a column's codes, with a note by which the labelling can change them."""
+    codes = on_device(in_jax_precision(column.codes.astype(int), column.what, None))
+    notes.current().columns[id(codes)] = codes, column
+    return codes
 
 
 def _typical(value: np.ma.MaskedArray) -> Any:
@@ -92,12 +111,27 @@ def _typical(value: np.ma.MaskedArray) -> Any:
     return present[0] if present.size else np.zeros((), value.dtype)
 
 
+def note_frame(value: Any) -> None:
+    """Notes a table or a column, by which groups can later be matched to a site's rows."""
+    is_frame = hasattr(type(value), "head") and hasattr(type(value), "shape")
+    if is_frame and columns.library_of(value) in ("pandas", "polars"):
+        notes.current().frames[id(value)] = value
+
+
 def note_index(value: Any, what: str) -> None:
+    """Notes an object that has labels along its axes, which JAX will not see."""
+    note_frame(value)
     library = columns.library_of(value)
-    if library == "pandas" and hasattr(value, "iloc"):
+    if not library or not hasattr(type(value), "shape"):
+        return
+    names = columns.column_names(value)
+    if library == "xarray":
+        if not hasattr(value, "indexes"):
+            return
+        names = value.dims if value.ndim > 1 else None
+    if names is not None or library == "xarray" or (library == "pandas" and hasattr(value, "iloc")):
         notes.current().indexed[id(value)] = value, what
-    if library in ("pandas", "xarray") and getattr(value, "ndim", 0) > 1:
-        names = value.columns if library == "pandas" else value.dims
+    if names is not None:
         notes.current().named[id(value)] = value, what, tuple(names)
 
 
@@ -110,23 +144,26 @@ def on_device(tree: PyTree) -> PyTree:
 
 
 def is_table(value: object) -> bool:
-    return isinstance(value, Table) or columns.column_names(_source_of(value)) is not None
+    return isinstance(value, Table) or columns.column_names(source_of(value)) is not None
 
 
 def as_table(
     frame: Any, what: str, source: str | None = None, read: Callable | None = None
 ) -> Table:
     """`read(column, what)` makes each array. By default it is `as_array`."""
-    if isinstance(frame := _source_of(frame), Table):
+    if isinstance(frame := source_of(frame), Table):
         return frame
     names, table = columns.column_names(frame) or [], {}
+    note_index(frame, what)
     for name in names:
         label = f"column {name!r} of {what}"
         try:
             if names.count(name) > 1:
                 problem = f"{what} has {names.count(name)} columns named {name!r}."
                 raise ModelError(problem, source or user_source(), "Rename or drop all but one.")
-            table[name] = read(frame[name], label) if read else as_array(frame[name], label, source)
+            column = frame[name]
+            table[name] = read(column, label) if read else as_array(column, label, source)
+            note_index(column, label)
         except ModelError as error:
             table[name] = str(error)
     coded = notes.current().columns

@@ -31,6 +31,8 @@ class Coded:
     values: np.ndarray | None = None
     # Whether it came with its whole table, so that the model need not use it.
     is_optional: bool = False
+    # Whether the order of its labels has a meaning, as that of dates or of ordered categories has.
+    is_ordered: bool = False
 
     @property
     def numbers(self) -> np.ndarray:
@@ -108,7 +110,9 @@ def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Code
         codes, labels = _factorized(array, order)
     except TypeError:
         raise not_numbers(column, what, source) from None
-    return Coded(codes, labels, what, name_of(column), categories is not None)
+    is_ordered = order is not None or not isinstance(entries.flat[0], str)
+    name, is_categorical = name_of(column), categories is not None
+    return Coded(codes, labels, what, name, is_categorical, is_ordered=is_ordered)
 
 
 def has_missing_flags(column: Any) -> bool:
@@ -196,7 +200,10 @@ def _categorical(
         return np.where(codes < 0, np.nan, categories[codes])
     _require_present(codes < 0, "category", what, source)
     values = categories[codes] if is_numeric else None
-    return Coded(codes, _as_labels(categories), what, name_of(column), True, values)
+    kind = column.type if library_of(column) == "pyarrow" else getattr(column, "dtype", None)
+    is_ordered = bool(getattr(kind, "ordered", False)) or categories.dtype.kind == "M"
+    labels = _as_labels(categories)
+    return Coded(codes, labels, what, name_of(column), True, values, is_ordered=is_ordered)
 
 
 def _is_absent(column: Any, array: np.ndarray) -> np.ndarray:

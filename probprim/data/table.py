@@ -1,5 +1,7 @@
 """`Table`: a table's columns as arrays, for a site to observe or a `vmap` or `scan` to read."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,6 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from .._util.errors import ModelError, listed, nearest, user_source
+
+_SCOPE = "probprim_columns_"
+
+
+def names_in(name_stack: str) -> list[str] | None:
+    """Returns the names of the columns that a range with this name stack stands for."""
+    found = re.search(_SCOPE + "([0-9a-f]+)", name_stack)
+    return json.loads(bytes.fromhex(found[1])) if found else None
 
 
 def no_column(wanted: Any, names: list, source: str) -> ModelError:
@@ -61,7 +71,13 @@ class Table(Mapping):
 
     def __getitem__(self, name: Any) -> Any:
         if isinstance(name, list | jax.Array):
-            return jnp.stack([self[one] for one in name], axis=-1)
+            matrix = jnp.stack([self[one] for one in name], axis=-1)
+            if not all(isinstance(one, str) for one in name):
+                return matrix
+            # The range marks the axis of the columns, and its scope takes their names to the jaxpr.
+            with jax.named_scope(_SCOPE + json.dumps(name).encode().hex()):
+                places = jax.lax.iota(jnp.int32, len(name))
+            return jnp.where(places >= 0, matrix, matrix)
         if name not in self._columns:
             raise no_column(name, list(self._columns), user_source())
         if isinstance(column := self._columns[name], str):

@@ -1,4 +1,7 @@
-"""Lets NumPyro's truncated and censored classes take any scalar base, while a model is traced."""
+"""Changes how NumPyro's distributions are made while a model is traced.
+
+The truncated and censored classes take any scalar base, and a table is taken as a matrix.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +13,7 @@ from numpyro.distributions.distribution import COERCIONS
 
 from .._util.errors import usage_error
 from .._util.patches import Patch
+from ..data.arrays import Proxy
 from . import tails
 from .truncated import Truncated
 
@@ -43,9 +47,22 @@ def _intercepting() -> Iterator[None]:
 _interception = Patch(_intercepting)
 
 
+def _is_table(argument: Any) -> bool:
+    return isinstance(argument, Proxy) and argument.held.has_rows
+
+
+def _as_matrix(argument: Any) -> Any:
+    """A site would otherwise hold the table's columns one by one, with no axis for their names."""
+    return argument.held.array if _is_table(argument) else argument
+
+
 def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
     """Returns None to leave it to NumPyro."""
-    if cls not in _INTERCEPTED or not _interception.setting:
+    if not _interception.setting:
+        return None
+    if any(map(_is_table, (*args, *kwargs.values()))):
+        return cls(*map(_as_matrix, args), **{name: _as_matrix(x) for name, x in kwargs.items()})
+    if cls not in _INTERCEPTED:
         return None
     rest = {name: x for name, x in kwargs.items() if name != "base_dist"}
     base = args[0] if args else kwargs.get("base_dist")

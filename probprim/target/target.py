@@ -12,6 +12,7 @@ from numpyro import distributions as dist
 from .._util.errors import ModelError, listed, usage_error
 from .._util.keys import as_key
 from ..analysis.audit import audit
+from ..analysis.by_label import in_order
 from ..analysis.missing import stage_whole
 from ..core.language import deterministic, factor, sample
 from ..core.site import Named
@@ -142,8 +143,10 @@ class Target:
         """The `x` at which the latents have these values.
 
         With `fill`, latents may be left out, and keep the coordinates that they have there. So do
-        continuous ones in a branch that is not taken.
+        continuous ones in a branch that is not taken. Labelled values are matched by label.
         """
+        root = self._density.root
+        values = in_order(root.program.sites, root.model.labels, values)
         return self._density.unconstrain(values, None if fill is None else self._vector(fill))
 
     def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:

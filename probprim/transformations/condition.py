@@ -5,10 +5,11 @@ from typing import Any
 
 from .._util.errors import ModelError
 from ..analysis.missing import missing_name
-from ..core.staging import Model, require_model, stage
+from ..core.staging import Model, require_model
 from ..core.walker import remake
 from ..data.arrays import as_table, is_table
 from ..jaxpr.layout import PyTree
+from .matching import stage_matched
 
 
 def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
@@ -24,7 +25,7 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
 
     def conditioned(*args: Any, **kwargs: Any) -> PyTree:
         named = as_table(values, "the values") if is_table(values) else values
-        program = stage(model, args, kwargs)
+        program, named = stage_matched(model, args, kwargs, named, whole=False)
         sites = program.sites
         sites.check_names(named, "condition", ("latent", "observed"))
         for name in named:

@@ -7,12 +7,12 @@ import jax
 
 from .._util.errors import usage_error
 from .._util.keys import as_key
-from ..analysis.missing import stage_whole
 from ..core.inventory import ROLES
 from ..core.site import Handler, Key, Named
 from ..core.staging import Model, require_model
 from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
+from .matching import stage_matched
 
 
 def interpret(
@@ -53,7 +53,7 @@ def interpret(
 
     def interpreted(key: Key, values: Mapping | None, /, *args: Any, **kwargs: Any) -> tuple:
         key = None if key is None else as_key(key)
-        program, values = stage_whole(model, args, kwargs), {} if values is None else values
+        program, values = stage_matched(model, args, kwargs, {} if values is None else values)
         program.sites.check_names(values, "interpret", ROLES)
         return run_program(program, handler, key, values, summed=summed, rules=rules)
 

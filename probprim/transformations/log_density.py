@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from ..analysis.derivatives import needs_forward_mode
-from ..analysis.missing import may_mask_nan, stage_whole
+from ..analysis.missing import may_mask_nan
 from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.trace import sum_tallies, tally
@@ -15,6 +15,7 @@ from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..rewrites.pointwise import pointwise as by_point
+from .matching import stage_matched
 
 
 def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
@@ -24,8 +25,9 @@ def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
     branch that is not taken adds nothing.
 
     Args:
-        pointwise: Return each site's terms by name, one for each independent draw. Where each row
-            has finite discrete latents of its own, an observation's term has them summed out.
+        pointwise: Return each site's terms by name, one for each independent draw. An observation's
+            term is its density given the others that share its finite discrete latents, with those
+            summed out. A latent that all the observations read keeps its value.
 
     >>> def model(y):
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=y)
@@ -35,11 +37,11 @@ def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
     require_model(model)
 
     def scored(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> Any:
-        program = stage_whole(model, args, kwargs)
+        program, values = stage_matched(model, args, kwargs, values)
         program.sites.require_fixed_size()
         latents = program.sites.latent_values(values, "log_density")
         if pointwise:
-            return by_point(program, latents)
+            return by_point(program, latents, pointwise)
         if needs_forward_mode(program.code, program.data_types):
             return _forwards(program, latents)
         return (_despite_nan if may_mask_nan(program) else _log_density)(program, latents)

@@ -1,4 +1,4 @@
-"""Fits the draws that `predict` is given to the sites of a model on new data."""
+"""Fits the values that a transformation is given to the sites of a model on new data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util.errors import ModelError, listed
-from .._util.labels import Labels, Row, labels_of
-from ..analysis.labelling import paths_of, unseen_labels
+from .._util.labels import LabelledAxis, Labels, Row, labels_of, unlabelled
+from ..analysis.by_label import arranged, has_labels, in_order, paths_of, taken
+from ..analysis.labelling import with_labels
 from ..core.inventory import Entry, Inventory
-from ..core.staging import Program
+from ..core.staging import Model, Program
+from ..data import notes
+from ..data.notes import Facts
 from ..jaxpr.layout import PyTree
+from .given import stage_given
 
 _RAW = "/raw"
 
@@ -42,9 +46,54 @@ class Given:
     was_inactive: jax.Array | None = None
     gaps: tuple[tuple[Gap, ...], ...] = field(default=(), metadata={"static": True})
 
-    def draw_axes(self) -> Any:
-        """For `vmap` over the draws, all of which have the same entries known."""
-        return replace(self, value=0, known=None, was_inactive=0)  # type: ignore[arg-type]
+
+def stage_matched(
+    model: Model, args: tuple, kwargs: dict, values: Any, *, whole: bool = True
+) -> tuple[Program, Any]:
+    """Returns the program as `stage_given` makes it, and the values in the order of its labels.
+
+    Args:
+        whole: If false, the program's columns are yet to be coded by the transformation around it.
+            Its facts then have the labels by which the values were ordered, which that must keep.
+    """
+    record = labels_of(values)
+    if record.statistics and not whole:
+        notes.tag("replayed")
+    if whole or not (has_labels(values) or _fit_any_labels(values)):
+        program = stage_given(model, args, kwargs, values, whole=whole)
+        return program, in_order(program.sites, program.facts.labels, values)
+    with notes.taking(known=notes.current().known | Labels(record.axes, record.columns)):
+        program = stage_given(model, args, kwargs, values, whole=False)
+        own = with_labels(program).facts.labels
+    labels = _kept_labels(program.sites, values, record) | Labels(own.axes, own.columns)
+    program = replace(program, facts=program.facts | Facts(labels))
+    return program, in_order(program.sites, labels, values)
+
+
+def _fit_any_labels(values: Any) -> bool:
+    """Returns whether each value for a site that the draws label is one number, such as 0."""
+    known = notes.current().known
+    if not known.axes or not isinstance(values, dict):
+        return False
+    names = [x for x in values if any(f"{path}.".startswith(f"{x}.") for path in known)]
+    leaves = jax.tree.leaves([values[name] for name in names])
+    if any(isinstance(x, jax.core.Tracer) for x in leaves):
+        return all(np.size(x) == 1 for x in leaves) and len(leaves) == len(names)
+    each = [np.concatenate([[], *map(np.ravel, jax.tree.leaves(values[x]))]) for x in names]
+    return bool(names) and all((numbers == numbers[:1]).all() for numbers in each)
+
+
+def _kept_labels(sites: Inventory, values: Mapping, record: Labels) -> Labels:
+    """Returns the labels that the values give to their sites, for a column outside to index."""
+    axes = []
+    for entry in (sites[name] for name in values if name in sites):
+        if entry.role != "latent":
+            continue
+        each = arranged(entry, values[entry.spec.name], record, Labels(), "refuse")
+        for one, path, shape in zip(each, paths_of(entry), entry.shapes):
+            rows = ((axis, row) for axis, row in one.rows.items() if -axis <= len(shape))
+            axes += [LabelledAxis(path, i, None, row) for i, row in rows if shape[i] == len(row)]
+    return Labels(tuple(axes))
 
 
 def matched(
@@ -54,7 +103,9 @@ def matched(
     sites, labels = program.sites, labels_of(samples)
     if isinstance(samples, Mapping):  # The fit may have been non-centred where this model is not.
         samples = {
-            x: draws for x, draws in samples.items() if x in sites or _stem(x) not in samples
+            x: draws
+            for x, draws in unlabelled(samples).items()
+            if x in sites or _stem(x) not in samples
         }
     sites.check_names(samples, "predict", ("latent", "observed", "deterministic"))
     extend = [_as_latent(sites, name) for name in extend]
@@ -103,21 +154,24 @@ def _fitted(
     is_extended: bool,
 ) -> Given:
     arrays, known, gaps = [], [], []
-    for array, shape, path in zip(entry.arrays(value), entry.shapes, paths_of(entry)):
+    each = arranged(entry, value, old, new, "draw" if is_extended else "suggest")
+    for (array, moves, rows), shape, path in zip(each, entry.shapes, paths_of(entry)):
         flags, own_gaps = np.ones(shape, bool), []
         for axis in range(-len(shape), 0) if array.ndim == len(leading) + len(shape) else ():
-            rows = (labels.get(path, {}).get(axis) for labels in (old, new))
-            size = array.shape[axis]
-            places = _places(entry, size, shape[axis], *rows, is_extended)  # type: ignore[call-arg,arg-type]
-            if places is None or np.array_equal(places, np.arange(size)):
+            old_row, new_row = rows.get(axis), new.get(path, {}).get(axis)
+            if old_row is not None and new_row is not None:
+                size, places = len(old_row), moves.get(axis)
+            else:
+                size = array.shape[axis]
+                places = _by_position(entry, size, shape[axis], old_row, new_row, is_extended)
+                array = array if places is None else taken(array, places, axis)
+            if places is None or (places >= 0).all():
                 continue
-            array, is_known = jnp.take(array, np.maximum(places, 0), axis), places >= 0
+            is_known = places >= 0
             flags &= is_known.reshape(-1, *[1] * (-axis - 1))
-            if not is_known.all():
-                _require_drawable(entry, axis + len(shape), is_known)
-                own_gaps.append(
-                    Gap(axis, bool(is_known[: is_known.sum()].all()), bool(is_known.sum() < size))
-                )
+            _require_drawable(entry, axis + len(shape), is_known)
+            count = int(is_known.sum())
+            own_gaps.append(Gap(axis, bool(is_known[:count].all()), count < size))
         arrays.append(array)
         known.append(flags)
         gaps.append(tuple(own_gaps))
@@ -126,26 +180,21 @@ def _fitted(
     return Given(value, list(map(jnp.asarray, known)) if is_returned else None, None, tuple(gaps))
 
 
-def _places(
+def _by_position(
     entry: Entry, old_size: int, size: int, old: Row | None, new: Row | None, is_extended: bool
 ) -> np.ndarray | None:
-    """The place in the samples of each position along an axis, or -1. None means no change."""
+    """Returns the place in the samples of each entry of an axis that lacks labels on one side.
+
+    The place of a new entry is -1, and None means no change.
+    """
     name, source = entry.spec.name, entry.spec.source
-    if old is not None and new is not None and len(old) == old_size:
-        if old == new:
-            return None
-        places = {label: place for place, label in enumerate(old) if label is not None}
-        unseen = [label for label in new if label is not None and label not in places]
-        if unseen and not is_extended:
-            raise unseen_labels(f"site {name!r}", unseen, source)
-        return np.array([places.get(label, -1) for label in new])  # type: ignore[arg-type]
     if new is not None and (None in new or size != old_size):
         raise ModelError(
             f"the draws of site {name!r} have no labels for an axis of length {old_size}, and the "
             f"data have {sum(x is not None for x in new)}, so they cannot be matched.",
             source,
-            "Pass .samples as the fit returned it. To slice it, use jax.tree.map, which keeps the "
-            "labels.",
+            "Pass .samples, or a dict that is made from its items, as {**samples} is: the keys "
+            "carry the labels.",
         )
     if new is None and old and old != tuple(range(old_size)) and isinstance(old[0], int):
         raise ModelError(

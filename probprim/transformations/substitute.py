@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.staging import Model, require_model, stage
+from ..core.staging import Model, require_model
 from ..core.walker import remake
 from ..jaxpr.layout import PyTree
+from .matching import stage_matched
 
 
 def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
@@ -20,8 +21,8 @@ def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
     require_model(model)
 
     def substituted(*args: Any, **kwargs: Any) -> PyTree:
-        program = stage(model, args, kwargs)
-        latents = program.sites.latent_values(values, "substitute", complete=False)
+        program, given = stage_matched(model, args, kwargs, values, whole=False)
+        latents = program.sites.latent_values(given, "substitute", complete=False)
         return remake(program, latents, lambda site, value: site.emit(substitute=value))
 
     return substituted

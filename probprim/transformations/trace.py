@@ -1,11 +1,13 @@
 """`trace`: simulate a model once, and record all that happened."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from .._util.keys import as_key
+from .._util.labels import Labels, keyed
 from ..analysis.missing import stage_whole
 from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
@@ -29,9 +31,21 @@ def trace(model: Model) -> Callable[..., Trace]:
         key, program = as_key(key), stage_whole(model, args, kwargs)
         run = _simulate(key, program)
         program.sites.require_numbers(run.values)
-        return run
+        return with_labelled_values(run, program, "replayed" in program.facts.tags)
 
     return traced
+
+
+def with_labelled_values(run: Trace, program: Program, is_replayed: bool) -> Trace:
+    """Returns the trace with the program's labels on the keys of its latents.
+
+    If the statistics of the run were those of some fit, the keys carry them too.
+    """
+    labels = program.facts.labels
+    record = Labels(
+        labels.axes, labels.columns, statistics=labels.statistics if is_replayed else ()
+    )
+    return dataclasses.replace(run, values=keyed(run.values, record))
 
 
 @compiled

@@ -6,14 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._util.errors import usage_error
 from .._util.keys import as_key
-from ..analysis.missing import stage_whole
+from .._util.labels import Labels, keyed, labels_of
+from ..analysis.by_label import in_order, paths_of
 from ..core.site import Key, Named, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.trace import Trace, record
 from ..jaxpr.layout import PyTree
+from .given import stage_given
+from .trace import with_labelled_values
 
 
 def update(
@@ -40,23 +44,42 @@ def update(
     def updated(
         key: jax.Array, trace: Trace, values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any
     ) -> tuple[Trace, jax.Array, Named]:
-        key, program = as_key(key), stage_whole(model, args, kwargs)
-        sites = program.sites
-        sites.require_fixed_size()
+        key = as_key(key)
         if not isinstance(trace, Trace):
             raise usage_error(
                 f"update was given {trace!r:.80} in place of a trace.",
                 "Pass the key, then a result of pp.trace or pp.update, then the new values.",
             )
+        record = labels_of(values) | labels_of(trace.values)
+        program = stage_given(model, args, kwargs, keyed(trace.values, record))
+        sites, labels = program.sites, program.facts.labels
+        sites.require_fixed_size()
         sites.check_names(redrawn, "redraw", ["latent"])
-        given = sites.latent_values(values, "update", complete=False)
+        given = sites.latent_values(in_order(sites, labels, values), "update", complete=False)
         if both := [name for name in given if name in redrawn]:
             raise sites[both[0]].spec.error("has a value and is in redraw.", "Give only one.")
-        old = sites.latent_values(trace.values, "update's trace")
-        new, log_weight = _update(key, program, old, trace.log_probs, trace.active, given, redrawn)
-        return new, log_weight, {name: old[name] for name in (*given, *redrawn)}
+        old = sites.latent_values(in_order(sites, labels, trace.values), "update's trace")
+        active = _activity(program, trace)
+        new, log_weight = _update(key, program, old, trace.log_probs, active, given, redrawn)
+        discarded = keyed({name: old[name] for name in (*given, *redrawn)}, Labels(labels.axes))
+        return with_labelled_values(new, program, bool(record.statistics)), log_weight, discarded
 
     return updated
+
+
+def _activity(program: Program, trace: Trace) -> Named:
+    """Returns `trace.active`, for the sites of a program whose labels may not be the trace's."""
+    old, new, active = labels_of(trace.values), program.facts.labels, dict(trace.active)
+    for name in program.sites.names("latent") if old.axes else ():
+        entry = program.sites[name]
+        if any(path in old and path in new and old[path] != new[path] for path in paths_of(entry)):
+            if entry.in_branch:
+                raise entry.spec.error(
+                    "is in a branch, and has other labels in the trace than in these data.",
+                    "Make the trace with data that have the same labels.",
+                )
+            active[name] = np.ones(entry.axes, bool)
+    return active
 
 
 @compiled

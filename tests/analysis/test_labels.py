@@ -95,7 +95,7 @@ def test_a_row_of_a_plate_indexes_by_label():
     close(pp.trace(pp.substitute(model, {"effect": [0.0, 1, 2]}))(KEY, FRAME).output, [2, 0, 1, 2])
     assert labels_of(model, FRAME) == {"effect": {-1: REGIONS}}
     with model_error("'sex'", "always be false"):
-        pp.trace(pp.plate("rows", lambda row: row.sex == "f"))(KEY, FRAME)
+        pp.trace(pp.plate("rows", lambda row: row.sex is None))(KEY, FRAME)
 
 
 def test_what_cannot_be_labelled_is_refused():
@@ -115,9 +115,9 @@ def test_a_summary_of_groups_in_another_order_is_not_paired_by_position():
         effect = pp.sample("effect", dist.Normal(means, 1))
         pp.sample("y", dist.Normal(effect[d.region]), obs=d.y)
 
-    pp.check(model)(FRAME, True)
-    with model_error("'effect'", "another order"):
-        pp.check(model)(FRAME, False)
+    for sort in (True, False):
+        density = pp.log_density(model)({"effect": [0.0, 10, 20]}, FRAME, sort)
+        close(density, -3.5 * np.log(2 * np.pi))
 
 
 METHODS = {
@@ -160,9 +160,8 @@ def test_parents_in_another_order_are_not_paired_by_position():
         return pp.sample("b", dist.Normal(a[parents], 1e-3))[d.form]
 
     forms = pd.DataFrame({"school": list("abc"), "form": list("zyx")})
-    close(pp.trace(nested)(KEY, forms, lambda x: x.sort_index()).output, [100, 200, 300], 1e-3)
-    with model_error("'school'", "'b'", "another order"):
-        pp.trace(nested)(KEY, forms, lambda x: x)
+    for order in (lambda x: x.sort_index(), lambda x: x):
+        close(pp.trace(nested)(KEY, forms, order).output, [100, 200, 300], 1e-3)
 
 
 def test_other_labels_are_not_put_on_the_draws(tmp_path):

@@ -1,0 +1,214 @@
+"""Gathers the columns, the side tables and the axes of sites that must share their labels."""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._util.labels import Label, Labels, Row
+from ..core.staging import Program
+from ..data import notes
+from ..data.columns import Coded
+from ..data.indexes import Index
+from .by_label import paths_of
+from .label_flow import Indexing, LabelFlow, Origin, preferred
+from .side_tables import Side, Sources, chosen
+
+
+class SiteAxis(NamedTuple):
+    path: str
+    axis: int
+    size: int
+    role: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """All that shares one row of labels. `columns` are by their places among the data."""
+
+    columns: dict[int, Coded]
+    indexings: list[Indexing]
+    axes: list[SiteAxis]
+    sides: dict[Origin, Side]
+    site_origins: frozenset[Origin]
+
+    @property
+    def has_latent(self) -> bool:
+        return any(one.role == "latent" for one in self.axes)
+
+    @property
+    def name(self) -> str | None:
+        """That of the first column, or else of the first side table's index."""
+        names = [x.name for x in self.columns.values()] + [
+            x.index.name for x in self.sides.values()
+        ]
+        return names[0]
+
+    def row_in(self, labels: Labels) -> Row | None:
+        """Returns the labels that a record has for one of its axes, or else one of its columns."""
+        return _row_in(labels, self.axes, self.columns.values())
+
+
+def _row_in(labels: Labels, axes: list[SiteAxis], columns: Iterable[Coded]) -> Row | None:
+    rows, named = {one[:2]: one.labels for one in labels.axes}, dict(labels.columns)
+    by_site = (rows.get(one[:2]) for one in axes)
+    by_column = (named.get(column.name or "") for column in columns)
+    return next(filter(None, (*by_site, *by_column)), None)
+
+
+def used_labels(columns: Iterable[Coded]) -> set[Label]:
+    """Returns the labels that some row has. Categories may include others."""
+    used = set()
+    for column in columns:
+        counts = np.bincount(column.codes.ravel(), minlength=len(column.labels))
+        used.update(itertools.compress(column.labels, counts))
+    return used
+
+
+def joined(links: Iterable[set[Hashable]]) -> list[set[Hashable]]:
+    """Returns the unions of the sets that overlap, directly or through others."""
+    groups: list[set[Hashable]] = []
+    for link in links:
+        union = link.union(*(group for group in groups if not group.isdisjoint(link)))
+        groups = [group for group in groups if group.isdisjoint(link)] + [union]
+    return groups
+
+
+def watched_indexes(sources: Sources, has_columns: bool) -> dict[int, list[Index]] | None:
+    """Returns the indexes that could label an axis or be mispaired, by the place of their array.
+
+    The result is None if no object has such an index, so that the jaxpr need not be searched.
+    """
+    by_length = collections.defaultdict(list)
+    for _, indexes in sources.objects:
+        for index in indexes:
+            by_length[len(index.entries)].append(index)
+    mixed = {n for n, (first, *rest) in by_length.items() if not all(map(first.equals, rest))}
+
+    def matters(index: Index) -> bool:
+        if len(index.entries) in mixed or index.kind == "text":
+            return True
+        return has_columns and index.kind != "positions"
+
+    chosen_objects = [(x, indexes) for x, indexes in sources.objects if any(map(matters, indexes))]
+    watched = collections.defaultdict(list)
+    for value, indexes in chosen_objects:
+        for slot in sources.slots_of(value):
+            watched[slot] += indexes
+    return dict(watched) if chosen_objects else None
+
+
+def groups_of(
+    program: Program,
+    flow: LabelFlow,
+    columns: dict[int, Coded],
+    sources: Sources,
+    watched: Mapping[int, list[Index]],
+) -> tuple[list[Group], list[tuple[list[Side], list[Side]]]]:
+    """Returns the groups, and the pairs of labelled axes that meet outside any group.
+
+    Each half of such a pair lists all the objects that have the numbers of its array.
+    """
+    candidates = _candidates(program, flow, watched)
+    links: list[set[Hashable]] = [{slot, (x.name or slot, x.labels)} for slot, x in columns.items()]
+    links += [{one.column, *one.origins} for one in flow.indexings]
+    links += [set(origins) for origins in flow.contracted]
+    indexed = [members for members in joined(links) if not members.isdisjoint(columns)]
+    labelling = {}
+    for origin, sides in candidates.items():
+        met = [x for x in indexed if origin in x or not x.isdisjoint(flow.meetings[origin])]
+        used = used_labels(columns[slot] for x in met for slot in x & columns.keys())
+        kept = [side for side in sides if _is_side_table(side, used, sources)]
+        if kept:
+            labelling[origin] = kept
+    linkable = set(labelling).union(*indexed)
+    links += [
+        {x, *(y for y in flow.meetings[x] if y.is_of_site or y in linkable)} for x in labelling
+    ]
+    groups = []
+    for members in joined(links):
+        sides = {origin: x for origin, x in labelling.items() if origin in members}
+        if sides or not members.isdisjoint(columns):
+            groups += _group(program, flow, members, columns, sides)
+    grouped = {origin for group in groups for origin in group.sides}
+    pairs = {
+        frozenset((origin, other))
+        for origin in candidates
+        for other in flow.meetings[origin] & candidates.keys()
+        if other != origin and not {origin, other} <= grouped
+    }
+    order = {origin: place for place, origin in enumerate(candidates)}
+    in_order = sorted(sorted(map(order.__getitem__, pair)) for pair in pairs)
+    each = list(candidates.values())
+    return groups, [(each[i], each[j]) for i, j in in_order]
+
+
+def _candidates(
+    program: Program, flow: LabelFlow, watched: Mapping[int, list[Index]]
+) -> dict[Origin, list[Side]]:
+    """Returns, for each axis of the data, the indexes of the objects that have its numbers."""
+    candidates = {}
+    for origin in flow.meetings:
+        if origin in flow.stacked:
+            candidates[origin] = [Side(Index("the table", -1, flow.stacked[origin], True), None)]
+            continue
+        atom, axis = origin.place  # type: ignore[misc]
+        slot = program.code.slots[atom]  # type: ignore[has-type]
+        position = axis - program.data[slot].ndim  # type: ignore[has-type]
+        sides = [Side(index, slot) for index in watched[slot] if index.axis == position]
+        if sides:
+            candidates[origin] = sides
+    return candidates
+
+
+def _is_side_table(side: Side, used: set[Label], sources: Sources) -> bool:
+    """Returns whether an index labels its axis, along which columns have the labels in `used`."""
+    index = side.index
+    if not index.names(used) or not (used or index.is_unique):
+        return False
+    # Constant numbers, such as zeros, are too common to show which object they came from.
+    is_covering = bool(used) and used <= set(index.labels)
+    is_telling = index.is_of_columns or side.slot is None or sources.varies(side.slot, index.axis)
+    return is_telling or is_covering
+
+
+def _group(
+    program: Program,
+    flow: LabelFlow,
+    members: set[Hashable],
+    columns: dict[int, Coded],
+    sides: dict[Origin, list[Side]],
+) -> list[Group]:
+    """Returns the group of these members in a list, which is empty if they need no labels."""
+    own = {slot: column for slot, column in columns.items() if slot in members}
+    indexings = [one for one in flow.indexings if one.column in own]
+    axes = _site_axes(program, flow, members)
+    if not own:
+        has_draws = any(one.role == "latent" for one in axes)
+        is_needed = has_draws or _row_in(program.facts.labels, axes, ()) is not None
+    else:
+        is_text = next(iter(own.values())).values is None
+        is_needed = bool(indexings) or (is_text and not flow.as_numbers.keys().isdisjoint(own))
+    if not is_needed:
+        return []
+    expected = used_labels(own.values()) if sides else set()
+    expected = expected or set(_row_in(notes.current().known, axes, ()) or ())  # type: ignore[arg-type]
+    site_origins = frozenset(x for x in members if isinstance(x, Origin) and x.is_of_site)
+    one_each = {origin: chosen(x, expected) for origin, x in sides.items()}
+    return [Group(own, indexings, axes, one_each, site_origins)]
+
+
+def _site_axes(program: Program, flow: LabelFlow, members: set[Hashable]) -> list[SiteAxis]:
+    axes = []
+    for (name, leaf, axis), origins in flow.site_axes.items():
+        entry = program.sites[name]
+        # A value that is recorded straight from the data has no other origin than its own site.
+        is_member = not members.isdisjoint(
+            origins if entry.role == "deterministic" else preferred(origins)
+        )
+        if is_member and entry.role != "hidden" and len(entry.shapes[leaf]) >= -axis:
+            axes.append(SiteAxis(paths_of(entry)[leaf], axis, entry.shapes[leaf][axis], entry.role))
+    return axes

@@ -1,0 +1,95 @@
+"""Reads the labels that a Series, a table or an xarray has along its own axes."""
+
+import functools
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from .._util.errors import ModelError
+from .._util.labels import Label
+from . import columns
+
+Kind = Literal["text", "dates", "numbers", "positions"]
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """The labels along one axis of one of the user's objects.
+
+    Attributes:
+        what: The object's name in errors.
+        axis: It counts from the end.
+        entries: An index of pandas, or a list of the names of a table's columns.
+    """
+
+    what: str
+    axis: int
+    entries: Any
+    is_of_columns: bool = False
+
+    @property
+    def name(self) -> str | None:
+        return columns.name_of(self.entries)
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        if isinstance(self.entries, list):
+            return "text"
+        if self.entries.nlevels > 1 or not len(self.entries):
+            return "positions"
+        first = self.entries[0]
+        if isinstance(first, str):
+            return "text"
+        if not isinstance(first, int | float | np.number | np.bool_):
+            return "dates"
+        is_count = np.array_equal(self.entries, np.arange(len(self.entries)))
+        return "positions" if is_count else "numbers"
+
+    @functools.cached_property
+    def labels(self) -> tuple[Label, ...]:
+        """They are spelt as they would be if the index were a column."""
+        if self.kind == "dates":
+            try:
+                coded = columns.read(self.entries, self.what)
+            except ModelError:  # Durations, and dates with gaps, are no column's labels.
+                coded = None
+            if isinstance(coded, columns.Coded):
+                return tuple(coded.cells.tolist())
+        entries = self.entries if isinstance(self.entries, list) else self.entries.tolist()
+        return tuple(map(columns.as_label, entries))
+
+    @property
+    def is_unique(self) -> bool:
+        return len(set(self.labels)) == len(self.labels)
+
+    def equals(self, other: "Index") -> bool:
+        if isinstance(self.entries, list) or isinstance(other.entries, list):
+            return self.labels == other.labels
+        return bool(self.entries.equals(other.entries))
+
+    def names(self, groups: Set) -> bool:
+        """Returns whether it is meant to label an axis that has an entry for each of these groups.
+
+        Text always is. Numbers may instead be what is left of the row numbers of a larger table.
+        """
+        if self.kind in ("text", "positions"):
+            return self.kind == "text"
+        own = set(self.labels)
+        if self.kind == "dates" or self.name is not None:
+            return not own.isdisjoint(groups)
+        return bool(groups) and own >= groups and own != set(range(len(own)))
+
+
+def indexes_of(value: Any, what: str) -> list[Index]:
+    """Returns an index for each axis that has one. It is empty for an object with no labels."""
+    library, names = columns.library_of(value), columns.column_names(value)
+    if library == "xarray":
+        dims = value.dims if names is None else ()
+        axes = ((i - len(dims), dim) for i, dim in enumerate(dims) if dim in value.indexes)
+        return [Index(what, axis, value.indexes[dim]) for axis, dim in axes]
+    if library == "pandas" and hasattr(value, "iloc"):
+        rows = Index(what, -value.ndim, value.index)
+        return [rows] if names is None else [rows, Index(what, -1, value.columns, True)]
+    return [] if names is None else [Index(what, -1, names, True)]
