@@ -77,9 +77,9 @@ def large(call: str, num_rows: int, num_draws: int) -> list[str]:
 def small() -> list[str]:
     run, times = prepared("predict", 100, 100), []
     for _ in range(51):
-        start = time.perf_counter()
+        start = time.process_time()
         run()
-        times.append(1000 * (time.perf_counter() - start))
+        times.append(1000 * (time.process_time() - start))
     return [figure(times[0]), figure(min(times))]
 
 

@@ -37,7 +37,7 @@ SIGNATURES = {
     "pp.Steps.after": "(self, carry, later, outputs)",
     "pp.Graph.draw": "(self)",
     "pp.Target.redraw": "(self, key, x, names, *, step=1.0)",
-    "pp.predict": "(model, *, num_samples=None, extend=(), check=True)",
+    "pp.predict": "(model, *, num_samples=None, extend=(), check=True, expected=False, given=None)",
     "pp.check": "(model, *, smooth_in=())",
     "pp.plate": "(name, fun)",
     "pp.minibatch": "(model, rows)",
@@ -88,7 +88,8 @@ SIGNATURES = {
     ),
     "inference.particle_filter": "(model, *, num_particles, check=True, proposal=None)",
     "inference.Particles.resample": "(self, key, n)",
-    "inference.Particles.summary": "(self, sites=None)",
+    "inference.Particles.summary": "(self, sites=None, *, prob=0.9, interval='central')",
+    "inference.Particles.to_dataframe": "(self, sites=None)",
     "inference.calibrate": (
         "(model, algorithm=None, *, num_fits=500, num_draws=31, level=0.01, batch_size=None, "
         "jit=True, progress=None)"
@@ -144,7 +145,8 @@ SIGNATURES = {
     "inference.Fit.sample": "(self, key, n)",
     "inference.Fit.resample": "(self, key, n)",
     "inference.Fit.log_prob": "(self, values)",
-    "inference.Fit.summary": "(self, sites=None)",
+    "inference.Fit.summary": "(self, sites=None, *, prob=0.9, interval='central')",
+    "inference.Fit.to_dataframe": "(self, sites=None)",
     "inference.Kernel": (
         "(init, step, target_acceptance=None, *, num_warmup=1000, exact=True, discrete='sum', "
         "adaptation=None, refresh=None)"
@@ -154,7 +156,8 @@ SIGNATURES = {
     "inference.Metric.scale": "(self, z)",
     "inference.Metric.scale_gradient": "(self, gradient)",
     "inference.Particles.save": "(self, path)",
-    "inference.Posterior.summary": "(self, sites=None)",
+    "inference.Posterior.summary": "(self, sites=None, *, prob=0.9, interval='central')",
+    "inference.Posterior.to_dataframe": "(self, sites=None)",
 }
 ATTRIBUTES = {
     pp.Site: "name kind source dist obs mask substitute scale",

@@ -61,7 +61,7 @@ def test_an_unseen_group_is_refused_or_drawn_from_its_population(samples):
 
 
 def test_draws_that_have_lost_their_labels_are_not_matched_by_guess(samples):
-    with model_error("'a'", "no labels", "jax.tree.map"):
+    with model_error("'a'", "no labels", "the keys carry"):
         pp.predict(groups)(KEY, {str(x): y for x, y in samples.items()}, TRAINING[2:3])
 
 
@@ -230,7 +230,7 @@ def test_entries_that_depend_on_each_other_must_keep_their_places(name):
         pp.deterministic("mean", ENTANGLED[name](d.g.nunique())[d.g])
 
     def frame(labels):
-        return pd.DataFrame({"g": list(labels)})
+        return pd.DataFrame({"g": pd.Categorical(list(labels), ordered=True)})
 
     fitted = pp.predict(model, num_samples=2)(KEY, {}, frame("bdf"))
     predict = pp.predict(model, extend=[x for x in "ab" if x in fitted])

@@ -365,15 +365,17 @@ def test_a_new_group_leaves_the_old_ones_as_they_were_or_is_refused(name, kind):
     def model(d):
         pp.sample("y", dist.Normal((SHIFTING | STAYING)[name](d.g.nunique(), d.g)), obs=d.y)
 
-    new = pd.DataFrame({"g": list("abcd") if kind == "labels" else range(4), "y": 0.0})
-    size = pp.graph(model)(new[:3]).sites["a"].shape
-    samples = as_fitted(model, (new[:3],), a=np.arange(1.0, 1 + size[0]))
+    old, new = (pd.DataFrame({"g": range(n), "y": 0.0}) for n in (3, 4))
+    if kind == "labels":
+        old, new = (d.assign(g=pd.Categorical(d.g.astype(str), ordered=True)) for d in (old, new))
+    size = pp.graph(model)(old).sites["a"].shape
+    samples = as_fitted(model, (old,), a=np.arange(1.0, 1 + size[0]))
     predict = pp.predict(model, extend="a", expected=True, check=False)
     if name in SHIFTING:
         with model_error("'a'", "would shift", "test_predict_roles.py"):
             predict(KEY, samples, new)
     else:
-        close(predict(KEY, samples, new)["y"][:, :3], predict(KEY, samples, new[:3])["y"])
+        close(predict(KEY, samples, new)["y"][:, :3], predict(KEY, samples, old)["y"])
 
 
 def test_a_total_can_be_forecast():
