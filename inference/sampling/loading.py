@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 import probprim as pp
 from probprim import ModelError, Target
 from probprim._util.errors import usage_error, warn
-from probprim._util.labels import Labels, labels_of
+from probprim._util.labels import Labels, labelled, labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
@@ -140,6 +140,9 @@ def attached(posterior: Posterior, like: Any) -> Posterior:
         if not _ran_on(posterior, model) or _disagree(labels, model.labels):
             raise templates.another_model()
         examples, state = templates.of_model(model), replace(state, model=model)
+        if not set(model.labels.axes) <= set(labels.axes):
+            named = labelled(posterior.samples, Labels(model.labels.axes) | labels)
+            posterior = replace(posterior, samples=named)
     else:
         raise templates.unusable(like, "a Posterior; or a dict of example values by site")
     samples = templates.by_name(examples, posterior.samples)

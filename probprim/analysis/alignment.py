@@ -25,16 +25,18 @@ def require_aligned(
     labels: Labels,
     ordered: Set[tuple[int, int]],
     meetings: Sequence[tuple[list[Side], list[Side]]],
+    has_chain: bool = False,
 ) -> None:
     """Refuses what is mispaired.
 
     Args:
         ordered: The place among the data, and the axis, of each side table that is in order.
         meetings: The pairs of other axes that the model pairs up, as `groups_of` returns them.
+        has_chain: Whether something in the model runs along an axis, as a running sum does.
     """
     _require_same_names(sources, ordered)
     _require_same_rows(sources, ordered)
-    _require_order_of_axes(sources, labels, ordered)
+    _require_order_of_axes(sources, labels, ordered, has_chain)
     for first, second in meetings:
         pairs = [(a.index, b.index) for a in first for b in second]
         if not any(a.equals(b) for a, b in pairs):
@@ -89,7 +91,9 @@ def _require_same_rows(sources: Sources, ordered: Set[tuple[int, int]]) -> None:
                 raise _in_other_orders(used[0], used[1])
 
 
-def _require_order_of_axes(sources: Sources, labels: Labels, ordered: Set[tuple[int, int]]) -> None:
+def _require_order_of_axes(
+    sources: Sources, labels: Labels, ordered: Set[tuple[int, int]], has_chain: bool
+) -> None:
     """Refuses an object with an axis's labels in another order, whose way there is not known."""
     rows = {row: f"column {name!r}" for name, row in labels.columns}
     rows |= {one.labels: f"site {one.path!r}" for one in labels.axes if one.column}
@@ -102,8 +106,10 @@ def _require_order_of_axes(sources: Sources, labels: Labels, ordered: Set[tuple[
             if not alike or index.labels in alike:
                 continue
             # A running sum of a latent hides it from the column, and leaves it its own labels.
-            settled = ordered if index.labels not in rows else set()
-            if _is_loose(sources, value, index.axis, settled):
+            is_hidden = has_chain and index.labels in rows
+            if not is_hidden and sources.follows_a_column(index):
+                continue
+            if _is_loose(sources, value, index.axis, set() if is_hidden else ordered):
                 raise usage_error(
                     f"{index.what} has the labels of {rows[alike[0]]} in another order, and the "
                     "model would pair them by position.",

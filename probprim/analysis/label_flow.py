@@ -75,6 +75,7 @@ class LabelFlow(SiteFlow):
         touched: The columns that the model took out of a table's row.
         observed: For each column that is an observation, its site.
         compared: Groups of columns that are tested for equality, with the line of the test.
+        ranked: The same for tests of order, such as `<`.
         ordered: The origins of axes along which something runs, as a random walk does.
         by_position: The origins of axes whose entries are told apart by their positions.
         reduced: The origins of axes that are summed over, or reduced in some other way.
@@ -97,6 +98,7 @@ class LabelFlow(SiteFlow):
         self.touched: set[int] = set()
         self.observed: dict[int, Observation] = {}
         self.compared: list[tuple[set[int], str | None]] = []
+        self.ranked: list[tuple[set[int], str | None]] = []
         self.ordered: set[Origin] = set()
         self.by_position: set[Origin] = set()
         self.reduced: set[Origin] = set()
@@ -278,6 +280,8 @@ class LabelFlow(SiteFlow):
         if name in ("eq", "ne") and all(map(_codes, ins)):
             self.compared.append(({x.column for marks in ins for x in _codes(marks)}, source))
             return NO_MARKS
+        if name in ("lt", "le", "gt", "ge") and all(map(_codes, ins)):
+            self.ranked.append(({x.column for marks in ins for x in _codes(marks)}, source))
         # `one_hot` compares the codes with the positions along a new axis.
         ranges = [x for marks in ins for x in _axes(marks) if not _codes(marks)]
         if name == "eq" and len(ranges) == 1 and not compat.is_users_own_operation(eqn):

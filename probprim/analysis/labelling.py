@@ -43,9 +43,6 @@ def with_labels(program: Program) -> Program:
         {atom for atom, slot in slots.items() if slot in watched},
     )
     flow.note_numbers(flow.run(program.code.jaxpr, []), user_source())
-    for members, source in flow.compared:  # Categories that are numbers are compared as numbers.
-        if any(columns[slot].values is not None for slot in members):
-            flow.as_numbers = dict.fromkeys(members, source) | flow.as_numbers
     for slot, column in columns.items():
         _require_sound_use(flow, slot, column)
     groups, meetings = groups_of(program, flow, columns, sources, watched)
@@ -62,14 +59,16 @@ def with_labels(program: Program) -> Program:
         axes = (LabelledAxis(*x[:2], group.name, row) for x in group.axes if x.size == len(row))
         names = {column.name: row for column in group.columns.values() if column.name}
         labels |= Labels(tuple(axes), tuple(names.items()))
-    for slot, row in (codings | _compared_codings(flow, columns, codings)).items():
+    codings |= _compared_codings(flow, columns, codings)
+    _require_same_ranks(flow, columns, codings)
+    for slot, row in codings.items():
         data[slot] = _recoded(columns[slot], row, data[slot], slot in flow.as_numbers)
     for (slot, axis), places in orders.items():
         if places is not None:
             data[slot] = on_device(np.asarray(data[slot]).take(places, axis))
     _require_agreement(program.facts.labels, labels)
     facts = program.facts | Facts(labels)
-    alignment.require_aligned(sources, facts.labels, set(orders), meetings)
+    alignment.require_aligned(sources, facts.labels, set(orders), meetings, bool(flow.ordered))
     return dataclasses.replace(program, data=data, facts=facts)
 
 
@@ -238,9 +237,9 @@ def _compared_codings(
     links: list[set[Hashable]] = [set(members) for members, _ in flow.compared]
     members: Any
     for members in joined(links):
-        if any(columns[slot].values is not None for slot in members):
-            continue
         fixed = {codings[slot]: columns[slot] for slot in members if slot in codings}
+        if not fixed and all(columns[slot].values is not None for slot in members):
+            continue  # Categories that are numbers, and index nothing, are compared as numbers.
         if len(fixed) > 1:
             raise ModelError(
                 f"{' and '.join(x.what for x in fixed.values())} are compared, but they index "
@@ -252,6 +251,21 @@ def _compared_codings(
         others = _lacking(dict.fromkeys(x for slot in members for x in columns[slot].labels), row)
         rows |= dict.fromkeys(members - codings.keys(), (*row, *others))
     return rows
+
+
+def _require_same_ranks(
+    flow: LabelFlow, columns: dict[int, Coded], codings: dict[int, Row]
+) -> None:
+    """Refuses a test such as `<` between columns of text whose codes mean different things."""
+    for members, source in flow.ranked:
+        texts = [slot for slot in sorted(members) if columns[slot].values is None]
+        if len({codings.get(slot) for slot in texts}) > 1:
+            raise ModelError(
+                f"{' and '.join(columns[slot].what for slot in texts)} are compared by their "
+                "order, but they have different categories.",
+                source,
+                "Give both columns the same categories.",
+            )
 
 
 def _lacking(labels: Iterable[Label | None], row: Row) -> list[Label]:

@@ -16,7 +16,7 @@ from .._util import compat
 from .._util.errors import ModelError, listed, usage_error
 from .._util.labels import Label, Row
 from ..core.staging import Program
-from ..data import columns, notes
+from ..data import columns, kinds, notes
 from ..data.columns import Coded
 from ..data.indexes import Index, indexes_of
 from .label_order import require_distinct
@@ -48,53 +48,67 @@ class Sources:
             self._slots[id(value)] = self._find(value)
         return self._slots[id(value)]
 
+    def follows_a_column(self, index: Index) -> bool:
+        """Returns whether an index repeats a column, and so labels the rows of the data."""
+        alike = (x for x in self._coded.values() if x.codes.shape == (len(index.entries),))
+        return any(tuple(x.cells.tolist()) == index.labels for x in alike)
+
     def varies(self, slot: int, axis: int) -> bool:
         """Returns whether the order of an array along an axis makes any difference."""
-        array = np.asarray(self._data[slot])
-        return bool((array != array.take([0], axis)).any())
+        array = np.moveaxis(np.asarray(self._data[slot]), axis, 0)
+        return bool((array[:_NUM_PROBED] != array[:1]).any() or (array != array[:1]).any())
 
     @functools.cached_property
-    def _by_probe(self) -> dict[tuple, list[int]]:
-        slots = collections.defaultdict(list)
+    def _by_probe(self) -> dict[tuple, dict[bytes, list[int]]]:
+        """The places of the arrays of numbers, by their shape and then by a few entries."""
+        slots: dict[tuple, dict] = collections.defaultdict(dict)
         shapes = {tuple(value.shape) for value, _ in notes.current().indexed.values()}
         for slot, x in enumerate(self._data):
-            if x.shape in shapes and compat.is_readable(x) and x.dtype.kind in "biuf":
-                slots[_probe(np.asarray(x), slot in self._coded)].append(slot)
+            is_read = slot in self._coded and self._coded[slot].source is not None
+            is_real = getattr(x.dtype, "kind", "") in ("b", "i", "u", "f")
+            if x.shape in shapes and is_real and compat.is_readable(x) and not is_read:
+                slots[x.shape].setdefault(_probe(np.asarray(x)), []).append(slot)
         return slots
 
     def _find(self, value: Any) -> list[int]:
-        if not any(shape == tuple(value.shape) for shape, *_ in self._by_probe):
-            return []
-        numbers, is_coded = _numbers_of(value)
-        if numbers is None:
-            return []
-        arrays = ((i, np.asarray(self._data[i])) for i in self._by_probe[_probe(numbers, is_coded)])
-        with np.errstate(over="ignore", invalid="ignore"):
-            return [i for i, x in arrays if np.array_equal(x, numbers.astype(x.dtype), True)]
+        as_codes = [slot for slot, column in self._coded.items() if column.source is value]
+        alike = self._by_probe.get(tuple(value.shape))
+        numbers = _numbers_of(value) if alike and not as_codes else None
+        if not alike or numbers is None:
+            return as_codes
+        return [i for i in alike.get(_probe(numbers), ()) if _holds(self._data[i], numbers)]
 
 
-def _probe(array: np.ndarray, is_coded: bool) -> tuple:
+def _probe(array: np.ndarray) -> bytes:
     with np.errstate(over="ignore", invalid="ignore"):
-        entries = array.flat[:: max(array.size // _NUM_PROBED, 1)].astype(np.float32)
-    return array.shape, is_coded, entries.tobytes()
+        return array.flat[:: max(array.size // _NUM_PROBED, 1)].astype(np.float32).tobytes()
 
 
-def _numbers_of(value: Any) -> tuple[np.ndarray | None, bool]:
-    """Returns the numbers that JAX would get for an object, and whether they are codes."""
+def _holds(datum: Any, numbers: np.ndarray) -> bool:
+    array = np.asarray(datum)
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = numbers.astype(array.dtype) if array.dtype.kind == "f" else numbers
+    return np.array_equal(array, rounded) or np.array_equal(array, rounded, equal_nan=True)
+
+
+def _numbers_of(value: Any) -> np.ndarray | None:
+    """Returns the numbers that JAX would get for an object, or None if it holds only labels."""
     names = columns.column_names(value)
-    try:
-        read = [
-            columns.read(x, "")
-            for x in ([value] if names is None else map(value.__getitem__, names))
+    if names is None and not kinds.is_numeric(value):
+        return None
+    numbers = np.asarray(value)
+    if numbers.dtype.kind in "biuf":
+        return numbers
+    try:  # It has nullable columns, or columns of several types.
+        each = [
+            columns.read(x, "") for x in ([value] if names is None else [value[x] for x in names])
         ]
     except ModelError:
-        return None, False
-    arrays = [x.numbers if isinstance(x, Coded) else x for x in read]
-    if not arrays or any(x.dtype.kind == "c" or x.shape != arrays[0].shape for x in arrays):
-        return None, False
-    return (
-        (arrays[0], isinstance(read[0], Coded)) if names is None else (np.stack(arrays, -1), False)
-    )
+        return None
+    arrays = [x.numbers if isinstance(x, Coded) else x for x in each]
+    if any(x.dtype.kind == "c" or x.shape != arrays[0].shape for x in arrays):
+        return None
+    return arrays[0] if names is None else np.stack(arrays, -1)
 
 
 def chosen(candidates: Sequence[Side], expected: Set) -> Side:

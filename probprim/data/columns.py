@@ -33,6 +33,7 @@ class Coded:
     is_optional: bool = False
     # Whether the order of its labels has a meaning, as that of dates or of ordered categories has.
     is_ordered: bool = False
+    source: Any = None  # The user's own object, if the column was read from one.
 
     @property
     def numbers(self) -> np.ndarray:
@@ -112,7 +113,7 @@ def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Code
         raise not_numbers(column, what, source) from None
     is_ordered = order is not None or not isinstance(entries.flat[0], str)
     name, is_categorical = name_of(column), categories is not None
-    return Coded(codes, labels, what, name, is_categorical, is_ordered=is_ordered)
+    return Coded(codes, labels, what, name, is_categorical, is_ordered=is_ordered, source=column)
 
 
 def has_missing_flags(column: Any) -> bool:
@@ -203,7 +204,9 @@ def _categorical(
     kind = column.type if library_of(column) == "pyarrow" else getattr(column, "dtype", None)
     is_ordered = bool(getattr(kind, "ordered", False)) or categories.dtype.kind == "M"
     labels = _as_labels(categories)
-    return Coded(codes, labels, what, name_of(column), True, values, is_ordered=is_ordered)
+    return Coded(
+        codes, labels, what, name_of(column), True, values, is_ordered=is_ordered, source=column
+    )
 
 
 def _is_absent(column: Any, array: np.ndarray) -> np.ndarray:

@@ -62,7 +62,9 @@ class Index:
 
     @property
     def is_unique(self) -> bool:
-        return len(set(self.labels)) == len(self.labels)
+        if isinstance(self.entries, list):
+            return len(set(self.entries)) == len(self.entries)
+        return bool(self.entries.is_unique)
 
     def equals(self, other: "Index") -> bool:
         if isinstance(self.entries, list) or isinstance(other.entries, list):
@@ -76,7 +78,7 @@ class Index:
         """
         if self.kind in ("text", "positions"):
             return self.kind == "text"
-        own = set(self.labels)
+        own = set(self.labels) if groups else set()
         if self.kind == "dates" or self.name is not None:
             return not own.isdisjoint(groups)
         return bool(groups) and own >= groups and own != set(range(len(own)))

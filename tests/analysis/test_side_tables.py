@@ -111,7 +111,6 @@ def test_a_series_that_cannot_be_moved_is_refused():
 def test_a_series_labels_a_latent_that_no_column_indexes():
     def model(prior, y):
         pp.sample("y", dist.Normal(around(prior)), obs=y)
-        return None
 
     run = pp.trace(model)(KEY, MEANS, (MEANS + 1).sort_index())
     assert labels_of(run.values)["effect"] == {-1: tuple("cab")}
@@ -255,6 +254,26 @@ def test_two_columns_are_compared_by_label(kind, is_index):
     games = {"home": list("abc"), "away": list("bbc")}
     for d in (pd.DataFrame(games, dtype="category"), pl.DataFrame(games).cast(pl.Categorical)):
         close(output(model, d), [0, 1, 1])
+    numbers = pd.DataFrame({"home": [10, 20, 30], "away": [20, 20, 30]}, dtype="category")
+    close(output(model, numbers), [0, 1, 1])
+
+
+def test_columns_are_ranked_only_if_they_have_the_same_categories():
+    model, d = (
+        jax.vmap(lambda row: row.a < row.b),
+        pd.DataFrame({"a": list("abc"), "b": list("cbc")}),
+    )
+    assert output(model, d.astype(pd.CategoricalDtype(list("abc")))).tolist() == [1, 0, 0]
+    with model_error("'a'", "'b'", "different categories"):
+        output(model, d.astype("category"))
+
+
+def test_a_table_with_one_row_for_each_label_may_be_in_any_order():
+    def model(d):
+        pp.sample("y", dist.Normal(around(MEANS.sort_index().values).cumsum()[d.day]), obs=d.y)
+
+    d = pd.DataFrame({"day": DAYS, "y": [60.0, 10, 30]}, DAYS)
+    close(pp.trace(model)(KEY, d).log_probs["y"], stats.norm.logpdf([0, 0, 0]))
 
 
 def test_tracers_compare_as_usual_outside_a_model():
