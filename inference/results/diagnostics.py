@@ -89,10 +89,11 @@ def about_transitions(
             + f"Try {_untried(stats, latents, settings, bool(places))}."
         )
     if saturated := share("reached_max_treedepth"):
+        deeper = f"max_tree_depth={np.max(stats.get('tree_depth', 10)) + 2}"
         yield (
             f"{saturated} reached the maximum tree depth, so the chains move slowly. Check that "
             "the posterior is proper, then try a longer warm-up, or "
-            f"{_call_with('a higher max_tree_depth', 'max_tree_depth=12', latents, settings)}."
+            f"{_call_with('a higher max_tree_depth', deeper, latents, settings)}."
         )
     if irreversible := share("irreversible"):
         yield (

@@ -90,6 +90,8 @@ def _in_site_order(given: Any, site: str, points: Pointwise, model: Any) -> Any:
     observed = jax.tree.leaves(points.observed[site])[0]
     present = jax.tree.leaves(points.present[site])[0] & along(points.counts[site], observed)
     own = _holding(columns, observed, present)
+    if not own and any(_is_permuted(x.numbers, observed) for x in columns):
+        raise _unmatched(site)  # NumPy or JAX has reordered them, and neither keeps row labels.
     if not any(_names(x.frame) for x in own):  # They were computed. The predictors have their rows.
         leaves = (x for x in jax.tree.leaves(model) if x.shape[:1] == shape[:1])
         own += [column for leaf in leaves for column in _holding(columns, leaf, True)]
@@ -102,8 +104,6 @@ def _in_site_order(given: Any, site: str, points: Pointwise, model: Any) -> Any:
         for x in columns
         for y in own + in_tables
     )
-    if not own and any(_is_permuted(x.numbers, observed) for x in columns):
-        raise _unmatched(site)
     if not own and not is_moved:
         own = [x for x in in_tables if len(x.numbers) == shape[0]]
     if own and hasattr(given, "iloc") and hasattr(own[0].frame, "iloc"):

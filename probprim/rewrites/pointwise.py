@@ -105,8 +105,11 @@ def _warn_of_kept_draws(program: Program, finite: dict, plan: Plan) -> None:
 
 def _grouped(program: Program, plan: Plan, site: str, codes: np.ndarray) -> _Grouped:
     """Plans the terms of a site whose points belong to the groups with these numbers."""
-    codes, count, schedule = codes.ravel().astype(np.int32), int(codes.max()) + 1, plan.schedule
     own, tied = groups.own_latents(program, site, codes)
+    mixed = None if own else groups.mixed_effect(program, site, codes)
+    if mixed and mixed not in _summed_names(plan):
+        raise groups.refusal(program, site, mixed, "the model mixes those of several groups.")
+    codes, count, schedule = codes.ravel().astype(np.int32), int(codes.max()) + 1, plan.schedule
     discrete = [name for name in discrete_names(program) if name in own]
     continuous = [name for name in own if name not in discrete]
     for name in discrete:

@@ -17,7 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import linalg
 
+from ..._util import compat
 from ..._util.errors import ModelError, listed
+from ...analysis.influence import causes
 from ...analysis.missing import may_mask_nan
 from ...core.site import Named
 from ...core.staging import Program
@@ -96,6 +98,26 @@ def _owners(reads: Reads, span: np.ndarray, of_terms: np.ndarray) -> np.ndarray 
         if ((read >= 0) & (read != groups)).any():
             return None
     return owners[span]
+
+
+def mixed_effect(program: Program, site: str, groups: np.ndarray) -> str | None:
+    """Returns a latent with an entry for each group, where data index the site's rows by group.
+
+    If the groups have no latents of their own, then the model has mixed its entries on the way, as
+    `(a - a.mean())[group]` and `cumsum(steps)[group]` do. An effect that sums to zero, or a walk
+    from zero, may have one entry fewer.
+    """
+    by_row, lengths = groups.reshape(len(groups), -1).max(1), set()
+    for index in filter(compat.is_readable, program.data):
+        if index.shape == by_row.shape and index.dtype.kind in "iu":
+            pairs = np.unique(np.stack([by_row, index], 1)[by_row >= 0], axis=0)
+            if len(pairs) == by_row.max() + 1 == len(set(pairs[:, 1])):
+                lengths |= {pairs[:, 1].max() + 1, pairs[:, 1].max()}
+    parents = causes(program.code.jaxpr)[site]
+    for name in program.sites.names("latent"):
+        if name in parents and any(map(lengths.intersection, program.sites[name].shapes)):
+            return name
+    return None
 
 
 def integrals_over(program: Program, site: str, own: dict, num_groups: int) -> list[Integral]:

@@ -149,12 +149,17 @@ def random_walk(d):
     pp.sample("y", dist.Normal(a[d.g]), obs=d.y)
 
 
+def non_centred_walk(d):
+    a = pp.sample("a", dist.Normal(), sample_shape=4)
+    pp.sample("y", dist.Normal(jnp.cumsum(a)[d.g]), obs=d.y)
+
+
 def unbounded(d):
     a = pp.sample("a", dist.Poisson(20.0), sample_shape=4)
     pp.sample("y", dist.Binomial(a[d.g], 0.1), obs=d["count"])
 
 
-@pytest.mark.parametrize("model", [logistic, random_walk, unbounded])
+@pytest.mark.parametrize("model", [logistic, random_walk, non_centred_walk, unbounded])
 def test_own_latents_that_cannot_be_taken_out_point_to_cross_validation(model):
     with model_error("'a'", "'y'", "cross_validate", 'pp.sample("a"'):
         converted(model, D, groups={"y": D.g})
@@ -215,6 +220,15 @@ def test_bad_groups_get_a_plain_message(options, fragment):
 def test_groups_that_cannot_follow_the_rows_are_refused(groups):
     with model_error("reorders", "'y'"):
         converted(lambda d: centred(d.sort_values("x", ignore_index=True)), D, groups={"y": groups})
+
+
+def test_rows_that_jax_has_reordered_are_refused():
+    def model(d):
+        order = np.argsort(D.x.to_numpy())
+        pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=jnp.asarray(d.y)[order])
+
+    with model_error("reorders", "'y'"):
+        converted(model, D, groups={"y": D.g})
 
 
 def test_loo_by_group_is_that_of_refitting():
