@@ -28,7 +28,7 @@ from .transformations.substitute import substitute
 from .transformations.trace import trace
 from .transformations.update import update
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ICAR",

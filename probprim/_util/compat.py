@@ -172,8 +172,8 @@ def library_call(eqn: Equation) -> LibraryCall | None:
     traceback, name = eqn.source_info.traceback, None
     for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
         if not is_library(code.co_filename):
-            is_jit = eqn.primitive is core.primitives.jit_p and name in _JIT_WRAPPERS
-            name = eqn.params["name"] if is_jit else name
+            if name in _JIT_WRAPPERS:  # A jitted function has no frame, and may have been inlined.
+                name = eqn.params.get("name", eqn.primitive.name)
             return LibraryCall(name.strip("_"), code, instruction) if name else None
         if code.co_filename.startswith(_JAX_FOLDER) and code.co_name not in _METHOD_WRAPPERS:
             name = code.co_name

@@ -18,7 +18,7 @@ from ..core.staging import Program
 from ..core.structure import user_jaxprs
 from ..data import notes, results
 from ..data.notes import Comparison
-from ..data.statistics import UNNAMED, is_repeated
+from ..data.statistics import are_columns, is_repeated
 
 Key = tuple  # The first four fields of a statistic.
 _EITHER_MEANING = (
@@ -185,7 +185,7 @@ def _doubtful_pairs(computed: list[Statistic], trial: _Trial) -> Iterator[Key]:
     for one in computed:
         _, counterpart, has_changed, *_ = trial.comparisons[one[:4]]
         if counterpart is None:
-            others = (x for x in left_over if x.code == one.code or UNNAMED in (x.of, one.of))
+            others = (x for x in left_over if x.code == one.code or not are_columns(x, one))
             if any(x.function == one.function and x.result != one.result for x in others):
                 yield one[:4]
         elif has_changed:

@@ -27,6 +27,7 @@ from ..jaxpr import calls
 # The array to use for each variable that a reduction makes. Under the `id` of an equation is the
 # same for the jaxprs inside it.
 Results = dict[Any, Any]
+_PRODUCTS = ("dot_general", "dot", "matmul", "inner", "vdot")
 
 
 def with_statistics(program: Program) -> Program:
@@ -151,10 +152,12 @@ def _made(
         is_reduction = statistics.is_centre(call.name)
     else:
         is_reduction = statistics.ties_rows(call.name) or (made.is_order and arrays[0].is_order)
+        is_reduction |= call.name in _PRODUCTS
         is_reduction |= eqn.primitive.name == "scatter-add" and eqn.invars[1].aval.size > 1
     shape = max((x.aval.shape for x in eqn.invars), key=math.prod)
-    rows = shape.index(made.num_rows) if made.num_rows in shape else 0
-    made.reducer = call if is_reduction and rows in _reduced_axes(eqn) else None
+    axes, source = _reduced_axes(eqn), compat.equation_source(eqn)
+    if is_reduction and statistics.is_over_rows(call.name, shape, made.num_rows or 0, axes, source):
+        made.reducer = call
     return made
 
 
@@ -165,6 +168,8 @@ def _reduced_axes(eqn: Equation) -> Sequence[int]:
         return eqn.params.get("axes", ())
     if name.startswith("cum") or name in ("sort", "scatter-add", "qr", "svd"):
         return (eqn.params.get("axis", eqn.params.get("dimension", 0)),)
+    if name == "dot_general":  # A product with a matrix is more often a linear predictor.
+        return () if eqn.outvars[0].aval.ndim else (0,)
     if name != "jit":
         return ()
     if eqn.params["name"] in ("diff", "_roll_dynamic", "_roll_static"):

@@ -23,6 +23,7 @@ from .._util.garbage import uncollected
 from ..data import notes
 from ..data.arrays import Proxy, require_finite
 from ..data.boundary import explain, with_arguments
+from ..data.comparisons import comparing_labels
 from ..data.notes import Facts
 from ..distributions.constructors import with_any_base
 from ..jaxpr import layout
@@ -107,6 +108,7 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
             compat.use_trace_caches(),
             compat.validating(_is_left_to_check),
             with_any_base(),
+            comparing_labels(),
             meshes.outside_explicit(),
             devices.exact_products(),
         ):

@@ -27,7 +27,8 @@ from .table import no_column
 
 _NOT_TRACED = (
     "Data that are globals, or that a function such as pd.cut returns, are plain "
-    "objects. Make them outside the model and pass them as arguments, or use jnp.asarray."
+    "objects. Make them outside the model and pass them as arguments, or use jnp.asarray. For a "
+    "function of no arguments, as like= takes, bind them with functools.partial(model, d)."
 )
 _NUMPYROS_STATEMENTS = {"numpyro.primitives", "numpyro.infer.autoguide"}
 # How xarray, Arrow, polars and pandas say that a table lacks a column, other than by its bare name.
@@ -72,6 +73,8 @@ def as_arguments(tree: PyTree, what: str, then: Callable[[Any], Any] = lambda x:
     def convert(leaf: Any, label: str) -> Any:
         if is_list_of_numbers(leaf):
             leaf = np.array(leaf)
+        if type(leaf).__module__.startswith("formulaic."):  # Its matrices wrap a table or an array.
+            leaf = getattr(leaf, "__wrapped__", leaf)
         if isinstance(leaf, Proxy) or not (
             isinstance(leaf, np.ndarray) or columns.library_of(leaf)
         ):

@@ -55,9 +55,11 @@ def note_free_function(held: Held, frame: FrameType) -> bool:
     """
     if _package(frame) not in _PACKAGES:
         return False
-    while frame.f_back and _package(frame.f_back) in _PACKAGES | _HELPERS:
-        frame = frame.f_back
-    caller, options = frame.f_back, frame.f_locals
+    caller: FrameType | None = frame
+    while caller and _package(caller) in _PACKAGES | _HELPERS:
+        is_wrapper = "wrap" in caller.f_code.co_name
+        frame, caller = frame if is_wrapper else caller, caller.f_back
+    options = frame.f_locals
     name = frame.f_code.co_qualname.removesuffix(".__init__").rpartition(".")[2]
     if caller is None or not (name in _CODERS or _FITTERS.fullmatch(name)) or _has_state(options):
         return True

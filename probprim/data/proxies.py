@@ -24,7 +24,7 @@ import numpy as np
 from .._util import compat
 from .._util.errors import usage_error
 from . import codes, columns, conversions, gaps, kinds, notes, reductions
-from .arrays import Proxy, note_index
+from .arrays import Proxy, note_frame, note_index
 from .held import Held, Lineage, sparse_product
 from .masked import Masked
 from .precision import overflows
@@ -79,6 +79,7 @@ def hold(
         what = f"column {name!r}"
     lineage = lineage or Lineage(kinds.num_rows(value))
     held = Held(kinds.widened(value), what, kinds.has_rows(value, parent), lineage=lineage)
+    note_frame(held.source)
     if held.has_rows or (numbers := kinds.plain_numbers(held.source)) is None:
         return _proxy(Opaque, held)
     note_index(held.source, what)

@@ -36,6 +36,8 @@ def applied(
         return result
     heeded = functools.partial(statistics.heeded, of=held.what, subset=lineage.subset)
     if is_grouped(source):
+        if column := columns.name_of(getattr(source, "obj", None)):
+            heeded = functools.partial(heeded, of=f"column {column!r}")
         return _by_group(name, source, (args[1:], kwargs), result, heeded)
     codes.note_coding(name, operands, kwargs)
     reduction = _reduction(name, held, args, kwargs, result)
@@ -142,8 +144,10 @@ def _is_over_rows(name: str, held: Held, args: tuple, kwargs: dict) -> bool:
     dims = source.dims if hasattr(type(source), "dims") else ("index", "columns")
     axes = axes if isinstance(axes, tuple | list) else (axes,)
     numbers = [list(dims).index(x) if isinstance(x, str) and x in dims else x for x in axes]
-    rows = shape.index(held.lineage.num_rows) if held.lineage.num_rows in shape else 0
-    return any(not isinstance(x, int) or x % len(shape) == rows for x in numbers)
+    if not all(isinstance(x, int | np.integer) for x in numbers):
+        return True
+    numbers = [x % len(shape) for x in numbers]
+    return statistics.is_over_rows(name, shape, held.lineage.num_rows or 0, numbers)
 
 
 def _by_group(name: str, grouped: Any, arguments: tuple, result: Any, heeded: Callable) -> Any:

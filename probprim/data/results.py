@@ -154,6 +154,10 @@ def row_label(label: Any) -> str:
 
 def _table(rows: Sequence[str], by_column: Sequence, like: Any, keys: Sequence[str]) -> Any:
     own_rows, own_columns = _cells(like, keys)
+    if len(by_column) == len(own_columns) == 1:  # A Series has no name for its one column.
+        by_column = [(*own_columns, by_column[0][1])]
+    if own_columns.keys().isdisjoint(name for name, _ in by_column):
+        return None
     places = {label: place for place, label in enumerate(rows)}
     taken = np.array([places.get(label, -1) for label in own_rows], int)
     changed = {

@@ -25,7 +25,7 @@ _OTHERS = re.compile(
     r"(nan)?(cumsum|cumprod)|cummin|cummax|cumcount|cumulative_\w+|cum_\w+|accumulate|reduceat"
     r"|rolling_\w+|ewm_\w+|shift|roll|diff|ediff1d|pct_change|gradient|convolve|rank|rankdata|mode"
     r"|bincount|histogram|segment_\w+|cov|corr|corrcoef|qr|svd|lstsq|pinv|polyfit"
-    r"|idxmin|idxmax|ngroup|standardize|qcut"
+    r"|idxmin|idxmax|ngroup|standardize|softmax|logsumexp|qcut"
 )
 _SYNONYMS = {"amin": "min", "amax": "max", "average": "mean"}
 # What is recorded of a reduction whose data were traced, and so had no values.
@@ -47,6 +47,21 @@ def is_summary(name: str) -> bool:
 def ties_rows(name: str) -> bool:
     """Returns whether a function of this name computes its result from more than one row."""
     return is_summary(name) or bool(_OTHERS.fullmatch(name))
+
+
+def is_over_rows(
+    name: str, shape: Sequence[int], num_rows: int, axes: Sequence[int], source: str | None = None
+) -> bool:
+    """Returns whether a reduction along `axes` runs over the rows of the model's data.
+
+    The axis of the rows is known by its length. If several axes have that length, the reduction
+    is over the rows if it was so in the fit.
+    """
+    fitted = notes.current().known.statistics
+    if fitted and list(shape).count(num_rows) > 1:
+        own = _statistic(_SYNONYMS.get(name, name), "", source or user_source())
+        return any(x.code == own.code and x.function.startswith(own.function) for x in fitted)
+    return (list(shape).index(num_rows) if num_rows in shape else 0) in axes
 
 
 def heeded(
@@ -120,10 +135,10 @@ def _counterpart(own: Statistic) -> Statistic | None:
 
     It is still found if its data are passed in another way, or else if its line has been edited.
     """
-    noted, is_column = notes.current(), own.of.startswith("column ")
+    noted = notes.current()
     likenesses: list[Callable[[Statistic], bool]] = [
         lambda x: (x.of, x.code) == (own.of, own.code),
-        lambda x: x.code == own.code and not (is_column and x.of.startswith("column ")),
+        lambda x: x.code == own.code and not are_columns(x, own),
         lambda x: x.of == own.of != UNNAMED,
     ]
     for is_like in likenesses:
@@ -134,6 +149,11 @@ def _counterpart(own: Statistic) -> Statistic | None:
                 return alike[place]
             return alike[0] if is_repeated(alike) else None
     return None
+
+
+def are_columns(*statistics: Statistic) -> bool:
+    """Returns whether each is of a column with a name, by which it can be told from the others."""
+    return all(one.of.startswith("column ") for one in statistics)
 
 
 def is_repeated(statistics: Sequence[Statistic]) -> bool:

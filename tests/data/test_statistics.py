@@ -12,8 +12,10 @@ import pandas as pd
 import polars as pl
 import pytest
 import scipy.stats
+from sklearn.preprocessing import StandardScaler
 
 import probprim as pp
+from probprim import inference
 from probprim._util.labels import labelled
 
 KEY = jax.random.key(0)
@@ -105,9 +107,10 @@ IN_POLARS = {
 }
 
 
+@pytest.mark.parametrize("rows", [3, 2])  # With two, a matrix of the two columns is square.
 @pytest.mark.parametrize("name", BY_POPULATION_SD)
-def test_a_centre_and_a_scale_are_the_fits_in_numpy_and_jax(name):
-    close(predicted(BY_POPULATION_SD[name]), (NEW_X - X.mean()) / X.std())
+def test_a_centre_and_a_scale_are_the_fits_in_numpy_and_jax(name, rows):
+    close(predicted(BY_POPULATION_SD[name], new=NEW[:rows]), (NEW_X[:rows] - X.mean()) / X.std())
 
 
 @pytest.mark.parametrize("name", BY_SAMPLE_SD)
@@ -203,6 +206,8 @@ AMBIGUOUS = {
     "jax argsorts": lambda d: jnp.argsort(jnp.argsort(d.x)),
     "rankdata": lambda d: scipy.stats.rankdata(d.x),
     "zscore": lambda d: scipy.stats.zscore(d.x),
+    "scaler": lambda d: StandardScaler().fit_transform(d[["x"]])[:, 0],
+    "jax dot": lambda d: d.x - jnp.dot(d.w, d.x),
     "fmean": lambda d: d.x - statistics.fmean(d.x),
     "qr": lambda d: np.linalg.qr(d[COLUMNS].values)[0][:, 0],
     "cumsum": lambda d: d.x.cumsum(),
@@ -364,3 +369,25 @@ def test_numpy_and_pandas_are_left_as_they_were():
     asarray = np.asarray
     predicted(BY_POPULATION_SD["asarray"])
     assert type(np) is type(pd) is type(functools) and np.asarray is asarray
+
+
+@pytest.mark.slow
+def test_a_fit_keeps_its_centre_and_a_new_fit_learns_its_own(tmp_path):
+    def model(d):
+        a, b = pp.sample("ab", dist.Normal(0, 50), sample_shape=2)
+        pp.sample("y", dist.Normal(a + b * standardised(d.x), 0.01), obs=d.get("y"))
+
+    def mean_at(samples, x):
+        y = pp.predict(model, expected=True)(KEY, samples, pd.DataFrame({"x": x}))["y"]
+        return y.reshape(-1, len(x)).mean(0)
+
+    old, later = (pd.DataFrame({"x": x, "y": 2 * x}) for x in (X, X + 100))
+    first = inference.mcmc(model)(KEY, old)
+    first.save(tmp_path / "run")
+    start = jax.tree.map(lambda x: x[0, 0], first.samples)
+    second = inference.mcmc(model, init=start)(KEY, later)
+    approximate = inference.laplace(model)(KEY, old).sample(KEY, 1000)
+    for samples in (first.samples, inference.load(tmp_path / "run").samples, approximate):
+        np.testing.assert_allclose(mean_at(samples, [10.0, 11, 12]), [20, 22, 24], atol=0.01)
+        np.testing.assert_allclose(mean_at(samples, X + 1) - mean_at(samples, X), 2, atol=0.01)
+    assert abs(second.samples["ab"][..., 0].mean() - 2 * later.x.mean()) < 0.01
