@@ -49,7 +49,7 @@ def summarize(
     For `independent` draws it has neither.
     """
     rows = list(itertools.islice(quantities(samples, active, num_run_axes, labels), most_rows))
-    checks = _DIAGNOSTICS[-3:] if brief else _DIAGNOSTICS
+    checks: tuple[str, ...] = _DIAGNOSTICS[-3:] if brief else _DIAGNOSTICS
     checks = () if independent else checks + ("r_hat_nested",) * bool(num_superchains)
     described = None if brief else interval
     names = (described.columns if described else ()) + checks

@@ -17,7 +17,7 @@ from jax.extend.core import primitives
 from .._util import compat
 from .._util.compat import Atom, Equation, Jaxpr
 from .._util.errors import ModelError
-from ..core.primitives import vmapped_p
+from ..core.primitives import site_effect, vmapped_p
 from ..core.staging import Program
 from ..jaxpr.axes import ALONG_AXES, REMOVE_AXES, follow
 from ..jaxpr.dataflow import NO_MARKS, Marks
@@ -99,14 +99,7 @@ class _Pooling(SiteFlow):
             in_axes = [None] * (len(ins) - len(xs)) + [0] * len(xs)
             out_axes = [None] * len(carry) + [0] * (len(eqn.outvars) - len(carry))
         else:
-            # The equations inside a function of JAX's, such as `std`, have no line of the user's.
-            return [
-                Marks(
-                    replace(x, source=compat.equation_source(eqn)) if _lacks_source(x) else x
-                    for x in marks
-                )
-                for marks in super().through(control, eqn, ins)
-            ]
+            return _with_source(eqn, ins, super().through(control, eqn, ins))
         outs = super().through(control, eqn, list(map(_into_loop, ins, in_axes, eqn.invars)))
         return list(map(_out_of_loop, outs, out_axes, eqn.outvars))
 
@@ -144,14 +137,28 @@ class _Pooling(SiteFlow):
         return [Marks(marks)] * len(eqn.outvars)
 
 
-def _lacks_source(mark: object) -> bool:
-    return isinstance(mark, _Pooled) and mark.source is None
+def _with_source(eqn: Equation, ins: list[Marks], outs: list[Marks]) -> list[Marks]:
+    """Gives the equation's line to the pooling that it did.
+
+    The equations inside a function such as `jnp.std` have the line of whoever first called it.
+    """
+    if site_effect in eqn.effects:
+        return outs
+    earlier = {mark.source for marks in ins for mark in marks if isinstance(mark, _Pooled)}
+
+    def named(mark: object) -> object:
+        if isinstance(mark, _Pooled) and mark.source not in earlier:
+            return replace(mark, source=compat.equation_source(eqn))
+        return mark
+
+    return [Marks(map(named, marks)) for marks in outs]
 
 
 def _is_full(matrix: object) -> bool:
-    """Whether the matrix is nearly square, and its first row reads its last column."""
+    """Whether the matrix is nearly square, and its early rows read its last column."""
     rows, columns = np.shape(matrix)  # type: ignore[call-overload]
-    return min(rows, columns) > 1 and abs(rows - columns) <= 1 and np.asarray(matrix)[:-2, -1].any()
+    is_square = min(rows, columns) > 1 and abs(rows - columns) <= 1
+    return is_square and bool(np.asarray(matrix)[:-2, -1].any())
 
 
 def _followed(eqn: Equation, position: int, mark: _Entries, ins: list[Marks]) -> set:

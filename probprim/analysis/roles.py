@@ -79,9 +79,9 @@ def predictors_among(
 def descendants(code: Code, names: Collection[str]) -> set[str]:
     """Returns the sites that the values of these reach, directly or through other sites."""
     found: set[str] = set()
-    waiting = list(names)
+    waiting, children = list(names), _children(code) if names else {}
     while waiting:
-        new = _children(code).get(waiting.pop(), frozenset()) - found
+        new = children.get(waiting.pop(), frozenset()) - found
         found |= new
         waiting += new
     return found

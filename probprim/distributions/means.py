@@ -16,6 +16,7 @@ _CENSORED = (
     dist.RightCensoredDistribution,
     dist.IntervalCensoredDistribution,
 )
+_TRUNCATED: tuple[type[dist.Distribution], ...] = (Truncated, *tails.TRUNCATED)
 # A sum over counts ends where the log of the share of the mass that is left is under this.
 _LOG_OF_NEGLIGIBLE = -25.0
 
@@ -42,7 +43,7 @@ def _of_innermost(d: dist.Distribution) -> jax.Array:
         return mean_of(d.base_dist)
     if isinstance(d, dist.CategoricalProbs | dist.CategoricalLogits):
         return (d.probs * jnp.arange(d.probs.shape[-1])).sum(-1)
-    if isinstance(d, (Truncated, *tails.TRUNCATED)):
+    if isinstance(d, _TRUNCATED):
         if type(parts.unwrapped(d.base_dist)) is dist.Normal:
             return _of_truncated_normal(d)
         if supports.is_discrete(d.base_dist):

@@ -132,7 +132,7 @@ class Predictions(Samples):
             return merged
         return Predictions(merged, merged.labels, self._shapes, getattr(self, "active", None))
 
-    def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
+    def tree_flatten_with_keys(self) -> tuple[list, Any]:
         names = tuple(sorted(unlabelled(self)))
         children: list = [(jax.tree_util.DictKey(x), self[x]) for x in names]
         children.append((jax.tree_util.GetAttrKey("active"), getattr(self, "active", None)))
@@ -140,6 +140,6 @@ class Predictions(Samples):
         return children, _Structure(names, compared, self.labels, self._shapes)
 
     @classmethod
-    def tree_unflatten(cls, static: _Structure, children: Any) -> "Predictions":
+    def tree_unflatten(cls, static: Any, children: Any) -> "Predictions":
         *draws, active = children
         return cls(dict(zip(static.names, draws)), static.labels, static.shapes, active)

@@ -118,7 +118,7 @@ def _predictors(program: Program, samples: Mapping, record: Labels) -> list[str]
         return []
     if names is None:  # The draws still show which sites had gaps, and the program what they reach.
         masked = [name for name in sites if missing_name(name) in samples]
-        names = predictors_among(program.code, masked, _outcomes(program, record))
+        names = predictors_among(program.code, masked, _outcomes(program, record)) if masked else ()
         names += program.facts.labels.predictors or ()
     return [name for name in names if name in sites]
 

@@ -18,7 +18,7 @@ from ..core.site import Key, Named, Site
 from ..core.staging import Program, compiled
 from ..core.walker import run_program
 from ..data.masked import is_masked
-from ..distributions import means, parts, scoring
+from ..distributions import means, parts, scoring, supports
 from ..jaxpr.layout import PyTree
 from .extension import completed
 from .matching import Given
@@ -131,12 +131,18 @@ def _with_gaps_filled(site: Site, key: Key, is_imputed: bool) -> PyTree:
         if not is_masked(x):
             return x
         if is_imputed and x.fill is not None:
-            # A real number is zero only in an entry that the fit did not impute.
-            is_real = jnp.issubdtype(fresh.dtype, jnp.floating)
-            fresh = jnp.where(x.fill == 0, fresh, x.fill) if is_real else x.fill
+            fresh = jnp.where(_is_placeholder(site.dist, x.fill), fresh, x.fill)
         return jnp.where(x.present, x.data, fresh)
 
     return jax.tree.map(filled, obs, site.sample(key), is_leaf=is_masked)
+
+
+def _is_placeholder(d: dist.Distribution, draw: jax.Array) -> jax.Array:
+    """Flags the real numbers that a fit records for the entries which it did not impute."""
+    support = supports.support_of(d)
+    if support.is_discrete:
+        return jnp.array(False)
+    return (draw == 0) | (draw == support.feasible_like(draw))
 
 
 def _mean_of(site: Site) -> PyTree:

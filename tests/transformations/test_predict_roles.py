@@ -90,6 +90,20 @@ def test_a_gap_has_the_fits_draws_only_in_the_fits_data(way):
         assert z_independent(drawn["x"][:, is_gap], TRUE_X[10]) > MAX_Z
 
 
+@pytest.mark.slow
+def test_traced_data_get_the_fits_draws_only_where_it_imputed():
+    def model(x, is_seen):
+        x = pp.sample("x", dist.LogNormal(), obs=x, mask=is_seen)
+        pp.sample("y", dist.Normal(x), obs=np.zeros(3))
+
+    x = np.array([2.0, 3.0, 4.0])
+    values = pp.unconstrain(model)(x, x != 3).constrain(jnp.log(jnp.array([7.0])))
+    samples = as_fitted(model, (x, x != 3), **values)
+    drawn = jax.jit(lambda *data: pp.predict(model)(KEY, samples, *data))(x, x == 2)["x"]
+    close(drawn[0, :2], [2.0, 7.0])
+    assert z_independent(np.log(drawn[:, 2]) ** 2, 1) < MAX_Z
+
+
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: pp.scope(m, "s")], ids=["bare", "scope"])
 def test_a_masked_array_with_no_gap_is_a_predictor_too(wrap):
     prefix = "s/" * (wrap(imputing) is not imputing)

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import KEY, TOO_SHORT, close, model_error, tolerated
+from helpers import KEY, MAX_Z, TOO_SHORT, close, model_error, tolerated
 from scipy import optimize, stats
 
 import probprim as pp
@@ -70,6 +70,17 @@ def test_a_dataframe_heeds_the_weights():
     close(weighted.to_dataframe().x.mean(), np.average(range(200), weights=range(200)), 0.01)
     with model_error("sites has 'z'"):
         weighted.to_dataframe("z")
+
+
+@pytest.mark.slow
+def test_the_dataframe_of_particles_heeds_their_weights():
+    def model():
+        step = lambda _, y: (pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=y),) * 2  # noqa: E731
+        jax.lax.scan(step, 0.0, jnp.array([1.0]))
+
+    particles = inference.particle_filter(model, num_particles=4000)(KEY)
+    # The posterior is N(0.5, 0.5), and the weights leave over half of the particles effective.
+    assert abs(particles.to_dataframe()["x[0]"].mean() - 0.5) < MAX_Z * (0.5 / 2000) ** 0.5
 
 
 def line(x):
