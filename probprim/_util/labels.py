@@ -196,13 +196,13 @@ class Samples(dict):
     def copy(self) -> "Samples":
         return self | {}
 
-    def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
+    def tree_flatten_with_keys(self) -> tuple[list, Any]:
         names = tuple(sorted(unlabelled(self)))
         children = [(jax.tree_util.DictKey(x), self[x]) for x in names]
         return children, _Structure(names, self.labels, self.learnt)
 
     @classmethod
-    def tree_unflatten(cls, static: _Structure, draws: Any) -> "Samples":
+    def tree_unflatten(cls, static: Any, draws: Any) -> "Samples":
         return cls(dict(zip(static.names, draws)), static.labels, static.learnt)
 
 

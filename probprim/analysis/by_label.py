@@ -113,7 +113,7 @@ def taken(array: Any, places: np.ndarray, axis: int) -> Any:
 def _places(entry: Entry, old: Row, new: Row, if_new: IfNew) -> np.ndarray:
     """Returns the place in `old` of each label of `new`, or -1."""
     what, source = f"site {entry.spec.name!r}", entry.spec.source
-    by_label = {label: place for place, label in enumerate(old) if label is not None}
+    by_label: dict = {label: place for place, label in enumerate(old) if label is not None}
     if len(by_label) + old.count(None) < len(old):
         raise entry.spec.error(
             "was given a value that has some label more than once.", "Keep one entry for each."
@@ -123,7 +123,7 @@ def _places(entry: Entry, old: Row, new: Row, if_new: IfNew) -> np.ndarray:
         require_distinct((*old, *unseen), f"{what}, with its value,", source)
     if unseen and if_new != "draw":
         raise unseen_labels(what, unseen, source, _REMEDIES[if_new])
-    places = np.array([by_label.get(label, -1) for label in new], int)  # type: ignore[arg-type]
+    places = np.array([by_label.get(label, -1) for label in new], np.int64)
     if if_new == "refuse":  # The entries that no row reads take the values that are left over.
         unread, left = np.flatnonzero(places < 0), np.setdiff1d(np.arange(len(old)), places)
         if len(unread) > len(left):

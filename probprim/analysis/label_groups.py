@@ -61,7 +61,7 @@ def _row_in(labels: Labels, axes: list[SiteAxis], columns: Iterable[Coded]) -> R
 
 def used_labels(columns: Iterable[Coded]) -> set[Label]:
     """Returns the labels that some row has. Categories may include others."""
-    used = set()
+    used: set[Label] = set()
     for column in columns:
         counts = np.bincount(column.codes.ravel(), minlength=len(column.labels))
         used.update(itertools.compress(column.labels, counts))
@@ -94,7 +94,7 @@ def watched_indexes(sources: Sources, has_columns: bool) -> dict[int, list[Index
         return has_columns and index.kind != "positions"
 
     chosen_objects = [(x, indexes) for x, indexes in sources.objects if any(map(matters, indexes))]
-    watched = collections.defaultdict(list)
+    watched: dict[int, list[Index]] = collections.defaultdict(list)
     for value, indexes in chosen_objects:
         for slot in sources.slots_of(value):
             watched[slot] += indexes
@@ -120,7 +120,7 @@ def groups_of(
     labelling = {}
     for origin, sides in candidates.items():
         met = [x for x in indexed if origin in x or not x.isdisjoint(flow.meetings[origin])]
-        used = used_labels(columns[slot] for x in met for slot in x & columns.keys())
+        used = used_labels(x for slot, x in columns.items() if any(slot in one for one in met))
         kept = [side for side in sides if _is_side_table(side, used, sources)]
         if kept:
             labelling[origin] = kept
@@ -130,9 +130,9 @@ def groups_of(
     ]
     groups = []
     for members in joined(links):
-        sides = {origin: x for origin, x in labelling.items() if origin in members}
-        if sides or not members.isdisjoint(columns):
-            groups += _group(program, flow, members, columns, sides)
+        own = {origin: x for origin, x in labelling.items() if origin in members}
+        if own or not members.isdisjoint(columns):
+            groups += _group(program, flow, members, columns, own)
     grouped = {origin for group in groups for origin in group.sides}
     pairs = {
         frozenset((origin, other))

@@ -8,7 +8,8 @@ array as it takes it in, so the objects are recognised among the data by their n
 import collections
 import functools
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,8 @@ BY_POSITION = "To pair them by position, use .to_numpy()."
 _NUM_PROBED = 16
 
 
-class Side(NamedTuple):
+@dataclass(frozen=True)
+class Side:
     """An index, and the place among the data of its array. That is None if JAX made the array."""
 
     index: Index

@@ -118,6 +118,7 @@ def test_values_with_no_labels_go_by_position():
     close(MEANS["substitute"]({"level": [1.0, 2.0], "b": 0.0}, d, None), [2, 1])
 
 
+@pytest.mark.slow
 @tables
 def test_a_dict_made_from_the_samples_keeps_their_labels(table):
     values = {"level": np.tile([0.0, 1, 2, 3], (2, 20, 1)), "b": np.ones((2, 20))}
