@@ -1,7 +1,7 @@
 """The two rules for new data, on random tables and models in pandas and polars.
 
 A row's prediction and log density are those of an oracle that sees only that row, the fit's table
-and the coefficients by name. So they cannot depend on the other rows, on any order, or on the names.
+and the coefficients by name. So they cannot depend on other rows, on any order, or on the names.
 """
 
 from dataclasses import dataclass

@@ -381,7 +381,7 @@ def test_a_fit_keeps_its_centre_and_a_new_fit_learns_its_own(tmp_path):
         y = pp.predict(model, expected=True)(KEY, samples, pd.DataFrame({"x": x}))["y"]
         return y.reshape(-1, len(x)).mean(0)
 
-    old, later = (pd.DataFrame({"x": x, "y": 2 * x}) for x in (X, X + 100))
+    old, later = (pd.DataFrame({"x": x, "y": 2 * x}) for x in (X, X + 0.5))
     first = inference.mcmc(model)(KEY, old)
     first.save(tmp_path / "run")
     start = jax.tree.map(lambda x: x[0, 0], first.samples)
