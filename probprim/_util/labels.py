@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 Label = str | int
 # A place along an axis that no row of the data reads has no label.
@@ -119,6 +120,20 @@ class Learnt:
     """The values of a NumPyro model's `param`s, with which some draws were made."""
 
     params: Mapping[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Learnt):
+            return False
+        (own, tree), (others, other_tree) = (jax.tree.flatten(x.params) for x in (self, other))
+        return bool(tree == other_tree) and all(map(_are_equal, own, others))  # type: ignore[operator]
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.params))
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    is_traced = isinstance(first, jax.core.Tracer) or isinstance(second, jax.core.Tracer)
+    return first is second or (not is_traced and np.array_equal(first, second))
 
 
 class Name(str):

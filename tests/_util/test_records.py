@@ -61,6 +61,9 @@ def test_the_record_lasts(name, row):
 def test_parameters_last():
     learnt = Learnt({"w": 2.0})
     assert learnt_of({**labelled(DRAWS, Labels(), learnt), "b": 0}) is learnt
+    value_of = jax.jit(lambda s: learnt_of(s).params["w"])
+    for w in (2.0, 3.0, 2.0):
+        assert value_of(dict(labelled(DRAWS, Labels(), Learnt({"w": np.float32(w)})))) == w
 
 
 @pytest.mark.parametrize("form", [dict, lambda s: s])

@@ -82,7 +82,8 @@ def test_a_guide_and_a_model_learn_their_parameters_from_minibatches(tmp_path):
     del fewer["z"]
     assert abs(pp.predict(model, num_samples=10)(KEY, fewer, Y)["y"].std() / Y.std() - 1) < 0.06
     with model_error("do not say what value numpyro.param('loc')"):
-        pp.predict(model)(KEY, dict(draws), Y)
+        pp.predict(model)(KEY, {str(name): x for name, x in draws.items()}, Y)
+    close(*(pp.predict(model)(KEY, x, Y)["y"] for x in (dict(draws), draws)))
     fit.save(tmp_path / "fit")
     for like in (fit, (functools.partial(model, Y), functools.partial(guide, Y))):
         loaded = inference.load(tmp_path / "fit", like=like)
