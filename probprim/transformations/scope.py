@@ -31,7 +31,7 @@ def scope(model: Model, name: str) -> Model:
         )
         with notes.taking(kept=frozenset(kept)):
             program = stage(model, args, kwargs)
-        labels = program.facts.labels
+        labels = program.facts.labels.under(name)
         axes = tuple(one._replace(path=f"{name}/{one.path}") for one in labels.axes)
         dims = frozenset(
             (f"{name}/{site}", axis, plate) for site, axis, plate in program.facts.dims
