@@ -92,7 +92,7 @@ def _levels(source: Any, function: str, options: Any) -> list[str]:
         chosen = [chosen] if isinstance(chosen, str) else chosen
         return [repr([_levels(source[name], function, {}) for name in chosen])]
     is_by_appearance = function == "factorize" and not options.get("sort")
-    categories = getattr(getattr(source, "dtype", None), "categories", None)
+    categories: Any = getattr(getattr(source, "dtype", None), "categories", None)
     if hasattr(categories, "get_indexer") and function not in ("factorize", "unique"):
         return list(map(results.row_label, categories))
     entries = np.asarray(source).ravel().tolist()

@@ -94,7 +94,8 @@ def current() -> Notes:
 @contextlib.contextmanager
 def taking(**changes: Any) -> Iterator[Notes]:
     outer = current()
-    notes = dataclasses.replace(outer, facts=Facts(), **{"earlier": outer.statistics} | changes)
+    changes.setdefault("earlier", outer.statistics)
+    notes = dataclasses.replace(outer, facts=Facts(), **changes)
     token = _notes.set(notes)
     try:
         yield notes

@@ -74,9 +74,9 @@ def restored(record: Record, result: Any, keys: Sequence[str] = ()) -> Any:
     if kind not in ("scalar", "array", "table"):
         return None
     if kind == "scalar" and is_scalar(result):
-        return _scalar(*content, like=result)
+        return _scalar(content[0], content[1], result)
     if kind == "table" and _is_labelled(result):
-        return _table(*content, like=result, keys=keys)
+        return _table(content[0], content[1], result, keys)
     if kind == "table" and len(content[0]) > 1 and len(content[1]) == 1:
         numbers = content[1][0][1]  # The statistics of a table's columns meet those of a matrix.
     elif kind == "table":
