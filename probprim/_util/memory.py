@@ -1,5 +1,6 @@
 """Refuses work that would not fit in memory, and divides the rest into batches that do."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -113,42 +114,46 @@ def _largest_array_of_a_row(closed: compat.Jaxpr) -> int:
 
 def batch_size(fun: Callable, rows: Any) -> int:
     """Returns to how many of the rows `fun` may be applied at once, in batches of one size."""
-    return _plan(fun, rows)[0]
-
-
-def _plan(fun: Callable, rows: Any) -> tuple[int, Any]:
-    """Returns the size of a batch, and the types of one row's results."""
-    types = jax.tree.map(
-        lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x), rows
-    )
-    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), types)
-    jaxpr, results = jax.make_jaxpr(fun, return_shape=True)(row)
-    count = max(1, jax.tree.leaves(types)[0].shape[0])
+    types = [
+        x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in jax.tree.leaves(rows)
+    ]
+    row = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in types]
+    jaxpr = jax.make_jaxpr(fun)(jax.tree.unflatten(jax.tree.structure(rows), row))
     most = _AT_ONCE_ON_A_CPU if devices.platform() == "cpu" else _AT_ONCE
-    num_batches = math.ceil(count / max(1, most // _largest_array_of_a_row(jaxpr)))
-    return math.ceil(count / num_batches), results
+    count = max(1, types[0].shape[0])
+    largest = min(count, max(1, most // _largest_array_of_a_row(jaxpr)))
+    # A size that divides the rows is worth some more batches, since no row is then done twice.
+    divisors = (size for size in range(largest, largest // 4, -1) if count % size == 0)
+    return next(divisors, math.ceil(count / math.ceil(count / largest)))
 
 
 def map_in_batches(fun: Callable, rows: Any) -> Any:
-    """Returns `vmap(fun)(rows)`, computed in batches that are written straight into the result."""
+    """Returns `vmap(fun)(rows)`, computed in batches that are written straight into the result.
+
+    Unlike `lax.map`, it copies no result to join on a last batch, or under a `vmap`.
+    """
     count = jax.tree.leaves(rows)[0].shape[0]
     if jax.export.is_symbolic_dim(count):  # An exported program serves any number of rows.
         return lax.map(fun, rows)
     # The inner jit lets the sizes and the loop share one trace.
     fun = jax.jit(fun, inline=True)
-    batch, types = _plan(fun, rows)
+    batch = batch_size(fun, rows)
     if batch >= count:
         return jax.vmap(fun)(rows)
 
-    def add_batch(number: jax.Array, results: Any) -> Any:
-        # The last batch overlaps the one before, so that all have one shape.
-        start = jnp.minimum(number * batch, count - batch)
-        some = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, batch), rows)
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-            results,
-            jax.vmap(fun)(some),
+    def results_from(start: Any) -> Any:
+        return jax.vmap(fun)(
+            jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, batch), rows)
         )
 
-    empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), types)
-    return lax.fori_loop(0, math.ceil(count / batch), add_batch, empty)
+    def add_batch(number: jax.Array, results: Any) -> Any:
+        # The last batch may overlap the one before, so that all have one shape.
+        start = jnp.minimum(number * batch, count - batch)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, results_from(start))
+
+    # These results are never computed. They give the zeros their type, with its mesh of devices.
+    zeros = jax.tree.map(
+        lambda x: jnp.broadcast_to(jnp.zeros_like(x[:1]), (count, *x.shape[1:])), results_from(0)
+    )
+    return lax.fori_loop(0, math.ceil(count / batch), add_batch, zeros)

@@ -172,12 +172,27 @@ def test_batches_work_under_jit_vmap_and_grad(with_batches):
     close(by_x, 2 * xs * (b**2).sum())
 
 
+@pytest.mark.parametrize("count", [7, 8])
+def test_batches_work_under_shard_map(count, with_batches):
+    with_batches(4)
+    mesh, by_device = jax.make_mesh((1,), ("i",)), jax.sharding.PartitionSpec("i")
+
+    def products(x):
+        return memory.map_in_batches(lambda b: b * x, jnp.arange(count))
+
+    with jax.set_mesh(mesh):
+        found = jax.shard_map(products, out_specs=by_device)(jax.device_put(X, by_device))
+    close(found, np.outer(range(count), X))
+
+
 def noisy(x):
     pp.sample("y", dist.Normal(pp.sample("b", dist.Normal()) * x))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_draws, num_samples", [((4, 1000), None), ((), 4001), ((2,), 2000)])
+@pytest.mark.parametrize(
+    "num_draws, num_samples", [((4, 1000), None), ((), 4001), ((4001,), None), ((2,), 2000)]
+)
 def test_the_work_takes_little_memory_beside_the_result(num_draws, num_samples):
     predict = jax.jit(pp.predict(noisy, num_samples=num_samples))
     compiled = predict.lower(KEY, {"b": np.ones(num_draws)}, np.ones(50_000)).compile()
