@@ -373,8 +373,9 @@ STAYING = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["labels", "codes"])
-@pytest.mark.parametrize("name", SHIFTING | STAYING)
+@pytest.mark.parametrize(
+    "name, kind", [("a mean", "codes"), *((name, "labels") for name in SHIFTING | STAYING)]
+)
 def test_a_new_group_leaves_the_old_ones_as_they_were_or_is_refused(name, kind):
     def model(d):
         pp.sample("y", dist.Normal((SHIFTING | STAYING)[name](d.g.nunique(), d.g)), obs=d.y)

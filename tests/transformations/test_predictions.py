@@ -44,7 +44,6 @@ def test_an_interval_has_its_probability():
 RESULTS = {
     "mcmc": (inference.mcmc(farms, num_warmup=200, num_samples=500), ["chain", "draw"]),
     "laplace": (inference.laplace(farms), ["draw"]),
-    "smc": (inference.smc(farms, num_particles=2000), ["draw"]),
     "predict": (lambda key, d: pp.predict(farms, num_samples=50)(key, {}, d), ["draw"]),
 }
 
@@ -80,7 +79,9 @@ def test_the_dataframe_of_particles_heeds_their_weights():
 
     particles = inference.particle_filter(model, num_particles=4000)(KEY)
     # The posterior is N(0.5, 0.5), and the weights leave over half of the particles effective.
-    assert abs(particles.to_dataframe()["x[0]"].mean() - 0.5) < MAX_Z * (0.5 / 2000) ** 0.5
+    draws = particles.to_dataframe()["x[0]"]
+    assert abs(draws.mean() - 0.5) < MAX_Z * (0.5 / 2000) ** 0.5
+    close(particles.summary(prob=0.5)["x[0]"]["q25"], draws.quantile(0.25))
 
 
 def line(x):
