@@ -184,7 +184,7 @@ class Posterior:
             self.active,
             self.stats,
         )
-        options = (dims, coords, log_likelihood, predictive, prior, groups)
+        options: tuple = (dims, coords, log_likelihood, predictive, prior, groups)
         return to_arviz(self.state.model, *draws, *options)
 
     def save(self, path: str | os.PathLike) -> None:
