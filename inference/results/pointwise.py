@@ -143,7 +143,8 @@ def _at(
 
     run = pp.trace(pp.substitute(model, values))(jax.random.key(0))
     flags = pp.interpret(model, counted)(None, values)[1]
-    scores = pp.log_density(model, pointwise=asked)(values) if names else {}
+    by_point = pp.log_density(model, pointwise=asked)  # type: ignore[arg-type]
+    scores = by_point(values) if names else {}
     terms = {name: scores[name] for name in names}
     # A latent or a group is the sum of its parts, to which a branch that is not taken adds nothing.
     for name in (x for x in names if x not in values and x not in asked.groups):

@@ -19,6 +19,8 @@ from ..core.staging import Program, compiled
 from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
 from .points import groups, siblings
+from .points.groups import Integral
+from .points.reads import made_in_every_run
 from .points.schedule import MOST_JOINT_VALUES, Plan, Schedule, plan_sums
 from .protocol import dependents
 from .ranges import discrete_names, finite_ranges
@@ -36,7 +38,7 @@ class _Grouped:
     num_groups: int = field(metadata={"static": True})
     groups: np.ndarray
     rounds: siblings.Rounds | None = None
-    integrals: list[groups.Integral] = field(default_factory=list)
+    integrals: list[Integral] = field(default_factory=list)
 
 
 def pointwise(program: Program, latents: Named, asked: Points | bool = True) -> Named:
@@ -46,10 +48,11 @@ def pointwise(program: Program, latents: Named, asked: Points | bool = True) -> 
     latents that `plan_sums` takes out, and the latents that are a group's own.
     """
     sites, asked = program.sites, asked if isinstance(asked, Points) else Points()
+    certain = made_in_every_run(program.code.jaxpr)
     finite = {
         name: ranges
         for name, ranges in finite_ranges(program).items()
-        if not sites[name].may_be_inactive
+        if name in certain and not sites[name].spec.is_partial
     }
     plan = plan_sums(program, finite)
     _require_known_indices(program, finite, plan)

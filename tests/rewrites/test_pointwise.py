@@ -83,6 +83,14 @@ def in_branches():
     jax.vmap(site)(PSI, SEEN)
 
 
+def in_both_branches():
+    def site(psi, seen):
+        lax.cond(psi > 0.55, lambda: one_site(p, psi, seen), lambda: one_site(p, psi, seen))
+
+    p = pp.sample("p", dist.Uniform())
+    jax.vmap(site)(PSI, SEEN)
+
+
 def indexed_in_scan():
     def visit(i, seen):
         pp.sample("y", dist.Bernoulli(z[i // 3] * p), obs=seen)
@@ -113,6 +121,7 @@ SPELLINGS = {
     "plate": in_plate,
     "scan": in_scan,
     "branches": in_branches,
+    "latent in both branches": in_both_branches,
     "index in a scan": indexed_in_scan,
     "numpyro": in_numpyro,
 }
@@ -187,6 +196,23 @@ def test_a_sample_within_a_site_has_a_latent_of_its_own():
     without = 0.6 * each.prod(1, keepdims=True) / each + 0.4 * are_others_empty
     values = {"z": np.ones(2, int), "w": np.ones((2, 12), int)}
     close(pp.log_density(model, pointwise=True)(values)["y"], np.log(whole[:, None] / without))
+
+
+def test_a_chain_with_a_latent_below_each_state_is_summed_out_in_float64():
+    def model():
+        a = pp.sample("a", dist.Bernoulli(0.3))
+        b = pp.sample("b", dist.Bernoulli(0.7 * a))
+        pp.sample("x", dist.Normal(a + b), obs=0.5)
+        c = pp.sample("c", dist.Bernoulli(0.2 + 0.6 * a))
+        pp.sample("y", dist.Normal(c + pp.sample("d", dist.Bernoulli(0.7 * c))), obs=2.0)
+
+    def terms(z):
+        prior = stats.bernoulli.logpmf(z, [0.3, 0.7 * z[0], 0.2 + 0.6 * z[0], 0.7 * z[2]])
+        return prior.sum(), stats.norm.logpdf([0.5, 2.0], [z[0] + z[1], z[2] + z[3]])
+
+    with jax.enable_x64(True):
+        found = pp.log_density(model, pointwise=True)(dict.fromkeys("abcd", 0))
+    close(np.array([found["x"], found["y"]]), by_brute_force([2] * 4, terms), 1e-10)
 
 
 CAUGHT = (np.random.default_rng(2).random((14, 3)) < 0.4) & (np.arange(14)[:, None] < [3, 14, 8])

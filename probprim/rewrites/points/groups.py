@@ -157,12 +157,12 @@ def integrated(
     return flat_terms(program, latents)[site][0], ratios
 
 
-def _by_group(x: jax.Array, members: jax.Array) -> jax.Array:
+def _by_group(x: jax.Array, members: np.ndarray) -> jax.Array:
     return x.take(members, 0, mode="fill", fill_value=0)
 
 
 def _count_ratios(
-    program: Program, latents: Named, whole: Match, without: Match, members: jax.Array
+    program: Program, latents: Named, whole: Match, without: Match, members: np.ndarray
 ) -> tuple[Named, jax.Array]:
     after, before = (counts.conditional(program, one, latents) for one in (whole, without))
     point = counts.central_point(after)
@@ -171,7 +171,7 @@ def _count_ratios(
 
 
 def _normal_ratios(
-    program: Program, latents: Named, whole: Match, without: Match, members: jax.Array
+    program: Program, latents: Named, whole: Match, without: Match, members: np.ndarray
 ) -> tuple[Named, jax.Array]:
     start = flat([latents[name] for name in whole.names]).astype(float)
 
@@ -180,7 +180,7 @@ def _normal_ratios(
 
         def log_joint(program: Program, latents: Named, u: jax.Array) -> jax.Array:
             values = latents | with_entries(program, match.names, u)
-            return sum(x.sum() for x in all_terms(score_sites(program, values, match.sites)))
+            return flat(all_terms(score_sites(program, values, match.sites))).sum()
 
         def guarded(u: jax.Array) -> jax.Array:
             if may_mask_nan(program):
@@ -188,7 +188,7 @@ def _normal_ratios(
             return log_joint(program, latents, u)
 
         # No term reads two groups, so one product gives a column of every group's precision.
-        def column(entries: jax.Array) -> jax.Array:
+        def column(entries: jax.Array | np.ndarray) -> jax.Array:
             direction = jnp.zeros_like(start).at[entries].set(-1.0, mode="drop")
             return _by_group(jax.jvp(jax.grad(guarded), [start], [direction])[1], members)
 

@@ -154,7 +154,7 @@ def _scan(eqn: Equation, cells: list[Cell]) -> list[Cell]:
     row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
     while True:
         before, init = init, joined(init, jax.eval_shape(step, init, row)[0])
-        if jax.tree.structure(init) == jax.tree.structure(before):
+        if len({jax.tree.structure(init), jax.tree.structure(before)}) == 1:
             break
     carry, ys = lax.scan(step, init, xs, eqn.params["length"], eqn.params["reverse"])
     return [*carry, *ys]

@@ -9,7 +9,9 @@ import numpy as np
 
 from ..._util import compat
 from ..._util.cache import cached
+from ..._util.compat import Jaxpr
 from ...core.inventory import SCORED
+from ...core.primitives import SITE_PRIMITIVES, site_effect
 from ...core.site import Key, Named, Site, activity
 from ...core.staging import Code, Program
 from ...core.walker import run_program
@@ -48,6 +50,17 @@ def flat_terms(program: Program, values: Named, clipped: Collection[str] = ()) -
 
     by_site = run_program(program, score, None, values)[1]
     return {name: (by_site[name][0].ravel(), by_site[name][1]) for name in scored}
+
+
+def made_in_every_run(closed: Jaxpr) -> set[str]:
+    """Returns the names of the sites that are made whichever branches are taken."""
+    names: set[str] = set()
+    for eqn in (x for x in compat.open_jaxpr(closed)[0].eqns if site_effect in x.effects):
+        if eqn.primitive in SITE_PRIMITIVES.values():
+            names.add(eqn.params["site"].name)
+        else:
+            names |= set.intersection(*map(made_in_every_run, compat.inner_jaxprs(eqn)))
+    return names
 
 
 class Reads:
@@ -105,12 +118,13 @@ def _spans(sizes: Mapping[str, int]) -> dict[str, range]:
 def _probe(code: Code, data_types: tuple, names: tuple[str, ...]) -> tuple[Callable, dict]:
     """Returns a function from the entries' marks to the terms', and each site's number of terms."""
     sites, scored = code.sites, code.sites.names(*SCORED)
+    certain = made_in_every_run(code.jaxpr)
     others = [name for name in sites.names("latent") if name not in names]
     types = [[sites[x].stacked(jax.ShapeDtypeStruct) for x in some] for some in (names, others)]
 
     def outputs(data: list, marked: list, unmarked: list) -> tuple[list, jax.Array]:
         by_site = flat_terms(Program(data, code), dict(zip((*names, *others), marked + unmarked)))
-        flags = [by_site[name][1] for name in (*names, *others) if sites[name].in_branch]
+        flags = [by_site[name][1] for name in (*names, *others) if name not in certain]
         return [by_site[name][0] for name in scored], flat(flags)
 
     jaxpr, (terms, _) = jax.make_jaxpr(outputs, return_shape=True)(list(data_types), *types)

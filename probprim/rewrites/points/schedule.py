@@ -118,7 +118,9 @@ def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Plan
             reading = tuple(x for x, span in reads.terms.items() if is_reading[_cut(span)].any())
             arrays = (starts[entries], slots, *layout, steps[places(reads.terms, reading)])
             sizes = tuple(len(reads.terms[name]) for name in reading)
-            schedule = Schedule(tuple(names), reading, sizes, slot_counts, *map(np.int32, arrays))
+            schedule = Schedule(
+                tuple(names), reading, sizes, slot_counts, *(x.astype(np.int32) for x in arrays)
+            )
             return Plan(schedule, tuple(entangled))
         found = more
     return Plan(None, tuple(entangled))

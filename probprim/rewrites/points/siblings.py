@@ -50,7 +50,7 @@ def rounds_for(schedule: Schedule, groups: np.ndarray) -> Rounds:
 def tabulated(program: Program, latents: Named, schedule: Schedule) -> jax.Array:
     """Returns the terms of all the schedule's sites, at each joint value of the slots."""
 
-    def at(joint: jax.Array) -> jax.Array:
+    def at(joint: jax.Array | np.ndarray) -> jax.Array:
         tried = with_entries(program, schedule.latents, joint[schedule.slots] + schedule.starts)
         by_site = flat_terms(program, latents | tried, schedule.latents)
         return flat([by_site[name][0] for name in schedule.sites])
@@ -120,6 +120,7 @@ def _sums_by_step(terms: jax.Array, schedule: Schedule) -> tuple[jax.Array, jax.
 
     numbers, fixed = jnp.arange(len(steps)), lax.stop_gradient(terms)
     chosen = least(jnp.where(fixed == for_terms(least(fixed)), numbers, len(steps)))
+    chosen = jnp.minimum(chosen, len(steps))  # A step with no terms got the largest integer.
     is_lowest = numbers == for_terms(chosen)
     lowest = jnp.take_along_axis(terms, chosen, 1, mode="fill", fill_value=0)
     rest = _add_by_step(jnp.where(is_lowest, 0.0, terms), schedule)
@@ -127,7 +128,7 @@ def _sums_by_step(terms: jax.Array, schedule: Schedule) -> tuple[jax.Array, jax.
     return rest + lowest, for_terms(rest) + jnp.where(is_lowest, 0.0, exchange)
 
 
-def _messages(totals: jax.Array, new_slots: jax.Array, counts: tuple[int, ...]) -> jax.Array:
+def _messages(totals: jax.Array, new_slots: np.ndarray, counts: tuple[int, ...]) -> jax.Array:
     """Returns, for each position, the log weights that the positions before it give to the slots.
 
     `new_slots` has the slot that is summed over between each position and the next.
