@@ -49,6 +49,10 @@ def by_region(region, y=None):
     pp.sample("y", dist.Normal(effect[region], 0.1), obs=y)
 
 
+def centred(x, y=None):
+    pp.sample("y", dist.Normal(pp.sample("slope", dist.Normal()) * (x - x.mean())), obs=y)
+
+
 COUNTS = np.array([2, 7, 4])
 
 

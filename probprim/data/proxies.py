@@ -182,7 +182,7 @@ def converted(convert: Callable, *args: Any, **kwargs: Any) -> Any:
     if codes.note_free_function(proxies[0].held, sys._getframe(1)):
         return _apply("owner", convert, convert, args, kwargs)
     result = _apply("user", convert, convert, args, kwargs)
-    is_plain = isinstance(result, Opaque) and isinstance(result.held.source, np.ndarray)
+    is_plain = isinstance(result, Opaque) and type(result.held.source) is np.ndarray
     return result.held.source if is_plain else result
 
 

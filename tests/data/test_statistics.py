@@ -248,6 +248,18 @@ def test_a_running_sum_or_a_lag_may_go_on(feature):
     close(predicted(feature, new=longer), feature(longer))
 
 
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_predictor_that_the_model_masks_keeps_its_centre(library):
+    def model(d):
+        x = np.ma.masked_invalid(d["x"])
+        centred = pp.deterministic("f", pp.sample("x", dist.Normal(), obs=x) - x.mean())
+        pp.sample("y", dist.Normal(centred), obs=np.zeros(len(d)))
+
+    old, new = (library.DataFrame({"x": x}) for x in ([1.0, None, 5.0], [10.0, 20.0]))
+    draws = draws_of(model, old, **{"x/missing": jnp.zeros(3)})
+    close(pp.predict(model)(KEY, draws, new)["f"], [7, 17])
+
+
 def test_a_polars_rank_is_refused():
     with pytest.raises(pp.ModelError, match="'rank' of column 'x'"):
         predicted(lambda d: d.select(pl.col("x").rank())["x"], *map(pl.from_pandas, (OLD, NEW)))

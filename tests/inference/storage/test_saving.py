@@ -325,6 +325,12 @@ def test_earlier_results_keep_their_transport():
     ).all()
 
 
+def test_a_file_keeps_what_its_model_learnt_from_the_data():
+    samples = inference.load(V3 / "centred.npz").samples
+    mean = pp.predict(line.centred, expected=True)(KEY, samples, np.array([50.0]))["y"]
+    close(mean[..., 0], samples["slope"] * (50 - 3), 1e-4)
+
+
 def test_an_earlier_file_has_its_labels():
     loaded = inference.load(V2 / "labelled.npz")
     with tolerated(*TOO_SHORT):
