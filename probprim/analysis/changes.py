@@ -26,6 +26,10 @@ _EITHER_MEANING = (
     "from the new data to follow them. Inside a model, a mean, sd, quantile, minimum or maximum "
     "keeps the fit's value, and so do the codes of a column that is itself the index."
 )
+_FROM_THE_DATA = (
+    "Take it from the data, as in d.x.mean(), and not from what pp.sample returns. Then fit again, "
+    "and the fit's value is kept."
+)
 
 
 class _Trial(NamedTuple):
@@ -153,11 +157,12 @@ def _ambiguous(key: Key, comparison: Comparison) -> ModelError:
             "Let the function under jit, grad or vmap close over the data. Or compute that result "
             "outside the model, and pass it in.",
         )
+    is_of_site = any(x and x[1].startswith("the value of") for x in (key, comparison.counterpart))
     return ModelError(
         f"the model takes {_described(key)} over the rows, and its result is not what it was in "
         "the fit. It is not clear which of the two is meant.",
         comparison.source,
-        _EITHER_MEANING,
+        _FROM_THE_DATA if is_of_site else _EITHER_MEANING,
     )
 
 

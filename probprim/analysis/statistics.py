@@ -22,6 +22,7 @@ from ..core.structure import may_hold_data
 from ..core.walker import Walker, unchanged
 from ..data import notes, statistics
 from ..data.arrays import on_device
+from ..data.masked import Masked
 from ..jaxpr import calls
 
 # The array to use for each variable that a reduction makes. Under the `id` of an equation is the
@@ -48,6 +49,7 @@ class _Data:
         is_counter: Whether that array is a range, and so none of the user's data.
         reducer: The function that has reduced it over those rows, while its call lasts.
         is_order: Whether `argsort` made it, so that another `argsort` would give ranks.
+        site: The site that it was computed from, if a draw may take the place of that site's data.
     """
 
     array: Any = None
@@ -55,6 +57,7 @@ class _Data:
     is_counter: bool = False
     reducer: compat.LibraryCall | None = None
     is_order: bool = False
+    site: str | None = None
     origin: tuple[Equation, list["_Data"], int] | None = None  # Its operands, and which output.
 
     def computed(self) -> Any:
@@ -88,6 +91,9 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         if isinstance(atom, core.Literal):
             return constant(atom)
         if atom in data and data[atom].reducer not in (None, call):
+            if data[atom].site:
+                _compare(data.pop(atom), atom, makers[atom], jaxpr)
+                return None
             data[atom] = _heeded(data[atom], atom, makers[atom])
             if data[atom].array is not None:
                 results[atom] = data[atom].array
@@ -103,6 +109,9 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         if not (is_data or is_reducing or may_hold_data(eqn)):
             continue
         operands = [read(x, call) for x in eqn.invars]
+        is_data &= None not in operands
+        if "site" in eqn.params:
+            data.update(_values_of_site(program, eqn, operands))
         for inner, inputs in _inner_jaxprs(eqn, operands):
             if found := _results(program, inner, inputs):
                 results.setdefault(id(eqn), {}).update(found)
@@ -111,6 +120,38 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
     for atom in jaxpr.outvars:
         read(atom, None)
     return results
+
+
+def _values_of_site(program: Program, eqn: Equation, operands: list) -> dict[Atom, _Data]:
+    """Returns a site's value as data, if it was recorded, set, or observed with gaps to impute."""
+    spec, known = eqn.params["site"], notes.current().known
+    if len(eqn.outvars) != 1 or not any(operands) or not (observation := spec.observation):
+        return {}
+    place = spec.fields.spread(range(len(operands)))[observation[0]]
+    value = operands[place]
+    if value is None or eqn.invars[place].aval.shape != eqn.outvars[0].aval.shape:
+        return {}
+    is_set = spec.name in dict(program.facts.labels.interventions or ()) and not known.statistics
+    is_imputed = spec.observed and Masked in spec.fields.classes()
+    if is_set or is_imputed or any(x.of == statistics.of_site(spec.name) for x in known.statistics):
+        return {eqn.outvars[0]: dataclasses.replace(value, site=spec.name)}
+    return {eqn.outvars[0]: value} if spec.kind == "deterministic" else {}
+
+
+def _compare(reduced: _Data, var: Atom, maker: Equation, jaxpr: Jaxpr) -> None:
+    """Records a reduction of a site's value, if another site's density depends on it.
+
+    Its result in the fit may have differed from draw to draw, so it cannot be kept.
+    """
+    reached, own = {var}, reduced.computed()
+    for eqn in jaxpr.eqns:
+        if any(x in reached for x in eqn.invars if not isinstance(x, core.Literal)):
+            reached.update(eqn.outvars)
+            if eqn.effects and eqn.primitive.name != "deterministic":
+                name, of = reduced.reducer.name, statistics.of_site(str(reduced.site))  # type: ignore[union-attr]
+                source = compat.equation_source(maker)
+                statistics.heeded(name, of, [own], source=source, is_traced=own is None)
+                return
 
 
 def _inner_jaxprs(eqn: Equation, operands: list) -> Iterator[tuple[Jaxpr, dict[Atom, _Data]]]:
@@ -136,6 +177,7 @@ def _made(
 ) -> _Data:
     """Returns one output of an equation on data."""
     made = _Data(origin=(eqn, operands, place))
+    made.site = next((x.site for x in operands if x.site), None)
     if eqn.primitive.name == "iota":
         return dataclasses.replace(made, num_rows=eqn.params["shape"][0], is_counter=True)
     arrays = sorted((x for x in operands if x.num_rows is not None), key=lambda x: x.is_counter)

@@ -18,7 +18,7 @@ from .._util.patches import Patch
 _CONVERTERS = {
     "numpy": ("array", "asarray", "asanyarray", "ascontiguousarray"),
     "numpy.ma": ("array", "masked_invalid", "masked_where", "masked_equal", "masked_values"),
-    "pandas": ("concat", "merge", "to_datetime", "to_numeric", "to_timedelta"),
+    "pandas": ("concat", "get_dummies", "merge", "to_datetime", "to_numeric", "to_timedelta"),
 }
 FITTING_PACKAGES = ("scipy", "sklearn", "patsy", "formulaic")
 _BUILTINS = {"min", "max", "sum", "enumerate"}

@@ -67,6 +67,8 @@ class Notes:
     complete: set[str] = field(default_factory=set)
     # By `id`, the tables and columns of pandas and polars that the model touched, in that order.
     frames: dict[int, Any] = field(default_factory=dict)
+    # By `id`, the entries that were read from the first row of a column.
+    firsts: dict[int, Any] = field(default_factory=dict)
     facts: Facts = Facts()
     # For `predict`: the labels of its samples, and the names that no rewrite may take away.
     known: Labels = Labels()

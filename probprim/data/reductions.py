@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import codes, columns, expressions, results, statistics
+from . import codes, columns, expressions, notes, results, statistics
 from .held import Held, Lineage
 
 _WINDOWS = re.compile(r"Rolling|Expanding|ExponentialMovingWindow")
@@ -34,6 +34,7 @@ def applied(
         return codes.in_fitted_codes(held, result) if args[1] == "codes" else result
     if lineage.num_rows is None:
         return result
+    _note_origin(name, held, args, result)
     heeded = functools.partial(statistics.heeded, of=held.what, subset=lineage.subset)
     if is_grouped(source):
         if column := columns.name_of(getattr(source, "obj", None)):
@@ -90,6 +91,16 @@ def lends_columns(name: str, source: Any, options: dict) -> bool:
         return name in ("apply", "transform") and type(source).__name__ == "SeriesGroupBy"
     is_by_column = options.get("axis", 0) in (0, "index") and columns.column_names(source)
     return name in ("pipe", "assign", *_AGGREGATES) or (name == "apply" and bool(is_by_column))
+
+
+def _note_origin(name: str, held: Held, args: tuple, result: Any) -> None:
+    """Records a column's first entry where it is an origin or a reference, as in `t - t[0]`."""
+    firsts = notes.current().firsts
+    if name == "getitem" and type(args[1]) is int and not args[1] and np.ndim(result) == 0:
+        firsts[id(result)] = result
+    elif name in ("sub", "truediv", "eq", "ne") and id(args[-1]) in firsts:
+        first = [results.row_label(args[-1])]
+        statistics.heeded("first entry", held.what, first, subset=held.lineage.subset)
 
 
 def _takes_one_row(name: str, source: Any, args: tuple) -> bool:
@@ -153,9 +164,12 @@ def _is_over_rows(name: str, held: Held, args: tuple, kwargs: dict) -> bool:
 def _by_group(name: str, grouped: Any, arguments: tuple, result: Any, heeded: Callable) -> Any:
     """Returns the result of a method of grouped rows. A summary goes by the group's label."""
     inner = list(_function_names(arguments)) if name in (*_AGGREGATES, "apply") else [name]
-    inner = [
-        "sum" if x in _COUNTS else x for x in inner if x or not lends_columns(name, grouped, {})
-    ]
+    renamed = dict.fromkeys(_COUNTS, "group size")
+    renamed |= {"first": "first of group"} if name == "transform" else {}
+    inner = [renamed.get(x, x) for x in inner if x or not lends_columns(name, grouped, {})]
+    if name == "ngroup":
+        heeded(name, result=list(map(results.row_label, grouped.size().index)))
+        return result
     tying = sorted((x for x in inner if not x or statistics.ties_rows(x)), key=statistics.is_centre)
     if not tying:
         return result

@@ -20,6 +20,7 @@ _EXTREMES = re.compile(r"(nan_?)?(min|max)")
 # The results of these are small enough to be recorded whole.
 _TOTALS = re.compile(
     r"(nan)?(sum|prod|argmin|argmax)|product|reduce|norm|sem|skew|kurt|kurtosis|value_counts"
+    r"|group size|first of group"
 )
 _OTHERS = re.compile(
     r"(nan)?(cumsum|cumprod)|cummin|cummax|cumcount|cumulative_\w+|cum_\w+|accumulate|reduceat"
@@ -79,6 +80,7 @@ def heeded(
     Args:
         name: The function's.
         of: The name of the data in errors.
+        result: If it is in a list, it is only compared with the fit's.
         subset: The labels by which the rows were selected.
         keys: The columns of the result that label its rows.
         source: The user's line, if it is not the one that is running.
@@ -87,7 +89,7 @@ def heeded(
     source, noted, name = source or user_source(), notes.current(), _SYNONYMS.get(name, name)
     own = _statistic(" where ".join([name, *subset]), of, source)
     old, is_scalar = _counterpart(own), results.is_scalar(result)
-    is_whole = is_scalar or is_summary(name)
+    is_whole = (is_scalar or is_summary(name)) and not isinstance(result, list)
     record = results.recorded(result, keys) if is_whole else results.digest_of(result)
     record = UNKNOWN if is_traced else record
     comparison = Comparison(source)
@@ -149,6 +151,10 @@ def _counterpart(own: Statistic) -> Statistic | None:
                 return alike[place]
             return alike[0] if is_repeated(alike) else None
     return None
+
+
+def of_site(name: str) -> str:
+    return f"the value of site {name!r}"
 
 
 def are_columns(*statistics: Statistic) -> bool:

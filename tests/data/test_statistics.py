@@ -84,6 +84,7 @@ BY_POPULATION_SD = {
     "jax variance": lambda d: (d.x - jnp.average(d.x)) * jnp.var(d.x) ** -0.5,
     "jax matrix": lambda d: ((m := jnp.asarray(d[COLUMNS])) - m.mean(0))[:, 0] / m.std(0)[0],
     "jit": lambda d: jax.jit(standardised)(jnp.asarray(d.w)) * 0 + jax.jit(standardised)(d.x),
+    "recorded": lambda d: standardised(pp.deterministic("x", d.x)),
     "scan": in_a_scan,
     "cond": in_a_branch,
     "plate": in_a_plate,
@@ -208,6 +209,10 @@ AMBIGUOUS = {
     "zscore": lambda d: scipy.stats.zscore(d.x),
     "scaler": lambda d: StandardScaler().fit_transform(d[["x"]])[:, 0],
     "jax dot": lambda d: d.x - jnp.dot(d.w, d.x),
+    "origin": lambda d: d.x - d.x.iloc[0],
+    "reference": lambda d: d.g == d.g.unique()[0],
+    "first of group": lambda d: d.x - d.groupby("g").x.transform("first"),
+    "ngroup": lambda d: d.groupby("g").ngroup(),
     "fmean": lambda d: d.x - statistics.fmean(d.x),
     "qr": lambda d: np.linalg.qr(d[COLUMNS].values)[0][:, 0],
     "cumsum": lambda d: d.x.cumsum(),
@@ -258,6 +263,19 @@ def test_a_predictor_that_the_model_masks_keeps_its_centre(library):
     old, new = (library.DataFrame({"x": x}) for x in ([1.0, None, 5.0], [10.0, 20.0]))
     draws = draws_of(model, old, **{"x/missing": jnp.zeros(3)})
     close(pp.predict(model)(KEY, draws, new)["f"], [7, 17])
+
+
+def test_a_centre_of_imputed_values_is_refused_on_other_data():
+    def model(x):
+        x = pp.sample("x", dist.Normal(), obs=np.ma.masked_invalid(x))
+        pp.sample("y", dist.Normal(x - x.mean()), obs=np.zeros(3))
+
+    old = np.array([1.0, np.nan, 5.0])
+    draws = draws_of(model, old, **{"x/missing": 3 * jnp.ones(3)})
+    close(pp.predict(model, expected=True)(KEY, draws, old)["y"], [-2, 0, 2])
+    for changed, x in ((model, NEW_X), (pp.intervene(model, {"x": NEW_X}), old)):
+        with pytest.raises(pp.ModelError, match=r"(?s)'mean' of .*site 'x'.*from the data"):
+            pp.predict(changed)(KEY, draws, x)
 
 
 def test_a_polars_rank_is_refused():
