@@ -39,7 +39,10 @@ def require_aligned(
     _require_order_of_axes(sources, labels, ordered, has_chain)
     for first, second in meetings:
         pairs = [(a.index, b.index) for a in first for b in second]
-        if not any(a.equals(b) for a, b in pairs):
+        # Constant numbers, such as zeros, are the same in every order.
+        sides = first[0], second[0]
+        is_telling = all(x.slot is None or sources.varies(x.slot, x.index.axis) for x in sides)
+        if is_telling and not any(a.equals(b) for a, b in pairs):
             _require_same_entries(sources, *pairs[-1])
 
 

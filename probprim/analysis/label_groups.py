@@ -14,8 +14,9 @@ from ..data import notes
 from ..data.columns import Coded
 from ..data.indexes import Index
 from .by_label import paths_of
+from .label_columns import keyed_objects, labelling_side
 from .label_flow import Indexing, LabelFlow, Origin, preferred
-from .side_tables import Side, Sources, chosen
+from .side_tables import Side, Sources, chosen, read_by_position
 
 
 class SiteAxis(NamedTuple):
@@ -77,7 +78,9 @@ def joined(links: Iterable[set[Hashable]]) -> list[set[Hashable]]:
     return groups
 
 
-def watched_indexes(sources: Sources, has_columns: bool) -> dict[int, list[Index]] | None:
+def watched_indexes(
+    sources: Sources, columns: Mapping[int, Coded]
+) -> dict[int, list[Index]] | None:
     """Returns the indexes that could label an axis or be mispaired, by the place of their array.
 
     The result is None if no object has such an index, so that the jaxpr need not be searched.
@@ -91,9 +94,13 @@ def watched_indexes(sources: Sources, has_columns: bool) -> dict[int, list[Index
     def matters(index: Index) -> bool:
         if len(index.entries) in mixed or index.kind == "text":
             return True
-        return has_columns and index.kind != "positions"
+        return bool(columns) and index.kind != "positions"
 
     chosen_objects = [(x, indexes) for x, indexes in sources.objects if any(map(matters, indexes))]
+    texts = [x for _, indexes in chosen_objects for x in indexes if x.kind == "text"]
+    labelled: list[Coded | Index] = [*columns.values(), *texts]
+    labels = {label for x in labelled for label in x.labels} if notes.current().rows else set()
+    chosen_objects += keyed_objects(labels, {x.name for x in labelled})
     watched: dict[int, list[Index]] = collections.defaultdict(list)
     for value, indexes in chosen_objects:
         for slot in sources.slots_of(value):
@@ -112,7 +119,8 @@ def groups_of(
 
     Each half of such a pair lists all the objects that have the numbers of its array.
     """
-    candidates = _candidates(program, flow, watched)
+    every = _candidates(program, flow, watched)
+    candidates = {x: plain for x in every if (plain := [y for y in every[x] if not y.index.key])}
     links: list[set[Hashable]] = [{slot, (x.name or slot, x.labels)} for slot, x in columns.items()]
     links += [{one.column, *one.origins} for one in flow.indexings]
     links += [set(origins) for origins in flow.contracted]
@@ -124,10 +132,15 @@ def groups_of(
         kept = [side for side in sides if _is_side_table(side, used, sources)]
         if kept:
             labelling[origin] = kept
-    linkable = set(labelling).union(*indexed)
-    links += [
-        {x, *(y for y in flow.meetings[x] if y.is_of_site or y in linkable)} for x in labelling
-    ]
+    keyed = {
+        origin: by_key
+        for origin, sides in every.items()
+        if origin not in labelling and (by_key := [x for x in sides if x.index.key])
+    }
+    reach = joined(links + _links(flow, [*labelling, *keyed], indexed)) if keyed else []
+    for members in (x for x in reach if not x.isdisjoint(keyed)):
+        labelling |= _by_columns(flow, members, keyed, labelling, columns, sources)
+    links += _links(flow, list(labelling), indexed)
     groups = []
     for members in joined(links):
         own = {origin: x for origin, x in labelling.items() if origin in members}
@@ -144,6 +157,52 @@ def groups_of(
     in_order = sorted(sorted(map(order.__getitem__, pair)) for pair in pairs)
     each = list(candidates.values())
     return groups, [(each[i], each[j]) for i, j in in_order]
+
+
+def _links(
+    flow: LabelFlow, origins: list[Origin], indexed: list[set[Hashable]]
+) -> list[set[Hashable]]:
+    """Links each of these axes of the data with the others, the sites and the indexed axes."""
+    linkable = set(origins).union(*indexed)
+    return [{x, *(y for y in flow.meetings[x] if y.is_of_site or y in linkable)} for x in origins]
+
+
+def _by_columns(
+    flow: LabelFlow,
+    members: set[Hashable],
+    keyed: dict[Origin, list[Side]],
+    labelling: dict[Origin, list[Side]],
+    columns: dict[int, Coded],
+    sources: Sources,
+) -> dict[Origin, list[Side]]:
+    """Returns the members that a column of their table labels, with the labels of the others."""
+    own = [column for slot, column in columns.items() if slot in members]
+    indexes = [sides[-1].index for origin, sides in labelling.items() if origin in members]
+    used = used_labels(own)
+    in_order = [x for column in own for x in column.labels if x in used]
+    wanted = list(dict.fromkeys(in_order or (indexes[0].labels if indexes else ())))
+    names = {x.name for x in own} | {x.name for x in indexes}
+    found = {}
+    for origin in (x for x in keyed if x in members):
+        if side := labelling_side(keyed[origin], wanted, names, sources):
+            found[origin] = [side]
+        elif not flow.by_position.isdisjoint({origin, *flow.meetings[origin]}):
+            _require_order_of_chains(flow, keyed[origin], columns, sources)
+    return found
+
+
+def _require_order_of_chains(
+    flow: LabelFlow, sides: list[Side], columns: dict[int, Coded], sources: Sources
+) -> None:
+    """Refuses rows in another order than a running sum's, which hides them from its index."""
+    for one in (x for x in flow.indexings if not x.every_origin.isdisjoint(flow.ordered)):
+        column = columns[one.column]
+        side = labelling_side(sides, column.labels, {column.name}, sources)
+        if side and len(side.index.labels) == one.length:
+            labels = set(column.labels)
+            shared = tuple(x for x in side.index.labels if x in labels)
+            if len(shared) == len(labels) and shared != column.labels:
+                raise read_by_position(side, column.labels)
 
 
 def _candidates(

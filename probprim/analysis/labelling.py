@@ -33,7 +33,7 @@ def with_labels(program: Program) -> Program:
     noted = notes.current().columns
     columns = {i: noted[id(x)][1] for i, x in enumerate(program.data) if id(x) in noted}
     sources = Sources(program, columns)
-    watched = watched_indexes(sources, bool(columns))
+    watched = watched_indexes(sources, columns)
     if not columns and watched is None:
         alignment.require_aligned(sources, program.facts.labels, set(), [])
         return program
@@ -182,7 +182,9 @@ def _row_with_sides(group: Group, known: Row | None) -> Row:
 def _row_of_sides(group: Group, flow: LabelFlow, program: Program) -> Row:
     """Returns the labels of an axis that no column indexes, such as that of `b` in `X @ b`."""
     sides = list(group.sides.values())
-    first = min(sides, key=lambda x: (x.slot is not None, not x.index.is_of_columns))
+    first = min(
+        sides, key=lambda x: (x.slot is not None, not x.index.is_of_columns, bool(x.index.key))
+    )
     row: Row = first.index.labels
     settled = group.row_in(program.facts.labels)
     if settled and set(settled) == set(row):

@@ -20,6 +20,7 @@ from ..core.staging import Program
 from ..data import columns, kinds, notes
 from ..data.columns import Coded
 from ..data.indexes import Index, indexes_of
+from ..data.rows import shape_of
 from .label_order import require_distinct
 
 BY_POSITION = "To pair them by position, use .to_numpy()."
@@ -60,11 +61,23 @@ class Sources:
         array = np.moveaxis(np.asarray(self._data[slot]), axis, 0)
         return bool((array[:_NUM_PROBED] != array[:1]).any() or (array != array[:1]).any())
 
+    def agree(self, first: Side, second: Side, labels: Sequence[Label]) -> bool:
+        """Returns whether two indexes of one array give each of these labels the same entry."""
+        array = np.asarray(self._data[first.slot])  # type: ignore[index]
+        places = ({x: i for i, x in enumerate(side.index.labels)} for side in (first, second))
+        a, b = (array.take([one[x] for x in labels], first.index.axis) for one in places)
+        return np.array_equal(a, b, equal_nan=True)
+
+    def holds_its_labels(self, side: Side) -> bool:
+        """Returns whether an array is the very column that would label it."""
+        return np.asarray(self._data[side.slot]).tolist() == list(side.index.labels)  # type: ignore[index]
+
     @functools.cached_property
     def _by_probe(self) -> dict[tuple, dict[bytes, list[int]]]:
         """The places of the arrays of numbers, by their shape and then by a few entries."""
         slots: dict[tuple, dict] = collections.defaultdict(dict)
-        shapes = {tuple(value.shape) for value, _ in notes.current().indexed.values()}
+        noted = (*notes.current().indexed.values(), *notes.current().rows.values())
+        shapes = {shape_of(one[0]) for one in noted}
         for slot, x in enumerate(self._data):
             is_read = slot in self._coded and self._coded[slot].source is not None
             is_real = getattr(x.dtype, "kind", "") in ("b", "i", "u", "f")
@@ -74,7 +87,7 @@ class Sources:
 
     def _find(self, value: Any) -> list[int]:
         as_codes = [slot for slot, column in self._coded.items() if column.source is value]
-        alike = self._by_probe.get(tuple(value.shape))
+        alike = self._by_probe.get(shape_of(value))  # type: ignore[arg-type]
         numbers = _numbers_of(value) if alike and not as_codes else None
         if not alike or numbers is None:
             return as_codes
@@ -96,7 +109,7 @@ def _holds(datum: Any, numbers: np.ndarray) -> bool:
 def _numbers_of(value: Any) -> np.ndarray | None:
     """Returns the numbers that JAX would get for an object, or None if it holds only labels."""
     names = columns.column_names(value)
-    if names is None and not kinds.is_numeric(value):
+    if names is None and not kinds.is_numeric(value) and columns.library_of(value) != "pyarrow":
         return None
     numbers = np.asarray(value)
     if numbers.dtype.kind in "biuf":
@@ -130,12 +143,13 @@ def chosen(candidates: Sequence[Side], expected: Set) -> Side:
 def require_labels(side: Side, wanted: Sequence[Label], what: str) -> None:
     """Refuses a side table that lacks one of the labels of `what`, or has one twice."""
     index, own = side.index, set(side.index.labels)
+    by_position = "" if index.key else f" {BY_POSITION}"
     if len(own) < len(index.labels):
         counts = collections.Counter(index.labels)
         raise usage_error(
             f"{index.what} has the label {counts.most_common(1)[0][0]!r} more than once, so it "
             f"cannot be matched with {what}.",
-            f"Keep one entry for each label. {BY_POSITION}",
+            f"Keep one entry for each label.{by_position}",
         )
     lacking = [label for label in wanted if label not in own]
     if lacking:
@@ -143,7 +157,8 @@ def require_labels(side: Side, wanted: Sequence[Label], what: str) -> None:
         raise usage_error(
             f"{index.what} has no entry for {listed(lacking)} of {what}. Its labels are "
             f"{listed(index.labels)}.",
-            f"Give it an entry for each label, as with .reindex(). {BY_POSITION}",
+            f"Give it an entry for each label, as with {'a join' if index.key else '.reindex()'}."
+            f"{by_position}",
         )
 
 
@@ -165,8 +180,10 @@ def places_in(side: Side, row: Row, is_read_by_position: bool) -> np.ndarray | N
 
 
 def read_by_position(side: Side, row: Row) -> ModelError:
+    key = side.index.key
+    how = f"by sorting its table by {key!r}" if key else "with .loc or .sort_index()"
     return usage_error(
         f"{side.index.what} has the labels {listed(side.index.labels)}, but meets an axis that has "
         f"them in another order, {listed(row)}, and the model also reads it by position.",
-        "Put it in that order, as with .loc or .sort_index().",
+        f"Put it in that order, as {how}.",
     )

@@ -11,7 +11,7 @@ import numpy as np
 from .._util.digests import digest
 from .._util.errors import ModelError, user_source
 from ..jaxpr.layout import PyTree
-from . import columns, gaps, notes
+from . import columns, gaps, notes, rows
 from .columns import Coded
 from .masked import Masked
 from .precision import in_jax_precision
@@ -164,6 +164,7 @@ def as_table(
             column = frame[name]
             table[name] = read(column, label) if read else as_array(column, label, source)
             note_index(column, label)
+            rows.note_result("getitem", [frame], (frame, name), {}, column, label)
         except ModelError as error:
             table[name] = str(error)
     coded = notes.current().columns

@@ -22,16 +22,18 @@ class Index:
         what: The object's name in errors.
         axis: It counts from the end.
         entries: An index of pandas, or a list of the names of a table's columns.
+        key: The column of the object's table that the entries came from, if they are no index.
     """
 
     what: str
     axis: int
     entries: Any
     is_of_columns: bool = False
+    key: str | None = None
 
     @property
     def name(self) -> str | None:
-        return columns.name_of(self.entries)
+        return self.key or columns.name_of(self.entries)
 
     @functools.cached_property
     def kind(self) -> Kind:

@@ -33,11 +33,17 @@ class Facts:
     gaps: tuple[tuple[bytes, str], ...] = field(default=(), compare=False)
     # What `freeze` has kept of `Notes.frames`.
     frames: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    # By latent, the arrays or coded columns that `analysis/row_data.py` has found for it.
+    row_data: tuple[tuple[str, tuple], ...] = field(default=(), compare=False, repr=False)
+    # Each latent that `condition` or `substitute` has given a value, with that function's name.
+    valued: frozenset[tuple[str, str]] = frozenset()
 
     def __or__(self, other: "Facts") -> "Facts":
         gaps = tuple(dict(other.gaps + self.gaps).items())
         labels, tags = self.labels | other.labels, self.tags | other.tags
-        return Facts(labels, tags, self.dims | other.dims, gaps, self.frames or other.frames)
+        dims, frames = self.dims | other.dims, self.frames or other.frames
+        row_data = tuple(dict(other.row_data + self.row_data).items())
+        return Facts(labels, tags, dims, gaps, frames, row_data, self.valued | other.valued)
 
 
 class Comparison(NamedTuple):
@@ -61,6 +67,8 @@ class Notes:
     indexed: dict[int, tuple[Any, str]] = field(default_factory=dict)
     # The same for matrices, with the names of their columns or dimensions.
     named: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
+    # By `id`, the values that have the rows of some tables, with their names and those `Rows`.
+    rows: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
     # By `id`, the square float64 arrays, from which a Cholesky factor can recover lost digits.
     squares: dict[int, Any] = field(default_factory=dict)
     # The digests of the masked arrays that had no gap, and so became plain arrays.

@@ -23,7 +23,7 @@ import numpy as np
 
 from .._util import compat
 from .._util.errors import usage_error
-from . import codes, columns, conversions, gaps, kinds, notes, reductions
+from . import codes, columns, conversions, gaps, kinds, notes, reductions, rows
 from .arrays import Proxy, note_frame, note_index
 from .held import Held, Lineage, sparse_product
 from .masked import Masked
@@ -154,7 +154,11 @@ def _apply(
         notes.tag("derived")
     # A selection from a table may leave out the column that has the table's first gap.
     inherited = (x.held.gap for x in proxies if not columns.column_names(x.held.source))
-    return hold(result, parent.what, parent, next(filter(None, inherited), None), lineage)
+    result = hold(result, parent.what, parent, next(filter(None, inherited), None), lineage)
+    if isinstance(result, Proxy):
+        sources = [x.source for x in operands]
+        rows.note_result(name, sources, args, kwargs, result.held.source, result.held.what)
+    return result
 
 
 def _given_proxies(function: Any, parent: Held, lineage: Lineage) -> Any:
@@ -224,6 +228,7 @@ def _attribute(proxy: Proxy, name: str) -> Any:
             return lambda: held.array
         if hasattr(np.ndarray, name) and isinstance(proxy, Numbers):
             array = hold(np.asarray(proxy), held.what, held, held.gap, held.lineage)
+            rows.note_result("asarray", [source], (source,), {}, array.held.source, held.what)
             return _attribute(array, name)
         if name in ("at", "block_until_ready") or (hasattr(np.ndarray, name) and not is_table):
             return getattr(held.array, name)

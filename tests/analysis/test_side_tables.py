@@ -371,3 +371,9 @@ def test_text_dates_do_not_index_a_random_walk(name, table):
 def test_text_dates_may_index_independent_effects():
     d = pd.DataFrame({"g": ["3 Feb 2020", "10 Jan 2020"]})
     close(output(grouped, d, np.array([1.0, 2.0])), [2, 1])
+
+
+def test_constant_numbers_are_paired_in_any_order():
+    d = pd.DataFrame({"x": [3.0, 1, 2]}, [9, 4, 7])
+    model = lambda d: line(d.x.sort_values() + (d.x - d.x), np.zeros(3))  # noqa: E731
+    close(pp.log_density(model)({"b": 1.0}, d), stats.norm.logpdf([1, 1, 2, 3]).sum())
