@@ -29,6 +29,8 @@ def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
         "interventions": labels.interventions,
         "predictors": labels.predictors,
         "observed": labels.observed,
+        "gaps": labels.gaps,
+        "rows": labels.rows,
     }
     noted = {name: x for name, x in record.items() if x != getattr(Labels(), name)}
     return {"labels": {"axes": axes, "columns": columns} | unlearnt | noted}
@@ -59,8 +61,11 @@ def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
         saved.get("interventions"),
         saved.get("predictors"),
         saved.get("observed"),
+        saved.get("gaps", ()),
+        saved.get("rows", ()),
     )
-    hash((labels, labels.observed))  # A damaged record fails here, and not when it is used.
+    # A damaged record fails here, and not when it is used.
+    hash((labels | labels, labels.observed, labels.gaps, labels.rows))
     return labelled(samples, labels)
 
 

@@ -47,7 +47,10 @@ class Labels(Mapping[str, dict[int, Row]]):
             for draws that have no record of them.
         predictors: The observed sites that `predict` keeps by default. None stands for no record.
         observed: Each observed site, with a digest of its data if it has gaps that are inferred.
-            Two records that differ only in these are equal.
+            Two records that differ only in these, or in the next two, are equal.
+        gaps: Each site whose gaps are inferred, with a digest of their places.
+        rows: Each latent that has data for each of its unlabelled entries, with the shape and the
+            digest of each array of those.
     """
 
     axes: tuple[LabelledAxis, ...] = ()
@@ -58,6 +61,8 @@ class Labels(Mapping[str, dict[int, Row]]):
     interventions: tuple[tuple[str, str], ...] | None = None
     predictors: tuple[str, ...] | None = None
     observed: tuple[tuple[str, str], ...] | None = field(default=None, compare=False)
+    gaps: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    rows: tuple[tuple[str, tuple], ...] = field(default=(), compare=False)
 
     def __getitem__(self, path: str) -> dict[int, Row]:
         if axes := {one.axis: one.labels for one in self.axes if one.path == path}:
@@ -89,6 +94,8 @@ class Labels(Mapping[str, dict[int, Row]]):
             _joined(self.interventions, other.interventions),
             _joined(self.predictors, other.predictors),
             _joined(self.observed, other.observed),
+            tuple(dict(other.gaps + self.gaps).items()),
+            tuple(dict(self.rows + other.rows).items()),
         )
 
     def under(self, prefix: str) -> "Labels":
@@ -102,6 +109,8 @@ class Labels(Mapping[str, dict[int, Row]]):
             interventions=renamed(self.interventions),
             predictors=self.predictors and tuple(f"{prefix}/{x}" for x in self.predictors),
             observed=renamed(self.observed),
+            gaps=renamed(self.gaps) or (),
+            rows=renamed(self.rows) or (),
         )
 
 

@@ -25,6 +25,7 @@ from .dependence import read_constants
 from .influence import Parent, causes, influences
 from .labelling import with_labels
 from .roles import missing_name, with_roles
+from .row_data import with_row_data
 from .statistics import with_statistics
 
 _MASKS = {Masked, dist.MaskedDistribution}
@@ -35,13 +36,14 @@ def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
     if isinstance(model, Frozen) and not args and not kwargs:
         return thawed(model)
     with notes.taking() as noted:
-        program = with_labels(stage(model, args, kwargs))
+        program = with_labels(written := stage(model, args, kwargs))
         program = with_statistics(with_careful_factors(program))
     if "invalid" in program.facts.tags:
         audit(program)
     if program.sites.names("hidden"):
         _require_unused_redraws(program.code)
-    return with_roles(_with_missing_latents(program), noted.complete)
+    program = with_roles(_with_missing_latents(program), noted.complete)
+    return with_row_data(program, written, noted)
 
 
 def _with_missing_latents(program: Program) -> Program:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import distributions as dist
 
 from .._util.cache import cached
@@ -29,9 +30,11 @@ def with_roles(program: Program, complete: Collection[str]) -> Program:
     sites = program.sites
     observed = dict.fromkeys(sites.names("observed"), UNKNOWN)
     masked = [name for name in observed if _has_any_mask(sites[name])]
+    gaps = {}
     for name in masked:
         if latent_of_gaps(sites, name) in sites:
-            observed[name] = digest(_data_of(program, name))
+            observed[name] = digest(arrays := _data_of(program, name))
+            gaps[name] = observed[name] and _digest_of_gaps(arrays)
     if complete:
         masked += [
             name
@@ -43,8 +46,14 @@ def with_roles(program: Program, complete: Collection[str]) -> Program:
         interventions=(),
         predictors=predictors_among(program.code, masked, observed),
         observed=tuple(observed.items()),
+        gaps=tuple(gaps.items()),
     )
     return dataclasses.replace(program, facts=program.facts | notes.Facts(record))
+
+
+def _digest_of_gaps(arrays: Sequence) -> str:
+    """Returns a digest of the masks among the arrays, and of where the others are NaN."""
+    return digest([x if x.dtype == bool else np.isnan(x) for x in map(np.asarray, arrays)])
 
 
 def _has_any_mask(entry: Entry) -> bool:
@@ -110,7 +119,7 @@ def _slots_by_site(code: Code) -> dict[str, Marks]:
     return flow.by_site
 
 
-class _Observations(SiteFlow):
+class DataFlow(SiteFlow):
     """Marks each value with the places, among the program's data, of the arrays that reach it."""
 
     def __init__(self, slots: dict[int, int]):
@@ -125,6 +134,8 @@ class _Observations(SiteFlow):
             closed, args, lambda eqn, ins: self.through(control, eqn, ins), constant
         )
 
+
+class _Observations(DataFlow):
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         spec = eqn.params["site"]
         earlier = self.by_site.get(spec.name, NO_MARKS)

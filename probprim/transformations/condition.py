@@ -7,6 +7,7 @@ from .._util.errors import ModelError
 from ..analysis.missing import missing_name
 from ..core.staging import Model, require_model
 from ..core.walker import remake
+from ..data import notes
 from ..data.arrays import as_table, is_table
 from ..jaxpr.layout import PyTree
 from .matching import stage_matched
@@ -36,6 +37,8 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
                     "Apply pp.condition first, and pp.interpret to its result.",
                 )
         data = {n: sites[n].spec.tree.unflatten(sites[n].arrays(named[n])) for n in named}
+        latents = (str(name) for name in named if sites[name].role == "latent")
+        notes.report(notes.Facts(valued=frozenset((name, "condition") for name in latents)))
         return remake(program, data, lambda site, value: site.emit(obs=value))
 
     return conditioned

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..analysis.missing import stage_whole
+from ..analysis.row_data import with_row_digests
 from ..core.sealing import sealed
 from ..core.staging import Model, require_model
 from ..core.walker import Frozen
@@ -26,7 +27,7 @@ def freeze(model: Model) -> Callable[..., Frozen]:
     def frozen(*args: Any, **kwargs: Any) -> Frozen:
         with notes.taking(frames={}) as noted:
             program = sealed(stage_whole(model, args, kwargs))
-        facts = program.facts | notes.Facts(frames=tuple(noted.frames.values()))
+        facts = with_row_digests(program.facts) | notes.Facts(frames=tuple(noted.frames.values()))
         if "marginal" not in program.facts.tags:
             return Frozen(program, facts)
         if isinstance(model, Frozen):

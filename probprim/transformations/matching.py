@@ -205,12 +205,14 @@ def _by_position(
         )
     if size > old_size and is_extended:
         return np.where(np.arange(size) < old_size, np.arange(size), -1)
-    if size > old_size > 1:
+    if size != old_size > 1:
+        afresh = f"To draw it afresh, as for other rows, leave {name!r} out of the samples."
+        longer = f"To keep those entries and draw the rest, use predict(model, extend=[{name!r}])."
         raise ModelError(
             f"the draws of site {name!r} have an axis of length {old_size}, but the site's shape "
             f"is {entry.shapes[0]}.",
             source,
-            f"To keep those entries and draw the rest, use predict(model, extend=[{name!r}]).",
+            f"{longer} {afresh}" if size > old_size else f"Give them the same shape. {afresh}",
         )
     return None
 

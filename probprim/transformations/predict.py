@@ -17,6 +17,7 @@ from ..analysis.influence import causes
 from ..analysis.missing import known_gaps
 from ..analysis.pooling import Growth, require_unshifted
 from ..analysis.roles import missing_name
+from ..analysis.row_data import with_row_digests
 from ..core.site import Named
 from ..core.staging import Model, Program, require_model, restage
 from ..core.walker import remake
@@ -112,9 +113,11 @@ def _with_record(
     program: Program, samples: Mapping, draws: Named, flags: Named | None, axes: Axes
 ) -> Predictions:
     """Returns the draws with their record, in which the sites have the roles of the fit."""
-    labels, fitted = program.facts.labels, labels_of(samples)
+    labels, fitted = with_row_digests(program.facts).labels, labels_of(samples)
     if fitted.observed is not None:
-        labels = dataclasses.replace(labels, predictors=fitted.predictors, observed=fitted.observed)
+        labels = dataclasses.replace(
+            labels, predictors=fitted.predictors, observed=fitted.observed, gaps=fitted.gaps
+        )
     by_site = {
         name: jax.tree.leaves(draws[name])[0].shape[len(axes.leading + axes.repeats) :]
         for name in program.sites

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 
 from .._util.digests import UNKNOWN
-from .._util.labels import Labels, labels_of
+from .._util.labels import Labels, Name, labels_of
+from ..analysis.missing import known_gaps
 from ..analysis.roles import descendants, latent_of_gaps, missing_name, predictors_among
+from ..analysis.row_data import has_other_rows
 from ..core.staging import Program
 
 _RAW = "/raw"
@@ -64,8 +67,72 @@ def reused(
     )
     stale |= {gaps.get(name, missing_name(name)) for name in sites if name not in imputed}
     valid = {name: draws for name, draws in samples.items() if name not in stale}
+    for name in sorted(kept - imputed):
+        if gaps[name] in samples and name not in below:
+            _require_other_gaps(program, record, name)
+    _require_no_unused_value(program, valid, record, extend)
+    _require_rows_of_draws(program, valid)
     outcomes = _outcomes(program, record) if expected else ()
     return valid, Roles(kept, imputed, frozenset(outcomes) - kept - set(map(str, valid)))
+
+
+def _require_rows_of_draws(program: Program, samples: Mapping) -> None:
+    """Refuses to match by position the draws of a latent that were made for other rows.
+
+    Each key has the record of its own draws, so one that the user has written has none.
+    """
+    sites = program.sites
+    for key in (x for x in samples if isinstance(x, Name)):
+        name = key.removesuffix(_RAW)
+        if name not in sites or key not in _latents_among(program, {name}):
+            continue
+        if has_other_rows(program, key.labels, name):
+            held = [x for x in (str(name), name + _RAW) if x in samples]
+            again = ", ".join(f"{x!r}: samples[{x!r}]" for x in held)
+            raise sites[name].spec.error(
+                "has an entry for each row of some data, and no labels. Those data do not begin "
+                "with the rows for which its draws were made, so each row would get the draws of "
+                "whichever row had its position.",
+                "To draw it afresh, leave it out of the samples: rest = {k: v for k, v in "
+                f"samples.items() if k not in {held}}}. To keep its draws by position, put them "
+                f"back: {{**rest, {again}}}. To add rows, put them after the fit's and use "
+                f"extend=[{str(name)!r}].",
+            )
+
+
+def _require_no_unused_value(
+    program: Program, samples: Mapping, record: Labels, extend: Sequence[str]
+) -> None:
+    """Refuses draws that would hide a value from `condition` or `substitute`."""
+    outcomes = {*dict(record.observed or ()), *extend}
+    for name, caller in sorted(program.facts.valued):
+        if name not in samples or name not in program.sites:
+            continue
+        is_outcome = caller == "condition" and name in outcomes
+        if not is_outcome and program.sites[name].role != "deterministic":
+            raise program.sites[name].spec.error(
+                f"has a value from {caller} and draws in the samples, so that value would not be "
+                "used.",
+                f"To predict with it set, use pp.intervene(model, {{{name!r}: value}}). To use its "
+                f"draws, give predict the model without pp.{caller}.",
+            )
+
+
+def _require_other_gaps(program: Program, record: Labels, name: str) -> None:
+    """Refuses the fit's gaps among other values, which may be the fit's rows or may be new ones."""
+    old, new = (dict(x.gaps).get(name) for x in (record, program.facts.labels))
+    gap = latent_of_gaps(program.sites, name)
+    if old and old == new and np.any(known_gaps(program).get(gap, True)):
+        # NumPyro's `obs_mask` reads the hidden entries from a site of their own.
+        twin = "" if gap == missing_name(name) else f", {gap!r}: samples[{gap!r}] + 1"
+        raise program.sites[name].spec.error(
+            "has its gaps where the fit had them, but other values, so it is not known whether "
+            "the fit's imputations still hold.",
+            "To change the fit's rows, as for a marginal effect, fill the gaps first: take x = "
+            f"predict(model)(key, samples, old_data)[{name!r}], and predict from {{**samples, "
+            f"{name!r}: x + 1{twin}}}. If these are new rows, leave {gap!r} out of the samples, "
+            "and their gaps are drawn afresh.",
+        )
 
 
 def leading_axes(program: Program, samples: Mapping) -> tuple[int, ...]:

@@ -37,7 +37,9 @@ def scope(model: Model, name: str) -> Model:
             (f"{name}/{site}", axis, plate) for site, axis, plate in program.facts.dims
         )
         facts = replace(program.facts, labels=replace(labels, axes=axes), dims=dims)
-        program = replace(program, facts=facts)
+        row_data = tuple((f"{name}/{site}", arrays) for site, arrays in facts.row_data)
+        valued = frozenset((f"{name}/{site}", caller) for site, caller in facts.valued)
+        program = replace(program, facts=replace(facts, row_data=row_data, valued=valued))
         every_site = dict.fromkeys(program.sites)
         return remake(program, every_site, lambda site, _: site.emit(name=f"{name}/{site.name}"))
 

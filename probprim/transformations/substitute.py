@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core.staging import Model, require_model
 from ..core.walker import remake
+from ..data import notes
 from ..jaxpr.layout import PyTree
 from .matching import stage_matched
 
@@ -23,6 +24,7 @@ def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
     def substituted(*args: Any, **kwargs: Any) -> PyTree:
         program, given = stage_matched(model, args, kwargs, values, whole=False)
         latents = program.sites.latent_values(given, "substitute", complete=False)
+        notes.report(notes.Facts(valued=frozenset((str(x), "substitute") for x in latents)))
         return remake(program, latents, lambda site, value: site.emit(substitute=value))
 
     return substituted

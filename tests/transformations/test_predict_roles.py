@@ -82,8 +82,15 @@ def test_a_gap_has_the_fits_draws_only_in_the_fits_data(way):
     samples = as_fitted(model, (X, Y), b=2.0, **{gaps: np.where(is_gap, TRUE_X, 0)})
     predict = pp.predict(model, expected=True)
     close(predict(KEY, samples, X)["y"][0], Y)
-    for other in (X + 1, X[::-1], X[8:], np.append(X, 1.0)):
-        drawn, is_gap = predict(KEY, samples, other), np.isnan(other)
+    with model_error("gaps where the fit had them", "fill the gaps", repr(gaps)):
+        predict(KEY, samples, X + 1)
+    site = "x_observed" if way == "NumPyro" else "x"
+    shifted = {site: predict(KEY, samples, X)[site] + 1}
+    shifted |= {gaps: samples[gaps] + 1} if way == "NumPyro" else {}
+    close(predict(KEY, {**samples, **shifted}, X)["y"][0], Y + 2)
+    rest = {name: draws for name, draws in samples.items() if name != gaps}
+    for other, draws in [(X + 1, rest), *((x, samples) for x in (X[::-1], X[8:], np.append(X, 1)))]:
+        drawn, is_gap = predict(KEY, draws, other), np.isnan(other)
         close(drawn["y"][0, ~is_gap], 2 * other[~is_gap])
         close(drawn["y"], 2 * drawn["x"])
         assert z_independent(drawn["x"][:, is_gap] ** 2, 4) < MAX_Z
