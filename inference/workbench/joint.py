@@ -61,7 +61,9 @@ class Joint:
         self.labels = [*table, LOG_LIKELIHOOD]
 
     def _survey(self, key: jax.Array) -> dict[str, Any]:
-        observed = self.observing(self.call(pp.predict(self._drawable, check=False, given=()), key, {}))
+        observed = self.observing(
+            self.call(pp.predict(self._drawable, check=False, given=()), key, {})
+        )
         graph, run = self.call(pp.graph(observed)), self.call(pp.trace(observed), key)
         self.latents = [name for name in graph.sites if name in run.values]
         self._recorded = [name for name in graph.sites if name in run.values | run.deterministic]
