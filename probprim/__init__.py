@@ -8,6 +8,7 @@ from .core.trace import Trace
 from .distributions.icar import ICAR
 from .distributions.truncated import Truncated
 from .interop.from_numpyro import from_numpyro
+from .native.dispatch import compiler
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
 from .target.target import Target, unconstrain
@@ -41,6 +42,7 @@ __all__ = [
     "Trace",
     "Truncated",
     "check",
+    "compiler",
     "condition",
     "deterministic",
     "factor",

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from probprim._util import devices, meshes
 from probprim._util.tables import is_concrete
+from probprim.native import dispatch
 
 _ALIGNMENT = 64
 
@@ -34,16 +35,6 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
-def is_elsewhere(tree: Any) -> bool:
-    """Whether the user has put some array on another device than the default, or on several."""
-    placed = (
-        x
-        for x in jax.tree.leaves(tree)
-        if type(x) is not np.ndarray and getattr(x, "committed", False)
-    )
-    return any(x.devices() != {devices.default_device()} for x in placed)
 
 
 def mesh_of_data(tree: Any) -> Mesh | None:
@@ -81,14 +72,15 @@ def on_all_cores(fun: Callable, arguments: list) -> list:
 def in_threads(fun: Callable, arguments: list) -> list:
     config: Any = jax.config
     has_x64, precision = config.jax_enable_x64, config.jax_default_matmul_precision
-    device = config.jax_default_device
+    device, compiler = config.jax_default_device, dispatch.chosen()
 
     def run(argument: Any) -> Any:
-        # Each thread has its own JAX settings.
+        # Each thread has its own settings.
         with (
             jax.enable_x64(has_x64),
             jax.default_matmul_precision(precision),
             jax.default_device(device),
+            dispatch.compiler(compiler),
         ):
             return fun(argument)
 

@@ -22,6 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from probprim._util import compat, devices, memory
 from probprim._util.cache import cached
 from probprim._util.garbage import uncollected
+from probprim.native import dispatch
 
 from . import machine
 from .arrays import shape_and_dtype, types_of
@@ -81,7 +82,7 @@ class Program:
 
     def _run(self, args: tuple) -> Any:
         # What was compiled ahead is for the default device. `jit` follows data that lie elsewhere.
-        if self.executable is None or machine.is_elsewhere(args):
+        if self.executable is None or devices.is_elsewhere(args):
             return self.jitted(*args)
         return self.executable.result()(*args)
 
@@ -89,15 +90,18 @@ class Program:
 def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> Program:
     """Traces now and compiles in the background, so that the next program can be traced meanwhile.
 
-    A program that is not `hot` is compiled without optimisation, in half the time.
+    XLA compiles a program that is not `hot` without optimisation, in half the time.
     """
     leaves, tree = jax.tree.flatten(examples)
-    return _compile_ahead(fun, static, tree, tuple(map(shape_and_dtype, leaves)), hot)
+    types = tuple(map(shape_and_dtype, leaves))
+    return _compile_ahead(fun, static, tree, types, hot, dispatch.chosen())
 
 
 @cached
 @uncollected()
-def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: bool) -> Program:
+def _compile_ahead(
+    fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: bool, _compiler: str
+) -> Program:
     options = _options_of_an_accelerator()
     if machine.is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
@@ -110,10 +114,11 @@ def _compile_ahead(fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: 
     jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
     examples = tree.unflatten([jax.ShapeDtypeStruct(*one) for one in leaves])
     traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
-    program = Program(jitted, examples, compiler.submit(traced.lower().compile))
+    native = dispatch.lower(traced)
+    program = Program(jitted, examples, compiler.submit((native or traced.lower()).compile))
     compiler.shutdown(wait=False)
     program.types = types_of(traced.out_info)
-    if machine.is_cpu() and compat.waits_for_threads(traced.jaxpr):
+    if not native and machine.is_cpu() and compat.waits_for_threads(traced.jaxpr):
         program.turns = threading.Semaphore(max(1, machine.num_cores() - 1))
     return program
 

@@ -73,6 +73,13 @@ def quickly_compiled(fun: Callable) -> Callable:
     return jax.jit(fun, compiler_options={"xla_backend_optimization_level": 0})
 
 
+def generator_of(key_dtype: Any) -> Any:
+    """The functions that seed, split and draw from such keys, which wrapping one shows."""
+    words = jax.ShapeDtypeStruct((2,), "uint32")
+    jaxpr = jax.make_jaxpr(lambda x: jax.random.wrap_key_data(x, dtype=key_dtype))(words)
+    return jaxpr.eqns[-1].params["impl"]
+
+
 def is_jaxpr(value: object) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.backend import backends
 
 _CONFIG: Any = jax.config
@@ -17,6 +18,16 @@ def default_device() -> Any:
 
 def platform() -> str:
     return default_device().platform
+
+
+def is_elsewhere(tree: Any) -> bool:
+    """Whether the user has put some array on another device than the default, or on several."""
+    placed = (
+        x
+        for x in jax.tree.leaves(tree)
+        if type(x) is not np.ndarray and getattr(x, "committed", False)
+    )
+    return any(x.devices() != {default_device()} for x in placed)
 
 
 def exact_products() -> contextlib.AbstractContextManager:

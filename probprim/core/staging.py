@@ -28,6 +28,7 @@ from ..data.notes import Facts
 from ..distributions.constructors import with_any_base
 from ..jaxpr import layout
 from ..jaxpr.layout import PyTree
+from ..native import dispatch
 from . import rows, structure
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
@@ -234,4 +235,4 @@ def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
             return layout.pack(fun(*args))
 
     run.__name__ = fun.__name__.lstrip("_")
-    return jax.jit(run)
+    return dispatch.jit(run)

@@ -1,0 +1,95 @@
+"""Chooses the compiler for each of the library's own programs, before anything of it runs."""
+
+import contextlib
+import contextvars
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
+
+import jax
+
+from .._util import compat, devices
+from .._util.errors import usage_error
+from .._util.garbage import uncollected
+from .errors import Unsupported
+from .executable import Executable
+
+Choice = Literal["auto", "xla", "native"]
+
+_choice: contextvars.ContextVar[Choice] = contextvars.ContextVar("compiler", default="auto")
+_log = logging.getLogger("probprim.compiler")
+chosen = _choice.get
+
+
+@contextlib.contextmanager
+def compiler(choice: Choice) -> Iterator[None]:
+    """Sets which compiler the library's own programs go to, in this thread.
+
+    Under your own `jax.jit`, `vmap` or `grad`, a call is a part of your program, which JAX compiles
+    whatever is chosen here.
+
+    Args:
+        choice: With `"auto"`, the default, probprim compiles a small program for the CPU itself,
+            and gives any other to XLA. The logger `probprim.compiler` has the reason, at the level
+            `INFO`. With `"native"` that reason is a `ModelError`. With `"xla"`, XLA gets them all.
+    """
+    if choice not in get_args(Choice):
+        raise usage_error(f"there is no compiler {choice!r}.", "Use 'auto', 'xla' or 'native'.")
+    token = _choice.set(choice)
+    try:
+        yield
+    finally:
+        _choice.reset(token)
+
+
+def leave_to_xla(name: str, reason: str) -> None:
+    """Reports why a program goes to XLA, which is an error only if "native" was chosen."""
+    if chosen() == "native":
+        raise usage_error(
+            f"the program {name!r} cannot be compiled natively, since {reason}.",
+            "Use pp.compiler('auto'), which gives such a program to XLA.",
+        )
+    if chosen() == "auto":
+        _log.info("XLA compiles %r, since %s.", name, reason)
+
+
+def lower(traced: Any) -> Executable | None:
+    """Returns what `jax.jit(fun).trace` made as native code, or None if it is for XLA."""
+    if chosen() == "xla":
+        return None
+    try:
+        if devices.platform() != "cpu":
+            raise Unsupported(f"it is for a {devices.platform().upper()}")
+        for option in ("jax_debug_nans", "jax_debug_infs", "jax_disable_jit"):
+            if getattr(jax.config, option):
+                raise Unsupported(f"{option} is on")
+        with uncollected():
+            return Executable(traced.jaxpr, jax.tree.structure(traced.out_info))
+    except Unsupported as reason:
+        leave_to_xla(traced.fun_name, str(reason))
+        return None
+
+
+def jit(fun: Callable, **options: Any) -> Callable:
+    """Does what `jax.jit(fun, **options)` does, with native code wherever `lower` gives it.
+
+    The result serves one state of JAX's settings, so keep it only in the cache of `_util`.
+    """
+    jitted = jax.jit(fun, **options)
+    executables: dict[tuple, Executable | None] = {}
+
+    def call(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        if not compat.is_eager() or any(isinstance(x, jax.core.Tracer) for x in leaves):
+            return jitted(*args)
+        if devices.is_elsewhere(leaves):
+            leave_to_xla(fun.__name__, "its data lie on other devices")
+            return jitted(*args)
+        key = (chosen(), tree, *map(jax.typeof, leaves))
+        if key not in executables:
+            lowered = lower(jitted.trace(*args))
+            executables[key] = lowered and lowered.compile()
+        executable = executables[key]
+        return jitted(*args) if executable is None else jax.device_put(executable(*args))
+
+    return call

@@ -1,0 +1,98 @@
+"""Reads and writes at places that are known only at run time, and reduces along axes.
+
+An indexed view has one axis in front for each index. Every index is clamped to its axis here, in
+`_offsets`, which is why no data can make a program reach outside its buffers.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .arithmetic import apply, convert, map_node, neutral
+from .loop_order import memory_order
+from .nodes import Buffer, current_graph
+from .stacks import by_columns, column_indices, full, known_value, laid_out, resolved, stores
+from .views import View, whole
+
+OFFSET = np.dtype(np.int32)
+# A reduction of this many numbers or fewer is written out, with no loop.
+MOST_UNROLLED = 8
+
+
+def _offsets(indexed: View, indices: Sequence[View]) -> View:
+    """Returns how many elements from its first choice the indices move each entry of a view."""
+    first, last = indexed.extent()
+    assert first >= 0 and last < indexed.node.size
+    total = full(indexed.shape[len(indices) :], 0, OFFSET)
+    for index, length, stride in zip(indices, indexed.shape, indexed.strides):
+        if stride:
+            index = convert(index, OFFSET) if index.dtype.itemsize < OFFSET.itemsize else index
+            clamped = convert(apply("min", apply("max", index, 0), length - 1), OFFSET)
+            total = apply("add", total, apply("mul", clamped, stride))
+    return total
+
+
+def _first_choice(indexed: View, offsets: View) -> tuple[View, View | None]:
+    """Drops the indexed axes of a view. An offset that is known becomes a part of the view."""
+    view = indexed.transpose(range(indexed.ndim - offsets.ndim, indexed.ndim))
+    if (shift := known_value(resolved(offsets))) is None:
+        return view, offsets
+    return view._replace(offset=view.offset + int(shift)), None
+
+
+def take(source: View, indices: Sequence[View]) -> View:
+    """Returns the array whose entry `p` is `source[indices[0][p], indices[1][p], ..., p]`."""
+
+    def take_column(source: View, *indices: View) -> View:
+        view, offsets = _first_choice(source, _offsets(source, indices))
+        return view if offsets is None else map_node("gather", view.dtype, view, resolved(offsets))
+
+    shape = source.shape[len(indices) :]
+    if not indices or 0 in shape:
+        return source.transpose(range(len(indices), source.ndim))
+    return by_columns(take_column, source, *(index.broadcast(shape) for index in indices))
+
+
+def update(
+    base: View,
+    window: Callable[[View], View],
+    values: View,
+    indices: Sequence[View] = (),
+    mask: View | None = None,
+    combine: str | None = None,
+) -> View:
+    """Returns a copy of `base` with the values written where `take(window(base), indices)` reads.
+
+    See `Store` for `mask` and `combine`.
+    """
+    if not values.size or not base.size:
+        return base
+    buffer = Buffer(base.dtype, base.size, laid_out(base))
+    result = whole(buffer, base.shape, memory_order(base.shape))
+    indexed = window(result)
+    place, offsets = _first_choice(indexed, _offsets(indexed, indices))
+    buffer.steps += stores(place, values, offsets, mask and mask.broadcast(values.shape), combine)
+    graph = current_graph()
+    graph.add(buffer, graph.home(filter(None, (buffer.base, values, offsets, mask))))
+    return result
+
+
+def reduce(operation: str, view: View, axes: Sequence[int]) -> View:
+    kept = [axis for axis in range(view.ndim) if axis not in axes]
+    shape, dtype = tuple(view.shape[axis] for axis in kept), view.dtype
+    if not view.size:
+        return full(shape, neutral(operation, dtype), dtype)
+    if math.prod(view.shape[axis] for axis in axes) <= MOST_UNROLLED:
+        terms = [view.column(axes, i).transpose(kept) for i in column_indices(view.shape, axes)]
+        return functools.reduce(functools.partial(apply, operation), terms)
+    view = convert(view, accumulator(operation, dtype))
+    start = full(shape, neutral(operation, view.dtype), view.dtype)
+    total = update(start, lambda x: x.broadcast(view.shape, kept), view, combine=operation)
+    return convert(total, dtype)
+
+
+def accumulator(operation: str, dtype: np.dtype) -> np.dtype:
+    """A long sum of float32 is taken in float64, since in turn it would lose more than XLA's."""
+    return np.dtype(np.float64) if operation == "add" and dtype == np.float32 else dtype

@@ -1,0 +1,220 @@
+"""The values of a program, the steps that write them, and the nested regions in which they live.
+
+A node is a flat run of numbers. Its `operands` are the views that it reads, and its `writers` are
+the steps that fill it. A `Map` is both a value and the step that computes it.
+"""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .views import Shape, View
+
+
+@dataclass(eq=False)
+class Region:
+    """The whole program, the body of a loop or one branch, with its nodes in the order of making."""
+
+    depth: int
+    nodes: list["Node"] = field(default_factory=list)
+    is_open: bool = True
+
+
+# Arguments and constants belong to no region of the program.
+OUTSIDE = Region(-1)
+
+
+class Node:
+    dtype: np.dtype
+    size: int
+    region: Region = OUTSIDE
+    operands: Sequence[View] = ()
+
+    @property
+    def writers(self) -> Sequence[Any]:
+        return ()
+
+
+class Argument(Node):
+    def __init__(self, dtype: np.dtype, size: int):
+        self.dtype, self.size = dtype, size
+
+
+class Constant(Node):
+    def __init__(self, values: np.ndarray):
+        self.values, self.dtype, self.size = values, values.dtype, values.size
+
+
+class Map(Node):
+    """An elementwise operation, whose operands all have the shape `domain`.
+
+    The operation "gather" is the exception to being elementwise: it reads its first operand further
+    on, by as many elements as its second says.
+    """
+
+    def __init__(self, operation: str, dtype: np.dtype, operands: tuple[View, ...]):
+        self.operation, self.dtype, self.operands = operation, dtype, operands
+        self.domain = operands[0].shape
+        self.size = math.prod(self.domain)
+
+    @property
+    def writers(self) -> Sequence[Any]:
+        return (self,)
+
+
+@dataclass(eq=False)
+class Store:
+    """Writes `values` into `place`, which is a view of a buffer with the same shape.
+
+    Each goes `offsets` elements further on, and only where `mask` is true. With `combine`, such as
+    "add", the value is combined with what is there, so a place with a stride of 0 makes a sum.
+    """
+
+    place: View
+    values: View
+    offsets: View | None = None
+    mask: View | None = None
+    combine: str | None = None
+
+    @property
+    def domain(self) -> Shape:
+        return self.place.shape
+
+    @property
+    def operands(self) -> list[View]:
+        return [view for view in (self.values, self.offsets, self.mask) if view is not None]
+
+
+class Buffer(Node):
+    """Memory that begins as a copy of `base`, if there is one, and is then changed by its writers.
+
+    The base is contiguous or uniform. If nothing reads it later, its memory is taken over.
+    """
+
+    def __init__(self, dtype: np.dtype, size: int, base: View | None = None):
+        self.dtype, self.size, self.base = dtype, size, base
+        self.steps: list[Any] = []
+
+    @property
+    def writers(self) -> Sequence[Any]:
+        return self.steps
+
+
+class Result(Buffer):
+    """What a loop carries, a branch returns or a routine writes. One number needs no memory.
+
+    Its `sources` have its value at the end of each region of its writer.
+    """
+
+    sources: Sequence[View] = ()
+
+
+class Parameter(Node):
+    """A loop's carry, as the body of the loop sees it."""
+
+    def __init__(self, result: Result):
+        self.result, self.dtype, self.size = result, result.dtype, result.size
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs its one region while its first result is true."""
+
+    results: list[Result]
+    regions: list[Region]
+    parameters: list[Parameter]
+    operands: Sequence[View] = ()
+
+
+@dataclass(eq=False)
+class Branch:
+    """Runs the region that its operand numbers, or the last if there is no such region."""
+
+    results: list[Result]
+    regions: list[Region]
+    operands: Sequence[View]
+
+
+@dataclass(eq=False)
+class Call:
+    """Calls a routine of BLAS or LAPACK, which is given the address of each argument."""
+
+    routine: str
+    arguments: list[View | Buffer]
+
+    @property
+    def operands(self) -> list[View]:
+        return [one for one in self.arguments if isinstance(one, View)]
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [one for one in self.arguments if isinstance(one, Buffer)]
+
+
+_Node = TypeVar("_Node", bound=Node)
+_graph: contextvars.ContextVar["Graph"] = contextvars.ContextVar("graph")
+
+
+class Graph:
+    """A program under construction. It merges equal nodes, and lifts each out of what loops it can.
+
+    A node never leaves a branch, since it would then cost time when the branch is not taken.
+    """
+
+    def __init__(self) -> None:
+        self.root = self.region = self._outermost = Region(0)
+        self._shared: dict[Hashable, Any] = {}
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        token = _graph.set(self)
+        try:
+            yield
+        finally:
+            _graph.reset(token)
+
+    @contextlib.contextmanager
+    def inner_region(self, is_branch: bool) -> Iterator[Region]:
+        before = self.region, self._outermost
+        self.region = Region(self.region.depth + 1)
+        if is_branch:
+            self._outermost = self.region
+        yield self.region
+        self.region.is_open = False
+        self.region, self._outermost = before
+
+    def home(self, operands: Iterable[View]) -> Region:
+        """Returns the outermost region in which a node with these operands may be computed."""
+        region = self._outermost
+        for view in operands:
+            if view.node.region.depth > region.depth:
+                region = view.node.region
+        return region
+
+    def add(self, node: _Node, region: Region) -> _Node:
+        node.region = region
+        region.nodes.append(node)
+        return node
+
+    def shared(self, kind: Callable[..., _Node], *arguments: Hashable) -> _Node:
+        """Returns the node `kind(*arguments)`, which is made only if no equal one is in scope."""
+        node = self._shared.get(key := (kind, arguments))
+        if node is None or not node.region.is_open:
+            node = self._shared[key] = kind(*arguments)
+            self.add(node, self.home(node.operands))
+        return node
+
+    def number(self, value: np.ndarray) -> Constant:
+        """Returns the one node for a constant of one element."""
+        key = (value.dtype, value.tobytes())
+        if key not in self._shared:
+            self._shared[key] = Constant(value.reshape(1))
+        return self._shared[key]
+
+
+current_graph = _graph.get

@@ -1,0 +1,288 @@
+"""Writes LLVM's assembly as text. A `Value` is a scalar or a vector, with Python's operators."""
+
+import contextlib
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64)
+
+
+@functools.cache
+def type_name(dtype: np.dtype, lanes: int = 1) -> str:
+    if dtype.kind == "f":
+        name = "float" if dtype.itemsize == 4 else "double"
+    else:
+        name = "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+    return name if lanes == 1 else f"<{lanes} x {name}>"
+
+
+def _suffix(dtype: np.dtype, lanes: int) -> str:
+    """Returns the ending by which LLVM tells the versions of an intrinsic apart."""
+    name = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else type_name(dtype)
+    return name if lanes == 1 else f"v{lanes}{name}"
+
+
+def _literal(number: Any, dtype: np.dtype) -> str:
+    if dtype.kind == "f":  # LLVM takes a float of either width as the bits of a double.
+        return "0x" + struct.pack(">d", dtype.type(number)).hex()
+    if dtype == BOOL:
+        return "true" if number else "false"
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(number) + half) % (2 * half) - half)
+
+
+class Function:
+    """A function under construction. `definitions` holds, by name, all else in its module."""
+
+    def __init__(self, definitions: dict[str, str]):
+        self.definitions = definitions
+        self.lines = ["entry:"]
+        self.block = "entry"
+        self._numbers = itertools.count()
+
+    def text(self, header: str) -> str:
+        return "\n".join([f"define {header} nounwind {{", *self.lines, "}"])
+
+    def new_name(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def assign(self, instruction: str) -> str:
+        name = self.new_name()
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> "Value":
+        return Value(self, self.assign(instruction), dtype, lanes)
+
+    def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> "Value":
+        text = _literal(number, dtype)
+        splat = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"
+        return Value(self, splat, dtype, lanes)
+
+    def vector(self, numbers: Sequence[int], dtype: np.dtype) -> "Value":
+        entries = ", ".join(f"{type_name(dtype)} {number}" for number in numbers)
+        return Value(self, f"<{entries}>", dtype, len(numbers))
+
+    def new_label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def begin(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.block = label
+
+    def jump(self, label: str) -> None:
+        self.lines.append(f"br label %{label}")
+
+    def branch(self, flag: "Value", if_true: str, if_false: str) -> None:
+        self.lines.append(f"br {flag}, label %{if_true}, label %{if_false}")
+
+    def phi(self, incoming: Sequence[tuple["Value", str]]) -> "Value":
+        """Returns the value that belongs to the block from which control came."""
+        first = incoming[0][0]
+        cases = ", ".join(f"[{value.name}, %{block}]" for value, block in incoming)
+        return self.value(f"phi {first.type} {cases}", first.dtype, first.lanes)
+
+    @contextlib.contextmanager
+    def loop(self, *start: "Value") -> Iterator[list["Value"]]:
+        """Begins a loop that carries these values, and yields a list of them as one pass sees them.
+
+        The caller replaces each by its next value, and then branches back to the block it began in.
+        """
+        before, head = self.block, self.new_label()
+        self.jump(head)
+        self.begin(head)
+        first_line = len(self.lines)
+        carries = [self.phi([(value, before)]) for value in start]
+        yield carries
+        for line, value in enumerate(carries, first_line):
+            self.lines[line] += f", [{value.name}, %{self.block}]"
+
+    @contextlib.contextmanager
+    def counting(self, stop: int, step: int, *start: "Value") -> Iterator[list["Value"]]:
+        """Does what `loop` does, with a counter from 0 to `stop` as the first value in the list."""
+        if stop <= step:
+            yield [self.constant(0, INDEX), *start]
+            return
+        with self.loop(self.constant(0, INDEX), *start) as carries:
+            head, counter = self.block, carries[0]
+            yield carries
+            carries[0] = self.value(f"add nuw nsw {counter}, {step}", INDEX)
+            self.branch(carries[0] < stop, head, after := self.new_label())
+        self.begin(after)
+
+    def load(self, pointer: str, dtype: np.dtype, lanes: int = 1) -> "Value":
+        if dtype == BOOL:
+            byte = self.load(pointer, BYTE, lanes)
+            return self.value(f"trunc {byte} to {type_name(BOOL, lanes)}", BOOL, lanes)
+        return self.value(f"load {type_name(dtype, lanes)}, ptr {pointer}, align 1", dtype, lanes)
+
+    def store(self, value: "Value", pointer: str) -> None:
+        value = value.astype(BYTE) if value.dtype == BOOL else value
+        self.lines.append(f"store {value}, ptr {pointer}, align 1")
+
+
+def _operator(floats: str, signed: str, unsigned: str = "", flags: str = "") -> Any:
+    """Returns the method for an operator, given its instruction for each kind of number."""
+    names = {"f": floats, "i": signed, "u": unsigned or signed, "b": flags or unsigned or signed}
+
+    def method(x: "Value", y: Any) -> "Value":
+        name = names[x.dtype.kind]
+        dtype = BOOL if "cmp" in name else x.dtype
+        return x.function.value(f"{name} {x}, {x.like(y).name}", dtype, x.lanes)
+
+    return method
+
+
+def _reflected(method: Callable) -> Any:
+    return lambda x, y: method(x.like(y), x)
+
+
+class Value:
+    """Each operator is one instruction, so an integer must not be divided by 0 or shifted out."""
+
+    __slots__ = ("dtype", "function", "lanes", "name")
+
+    def __init__(self, function: Function, name: str, dtype: np.dtype, lanes: int):
+        self.function, self.name, self.dtype, self.lanes = function, name, dtype, lanes
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    @property
+    def width(self) -> int:
+        return 8 * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{type_name(self.dtype, self.lanes)} {self.name}"
+
+    def like(self, number: Any) -> "Value":
+        """Returns a number as a constant of this type. A value is returned as it is."""
+        if type(number) is Value:
+            return number
+        return self.function.constant(number, self.dtype, self.lanes)
+
+    __add__ = __radd__ = _operator("fadd", "add", flags="or")
+    __mul__ = __rmul__ = _operator("fmul", "mul", flags="and")
+    __sub__ = _operator("fsub", "sub")
+    __truediv__ = _operator("fdiv", "sdiv", "udiv")
+    __mod__ = _operator("frem", "srem", "urem")
+    __and__ = _operator("", "and")
+    __or__ = _operator("", "or")
+    __xor__ = _operator("", "xor")
+    __lshift__ = _operator("", "shl")
+    __rshift__ = _operator("", "ashr", "lshr")
+    __lt__ = _operator("fcmp olt", "icmp slt", "icmp ult")
+    __le__ = _operator("fcmp ole", "icmp sle", "icmp ule")
+    __gt__ = _operator("fcmp ogt", "icmp sgt", "icmp ugt")
+    __ge__ = _operator("fcmp oge", "icmp sge", "icmp uge")
+    __eq__ = _operator("fcmp oeq", "icmp eq")
+    __ne__ = _operator("fcmp une", "icmp ne")
+    __rsub__ = _reflected(__sub__)
+    __rtruediv__ = _reflected(__truediv__)
+
+    def __neg__(self) -> "Value":
+        if self.dtype.kind != "f":
+            return 0 - self
+        return self.function.value(f"fneg {self}", self.dtype, self.lanes)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def intrinsic(self, name: str, *others: Any, last: str = "") -> "Value":
+        """Calls one of LLVM's own functions on this value and others of its type."""
+        arguments = ", ".join(str(self.like(x)) for x in (self, *others)) + last
+        callee = f"@llvm.{name}.{_suffix(self.dtype, self.lanes)}"
+        return self.function.value(f"call {self.type} {callee}({arguments})", self.dtype, self.lanes)
+
+    def astype(self, dtype: Any) -> "Value":
+        """Converts as XLA does: a float beyond an integer's range saturates, and NaN gives 0."""
+        dtype, old = np.dtype(dtype), self.dtype
+        result = type_name(dtype, self.lanes)
+        if result == self.type:
+            return Value(self.function, self.name, dtype, self.lanes)
+        if dtype == BOOL:
+            return self != 0
+        if old.kind == "f" and dtype.kind != "f":
+            types = f"{_suffix(dtype, self.lanes)}.{_suffix(old, self.lanes)}"
+            callee = f"@llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{types}"
+            return self.function.value(f"call {result} {callee}({self})", dtype, self.lanes)
+        if old.kind == "f":
+            name = "fpext" if dtype.itemsize > old.itemsize else "fptrunc"
+        elif dtype.kind == "f":
+            name = "sitofp" if old.kind == "i" else "uitofp"
+        elif dtype.itemsize < old.itemsize:
+            name = "trunc"
+        else:
+            name = "sext" if old.kind == "i" else "zext"
+        return self.function.value(f"{name} {self} to {result}", dtype, self.lanes)
+
+    def view(self, kind: str) -> "Value":
+        """Returns the same bits as a float ("f"), or a signed ("i") or unsigned ("u") integer."""
+        dtype = np.dtype(f"{kind}{self.dtype.itemsize}")
+        if (kind == "f") == (self.dtype.kind == "f"):
+            return self.astype(dtype)
+        result = type_name(dtype, self.lanes)
+        return self.function.value(f"bitcast {self} to {result}", dtype, self.lanes)
+
+    def lane(self, place: int) -> "Value":
+        if self.lanes == 1:
+            return self
+        return self.function.value(f"extractelement {self}, i32 {place}", self.dtype)
+
+    def shuffled(self, places: Sequence[int]) -> "Value":
+        if len(places) == 1:
+            return self.lane(places[0])
+        mask = self.function.vector(places, np.dtype(np.int32))
+        instruction = f"shufflevector {self}, {self.type} poison, {mask}"
+        return self.function.value(instruction, self.dtype, len(places))
+
+    def repeated(self, lanes: int) -> "Value":
+        """Returns a scalar in each of these lanes."""
+        if lanes == 1:
+            return self
+        if not self.name.startswith("%"):
+            return Value(self.function, f"splat ({self})", self.dtype, lanes)
+        return vector_of([self], lanes).shuffled([0] * lanes)
+
+
+def vector_of(scalars: Sequence[Value], lanes: int) -> Value:
+    first = scalars[0]
+    vector = Value(first.function, "poison", first.dtype, lanes)
+    for place, scalar in enumerate(scalars):
+        instruction = f"insertelement {vector}, {scalar}, i32 {place}"
+        vector = first.function.value(instruction, first.dtype, lanes)
+    return vector
+
+
+def where(flag: Value, if_true: Any, if_false: Any) -> Value:
+    like = if_true if type(if_true) is Value else if_false
+    instruction = f"select {flag}, {like.like(if_true)}, {like.like(if_false)}"
+    return flag.function.value(instruction, like.dtype, like.lanes)
+
+
+def subroutine(formula: Callable[..., Value]) -> Callable[..., Value]:
+    """Has a long formula compiled once in each program, and called wherever it is used.
+
+    Its operands and its result all have one type.
+    """
+
+    @functools.wraps(formula)
+    def call(*operands: Value) -> Value:
+        x = operands[0]
+        name = f"@{formula.__name__}.{_suffix(x.dtype, x.lanes)}"
+        if name not in x.function.definitions:
+            inner = Function(x.function.definitions)
+            parameters = [Value(inner, inner.new_name(), x.dtype, x.lanes) for _ in operands]
+            inner.lines.append(f"ret {formula(*parameters)}")
+            header = f"internal {x.type} {name}({', '.join(map(str, parameters))})"
+            x.function.definitions[name] = inner.text(header)
+        arguments = ", ".join(map(str, operands))
+        return x.function.value(f"call {x.type} {name}({arguments})", x.dtype, x.lanes)
+
+    return call

@@ -1,0 +1,97 @@
+"""Keeps track of where each node is: in a register, or at an address in one call's arena."""
+
+import collections
+from typing import NamedTuple
+
+from ..graph.nodes import Constant, Node
+from ..graph.views import View
+from .assembly import Function, Value
+
+# Each block begins on a line of the cache.
+ALIGNMENT = 64
+
+
+class Address(NamedTuple):
+    base: str  # This names a pointer.
+    offset: int = 0  # This counts bytes.
+
+
+class Storage:
+    """Gives out blocks of the arena while the code is written, and reuses those that are free."""
+
+    def __init__(self, function: Function, arena: str):
+        self.function, self._arena = function, arena
+        self.registers: dict[Node, Value] = {}
+        self.addresses: dict[Node, Address] = {}
+        self.constants: list[Constant] = []
+        self.arena_size = 0
+        self._owned: dict[Node, Address] = {}
+        self._free: dict[int, list[Address]] = collections.defaultdict(list)
+
+    def allocate(self, node: Node) -> Address:
+        size = _block_size(node)
+        if self._free[size]:
+            address = self._free[size].pop()
+        else:
+            address = Address(self._arena, self.arena_size)
+            self.arena_size += size
+        self.addresses[node] = self._owned[node] = address
+        return address
+
+    def hand_over(self, node: Node, heir: Node) -> None:
+        self.addresses[heir] = self.addresses[node]
+        if node in self._owned:
+            self._owned[heir] = self._owned.pop(node)
+
+    def release(self, node: Node) -> None:
+        if node in self._owned:
+            self._free[_block_size(node)].append(self._owned.pop(node))
+
+    def address(self, view: View) -> Address:
+        """Returns the address of the view's first element."""
+        node = view.node
+        if type(node) is Constant and node not in self.addresses:
+            self.constants.append(node)
+            self.addresses[node] = Address(f"inttoptr (i64 {node.values.ctypes.data} to ptr)")
+        base, offset = self.addresses[node]
+        return Address(base, offset + view.offset * node.dtype.itemsize)
+
+    def pointer(self, address: Address) -> str:
+        if not address.offset:
+            return address.base
+        return self.function.assign(f"getelementptr i8, ptr {address.base}, i64 {address.offset}")
+
+    def scalar(self, view: View) -> Value:
+        """Returns the one element of a uniform view."""
+        node = view.node
+        if node in self.registers:
+            return self.registers[node]
+        if type(node) is Constant:
+            return self.function.constant(node.values[view.offset], node.dtype)
+        return self.function.load(self.pointer(self.address(view)), node.dtype)
+
+    def write(self, view: View, address: Address) -> None:
+        """Writes an array, which is contiguous or uniform, from this address on."""
+        function, size = self.function, view.size * view.dtype.itemsize
+        if not view.is_uniform:
+            self.copy(self.address(view), address, size)
+        elif view.size > 1 and type(view.node) is Constant and not any(_bytes_of(view)):
+            arguments = f"ptr {self.pointer(address)}, i8 0, i64 {size}, i1 false"
+            function.lines.append(f"call void @llvm.memset.p0.i64({arguments})")
+        elif view.size:
+            value, start = self.scalar(view), self.pointer(address)
+            with function.counting(size, view.dtype.itemsize) as (place,):
+                function.store(value, function.assign(f"getelementptr i8, ptr {start}, {place}"))
+
+    def copy(self, source: Address, destination: Address, size: int) -> None:
+        pointers = f"ptr {self.pointer(destination)}, ptr {self.pointer(source)}"
+        call = f"call void @llvm.memcpy.p0.p0.i64({pointers}, i64 {size}, i1 false)"
+        self.function.lines.append(call)
+
+
+def _block_size(node: Node) -> int:
+    return -(-node.size * node.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+
+
+def _bytes_of(uniform: View) -> bytes:
+    return uniform.node.values[uniform.offset].tobytes()

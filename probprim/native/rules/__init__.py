@@ -1,0 +1,17 @@
+"""Translates a jaxpr into a graph, with one rule for each primitive.
+
+Importing these modules enters their rules in the table of `translation`.
+"""
+
+from . import control_flow, elementwise, layout, linalg, random, reductions, slicing, sorting
+
+__all__ = [
+    "control_flow",
+    "elementwise",
+    "layout",
+    "linalg",
+    "random",
+    "reductions",
+    "slicing",
+    "sorting",
+]

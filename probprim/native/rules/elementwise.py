@@ -1,0 +1,116 @@
+"""Rules for the primitives that act on each element by itself."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ..._util.compat import Equation
+from ..errors import Unsupported
+from ..graph.arithmetic import BOOL, apply, convert, select
+from ..graph.stacks import full, known_value
+from ..graph.views import View
+from ..llvm.operations import OPERATIONS
+from .translation import expand, rule
+
+
+@rule(*(name for name in OPERATIONS if hasattr(lax, f"{name}_p")))
+def _operation(eqn: Equation, *operands: View) -> View:
+    dtype = eqn.outvars[0].aval.dtype
+    if eqn.params.get("out_dtype") is not None:
+        operands = tuple(convert(view, dtype) for view in operands)
+    return apply(eqn.primitive.name, *operands, dtype=dtype)
+
+
+@rule("add_any")
+def _add_any(eqn: Equation, x: View, y: View) -> View:
+    return apply("add", x, y)
+
+
+@rule("copy", "stop_gradient", "name", "not_differentiated")
+def _identity(eqn: Equation, x: View) -> View:
+    return x
+
+
+@rule("optimization_barrier")
+def _barrier(eqn: Equation, *operands: View) -> tuple[View, ...]:
+    """This compiler never regroups arithmetic or repeats it, so a barrier has nothing to stop."""
+    return operands
+
+
+@rule("device_put")
+def _device_put(eqn: Equation, *operands: View) -> tuple[View, ...]:
+    if any(device is not None for device in eqn.params["devices"]):
+        raise Unsupported("it moves an array to a device")
+    return operands
+
+
+@rule("with_value")
+def _with_value(eqn: Equation, plain: View, value: View) -> View:
+    return value.broadcast(eqn.outvars[0].aval.shape)
+
+
+@rule("random_gamma", "log_beta_fraction")
+def _written_in_jax(eqn: Equation, *operands: View) -> View:
+    static = (eqn.primitive, tuple(eqn.params.items()))
+    return expand(_evaluate, static, operands, [atom.aval for atom in eqn.invars])[0]
+
+
+def _evaluate(primitive: Any, params: tuple, *operands: Any) -> Any:
+    return primitive.impl(*operands, **dict(params))
+
+
+@rule("convert_element_type")
+def _convert(eqn: Equation, x: View) -> View:
+    return convert(x, eqn.outvars[0].aval.dtype)
+
+
+@rule("bitcast_convert_type")
+def _bitcast(eqn: Equation, x: View) -> View:
+    dtype = eqn.outvars[0].aval.dtype
+    if dtype.itemsize != x.dtype.itemsize:
+        raise Unsupported("it reinterprets numbers at another width")
+    if (dtype.kind == "f") == (x.dtype.kind == "f"):
+        return convert(x, dtype)
+    return apply("float_of_bits" if dtype.kind == "f" else "bits_of_float", x, dtype=dtype)
+
+
+@rule("select_n")
+def _select_n(eqn: Equation, which: View, *cases: View) -> View:
+    result = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        result = select(which if which.dtype == BOOL else apply("ge", which, number), case, result)
+    return result
+
+
+@rule("clamp")
+def _clamp(eqn: Equation, low: View, x: View, high: View) -> View:
+    return apply("min", apply("max", x, low), high)
+
+
+@rule("round")
+def _round(eqn: Equation, x: View) -> View:
+    is_away = eqn.params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO
+    return apply("round_away" if is_away else "round_even", x)
+
+
+@rule("integer_pow")
+def _integer_pow(eqn: Equation, x: View) -> View:
+    return _power(x, eqn.params["y"])
+
+
+@rule("pow")
+def _pow(eqn: Equation, x: View, y: View) -> View:
+    if known_value(y) in (-1, 1, 2):  # These are exact as products, which take vectors.
+        return _power(x, int(known_value(y))).broadcast(np.broadcast_shapes(x.shape, y.shape))
+    return apply("pow", x, convert(y, x.dtype))
+
+
+def _power(x: View, exponent: int) -> View:
+    factors = []
+    for digit in reversed(f"{abs(exponent):b}"):
+        factors += [x] * int(digit)
+        x = apply("mul", x, x)
+    product = functools.reduce(functools.partial(apply, "mul"), factors, full(x.shape, 1, x.dtype))
+    return apply("div", 1, product) if exponent < 0 else product

@@ -1,0 +1,236 @@
+"""Rules for matrix products and factorisations. Large products go to BLAS, and the rest to LAPACK.
+
+Both take their matrices by columns, and every argument by its address.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._util.compat import Equation
+from ..errors import Unsupported
+from ..graph.arithmetic import apply, convert, select
+from ..graph.control import scan
+from ..graph.indexing import MOST_UNROLLED, reduce, take, update
+from ..graph.loop_order import LANES
+from ..graph.nodes import Buffer, Call, Result, current_graph
+from ..graph.stacks import column_indices, constant, full, in_memory, iota, reshape, settled
+from ..graph.views import Shape, View, whole
+from .translation import rule
+
+_INTEGER = np.dtype(np.int32)
+# A product with fewer multiplications than this is over before BLAS has begun.
+_LEAST_FOR_BLAS = 2000
+# LAPACK works in blocks of at most this many columns, for each of which it wants a spare vector.
+_BLOCK = 64
+
+
+def _call(routine: str, dtype: np.dtype, *arguments: Any) -> None:
+    """Calls a routine. Flags are letters, and `Result`s are the arguments that it writes."""
+
+    def by_address(x: Any) -> View | Buffer:
+        if isinstance(x, str):
+            return constant(ord(x), np.uint8)
+        if isinstance(x, View):
+            return in_memory(_transposed(x))
+        return x if isinstance(x, Buffer) else constant(x, _INTEGER if type(x) is int else dtype)
+
+    call = Call(("s" if dtype == np.float32 else "d") + routine, list(map(by_address, arguments)))
+    graph = current_graph()
+    home = graph.home([*call.operands, *(result.base for result in call.results if result.base)])
+    for result in call.results:
+        result.steps = [call]
+        graph.add(result, home)
+
+
+def _transposed(matrix: View) -> View:
+    return matrix.transpose(range(matrix.ndim)[::-1])
+
+
+def _overwritten(matrix: View) -> Result:
+    return Result(matrix.dtype, matrix.size, settled(_transposed(matrix)))
+
+
+def _matrix(result: Result, rows: int, columns: int) -> View:
+    return whole(result, (rows, columns), (1, 0))
+
+
+def _unless_failed(info: Result, *views: View) -> list[View]:
+    return [select(apply("eq", whole(info, ()), 0), view, math.nan) for view in views]
+
+
+def _triangle(matrix: View, comparison: str) -> View:
+    """Keeps the entries whose row compares so with their column, and sets the others to 0."""
+    rows, columns = (iota(n).broadcast(matrix.shape, [a]) for a, n in enumerate(matrix.shape))
+    return select(apply(comparison, rows, columns), matrix, 0)
+
+
+def _for_each(
+    fun: Callable[..., Sequence[View]], operands: Sequence[View], batch: Shape, types: Sequence
+) -> list[View]:
+    """Maps a function over the leading `batch` axes. `types` has each result's shape and dtype."""
+    count, rank = math.prod(batch), len(batch)
+    rows = [reshape(x, (count, *x.shape[rank:])) for x in operands]
+    flat = [((count, *shape[rank:]), dtype) for shape, dtype in types]
+    results = scan(lambda _, row: ([], list(fun(*row))), [], rows, flat, count)[1]
+    return [reshape(result, shape) for result, (shape, _) in zip(results, types)]
+
+
+def _matrix_rule(name: str) -> Callable[[Callable], Callable]:
+    """Makes the rule for a batch of matrices from a function of one, which returns a list."""
+
+    def enter(fun: Callable) -> Callable:
+        @rule(name)
+        def batched(eqn: Equation, *operands: View) -> Any:
+            if not all(x.size and x.dtype.kind == "f" for x in operands):
+                raise Unsupported(f"it has {name} of an empty matrix")
+            types = [(out.aval.shape, out.aval.dtype) for out in eqn.outvars]
+            on_one = functools.partial(fun, **eqn.params)
+            results = _for_each(on_one, operands, operands[0].shape[:-2], types)
+            return results if eqn.primitive.multiple_results else results[0]
+
+        return fun
+
+    return enter
+
+
+@rule("dot_general")
+def _dot_general(eqn: Equation, x: View, y: View) -> View:
+    aval = eqn.outvars[0].aval
+    summed, batched = eqn.params["dimension_numbers"]
+    # Each operand gets its batch axes first, then its own, and last those that are summed.
+    x, y = (
+        convert(view, aval.dtype).transpose(
+            [*batch, *(a for a in range(view.ndim) if a not in (*batch, *inner)), *inner]
+        )
+        for view, batch, inner in zip((x, y), batched, summed)
+    )
+    rank, depth = len(batched[0]), len(summed[0])
+    batch, inner = x.shape[:rank], x.shape[x.ndim - depth :]
+    m, n = (math.prod(view.shape[rank : view.ndim - depth]) for view in (x, y))
+    k = math.prod(inner)
+    if aval.dtype.kind == "f" and min(m, n, k) >= LANES and m * n * k >= _LEAST_FOR_BLAS:
+        matrices = reshape(x, (*batch, m, k)), reshape(y, (*batch, n, k))
+        (product,) = _for_each(_gemm, matrices, batch, [((*batch, m, n), aval.dtype)])
+        return reshape(product, aval.shape)
+    shape, axes = (*aval.shape, *inner), range(aval.ndim, aval.ndim + depth)
+    x = x.broadcast(shape, [*range(x.ndim - depth), *axes])
+    y = y.broadcast(shape, [*range(rank), *range(len(shape) - y.ndim + rank, len(shape))])
+    if not 0 < k <= MOST_UNROLLED:
+        return reduce("add", apply("mul", x, y), axes)
+    terms = (
+        apply("mul", *(view.column(axes, index).transpose(range(aval.ndim)) for view in (x, y)))
+        for index in column_indices(shape, axes)
+    )
+    return functools.reduce(functools.partial(apply, "add"), terms)
+
+
+def _gemm(x: View, y: View) -> list[View]:
+    """Returns x times the transpose of y. BLAS is asked for the transpose, which it has by rows."""
+    (m, k), n = x.shape, y.shape[0]
+    (a, flag_a), (b, flag_b) = (
+        (_transposed(view), "T") if view.is_contiguous else (view, "N")
+        for view in (y, _transposed(x))
+    )
+    out = Result(x.dtype, m * n)
+    sizes = (n, m, k, 1.0, a, a.shape[0], b, b.shape[0], 0.0, out, n)
+    _call("gemm", x.dtype, flag_a, flag_b, *sizes)
+    return [whole(out, (m, n))]
+
+
+@_matrix_rule("cholesky")
+def _cholesky(a: View, **_: Any) -> list[View]:
+    n, factor, info = a.shape[0], _overwritten(a), Result(_INTEGER, 1)
+    _call("potrf", a.dtype, "L", n, factor, n, info)
+    return _unless_failed(info, _matrix(factor, n, n))
+
+
+@_matrix_rule("triangular_solve")
+def _triangular_solve(
+    a: View, b: View, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool, **_: Any
+) -> list[View]:
+    flags = "RL"[left_side], "UL"[lower], "NT"[transpose_a], "NU"[unit_diagonal]
+    solution = _overwritten(b)
+    _call("trsm", a.dtype, *flags, *b.shape, 1.0, a, a.shape[0], solution, b.shape[0])
+    return [_matrix(solution, *b.shape)]
+
+
+@_matrix_rule("qr")
+def _qr(a: View, full_matrices: bool, pivoting: bool, **_: Any) -> list[View]:
+    if pivoting:
+        raise Unsupported("it has a QR factorisation with pivots")
+    (m, n), dtype = a.shape, a.dtype
+    k, columns = min(m, n), m if full_matrices else min(m, n)
+
+    def workspace() -> tuple:
+        size = _BLOCK * max(n, columns)
+        return Result(dtype, size), size, Result(_INTEGER, 1)
+
+    packed, scales = _overwritten(a), Result(dtype, k)
+    _call("geqrf", dtype, m, n, packed, m, scales, *workspace())
+    reflectors = _matrix(packed, m, n).slice(1, 0, k)
+    if columns > k:
+        reflectors = update(full((m, m), 0, dtype), lambda q: q.slice(1, 0, k), reflectors)
+    q = _overwritten(reflectors)
+    _call("orgqr", dtype, m, columns, k, q, m, whole(scales, (k,)), *workspace())
+    return [_matrix(q, m, columns), _triangle(_matrix(packed, m, n).slice(0, 0, columns), "le")]
+
+
+def _finite(a: View) -> tuple[Result, Callable[..., list[View]]]:
+    """LAPACK's iterations may never end on a NaN, so such a matrix is given to it as zeros.
+
+    Returns the matrix for LAPACK to overwrite, and a function that then makes the results NaN.
+    """
+    is_finite = reduce("and", apply("is_finite", a, dtype=bool), (0, 1))
+
+    def checked(info: Result, *views: View) -> list[View]:
+        return [select(is_finite, view, math.nan) for view in _unless_failed(info, *views)]
+
+    return _overwritten(select(is_finite, a, 0)), checked
+
+
+@_matrix_rule("svd")
+def _svd(a: View, full_matrices: bool, compute_uv: bool, **options: Any) -> list[View]:
+    (m, n), dtype, k = a.shape, a.dtype, min(a.shape)
+    if options["subset_by_index"] not in (None, (0, k)):
+        raise Unsupported("it asks for some singular values only")
+    width, height = (m, n) if full_matrices and compute_uv else (k, k)
+    values, u, vt = Result(dtype, k), Result(dtype, m * width), Result(dtype, height * n)
+    size, info = 4 * k * k + 7 * k + _BLOCK * (m + n), Result(_INTEGER, 1)
+    work = Result(dtype, size), size, Result(_INTEGER, 8 * k), info
+    (matrix, checked), job = _finite(a), "SA"[full_matrices] if compute_uv else "N"
+    _call("gesdd", dtype, job, m, n, matrix, m, values, u, m, vt, height, *work)
+    vectors = [_matrix(u, m, width), _matrix(vt, height, n)] if compute_uv else []
+    return checked(info, whole(values, (k,)), *vectors)
+
+
+@_matrix_rule("eigh")
+def _eigh(a: View, lower: bool, **options: Any) -> list[View]:
+    n, dtype = a.shape[0], a.dtype
+    if options["subset_by_index"] not in (None, (0, n)):
+        raise Unsupported("it asks for some eigenvalues only")
+    size, integers, info = 1 + 6 * n + 2 * n * n, 3 + 5 * n, Result(_INTEGER, 1)
+    work = Result(dtype, size), size, Result(_INTEGER, integers), integers, info
+    (vectors, checked), values = _finite(_triangle(a, "ge" if lower else "le")), Result(dtype, n)
+    _call("syevd", dtype, "V", "UL"[lower], n, vectors, n, values, *work)
+    return checked(info, _matrix(vectors, n, n), whole(values, (n,)))
+
+
+@_matrix_rule("lu")
+def _lu(a: View, **_: Any) -> list[View]:
+    m, n = a.shape
+    factors, swaps = _overwritten(a), Result(_INTEGER, min(m, n))
+    _call("getrf", a.dtype, m, n, factors, m, swaps, Result(_INTEGER, 1))
+    pivots = apply("sub", whole(swaps, (swaps.size,)), 1)
+
+    def swap(state: list[View], pair: list[View]) -> tuple[list[View], list[View]]:
+        (order,) = state
+        for place, value in zip(pair, [take(order, [place]) for place in pair[::-1]]):
+            order = update(order, lambda x: x, value, [place])
+        return [order], []
+
+    (permutation,), _rows = scan(swap, [iota(m)], [iota(swaps.size), pivots], [], swaps.size)
+    return [_matrix(factors, m, n), pivots, permutation]

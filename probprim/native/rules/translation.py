@@ -1,0 +1,115 @@
+"""Walks a jaxpr, and hands each equation to the rule for its primitive.
+
+A rule takes the equation and a view of each operand, and returns a view of each result.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from ..._util import compat
+from ..._util.cache import cached
+from ..._util.compat import Equation, Jaxpr
+from ...jaxpr import calls
+from ..errors import Unsupported
+from ..graph.stacks import constant, full
+from ..graph.views import View
+
+# The two words of a random key are one element, so that no rule of layout need know of keys.
+KEY = np.dtype(np.uint64)
+_DTYPES = {np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()}  # noqa: SIM905
+# From here on XLA is faster, since it divides the work between cores and stores less of it.
+MOST_ELEMENTS = 2**22
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Callable], Callable]:
+    def enter(fun: Callable) -> Callable:
+        RULES.update(dict.fromkeys(names, fun))
+        return fun
+
+    return enter
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def element_type(aval: Any) -> np.dtype:
+    """Returns the type in which an array's elements are held, if this compiler takes the array."""
+    dtype = getattr(aval, "dtype", None)
+    if dtype not in _DTYPES:
+        if not is_key(dtype) or dtype.itemsize != KEY.itemsize:  # type: ignore[union-attr]
+            raise Unsupported(f"it has a value of type {aval}")
+        dtype = KEY
+    if aval.size > MOST_ELEMENTS:
+        raise Unsupported(f"it has an array of {aval.size:,} numbers")
+    return dtype  # type: ignore[return-value]
+
+
+def as_numpy(value: Any, aval: Any) -> np.ndarray:
+    """Returns an array in the form in which compiled code reads it."""
+    if is_key(aval.dtype):
+        return np.ascontiguousarray(jax.random.key_data(value)).view(KEY).reshape(value.shape)
+    return np.asarray(value, aval.dtype, order="C")
+
+
+def translate(closed: Jaxpr, operands: Sequence[View]) -> list[View]:
+    jaxpr, constants = compat.open_jaxpr(closed)
+    views = dict(zip(jaxpr.invars, operands, strict=True))
+    for variable, value in zip(jaxpr.constvars, constants, strict=True):
+        views[variable] = _constant(value, variable.aval)
+
+    def read(atom: Any) -> View:
+        return _constant(atom.val, atom.aval) if type(atom) is core.Literal else views[atom]
+
+    for eqn in jaxpr.eqns:
+        views.update(zip(eqn.outvars, _results(eqn, list(map(read, eqn.invars)))))
+    return list(map(read, jaxpr.outvars))
+
+
+def _constant(value: Any, aval: Any) -> View:
+    dtype = element_type(aval)
+    if not compat.is_readable(value):
+        raise Unsupported("it closes over a value that is being traced")
+    return constant(as_numpy(value, aval), dtype)
+
+
+def _results(eqn: Equation, operands: list[View]) -> Sequence[View]:
+    types = [(out.aval.shape, element_type(out.aval)) for out in eqn.outvars]
+    if all(0 in shape for shape, _ in types):
+        return [full(shape, 0, dtype) for shape, dtype in types]
+    if calls.is_call(eqn):
+        return translate(calls.body_of(eqn), operands)
+    results = _rule_for(eqn.primitive)(eqn, *operands)
+    results = results if eqn.primitive.multiple_results else [results]
+    # A newer JAX may give a primitive an option that changes its results, and that no rule heeds.
+    if [(view.shape, view.dtype) for view in results] != types:
+        raise Unsupported(f"it has an unknown form of {eqn.primitive.name}")
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _rule_for(primitive: core.Primitive) -> Callable:
+    """JAX does not export all its primitives, so rules go by name. A namesake gets none."""
+    exported = getattr(jax.lax, f"{primitive.name}_p", primitive)
+    if primitive.name not in RULES or exported is not primitive:
+        raise Unsupported(f"it has the operation {primitive.name}")
+    return RULES[primitive.name]
+
+
+def expand(fun: Callable, static: tuple, operands: Sequence[View], avals: Sequence) -> list[View]:
+    """Translates `fun(*static, *operands)`, which is written in JAX, for operands of these types."""
+    types = tuple((aval.shape, aval.dtype) for aval in avals)
+    return translate(_traced(fun, static, types), operands)
+
+
+@cached
+def _traced(fun: Callable, static: tuple, types: tuple) -> Jaxpr:
+    examples = (jax.ShapeDtypeStruct(*one) for one in types)
+    return jax.make_jaxpr(functools.partial(fun, *static))(*examples)
