@@ -55,9 +55,7 @@ class Machine(NamedTuple):
     def code_generator(self) -> Any:
         """No optimising pass is run: the graph has merged, hoisted and vectorised already."""
         target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(
-            self.cpu, self.features, opt=1, reloc="pic", codemodel="small", jit=True
-        )
+        return target.create_target_machine(self.cpu, self.features, opt=1, jit=True)
 
 
 @functools.cache
@@ -75,7 +73,6 @@ def load(text: str) -> tuple[Any, int]:
     """Compiles assembly for this machine. Returns the owner of the code, and `run`'s address."""
     module = llvm.parse_assembly(text)
     module.triple = host().triple
-    # Code and constants must lie near each other, which only llvmlite's own allocator ensures.
-    engine = llvm.create_mcjit_compiler(module, host().code_generator(), use_lmm=True)
+    engine = llvm.create_mcjit_compiler(module, host().code_generator())
     engine.finalize_object()
     return engine, engine.get_function_address("run")

@@ -37,9 +37,9 @@ def write_nest(nest: Nest, storage: Storage, stored: set[Node], vector_bytes: in
 class _Loops:
     def __init__(self, nest: Nest, storage: Storage, stored: set[Node], vector_bytes: int):
         self.nest, self.storage, self.function = nest, storage, storage.function
-        maps = [step for step in nest.members if isinstance(step, Map)]
+        self.maps = {step: None for step in nest.members if isinstance(step, Map)}
         self.stores = [step for step in nest.members if isinstance(step, Store)]
-        self.outputs = {x: whole(x, nest.domain) for x in maps if x in stored and nest.domain}
+        self.outputs = {x: whole(x, nest.domain) for x in self.maps if x in stored and nest.domain}
         views = [view for step in nest.members for view in step.operands]
         views += [*self.outputs.values(), *(store.place for store in self.stores)]
         self.axes, self.lengths = _merged_axes(nest.domain, views)
@@ -124,7 +124,7 @@ class _Loops:
     def _lane(self, view: View, lane: int) -> Value:
         if view.is_uniform:
             return self.storage.scalar(view)
-        if view.node not in self.storage.addresses or view.node in self.outputs:
+        if view.node in self.maps:
             return self.vectors[view].lane(lane)
         return self.function.load(self._pointer(view, lane), view.dtype)
 
