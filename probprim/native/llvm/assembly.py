@@ -198,7 +198,9 @@ class Value:
         """Calls one of LLVM's own functions on this value and others of its type."""
         arguments = ", ".join(str(self.like(x)) for x in (self, *others)) + last
         callee = f"@llvm.{name}.{_suffix(self.dtype, self.lanes)}"
-        return self.function.value(f"call {self.type} {callee}({arguments})", self.dtype, self.lanes)
+        return self.function.value(
+            f"call {self.type} {callee}({arguments})", self.dtype, self.lanes
+        )
 
     def astype(self, dtype: Any) -> "Value":
         """Converts as XLA does: a float beyond an integer's range saturates, and NaN gives 0."""

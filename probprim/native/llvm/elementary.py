@@ -142,7 +142,8 @@ def expm1(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    return libm("log")(x) if x.lanes == 1 else _log(x)
+    # The C library would not take a number below the least normal float for 0, as a sum does.
+    return libm("log")(x + 0) if x.lanes == 1 else _log(x)
 
 
 def log1p(x: Value) -> Value:
@@ -188,7 +189,8 @@ def _raised(z: Value) -> tuple[Value, Value, Value]:
 def lgamma(x: Value) -> Value:
     """A negative x is reflected: |Gamma(-z)| Gamma(z) = pi / |z sin(pi z)|."""
     narrow, x = x.dtype, x.astype(np.float64)
-    z, is_negative = x.intrinsic("fabs"), x < 0
+    # Just below 0 the reflection would overflow, and there the function is even.
+    z, is_negative = x.intrinsic("fabs"), x < -1e-200
     y, product, _ = _raised(z)
     inverse = 1 / y
     terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]

@@ -127,7 +127,9 @@ class _Writer:
         function, storage = self.function, self.storage
         scalars, arrays = self._results(branch)
         *labels, after = (function.new_label() for _ in range(len(branch.regions) + 1))
-        cases = " ".join(f"i32 {number}, label %{label}" for number, label in enumerate(labels[:-1]))
+        cases = " ".join(
+            f"i32 {number}, label %{label}" for number, label in enumerate(labels[:-1])
+        )
         index = storage.scalar(branch.operands[0])
         function.lines.append(f"switch {index}, label %{labels[-1]} [{cases}]")
         ends = []
