@@ -19,7 +19,7 @@ from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
 
 from ..initialization.other_modes import OtherMode
-from ..runtime import arguments
+from ..runtime import arguments, executors
 from ..runtime.arrays import read, take
 from ..storage import archive, records
 from ..storage.coordinates import PRESENT
@@ -169,7 +169,9 @@ class Fit:
         """
         count = max(_FEWEST_PROPOSALS, 10 * arguments.count("n", n))
         draw_key, key = jax.random.split(as_key(key))
-        places = _choose(key, self._fitted.log_weights(draw_key, count), n)
+        places = executors.current(vectorised=True).call(
+            _choose, (n,), key, self._fitted.log_weights(draw_key, count)
+        )
         return take(self.sample(draw_key, count), places)
 
     def summary(
@@ -270,8 +272,7 @@ class Fit:
         archive.write(path, "fit", fields | ({"are_declared": True} if self._are_declared else {}))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _choose(key: jax.Array, log_weights: jax.Array, count: int) -> jax.Array:
+def _choose(count: int, key: jax.Array, log_weights: jax.Array) -> jax.Array:
     weights = jax.nn.softmax(psis.smooth(log_weights)[0])
     return jax.random.choice(key, len(weights), (count,), p=weights)
 

@@ -1,6 +1,5 @@
 """`Particles`: the result of `smc` and `particle_filter`."""
 
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,7 @@ from probprim._util.quantities import Interval, as_dataframe, chosen, draw_axes
 from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
 
-from ..runtime import arguments
+from ..runtime import arguments, executors
 from ..runtime.arrays import take
 from ..storage import archive, templates
 from ..storage.labels import saved_labels, with_saved_labels
@@ -83,7 +82,10 @@ class Particles:
             )
         key, n = as_key(key), arguments.count("n", n)
         return labelled(
-            _resample(key, dict(self.samples), self.log_weights, n), labels_of(self.samples)
+            executors.current(vectorised=True).call(
+                _resample, (n,), key, dict(self.samples), self.log_weights
+            ),
+            labels_of(self.samples),
         )
 
     def summary(
@@ -154,8 +156,7 @@ class Particles:
         return facts
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _resample(key: jax.Array, samples: dict, log_weights: jax.Array, count: int) -> dict:
+def _resample(count: int, key: jax.Array, samples: dict, log_weights: jax.Array) -> dict:
     offset_key, order_key = jax.random.split(key)
     places = weights.systematic(jax.random.uniform(offset_key), log_weights, count)
     return take(samples, jax.random.permutation(order_key, places))

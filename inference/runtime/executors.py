@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from probprim._util import compat
 from probprim._util.errors import usage_error, warn
 from probprim._util.fingerprint import closure
+from probprim.native import dispatch
 
 from . import interrupts, machine
 from .arrays import namespace, read, types_of
@@ -50,6 +51,8 @@ class Executor:
 
         The argument at the place `state` may be donated, so call such a program `interruptibly`.
         """
+        if self._mesh is not None:
+            dispatch.leave_to_xla(fun.__name__, "it runs on several devices")
         return Program(jit_sharded(fun, static, self._mesh, self.is_host, state), examples)
 
     def compile_closure(self, fun: Callable, *examples: Any, has_state: bool = False) -> Callable:

@@ -38,6 +38,8 @@ FOR_A_GPU = {
     # A loop that holds one of these cannot go into a command buffer.
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
+# Native code has one core. Where one program is all that runs, XLA divides larger arrays than this.
+_MOST_FOR_ONE_CORE = 2**18
 
 
 @dataclass(eq=False)
@@ -137,6 +139,7 @@ def jit_sharded(
         # A weakly typed result would make the program that it is passed to compile twice.
         return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), fun(*static, *args))
 
+    run.__name__ = fun.__name__.lstrip("_")
     options: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
     if is_whole:
         flags = _options_of_an_accelerator()
@@ -144,6 +147,8 @@ def jit_sharded(
             # XLA fuses nothing into its library's sums, which doubles the time of a small model.
             flags["xla_disable_hlo_passes"] = "dot-library-rewriter"
         options |= {"compiler_options": flags, "donate_argnums": donated}
+    if mesh is None:
+        return dispatch.Jitted(run, _MOST_FOR_ONE_CORE, **options)
     return jax.jit(run, **options)
 
 

@@ -68,11 +68,6 @@ def reads_first_argument(fun: Callable, first: Any, *others: Any) -> bool:
     return is_read[-1 - len(jax.tree.leaves(others))]
 
 
-def quickly_compiled(fun: Callable) -> Callable:
-    """`jax.jit`, for a function that runs too seldom to be worth optimising."""
-    return jax.jit(fun, compiler_options={"xla_backend_optimization_level": 0})
-
-
 def generator_of(key_dtype: Any) -> Any:
     """The functions that seed, split and draw from such keys, which wrapping one shows."""
     words = jax.ShapeDtypeStruct((2,), "uint32")

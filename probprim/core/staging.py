@@ -235,4 +235,4 @@ def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
             return layout.pack(fun(*args))
 
     run.__name__ = fun.__name__.lstrip("_")
-    return dispatch.jit(run)
+    return dispatch.Jitted(run)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util import compat
 from ..jaxpr.dataflow import Marks
+from ..native import dispatch
 from ..optimize.expressions import Value, upstream
 from . import centring
 from .dependence import DATA, INDEXED, OTHER, SCALED, Dependence
@@ -116,7 +116,7 @@ class System:
         largest = max([1, *(x.size * self.counts.get(x, 1) for x in values)])
         is_static = data is not None or all(INDEXED not in self.marks[x] for x in values)
         count = 1 if is_static else min(-(-_ENOUGH_NUMBERS // largest), _MOST_TRIALS)
-        rng, run = np.random.default_rng(0), compat.quickly_compiled(places)
+        rng, run = np.random.default_rng(0), dispatch.quickly_compiled(places)
         with jax.core.eval_context():
             trials = [
                 run(*(data or []), *(_random(rng, x) for x in self.inputs[len(data or []) :]))

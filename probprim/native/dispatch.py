@@ -15,6 +15,8 @@ from .errors import Unsupported
 from .executable import Executable
 
 Choice = Literal["auto", "xla", "native"]
+# With a larger array XLA is faster, since it divides the work between cores and stores less of it.
+MOST_ELEMENTS = 2**22
 
 _choice: contextvars.ContextVar[Choice] = contextvars.ContextVar("compiler", default="auto")
 _log = logging.getLogger("probprim.compiler")
@@ -53,7 +55,7 @@ def leave_to_xla(name: str, reason: str) -> None:
         _log.info("XLA compiles %r, since %s.", name, reason)
 
 
-def lower(traced: Any) -> Executable | None:
+def lower(traced: Any, most_elements: int = MOST_ELEMENTS) -> Executable | None:
     """Returns what `jax.jit(fun).trace` made as native code, or None if it is for XLA."""
     if chosen() == "xla":
         return None
@@ -64,32 +66,42 @@ def lower(traced: Any) -> Executable | None:
             if getattr(jax.config, option):
                 raise Unsupported(f"{option} is on")
         with uncollected():
-            return Executable(traced.jaxpr, jax.tree.structure(traced.out_info))
+            return Executable(traced.jaxpr, jax.tree.structure(traced.out_info), most_elements)
     except Unsupported as reason:
         leave_to_xla(traced.fun_name, str(reason))
         return None
 
 
-def jit(fun: Callable, **options: Any) -> Callable:
+class Jitted:
     """Does what `jax.jit(fun, **options)` does, with native code wherever `lower` gives it.
 
-    The result serves one state of JAX's settings, so keep it only in the cache of `_util`.
+    It serves one state of JAX's settings, so keep it only in the cache of `_util`.
     """
-    jitted = jax.jit(fun, **options)
-    executables: dict[tuple, Executable | None] = {}
 
-    def call(*args: Any) -> Any:
+    def __init__(self, fun: Callable, most_elements: int = MOST_ELEMENTS, **options: Any):
+        self._name, self._most_elements = fun.__name__, most_elements
+        self._for_xla = jax.jit(fun, **options)
+        self._executables: dict[tuple, Executable | None] = {}
+        self.trace = self._for_xla.trace
+
+    def __call__(self, *args: Any) -> Any:
+        executable = self._executable(args)
+        return self._for_xla(*args) if executable is None else jax.device_put(executable(*args))
+
+    def _executable(self, args: tuple) -> Executable | None:
         leaves, tree = jax.tree.flatten(args)
         if not compat.is_eager() or any(isinstance(x, jax.core.Tracer) for x in leaves):
-            return jitted(*args)
+            return None
         if devices.is_elsewhere(leaves):
-            leave_to_xla(fun.__name__, "its data lie on other devices")
-            return jitted(*args)
+            leave_to_xla(self._name, "its data lie on other devices")
+            return None
         key = (chosen(), tree, *map(jax.typeof, leaves))
-        if key not in executables:
-            lowered = lower(jitted.trace(*args))
-            executables[key] = lowered and lowered.compile()
-        executable = executables[key]
-        return jitted(*args) if executable is None else jax.device_put(executable(*args))
+        if key not in self._executables:
+            lowered = lower(self.trace(*args), self._most_elements)
+            self._executables[key] = lowered and lowered.compile()
+        return self._executables[key]
 
-    return call
+
+def quickly_compiled(fun: Callable) -> Jitted:
+    """Is for a function that runs too seldom to be worth optimising, if XLA gets it."""
+    return Jitted(fun, compiler_options={"xla_backend_optimization_level": 0})

@@ -14,7 +14,7 @@ from .graph.views import whole
 from .llvm import machine
 from .llvm.program import Assembly, write_program
 from .llvm.storage import ALIGNMENT
-from .rules.translation import as_numpy, element_type, is_key, translate
+from .rules.translation import KEY, as_numpy, element_type, is_key, translate
 
 # XLA stores fewer of a program's arrays, which matters once they take this many bytes.
 _LARGEST_ARENA = 2**28
@@ -22,14 +22,13 @@ _LARGEST_ARENA = 2**28
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def assemble(closed: Jaxpr, processor: machine.Machine) -> Assembly:
-    """Writes a jaxpr as LLVM's assembly, or raises `Unsupported`."""
+def assemble(closed: Jaxpr, processor: machine.Machine, most_elements: int) -> Assembly:
+    """Writes a jaxpr as LLVM's assembly, or raises `Unsupported`, as for an array that is larger."""
     if closed.effects:
         raise Unsupported("it has side effects")
-    avals = closed.in_avals
-    arguments = [Argument(element_type(aval), aval.size) for aval in avals]
-    graph = Graph()
+    avals, graph = closed.in_avals, Graph(most_elements)
     with graph.building():
+        arguments = [Argument(element_type(aval), aval.size) for aval in avals]
         views = [
             whole(node, aval.shape) if node.size else full(aval.shape, 0, node.dtype)
             for node, aval in zip(arguments, avals)
@@ -47,10 +46,10 @@ class Executable:
     Making one raises `Unsupported` if the jaxpr is for XLA. LLVM runs later, in `compile`.
     """
 
-    def __init__(self, closed: Jaxpr, output_tree: Any):
-        self._assembly, self._output_tree = assemble(closed, machine.host()), output_tree
-        self._inputs = closed.in_avals
-        self._outputs = [(aval.shape, element_type(aval), aval.dtype) for aval in closed.out_avals]
+    def __init__(self, closed: Jaxpr, output_tree: Any, most_elements: int):
+        self._assembly = assemble(closed, machine.host(), most_elements)
+        self._inputs, self._outputs = closed.in_avals, closed.out_avals
+        self._output_tree = output_tree
         self._table = ctypes.c_void_p * (1 + len(self._inputs) + len(self._outputs))
 
     def compile(self) -> "Executable":
@@ -64,13 +63,13 @@ class Executable:
         inputs = [as_numpy(x, aval) for x, aval in zip(leaves, self._inputs, strict=True)]
         if any(x.shape != aval.shape for x, aval in zip(inputs, self._inputs)):
             raise TypeError("A compiled program was given arrays of other shapes than its own.")
-        outputs = [np.empty(shape, dtype) for shape, dtype, _ in self._outputs]
+        outputs = [np.empty(x.shape, KEY if is_key(x.dtype) else x.dtype) for x in self._outputs]
         arena = np.empty(self._assembly.arena_size + ALIGNMENT, np.uint8)
         start, *pointers = [x.ctypes.data for x in (arena, *inputs, *outputs)]
         self._run(self._table(start + -start % ALIGNMENT, *pointers))
         return self._output_tree.unflatten(
-            _as_keys(x, dtype) if is_key(dtype) else x
-            for x, (_, _, dtype) in zip(outputs, self._outputs)
+            _as_keys(x, aval.dtype) if is_key(aval.dtype) else x
+            for x, aval in zip(outputs, self._outputs)
         )
 
 

@@ -13,7 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..errors import Unsupported
 from .views import Shape, View
+
+# LLVM's time grows faster than the length of one function, so XLA is sooner with a longer program.
+_MOST_NODES = 40_000
 
 
 @dataclass(eq=False)
@@ -166,9 +170,11 @@ class Graph:
     A node never leaves a branch, since it would then cost time when the branch is not taken.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_elements: int):
+        self.most_elements = most_elements
         self.root = self.region = self._outermost = Region(0)
         self._shared: dict[Hashable, Any] = {}
+        self._num_nodes = 0
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -197,6 +203,9 @@ class Graph:
         return region
 
     def add(self, node: _Node, region: Region) -> _Node:
+        self._num_nodes += 1
+        if self._num_nodes > _MOST_NODES:
+            raise Unsupported(f"it has over {_MOST_NODES:,} operations")
         node.region = region
         region.nodes.append(node)
         return node

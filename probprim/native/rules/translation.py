@@ -16,14 +16,13 @@ from ..._util.cache import cached
 from ..._util.compat import Equation, Jaxpr
 from ...jaxpr import calls
 from ..errors import Unsupported
+from ..graph.nodes import current_graph
 from ..graph.stacks import constant, full
 from ..graph.views import View
 
 # The two words of a random key are one element, so that no rule of layout need know of keys.
 KEY = np.dtype(np.uint64)
 _DTYPES = {np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()}  # noqa: SIM905
-# From here on XLA is faster, since it divides the work between cores and stores less of it.
-MOST_ELEMENTS = 2**22
 
 RULES: dict[str, Callable[..., Any]] = {}
 
@@ -47,7 +46,7 @@ def element_type(aval: Any) -> np.dtype:
         if not is_key(dtype) or dtype.itemsize != KEY.itemsize:  # type: ignore[union-attr]
             raise Unsupported(f"it has a value of type {aval}")
         dtype = KEY
-    if aval.size > MOST_ELEMENTS:
+    if aval.size > current_graph().most_elements:
         raise Unsupported(f"it has an array of {aval.size:,} numbers")
     return dtype  # type: ignore[return-value]
 

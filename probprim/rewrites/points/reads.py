@@ -16,6 +16,7 @@ from ...core.site import Key, Named, Site, activity
 from ...core.staging import Code, Program
 from ...core.walker import run_program
 from ...jaxpr.layout import PyTree
+from ...native import dispatch
 from ..terms import site_terms, within_support
 from .marks import Cell, carry_marks, marks_of
 
@@ -137,4 +138,4 @@ def _probe(code: Code, data_types: tuple, names: tuple[str, ...]) -> tuple[Calla
         *of_terms, of_flags = map(marks_of, outs, compat.open_jaxpr(jaxpr)[0].outvars)
         return flat(of_terms), of_flags.max(initial=0)
 
-    return compat.quickly_compiled(probe), {name: x.size for name, x in zip(scored, terms)}
+    return dispatch.quickly_compiled(probe), {name: x.size for name, x in zip(scored, terms)}
