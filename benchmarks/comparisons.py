@@ -6,7 +6,12 @@ from collections.abc import Callable
 from results import read
 
 Gains = dict[str, dict[str, float]]
-PEERS = ("NumPyro", "BlackJAX", "nutpie")
+# A name that ends in a full stop is whole. Any other stands for all of that library's settings.
+PEERS = {
+    "NumPyro's defaults": ("NumPyro.",),
+    "stanli": ("stanli",),
+    "the best peer": ("stanli", "NumPyro", "BlackJAX", "nutpie"),
+}
 NUMBER = r"\d[\d,]*\.?\d*"
 
 
@@ -14,11 +19,6 @@ def number(cell: str) -> float | None:
     """That with which a cell begins. It is None for a run that failed or disagreed."""
     found = re.match(NUMBER, cell)
     return float(found[0].replace(",", "")) if found and "R-hat" not in cell else None
-
-
-def _best(row: dict[str, str], names: tuple[str, ...], pick: Callable) -> float | None:
-    cells = (number(cell) for name, cell in row.items() if name.startswith(names))
-    return pick(filter(None, cells), default=None)
 
 
 def _ratios(table: str, above: Callable, below: Callable) -> dict[str, float]:
@@ -30,21 +30,36 @@ def _column(name: str) -> Callable[[dict[str, str]], float | None]:
     return lambda row: number(row[name])
 
 
-def of_nuts() -> Gains:
-    ours = _column("probprim")
+def _nuts(column: str, samplers: tuple[str, ...], pick: Callable) -> dict[str, float]:
+    """Picks, for each posterior, among the samplers whose names begin with one of those given.
+
+    A first answer that was stopped counts as one at its limit, which favours that sampler.
+    """
+    found: dict[str, list[float]] = {}
+    for row in read("nuts"):
+        value = number(row[column].removeprefix("over "))
+        if value and f"{row['Sampler']}.".startswith(samplers):
+            found.setdefault(row["Posterior"], []).append(value)
+    return {posterior: pick(values) for posterior, values in found.items()}
+
+
+def _over_peers(column: str, pick: Callable) -> Gains:
+    ours = _nuts(column, ("probprim.",), pick)
+    power = 1 if pick is max else -1
     return {
-        "Warm, over NumPyro's defaults": _ratios("nuts_warm", ours, _column("NumPyro")),
-        "Warm, over the best peer": _ratios("nuts_warm", ours, lambda x: _best(x, PEERS, max)),
-        "Cold, over the fastest peer": _ratios("nuts_cold", lambda x: _best(x, PEERS, min), ours),
+        title: {name: (ours[name] / x) ** power for name, x in theirs.items() if name in ours}
+        for title, peers in PEERS.items()
+        for theirs in [_nuts(column, peers, pick)]
     }
 
 
-def of_hard_posteriors() -> Gains:
-    """Those on which probprim converges, and some peer finishes."""
-    rows = [row for row in read("hard") if not row["Agree (most divergences)"].startswith("0")]
-    cells = {row["Posterior"]: list(map(number, row["Gains"].split(", "))) for row in rows}
-    titles = ("Warm, over NumPyro", "Warm, over the best peer", "Cold, over NumPyro")
-    return {title: {k: x[i] for k, x in cells.items() if x[i]} for i, title in enumerate(titles)}
+def of_first_answers() -> Gains:
+    gains = _over_peers("Seconds to 400 effective draws", min)
+    return {f"First answer, over {title}": some for title, some in gains.items()}
+
+
+def of_warm_runs() -> Gains:
+    return {f"Warm, over {title}": some for title, some in _over_peers("Warm, ESS/s", max).items()}
 
 
 def of_many_chains() -> Gains:

@@ -1,10 +1,13 @@
 """The samplers. Each takes a problem and its data, compiles what it can, and returns a `Fit`."""
 
 import functools
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import hierarchies
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +22,8 @@ from probprim.optimize.blocks import CACHE_BYTES
 
 NUM_CHAINS = 4
 NUM_CORES = machine.num_cores()
-STANS_WARMUP = 1000
+NUM_SAMPLES = STANS_WARMUP = 1000
+STAN_PROGRAMS = Path(__file__).parent / "stan"
 
 # From a seed to the draws by name, the number of gradients and the number of divergences.
 Fit = Callable[[int], tuple[dict[str, Any], int, int]]
@@ -29,11 +33,7 @@ def probprim(problem: Problem, data: dict, **options: Any) -> Fit:
     model = problem.program(pp)
 
     def fit(seed: int) -> Any:
-        kernel = inference.nuts(target_acceptance=problem.target_acceptance)
-        run = inference.mcmc(
-            model, kernel, num_samples=problem.num_samples, progress=False, **options
-        )
-        posterior = run(jax.random.key(seed), data)
+        posterior = inference.mcmc(model, progress=False, **options)(jax.random.key(seed), data)
         return (
             posterior.samples,
             posterior.num_gradients,
@@ -92,16 +92,14 @@ def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
 def numpyro_chain(problem: Problem, dense: bool) -> Callable:
     def one_chain(key: jax.Array, data: dict) -> Any:
         model = functools.partial(problem.program(numpyro), data)
-        nuts = NUTS(model, dense_mass=dense, target_accept_prob=problem.target_acceptance)
+        nuts = NUTS(model, dense_mass=dense)
 
         def step(state: Any, _: None) -> Any:
             state = nuts.sample(state, (), {})
             return state, (state.z, state.num_steps, state.diverging)
 
         start = nuts.init(key, STANS_WARMUP, None, (), {})
-        _, (z, steps, diverging) = jax.lax.scan(
-            step, start, length=STANS_WARMUP + problem.num_samples
-        )
+        _, (z, steps, diverging) = jax.lax.scan(step, start, length=STANS_WARMUP + NUM_SAMPLES)
         z, diverging = jax.tree.map(lambda x: x[STANS_WARMUP:], (z, diverging))
         samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
         return samples, steps, diverging
@@ -121,7 +119,6 @@ def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
             blackjax.nuts,
             lambda z: -potential(z),
             is_mass_matrix_diagonal=not dense,
-            target_acceptance_rate=problem.target_acceptance,
             adaptation_info_fn=lambda state, info, adaptation: info.num_integration_steps,
         )
         (state, tuned), warmup_steps = warmup.run(warmup_key, start.z, STANS_WARMUP)
@@ -131,16 +128,12 @@ def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
             state, info = nuts.step(key, state)
             return state, (state.position, info.num_integration_steps, info.is_divergent)
 
-        keys = jax.random.split(key, problem.num_samples)
+        keys = jax.random.split(key, NUM_SAMPLES)
         _, (z, steps, diverging) = jax.lax.scan(step, state, keys)
         samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
         return samples, steps.sum() + warmup_steps.sum(), diverging
 
     return _fastest_layout(one_chain, data)
-
-
-def careful_nutpie(problem: Problem, data: dict) -> Fit:
-    return nutpie_nuts(problem._replace(target_acceptance=0.99, num_samples=2500), data, "low_rank")
 
 
 def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
@@ -163,12 +156,11 @@ def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
     def fit(seed: int) -> Any:
         run = nutpie.sample(
             program,
-            draws=problem.num_samples,
+            draws=NUM_SAMPLES,
             chains=NUM_CHAINS,
             cores=NUM_CORES,
             seed=seed + 1,
             adaptation=adaptation,
-            target_accept=problem.target_acceptance,
             progress_bar=False,
         )
         steps = run.sample_stats.n_steps.sum() + run.warmup_sample_stats.n_steps.sum()
@@ -178,26 +170,62 @@ def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
     return fit
 
 
+def _stan_file(problem: Problem) -> Path:
+    return STAN_PROGRAMS / ("hard" if problem.form else "") / f"{problem.model}.stan"
+
+
+def stanli_nuts(problem: Problem, data: dict) -> Fit:
+    """A hard posterior's file is non-centred by offsets and multipliers, and centred without."""
+    import stanli
+
+    code = _stan_file(problem).read_text()
+    if problem.form is hierarchies.Vectorised:
+        code = re.sub(r"<offset=.*?>", "", code)
+    model = stanli.Model(stan_code=code, data=data)
+
+    def fit(seed: int) -> Any:
+        run = model.sample(
+            chains=NUM_CHAINS, seed=seed + 1, samples=NUM_SAMPLES, save_warmup=True, refresh=0
+        )
+        samples = {name: run.draws(name)[:, STANS_WARMUP:] for name in run.variables}
+        diverging = run["divergent__"].reshape(NUM_CHAINS, -1)[:, STANS_WARMUP:]
+        return samples, run["n_leapfrog__"].sum(), diverging.sum()
+
+    return fit
+
+
 class Contender(NamedTuple):
     prepare: Callable[[Problem, dict], Fit]
     packages: tuple[str, ...]  # The first is the library.
+    # A setting other than the library's default runs only on the easy posteriors.
+    is_variant: bool = False
     is_dense: bool = False
 
     @property
     def is_peer(self) -> bool:
         return self.packages[0] != "probprim"
 
+    def suits(self, problem: Problem) -> bool:
+        if self.prepare is stanli_nuts:
+            return _stan_file(problem).exists()
+        if self.is_variant and problem.form:
+            return False
+        return problem.suits_dense_metric or not self.is_dense
+
 
 _with = functools.partial
 CONTENDERS = {
     "probprim": Contender(probprim, ("probprim",)),
-    "probprim, all rows": Contender(_with(probprim, sufficient_statistics=False), ("probprim",)),
+    "probprim, all rows": Contender(
+        _with(probprim, sufficient_statistics=False), ("probprim",), True
+    ),
+    "stanli": Contender(stanli_nuts, ("stanli",)),
     "NumPyro": Contender(_with(numpyro_nuts, dense=False), ("numpyro",)),
-    "NumPyro dense": Contender(_with(numpyro_nuts, dense=True), ("numpyro",), True),
+    "NumPyro dense": Contender(_with(numpyro_nuts, dense=True), ("numpyro",), True, True),
     "BlackJAX": Contender(_with(blackjax_nuts, dense=False), ("blackjax",)),
-    "BlackJAX dense": Contender(_with(blackjax_nuts, dense=True), ("blackjax",), True),
+    "BlackJAX dense": Contender(_with(blackjax_nuts, dense=True), ("blackjax",), True, True),
     "nutpie": Contender(_with(nutpie_nuts, adaptation="diag"), ("nutpie", "pymc")),
-    "nutpie low-rank": Contender(_with(nutpie_nuts, adaptation="low_rank"), ("nutpie", "pymc")),
+    "nutpie low-rank": Contender(
+        _with(nutpie_nuts, adaptation="low_rank"), ("nutpie", "pymc"), True
+    ),
 }
-# It makes references, and is in no race.
-EVERY_CONTENDER = CONTENDERS | {"nutpie, careful": Contender(careful_nutpie, ("nutpie", "pymc"))}

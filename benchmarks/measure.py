@@ -1,6 +1,9 @@
 """One contender on one problem, in a process of its own, so that the first fit is really cold."""
 
+import contextlib
 import importlib
+import logging
+import logging.handlers
 import multiprocessing
 import os
 import resource
@@ -8,6 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,15 +20,34 @@ import agreement
 import hierarchies
 import jax
 import posteriordb
-from contenders import EVERY_CONTENDER
+from contenders import CONTENDERS
 from problems import EVERY_PROBLEM
 
 import probprim as pp
 
 # No further seed is started once the runs have taken this long.
-ENOUGH_SECONDS = 30
+ENOUGH_SECONDS = 10
 # A first fit that takes this long stands for a warm one, compilation and all, and is not repeated.
 LONG_SECONDS = 100
+# A first fit that takes less than this is timed in several processes.
+QUICK_SECONDS = 3
+# The compiler's log has this name for the sampler's loop.
+LOOP = "advance"
+
+
+@contextlib.contextmanager
+def importing_from(checkout: Path | None) -> Iterator[None]:
+    """A process that is started meanwhile gets its probprim from that checkout, if one is given."""
+    usual = sys.path
+    sys.path = [str(checkout), *usual] if checkout else usual
+    try:
+        yield
+    finally:
+        sys.path = usual
+
+
+def is_quick(record: dict) -> bool:
+    return record.get("cold", QUICK_SECONDS) < QUICK_SECONDS
 
 
 def in_new_process(problem: str, contender: str, root: Path, seeds: range, limit: float) -> dict:
@@ -57,7 +80,7 @@ def peak_megabytes() -> float:
 
 
 def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: Connection) -> None:
-    problem, contender = EVERY_PROBLEM[name], EVERY_CONTENDER[who]
+    problem, contender = EVERY_PROBLEM[name], CONTENDERS[who]
     # Nobody starts with compiled code on disk.
     os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
     jax.config.update("jax_enable_x64", True)
@@ -66,7 +89,13 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
     for package in contender.packages:  # Importing and starting JAX are nobody's work.
         importlib.import_module(package)
     jax.devices()
-    sender.send({})  # The limit starts anew with each message.
+    fallbacks, logger = (
+        logging.handlers.BufferingHandler(1000),
+        logging.getLogger("probprim.compiler"),
+    )
+    logger.addHandler(fallbacks)
+    logger.setLevel(logging.INFO)
+    sender.send({"is_peer": contender.is_peer})  # The limit starts anew with each message.
 
     start = time.perf_counter()
     fit = contender.prepare(problem, data)
@@ -77,6 +106,7 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
         seconds = time.perf_counter() - start
         if not runs:
             sender.send({"cold": preparation + seconds, "megabytes": peak_megabytes()})
+            sender.send({"loop_is_xlas": any(x.args[0] == LOOP for x in fallbacks.buffer)})
             sites = reported(name, root, data)
         runs.append(
             {
@@ -90,11 +120,7 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
         )
         sender.send({"runs": runs})
         spent += seconds
-        if (
-            spent > ENOUGH_SECONDS
-            and runs[-1]["is_warm"]
-            and (contender.is_peer or not problem.form)
-        ):
+        if spent > ENOUGH_SECONDS and runs[-1]["is_warm"]:
             break
 
 

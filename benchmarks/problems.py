@@ -42,8 +42,6 @@ class Problem(NamedTuple):
 
     model: str
     source: str | Callable[[], dict[str, Any]]
-    num_samples: int = 1000
-    target_acceptance: float = 0.8
     suits_dense_metric: bool = True
     limit_seconds: float = 120
     # For a model of hierarchies.py, how it draws its effects and chains.
@@ -70,7 +68,6 @@ class Problem(NamedTuple):
         return None
 
 
-# Where a problem has settings, no peer passes the rule of agreement with the usual ones.
 PROBLEMS = {
     "eight_schools": Problem("eight_schools", "eight_schools-eight_schools_noncentered"),
     "kidiq": Problem("kidiq", "kidiq-kidscore_momiq"),
@@ -82,13 +79,13 @@ PROBLEMS = {
     "hmm_example": Problem("hmm_example", "hmm_example-hmm_example"),
     "gauss_mix": Problem("gauss_mix", "low_dim_gauss_mix-low_dim_gauss_mix"),
     "lotka_volterra": Problem("lotka_volterra", "hudson_lynx_hare-lotka_volterra"),
-    "radon_mn": Problem("radon", "radon_mn", 12_000),
-    "radon_all": Problem("radon", "radon_all", 2000),
-    "irt_2pl": Problem("irt_2pl", "irt_2pl", 4000),
-    "gp_pois_regr": Problem("gp_pois_regr", "gp_pois_regr-gp_pois_regr", 4000, 0.95),
+    "radon_mn": Problem("radon", "radon_mn"),
+    "radon_all": Problem("radon", "radon_all"),
+    "irt_2pl": Problem("irt_2pl", "irt_2pl"),
+    "gp_pois_regr": Problem("gp_pois_regr", "gp_pois_regr-gp_pois_regr"),
     "diamonds": Problem("diamonds", "diamonds-diamonds", limit_seconds=300),
     "gaussian": Problem("gaussian", gaussian_data, suits_dense_metric=False),
-    "volatility": Problem("volatility", volatility_data, 2000, suits_dense_metric=False),
+    "volatility": Problem("volatility", volatility_data, suits_dense_metric=False),
     "logistic": Problem("logistic", logistic_data, limit_seconds=900),
 }
 
@@ -106,14 +103,25 @@ _HARD = {
     "bym2": "traffic_accident_nyc",
     "ovarian": "ovarian",
 }
-HARD = list(_HARD)
 FORMS = {
     "as written": hierarchies.Centred,
     "centred": hierarchies.Vectorised,
     "non-centred": hierarchies.NonCentred,
 }
 EVERY_PROBLEM = PROBLEMS | {
-    f"{name}, {label}": Problem(name, source, form=form)
+    f"{name}, {label}": Problem(
+        name, source, limit_seconds=600 if name == "ovarian" else 120, form=form
+    )
     for name, source in _HARD.items()
     for label, form in FORMS.items()
 }
+POSTERIORS = [*PROBLEMS, *(f"{name}, as written" for name in _HARD)]
+
+
+def forms_of(posterior: str, is_peer: bool) -> list[str]:
+    """A peer gets a hard posterior in each of the two forms that an expert would try."""
+    name, _, form = posterior.partition(", ")
+    if not (form and is_peer):
+        return [posterior]
+    # bym2 has no effects that a form would change.
+    return [f"{name}, non-centred"] + [f"{name}, centred"] * (name != "bym2")

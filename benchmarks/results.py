@@ -26,7 +26,10 @@ def record(name: str, header: Iterable[str], rows: Iterable[Iterable[str]], keys
         same = [row for row in table if all(row[x] == new[x] for x in header[:keys])]
         if same:
             same[0].update(new)
-        _write(name, table if same else [*table, new])
+        else:  # It goes after the last row with the same first cell, or else at the end.
+            kin = [i for i, row in enumerate(table) if row[header[0]] == new[header[0]]]
+            table.insert(kin[-1] + 1 if kin else len(table), new)
+        _write(name, table)
 
 
 def note(name: str, measure: str, value: str) -> None:

@@ -23,7 +23,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def assemble(closed: Jaxpr, processor: machine.Machine, most_elements: int) -> Assembly:
-    """Writes a jaxpr as LLVM's assembly, or raises `Unsupported`, as for an array that is larger."""
+    """Writes a jaxpr as LLVM's assembly, or raises `Unsupported`, as for too large an array."""
     if closed.effects:
         raise Unsupported("it has side effects")
     avals, graph = closed.in_avals, Graph(most_elements)

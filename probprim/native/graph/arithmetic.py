@@ -44,7 +44,7 @@ def apply(operation: str, *operands: Any, dtype: Any = None) -> View:
     """
     views = [x for x in operands if type(x) is View]
     shape, kind = views[0].shape, views[-1].dtype
-    if len(views) < len(operands) or any([view.shape != shape for view in views]):
+    if len(views) < len(operands) or any(view.shape != shape for view in views):
         shape = np.broadcast_shapes(*[view.shape for view in views])
         views = [x.broadcast(shape) if type(x) is View else full(shape, x, kind) for x in operands]
     if dtype is None:
@@ -77,7 +77,7 @@ def neutral(operation: str, dtype: np.dtype) -> Any:
 
 def _simplified(operation: str, dtype: np.dtype, *views: View) -> View:
     known = [known_value(view) for view in views]
-    if all([value is not None for value in known]):
+    if all(value is not None for value in known):
         with np.errstate(all="ignore"):
             if operation in _FOLDS:
                 return full(views[0].shape, _FOLDS[operation](*known), dtype)
@@ -112,7 +112,7 @@ def _sum_in_segments(x: View, y: View) -> View | None:
 def map_node(operation: str, dtype: np.dtype, *views: View) -> View:
     """Makes one node, which holds its axes in the order of its loops."""
     graph, shape = current_graph(), views[0].shape
-    order = [axis for axis in range(len(shape)) if any([view.strides[axis] for view in views])]
+    order = [axis for axis in range(len(shape)) if any(view.strides[axis] for view in views)]
     if order and operation != "gather":
         # What a loop reads again and again is first copied into the order that suits the loop.
         home = graph.home(views)

@@ -32,7 +32,7 @@ def memory_order(shape: Shape) -> list[int]:
 
 
 def loop_order(axes: list[int], views: Sequence[View]) -> list[int]:
-    """Orders the loops over these axes from the outermost, so as to run through the views quickly."""
+    """Orders the loops over these axes from the outermost, so as to read the views quickly."""
     if len(axes) < 2:
         return axes
     fullest = max(views, key=lambda view: sum(map(bool, view.strides)))

@@ -22,7 +22,7 @@ _MOST_NODES = 40_000
 
 @dataclass(eq=False)
 class Region:
-    """The whole program, the body of a loop or one branch, with its nodes in the order of making."""
+    """The whole program, the body of a loop or one branch, with its nodes as they were made."""
 
     depth: int
     nodes: list["Node"] = field(default_factory=list)

@@ -182,7 +182,7 @@ def by_columns(fun: Callable[..., View], *views: View) -> View:
     shape = views[-1].shape
     if not shape:
         return fun(*map(resolved, views))
-    varying = [a for a in range(-len(shape), 0) if any([view.strides[a] for view in views])]
+    varying = [a for a in range(-len(shape), 0) if any(view.strides[a] for view in views)]
     needed = tuple([n if a - len(shape) in varying else 1 for a, n in enumerate(shape)])
     if needed != shape:
         views = tuple(v._replace(shape=v.shape[: -len(shape)] + needed) for v in views)

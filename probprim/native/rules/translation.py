@@ -103,7 +103,7 @@ def _rule_for(primitive: core.Primitive) -> Callable:
 
 
 def expand(fun: Callable, static: tuple, operands: Sequence[View], avals: Sequence) -> list[View]:
-    """Translates `fun(*static, *operands)`, which is written in JAX, for operands of these types."""
+    """Translates `fun(*static, *operands)`, which is written in JAX, at these types."""
     types = tuple((aval.shape, aval.dtype) for aval in avals)
     return translate(_traced(fun, static, types), operands)
 
