@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -104,6 +105,4 @@ def one_blas_thread() -> contextlib.AbstractContextManager:
 
 @functools.cache
 def _blas() -> Any:
-    import threadpoolctl
-
     return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -4,6 +4,7 @@ Inside a CPU loop, each draw from JAX's generator takes over half a second to co
 to run as a small model's leapfrog step. This is two keyed rounds of MurmurHash3's finaliser.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -78,6 +79,7 @@ def _random_bits(seed: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Arr
     return high << 32 | low if width == 64 else low
 
 
+@functools.partial(jax.jit, inline=True)  # It is traced once for each shape, and then copied.
 def _bits(seed: jax.Array, counter: jax.Array) -> jax.Array:
     return _mix(_mix(counter * np.uint32(0x9E3779B9) ^ seed[0]) ^ seed[1])
 

@@ -92,7 +92,7 @@ class Program:
 def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> Program:
     """Traces now and compiles in the background, so that the next program can be traced meanwhile.
 
-    XLA compiles a program that is not `hot` without optimisation, in half the time.
+    A program that is not `hot` is compiled without optimisation, in half the time.
     """
     leaves, tree = jax.tree.flatten(examples)
     types = tuple(map(shape_and_dtype, leaves))
@@ -117,7 +117,8 @@ def _compile_ahead(
     examples = tree.unflatten([jax.ShapeDtypeStruct(*one) for one in leaves])
     traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
     native = dispatch.lower(traced)
-    program = Program(jitted, examples, compiler.submit((native or traced.lower()).compile))
+    compile = functools.partial(native.compile, hot) if native else traced.lower().compile
+    program = Program(jitted, examples, compiler.submit(compile))
     compiler.shutdown(wait=False)
     program.types = types_of(traced.out_info)
     if not native and machine.is_cpu() and compat.waits_for_threads(traced.jaxpr):

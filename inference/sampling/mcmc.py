@@ -115,7 +115,9 @@ def mcmc(
             _require_known(asked.keep, plain)
             options = asked.laid_out(plain, given.keys() >= plain.slices.keys())
             length = _warmup_length(options, plain) if num_warmup is None else num_warmup
-            return _start(runner, options, frozen, plain, key, given, length, check=check)
+            if check:
+                plain.check()
+            return _start(runner, options, frozen, plain, key, given, length)
 
     return run
 
@@ -218,7 +220,6 @@ def _start(
     given: dict[str, Any],
     length: int,
     *,
-    check: bool = False,
     earlier: Posterior | None = None,
     other_mode: OtherMode | None = None,
 ) -> Posterior:
@@ -237,8 +238,6 @@ def _start(
     )
     starts = Starts(options, adaptive, like, key, length, given, plain)
     sampler = Sampler(options, adaptive, like, starts.example)
-    if check:  # By now the sampler is compiling in the background.
-        plain.check()
     if anchors is not None:
         ready_at = functools.partial(_ready_at, options, target)
         anchors, spent = first_anchors(sampler.executor, plain, target, ready_at, take(given, 0))

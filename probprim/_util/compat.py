@@ -75,6 +75,20 @@ def generator_of(key_dtype: Any) -> Any:
     return jaxpr.eqns[-1].params["impl"]
 
 
+def random_streams(generator: Any, key: jax.Array, width: int, shape: tuple, count: int) -> list:
+    """The bits that `random_bits` draws from one raw key. From 0.12 it may draw several arrays.
+
+    Those are the generator's own 32-bit words, from as many split keys as it takes.
+    """
+    if count == 1:
+        return [generator.random_bits(key, width, shape)]
+    num_keys = count * max(width // 32, 1) // generator.num_streams
+    keys = [key] if num_keys == 1 else generator.split(key, (num_keys,))
+    draw = generator.raw_bits or (lambda key, shape: [generator.random_bits(key, 32, shape)])
+    words = [x.astype(f"uint{width}") for one in keys for x in draw(one, shape)]
+    return [high << 32 | low for high, low in zip(words[::2], words[1::2])] if width > 32 else words
+
+
 def is_jaxpr(value: object) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 

@@ -66,7 +66,8 @@ def lower(traced: Any, most_elements: int = MOST_ELEMENTS) -> Executable | None:
             if getattr(jax.config, option):
                 raise Unsupported(f"{option} is on")
         with uncollected():
-            return Executable(traced.jaxpr, jax.tree.structure(traced.out_info), most_elements)
+            plain = traced.lojax.jaxpr  # Here JAX has written out its higher primitives.
+            return Executable(plain, jax.tree.structure(traced.out_info), most_elements)
     except Unsupported as reason:
         leave_to_xla(traced.fun_name, str(reason))
         return None

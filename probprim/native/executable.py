@@ -52,8 +52,8 @@ class Executable:
         self._output_tree = output_tree
         self._table = ctypes.c_void_p * (1 + len(self._inputs) + len(self._outputs))
 
-    def compile(self) -> "Executable":
-        self._engine, address = machine.load(self._assembly.text)
+    def compile(self, is_hot: bool = True) -> "Executable":
+        self._engine, address = machine.load(self._assembly.text, is_hot)
         self._assembly, self._run = self._assembly._replace(text=""), _ENTRY(address)
         return self
 

@@ -3,14 +3,13 @@
 import jax
 import numpy as np
 
-from probprim.native.dispatch import MOST_ELEMENTS
-from probprim.native.executable import Executable
+from probprim.native import dispatch
 from probprim.native.rules.translation import is_key
 
 
 def natively(fun, *args):
-    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-    return Executable(closed, jax.tree.structure(shapes), MOST_ELEMENTS).compile()
+    with dispatch.compiler("native"):
+        return dispatch.lower(jax.jit(fun).trace(*args)).compile()
 
 
 def assert_same(actual, expected, ulps=4, floor=0.0, what=""):

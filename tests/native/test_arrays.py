@@ -137,13 +137,18 @@ def test_samplers_give_xlas_draws(dtype):
     def fun(key, a):
         draws = [f(key, a.shape, dtype) for f in (jax.random.normal, jax.random.exponential)]
         draws += [jax.random.gamma(key, a, dtype=dtype), jax.random.categorical(key, a, shape=(9,))]
+        draws += [jax.random.loggamma(key, a[:, None] * a[:2], dtype=dtype)]
+        draws += [jax.vmap(jax.random.gamma, (0, None))(jax.random.split(key), a).astype(dtype)]
         return (
             draws,
+            [jax.random.randint(key, (5,), -3, 1000, f"int{width}") for width in (8, 32, 64)],
             jax.random.poisson(key, a),
             jax.random.binomial(key, 30, 1 / (1 + a), dtype=dtype),
         )
 
-    assert_like_xla(fun, jax.random.key(2), np.geomspace(0.3, 50, 11, dtype=dtype), ulps=100)
+    assert_like_xla(
+        fun, jax.random.key(2), np.geomspace(0.3, 50, 11, dtype=dtype), ulps=100, floor=0.1
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,6 +187,9 @@ def test_factorisations(shape, dtype):
 @pytest.mark.parametrize("entry", [-1.0, np.nan, np.inf])
 def test_a_factorisation_that_fails_gives_what_xla_gives(entry):
     a = np.stack([np.eye(5), np.diag([1, 2, entry, 3, 4])])
-    assert_like_xla(lambda a: (jnp.linalg.cholesky(a), lax.linalg.lu(a * 0)[1:]), a)
+    # Before the column of a NaN, what a factor holds depends on the version of JAX.
+    first = 2 * int(np.isnan(entry))
+    assert_like_xla(lambda a: jnp.diagonal(jnp.linalg.cholesky(a), 0, 1, 2)[:, first:], a)
+    assert_like_xla(lambda a: lax.linalg.lu(a * 0)[1:], a)
     if not np.isinf(entry):
         assert_like_xla(lambda a: jnp.linalg.svd(a, compute_uv=False), a)

@@ -128,16 +128,30 @@ def test_functions_have_xlas_special_values(dtype):
     actual, expected = natively(each(names), x)(x), jax.jit(each(names))(x)
     for (path, one), other in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
         what, is_near = jax.tree_util.keystr(path), ~(np.abs(x) > 100) | ~np.isfinite(other)
+        if "digamma" in what:  # At 0 it is NaN before JAX 0.11, and since then the limit.
+            other = np.where(x == 0, special.digamma(x), other)
         assert_same(one[is_near], np.asarray(other)[is_near], 200, 0.1, what)
         assert_same(np.isfinite(one), np.isfinite(other), what=what)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_the_inverse_error_function_is_xlas_into_the_tails(dtype):
+def test_the_inverse_error_function_is_right_into_the_tails(dtype):
+    """XLA's own loses up to five digits there before JAX 0.12."""
     gaps = np.geomspace(np.finfo(dtype).eps, 1, 500)
-    assert_like_xla(
-        both_ways(lax.erf_inv), np.concatenate([1 - gaps, gaps - 1]).astype(dtype), ulps=40
+    x = np.concatenate([1 - gaps, gaps - 1]).astype(dtype)
+    for found in natively(both_ways(lax.erf_inv), x)(x):
+        assert_same(found, special.erfinv(x.astype(float)).astype(dtype), ulps=8)
+
+
+@pytest.mark.parametrize("name", ["log2", "one_minus_square", "fma", "fmuladd", "polynomial"])
+def test_the_primitives_of_newer_versions(name):
+    if not hasattr(lax, name):
+        pytest.skip("This JAX does not have it.")
+    x, y, z = np.random.default_rng(0).normal(size=(3, 21))
+    rest = {"log2": (), "one_minus_square": (), "polynomial": ([y, 2.0, z, -0.5],)}.get(
+        name, (y, z)
     )
+    assert_like_xla(lambda x: getattr(lax, name)(x, *rest), x, floor=10)
 
 
 def test_incomplete_functions_give_xlas_results():
@@ -159,6 +173,7 @@ def test_numbers_below_the_least_normal_count_as_zero_only_inside(dtype):
 def test_every_operation_is_in_some_test():
     tested = {*ROUNDED, *" ".join(itertools.chain(*EXACT.values())).replace("bitwise_", "").split()}
     tested |= {"exp2", "erf_inv", "igamma", "igammac", "regularized_incomplete_beta", "atan2"}
+    tested |= {"log2", "one_minus_square", "fma", "fmuladd"}
     primitives = {name for name in OPERATIONS if hasattr(lax, f"{name}_p")}
     assert primitives - tested == {"copy", "pow"}
 

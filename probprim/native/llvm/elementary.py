@@ -157,7 +157,7 @@ def tanh(x: Value) -> Value:
 
 @subroutine
 def erf_inv(x: Value) -> Value:
-    w = -log1p(x * -x)
+    w = -log((1 - x) * (x + 1))
     (_, centre, coefficients), *tails = _ERF_INV[x.width]
     ratio, root = _polynomial(w - centre, coefficients), w.intrinsic("sqrt")
     for least, centre, coefficients in tails:
@@ -215,4 +215,5 @@ def digamma(x: Value) -> Value:
     fraction = x - x.intrinsic("roundeven")
     cotangent = _sin_pi(0.5 - fraction.intrinsic("fabs")) / _sin_pi(fraction)
     reflected = where(fraction == 0, math.nan, result - cotangent * math.pi)
+    reflected = where(x == 0, -1 / x, reflected)
     return where(is_positive, result, reflected).astype(narrow)

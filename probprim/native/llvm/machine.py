@@ -52,10 +52,13 @@ class Machine(NamedTuple):
     def restore_denormals(self) -> str:
         return _DENORMALS[self.architecture][1]
 
-    def code_generator(self) -> Any:
-        """No optimising pass is run: the graph has merged, hoisted and vectorised already."""
+    def code_generator(self, is_hot: bool = True) -> Any:
+        """No optimising pass is run: the graph has merged, hoisted and vectorised already.
+
+        Code that is not hot is made in half the time, and keeps fewer of its values in registers.
+        """
         target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(self.cpu, self.features, opt=1, jit=True)
+        return target.create_target_machine(self.cpu, self.features, opt=int(is_hot), jit=True)
 
 
 @functools.cache
@@ -69,10 +72,9 @@ def host() -> Machine:
     return machine
 
 
-def load(text: str) -> tuple[Any, int]:
+def load(text: str, is_hot: bool) -> tuple[Any, int]:
     """Compiles assembly for this machine. Returns the owner of the code, and `run`'s address."""
-    module = llvm.parse_assembly(text)
-    module.triple = host().triple
-    engine = llvm.create_mcjit_compiler(module, host().code_generator())
+    module = llvm.parse_assembly(f'target triple = "{host().triple}"\n{text}')
+    engine = llvm.create_mcjit_compiler(module, host().code_generator(is_hot))
     engine.finalize_object()
     return engine, engine.get_function_address("run")

@@ -3,7 +3,17 @@
 Importing these modules enters their rules in the table of `translation`.
 """
 
-from . import control_flow, elementwise, layout, linalg, random, reductions, slicing, sorting
+from . import (
+    control_flow,
+    elementwise,
+    layout,
+    linalg,
+    random,
+    reductions,
+    rejection,
+    slicing,
+    sorting,
+)
 
 __all__ = [
     "control_flow",
@@ -12,6 +22,7 @@ __all__ = [
     "linalg",
     "random",
     "reductions",
+    "rejection",
     "slicing",
     "sorting",
 ]

@@ -28,7 +28,7 @@ def _add_any(eqn: Equation, x: View, y: View) -> View:
     return apply("add", x, y)
 
 
-@rule("copy", "stop_gradient", "name", "not_differentiated")
+@rule("copy", "stop_gradient", "name", "stage", "not_differentiated")
 def _identity(eqn: Equation, x: View) -> View:
     return x
 
@@ -51,7 +51,7 @@ def _with_value(eqn: Equation, plain: View, value: View) -> View:
     return value.broadcast(eqn.outvars[0].aval.shape)
 
 
-@rule("random_gamma", "log_beta_fraction")
+@rule("log_beta_fraction")
 def _written_in_jax(eqn: Equation, *operands: View) -> View:
     static = (eqn.primitive, tuple(eqn.params.items()))
     return expand(_evaluate, static, operands, [atom.aval for atom in eqn.invars])[0]
@@ -98,6 +98,14 @@ def _round(eqn: Equation, x: View) -> View:
 @rule("integer_pow")
 def _integer_pow(eqn: Equation, x: View) -> View:
     return _power(x, eqn.params["y"])
+
+
+@rule("polynomial")
+def _polynomial(eqn: Equation, x: View, *coefficients: View) -> View:
+    total = coefficients[-1].broadcast(eqn.outvars[0].aval.shape)
+    for coefficient in coefficients[-2::-1]:
+        total = apply("add", apply("mul", total, x), coefficient)
+    return total
 
 
 @rule("pow")

@@ -1,6 +1,6 @@
 """Rules for random keys. A generator's own functions are JAX code, so they are translated too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,26 +46,36 @@ def _counters(eqn: Equation) -> list[View]:
     return [full(aval.shape, 0, _WORD), reshape(iota(aval.size, _WORD), aval.shape)]
 
 
-@rule("random_seed", "random_split", "random_fold_in", "random_bits")
-def _generate(eqn: Equation, *operands: View) -> View:
-    name, result = eqn.primitive.name, eqn.outvars[0].aval
-    arguments = [eqn.params[x] for x in ("bit_width", "shape") if x in eqn.params]
-    dtype = result.dtype if is_key(result.dtype) else eqn.invars[0].aval.dtype
-    static = (name if name == "random_bits" else name.removeprefix("random_"), dtype, *arguments)
-    return expand(_on_each_key, (static,), operands, [atom.aval for atom in eqn.invars])[0]
+@rule("random_seed", "random_split", "random_fold_in")
+def _new_keys(eqn: Equation, *operands: View) -> View:
+    arguments = (eqn.params["shape"],) if "shape" in eqn.params else ()
+    static = (eqn.primitive.name.removeprefix("random_"), eqn.outvars[0].aval.dtype, arguments)
+    return expand(_keys_of, static, operands, [atom.aval for atom in eqn.invars])[0]
 
 
-def _on_each_key(static: tuple, *operands: Any) -> jax.Array:
-    name, dtype, *arguments = static
-    method = getattr(compat.generator_of(dtype), name)
+def _keys_of(method: str, dtype: Any, arguments: tuple, *operands: jax.Array) -> jax.Array:
+    make = getattr(compat.generator_of(dtype), method)
+    return jax.random.wrap_key_data(
+        _on_each(lambda *x: make(*x, *arguments), operands), dtype=dtype
+    )
 
-    def on_one(*scalars: Any) -> jax.Array:
-        words = (jax.random.key_data(x) if is_key(x.dtype) else x for x in scalars)
-        result = method(*words, *arguments)
-        return result if name == "random_bits" else jax.random.wrap_key_data(result, dtype=dtype)
 
+@rule("random_bits")
+def _bits(eqn: Equation, keys: View) -> View | list[View]:
+    static = (eqn.params["bit_width"], eqn.params["shape"], len(eqn.outvars))
+    streams = expand(_bits_of, static, [keys], [eqn.invars[0].aval])
+    return streams if eqn.primitive.multiple_results else streams[0]
+
+
+def _bits_of(width: int, shape: tuple, count: int, keys: jax.Array) -> list[jax.Array]:
+    generator = compat.generator_of(keys.dtype)
+    return _on_each(lambda key: compat.random_streams(generator, key, width, shape, count), [keys])
+
+
+def _on_each(fun: Callable, operands: Sequence[jax.Array]) -> Any:
+    """Maps a function over all axes of the operands. It gets each key as its two words."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
-    fun: Callable = on_one
     for _ in shape:
         fun = jax.vmap(fun)
-    return fun(*(jax.numpy.broadcast_to(x, shape) for x in operands))
+    arrays = (jax.numpy.broadcast_to(x, shape) for x in operands)
+    return fun(*(jax.random.key_data(x) if is_key(x.dtype) else x for x in arrays))

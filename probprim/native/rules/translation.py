@@ -85,11 +85,14 @@ def _results(eqn: Equation, operands: list[View]) -> Sequence[View]:
         return [full(shape, 0, dtype) for shape, dtype in types]
     if calls.is_call(eqn):
         return translate(calls.body_of(eqn), operands)
-    results = _rule_for(eqn.primitive)(eqn, *operands)
-    results = results if eqn.primitive.multiple_results else [results]
-    # A newer JAX may give a primitive an option that changes its results, and that no rule heeds.
-    if [(view.shape, view.dtype) for view in results] != types:
-        raise Unsupported(f"it has an unknown form of {eqn.primitive.name}")
+    # A newer JAX may change a primitive's options or its results, in a way that no rule heeds.
+    try:
+        results = _rule_for(eqn.primitive)(eqn, *operands)
+        results = results if eqn.primitive.multiple_results else [results]
+        if (found := [(view.shape, view.dtype) for view in results]) != types:
+            raise TypeError(f"The rule gave {found}.")
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unsupported(f"it has an unknown form of {eqn.primitive.name}") from error
     return results
 
 
