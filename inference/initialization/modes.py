@@ -1,6 +1,7 @@
 """Finds the posterior's location and scales, before anything is fitted to it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from probprim._util.quotients import with_safe_quotients
 
 from ..runtime import noise
 from ..runtime.arrays import select, take
-from ..runtime.point import Point
+from ..runtime.point import Point, evaluate, first_order_density
 from .gaussians import FullRank, MeanField
 from .starts import Origins
 from .units import widest_unit
@@ -103,7 +104,7 @@ def locate(is_dense: bool, target: Target, starts: Origins, seed: jax.Array) -> 
     """The highest of the points that L-BFGS reaches from the rows of `starts`."""
 
     def optimise(start: Origins) -> tuple[Point, jax.Array]:
-        end = maximize(target.log_density, start.positions, units=start.units)
+        end = maximize(partial(first_order_density, target), start.positions, units=start.units)
         return end.point, end.num_gradients
 
     points, counts = lax.map(optimise, starts)
@@ -174,7 +175,7 @@ def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> M
         return Mode(
             point, diagonal, None, jnp.abs(point.gradient * diagonal.scale).max() < 1, count
         )
-    curvature = -hessian(target.log_density, point.position)
+    curvature = -_jacobian(lambda x: evaluate(target, x).gradient, point.position)
     scales = lax.rsqrt(jnp.abs(jnp.diagonal(curvature)))
     scales = jnp.where(jnp.isfinite(scales) & (scales > 0), scales, 1.0)
     values, vectors = jnp.linalg.eigh(jnp.nan_to_num(scales[:, None] * curvature * scales))
@@ -189,8 +190,12 @@ def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> M
 
 
 def hessian(fun: Callable, x: jax.Array) -> jax.Array:
-    """By reverse mode twice, since some models have no forward derivative."""
-    _, pull_back = jax.vjp(with_safe_quotients(jax.grad(fun), x), x)
+    return _jacobian(jax.grad(fun), x)
+
+
+def _jacobian(gradient: Callable, x: jax.Array) -> jax.Array:
+    """By reverse mode, since some models have no forward derivative."""
+    _, pull_back = jax.vjp(with_safe_quotients(gradient, x), x)
     if len(x) <= _ROWS_AT_ONCE:
         return jax.vmap(pull_back)(jnp.eye(len(x)))[0]
     return lax.map(pull_back, jnp.eye(len(x)))[0]
@@ -207,7 +212,7 @@ def _scales_from_gradients(target: Target, x: jax.Array, seed: jax.Array) -> Mea
 
     def refine(number: jax.Array, scales: jax.Array) -> jax.Array:
         z = noise.normal_rows(noise.nth(seed, number + 1), _SCALE_DRAWS, len(x))
-        spread = lax.map(jax.grad(target.log_density), x + scales * z).std(0)
+        spread = lax.map(partial(evaluate, target), x + scales * z).gradient.std(0)
         wanted = jnp.nan_to_num(jnp.sqrt(scales / spread), nan=0.0)
         return jnp.clip(wanted, scales / 10, scales * 10)
 

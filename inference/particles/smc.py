@@ -110,6 +110,8 @@ def smc(
                 target = make_summed(*args, **kwargs)
             arguments.require_latents(target)
             refuse_derivative(target, "smc")
+            if check:
+                target.check()
             transport = (
                 options.kernel.any_coordinates and target.reparameterize().reparameterization
             )
@@ -118,8 +120,6 @@ def smc(
                 is_refined=bool(transport and transport.is_refined),
             )
             loop = _TemperingLoop(current, target, key)
-            if check:  # By now its programs are compiling in the background.
-                target.check()
             with machine.one_blas_thread():
                 particles = runner.run([loop], key, (0, 100))
         runner.checkpoints.write(particles)

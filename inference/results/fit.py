@@ -278,7 +278,7 @@ def _choose(count: int, key: jax.Array, log_weights: jax.Array) -> jax.Array:
 
 
 def warnings_of(fit: Fit) -> Iterator[str]:
-    if not np.all(fit.converged):
+    if not np.asarray(fit.converged).all():
         yield f"The fit has not converged. {fit._if_unconverged}"
     if not np.isfinite(fit.elbo).all():
         yield (

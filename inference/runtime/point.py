@@ -26,9 +26,15 @@ def evaluate(target: Target, x: jax.Array) -> Point:
     return _evaluator(jax.tree.structure(target))(target, x)
 
 
+def first_order_density(target: Target, x: jax.Array) -> jax.Array:
+    """The log density, for code that differentiates it once by `x`. It shares `evaluate`'s trace."""
+    fixed, value, gradient = evaluate(target, jax.lax.stop_gradient(x))
+    return value + (gradient * (x - fixed)).sum()
+
+
 @cached
 def _evaluator(structure: Hashable) -> Callable[[Target, jax.Array], Point]:
-    """A chain's start and its steps share one trace, which JAX forgets when the cache does."""
+    """All of a run's programs share one trace, which JAX forgets when the cache does."""
 
     def evaluate(target: Target, x: jax.Array) -> Point:
         return Point(x, *jax.value_and_grad(target.log_density)(x))

@@ -31,6 +31,7 @@ from ..results.fit import Fit
 from ..runtime import executors, minibatches, noise
 from ..runtime.arrays import read
 from ..runtime.derivatives import held, refuse_derivative
+from ..runtime.point import first_order_density
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
 from . import descent, flat, guides, implicit
@@ -249,7 +250,7 @@ def _finish(guide: AutomaticGuide, params: Any, start: Mode) -> Any:
 
 
 def _block_on_target(recipe: Recipe, target: pp.Target, *args: Any) -> Descent:
-    return _block(recipe, lambda *_: target.log_density, *args)
+    return _block(recipe, lambda *_: functools.partial(first_order_density, target), *args)
 
 
 def _block(

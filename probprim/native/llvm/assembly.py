@@ -111,7 +111,11 @@ class Function:
         with self.loop(self.constant(0, INDEX), *start) as carries:
             head, counter = self.block, carries[0]
             yield carries
-            carries[0] = self.value(f"add nuw nsw {counter}, {step}", INDEX)
+            # As a vector of one, the counter is hidden from LLVM's strength reduction of loops.
+            # That pass would take a third of the time to compile, and gain nothing here.
+            boxed = self.assign(f"bitcast {counter} to <1 x i64>")
+            boxed = self.assign(f"add <1 x i64> {boxed}, <i64 {step}>")
+            carries[0] = self.value(f"bitcast <1 x i64> {boxed} to i64", INDEX)
             self.branch(carries[0] < stop, head, after := self.new_label())
         self.begin(after)
 

@@ -11,15 +11,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..graph.arithmetic import neutral
+from ..graph.loop_order import LANES
 from ..graph.nodes import Map, Node, Store
 from ..graph.schedule import Nest
 from ..graph.views import View, whole
 from .assembly import INDEX, Value, vector_of, where
-from .operations import OPERATIONS
+from .operations import LONG, OPERATIONS
 from .storage import Address, Storage
 
 # A body of this few steps mostly waits for its last pass, so it takes two vectors at a time.
 _SHORT_BODY = 6
+# A long operation, such as a logarithm, is about as much work as this many additions.
+_LONG_WORK = 20
 
 
 def write_nest(nest: Nest, storage: Storage, stored: set[Node], vector_bytes: int) -> None:
@@ -44,16 +47,31 @@ class _Loops:
         views += [*self.outputs.values(), *(store.place for store in self.stores)]
         self.axes, self.lengths = _merged_axes(nest.domain, views)
 
-        floats = (view.dtype.itemsize for view in views if view.dtype.kind == "f")
-        lanes = 1 if nest.is_serial else vector_bytes // min(floats, default=4)
-        if lanes > 1 and len(nest.members) <= _SHORT_BODY and self.lengths[-1] >= 8 * lanes:
-            lanes *= 2
+        lanes = 1 if nest.is_serial else self._best_lanes(views, vector_bytes)
         self.lanes = min(lanes, 1 << (self.lengths[-1].bit_length() - 1))
 
         self.counters: list[Value] = []
         self.is_fresh: Value | None = None  # It is false in the lanes that come a second time.
         self.vectors: dict[View, Value] = {}
         self.bases: dict[tuple, str] = {}
+
+    def _best_lanes(self, views: list[View], vector_bytes: int) -> int:
+        """Elements that lie apart are moved one by one, in code that grows with the vector.
+
+        So such a loop takes narrow vectors, unless it has enough arithmetic to gain from wide ones.
+        """
+        floats = (view.dtype.itemsize for view in views if view.dtype.kind == "f")
+        lanes = vector_bytes // min(floats, default=4)
+        num_apart = sum(self._step_of(view) not in (0, 1) for view in set(views))
+        num_apart += sum(
+            x.operation == "gather" and self._step_of(x.operands[1]) != 0 for x in self.maps
+        )
+        work = len(self.stores) + sum(_LONG_WORK if x.operation in LONG else 1 for x in self.maps)
+        if not num_apart:
+            return lanes * (
+                2 if len(self.nest.members) <= _SHORT_BODY and self.lengths[-1] >= 8 * lanes else 1
+            )
+        return min(lanes, max(LANES, 1 << (work // num_apart).bit_length()))
 
     def write(self) -> None:
         for node in self.outputs:

@@ -104,8 +104,26 @@ SERIAL: dict[str, Callable[..., Value]] = {
     "regularized_incomplete_beta": special("betainc"),
 }
 
+# These take vectors, and some tens of instructions.
+LONG: dict[str, Callable[..., Value]] = {
+    "exp": elementary.exp,
+    "exp2": lambda x: elementary.exp(x * math.log(2)),
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log2": lambda x: elementary.log(x) / math.log(2),
+    "log1p": elementary.log1p,
+    "logistic": lambda x: 1 / (elementary.exp(-x) + 1),
+    "tanh": elementary.tanh,
+    "erf_inv": elementary.erf_inv,
+    "lgamma": elementary.lgamma,
+    "digamma": elementary.digamma,
+    "threefry": _threefry,
+}
+
 # A result is converted to its node's type afterwards, which is all that a conversion needs.
-OPERATIONS: dict[str, Callable[..., Value]] = SERIAL | {
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    **SERIAL,
+    **LONG,
     "copy": lambda x: x,
     "select": where,
     "add": operator.add,
@@ -144,19 +162,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = SERIAL | {
     "round_even": lambda x: x.intrinsic("roundeven"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
-    "exp": elementary.exp,
-    "exp2": lambda x: elementary.exp(x * math.log(2)),
-    "expm1": elementary.expm1,
-    "log": elementary.log,
-    "log2": lambda x: elementary.log(x) / math.log(2),
-    "log1p": elementary.log1p,
-    "logistic": lambda x: 1 / (elementary.exp(-x) + 1),
-    "tanh": elementary.tanh,
-    "erf_inv": elementary.erf_inv,
-    "lgamma": elementary.lgamma,
-    "digamma": elementary.digamma,
     "bits_of_float": lambda x: x.view("u"),
     "float_of_bits": lambda x: x.view("f"),
     "total_order": _total_order,
-    "threefry": _threefry,
 }
