@@ -6,8 +6,10 @@ BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SWEEP := tests/distributions/test_every_distribution.py
+SAMPLERS := $(addprefix tests/inference/,test_optimised.py kernels particles/test_smc.py \
+	sampling/test_reparameterize.py sampling/test_vectorised.py)
 
-.PHONY: example test test-slow sweep fuzz notebooks docs lint benchmark gpu gpu-report
+.PHONY: example test test-slow test-xla sweep fuzz notebooks docs lint benchmark gpu gpu-report
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/eight_schools.py
@@ -18,6 +20,10 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(PYTEST) -m "slow and not usual_compiler"
 	$(PYTEST) -m usual_compiler
+
+# A GPU gets XLA's code, so the samplers' statistical tests run under that compiler too.
+test-xla: $(VENV)/.installed-test
+	$(PYTEST) --compiler xla -m "not usual_compiler" $(SAMPLERS)
 
 sweep: $(VENV)/.installed-test
 	$(PYTEST) $(SWEEP)

@@ -22,6 +22,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--compiler", default="auto", help="the choice of pp.compiler for each test")
+
+
 def pytest_configure(config):
     # This XLA's older code generator compiles far sooner.
     if jax.__version__.startswith("0.10.") and config.option.markexpr != "usual_compiler":
@@ -40,6 +44,14 @@ def pytest_collection_finish():
     # The collector would search the imported modules again and again, for 5% of the time.
     gc.freeze()
     gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def compiler(request):
+    import probprim as pp
+
+    with pp.compiler(request.config.option.compiler):
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import probprim as pp
 from probprim import inference
 from probprim._util import devices
 from probprim.inference.results import convergence
+from probprim.native import dispatch
 
 KEY = jax.random.key(0)
 MAX_Z = 4.5
@@ -85,7 +86,13 @@ def tolerated(*fragments):
 
 @contextlib.contextmanager
 def compilations():
-    names = []
+    """Collects the name of each program that XLA compiles, and "native" for each of ours."""
+    names, lower = [], dispatch.Executable
+
+    def counted(*args):
+        made = lower(*args)
+        names.append("native")
+        return made
 
     def listen(event, duration, **details):
         if event.endswith("backend_compile_duration"):
@@ -93,7 +100,8 @@ def compilations():
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        yield names
+        with mock.patch.object(dispatch, "Executable", counted):
+            yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
 

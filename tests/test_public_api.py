@@ -39,6 +39,7 @@ SIGNATURES = {
     "pp.Target.redraw": "(self, key, x, names, *, step=1.0)",
     "pp.predict": "(model, *, num_samples=None, extend=(), check=True, expected=False, given=None)",
     "pp.check": "(model, *, smooth_in=())",
+    "pp.compiler": "(choice)",
     "pp.plate": "(name, fun)",
     "pp.minibatch": "(model, rows)",
     "pp.graph": "(model)",

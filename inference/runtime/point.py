@@ -27,7 +27,7 @@ def evaluate(target: Target, x: jax.Array) -> Point:
 
 
 def first_order_density(target: Target, x: jax.Array) -> jax.Array:
-    """The log density, for code that differentiates it once by `x`. It shares `evaluate`'s trace."""
+    """The log density, for code that differentiates it just once. It shares `evaluate`'s trace."""
     fixed, value, gradient = evaluate(target, jax.lax.stop_gradient(x))
     return value + (gradient * (x - fixed)).sum()
 

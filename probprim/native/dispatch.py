@@ -34,6 +34,11 @@ def compiler(choice: Choice) -> Iterator[None]:
         choice: With `"auto"`, the default, probprim compiles a small program for the CPU itself,
             and gives any other to XLA. The logger `probprim.compiler` has the reason, at the level
             `INFO`. With `"native"` that reason is a `ModelError`. With `"xla"`, XLA gets them all.
+
+    >>> with pp.compiler("native"):
+    ...     run = pp.trace(lambda: pp.sample("x", dist.Normal()))(jax.random.key(0))
+    >>> list(run.values)
+    ['x']
     """
     if choice not in get_args(Choice):
         raise usage_error(f"there is no compiler {choice!r}.", "Use 'auto', 'xla' or 'native'.")

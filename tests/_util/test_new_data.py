@@ -68,7 +68,7 @@ def test_new_data_give_their_own_result_without_compiling(way, monkeypatch):
         close(pp.trace(model)(KEY, *args).log_density, expected)
 
     with compilations() as first:
-        jax.clear_caches() if way == "argument" else None
+        cache._entries.clear() if way == "argument" else None
         check(0)
     with compilations() as later:
         check(1)

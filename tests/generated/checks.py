@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 import probprim as pp
+from probprim.native.dispatch import Jitted
 
 from . import integrals, oracle
 from .models import FINITE
@@ -37,14 +38,14 @@ _MAX_Z = 6.5
 
 
 def _prepare(case, compute):
-    """Applies the case's steps and calls `compute(subject, key)`, all inside one `jit`."""
+    """Applies the case's steps and calls `compute(subject, key)`, all in one compiled program."""
     subject = Subject(case)
 
     def program(key, zero):
         subject.apply(case.steps)
         return compute(subject, key, zero)
 
-    result = jax.jit(program)(jax.random.key(case.seed), 0.0)
+    result = Jitted(program)(jax.random.key(case.seed), 0.0)
     return subject, jax.tree.map(lambda x: np.asarray(x, float), result)
 
 

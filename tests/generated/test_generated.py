@@ -10,6 +10,8 @@ import pytest
 from helpers import close
 from scipy import stats
 
+import probprim as pp
+
 from . import checks, integrals, spellings
 from .cases import PROPERTIES
 from .language import Apply, Case, Const, Model, Read, Site, Step
@@ -27,6 +29,14 @@ def test_generated_models_agree_with_the_oracle(name):
     assert not found.failures, "\n".join(found.failures)
     # A refusal is allowed, but a property whose cases are mostly refused tests nothing.
     assert found.counts["passed"] > examples / 2, found.refusals
+
+
+@pytest.mark.slow
+def test_most_generated_models_compile_natively():
+    with pp.compiler("native"):
+        found = search("views", 1, 8)
+    assert not found.failures, "\n".join(found.failures)
+    assert found.counts["passed"] >= 6, found.refusals
 
 
 @pytest.mark.slow

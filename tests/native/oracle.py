@@ -7,9 +7,9 @@ from probprim.native import dispatch
 from probprim.native.rules.translation import is_key
 
 
-def natively(fun, *args):
+def natively(fun, *args, is_hot=True):
     with dispatch.compiler("native"):
-        return dispatch.lower(jax.jit(fun).trace(*args)).compile()
+        return dispatch.lower(jax.jit(fun).trace(*args)).compile(is_hot)
 
 
 def assert_same(actual, expected, ulps=4, floor=0.0, what=""):

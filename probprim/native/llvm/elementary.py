@@ -22,7 +22,7 @@ _STIRLING_FROM = 10
 # These are the polynomials of Giles (2012), "Approximating the erfinv function", which XLA uses
 # too. Each comes with the least w for which it holds, and the centre of its variable.
 # fmt: off
-_ERF_INV = {32: [
+_ERF_INV: dict[int, list[tuple[float, float, Sequence[float]]]] = {32: [
     (0, 2.5, (
         1.50140941, 0.246640727, -0.00417768164, -0.00125372503, 0.00021858087, -4.39150654e-06,
         -3.5233877e-06, 3.43273939e-07, 2.81022636e-08,
