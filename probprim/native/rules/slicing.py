@@ -95,9 +95,9 @@ def _scatter(eqn: Equation, x: View, starts: View, values: View) -> View:
         raise Unsupported("it has a scatter that applies a function")
     if combine == "sub":
         combine, values = "add", apply("neg", values)
-    indexing, mask = _Indexing(eqn.params["dimension_numbers"], x, starts, values.shape), None
-    if eqn.params["mode"] != _MODE.CLIP:
-        mask = indexing.is_inside(x)
+    indexing = _Indexing(eqn.params["dimension_numbers"], x, starts, values.shape)
+    mask = None if eqn.params["mode"] == _MODE.CLIP else indexing.is_inside(x)
     if mask and combine:
-        mask, values = None, select(mask, values, neutral(combine, x.dtype))
+        values = select(mask, values, neutral(combine, x.dtype))
+        mask = None
     return update(x, indexing.windows, values, indexing.indices, mask, combine)
