@@ -13,6 +13,9 @@ import probprim as pp
 from probprim import inference
 
 _LARGEST_DENSE = 300
+# Any kick keeps the weights unbiased. A bounded one keeps a rare draw in a steep tail from running
+# away, which would swamp the mean of the log weights.
+_HARDEST_KICK = 3.0
 
 
 def dais(num_steps: int) -> Any:
@@ -66,7 +69,7 @@ def _anneal(params: dict, key: jax.Array, target: pp.Target) -> tuple[jax.Array,
     def transition(state: tuple, setting: tuple) -> tuple[tuple, jax.Array]:
         (z, v), (step, power, fresh) = state, setting
         z += step / 2 * v
-        kicked = v + step * jax.grad(bridge)(z, power)
+        kicked = v + jnp.clip(step * jax.grad(bridge)(z, power), -_HARDEST_KICK, _HARDEST_KICK)
         z += step / 2 * kicked
         return (z, gamma * kicked + jnp.sqrt(1 - gamma**2) * fresh), (v @ v - kicked @ kicked) / 2
 

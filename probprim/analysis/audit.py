@@ -162,7 +162,8 @@ def audit(program: Program) -> None:
         if _any_failure(program):
             for number, finding in sorted(_details(program).items()):
                 _report(program, number, finding)
-        _check_predictors(program)
+        _check_predictors(program, with_infinities=False)
+        _check_predictors(program, with_infinities=True)
 
 
 def _report(program: Program, number: int, finding: Finding) -> None:
@@ -200,26 +201,33 @@ def _arrays(program: Program, kind: str) -> dict[int, jax.Array]:
     return {i: x for i, x in numbered if isinstance(x.dtype, np.dtype) and x.dtype.kind == kind}
 
 
-def _check_predictors(program: Program) -> None:
-    """Refuses an array whose NaN or infinite entries make some site's density invalid."""
+def _check_predictors(program: Program, with_infinities: bool) -> None:
+    """Refuses an array whose NaN, or its infinities too, make some site's density invalid.
+
+    An infinity may give a latent or a factor no mass on purpose, which a NaN never does.
+    """
+    infinities = (1, 1) if with_infinities else (np.inf, -np.inf)
 
     def is_suspect(x: jax.Array) -> bool:
         xp = jnp if is_sharded(x) else np
-        return not (xp.isfinite(xp.asarray(x)).all() if x.ndim else ~xp.isnan(xp.asarray(x)))
+        is_special = xp.isinf if with_infinities and x.ndim else xp.isnan
+        return bool(is_special(xp.asarray(x)).any())
 
     suspects = {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}
     if not suspects:
         return
 
+    def needs_mass(name: str) -> bool:
+        return program.sites[name].spec.observed or not with_infinities
+
     def count_spoilt(*kept: int) -> dict[str, int]:
         """Counts each site's invalid log densities, with every suspect but these made finite."""
         data = list(program.data)
         for i in suspects.keys() - kept:
-            data[i] = np.nan_to_num(suspects[i], nan=1, posinf=1, neginf=1)
+            data[i] = np.nan_to_num(suspects[i], True, 1, *infinities)
         outcomes = _outcomes(Program(data, program.code), -1)
-        # A latent or a factor may be given no mass on purpose.
         return {
-            name: int((~np.isfinite(x) if program.sites[name].spec.observed else np.isnan(x)).sum())
+            name: int((~np.isfinite(x) if needs_mass(name) else np.isnan(x)).sum())
             for name in program.sites.names(*SCORED)
             if outcomes[name] is not None
             for x in [gathered(outcomes[name])]

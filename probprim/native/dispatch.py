@@ -23,9 +23,8 @@ _log = logging.getLogger("probprim.compiler")
 chosen = _choice.get
 
 
-@contextlib.contextmanager
-def compiler(choice: Choice) -> Iterator[None]:
-    """Sets which compiler the library's own programs go to, in this thread.
+def compiler(choice: Choice) -> contextlib.AbstractContextManager[None]:
+    """Sets which compiler the library's own programs go to, within a `with` block of this thread.
 
     Under your own `jax.jit`, `vmap` or `grad`, a call is a part of your program, which JAX compiles
     whatever is chosen here.
@@ -42,6 +41,11 @@ def compiler(choice: Choice) -> Iterator[None]:
     """
     if choice not in get_args(Choice):
         raise usage_error(f"there is no compiler {choice!r}.", "Use 'auto', 'xla' or 'native'.")
+    return _choosing(choice)
+
+
+@contextlib.contextmanager
+def _choosing(choice: Choice) -> Iterator[None]:
     token = _choice.set(choice)
     try:
         yield

@@ -14,7 +14,7 @@ from .graph.views import whole
 from .llvm import machine
 from .llvm.program import Assembly, write_program
 from .llvm.storage import ALIGNMENT
-from .rules.translation import KEY, as_numpy, element_type, is_key, translate
+from .rules.translation import KEY, as_numpy, element_type, is_key, is_void, translate
 
 # XLA stores fewer of a program's arrays, which matters once they take this many bytes.
 _LARGEST_ARENA = 2**28
@@ -26,6 +26,8 @@ def assemble(closed: Jaxpr, processor: machine.Machine, most_elements: int) -> A
     """Writes a jaxpr as LLVM's assembly, or raises `Unsupported`, as for too large an array."""
     if closed.effects:
         raise Unsupported("it has side effects")
+    if any(map(is_void, [*closed.in_avals, *closed.out_avals])):
+        raise Unsupported("it takes or returns a derivative by an integer")
     avals, graph = closed.in_avals, Graph(most_elements)
     with graph.building():
         arguments = [Argument(element_type(aval), aval.size) for aval in avals]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import model_error
 from jax import lax
 from scipy import special
 
@@ -152,6 +153,28 @@ def test_the_primitives_of_newer_versions(name):
         name, (y, z)
     )
     assert_like_xla(lambda x: getattr(lax, name)(x, *rest), x, floor=10)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_higher_derivatives_of_lgamma(order, dtype):
+    x = np.array([*np.geomspace(1e-3, 1e6, 40), -0.3, -2.75, -20.125, 0, np.inf, np.nan], dtype)
+    derivative = lax.digamma
+    for _ in range(order):
+        derivative = jax.grad(derivative)
+    exact = special.polygamma(order, x.astype(float)).astype(dtype)
+    assert_same(natively(jax.vmap(derivative), x)(x), exact, ulps=40)
+
+
+def test_the_tangent_of_an_integer_may_pass_through_a_program():
+    def fun(x, n):
+        scaled = jax.jit(lambda x, n: (x * n, n + 1))
+        return jax.jvp(scaled, (x, n), (x, np.zeros(n.shape, jax.dtypes.float0)))
+
+    x, n = np.linspace(0, 1, 9), np.arange(9)
+    assert_like_xla(lambda x, n: fun(x, n)[1][0], x, n)
+    with model_error("derivative by an integer"):
+        natively(fun, x, n)
 
 
 def test_incomplete_functions_give_xlas_results():

@@ -21,7 +21,8 @@ def test_every_empty_class_of_a_sparse_dirichlet_is_alike():
         pp.sample("counts", dist.Multinomial(13, p), obs=[9, 0, 4, 0, 0])
 
     with tolerated("diverged"):
-        is_tiny = inference.mcmc(model)(KEY).samples["p"][..., [1, 3, 4]] < 1e-10
+        draws = inference.mcmc(model, num_samples=2000)(KEY).samples["p"]
+    is_tiny = draws[..., [1, 3, 4]] < 1e-10
     assert z_chains(is_tiny, stats.beta.cdf(1e-10, 0.1, 13.4)) < MAX_Z < z_chains(is_tiny, 0.03)
 
 

@@ -87,6 +87,7 @@ def test_the_data_are_checked():
         lambda x: dist.Bernoulli(logits=x),
         lambda x: dist.Categorical(logits=jnp.stack([x, -x], -1)),
         lambda x: dist.Poisson(jnp.exp(x)),
+        lambda x: dist.Bernoulli(jax.nn.sigmoid(x)),
     ],
 )
 def test_a_missing_predictor_is_refused(family):

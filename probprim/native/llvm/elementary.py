@@ -15,7 +15,7 @@ from .libraries import libm
 # The logarithm of 2 is split so that the first part times an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 # These are the Bernoulli numbers B2, B4 and so on, which make Stirling's series.
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 # From here on that series is exact to float64.
 _STIRLING_FROM = 10
 
@@ -193,7 +193,7 @@ def lgamma(x: Value) -> Value:
     z, is_negative = x.intrinsic("fabs"), x < -1e-200
     y, product, _ = _raised(z)
     inverse = 1 / y
-    terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
+    terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(BERNOULLI, 1)]
     series = inverse * _polynomial(inverse * inverse, terms) + (math.log(2 * math.pi) - 1) / 2
     stirling = (y - 0.5) * (log(y) - 1) + series
     sine = _sin_pi(z - z.intrinsic("roundeven")).intrinsic("fabs")
@@ -210,7 +210,7 @@ def digamma(x: Value) -> Value:
     y, product, slope = _raised(where(is_positive, x, 1 - x))
     inverse = 1 / y
     square = inverse * inverse
-    series = square * _polynomial(square, [b / (2 * n) for n, b in enumerate(_BERNOULLI, 1)])
+    series = square * _polynomial(square, [b / (2 * n) for n, b in enumerate(BERNOULLI, 1)])
     result = log(y) - (inverse * 0.5 + series + slope / product)
     fraction = x - x.intrinsic("roundeven")
     cotangent = _sin_pi(0.5 - fraction.intrinsic("fabs")) / _sin_pi(fraction)

@@ -1,8 +1,11 @@
 """Rules for the primitives that act on each element by itself."""
 
 import functools
+import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -11,8 +14,12 @@ from ..errors import Unsupported
 from ..graph.arithmetic import BOOL, apply, convert, select
 from ..graph.stacks import full, known_value
 from ..graph.views import View
+from ..llvm.elementary import BERNOULLI
 from ..llvm.operations import OPERATIONS
 from .translation import expand, rule
+
+# After so many terms, the asymptotic series of polygamma up to this order is exact to float64.
+_TERMS, _HIGHEST_ORDER = 12, 4
 
 
 @rule(*(name for name in OPERATIONS if hasattr(lax, f"{name}_p")))
@@ -106,6 +113,35 @@ def _polynomial(eqn: Equation, x: View, *coefficients: View) -> View:
     for coefficient in coefficients[-2::-1]:
         total = apply("add", apply("mul", total, x), coefficient)
     return total
+
+
+@rule("polygamma")
+def _polygamma(eqn: Equation, order: View, x: View) -> View:
+    """The second and higher derivatives of `lgamma` have this, each with a constant order."""
+    if known_value(order) not in range(1, _HIGHEST_ORDER + 1):
+        raise Unsupported("it has polygamma of an order that is high or not constant")
+    static, aval = (int(known_value(order)),), eqn.outvars[0].aval
+    return expand(_polygamma_of, static, [x.broadcast(aval.shape)], [aval])[0]
+
+
+def _polygamma_of(order: int, x: jax.Array) -> jax.Array:
+    """Is a multiple of the sum of (x + k)**-s over k >= 0, which is Hurwitz's zeta function."""
+    s = order + 1
+
+    def zeta(q: jax.Array) -> jax.Array:
+        """Sums the first terms, and then the rest by the formula of Euler and Maclaurin."""
+        inverse = 1 / (q + _TERMS)
+        weights = (
+            b * math.comb(s + 2 * n - 2, order) / (2 * n) for n, b in enumerate(BERNOULLI, 1)
+        )
+        rest = sum(weight * inverse ** (2 * n) for n, weight in enumerate(weights, 1))
+        first = sum((1 / (q + k)) ** s for k in reversed(range(_TERMS)))
+        return first + inverse**order * (1 / order + inverse / 2 + rest)
+
+    # The terms at negative numbers are the difference of two sums that run the other way.
+    start = jnp.where(x < 0, x - jnp.floor(x), x)
+    negative = jnp.where(x < 0, zeta(1 - start) - zeta(1 - x), 0)
+    return (-1) ** s * math.factorial(order) * (zeta(start) + (-1) ** s * negative)
 
 
 @rule("pow")

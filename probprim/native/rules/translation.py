@@ -39,10 +39,17 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_void(aval: Any) -> bool:
+    """Whether it is the tangent of an integer, which has no numbers. False stands for each."""
+    return getattr(aval, "dtype", None) == jax.dtypes.float0
+
+
 def element_type(aval: Any) -> np.dtype:
     """Returns the type in which an array's elements are held, if this compiler takes the array."""
     dtype = getattr(aval, "dtype", None)
-    if dtype not in _DTYPES:
+    if is_void(aval):
+        dtype = np.dtype(bool)
+    elif dtype not in _DTYPES:
         if not is_key(dtype) or dtype.itemsize != KEY.itemsize:  # type: ignore[union-attr]
             raise Unsupported(f"it has a value of type {aval}")
         dtype = KEY
@@ -74,6 +81,8 @@ def translate(closed: Jaxpr, operands: Sequence[View]) -> list[View]:
 
 def _constant(value: Any, aval: Any) -> View:
     dtype = element_type(aval)
+    if is_void(aval):
+        return full(aval.shape, False, dtype)
     if not compat.is_readable(value):
         raise Unsupported("it closes over a value that is being traced")
     return constant(as_numpy(value, aval), dtype)
@@ -81,7 +90,7 @@ def _constant(value: Any, aval: Any) -> View:
 
 def _results(eqn: Equation, operands: list[View]) -> Sequence[View]:
     types = [(out.aval.shape, element_type(out.aval)) for out in eqn.outvars]
-    if all(0 in shape for shape, _ in types):
+    if all(not out.aval.size or is_void(out.aval) for out in eqn.outvars):
         return [full(shape, 0, dtype) for shape, dtype in types]
     if calls.is_call(eqn):
         return translate(calls.body_of(eqn), operands)

@@ -161,7 +161,8 @@ def test_a_nonlinear_model_with_unknown_parameters_agrees_with_nuts(tmp_path):
         jax.lax.scan(step, 1.0, ys)
 
     ys = np.array([3, 5, 2, 4, 7, 1, 0, 0, 1, 0, 2, 4, 6, 3, 2])
-    kernel = inference.gibbs({"x": inference.particle_gibbs(10)})
+    careful = inference.nuts(target_acceptance=0.95)
+    kernel = inference.gibbs({"x": inference.particle_gibbs(10), ("pull", "noise"): careful})
     found = inference.mcmc(model, kernel, thin=2)(KEY, ys).summary()
     expected = inference.mcmc(model)(KEY, ys).summary()
     errors = found.column("mean") - expected.column("mean")

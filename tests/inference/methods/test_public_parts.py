@@ -133,7 +133,8 @@ def test_mcmc_runs_in_the_coordinates_of_a_fit(method):
     z = jnp.array([0.3, -0.8])
     close(fit.transport(z)[1], jnp.linalg.slogdet(jax.jacfwd(fit.transport)(z)[0])[1], 1e-3)
     with tolerated("diverged", *TOO_SHORT):
-        samples = inference.mcmc(pp.unconstrain(skewed)().warp(fit.transport))(KEY).samples
+        warped = pp.unconstrain(skewed)().warp(fit.transport)
+        samples = inference.mcmc(warped, num_samples=5000)(KEY).samples
     assert z_chains(samples["sum"], 6) < MAX_Z < z_chains(samples["sum"], 7.5)
     x = jax.vmap(fit.transport)(jax.random.normal(KEY, (20_000, 2)))[0]
     close(x[:, 1].std(), fit.sample(KEY, 20_000)["b"].std(), 0.05)
