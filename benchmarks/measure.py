@@ -26,7 +26,7 @@ from problems import EVERY_PROBLEM
 import probprim as pp
 
 # No further seed is started once the runs have taken this long.
-ENOUGH_SECONDS = 10
+ENOUGH_SECONDS = 3
 # A first fit that takes this long stands for a warm one, compilation and all, and is not repeated.
 LONG_SECONDS = 100
 # A first fit that takes less than this is timed in several processes.

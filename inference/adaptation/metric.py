@@ -128,20 +128,24 @@ def most_rows(size: int, dense: int) -> int:
 
 def diagonal(scales: jax.Array) -> Metric:
     """A diagonal metric, with room for the correction that `fit` may add."""
-    like = jax.eval_shape(
-        _assembled, scales, np.zeros(_MAX_RANK), np.zeros((_MAX_RANK, scales.size))
-    )
-    return jax.tree.map(jnp.zeros_like, like)._replace(scales=scales)
+    size, rank = scales.size, jnp.zeros((), jnp.int32)
+    matrix = jnp.zeros((size, size)) if size <= DENSE_LIMIT else None
+    if size <= _ALWAYS_MULTIPLY:
+        return Metric(scales, rank, matrix)
+    count = _MAX_RANK if matrix is None else _SMALL_RANK
+    return Metric(scales, rank, matrix, jnp.zeros(count), jnp.zeros((count, size)))
 
 
 def _assembled(scales: jax.Array, excess: jax.Array, directions: jax.Array) -> Metric:
-    size, rank = scales.size, (excess != 0).sum(dtype=jnp.int32)
-    matrix = directions.T @ (excess[:, None] * directions) if size <= DENSE_LIMIT else None
-    if size <= _ALWAYS_MULTIPLY:
-        return Metric(scales, rank, matrix)
+    """Fills the room that `diagonal` leaves."""
+    made = diagonal(scales)._replace(rank=(excess != 0).sum(dtype=jnp.int32))
+    if made.matrix is not None:
+        made = made._replace(matrix=directions.T @ (excess[:, None] * directions))
+    if made.excess is None:
+        return made
     # Beside a matrix, the few strongest directions are kept as a cheaper form for a low rank.
-    _, first = lax.top_k(jnp.abs(jnp.log1p(excess)), _MAX_RANK if matrix is None else _SMALL_RANK)
-    return Metric(scales, rank, matrix, excess[first], directions[first])
+    _, first = lax.top_k(jnp.abs(jnp.log1p(excess)), len(made.excess))
+    return made._replace(excess=excess[first], directions=directions[first])
 
 
 def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:

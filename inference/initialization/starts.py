@@ -36,11 +36,8 @@ def candidate(target: Target, seed: jax.Array, attempt: jax.Array, from_prior: b
     return jnp.where(jnp.isfinite(drawn), drawn, 4 * place - 2)
 
 
-def spread_over_prior(count: int, target: Target, seed: jax.Array) -> jax.Array:
-    """A Latin hypercube of the prior's quantiles, with NaN where a latent cannot be drawn.
-
-    Unlike `count` draws, these cover each coordinate evenly and keep out of its far tails.
-    """
+def _draw_from_prior(count: int, target: Target, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns enough draws for `count` starts, and a random shift for each coordinate."""
 
     def draw(seed: jax.Array) -> jax.Array:
         # JAX draws a Poisson count only from its default generator.
@@ -48,10 +45,18 @@ def spread_over_prior(count: int, target: Target, seed: jax.Array) -> jax.Array:
         return target.sample_prior(key, jnp.zeros(target.size))
 
     draws = lax.map(draw, noise.derive_many(noise.derive(seed, _OF_PRIOR), _DRAWS_EACH * count))
-    quantiles = jnp.sort(draws, 0)[_DRAWS_EACH // 2 :: _DRAWS_EACH]
-    strata = (jnp.arange(count)[:, None] + noise.below(seed, target.size, count)) % count
-    rows = jnp.take_along_axis(quantiles, strata, 0)
-    return jnp.where(jnp.isfinite(rows) & (draws != 0).any(0), rows, jnp.nan)
+    return draws, noise.below(seed, target.size, count)
+
+
+def _latin_hypercube(count: int, draws: Any, shifts: Any) -> Any:
+    """Returns `count` rows of the draws' quantiles, with NaN where a latent cannot be drawn.
+
+    Unlike so many draws, these cover each coordinate evenly and keep out of its far tails.
+    """
+    xp = namespace(draws)
+    quantiles = xp.sort(draws, 0)[_DRAWS_EACH // 2 :: _DRAWS_EACH]
+    rows = xp.take_along_axis(quantiles, (xp.arange(count)[:, None] + shifts) % count, 0)
+    return xp.where(xp.isfinite(rows) & (draws != 0).any(0), rows, xp.nan)
 
 
 def prior_starts(
@@ -68,7 +73,8 @@ def prior_starts(
     nowhere = np.full((count, plain.size), np.nan, jnp.result_type(float))
     if not num_drawn or is_left.all():
         return nowhere
-    drawn = read(executor.call(spread_over_prior, (num_drawn,), plain, seed))
+    draws, shifts = executor.call(_draw_from_prior, (num_drawn,), plain, seed)
+    drawn = _latin_hypercube(num_drawn, *read((draws, shifts)))
     xp = namespace(drawn)
     drawn = xp.where(is_left, xp.nan, drawn)
     centre, width = drawn.mean(0), xp.ptp(drawn, 0) / 2

@@ -51,6 +51,8 @@ class Executable:
     def __init__(self, closed: Jaxpr, output_tree: Any, most_elements: int):
         self._assembly = assemble(closed, machine.host(), most_elements)
         self._inputs, self._outputs = closed.in_avals, closed.out_avals
+        self._shapes = [aval.shape for aval in self._inputs]
+        self._results = [(x.shape, KEY if is_key(x.dtype) else x.dtype) for x in self._outputs]
         self._output_tree = output_tree
         self._table = ctypes.c_void_p * (1 + len(self._inputs) + len(self._outputs))
 
@@ -63,9 +65,9 @@ class Executable:
         """Returns NumPy's arrays, except for random keys."""
         leaves = jax.tree.leaves(args)
         inputs = [as_numpy(x, aval) for x, aval in zip(leaves, self._inputs, strict=True)]
-        if any(x.shape != aval.shape for x, aval in zip(inputs, self._inputs)):
+        if [x.shape for x in inputs] != self._shapes:
             raise TypeError("A compiled program was given arrays of other shapes than its own.")
-        outputs = [np.empty(x.shape, KEY if is_key(x.dtype) else x.dtype) for x in self._outputs]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._results]
         arena = np.empty(self._assembly.arena_size + ALIGNMENT, np.uint8)
         start, *pointers = [x.ctypes.data for x in (arena, *inputs, *outputs)]
         self._run(self._table(start + -start % ALIGNMENT, *pointers))
