@@ -53,16 +53,13 @@ def _score(processes: list[dict], reference: Moments | None) -> Score | str:
         return main.get("failure", "failed")
     warm = [run for run in runs if run["is_warm"]] or runs
     speed = statistics.median(_ess(run) / run["seconds"] for run in warm)
-    firsts = [
-        one["cold"] + max(agreement.MIN_ESS - _ess(one["runs"][0]), 0) / speed
-        for one in processes
-        if one["runs"]
-    ]
+    lacking = max(agreement.MIN_ESS - statistics.median(map(_ess, runs)), 0)
+    first = statistics.median(one["cold"] for one in processes if one["runs"]) + lacking / speed
     each = [Moments(*run["moments"]) for run in runs]
     good = sum(agreement.agrees(x, reference) if reference else x.has_converged for x in each)
     divergences = max(run["divergences"] for run in runs)
     return Score(
-        statistics.median(firsts),
+        first,
         speed,
         statistics.median(1000 * _ess(run) / run["gradients"] for run in warm),
         main["megabytes"],
