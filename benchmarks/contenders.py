@@ -29,11 +29,11 @@ STAN_PROGRAMS = Path(__file__).parent / "stan"
 Fit = Callable[[int], tuple[dict[str, Any], int, int]]
 
 
-def probprim(problem: Problem, data: dict, **options: Any) -> Fit:
+def probprim(problem: Problem, data: dict) -> Fit:
     model = problem.program(pp)
 
     def fit(seed: int) -> Any:
-        posterior = inference.mcmc(model, progress=False, **options)(jax.random.key(seed), data)
+        posterior = inference.mcmc(model, progress=False)(jax.random.key(seed), data)
         return (
             posterior.samples,
             posterior.num_gradients,
@@ -216,9 +216,6 @@ class Contender(NamedTuple):
 _with = functools.partial
 CONTENDERS = {
     "probprim": Contender(probprim, ("probprim",)),
-    "probprim, all rows": Contender(
-        _with(probprim, sufficient_statistics=False), ("probprim",), True
-    ),
     "stanli": Contender(stanli_nuts, ("stanli",)),
     "NumPyro": Contender(_with(numpyro_nuts, dense=False), ("numpyro",)),
     "NumPyro dense": Contender(_with(numpyro_nuts, dense=True), ("numpyro",), True, True),

@@ -10,6 +10,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,9 @@ def seconds_after_edits(call: str, family: Callable) -> float:
 
 
 def in_new_process(call: str, family: Callable, checkout: Path | None = None) -> float:
-    with measure.importing_from(checkout), multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(seconds_after_edits, (call, family))
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context) as pool, measure.importing_from(checkout):
+        return pool.submit(seconds_after_edits, call, family).result()
 
 
 def main() -> None:

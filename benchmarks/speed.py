@@ -35,7 +35,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="run it in turn with ours")
     parser.add_argument("--seeds", type=int, default=9, help="the most runs after the first")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for a quick first fit")
+    parser.add_argument("--rounds", type=int, default=2, help="processes for a quick first fit")
     parser.add_argument("--limit", type=float, help="seconds for a run, in place of each problem's")
     parser.add_argument("--results", type=Path, help="a file of measurements, to go on from")
     parser.add_argument("--vi", action="store_true", help="also judge vi on the hard posteriors")

@@ -17,7 +17,7 @@ def chart(compare):
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xscale="log", xlabel="probprim's gain, in times", ylim=(-0.7, len(names) - 0.3))
     low, high = axes.get_xlim()
-    ticks = [0.3, 1, 2, 3, 5] if high < 10 else [0.3, 1, 3, 10, 30, 100, 300, 1000, 3000]
+    ticks = [0.3, 1, 2, 3, 5] if high < 10 else [0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000]
     ticks = [x for x in ticks if low <= x <= high]
     axes.set_xticks(ticks, [f"{x:,}" for x in ticks])
     axes.set_yticks(range(len(names)), names)
@@ -27,8 +27,8 @@ def chart(compare):
     figure.legend(loc="outside upper left", frameon=False)
 
 
-nuts = functools.partial(chart, comparisons.of_nuts)
-hard_posteriors = functools.partial(chart, comparisons.of_hard_posteriors)
+first_answers = functools.partial(chart, comparisons.of_first_answers)
+warm_runs = functools.partial(chart, comparisons.of_warm_runs)
 enumeration = functools.partial(chart, comparisons.of_enumeration)
 approximations = functools.partial(chart, comparisons.of_approximations)
 many_chains = functools.partial(chart, comparisons.of_many_chains)

@@ -40,14 +40,13 @@ autodoc_inherit_docstrings = False
 nb_execution_mode = "off"  # `make notebooks` runs them.
 myst_enable_extensions, myst_heading_anchors = ["dollarmath", "substitution"], 3
 
-# `{{ nuts_0 }}` is the geometric mean of the first gains that `comparisons.of_nuts` returns.
+# `{{ smc_0 }}` is the geometric mean of the first gains that `comparisons.of_smc` returns.
 myst_substitutions = {
-    f"{name.removeprefix('of_')}_{i}{suffix}": f"{statistics.geometric_mean(some):.2g}"
+    f"{name.removeprefix('of_')}_{i}": f"{statistics.geometric_mean(gains.values()):.2g}"
     for name, compare in vars(comparisons).items()
     if name.startswith("of_")
     for i, gains in enumerate(compare().values())
-    for suffix, some in (("", gains.values()), ("_but_the_best", sorted(gains.values())[:-1]))
-    if some
+    if gains
 }
 
 

@@ -63,9 +63,22 @@ def test_each_public_name_has_an_example_that_runs(name):
 
 def test_the_readmes_figures_are_those_of_the_data_files(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    warm, best, _ = runpy.run_path(f"{ROOT}/benchmarks/comparisons.py")["of_nuts"]().values()
-    means = [f"{statistics.geometric_mean(gains.values()):.2g}" for gains in (warm, best)]
-    assert re.findall(r"([\d.]+)\s+times", (ROOT / "README.md").read_text()) == means
+    comparisons = runpy.run_path(f"{ROOT}/benchmarks/comparisons.py")
+    first, warm = (
+        [statistics.geometric_mean(gains.values()) for gains in comparisons[name]().values()]
+        for name in ("of_first_answers", "of_warm_runs")
+    )
+    readme = (ROOT / "README.md").read_text()
+    means = [f"{x:.2g}" for x in (first[0], 1 / first[1], warm[0], warm[1])]
+    assert re.findall(r"([\d.]+)\s+times", readme) == means
+    seconds = {tuple(row.values())[:3] for row in comparisons["read"]("nuts")}
+    rows = re.findall(
+        r"^\| (.+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", readme.replace("**", ""), re.M
+    )
+    assert rows
+    for posterior, *cells in rows:
+        for sampler, cell in zip(("probprim", "stanli", "NumPyro"), cells):
+            assert (posterior, sampler, cell) in seconds
 
 
 def test_a_benchmark_renews_only_the_cells_that_it_measured(monkeypatch, tmp_path):
