@@ -111,7 +111,6 @@ def test_gibbs_with_unbounded_counts_and_blocks_of_several_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.usual_compiler
 def test_gibbs_where_branches_and_supports_depend_on_the_discrete_latent():
     def model():
         k = pp.sample("k", dist.Bernoulli(0.3))
@@ -119,7 +118,9 @@ def test_gibbs_where_branches_and_supports_depend_on_the_discrete_latent():
         v = jax.lax.cond(k, lambda: pp.sample("v", dist.Exponential(3.0)), lambda: 0.0)
         pp.factor("f", jnp.log(u + v))
 
-    posterior = inference.mcmc(model, inference.gibbs(), num_samples=2000)(KEY)
+    # The scale of v changes with the branch, so the usual steps diverge now and then.
+    kernel = inference.gibbs({("u", "v"): inference.nuts(target_acceptance=0.95)})
+    posterior = inference.mcmc(model, kernel, num_samples=2000)(KEY)
     assert z_chains(posterior.samples["k"], 0.4 / (0.4 + 0.35)) < MAX_Z
     assert (posterior.active["v"] == posterior.samples["k"]).all()
 
