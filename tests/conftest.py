@@ -46,7 +46,7 @@ def pytest_collection_finish():
     gc.set_threshold(100_000, 20, 100)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="session")
 def compiler(request):
     import probprim as pp
 
