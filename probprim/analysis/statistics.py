@@ -182,6 +182,7 @@ def _made(
         return dataclasses.replace(made, num_rows=eqn.params["shape"][0], is_counter=True)
     arrays = sorted((x for x in operands if x.num_rows is not None), key=lambda x: x.is_counter)
     is_one_row = eqn.primitive.name == "squeeze" and 0 in eqn.params["dimensions"]
+    is_one_row |= eqn.primitive.name == "unstack" and eqn.params["axis"] == 0
     if call is not None and any(x.reducer == call for x in operands):
         made.reducer = call
     if not arrays or (is_one_row and arrays[0].num_rows != 1):

@@ -108,7 +108,6 @@ if hasattr(dist, "HurdleNegativeBinomial2"):
 NO_DRAWS = {
     "GaussianCopulaBeta": [0.2, 0.5, 0.6],
     "ImproperUniform": 4.0,
-    "IntervalCensoredDistribution": [0.0, 1.0],
 }
 NO_COORDINATES = {"ProjectedNormal", "Delta", "HurdleGamma", "HurdleLogNormal"}
 
@@ -128,6 +127,8 @@ def test_a_distribution_works_or_is_refused_by_name(name):
             x = jnp.array([NO_DRAWS[name]] * 2)
         else:
             x = pp.trace(model)(KEY, a).output
+            if name == "IntervalCensoredDistribution":  # A drawn interval has no width.
+                x += jnp.array([0.0, 1.0])
         ours = jax.value_and_grad(lambda a: pp.log_density(model)({"x": x}, a))(a)
         pairs = [(ours, jax.value_and_grad(numpyros)(a, x))]
         if x.dtype.kind == "i" or name in NO_COORDINATES:
