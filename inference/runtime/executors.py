@@ -169,7 +169,7 @@ class PerCore(Executor):
         hot: bool = False,
         state: int | None = None,
     ) -> Program:
-        return compile_ahead(fun, static, examples, hot)
+        return compile_ahead(fun, static, examples, hot, is_alone=state is not None)
 
     def apply(self, fun: Callable, static: tuple, *args: Any) -> Any:
         return fun(*static, *read(args))

@@ -89,20 +89,29 @@ class Program:
         return self.executable.result()(*args)
 
 
-def compile_ahead(fun: Callable, static: tuple, examples: tuple, hot: bool) -> Program:
+def compile_ahead(
+    fun: Callable, static: tuple, examples: tuple, hot: bool, is_alone: bool
+) -> Program:
     """Traces now and compiles in the background, so that the next program can be traced meanwhile.
 
-    A program that is not `hot` is compiled without optimisation, in half the time.
+    A program that is not `hot` is compiled without optimisation, in half the time. One that
+    `is_alone` is a loop's step, beside which nothing runs on the other cores.
     """
     leaves, tree = jax.tree.flatten(examples)
     types = tuple(map(shape_and_dtype, leaves))
-    return _compile_ahead(fun, static, tree, types, hot, dispatch.chosen())
+    return _compile_ahead(fun, static, tree, types, hot, is_alone, dispatch.chosen())
 
 
 @cached
 @uncollected()
 def _compile_ahead(
-    fun: Callable, static: tuple, tree: Any, leaves: tuple, hot: bool, _compiler: str
+    fun: Callable,
+    static: tuple,
+    tree: Any,
+    leaves: tuple,
+    hot: bool,
+    is_alone: bool,
+    _compiler: str,
 ) -> Program:
     options = _options_of_an_accelerator()
     if machine.is_cpu():
@@ -116,7 +125,7 @@ def _compile_ahead(
     jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
     examples = tree.unflatten([jax.ShapeDtypeStruct(*one) for one in leaves])
     traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
-    native = dispatch.lower(traced)
+    native = dispatch.lower(traced, _MOST_FOR_ONE_CORE if is_alone else dispatch.MOST_ELEMENTS)
     compile = functools.partial(native.compile, hot) if native else traced.lower().compile
     program = Program(jitted, examples, compiler.submit(compile))
     compiler.shutdown(wait=False)
