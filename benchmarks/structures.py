@@ -40,7 +40,8 @@ def descend(target: pp.Target, x: jax.Array) -> jax.Array:
 
 def cost(target: pp.Target) -> str:
     ready, x = precomputed(target)[1](), np.full(target.size, 0.1)
-    program, seconds = compile_ahead(descend, (), (ready, x), True), []
+    with pp.compiler("xla"):  # It reports a program's working memory.
+        program, seconds = compile_ahead(descend, (), (ready, x), hot=True, is_alone=False), []
     for _ in range(4):
         start = time.perf_counter()
         jax.block_until_ready(program(ready, x))
