@@ -162,8 +162,7 @@ def audit(program: Program) -> None:
         if _any_failure(program):
             for number, finding in sorted(_details(program).items()):
                 _report(program, number, finding)
-        _check_predictors(program, with_infinities=False)
-        _check_predictors(program, with_infinities=True)
+        _check_predictors(program)
 
 
 def _report(program: Program, number: int, finding: Finding) -> None:
@@ -201,30 +200,33 @@ def _arrays(program: Program, kind: str) -> dict[int, jax.Array]:
     return {i: x for i, x in numbered if isinstance(x.dtype, np.dtype) and x.dtype.kind == kind}
 
 
-def _check_predictors(program: Program, with_infinities: bool) -> None:
-    """Refuses an array whose NaN, or its infinities too, make some site's density invalid.
-
-    An infinity may give a latent or a factor no mass on purpose, which a NaN never does.
-    """
-    infinities = (1, 1) if with_infinities else (np.inf, -np.inf)
+def _check_predictors(program: Program) -> None:
+    """Refuses an array whose NaN or infinite entries make some site's density invalid."""
 
     def is_suspect(x: jax.Array) -> bool:
         xp = jnp if is_sharded(x) else np
-        is_special = xp.isinf if with_infinities and x.ndim else xp.isnan
-        return bool(is_special(xp.asarray(x)).any())
+        return not (xp.isfinite(xp.asarray(x)).all() if x.ndim else ~xp.isnan(xp.asarray(x)))
 
-    suspects = {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}
-    if not suspects:
-        return
+    if suspects := {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}:
+        _refuse_spoiler(program, suspects, with_infinities=True)
+        _refuse_spoiler(program, suspects, with_infinities=False)
+
+
+def _refuse_spoiler(program: Program, suspects: dict, with_infinities: bool) -> None:
+    """Raises if replacing the suspects' NaNs, or their infinities too, mends some site's density.
+
+    An infinity may give a latent or a factor no mass on purpose, which a NaN never does.
+    """
+    posinf, neginf = (1, 1) if with_infinities else (np.inf, -np.inf)
 
     def needs_mass(name: str) -> bool:
         return program.sites[name].spec.observed or not with_infinities
 
     def count_spoilt(*kept: int) -> dict[str, int]:
-        """Counts each site's invalid log densities, with every suspect but these made finite."""
+        """Counts each site's invalid log densities, with every suspect but these mended."""
         data = list(program.data)
         for i in suspects.keys() - kept:
-            data[i] = np.nan_to_num(suspects[i], True, 1, *infinities)
+            data[i] = np.nan_to_num(suspects[i], nan=1, posinf=posinf, neginf=neginf)
         outcomes = _outcomes(Program(data, program.code), -1)
         return {
             name: int((~np.isfinite(x) if needs_mass(name) else np.isnan(x)).sum())

@@ -260,3 +260,12 @@ def test_numbers_that_were_labels_are_not_taken_as_positions():
     fitted = pp.predict(model)(KEY, {}, pd.Categorical([1, 2, 3]))
     with model_error("'a'", "labelled by the numbers", "category"):
         pp.predict(model)(KEY, fitted, [1, 2])
+
+
+def test_a_nan_and_an_infinity_in_one_row_do_not_hide_each_other():
+    def model(x, w, y):
+        b = pp.sample("b", dist.Normal(), sample_shape=2)
+        pp.sample("y", dist.Normal(b[0] * x + b[1] * w), obs=y)
+
+    with model_error("'y'", "index 1"):
+        pp.check(model)(np.array([0, np.nan]), np.array([0, np.inf]), np.zeros(2))
