@@ -137,7 +137,7 @@ def diagonal(scales: jax.Array) -> Metric:
 
 
 def _assembled(scales: jax.Array, excess: jax.Array, directions: jax.Array) -> Metric:
-    """Fills the room that `diagonal` leaves."""
+    """Returns the metric with this correction, in arrays of the shapes that `diagonal` gives."""
     made = diagonal(scales)._replace(rank=(excess != 0).sum(dtype=jnp.int32))
     if made.matrix is not None:
         made = made._replace(matrix=directions.T @ (excess[:, None] * directions))

@@ -194,7 +194,7 @@ def hessian(fun: Callable, x: jax.Array) -> jax.Array:
 
 
 def _jacobian(gradient: Callable, x: jax.Array) -> jax.Array:
-    """By reverse mode, since some models have no forward derivative."""
+    """Differentiates a gradient in reverse mode, since some models have no forward derivative."""
     _, pull_back = jax.vjp(with_safe_quotients(gradient, x), x)
     if len(x) <= _ROWS_AT_ONCE:
         return jax.vmap(pull_back)(jnp.eye(len(x)))[0]

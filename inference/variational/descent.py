@@ -235,7 +235,7 @@ class DescentLoop:
     def result(self, descent: Descent) -> Outcome:
         losses, num_steps = read((descent.losses, descent.num_steps))
         return Outcome(
-            # As one of NumPy's, a scalar would be written into the code of the next program.
+            # JAX would write a NumPy scalar into the next program, and so compile for each fit.
             self.approximation(self._executor.publish(descent.average)),
             losses[:num_steps] if self._executor.is_host else losses,
             read(descent.is_settled) if self.schedule.num_steps else _has_converged(descent),

@@ -69,7 +69,10 @@ def reads_first_argument(fun: Callable, first: Any, *others: Any) -> bool:
 
 
 def generator_of(key_dtype: Any) -> Any:
-    """The functions that seed, split and draw from such keys, which wrapping one shows."""
+    """Returns the functions that seed, split and draw from keys of this type.
+
+    JAX has no accessor for them, so they are read from the equation that wraps such a key.
+    """
     words = jax.ShapeDtypeStruct((2,), "uint32")
     jaxpr = jax.make_jaxpr(lambda x: jax.random.wrap_key_data(x, dtype=key_dtype))(words)
     return jaxpr.eqns[-1].params["impl"]

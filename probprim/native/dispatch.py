@@ -85,7 +85,8 @@ def lower(traced: Any, most_elements: int = MOST_ELEMENTS) -> Executable | None:
 class Jitted:
     """Does what `jax.jit(fun, **options)` does, with native code wherever `lower` gives it.
 
-    It serves one state of JAX's settings, so keep it only in the cache of `_util`.
+    Its code is for JAX's settings at the first call. So to reuse one, keep it in `_util.cache`,
+    whose keys hold those settings.
     """
 
     def __init__(self, fun: Callable, most_elements: int = MOST_ELEMENTS, **options: Any):
@@ -113,5 +114,5 @@ class Jitted:
 
 
 def quickly_compiled(fun: Callable) -> Jitted:
-    """Is for a function that runs too seldom to be worth optimising, if XLA gets it."""
+    """Compiles a function that seldom runs. If it goes to XLA, XLA does not optimise it."""
     return Jitted(fun, compiler_options={"xla_backend_optimization_level": 0})

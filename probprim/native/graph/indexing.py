@@ -21,6 +21,11 @@ OFFSET = np.dtype(np.int32)
 MOST_UNROLLED = 8
 
 
+def widened(index: View) -> View:
+    """Returns an index in a type that can hold the length of any axis."""
+    return convert(index, OFFSET) if index.dtype.itemsize < OFFSET.itemsize else index
+
+
 def _offsets(indexed: View, indices: Sequence[View]) -> View:
     """Returns how many elements from its first choice the indices move each entry of a view."""
     first, last = indexed.extent()
@@ -28,8 +33,7 @@ def _offsets(indexed: View, indices: Sequence[View]) -> View:
     total = full(indexed.shape[len(indices) :], 0, OFFSET)
     for index, length, stride in zip(indices, indexed.shape, indexed.strides):
         if stride:
-            index = convert(index, OFFSET) if index.dtype.itemsize < OFFSET.itemsize else index
-            clamped = convert(apply("min", apply("max", index, 0), length - 1), OFFSET)
+            clamped = convert(apply("min", apply("max", widened(index), 0), length - 1), OFFSET)
             total = apply("add", total, apply("mul", clamped, stride))
     return total
 

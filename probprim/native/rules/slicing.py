@@ -7,8 +7,8 @@ from jax import lax
 
 from ..._util.compat import Equation
 from ..errors import Unsupported
-from ..graph.arithmetic import BOOL, apply, convert, neutral, select
-from ..graph.indexing import OFFSET, take, update
+from ..graph.arithmetic import BOOL, apply, neutral, select
+from ..graph.indexing import take, update, widened
 from ..graph.stacks import full
 from ..graph.views import Shape, View
 from .translation import rule
@@ -70,8 +70,7 @@ class _Indexing:
 
     def is_inside(self, x: View) -> View:
         flags = [full(self._shape, True, BOOL)]
-        for index, length in zip(self.indices, self.windows(x).shape):
-            index = convert(index, OFFSET) if index.dtype.itemsize < OFFSET.itemsize else index
+        for index, length in zip(map(widened, self.indices), self.windows(x).shape):
             flags += [apply("ge", index, 0), apply("lt", index, length)]
         return functools.reduce(functools.partial(apply, "and"), flags)
 
