@@ -13,6 +13,7 @@ import probprim as pp
 Data = dict[str, Any]
 FLAT_SCALE = dist.ImproperUniform(dist.constraints.positive, (), ())
 ELECTION_FACTORS = ("age", "edu", "age_edu", "state", "region_full")
+HOURS = np.array([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24])
 
 
 class Centred:
@@ -24,6 +25,9 @@ class Centred:
     def effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
         return self.sample(name, dist.Normal(loc, scale).expand((size,)))
 
+    def positive_effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
+        return self.sample(name, dist.LogNormal(loc, scale).expand((size,)))
+
     def process(self, name: str, covariance: Any) -> Any:
         return self.sample(name, dist.MultivariateNormal(0, covariance))
 
@@ -31,6 +35,15 @@ class Centred:
         def step(x: Any, _: None) -> Any:
             x = pp.sample(name, dist.Normal(mean + decay * (x - mean), scale))
             return x, x
+
+        return lax.scan(step, first, length=size)[1]
+
+    def seasons(self, name: str, first: Any, scale: Any, size: int) -> Any:
+        """Each season is about minus the sum of those before it in the year."""
+
+        def step(last: Any, _: None) -> Any:
+            x = pp.sample(name, dist.Normal(-last.sum(), scale))
+            return jnp.append(last[1:], x), x
 
         return lax.scan(step, first, length=size)[1]
 
@@ -42,6 +55,13 @@ class Vectorised(Centred):
         x = self.sample(name, dist.ImproperUniform(dist.constraints.real, (), (size,)))
         before = jnp.append(first, x[:-1])
         self.factor(f"{name}_steps", dist.Normal(mean + decay * (before - mean), scale).log_prob(x))
+        return x
+
+    def seasons(self, name: str, first: Any, scale: Any, size: int) -> Any:
+        x = self.sample(name, dist.ImproperUniform(dist.constraints.real, (), (size,)))
+        totals = jnp.cumsum(jnp.concatenate([jnp.zeros(1), first, x]))
+        years = totals[len(first) + 1 :] - totals[:size]
+        self.factor(f"{name}_steps", dist.Normal(0, scale).log_prob(years))
         return x
 
 
@@ -59,6 +79,15 @@ class NonCentred(Centred):
             return self.deterministic(name, first + jnp.cumsum(steps))
         offsets = lax.scan(lambda x, step: (decay * x + step,) * 2, first - mean, steps)[1]
         return self.deterministic(name, mean + offsets)
+
+    def positive_effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
+        return self.deterministic(name, jnp.exp(loc + scale * self._noise(name, size)))
+
+    def seasons(self, name: str, first: Any, scale: Any, size: int) -> Any:
+        def step(last: Any, change: Any) -> Any:
+            return jnp.append(last[1:], x := change - last.sum()), x
+
+        return self.deterministic(name, lax.scan(step, first, scale * self._noise(name, size))[1])
 
     def _noise(self, name: str, size: int) -> Any:
         return self.sample(f"{name}_noise", dist.Normal().expand((size,)))
@@ -173,3 +202,51 @@ def ovarian(form: Centred, d: Data) -> None:
     b = form.effects("b", 0, jnp.sqrt(square) * local / jnp.sqrt(square + local**2), d["d"])
     logits = form.sample("beta0", dist.Normal(0, d["scale_icept"])) + d["x"] @ b
     form.sample("y", dist.Bernoulli(logits=logits), obs=d["y"])
+
+
+def crossed_data() -> Data:
+    rng = np.random.default_rng(0)
+    user, item = rng.integers(2000, size=50_000), rng.integers(300, size=50_000)
+    x, effects = rng.normal(size=(50_000, 3)), rng.normal(0, 0.8, 2000)[user]
+    logits = x @ [0.5, -0.3, 0] - 0.5 + effects + rng.normal(0, 0.4, 300)[item]
+    return {"user": user, "item": item, "x": x, "y": (rng.logistic(size=50_000) < logits) * 1}
+
+
+def crossed(form: Centred, d: Data) -> None:
+    logits = form.sample("a", dist.Normal(0, 2)) + d["x"] @ form.sample("b", dist.Normal().expand((3,)))
+    for name, size in (("user", 2000), ("item", 300)):
+        scale = form.sample(f"sigma_{name}", dist.HalfNormal(1))
+        logits += form.effects(name, 0, scale, size)[d[name]]
+    form.sample("y", dist.Bernoulli(logits=logits), obs=d["y"])
+
+
+def seasons(form: Centred, d: Data) -> None:
+    names = ("sigma_season", "sigma_level", "sigma_y")
+    sigma_season, sigma_level, sigma_y = (form.sample(x, dist.HalfNormal(0.1)) for x in names)
+    y, w = d["y"][:180], d["w"][:180]
+    level = form.chain("level", form.sample("start", dist.Normal(7.5, 1)), 0, 1, sigma_level, 180)
+    first = form.sample("first", dist.Normal(0, 0.5).expand((11,)))
+    mean = level + form.seasons("season", first, sigma_season, 180) + form.sample("b", dist.Normal()) * w
+    form.sample("y", dist.Normal(mean, sigma_y), obs=y)
+
+
+def concentration(ka: Any, clearance: Any, volume: Any) -> Any:
+    """Returns the log concentration of a drug in each patient, at each of the hours."""
+    ka, ke, volume = ka[:, None], (clearance / volume)[:, None], volume[:, None]
+    return jnp.log(320 * ka * (jnp.exp(-ke * HOURS) - jnp.exp(-ka * HOURS)) / (volume * (ka - ke)))
+
+
+def drug_data() -> Data:
+    rng = np.random.default_rng(0)
+    truth = rng.lognormal(np.log([1.5, 2.8, 32]), [0.6, 0.25, 0.15], (12, 3))
+    return {"y": rng.lognormal(concentration(*truth.T), 0.15)}
+
+
+def drug(form: Centred, d: Data) -> None:
+    rates = []
+    for name, guess in (("ka", 1), ("clearance", 3), ("volume", 30)):
+        mean = form.sample(f"mu_{name}", dist.Normal(np.log(guess), 1))
+        spread = form.sample(f"omega_{name}", dist.HalfNormal(0.5))
+        rates.append(form.positive_effects(name, mean, spread, 12))
+    sigma = form.sample("sigma", dist.HalfNormal(0.5))
+    form.sample("y", dist.LogNormal(concentration(*rates), sigma), obs=d["y"])

@@ -102,6 +102,9 @@ _HARD = {
     "election88": "election88",
     "bym2": "traffic_accident_nyc",
     "ovarian": "ovarian",
+    "crossed": hierarchies.crossed_data,
+    "seasons": "uk_drivers",
+    "drug": hierarchies.drug_data,
 }
 FORMS = {
     "as written": hierarchies.Centred,

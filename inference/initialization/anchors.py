@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from probprim import Target
-from probprim._util.tables import abridged
 
 from ..runtime.arrays import namespace, read
 from ..runtime.executors import Executor
@@ -21,12 +20,6 @@ _MOST_STEPS, _MOST_HALVINGS, _SMALL_GAIN = 30, 30, 1.0
 # The coordinate at which the other latents are held. For a scale it means 0.37.
 _HELD_AT = -1.0
 _NUM_ROWS, _SHARE_OF_PRIOR = 4, 0.02
-
-
-def blank_anchors(target: Target) -> np.ndarray | None:
-    """Zeros in their place, for programs to be compiled with. None if the target needs none."""
-    is_needed = target.reparameterization and target.reparameterization.needs_anchors
-    return np.zeros((NUM_ANCHORS, target.size), jnp.result_type(float)) if is_needed else None
 
 
 def first_anchors(
@@ -99,10 +92,3 @@ def transported(target: Target, rows: jax.Array) -> jax.Array:
 
 def located(target: Target, rows: jax.Array) -> jax.Array:
     return lax.map(target.locate, rows)
-
-
-def description(target: Target) -> str | None:
-    """What was done to the target, in a line."""
-    if (done := target.reparameterization) is None:
-        return None
-    return f"transported {abridged(list(done.latents))} ({done.structure})"

@@ -17,6 +17,7 @@ from probprim._util.keys import as_key
 
 from ..adaptation.tuning import Tuning
 from ..initialization.anchors import NUM_ANCHORS
+from ..initialization.coordinates import Coordinates, proposed
 from ..initialization.starts import explain_failure
 from ..kernels.chees import chees
 from ..kernels.kernel import Kernel, fingerprint, init_state, require_kernel
@@ -112,12 +113,10 @@ def smc(
             refuse_derivative(target, "smc")
             if check:
                 target.check()
-            transport = (
-                options.kernel.any_coordinates and target.reparameterize().reparameterization
-            )
+            moved = proposed(target, options.kernel.any_coordinates, may_collapse=False)
             current = options._replace(
                 fingerprint=fingerprint(options.kernel, target),
-                is_refined=bool(transport and transport.is_refined),
+                is_refined=Coordinates.of(moved).is_refined,
             )
             loop = _TemperingLoop(current, target, key)
             with machine.one_blas_thread():
@@ -301,11 +300,12 @@ def _advance(options: _Options, target: pp.Target, population: _Population) -> _
 
 def _in_best_coordinates(options: _Options, tempered: pp.Target, positions: jax.Array) -> pp.Target:
     """A transport for this stage's power, which removes the funnel of a hierarchy at every one."""
-    kernel, transport = options.kernel, tempered.reparameterize().reparameterization
-    if not (transport and kernel.any_coordinates) or transport.is_doubtful or kernel.refresh:
+    is_allowed = options.kernel.any_coordinates and not options.kernel.refresh
+    moved = proposed(tempered, is_allowed, may_collapse=False, refine=options.is_refined)
+    if moved is tempered:
         return tempered
-    anchors = positions[:: -(-len(positions) // NUM_ANCHORS)]
-    return tempered.reparameterize(anchors, refine=options.is_refined).precompute()
+    spread = positions[:: -(-len(positions) // NUM_ANCHORS)]
+    return Coordinates.of(moved).at_draws(spread).anchored(moved).precompute()
 
 
 def _finish(options: _Options, target: pp.Target, population: _Population) -> Particles:

@@ -18,12 +18,12 @@ from probprim._util.quantities import Interval, as_dataframe, chosen, draw_axes
 from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
 
+from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import OtherMode
 from ..runtime import arguments, executors
 from ..runtime.arrays import read, take
 from ..storage import archive, records
 from ..storage.coordinates import PRESENT
-from ..storage.migration import described_coordinates
 from . import psis
 from .exported import Exported, exported
 from .fitted import Draws, Fitted, detached
@@ -44,8 +44,6 @@ class Fit:
         converged: Whether the method's own test of convergence passed.
         num_gradients: The gradients of the model that the fit took. It is NaN for an objective
             of your own that has no `num_draws`.
-        reparameterization: A line that says in which coordinates the approximation lies, or None
-            for the model's own.
 
     >>> fit = inference.laplace(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
     >>> round(float(fit.log_prob({"x": 3.0})), 2)
@@ -59,14 +57,16 @@ class Fit:
     _fitted: Fitted
     _if_unconverged: str = field(metadata={"static": True})
     _model: Any = None  # The user's, frozen. A fit from a file or a pickle may have none.
-    reparameterization: str | None = field(default=None, metadata={"static": True})
-    _anchors: jax.Array | None = None
+    _coordinates: Coordinates = field(default_factory=Coordinates)
     _angles: tuple[str, ...] = field(default=(), metadata={"static": True})
     _other_mode: OtherMode | None = None
     # Whether `model_params` are those that NumPyro's `param` declared.
     _are_declared: bool = field(default=False, metadata={"static": True})
-    # The version of the coordinates over which the approximation is a distribution.
-    _coordinates: int = field(default=PRESENT, metadata={"static": True})
+
+    @property
+    def reparameterization(self) -> str | None:
+        """A line that says in which coordinates the approximation lies, or None for the model's."""
+        return self._coordinates.line
 
     def __copy__(self) -> "Fit":
         return replace(self)
@@ -263,9 +263,7 @@ class Fit:
             "sites": list(held.names),
             "data": [list(pair) for pair in held.digests],
             "probe": held.probe,
-            "reparameterization": self.reparameterization,
-            "coordinates": described_coordinates(self._coordinates, self.reparameterization),
-            "anchors": self._anchors,
+            **self._coordinates.fields(),
             "angles": list(self._angles),
             "other_mode": records.described(self._other_mode),
         }

@@ -17,6 +17,7 @@ from probprim._util.labels import Labels, labelled, labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
+from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import other_mode_from
 from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
 from ..results.posterior import Posterior
@@ -24,7 +25,7 @@ from ..runtime import machine, noise
 from ..runtime.arrays import types_of
 from ..storage import archive, coordinates, records, templates
 from ..storage.archive import count, require, require_arrays, require_draws, texts
-from ..storage.identity import digests_from, reparameterization_from, terms_from
+from ..storage.identity import digests_from, terms_from
 from ..storage.labels import with_saved_labels
 from ..storage.trees import restore
 from .chain import AXES, AdaptiveKernel, Chain
@@ -59,9 +60,7 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
         mesh=mesh,
         has_sharded_data=bool(fields["sharded_data"]) and mesh is not None,
         num_superchains=count(fields["num_superchains"]),
-        reparameterize="always"
-        if (choice := fields["reparameterize"]) == "always"
-        else bool(choice),
+        reparameterize=x if isinstance(x := fields["reparameterize"], str) else bool(x),
     )
     latents = tuple((texts([name])[0], count(size)) for name, size in fields["latents"])
     own = Stored(fields["position"], fields["kernel_state"])
@@ -77,7 +76,6 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
         require_arrays(dict(values), leading, "the chains' values")
         require(probe["log_density"].dtype.kind == "f", "the probe is not of floats")
         terms_from(probe["terms"])
-    line, anchors = reparameterization_from(fields, runs, shape[-1])
     return State(
         chains,
         options,
@@ -90,12 +88,9 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
         probe=probe,
         num_owed=count(fields["num_owed"]),
         pilots=pilots,
-        reparameterization=line,
-        anchors=anchors,
+        coordinates=Coordinates.from_fields(fields, runs, shape[-1]),
         angles=texts(fields["angles"]),
         other_mode=other_mode_from(fields),
-        is_refined=bool(fields["is_refined"]),
-        coordinates=coordinates.version_from(fields),
     )
 
 

@@ -1,10 +1,9 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ import probprim as pp
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 
-from ..initialization.anchors import blank_anchors, first_anchors
+from ..initialization.coordinates import Coordinates, require_choice
 from ..initialization.other_modes import OtherMode
 from ..kernels.kernel import Kernel, require_kernel
 from ..kernels.nuts import nuts
@@ -24,14 +23,13 @@ from ..runtime.arrays import namespace, read, take
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from .chain import AdaptiveKernel
-from .coordinates import on_trial
 from .loading import attached, options_with, revived, state_of
 from .options import RunOptions, refuse_keywords
 from .pilots import PilotLoop, Round
 from .restart import Restart, restart_of, usable_starts
 from .runs import Run, SamplingLoop
 from .sampler import Sampler
-from .starts import Starts, given_values, num_pilot_steps
+from .starts import Starts, given_values
 from .state import State
 
 
@@ -51,7 +49,7 @@ def mcmc(
     devices: Sequence[Any] | None = None,
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
-    reparameterize: bool | Literal["always"] = True,
+    reparameterize: bool | str = True,
     **unknown: NoReturn,
 ) -> Callable[..., Posterior]:
     """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
@@ -75,8 +73,8 @@ def mcmc(
         checkpoint: A file to which the run so far is saved as it goes, for `load` and `resume`.
         checkpoint_every: The iterations between checkpoints. By default, those of 30 seconds.
         reparameterize: Whether to sample hierarchies, chains and Gaussian processes in the
-            coordinates of `Target.reparameterize`, where that pays. With "always", wherever it can.
-            The draws are of your own latents either way.
+            coordinates of `Target.reparameterize`, where that pays. With "always", wherever it can,
+            and with the name of a form, in that form. The draws are of your own latents either way.
         unknown: Any other keyword is an error. For an option of the kernel, it shows the call.
 
     >>> def model(y):
@@ -87,10 +85,7 @@ def mcmc(
     """
     freeze = pp.freeze(model)
     refuse_keywords(unknown, mcmc, kernel)
-    if reparameterize not in (True, False, "always"):
-        raise usage_error(
-            f"reparameterize is {reparameterize!r:.80}.", 'Give True, False or "always".'
-        )
+    require_choice(reparameterize)
     asked = RunOptions(
         nuts() if kernel is None else require_kernel(kernel),
         arguments.count("num_chains", num_chains),
@@ -114,10 +109,9 @@ def mcmc(
             given = given_values(plain, init, num_chains, key)
             _require_known(asked.keep, plain)
             options = asked.laid_out(plain, given.keys() >= plain.slices.keys())
-            length = _warmup_length(options, plain) if num_warmup is None else num_warmup
             if check:
                 plain.check()
-            return _start(runner, options, frozen, plain, key, given, length)
+            return _start(runner, options, frozen, plain, key, given, num_warmup)
 
     return run
 
@@ -167,7 +161,8 @@ def resume(
             refuse_derivative((frozen, state), "resume")
             if earlier and not (count or state.num_owed):
                 return attached(earlier, frozen)  # It has nothing to add, but checks the model.
-            target = state.target_of(frozen)
+            plain = state.plain_target_of(frozen)
+            target = state.coordinates.unanchored(plain)
             restart = restart_of(state, earlier, frozen, target)
             if restart is not None:
                 options = options_with(state, kernel)._replace(
@@ -178,7 +173,7 @@ def resume(
                 raise _another_run()
             state = revived(state, target, kernel)
             options = state.options._replace(num_samples=count or state.num_owed)
-            like, ready = options.precomputed(target, state.anchors)
+            like, ready = options.precomputed(target, state.coordinates.anchors)
             adaptive = _adaptive(options, target)
             sampler = Sampler(options, adaptive, like, state.chains)
             is_same = state.has_same_densities(target, ready())
@@ -186,15 +181,9 @@ def resume(
             sampler.executor.require(is_same & (is_started | bool(state.pilots)), _another_run)
             chains = state.chains._replace(is_started=is_started & is_same, num_gradients=0 * spent)
             done, length = read(chains.iteration).min(), read(chains.warmup.length)[0]
+            present = dataclasses.replace(Coordinates.of(target), anchors=state.coordinates.anchors)
             whole = Run(
-                options,
-                frozen,
-                target,
-                ready,
-                sampler,
-                state.anchors,
-                earlier,
-                other_mode=state.other_mode,
+                options, frozen, plain, target, ready, sampler, present, earlier, state.other_mode
             )
             start = sampler.executor.place(chains)
             if state.pilots is None:
@@ -202,8 +191,6 @@ def resume(
                     runner, whole, [SamplingLoop(whole, lambda x: (whole, x))], start, done, length
                 )
             key, number, given = state.pilots
-            if not state.reparameterization and (moved := options.moved(target)) is not target:
-                whole = dataclasses.replace(whole, on_trial=moved)
             pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))
             loops = [pilots, SamplingLoop(whole, pilots.chosen)]
             return _finish(runner, whole, loops, Round(np.int32(number), start), done, length)
@@ -218,7 +205,7 @@ def _start(
     plain: pp.Target,
     key: jax.Array,
     given: dict[str, Any],
-    length: int,
+    length: int | None,
     *,
     earlier: Posterior | None = None,
     other_mode: OtherMode | None = None,
@@ -227,23 +214,19 @@ def _start(
 
     `plain` is the frozen model's target before any transport. The draws follow those of `earlier`.
     """
-    is_given = given.keys() >= plain.slices.keys()
-    moved, has_pilots = options.moved(plain), num_pilot_steps(options, is_given, length) > 0
-    is_on_trial = on_trial(moved, options.reparameterize, has_pilots)
-    target = plain if is_on_trial else moved
-    anchors, spent = blank_anchors(target), 0
-    adaptive, (like, ready) = (
-        _adaptive(options, target),
-        options.precomputed(target, anchors),
-    )
+    target = options.moved(plain)
+    length = _warmup_length(options, target) if length is None else length
+    coordinates, adaptive = Coordinates.of(target), _adaptive(options, target)
+    like, ready = options.precomputed(target, coordinates.anchors)
     starts = Starts(options, adaptive, like, key, length, given, plain)
     sampler = Sampler(options, adaptive, like, starts.example)
-    if anchors is not None:
-        ready_at = functools.partial(_ready_at, options, target)
-        anchors, spent = first_anchors(sampler.executor, plain, target, ready_at, take(given, 0))
-        ready = options.precomputed(target, anchors)[1]
-    trial = moved if is_on_trial else None
-    whole = Run(options, model, target, ready, sampler, anchors, earlier, trial, other_mode, spent)
+    found = coordinates.at_mode(sampler.executor, plain, target, options.ready_at, take(given, 0))
+    coordinates, spent = found
+    if coordinates.anchors is not None:
+        ready = options.precomputed(target, coordinates.anchors)[1]
+    whole = Run(
+        options, model, plain, target, ready, sampler, coordinates, earlier, other_mode, spent
+    )
     pilots = PilotLoop(whole, starts)
     return _finish(runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length)
 
@@ -262,10 +245,6 @@ def _start_again(
 
 def _adaptive(options: RunOptions, target: pp.Target) -> AdaptiveKernel:
     return AdaptiveKernel(options.kernel, options.adaptation).as_of_now(target)
-
-
-def _ready_at(options: RunOptions, target: pp.Target, anchors: Any) -> pp.Target:
-    return options.precomputed(target, anchors)[1]()
 
 
 def _warmup_length(options: RunOptions, target: pp.Target) -> int:

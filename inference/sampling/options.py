@@ -11,6 +11,7 @@ from probprim._util.errors import nearest, usage_error
 
 from ..adaptation.ensemble import EnsembleAdaptation
 from ..adaptation.windows import Adaptation
+from ..initialization.coordinates import proposed
 from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
 from ..runtime import executors, machine
 from ..runtime.executors import Executor
@@ -46,10 +47,9 @@ class RunOptions(NamedTuple):
         is_many = self.vectorised and self.num_chains >= _SMALLEST_ENSEMBLE
         return self.kernel.adaptation or (EnsembleAdaptation() if is_many else Adaptation())
 
-    def moved(self, target: Target) -> Target:
-        """The target reparameterized, if the user and the kernel allow that."""
-        is_allowed = self.reparameterize and self.kernel.any_coordinates
-        return target.reparameterize() if is_allowed else target
+    def moved(self, plain: Target) -> Target:
+        """Returns the target in its first form, if the user and the kernel allow a transport."""
+        return proposed(plain, self.kernel.any_coordinates and self.reparameterize, True)
 
     def executor(self) -> Executor:
         return executors.current(vectorised=self.vectorised, mesh=self.mesh)
@@ -58,6 +58,9 @@ class RunOptions(NamedTuple):
         # Sufficient statistics would bring all the rows to one device.
         is_allowed = self.sufficient_statistics and not self.has_sharded_data
         return precomputed(target, is_allowed, vectorised=self.vectorised, anchors=anchors)
+
+    def ready_at(self, target: Target, anchors: Any) -> Target:
+        return self.precomputed(target, anchors)[1]()
 
     def laid_out(self, target: Target, has_given_start: bool) -> "RunOptions":
         """A CPU is fastest with a chain on each core, and all else with vectorised chains."""

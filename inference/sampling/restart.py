@@ -41,13 +41,13 @@ def review(state: State, posterior: Posterior | None, model: Callable) -> Review
     """Returns None if the run was made with another model or other data."""
     target = state.target_of(model)
     is_exact = _ran_in(state, model, target)
-    if state.coordinates != coordinates.EARLIER:
+    if state.coordinates.version != coordinates.EARLIER:
         if is_exact:
             return Review(True, {}, [])
         values = _saved_values(state, model) if _may_have_moved(state, target) else None
         return None if values is None else Review(False, values, [])
     if not is_exact:
-        target = state.target_of(model, state.coordinates)
+        target = state.target_of(model, state.coordinates.version)
         if state.reparameterization and state.terms is not None:
             # Far from zero, such a transport's total density is too noisy to identify a model.
             is_same = state.has_same_data(model, target) and state.has_same_terms(target)
@@ -82,9 +82,9 @@ def restart_of(
     if not _may_have_moved(state, target):
         return None
     if not executors.current().is_host:  # Only the layout shows in a trace.
-        has_new_bounds = bool(target.bounded) and state.coordinates == coordinates.EARLIER
+        has_new_bounds = bool(target.bounded) and state.coordinates.version == coordinates.EARLIER
         has_moved = has_new_bounds or not state.has_same_layout(target)
-        if has_moved and state.coordinates != coordinates.PRESENT:
+        if has_moved and state.coordinates.version != coordinates.PRESENT:
             problem = "the run was saved in other coordinates, so it needs a new warm-up."
             executors.require_host(problem, "Resume it once outside jit and vmap.")
         return None
@@ -114,12 +114,12 @@ def usable_starts(target: Target, values: dict[str, Any]) -> dict[str, Any]:
 
 def _may_have_moved(state: State, target: Target) -> bool:
     """In coordinates that cannot have moved, another density shows that the model is another."""
-    return state.coordinates != coordinates.PRESENT or not state.has_same_layout(target)
+    return state.coordinates.version != coordinates.PRESENT or not state.has_same_layout(target)
 
 
 def _ran_in(state: State, model: Callable, target: Target) -> bool:
     return state.has_same_data(model, target) and bool(
-        state.has_same_densities(target, state.options.precomputed(target, state.anchors)[1]())
+        state.has_same_densities(target, state.options.ready_at(target, state.coordinates.anchors))
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from probprim import Target
 from probprim._util.labels import labelled
 
-from ..initialization.anchors import description
+from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import OtherMode
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read
@@ -27,24 +27,24 @@ from .state import Pilots, State, latent_sizes
 class Run:
     """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any.
 
-    `target` may be reparameterized, and is then given `anchors` as it is precomputed.
+    `target` is the model's own, `plain`, in the form of the `coordinates`. It is given their anchors
+    as it is precomputed.
     """
 
     options: RunOptions
     model: Any
+    plain: Target
     target: Target
     ready: Callable[[], Target]  # Waits for the precomputed target.
     sampler: Sampler
-    anchors: Any
+    coordinates: Coordinates
     earlier: Posterior | None = None
-    on_trial: Target | None = None  # The reparameterized target, if the pilots are to decide.
     other_mode: OtherMode | None = None
     num_spent: Any = 0  # The gradients that no chain has counted.
 
     def posterior(
         self, chains: Chain, draws: Draws, num_draws: int, pilots: Pilots | None = None
     ) -> Posterior:
-        transport = self.target.reparameterization
         state = State(
             chains,
             self.options,
@@ -54,11 +54,9 @@ class Run:
             self.model,
             num_owed=self.options.num_samples - num_draws,
             pilots=pilots,
-            reparameterization=description(self.target),
-            anchors=self.anchors,
+            coordinates=self.coordinates,
             angles=self.target.angles,
             other_mode=self.other_mode,
-            is_refined=bool(transport and transport.is_refined),
         )
         num_gradients = read(chains.num_gradients).sum() + self.num_spent
         if "n_steps" not in draws[2]:

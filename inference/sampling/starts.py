@@ -113,6 +113,10 @@ class Starts:
             moved, seed = target.reparameterization, read(noise.seed_of(self.key))
             but = [*self.given, *(moved.latents if moved else ())]
             first = prior_starts(self._executor, self._plain, seed, len(first), but)
+            is_kept = np.ones(self._plain.size, bool)
+            for name in self._plain.slices.keys() - target.slices.keys():  # These are collapsed.
+                is_kept[self._plain.slices[name]] = False
+            first = first[:, is_kept]
 
         serial = np.int32(0) if round_number is None else round_number
 

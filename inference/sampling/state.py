@@ -12,7 +12,7 @@ from jax import lax
 
 from probprim import Target
 
-from ..initialization.anchors import description
+from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import OtherMode
 from ..kernels.gibbs import acceptance_of_blocks
 from ..kernels.kernel import recipe_of
@@ -21,9 +21,8 @@ from ..results.fitted import Draws, latents_of, of_model_at
 from ..runtime import executors, machine, noise
 from ..runtime.arrays import read, take
 from ..storage import records
-from ..storage.coordinates import PRESENT, target_in
+from ..storage.coordinates import PRESENT, description, target_in
 from ..storage.identity import Digests, digests_of, has_data, has_same_terms, is_rounding, terms_of
-from ..storage.migration import described_coordinates
 from .chain import Chain
 from .options import RunOptions
 
@@ -68,18 +67,17 @@ class State:
     # The draws that an unfinished run has yet to make.
     num_owed: int = field(default=0, metadata={"static": True})
     pilots: Pilots | None = None
-    # What `Target.reparameterize` did, in a line, and with which anchors.
-    reparameterization: str | None = field(default=None, metadata={"static": True})
-    anchors: jax.Array | None = None
+    coordinates: Coordinates = field(default_factory=Coordinates)
     angles: tuple[str, ...] = field(default=(), metadata={"static": True})
     other_mode: OtherMode | None = None
-    is_refined: bool = field(default=False, metadata={"static": True})
-    # The version of the coordinates in which the chains' positions are.
-    coordinates: int = field(default=PRESENT, metadata={"static": True})
 
     def __getstate__(self) -> dict[str, Any]:
         # A jaxpr cannot be pickled, as a pool of processes would need.
         return vars(self) | {"model": None, "digests": self._digests()} | self._last_point()
+
+    @property
+    def reparameterization(self) -> str | None:
+        return self.coordinates.line
 
     @property
     def is_loaded(self) -> bool:
@@ -103,16 +101,20 @@ class State:
         of_blocks, recipe = acceptance_of_blocks(options.kernel), recipe_of(options.kernel) or {}
         name = "gibbs" if of_blocks else recipe.get("name")
         rate = of_blocks or options.kernel.target_acceptance
-        return Settings(tuple(dict(self.latents)), rate, *forms, name)
+        latents = dict(self.latents) | dict.fromkeys(self.coordinates.latents)
+        return Settings(tuple(latents), rate, *forms, name)
 
-    def target_of(self, model: Callable, version: int = PRESENT) -> Target:
-        """Returns the run's target in a version of the coordinates, without its anchors."""
+    def plain_target_of(self, model: Callable, version: int = PRESENT) -> Target:
+        """Returns the model's own target, in a version of the coordinates."""
         discrete, size = (
             "sum" if "sum" in self.rewrites else "keep",
             self.chains.state.position.shape[-1],
         )
-        target = target_in(version, model, size, discrete=discrete, angles=self.angles)
-        return target.reparameterize(refine=self.is_refined) if self.reparameterization else target
+        return target_in(version, model, size, discrete=discrete, angles=self.angles)
+
+    def target_of(self, model: Callable, version: int = PRESENT) -> Target:
+        """Returns the run's target in a version of the coordinates, without its anchors."""
+        return self.coordinates.unanchored(self.plain_target_of(model, version))
 
     def has_same_layout(self, target: Target) -> bool:
         """Returns whether a target has the run's numbers of coordinates, and its transport."""
@@ -145,7 +147,7 @@ class State:
         """Returns the model's latents at the chains' positions, with those that were summed out."""
         positions, executor = read(self.chains.state.position), self.options.executor()
         with machine.settings():
-            values = read(executor.call(_values, (), target, self.anchors, positions))
+            values = read(executor.call(_values, (), target, self.coordinates, positions))
         return latents_of(model, values)
 
     def fields(self) -> dict[str, Any]:
@@ -155,11 +157,8 @@ class State:
             "sites": list(self.site_order),
             "latents": [list(pair) for pair in self.latents],
             "rewrites": list(self.rewrites),
-            "reparameterization": self.reparameterization,
             "reparameterize": options.reparameterize,
-            "is_refined": self.is_refined,
-            "coordinates": described_coordinates(self.coordinates, self.reparameterization),
-            "anchors": self.anchors,
+            **self.coordinates.fields(),
             "angles": list(self.angles),
             "other_mode": records.described(self.other_mode),
             "data": [list(pair) for pair in self._digests()],
@@ -212,20 +211,21 @@ class State:
 
     def _terms_at(self, target: Target, positions: jax.Array) -> dict[str, jax.Array]:
         with machine.settings():
-            return read(self.options.executor().call(_terms, (), target, self.anchors, positions))
+            arguments = (target, self.coordinates, positions)
+            return read(self.options.executor().call(_terms, (), *arguments))
 
 
 def densities(target: Target, positions: jax.Array) -> jax.Array:
     return lax.map(target.log_density, positions)
 
 
-def _terms(target: Target, anchors: Any, positions: jax.Array) -> dict[str, jax.Array]:
-    target = target if anchors is None else target.reparameterize(anchors)
+def _terms(target: Target, coordinates: Coordinates, positions: jax.Array) -> dict[str, jax.Array]:
+    target = coordinates.anchored(target)
     return lax.map(lambda x: terms_of(target.trace(x)), positions)
 
 
-def _values(target: Target, anchors: Any, positions: jax.Array) -> dict[str, Any]:
-    target = target if anchors is None else target.reparameterize(anchors)
+def _values(target: Target, coordinates: Coordinates, positions: jax.Array) -> dict[str, Any]:
+    target = coordinates.anchored(target)
     return lax.map(lambda x: Draws.of(target.trace(x)).samples, positions)
 
 

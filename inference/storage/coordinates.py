@@ -5,6 +5,7 @@ more than that, since it holds its chains' values. A saved `Fit` is a distributi
 `target_in` must go on making each version that has been released.
 """
 
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -15,12 +16,15 @@ from numpyro.distributions import constraints, transforms
 
 import probprim as pp
 from probprim._util.errors import listed, usage_error
+from probprim._util.tables import abridged
 
 from ..runtime import executors
 from ..runtime.arrays import read
 from .archive import count, require
 from .identity import is_rounding
 from .migration import COORDINATES_OF_FORMAT_2 as EARLIER
+from .migration import NO_FORM as NO_FORM
+from .migration import UNNAMED_FORM as UNNAMED_FORM
 
 PRESENT = 3
 
@@ -77,6 +81,28 @@ def target_in(version: int, model: Callable, size: int, **options: Any) -> pp.Ta
     if names and target.size < size:
         return pp.unconstrain(_remade(model, whole), **options)()
     return target
+
+
+def description(target: pp.Target) -> str | None:
+    """Returns what a transport has done to the target, in a line, by which a file is matched."""
+    if (done := target.reparameterization) is None:
+        return None
+    verb = "integrated out" if done.form == "collapsed" else "transported"
+    return f"{verb} {abridged(list(done.latents))} ({done.structure})"
+
+
+def transported_as(line: Any, anchors: Any, plain: pp.Target, is_refined: bool) -> pp.Target:
+    """Returns the transport that format 2 described by this line, or else the target itself.
+
+    That format had the full form and the diagonal one, and took the full form if it could.
+    """
+    named = [x for x in plain.slices if f" {x}," in line or f" {x} (" in line]
+    for among, form in itertools.product((named, list(plain.slices)), ("full", "diagonal")):
+        target = plain.reparameterize(form=form, among=among, refine=is_refined)
+        done = target.reparameterization
+        if done and description(target) == line and done.needs_anchors == (anchors is not None):
+            return target
+    return plain
 
 
 def are_alike(old: pp.Target, new: pp.Target) -> bool:

@@ -100,17 +100,3 @@ def has_same_probe(saved: dict[str, Any], densities_at: Callable, values: dict[s
         return is_equal or is_rounding(new[name], saved[name], size)
 
     return all(map(is_same, new))
-
-
-def reparameterization_from(
-    fields: dict[str, Any], runs: tuple, size: int | None
-) -> tuple[Any, Any]:
-    """The line that describes it, and the anchors. `runs` is the shape of the axes of `vmap`."""
-    line, anchors = fields["reparameterization"], fields["anchors"]
-    require(line is None or texts([line]), "the reparameterization is no text")
-    if anchors is not None:
-        is_sound = (
-            anchors.shape[:-2] == runs and size in (None, anchors.shape[-1]) and anchors.shape[-2]
-        )
-        require(line and is_sound and anchors.dtype.kind == "f", "the anchors fit no latents")
-    return line, anchors

@@ -8,6 +8,8 @@ import numpy as np
 RAW = "raw "
 # Format 1 has these coordinates too. `coordinates.py` reads them.
 COORDINATES_OF_FORMAT_2 = 2
+# The kinds of the model's own coordinates, and of a transport whose form the file does not name.
+NO_FORM, UNNAMED_FORM = "unconstrained", "transported"
 _OF_LANGEVIN = {"position", "momentum", "num_steps", "step_size", "anchor", "root"}
 
 
@@ -20,16 +22,12 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
     if version == 1 and kind == "fit" and fields["probe"] is not None:
         fields["probe"]["terms"] = None
     if version <= 2 and kind in ("posterior", "fit"):
-        line = fields["reparameterization"]
-        fields["coordinates"] = described_coordinates(COORDINATES_OF_FORMAT_2, line)
+        form = UNNAMED_FORM if fields["reparameterization"] else NO_FORM
+        described = {"kind": form, "version": COORDINATES_OF_FORMAT_2}
+        fields["coordinates"] = described | {"latents": [], "is_refined": False}
     if version <= 2 and kind == "posterior":
-        fields |= {"values": None, "probe": None, "is_refined": False}
+        fields |= {"values": None, "probe": None}
     return fields
-
-
-def described_coordinates(version: int, reparameterization: str | None) -> dict[str, Any]:
-    """Returns the field `coordinates` of a result that has this `reparameterization`."""
-    return {"kind": "transported" if reparameterization else "unconstrained", "version": version}
 
 
 def _posterior_from_version_1(fields: dict[str, Any]) -> None:

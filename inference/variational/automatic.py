@@ -17,14 +17,8 @@ import probprim as pp
 from probprim._util.fingerprint import fingerprint_of
 
 from ..initialization import modes
-from ..initialization.anchors import (
-    GRADIENTS_OF_A_FIT,
-    NUM_ANCHORS,
-    blank_anchors,
-    description,
-    first_anchors,
-    transported,
-)
+from ..initialization.anchors import NUM_ANCHORS, transported
+from ..initialization.coordinates import Coordinates
 from ..initialization.gaussians import FullRank, MeanField
 from ..initialization.modes import Mode
 from ..results.fit import Fit
@@ -107,11 +101,11 @@ def fit(
         refuse_derivative((model, model_params), "this fit")
     moved = target.reparameterize() if reparameterize and is_plain else target
     plain, fixed = held((target, moved))
-    anchors, num_gradients = _anchors(plain, fixed, seed, is_dense)
-    ready = precomputed(fixed, anchors=anchors)[1]()
+    coordinates, num_gradients = _anchored(plain, fixed, seed, is_dense)
+    ready = _ready_at(fixed, coordinates.anchors)
     mode = flat.find_mode(ready, seed, is_dense, plain)
     mode = mode._replace(num_gradients=read(mode.num_gradients) + num_gradients)
-    target = moved if anchors is None else moved.reparameterize(anchors)
+    target = coordinates.anchored(moved)
 
     def run(recipe: Recipe, start: Mode) -> flat.Outcome:
         return descents.run(*_descent(recipe, task, ready, model_params, mode, start, seed))
@@ -120,9 +114,7 @@ def fit(
         q, learnt = outcome.approximation if task.has_params else (outcome.approximation, None)
         if learnt is None:
             fit = flat.as_fit(model, OnTarget(target, q), outcome, if_unconverged)
-            return dataclasses.replace(
-                fit, reparameterization=description(target), _anchors=anchors
-            )
+            return dataclasses.replace(fit, _coordinates=coordinates)
         trained = task.frozen(task.model_with(learnt))
         fitted = OnTarget(flat.target_of(trained, target.angles), q, learnt.whole(), task)
         return flat.as_fit(trained, fitted, outcome, if_unconverged, task.are_declared)
@@ -155,25 +147,22 @@ def _shown(recipe: Recipe, task: Task, model_params: Arrays, target: pp.Target) 
     return jax.tree.structure((own, model_params.visible()) if task.has_params else own)
 
 
-def _anchors(
+def _ready_at(target: pp.Target, anchors: Any) -> pp.Target:
+    return precomputed(target, anchors=anchors)[1]()
+
+
+def _anchored(
     plain: pp.Target, moved: pp.Target, seed: jax.Array, is_dense: bool
-) -> tuple[Any, Any]:
-    """Returns draws from around a first mode, and the gradients that finding it took.
-
-    The anchors are None if the transport needs none.
-    """
-
-    def ready_at(anchors: Any) -> pp.Target:
-        return precomputed(moved, anchors=anchors)[1]()
-
-    if blank_anchors(moved) is None:
-        return None, 0
+) -> tuple[Coordinates, Any]:
+    """Returns coordinates anchored at draws around a first mode, and the gradients that took."""
     executor = executors.current()
-    first, spent = first_anchors(executor, plain, moved, ready_at, {})
-    ready = ready_at(first)
+    first, spent = Coordinates.of(moved).at_mode(executor, plain, moved, _ready_at, {})
+    if first.anchors is None:
+        return first, spent
+    ready = _ready_at(moved, first.anchors)
     mode = flat.find_mode(ready, seed, is_dense, plain)
-    spent += read(mode.num_gradients) + GRADIENTS_OF_A_FIT
-    return executor.call(_around, (), ready, mode.diagonal, seed), spent
+    spent += read(mode.num_gradients) + first.gradients_of_a_fit
+    return first.at_draws(executor.call(_around, (), ready, mode.diagonal, seed)), spent
 
 
 def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:

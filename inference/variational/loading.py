@@ -10,7 +10,7 @@ import numpy as np
 import probprim as pp
 from probprim._util.errors import usage_error, warn
 
-from ..initialization.anchors import description
+from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import other_mode_from
 from ..results.fit import Fit
 from ..results.fitted import Detached, densities_at, latents_of
@@ -20,7 +20,6 @@ from ..storage.identity import (
     digests_from,
     has_data,
     has_same_probe,
-    reparameterization_from,
     terms_from,
 )
 from ..storage.trees import restore
@@ -51,17 +50,14 @@ def from_fields(fields: dict[str, Any]) -> Fit:
     sites, digests = texts(fields["sites"]), digests_from(fields["data"])
     held = Detached(params, model_params, probe, sites, digests, is_custom)
     numbers = archive.on_device((losses, converged, num_gradients, quality))
-    line, anchors = reparameterization_from(fields, runs, None)
     return Fit(  # type: ignore[misc]
         *numbers,
         _fitted=held,
         _if_unconverged=texts([fields["if_unconverged"]])[0],
-        reparameterization=line,
-        _anchors=anchors,
         _angles=texts(fields["angles"]),
         _other_mode=other_mode_from(fields),
         _are_declared=fields.get("are_declared") is True,
-        _coordinates=coordinates.version_from(fields),
+        _coordinates=Coordinates.from_fields(fields, runs, None),
     )
 
 
@@ -88,7 +84,7 @@ def attached(fit: Fit, like: Any) -> Fit:
     if tuple(sites) != held.names or not has_data(model, held.digests):
         raise templates.another_model()
     fitted: Any
-    version = coordinates.PRESENT
+    version, saved = coordinates.PRESENT, fit._coordinates.version
     if isinstance(guide, WeightedGuide) and held.is_custom:
         (target, version), example = _target_of(fit, model), guide.params
         if guide.makes_params:
@@ -102,11 +98,11 @@ def attached(fit: Fit, like: Any) -> Fit:
     else:
         target, version = _target_of(fit, model)
         fitted = OnTarget(target, held.params, model_params, task if task.has_params else None)
-    earlier = coordinates.meaning_in(fit._coordinates, model)
+    earlier = coordinates.meaning_in(saved, model)
     values = templates.by_name(sites, held.probe["values"])
     # A fit that was loaded with its model, and then saved again, has today's densities.
     if not _has_densities(fitted, model, held.probe, values):
-        as_saved = _with_guide_of(fit._coordinates, fitted)
+        as_saved = _with_guide_of(saved, fitted)
         if not _has_densities(as_saved, earlier.model, held.probe, values):
             raise templates.another_model()
     if earlier.changed:
@@ -114,8 +110,9 @@ def attached(fit: Fit, like: Any) -> Fit:
         wrong = coordinates.wrong_sites(model, earlier, draws)
         if wrong:
             warn(f"{coordinates.about_wrong_sites(wrong)} Fit the model again.")
-            version = fit._coordinates  # If the fit is saved again, it is then checked again.
-    return replace(fit, _fitted=fitted, _model=model, _coordinates=version)
+            version = saved  # If the fit is saved again, it is then checked again.
+    present = replace(fit._coordinates, version=version)
+    return replace(fit, _fitted=fitted, _model=model, _coordinates=present)
 
 
 def _as_declared(task: tasks.Task, guide: Any, saved: dict[str, Any]) -> tuple[tasks.Task, Any]:
@@ -135,15 +132,15 @@ def _target_of(fit: Fit, model: Callable) -> tuple[pp.Target, int]:
     def target_in(version: int) -> pp.Target:
         return coordinates.target_in(version, model, size, discrete="sum", angles=fit._angles)
 
-    target, version = target_in(fit._coordinates), fit._coordinates
+    target, version = target_in(fit._coordinates.version), fit._coordinates.version
     if version != coordinates.PRESENT:
         present = target_in(coordinates.PRESENT)
         if coordinates.are_alike(target, present):
             target, version = present, coordinates.PRESENT
-    target = target.reparameterize(fit._anchors) if fit.reparameterization else target
-    if description(target) != fit.reparameterization:
+    target = fit._coordinates.unanchored(target)
+    if coordinates.description(target) != fit.reparameterization:
         raise templates.another_model()
-    return target, version
+    return fit._coordinates.anchored(target), version
 
 
 def _parts(like: Any, held: Detached, are_declared: bool) -> tuple[tasks.Task, Any, Any]:

@@ -13,14 +13,14 @@ from .site import Key, Site
 
 
 class Coordinates:
-    """The bijection onto the support of one latent."""
+    """The bijection onto the support of one latent. `parts` has the distribution of each leaf."""
 
     def __init__(self, site: Site):
         leaves, self._tree = parts.value_leaves(site.dist)
         self._types, self._supports = [x for x, _ in leaves], [support for _, support in leaves]
         pairs = parts.paired(site.dist, self._tree.unflatten(self._types))
-        owners = [part for part, types in pairs for _ in jax.tree.leaves(types)]
-        self._maps = [_bijection(site, *pair) for pair in zip(owners, self._supports)]
+        self.parts = [part for part, types in pairs for _ in jax.tree.leaves(types)]
+        self._maps = [_bijection(site, *pair) for pair in zip(self.parts, self._supports)]
         refuse_point_mass(site)
 
     def zeros(self) -> list[jax.Array]:

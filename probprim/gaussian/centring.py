@@ -6,6 +6,8 @@ coefficients in the likelihood are fixed, and a chain's density reads only neigh
 """
 
 import collections
+import enum
+import functools
 import graphlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -115,10 +117,7 @@ def _undone(step: Step, position: int, result: jax.Array, other: Any = None) -> 
     if name == "sub":
         return other - result if position else result + other, 0.0, True
     if name == "cumsum":
-        axis, flip = step.eqn.params["axis"], step.eqn.params["reverse"]
-        padding = [(0, 0, 0)] * result.ndim
-        padding[axis] = (-1, 1, 0) if flip else (1, -1, 0)
-        return result - lax.pad(result, jnp.zeros((), result.dtype), padding), 0.0, True
+        return _running_sum(-result, result, **step.eqn.params), 0.0, True
     if name in ("mul", "div"):
         factor = jnp.where(other == 0, 1, other)
         log_size = jnp.log(jnp.abs(factor)).sum() * (result.size // factor.size)
@@ -142,28 +141,62 @@ def _undone(step: Step, position: int, result: jax.Array, other: Any = None) -> 
     return jax.linear_transpose(linear, like)(result)[0], log_det, is_regular
 
 
+class Carries(enum.Enum):
+    """How to write the carries of scans that do not forget, and running sums that have no pivot.
+
+    A short window of past values can be written out as those values. Any affine carry can become a
+    variable of its own, called a state, which a constraint ties to the step before. Otherwise the
+    carry stays a sum over all earlier steps.
+    """
+
+    WINDOWS = (True, False)
+    SUMS = (False, False)
+    WINDOWS_AND_STATES = (True, True)
+    STATES = (False, True)
+
+
+class Centred(NamedTuple):
+    """A graph with other variables, as `centred` makes it.
+
+    Attributes:
+        pivots: Those that could be kept.
+        states: For each state, what it must equal.
+        has_carries: Whether another choice of `Carries` could give another graph.
+        run: Computes results of the graph, as `run(given, variables, unknown, results)`. There is a
+            variable for each latent and then for each state. It needs no scan for a carry that
+            forgets. A window forgets after some iterations, until which it holds `unknown`: no
+            result should depend on that.
+    """
+
+    pivots: dict[Latent, Pivot]
+    states: dict[Value, Value]
+    has_carries: bool
+    run: Callable
+
+
 def centred(
     graph: Graph,
     marks: Dependence,
     latents: Sequence[Latent],
     pivots: Mapping[Latent, Pivot],
-    has_windows: bool,
-) -> tuple[dict[Latent, Pivot], Callable]:
-    """Returns the pivots that can be kept, and `run(given, variables, unknown, results)`.
-
-    That computes results of the graph from its other inputs and one variable for each latent. It
-    needs no scan for a carry that forgets. A carry that is a window of past values forgets after
-    some iterations, until which it holds `unknown`: no result should depend on that.
-    """
-    pivots = dict(pivots)
+    outputs: Sequence[Value],
+    carries: Carries,
+) -> Centred:
+    (has_windows, has_states), pivots = carries.value, dict(pivots)
     histories = {x: source for x, source in graph.histories.items() if marks.variables(x)}
+    lasting: dict[Value, Value] = {}
     while True:
         links = histories | {x: one.latent for latent, one in pivots.items() for x in latent}
         ends = {*links, *(one.variable for one in pivots.values())}
+        ends |= {x for x in lasting if has_states and marks.is_affine(x)}
         needs = {x: set(upstream([links[x]], ends.__contains__)[1]) & links.keys() for x in links}
         windows = {x for x in histories if x in needs[x]}
-        if stuck := [x for x in windows if not (has_windows and _is_window(x, links[x], ends))]:
-            del histories[stuck[0]]
+        if stuck := [
+            x
+            for x in histories
+            if x in windows and not (has_windows and _is_window(x, links[x], ends))
+        ]:
+            lasting[stuck[0]] = histories.pop(stuck[0])
             continue
         try:
             sorter = graphlib.TopologicalSorter({x: needs[x] - (windows & {x}) for x in links})
@@ -171,12 +204,20 @@ def centred(
             break
         except graphlib.CycleError as error:
             if stuck := [x for x in error.args[1] if x in histories]:
-                del histories[stuck[0]]
+                lasting[stuck[0]] = histories.pop(stuck[0])
             else:
                 del pivots[next(x for x in pivots if not set(x).isdisjoint(error.args[1]))]
+    steps = upstream([*outputs, *links.values(), *lasting.values()], ends.__contains__)[0]
+    sums = [
+        x for x in steps if x.results[0].operation == "cumsum" and marks.is_affine(x.results[0])
+    ]
+    states = {x: source for x, source in lasting.items() if x in ends}
+    for step in sums if has_states else ():
+        again = functools.partial(_running_sum, **step.eqn.params)
+        (states[step.results[0]],) = graph.call(again, *step.results, *step.operands)
 
     def run(given: Mapping, variables: Sequence, unknown: jax.Array, results: Sequence) -> list:
-        known = dict(given)
+        known = dict(given) | dict(zip(states, variables[len(latents) :]))
         for latent, x in zip(latents, variables):
             known |= dict.fromkeys([pivots[latent].variable] if latent in pivots else latent, x)
         for link in order:
@@ -185,7 +226,14 @@ def centred(
                 (known[link],) = compute(known, [links[link]])
         return compute(known, results)
 
-    return pivots, run
+    return Centred(pivots, states, bool(lasting or windows or sums), run)
+
+
+def _running_sum(sums: jax.Array, terms: jax.Array, axis: int, reverse: bool) -> jax.Array:
+    """Returns each running sum, computed from the one before it."""
+    padding = [(0, 0, 0)] * sums.ndim
+    padding[axis] = (-1, 1, 0) if reverse else (1, -1, 0)
+    return terms + lax.pad(sums, jnp.zeros((), sums.dtype), padding)
 
 
 def _is_window(history: Value, source: Value, ends: set[Value]) -> bool:

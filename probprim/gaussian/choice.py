@@ -1,26 +1,23 @@
 """Chooses the latents to transport: those whose prior is Gaussian given the rest, or nearly so."""
 
-import math
 from collections.abc import Iterator
 
 from numpyro import distributions as dist
 
 from .._util.compat import Equation
 from ..analysis.dependence import SiteFlow
-from ..core.inventory import Entry
 from ..core.staging import Code
+from ..distributions import parts
 from ..distributions.icar import ICAR
 from ..jaxpr.dataflow import NO_MARKS, Marks
 from ..optimize.expressions import Step, Value, upstream
 from . import families
 from .dependence import NONLINEAR, OTHER, PRODUCTS, Dependence
-from .sites import SiteGraph, classes_of, has_residuals
+from .sites import SiteGraph, classes_of, has_residuals, innermost
 from .system import System
 
 # A metric can learn fixed correlations among this many coordinates as well as a transport can.
 _SMALL = 32
-# A prior that ties together no more entries than this is one of correlated effects.
-_SHORT = 4
 _MOST_ARRAYS = 64
 
 
@@ -104,6 +101,7 @@ def worth_it(system: System, values: list[Value]) -> list[str]:
         if system.is_scaled(one)
         or (system.variables[i].size > _SMALL and _is_linked(system, one[0]))
     }
+    arrays |= {*range(len(system.priors), len(system.variables))}  # These are the states.
     reads = [system.marks.variables(x) for x in values]
     while more := {i for read in reads if read & arrays for i in read} - arrays:
         arrays |= more
@@ -133,24 +131,8 @@ def without(system: System, values: list[Value]) -> tuple[str, ...]:
     return tuple(name for name in system.names if name != owners[largest])
 
 
-def without_flat_fields(code: Code, names: tuple[str, ...]) -> tuple[str, ...]:
-    def is_field(entry: Entry) -> bool:
-        size = sum(map(math.prod, entry.shapes))
-        return size > _SMALL and dist.ImproperUniform in classes_of(entry)
-
-    return tuple(name for name in names if not is_field(code.sites[name]))
-
-
-def without_fields(system: System) -> tuple[str, ...]:
-    """The latents whose priors tie none of their entries to each other or to a large array."""
-
-    def is_plain(difference: Value) -> bool:
-        arrays = system.marks.variables(difference) & set(range(len(system.variables)))
-        num_large = sum(system.variables[i].size > _SMALL for i in arrays)
-        is_small = all(system.variables[i].shape[-1:] <= (_SHORT,) for i in arrays)
-        return num_large < 2 and (is_small or not _is_linked(system, difference))
-
-    return tuple(x for x in system.names if all(is_plain(one[0]) for one in system.equations[x]))
+def distributions_of_latents(code: Code) -> list[parts.Part]:
+    return [d for name in code.sites.names("latent") for d in innermost(code.sites[name].spec)]
 
 
 def _is_linked(system: System, difference: Value) -> bool:

@@ -17,7 +17,7 @@ SERIAL = (dist.GaussianRandomWalk, dist.GaussianStateSpace)
 # Their log density is, but for a constant, minus half the sum of their squared residuals.
 GAUSSIAN = (dist.Normal, *_MULTIVARIATE, *SERIAL)
 _CONSTRAINED = (dist.LogNormal, dist.ZeroSumNormal, ICAR)
-_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 # A flat prior gets a residual this weak, so that the precision is never singular.
 _FLAT_SCALE = 1e8
 _LARGEST_DENSE_FIELD = 64
@@ -37,7 +37,7 @@ def has_residual(part: parts.Part) -> bool:
     return type(d) in (
         *GAUSSIAN,
         *_CONSTRAINED,
-        *_LOCATION_SCALE,
+        *LOCATION_SCALE,
         dist.MultivariateStudentT,
         dist.CAR,
     )

@@ -1,9 +1,4 @@
-"""Chooses the order in which to eliminate variables, so that the work follows their structure.
-
-Each stage takes out some arrays of variables. They fall into independent groups, each a chain of
-small blocks. What is left of their rows ties the other variables together, for later stages. A
-random effect is a stage of chains with one block, and a dense matrix is one of a single block.
-"""
+"""Chooses the order in which to eliminate variables, so that the work follows their structure."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,11 +10,14 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from .._util.cache import Fingerprint
+from .stages import Input, Nested, Stage
 from .triangular import WIDEST_UNROLLED
 
 # In arithmetic operations, what a stage, a call of LAPACK and an iteration of a scan cost at least.
 _STAGE, _CALL, _ITERATION = 1000, 5000, 200
 _MOST_TRIED = 3
+# The cost of a stage that cannot be carried out.
+IMPOSSIBLE = 2**60
 
 
 class Pattern(NamedTuple):
@@ -31,6 +29,8 @@ class Pattern(NamedTuple):
         is_static: Whether the places are the same for all data.
         is_fixed: Whether the rows depend on the data alone, so that they can be compressed once.
         repeats: How many rows each of those in `places` stands for.
+        is_constraint: Whether the rows must be zero. Each then determines one of the last
+            variables, in their order, which are called states.
     """
 
     places: np.ndarray
@@ -38,50 +38,7 @@ class Pattern(NamedTuple):
     is_static: bool
     is_fixed: bool
     repeats: int = 1
-
-
-class Nested(NamedTuple):
-    """An array of which each group reads one entry along some axis.
-
-    `entries` has that for each variable, or -1. `members` has the variables of each entry.
-    """
-
-    entries: np.ndarray
-    members: np.ndarray
-
-
-class Input(NamedTuple):
-    """A set of rows, by its number. `rows` has those of each block, unless they are compressed."""
-
-    number: int
-    rows: np.ndarray | None
-
-
-class Stage(NamedTuple):
-    """`blocks` and `columns` are by variable. A block's columns are its own, `shared`, `nested`.
-
-    Attributes:
-        variables: Shaped (group, step, column). A 0 fills a block that has too few.
-        blocks: The flat number of the block, or -1 for a variable that is not taken out.
-        shared: The variables that any group may read.
-    """
-
-    variables: np.ndarray
-    blocks: np.ndarray
-    columns: np.ndarray
-    shared: np.ndarray
-    nested: tuple[Nested, ...]
-    inputs: tuple[Input, ...]
-
-    @property
-    def num_own(self) -> int:
-        """A row in a chain reads its own block and the one before."""
-        _, steps, width = self.variables.shape
-        return width * min(steps, 2)
-
-    @property
-    def num_others(self) -> int:
-        return len(self.shared) + sum(one.members.shape[1] for one in self.nested)
+    is_constraint: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +51,9 @@ class Ordering:
     def text(self) -> str:
         """Such as "85 groups of 2, then a block of 2"."""
         phrases = []
-        for groups, steps, width in (stage.variables.shape for stage in self.stages):
+        for stage in self.stages:
+            groups, steps, width = stage.variables.shape
+            steps -= stage.num_states > 0
             chains = f"{groups:,} chains" if groups > 1 else "a chain"
             blocks = f"{groups:,} groups" if groups > 1 else "a block"
             phrases.append(
@@ -115,7 +74,9 @@ def order(
     shapes: Sequence[tuple[int, ...]], patterns: Sequence[Pattern], is_known: bool
 ) -> Ordering:
     """With `is_known`, the patterns are of the real data, and so may be searched for a band."""
-    return _Search(shapes, is_known).best(frozenset(range(len(shapes))), list(patterns))
+    return _Search(shapes, is_known, len(patterns)).best(
+        frozenset(range(len(shapes))), list(patterns)
+    )
 
 
 class _Layout(NamedTuple):
@@ -127,13 +88,13 @@ class _Layout(NamedTuple):
 
 
 class _Search:
-    def __init__(self, shapes: Sequence[tuple[int, ...]], is_known: bool):
+    def __init__(self, shapes: Sequence[tuple[int, ...]], is_known: bool, num_given: int):
         starts = np.cumsum([1, *map(math.prod, shapes)])
         self._places = [
             np.arange(start, stop).reshape(shape)
             for start, stop, shape in zip(starts, starts[1:], shapes)
         ]
-        self._count, self._is_known = starts[-1], is_known
+        self._count, self._is_known, self._num_given = starts[-1], is_known, num_given
 
     def best(self, arrays: frozenset[int], patterns: list[Pattern | None]) -> Ordering:
         """A pattern that an earlier stage has used up is None."""
@@ -226,9 +187,25 @@ class _Search:
         """The stage, its cost, and the patterns after it, numbered as `elimination` makes them."""
         numbers = [i for i, one in enumerate(patterns) if one and one.arrays & layout.arrays]
         reading = _reading(patterns, layout.arrays)
-        variables, blocks, columns = _in_blocks(layout, _spread(layout.times, reading))
-        num_groups, num_steps, _ = variables.shape
+        constraint = next((one for one in reading if one.is_constraint), None)
+        oriented = constraint and _with_states_first(layout, constraint.places[0], reading)
+        count = constraint.places.shape[1] if constraint else 0
+        lag = _spread(layout.times, reading)
+        variables, blocks, columns = _in_blocks(oriented or layout, lag, count)
         row_blocks = [np.maximum(blocks[one.places].max(-1), 0) for one in reading]
+        num_states = 0
+        if constraint and oriented:
+            # A state is taken out in the step after its own, so the last needs one more step.
+            num_states = count // variables[..., 0].size
+            blocks = np.where(blocks < 0, -1, blocks + blocks // variables.shape[1])
+            variables = np.pad(variables, [(0, 0), (0, 1), (0, 0)])
+            row_blocks = [
+                blocks[None, -count:] + 1
+                if one is constraint
+                else np.maximum(blocks[one.places].max(-1), 0)
+                for one in reading
+            ]
+        num_groups, num_steps, _ = variables.shape
         row_groups = [x // num_steps for x in row_blocks]
         others = frozenset().union(*(one.arrays for one in reading)) - layout.arrays
         nested = {i: self._nested(i, reading, row_groups, num_groups) for i in sorted(others)}
@@ -241,8 +218,13 @@ class _Search:
             start += members.shape[1]
             neighbours.append(members[chosen])
         inner = tuple(one[0] for one in nested.values() if one)
-        stage = Stage(variables, blocks, columns, shared, inner, ())
-        return _with_inputs(stage, patterns, numbers, row_blocks, others, neighbours)
+        stage = Stage(variables, blocks, columns, shared, inner, num_states=num_states)
+        stage, cost, left = _with_inputs(stage, patterns, numbers, row_blocks, others, neighbours)
+        inputs = (
+            x if x.number < self._num_given else x._replace(places=None) for x in stage.inputs
+        )
+        cost = IMPOSSIBLE if constraint and not oriented else cost
+        return stage._replace(inputs=tuple(inputs)), cost, left
 
     def _nested(
         self, i: int, reading: list[Pattern], row_groups: list[np.ndarray], num_groups: int
@@ -288,15 +270,27 @@ def _with_inputs(
         one = patterns[number]
         assert one is not None
         count = blocks.shape[1] * one.repeats
-        is_regular = one.is_static or num_blocks == 1
-        rows = _rows_by_block(np.repeat(blocks[0], one.repeats), num_blocks) if is_regular else None
-        if rows is None or (rows.shape[1] > 2 * own and one.is_fixed) or rows.size > 4 * count + 8:
-            rows = None
+        members = _rows_by_block(blocks[0], num_blocks).T
+        height = len(members) * one.repeats
+        is_compressed = not one.is_constraint and (
+            not (one.is_static or num_blocks == 1)
+            or (height > 2 * own and one.is_fixed)
+            or height * num_blocks > 4 * count + 8
+        )
+        if is_compressed:
             left += passed_on(count, not stage.nested, one.is_fixed)
         if not one.is_fixed:
-            cost += count * (columns * (4 * own if rows is None else 1) + one.places.shape[-1])
-        depth += own if rows is None else rows.shape[1]
-        inputs.append(Input(number, rows))
+            cost += count * (columns * (4 * own if is_compressed else 1) + one.places.shape[-1])
+        depth += own if is_compressed else height
+        inputs.append(
+            Input(
+                number,
+                None if is_compressed else members,
+                one.places[0].T if one.is_static else None,
+                spans=one.is_constraint or _spread(stage.blocks, [one]) > 0,
+                blocks=blocks[0] if one.is_constraint else None,
+            )
+        )
     left += passed_on(num_blocks * depth, is_static, False)
     cost += num_blocks * (2 * depth * own * columns + _CALL * (own > WIDEST_UNROLLED))
     cost += _ITERATION * (num_steps - 1)
@@ -327,9 +321,30 @@ def _matching(shape: tuple[int, ...], sizes: list[int], num_exact: int) -> list[
     return axes
 
 
-def _in_blocks(layout: _Layout, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _with_states_first(
+    layout: _Layout, places: np.ndarray, reading: list[Pattern]
+) -> _Layout | None:
+    """Returns the layout with its time so directed that a state comes before all that it reads.
+
+    `places` are those of the constraints. The result is None if no direction will do, or if the
+    blocks do not all hold the same number of states, each of one time.
+    """
+    states = np.arange(len(layout.times))[-len(places) :]
+    if layout.groups[states].min() < 0 or _spread(layout.times, reading) != 1:
+        return None
+    counts = np.zeros((layout.groups.max() + 1, layout.times.max() + 1), int)
+    np.add.at(counts, (layout.groups[states], layout.times[states]), 1)
+    is_read = (layout.times[places] >= 0) & (places != states[:, None])
+    for times in (layout.times, np.where(layout.times < 0, -1, layout.times.max() - layout.times)):
+        least = times[states, None] + (places >= states[0])
+        if not np.ptp(counts) and (times[places] >= least)[is_read].all():
+            return layout._replace(times=times)
+    return None
+
+
+def _in_blocks(layout: _Layout, lag: int, num_states: int) -> tuple[np.ndarray, ...]:
     """The first three fields of a `Stage`. A block spans `lag` times, so no row reads three."""
-    (local,) = np.nonzero(layout.groups >= 0)
+    local = np.roll(np.flatnonzero(layout.groups >= 0), num_states)
     steps = layout.times[local] // max(lag, 1)
     shape = (layout.groups.max() + 1, steps.max() + 1)
     blocks, columns = np.full((2, len(layout.groups)), -1)

@@ -1,4 +1,4 @@
-"""`Plan`: which latents of a model to transport, by which rows, and in which order."""
+"""`Plan`: which latents of a model a form transports, by which rows, and in which order."""
 
 import dataclasses
 import functools
@@ -13,31 +13,34 @@ from numpyro import distributions as dist
 from .._util import compat
 from .._util.cache import cached, lookup
 from ..core.staging import Code, Program
-from ..optimize.expressions import Step, Value, upstream
-from . import choice, families, stand_in
+from ..optimize.expressions import Value
+from . import choice, families, stand_in, ties
+from .blocks import Rows
+from .centring import Carries
 from .dependence import NONLINEAR, OTHER
-from .elimination import Rows
-from .ordering import Ordering, order
+from .elimination import Factor
+from .ordering import IMPOSSIBLE, Ordering, order
 from .sites import SiteGraph, classes_of, site_graph
 from .stand_in import StandIn
 from .system import Equation, System, system_of
 
 _EXACT = {*families.GAUSSIAN, dist.LogNormal}
+# The most numbers in the terms of one value, and the most terms that a running sum may write out.
 _MOST_NUMBERS, _MOST_SERIAL = 2**24, 64
-# In arithmetic operations. A factorisation may cost a fixed amount, an amount for each variable, or
-# so many times the density.
-_CHEAP, _AFFORDABLE, _AFFORDABLE_EACH, _TIMES_THE_DENSITY = 200_000, 1_500_000, 4000, 50
-_SLIGHT = 25_000
-# What a sampler's step costs besides the density.
-_PER_VARIABLE = 8
+# An order of elimination that holds for any data spares compiling for new ones. Only one that takes
+# more operations than this is weighed against an order for the data at hand.
+_CHEAP = 200_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """The rows are those of the `equations`, and of a stand-in for the log densities `totals`.
 
-    With `is_diagonal`, the stand-in ties no two variables together. The `gaussian_priors` are those
-    equations of the latents whose squares are the very exponents of their densities.
+    Attributes:
+        is_diagonal: Whether the stand-in's rows tie no two variables together.
+        gaussian_priors: The equations of the latents whose squares are the very exponents of their
+            densities.
+        directions: Those along which a diagonal stand-in is corrected, if any. See `ties.py`.
     """
 
     system: System
@@ -47,10 +50,11 @@ class Plan:
     is_diagonal: bool
     gaussian_priors: list[Equation]
     ordering: Ordering = dataclasses.field(default=Ordering((), 0))
+    directions: np.ndarray | None = None
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        return self.system, self.is_diagonal, self.ordering.fingerprint()
+        return self.system, self.is_diagonal, self.directions is None, self.ordering.fingerprint()
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -64,71 +68,79 @@ class Plan:
         others = self.system.variables if self.is_diagonal else self.predictors
         return [*(one.difference for one in self.equations), *others]
 
-    @functools.cached_property
-    def is_doubtful(self) -> bool:
-        """Whether it costs much more than the density, and is of use only if there is a funnel.
+    @property
+    def cost(self) -> int:
+        """The operations that the transport adds to the density."""
+        return self.ordering.cost + (0 if self.directions is None else ties.cost(self.directions))
 
-        Exact rows add nothing to the density's cost, since sufficient statistics replace them.
-        """
-        density = _PER_VARIABLE * self.system.size + _cost_of(self.totals)
-        is_expensive = self.ordering.cost > max(_SLIGHT, 3 * density)
-        return is_expensive and choice.without_fields(self.system) == self.system.names
+    def text(self) -> str:
+        if self.directions is None:
+            return self.ordering.text()
+        return f"{self.ordering.text()}, tied in {len(self.directions)} directions"
 
     def rows(self, given: dict[Value, Any], fitted: StandIn, power: Any) -> list[Rows]:
         """Returns the rows of the equations, and then those of the stand-in.
 
         `power`, unless it is None, weighs all the rows but those of the latents' own priors.
         """
-        rows = self.system.rows(given, self.equations)
-        rows += stand_in.rows(self.system, given, self.predictors, fitted, self.is_diagonal)
-        if power is not None:
-            own = {i for i, one in enumerate(self.equations) if one in self.system.priors}
-            weighed = [one._replace(scale=one.scale * power**0.5) for one in rows]
-            rows = [rows[i] if i in own else one for i, one in enumerate(weighed)]
-        return rows
+        system = self.system
+        rows = system.rows(given, self.equations)
+        rows += stand_in.rows(system, given, self.predictors, fitted, self.is_diagonal)
+        if power is None:
+            return rows
+        own = {
+            i for i, x in enumerate(self.equations) if x in [*system.priors, *system.constraints]
+        }
+        scales = (power**0.5 * (1 if one.scale is None else one.scale) for one in rows)
+        return [
+            x if i in own else x._replace(scale=s) for i, (x, s) in enumerate(zip(rows, scales))
+        ]
+
+    def ties(
+        self, given: dict[Value, Any], fitted: StandIn, power: Any, triangle: Factor
+    ) -> ties.Ties | None:
+        """Returns the correction of the factor of `rows`, if this plan has one."""
+        if self.directions is None:
+            return None
+        whole = stand_in.Quadratic.of(self.system, given, self.predictors, fitted)
+        parts = whole.curvature, whole.diagonal()[1:], fitted.centre
+        return ties.ties_of(self.directions, *parts, triangle, power)
 
     def ordered(self, data: list | None) -> "Plan | None":
-        """For these data, or else for any."""
+        """Returns the plan with an order of elimination for these data, or else for any."""
         if (patterns := self.system.patterns(self.values, data)) is None:
             return None
         first = len(self.equations)
         patterns[first:] = [one._replace(is_fixed=True) for one in patterns[first:]]
-        shapes = [one.shape for one in self.system.variables]
-        return dataclasses.replace(self, ordering=order(shapes, patterns, data is not None))
+        ordering = order([x.shape for x in self.system.variables], patterns, data is not None)
+        return dataclasses.replace(self, ordering=ordering) if ordering.cost < IMPOSSIBLE else None
 
 
-def plan_for(program: Program, shapes: tuple) -> Plan | None:
-    """None if no transport is worth its cost. `shapes` are those of each latent's coordinates."""
-    key = (program.code, program.data_types, shapes)
-    if not (names := _candidates(program.code)):
+def plan_for(program: Program, shapes: tuple, names: tuple[str, ...], form: str) -> Plan | None:
+    """Returns the plan of the form "full", "tied" or "diagonal", for some of these latents.
+
+    It is None if the model has no such form. `shapes` are those of each latent's coordinates.
+    """
+    plan = _for_any_data(program.code, program.data_types, shapes, names, form != "full")
+    if plan is None or (form != "diagonal" and _is_bilinear(plan)):
         return None
-    for is_diagonal in (False, True):
-        if is_diagonal:  # A large array with a flat prior has its ties in a factor.
-            names = choice.without_flat_fields(program.code, names)
-        if (plan := _for_any_data(*key, names, is_diagonal)) is None:
-            return None
-        if not is_diagonal and choice.is_bilinear(plan.system, plan.predictors, plan.totals):
-            continue
-        if plan.ordering.cost > _CHEAP and (digest := _digest(program.data)):
-            known = lookup((plan, digest), functools.partial(plan.ordered, program.data))
-            plan = known if known and 2 * known.ordering.cost < plan.ordering.cost else plan
-        linear = _AFFORDABLE_EACH * plan.system.size
-        if plan.ordering.cost <= max(
-            _AFFORDABLE, linear, _TIMES_THE_DENSITY * _site_graph(*key)[1]
-        ):
-            return plan
-    # It is the priors that cost too much. Those of the other latents may not.
-    assert plan is not None
-    plain = choice.without_fields(plan.system)
-    plan = _for_any_data(*key, plain, True) if plain != plan.system.names else None
-    return (
-        plan if plan and plan.ordering.cost <= _TIMES_THE_DENSITY * _site_graph(*key)[1] else None
-    )
+    if form == "tied" and (plan := _tied(plan)) is None:
+        return None
+    if plan.ordering.cost > _CHEAP and (digest := _digest(program.data)):
+        known = lookup((plan, digest), functools.partial(plan.ordered, program.data))
+        plan = known if known and 2 * known.ordering.cost < plan.ordering.cost else plan
+    return plan
 
 
 @cached
-def _candidates(code: Code) -> tuple[str, ...]:
-    return tuple(choice.candidates(code))
+def _is_bilinear(plan: Plan) -> bool:
+    return choice.is_bilinear(plan.system, plan.predictors, plan.totals)
+
+
+@cached
+def _tied(plan: Plan) -> Plan | None:
+    flags = None if plan.system.constraints else ties.directions(plan.system, plan.predictors)
+    return None if flags is None else dataclasses.replace(plan, directions=flags)
 
 
 def _digest(data: list) -> bytes | None:
@@ -140,42 +152,39 @@ def _digest(data: list) -> bytes | None:
 
 
 @cached
-def _site_graph(code: Code, data_types: tuple, shapes: tuple) -> tuple[SiteGraph, int]:
-    """Returns the graph of the sites, and a rough count of the operations in their density."""
+def _site_graph(code: Code, data_types: tuple, shapes: tuple) -> SiteGraph:
     dtype = jax.dtypes.canonicalize_dtype(float)
     types = {name: [jax.ShapeDtypeStruct(x, dtype) for x in some] for name, some in shapes}
-    sites = site_graph(code, data_types, types, in_coordinates=True)
-    return sites, _cost_of(list(sites.log_probs.values()))
+    return site_graph(code, data_types, types, in_coordinates=True)
 
 
-def _cost_of(results: list[Value]) -> int:
-    return sum(map(_cost, upstream(results, lambda _: False)[0]))
-
-
-def _cost(step: Step) -> int:
-    size = max((x.size for x in (*step.operands, *step.results)), default=0)
-    is_cubic = step.eqn.primitive.name in ("cholesky", "lu")
-    return size * step.operands[0].shape[-1] // 3 if is_cubic else size
+@cached
+def _system(key: tuple, names: tuple[str, ...], carries: Carries) -> System:
+    return system_of(_site_graph(*key), names, centres=True, carries=carries)
 
 
 @cached
 def _for_any_data(
     code: Code, data_types: tuple, shapes: tuple, names: tuple[str, ...], is_diagonal: bool
 ) -> Plan | None:
-    sites, has_windows = _site_graph(code, data_types, shapes)[0], True
-    while chosen := choice.jointly_gaussian(sites, list(names)):
-        system = system_of(sites, chosen, centres=True, has_windows=has_windows)
-        plan = _unordered(code, system, is_diagonal)
-        read = [*(one.difference for one in plan.equations), *plan.predictors]
-        unfit = system.too_wide(read, _MOST_NUMBERS, _MOST_SERIAL)
-        unfit += [x for x in read if NONLINEAR in system.marks[x]]
-        names = choice.without(system, unfit) if unfit else tuple(choice.worth_it(system, read))
-        if names == system.names:
-            if ordered := plan.ordered(None):
-                return ordered
-            if not has_windows:
+    """Leaves out latents until the rest have a plan. Each way to write a carry is tried first."""
+    sites = _site_graph(code, data_types, shapes)
+    while chosen := tuple(choice.jointly_gaussian(sites, list(names))):
+        for carries in Carries:
+            system = _system((code, data_types, shapes), chosen, carries)
+            plan = _unordered(code, system, is_diagonal)
+            read = [*(one.difference for one in plan.equations), *plan.predictors]
+            nonlinear = [x for x in read if NONLINEAR in system.marks[x]]
+            unfit = system.too_wide(read, _MOST_NUMBERS, _MOST_SERIAL) + nonlinear
+            if unfit or carries is Carries.WINDOWS:
+                names = choice.without(system, unfit)
+            if not unfit and (wanted := tuple(choice.worth_it(system, read))) != chosen:
+                names = wanted
                 break
-            has_windows = False
+            if not unfit and (ordered := plan.ordered(None)):
+                return ordered
+            if nonlinear or not system.has_carries:
+                break
     return None
 
 
@@ -196,4 +205,4 @@ def _unordered(code: Code, system: System, is_diagonal: bool) -> Plan:
     gaussian = [name for name in system.names if classes_of(sites[name]) <= _EXACT]
     priors = [x for name in gaussian for x in system.equations[name]]
     predictors = stand_in.find_predictors(system, totals)
-    return Plan(system, equations, predictors, totals, is_diagonal, priors)
+    return Plan(system, equations + system.constraints, predictors, totals, is_diagonal, priors)

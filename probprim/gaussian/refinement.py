@@ -17,9 +17,10 @@ from jax.lax import stop_gradient
 from .._util import compat
 from ..jaxpr.doubles import in_double
 from ..optimize.expressions import Value, upstream
-from .elimination import Factor, Rows, factor
+from .blocks import Rows
+from .elimination import Factor, factor
 from .graph import compute
-from .ordering import Stage
+from .stages import Stage
 from .system import Equation, System
 
 # A level this many times the roughness of its observations has cost float32 two of its digits.
@@ -61,12 +62,11 @@ def _is_level(array: Any) -> bool:
 
 
 def refined(
-    stages: Sequence[Stage], rows: Sequence[Rows], white: jax.Array
+    stages: Sequence[Stage], rows: Sequence[Rows], solution: jax.Array
 ) -> tuple[jax.Array, Factor]:
-    """Returns a centre near the variables that `white` stands for, and the factor around it."""
-    held = [Rows(one.places, *stop_gradient((one.weights, one.offsets, one.scale))) for one in rows]
-    centre = factor(stages, held, is_careful=True).solve(stop_gradient(white))
-    return centre, factor(stages, rows, centre, is_careful=True)
+    """Returns a first solution as a centre, and the factor around it."""
+    centre = stop_gradient(solution)
+    return centre, factor(stages, rows, centre)
 
 
 def lost_in_rounding(
@@ -86,10 +86,11 @@ def lost_in_rounding(
     share = 1 - 8 * jnp.finfo(centre.dtype).eps
     for rounded, (_, rows) in zip(seen, priors):
         exact = in_double(_differences, rows.weights, parts[:, rows.places], rows.offsets)
-        terms = share * (rows.scale * rounded.ravel()) ** 2 - (rows.scale * exact) ** 2
+        scale = 1 if rows.scale is None else rows.scale
+        terms = share * (scale * rounded.ravel()) ** 2 - (scale * exact.ravel()) ** 2
         total += 0.5 * terms.sum()
     return total
 
 
 def _differences(weights: jax.Array, parts: jax.Array, offsets: jax.Array) -> jax.Array:
-    return (weights * parts.sum(0)).sum(-1) + offsets
+    return (weights * parts.sum(0)[:, None]).sum(0) + offsets

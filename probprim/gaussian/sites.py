@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from ..core.coordinates import Coordinates
 from ..core.inventory import SCORED, Entry
+from ..core.primitives import SiteSpec
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program
 from ..core.walker import run_program
@@ -75,8 +76,13 @@ def has_residuals(entry: Entry) -> bool:
     return is_plain and bool(each) and all(map(families.has_residual, each))
 
 
+def innermost(spec: SiteSpec) -> list[parts.Part]:
+    """Returns the site's distributions without their wrappers, with numbers for their arrays."""
+    return list(map(parts.unwrapped, parts.split(spec.outline)[0]))
+
+
 def classes_of(entry: Entry) -> set[type]:
-    return {type(parts.unwrapped(part)) for part in parts.split(entry.spec.outline)[0]}
+    return set(map(type, innermost(entry.spec)))
 
 
 def site_graph(

@@ -15,10 +15,11 @@ from jax import lax
 
 from .._util import compat
 from ..optimize.expressions import Value, upstream
+from .blocks import Rows
 from .dependence import SCALED
-from .elimination import Rows
 from .graph import compute
-from .system import System, by_row
+from .system import System, flat, rows_of
+from .terms import Terms
 
 
 class StandIn(NamedTuple):
@@ -49,34 +50,53 @@ def find_predictors(system: System, totals: Sequence[Value]) -> list[Value]:
     return [x for x in predictors if not is_derived(x)]
 
 
-def empty(system: System, predictors: Sequence[Value]) -> StandIn:
-    dtype = system.unknown.aval.dtype
-    zeros = [np.zeros(x.size, dtype) for x in predictors]
-    return StandIn(np.zeros(system.size, dtype), zeros, zeros)  # type: ignore[arg-type]
+def empty(size: int, predictor_sizes: Sequence[int]) -> StandIn:
+    """Returns the stand-in that ignores the likelihood."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    zeros = [np.zeros(x, dtype) for x in predictor_sizes]
+    return StandIn(np.zeros(size, dtype), zeros, zeros)  # type: ignore[arg-type]
 
 
-def fit(
+class Probe(NamedTuple):
+    """At one point: the variables, the predictors, and the log density as a function of those."""
+
+    variables: jax.Array
+    values: list[jax.Array]
+    total: Callable[[list[jax.Array]], Any]
+
+
+def probe(
     system: System,
     predictors: Sequence[Value],
     totals: Sequence[Value],
-    locate: Callable[[jax.Array], tuple[dict[Value, Any], jax.Array]],
-    points: jax.Array,
-) -> StandIn:
-    """`locate(point)` gives the system's inputs and the variables there.
+    given: dict[Value, Any],
+    v: jax.Array,
+) -> Probe:
+    """Returns the probe of a system at the variables `v`, with flat predictors."""
+    given = system.at(given, v)
+
+    def total(values: list[jax.Array]) -> Any:
+        shaped = {one: x.reshape(one.shape) for one, x in zip(predictors, values)}
+        return sum(x.sum() for x in compute(given | shaped, totals))
+
+    return Probe(v, [x.ravel() for x in compute(given, predictors)], total)
+
+
+def fit(probe_at: Callable[[jax.Array], Probe], points: jax.Array, blank: StandIn) -> StandIn:
+    """Returns the stand-in around some points. `blank` is the `empty` one of its shapes.
 
     A curvature is the change in the slope across the spread of the points, so a kink has one too.
     """
 
     def moments(sums: Any, point: jax.Array) -> tuple[Any, None]:
-        given, v = locate(point)
-        values = compute(system.at(given, v), predictors)
+        v, values, _ = probe_at(point)
         count, centre, means, squares = sums
         moved = [mean + (x - mean) / (count + 1) for x, mean in zip(values, means)]
         squares = [s + (x - a) * (x - b) for s, x, a, b in zip(squares, values, means, moved)]
         return (count + 1, centre + (v - centre) / (count + 1), moved, squares), None
 
-    zeros = [jnp.zeros(x.shape, x.aval.dtype) for x in predictors]
-    start = (jnp.zeros(()), jnp.zeros(system.size), zeros, zeros)
+    zeros = list(map(jnp.zeros_like, blank.slopes))
+    start = (jnp.zeros(()), jnp.zeros_like(blank.centre), zeros, zeros)
     count, centre, means, squares = lax.scan(moments, start, points)[0]
     spreads = [
         jnp.where(s > 0, jnp.sqrt(s / count), 0.002 * (1 + jnp.abs(mean)))
@@ -84,15 +104,10 @@ def fit(
     ]
 
     def slopes(sums: Any, number: jax.Array) -> tuple[Any, None]:
-        given, v = locate(points[number // 2])
-        given = system.at(given, v)
+        _, values, total = probe_at(points[number // 2])
         # Each point is moved in a random direction, and then in the opposite one.
-        signs = [_signs(x.shape, i, number) for i, x in enumerate(predictors)]
-        values = [x + s * d for x, s, d in zip(compute(given, predictors), signs, spreads)]
-
-        def total(values: list[jax.Array]) -> Any:
-            return sum(x.sum() for x in compute(given | dict(zip(predictors, values)), totals))
-
+        signs = [_signs(len(x), i, number) for i, x in enumerate(values)]
+        values = [x + s * d for x, s, d in zip(values, signs, spreads)]
         terms = [(g, -g * s, g**2) for g, s in zip(jax.grad(total)(values), signs)]
         return jax.tree.map(lambda a, b: a + b / (2 * count), sums, terms), None
 
@@ -105,18 +120,54 @@ def fit(
     finite = [jnp.isfinite(w) & jnp.isfinite(one[0]) for w, one in zip(curvatures, sums)]
     return StandIn(
         jnp.nan_to_num(centre),
-        [jnp.where(ok, one[0], 0).ravel() for ok, one in zip(finite, sums)],
-        [jnp.where(ok, w, 0).ravel() for ok, w in zip(finite, curvatures)],
+        [jnp.where(ok, one[0], 0) for ok, one in zip(finite, sums)],
+        [jnp.where(ok, w, 0) for ok, w in zip(finite, curvatures)],
     )
 
 
-def _signs(shape: tuple[int, ...], stream: int, number: jax.Array) -> jax.Array:
+def _signs(size: int, stream: int, number: jax.Array) -> jax.Array:
     """A hash of each position, which compiles far sooner than JAX's generator."""
-    bits = jnp.arange(np.prod(shape, dtype=int), dtype=jnp.uint32) * np.uint32(0x9E3779B1)
+    bits = jnp.arange(size, dtype=jnp.uint32) * np.uint32(0x9E3779B1)
     bits += (number // 2 * 64 + stream + 1).astype(jnp.uint32) * np.uint32(0x85EBCA77)
     bits = (bits ^ bits >> 15) * np.uint32(0xC2B2AE3D)
     is_up = ((bits ^ bits >> 13) * np.uint32(0x27D4EB2F) >> 31) != number % 2
-    return jnp.where(is_up, 1.0, -1.0).reshape(shape)
+    return jnp.where(is_up, 1.0, -1.0)
+
+
+class Quadratic(NamedTuple):
+    """A stand-in as a function of the variables. `terms` are those of each predictor."""
+
+    terms: list[Terms]
+    fitted: StandIn
+
+    @staticmethod
+    def of(
+        system: System, given: dict[Value, Any], predictors: Sequence[Value], fitted: StandIn
+    ) -> "Quadratic":
+        terms = map(flat, system.linearize(given, predictors)[1])
+        # A predictor may be NaN in a row that is masked.
+        return Quadratic([Terms(x.places, jnp.nan_to_num(x.weights)) for x in terms], fitted)
+
+    def slope(self) -> jax.Array:
+        """Returns the slope at the centre. Like the places, it has a first entry for no variable."""
+        return self._gathered([x.weights * g for x, g in zip(self.terms, self.fitted.slopes)])
+
+    def diagonal(self) -> jax.Array:
+        """Returns the diagonal of the curvature, with that first entry too."""
+        pairs = zip(self.terms, self.fitted.curvatures)
+        return self._gathered([w * x.weights**2 for x, w in pairs])
+
+    def curvature(self, v: jax.Array) -> jax.Array:
+        """Returns the product of the curvature with a vector of variables."""
+        v, pairs = jnp.pad(v, (1, 0)), zip(self.terms, self.fitted.curvatures)
+        parts = [x.weights * w * (x.weights * v[x.places]).sum(0) for x, w in pairs]
+        return self._gathered(parts)[1:]
+
+    def _gathered(self, parts: list[jax.Array]) -> jax.Array:
+        total = jnp.zeros(len(self.fitted.centre) + 1)
+        for one, part in zip(self.terms, parts):
+            total = total.at[one.places].add(part)
+        return total
 
 
 def rows(
@@ -126,22 +177,16 @@ def rows(
     stand_in: StandIn,
     is_diagonal: bool,
 ) -> list[Rows]:
-    """A set for each predictor. If `is_diagonal`, one for each array of variables instead."""
-    matrices = [by_row(one) for one in system.linearize(given, predictors)[1]]
-    # A predictor may be NaN in a row that is masked.
-    matrices = [(places, jnp.nan_to_num(weights)) for places, weights in matrices]
-    each = list(zip(matrices, stand_in.slopes, stand_in.curvatures))
-    centre = jnp.pad(stand_in.centre, (1, 0))
+    """Returns a set for each predictor, or if `is_diagonal`, for each array of variables."""
+    whole = Quadratic.of(system, given, predictors, stand_in)
+    each = list(zip(whole.terms, stand_in.slopes, stand_in.curvatures))
     if is_diagonal:
-        slope = curvature = jnp.zeros_like(centre)
-        for (places, weights), slopes, curvatures in each:
-            slope = slope.at[places].add(slopes[:, None] * weights)
-            curvature = curvature.at[places].add(curvatures[:, None] * weights**2)
-        own = [by_row(one) for one in system.linearize(given, system.variables)[1]]
-        each = [(one, slope[one[0][:, 0]], curvature[one[0][:, 0]]) for one in own]
-    made = []
+        slope, curvature = whole.slope(), whole.diagonal()
+        own = map(flat, system.linearize(given, system.variables)[1])
+        each = [(one, slope[one.places[0]], curvature[one.places[0]]) for one in own]
+    made, centre = [], jnp.pad(stand_in.centre, (1, 0))
     for (places, weights), slopes, curvatures in each:
         root = jnp.sqrt(curvatures)
-        offsets = root * (weights * centre[places]).sum(1) + slopes / jnp.where(root > 0, root, 1)
-        made.append(Rows(places, root[:, None] * weights, -offsets))
+        offsets = root * (weights * centre[places]).sum(0) + slopes / jnp.where(root > 0, root, 1)
+        made.append(rows_of(places, root * weights, -offsets))
     return made

@@ -13,8 +13,9 @@ from ..jaxpr.dataflow import Marks
 from ..native import dispatch
 from ..optimize.expressions import Value, upstream
 from . import centring
+from .blocks import Rows
+from .centring import Carries
 from .dependence import DATA, INDEXED, OTHER, SCALED, Dependence
-from .elimination import Rows
 from .graph import Graph, compute
 from .ordering import Pattern
 from .sites import SiteGraph, Whitened
@@ -34,6 +35,8 @@ class Equation(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class System:
     """The sites of a program as a graph of `variables`, one for each array of the latents `names`.
+
+    Any further variables are states, which the `constraints` determine. See `Carries`.
 
     Attributes:
         inputs: The data, and then the arrays of the other latents.
@@ -55,11 +58,22 @@ class System:
     is_regular: Value
     equations: dict[str, list[Equation]]
     log_probs: dict[str, Value]
+    constraints: list[Equation]  # There is one for all the states, or none.
+    has_pivots: bool
+    has_carries: bool
     _pivots: list[Value]  # The variables, in the graph of the sites.
 
     @property
     def size(self) -> int:
         return sum(one.size for one in self.variables)
+
+    @property
+    def num_states(self) -> int:
+        return sum(one.difference.size for one in self.constraints)
+
+    def with_states(self, white: list[jax.Array]) -> jax.Array:
+        """Returns the latents' noise as one vector, with zeros for the states, which have none."""
+        return jnp.concatenate([*white, *[jnp.zeros(self.num_states)] * bool(self.num_states)])
 
     @property
     def priors(self) -> list[Equation]:
@@ -76,10 +90,8 @@ class System:
 
     def rows(self, given: dict[Value, Any], equations: Sequence[Equation]) -> list[Rows]:
         offsets, terms = self.linearize(given, [one.difference for one in equations])
-        scales = [
-            1 / compute(given, [x.scale])[0].reshape(()) if x.scale else 1.0 for x in equations
-        ]
-        return [Rows(*by_row(one), x.ravel(), s) for one, x, s in zip(terms, offsets, scales)]
+        scales = [x.scale and 1 / compute(given, [x.scale])[0].reshape(()) for x in equations]
+        return [rows_of(*flat(one), x.ravel(), s) for one, x, s in zip(terms, offsets, scales)]
 
     def at(self, given: dict[Value, Any], v: jax.Array) -> dict[Value, Any]:
         """`given`, with the variables' values from their vector."""
@@ -111,7 +123,7 @@ class System:
 
         def places(*inputs: jax.Array) -> list[jax.Array]:
             terms = self.linearize(dict(zip(self.inputs, inputs)), values, wraps_indices=True)[1]
-            return [by_row(one)[0] for one in terms]
+            return [flat(one).places.T for one in terms]
 
         largest = max([1, *(x.size * self.counts.get(x, 1) for x in values)])
         is_static = data is not None or all(INDEXED not in self.marks[x] for x in values)
@@ -125,10 +137,12 @@ class System:
         stacks = list(map(np.stack, zip(*trials)))
         if any(x.max(initial=0) > self.size for x in stacks):
             return None
-        marks = [self.marks[x] for x in values]
+        constraints = [one.difference for one in self.constraints]
         return [
-            Pattern(x, self._arrays_in(one), INDEXED not in one, OTHER not in one)
-            for x, one in zip(stacks, marks)
+            Pattern(x, self._arrays_in(one), INDEXED not in one, OTHER not in one, 1, is_constraint)
+            for x, one, is_constraint in zip(
+                stacks, map(self.marks.__getitem__, values), map(constraints.__contains__, values)
+            )
         ]
 
     def _arrays_in(self, marks: Marks) -> frozenset[int]:
@@ -156,9 +170,14 @@ class System:
         return SCALED in self.marks[equation.difference] or OTHER in scale
 
 
-def by_row(terms: Terms) -> tuple[jax.Array, jax.Array]:
-    """The places and the weights, shaped (row, term)."""
-    return tuple(x.reshape(len(x), -1).T for x in terms)  # type: ignore[return-value]
+def flat(terms: Terms) -> Terms:
+    """Returns the places and the weights, shaped (term, entry)."""
+    return Terms(*(x.reshape(len(x), -1) for x in terms))
+
+
+def rows_of(places: jax.Array, weights: jax.Array, offsets: jax.Array, scale: Any = None) -> Rows:
+    """Returns a row for each entry of flat terms."""
+    return Rows(places, weights[:, None], offsets[None], scale)
 
 
 def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
@@ -171,21 +190,22 @@ def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
 
 
 def system_of(
-    sites: SiteGraph, names: Collection[str], *, centres: bool, has_windows: bool
+    sites: SiteGraph, names: Collection[str], *, centres: bool, carries: Carries
 ) -> System:
     """Builds the system whose variables stand for the latents `names`.
 
     Args:
         centres: Whether a non-centred latent, as `z` in `tau * z`, gives way to that product.
-        has_windows: Whether a scan's carry that holds the last few values is written out as them.
     """
     marks, latents = sites.dependence(names), sites.arrays(names)
     pairs = {name: [_equation(x, marks) for x in some] for name, some in sites.residuals.items()}
     ends, tree = jax.tree.flatten((pairs, sites.log_probs))
     pivots = centring.find_pivots(sites.graph, marks, latents, ends) if centres else {}
-    pivots, run = centring.centred(sites.graph, marks, latents, pivots, has_windows)
+    pivots, states, has_carries, run = centring.centred(
+        sites.graph, marks, latents, pivots, ends, carries
+    )
     others = sites.arrays([name for name in sites.latents if name not in names])
-    held = [pivots[one].variable if one in pivots else one.used for one in latents]
+    held = [pivots[one].variable if one in pivots else one.used for one in latents] + list(states)
     inputs = [Value(x.aval) for x in (*sites.data, *(one.used for one in others))]
     variables = [Value(x.aval) for x in held]
     unknown = Value(jax.core.ShapedArray((), held[0].aval.dtype))
@@ -194,11 +214,12 @@ def system_of(
         data, rest = arrays[: len(sites.data)], arrays[len(sites.data) :]
         given = dict(zip(sites.data, data)) | {x: a for one, a in zip(others, rest) for x in one}
         extras = [x for one in pivots.values() for x in (one.log_det, one.is_regular)]
-        outs = run(
-            given, rest[len(others) :], unknown, [*(x.used for x in latents), *ends, *extras]
-        )
-        outs, extras = outs[: len(outs) - len(extras)], outs[len(outs) - len(extras) :]
-        return [sum(extras[::2], jnp.zeros(())), jnp.array([True, *extras[1::2]]).all(), *outs]
+        wanted = ([*(x.used for x in latents), *ends], extras, list(states.items()))
+        flat, tree = jax.tree.flatten(wanted)
+        outs, extras, pairs = tree.unflatten(run(given, rest[len(others) :], unknown, flat))
+        gaps = [jnp.concatenate([(x - source).ravel() for x, source in pairs])] if pairs else []
+        log_det, is_regular = sum(extras[::2], jnp.zeros(())), jnp.array([True, *extras[1::2]])
+        return [log_det, is_regular.all(), *outs, *gaps]
 
     graph = Graph()
     log_det, is_regular, *outs = graph.call(whole, unknown, *inputs, *variables)
@@ -207,9 +228,11 @@ def system_of(
         {x: Marks({kind}) for x, kind in zip([*inputs, *variables, unknown], kinds)}, graph.steps
     )
     counts = count_terms(graph.steps, marks, sum(x.size for x in variables) + 1)
+    constraints = [Equation(outs.pop(), None)] if states else []
     equations, log_probs = jax.tree.unflatten(tree, outs[len(latents) :])
     graphed = (inputs, variables, unknown, outs[: len(latents)], log_det, is_regular)
-    return System(sites, tuple(names), marks, counts, *graphed, equations, log_probs, held)
+    facts = (constraints, bool(pivots), has_carries)
+    return System(sites, tuple(names), marks, counts, *graphed, equations, log_probs, *facts, held)
 
 
 def _equation(one: Whitened, marks: Dependence) -> Equation:

@@ -1,111 +1,281 @@
-"""QR factors and triangular solves, for stacks of matrices.
+"""One step of a triangular factorisation, for many small least-squares problems side by side.
 
-Narrow ones are written out column by column, since a call of LAPACK costs more than their work.
+A step takes some variables out of a sum of squared rows. It finds the Cholesky factor of their
+precision, and passes on what is left of the rows, and never a difference of precisions. That
+difference would cancel in a funnel's neck, where some rows are far heavier than the others.
 """
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from .._util import devices
+from ..jaxpr.doubles import in_double
+from ..optimize.gram_schmidt import inverse_root, project_out
+
+# Up to this many columns are written out one by one, since a call of LAPACK would cost more.
 WIDEST_UNROLLED = 4
+# On an accelerator, a loop over this many columns takes fewer launches than its library does.
+_WIDEST_LOOPED = 8
+# A pivot that is this share of its diagonal entry has kept ten digits of float64's sixteen.
+_LEAST_PIVOT = 1e-6
+
+# Some adjacent columns, shaped (column, row, ...), or None where they are known to be zero.
+Piece = Any
 
 
-def eliminate(
-    matrix: jax.Array, count: int, first_doubtful: int | None = None, is_careful: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """Projects the first `count` columns out of the others.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Slab:
+    """Some rows of each problem, cut into pieces. With a `sign` of -1 their squares count against.
 
-    Returns the first `count` rows of R, with a positive diagonal, and what is left of the other
-    columns. No product of the matrix with itself is formed, so float32 keeps its digits. Columns
-    from `first_doubtful` on may depend on the earlier ones, and then get a row of zeros. With
-    `is_careful`, more work keeps the digits of light rows beside very heavy ones.
-    """
-    if count > WIDEST_UNROLLED and first_doubtful is not None:
-        sums = (lambda x: x.sum(-2), lambda x: x[..., None, :])
-        return project_out(matrix, count, *sums, is_careful=is_careful)
-    if count > WIDEST_UNROLLED:
-        q, r = jnp.linalg.qr(matrix[..., :count])
-        top = jnp.swapaxes(q, -1, -2) @ matrix[..., count:]
-        signs = jnp.where(jnp.diagonal(r, 0, -2, -1) < 0, -1, 1)[..., None]
-        return signs * jnp.concatenate([r, top], -1), matrix[..., count:] - q @ top
-    rows, whole = [], matrix
-    for i in range(count):
-        column = matrix[..., :1]
-        products = (column * matrix).sum(-2)
-        if first_doubtful is not None and i >= first_doubtful:
-            square_before = (whole[..., i : i + 1] ** 2).sum(-2)
-            inverse = _inverse_norm(products[..., :1], square_before, is_careful)
-        else:
-            inverse = _rsqrt(products[..., :1])
-        row = products * inverse
-        before = matrix[..., 1:]
-        matrix = before - column * (row[..., 1:] * inverse)[..., None, :]
-        if is_careful:
-            matrix = _without_error(matrix, before, column * inverse[..., None, :])
-        rows.append(jnp.pad(row, [(0, 0)] * (row.ndim - 1) + [(i, 0)]))
-    return jnp.stack(rows, -2), matrix
-
-
-def project_out(
-    matrix: jax.Array, count: int, by_block: Callable, by_row: Callable, is_careful: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """`eliminate`, as a loop over columns of which any may depend on the earlier ones.
-
-    `by_block` sums the rows of each matrix in the stack, and `by_row` gives each row that sum.
+    All the slabs of one problem are cut in the same places.
     """
 
-    def project(matrix: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
-        i, square_before = step
-        column = lax.dynamic_slice_in_dim(matrix, i, 1, -1)
-        inverse = _inverse_norm(by_block(column**2), square_before[..., None], is_careful)
-        unit, row = column * by_row(inverse), 0
-        for _ in range(2):  # The second pass removes what rounding left in a long sum.
-            part = by_block(unit * matrix)
-            row, matrix = row + part, matrix - unit * by_row(part)
-        return matrix, jnp.where(jnp.arange(matrix.shape[-1]) >= i, row, 0)
-
-    squares = jnp.moveaxis(by_block(matrix[..., :count] ** 2), -1, 0)
-    left, rows = lax.scan(project, matrix, (jnp.arange(count), squares))
-    return jnp.moveaxis(rows, 0, -2), left[..., count:]
+    pieces: list[Piece]
+    sign: int = field(default=1, metadata={"static": True})
 
 
-def _without_error(left: jax.Array, before: jax.Array, unit: jax.Array) -> jax.Array:
-    """Cleans what was `left` when the column `unit` was projected out of the columns `before`.
+def eliminate(slabs: Sequence[Slab]) -> tuple[list[Piece] | None, list[Slab]]:
+    """Takes out the variables of the first piece.
 
-    Where some rows are a million times heavier than others, as in a chain with a tiny drift, their
-    rounding errors would outweigh the light rows. A second projection removes the error from the
-    row that dominates `unit`. In any other row, an entry that is no larger than its error is zero.
+    Returns their rows of the triangular factor, or None if no slab reads them, and slabs without
+    that piece. The squares of both add up to those of the given slabs.
     """
-    old, before, unit = lax.stop_gradient((left, before, unit))
-    new = old - unit * (unit * old).sum(-2, keepdims=True)
-    error = 8 * jnp.finfo(new.dtype).eps * jnp.abs(before) * (1 - unit**2)
-    return left - old + jnp.where(jnp.abs(new) < error, 0, new)
+    reading = sorted((x for x in slabs if x.pieces[0] is not None), key=lambda x: -x.sign)
+    others = [Slab(x.pieces[1:], x.sign) for x in slabs if x.pieces[0] is None]
+    if not reading:
+        return None, others
+    if all(x.pieces[0].shape[:2] == (1, 1) for x in reading):
+        top, left = _by_rotations(reading)
+    else:
+        top, left = _by_projection(reading) if len(reading[0].pieces[0]) == 1 else _at_once(reading)
+    return top, others + left
 
 
-def _inverse_norm(square: jax.Array, square_before: jax.Array, is_careful: bool) -> jax.Array:
-    """Returns 1 over a column's norm, or 0 if projections have left only rounding errors in it."""
-    error = (8 * jnp.finfo(square.dtype).eps) ** (2 if is_careful else 1)
-    is_left = square > error**2 * square_before
-    return jnp.where(is_left, _rsqrt(jnp.where(is_left, square, 1)), 0)
+def substitute(slabs: Sequence[Slab], constraint: Sequence[Piece]) -> list[Slab]:
+    """Takes out the variables of the first piece, which rows that must be zero determine.
+
+    The first piece of the `constraint` is an identity matrix.
+    """
+
+    def without(slab: Slab) -> list[Piece]:
+        first, pairs = slab.pieces[0], zip(slab.pieces[1:], constraint[1:])
+        if first is None:
+            return slab.pieces[1:]
+        changes = ((x, y if y is None else (y[:, :, None] * first).sum(1)) for x, y in pairs)
+        return [_combination(x, None, change, -1) for x, change in changes]
+
+    return [Slab(without(slab), slab.sign) for slab in slabs]
 
 
-@jax.custom_jvp
-def _rsqrt(square: jax.Array) -> jax.Array:
-    """Returns `square**-0.5`. JAX's derivative forms `square**-1.5`, which overflows sooner."""
-    return lax.rsqrt(square)
+def _combination(x: Piece, x_weight: Any, y: Piece, y_weight: Any) -> Piece:
+    """Returns the weighted sum of two pieces. A weight of None stands for 1."""
+    terms = [a if w is None else a * w for a, w in ((x, x_weight), (y, y_weight)) if a is not None]
+    return functools.reduce(lax.add, terms) if terms else None
 
 
-@_rsqrt.defjvp
-def _rsqrt_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    inverse = _rsqrt(*primals)
-    return inverse, -0.5 * inverse * (inverse * (inverse * tangents[0]))
+def _by_rotations(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
+    """Folds single rows into the first by Givens rotations, in which nothing heavy cancels."""
+    (pivot, *top), left = slabs[0].pieces, []
+    if len(slabs) == 1:
+        direction = jnp.where(pivot < 0, -1, 1).astype(pivot.dtype)
+        return [_combination(x, direction, None, None) for x in slabs[0].pieces], []
+    for slab in slabs[1:]:
+        pivot, cosine, sine = _rotation(pivot, slab.pieces[0], slab.sign)
+        pairs, opposite = list(zip(top, slab.pieces[1:])), -sine
+        top = [_combination(x, cosine, y, sine if slab.sign > 0 else opposite) for x, y in pairs]
+        left.append(Slab([_combination(y, cosine, x, opposite) for x, y in pairs], slab.sign))
+    return [pivot, *top], left
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _rotation(a: jax.Array, b: jax.Array, sign: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the root of `a**2 + sign * b**2`, and `a` and `b` over that root."""
+    square = a * a + b * b if sign > 0 else (a + b) * (a - b)
+    length = lax.sqrt(square)
+    inverse = _reciprocal(length)
+    return length, lax.select(square == 0, lax.full_like(a, 1), a * inverse), b * inverse
+
+
+@_rotation.defjvp
+def _rotation_jvp(sign: int, primals: tuple, tangents: tuple) -> tuple:
+    (da, db), (length, cosine, sine) = tangents, _rotation(*primals, sign)
+    angle, signed = (cosine * db - sine * da) * _reciprocal(length), sine if sign > 0 else -sine
+    return (length, cosine, sine), (cosine * da + signed * db, -signed * angle, cosine * angle)
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    return 1 / lax.select(x == 0, lax.full_like(x, np.inf), x)
+
+
+def _by_projection(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
+    """Projects one column of many rows out of the others."""
+
+    def inner(columns: list[jax.Array], number: int) -> Piece:
+        pairs = ((column, slab) for column, slab in zip(columns, slabs))
+        terms = [
+            slab.sign * (column * slab.pieces[number]).sum(1, keepdims=True)
+            for column, slab in pairs
+            if slab.pieces[number] is not None
+        ]
+        return functools.reduce(lax.add, terms) if terms else None
+
+    square = inner([slab.pieces[0] for slab in slabs], 0)
+    inverse = inverse_root(square)
+    units = [slab.pieces[0] * inverse for slab in slabs]
+    top = [inner(units, number) for number in range(1, len(slabs[0].pieces))]
+    left = [
+        Slab([_combination(x, None, y, -unit) for x, y in zip(slab.pieces[1:], top)], slab.sign)
+        for slab, unit in zip(slabs, units)
+    ]
+    return [square * inverse, *top], left
+
+
+def _at_once(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
+    """Takes out several columns, from one matrix that holds all the slabs."""
+    firsts = [slab.pieces[0] for slab in slabs]
+    count, _, *batch = firsts[0].shape
+    widths = [max(0 if x is None else len(x) for x in column) for column in _columns(slabs)]
+    matrix = jnp.concatenate([joined(slab.pieces, widths) for slab in slabs], 1)
+    signs = np.repeat([slab.sign for slab in slabs], [x.shape[1] for x in firsts])
+    signed = None if (signs > 0).all() else signs.astype(matrix.dtype)
+    if math.prod(batch) >= count or (devices.platform() != "cpu" and count <= _WIDEST_LOOPED):
+        weights = 1 if signed is None else signed.reshape(-1, *[1] * len(batch))
+        top, left = project_out(matrix, count, lambda x: (weights * x).sum(1), lambda x: x[:, None])
+    else:
+        matrix = _as_matrices(matrix)
+        top = _top_rows(matrix, signed, count)
+        top, left = (jnp.moveaxis(x, (-1, -2), (0, 1)) for x in (top, _left_by(top, matrix)))
+    ends = [0, (signs > 0).sum(), len(signs)]
+    parts = [(left[:, a:b], sign) for a, b, sign in zip(ends, ends[1:], (1, -1)) if a < b]
+    return cut(top, widths), [Slab(cut(x, widths[1:]), sign) for x, sign in parts]
+
+
+def _columns(slabs: list[Slab]) -> list[tuple[Piece, ...]]:
+    return list(zip(*(slab.pieces for slab in slabs)))
+
+
+def joined(pieces: Sequence[Piece], widths: Sequence[int]) -> jax.Array:
+    """Returns the pieces as one array, with zeros in place of None."""
+    like = next(x for x in pieces if x is not None)
+    return jnp.concatenate(
+        [
+            jnp.zeros((width, *like.shape[1:]), like.dtype) if x is None else x
+            for x, width in zip(pieces, widths)
+            if width
+        ]
+    )
+
+
+def cut(matrix: jax.Array, widths: Sequence[int]) -> list[Piece]:
+    """Returns the pieces of these widths, with None for an empty one."""
+    pieces = iter(lax.split(matrix, [x for x in widths if x]) if any(widths) else ())
+    return [next(pieces) if width else None for width in widths]
+
+
+def _as_matrices(piece: jax.Array) -> jax.Array:
+    return jnp.moveaxis(piece, (0, 1), (-1, -2))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _top_rows(matrix: jax.Array, signs: Any, count: int) -> jax.Array:
+    """Returns the first `count` rows of the triangular factor. A column of zeros gets zeros.
+
+    They come from the precision, in 64 bits. Where that has lost its digits they come from a QR
+    factorisation, which takes several times as long. An accelerator always uses that, since a
+    branch would wait for the host.
+    """
+    if signs is None and devices.platform() != "cpu":
+        return _by_householder(matrix, count)
+    top, has_digits = in_double(functools.partial(_by_cholesky, count=count), matrix, signs)
+    if signs is not None:
+        return top
+    return lax.cond(has_digits, lambda: top, lambda: _by_householder(matrix, count))
+
+
+def _by_cholesky(matrix: jax.Array, signs: Any, count: int) -> tuple[jax.Array, jax.Array]:
+    precision = _weighted(matrix[..., :count], signs).mT @ matrix
+    diagonal = _diagonal(precision[..., :count])
+    lower = lax.linalg.cholesky(_regular(precision[..., :count]), symmetrize_input=False)
+    top = solve_triangular(lower, precision, lower=True)
+    has_digits = (_diagonal(lower) ** 2 > _LEAST_PIVOT * diagonal).all()
+    return jnp.where(np.tri(*top.shape[-2:], -1, bool), 0, top), has_digits
+
+
+def _by_householder(matrix: jax.Array, count: int) -> jax.Array:
+    """A ridge at the size of rounding keeps dependent columns from having a pivot of zero."""
+    sizes = jnp.abs(matrix[..., :count]).max(-2)[..., None]
+    ridge = jnp.where(sizes == 0, 1, jnp.finfo(matrix.dtype).eps * sizes)
+    whole = jnp.concatenate([ridge * np.eye(count, matrix.shape[-1], dtype=bool), matrix], -2)
+    top = jnp.linalg.qr(whole, mode="r")[..., :count, :]
+    return top * jnp.sign(sizes * _diagonal(top[..., :count])[..., None])
+
+
+@_top_rows.defjvp
+def _top_rows_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The rows are Q'A. The change in Q is the rotation that keeps them triangular, and a tilt."""
+    (matrix, signs), change = primals, tangents[0]
+    top = _top_rows(matrix, signs, count)
+    upper = _regular(top[..., :count])
+    divided = functools.partial(lax.linalg.triangular_solve, upper, left_side=False)
+    direct = _weighted(divided(matrix[..., :count]), signs).mT @ change
+    turn = jnp.where(np.tri(count, count, -1, bool), divided(direct[..., :count]), 0)
+    tilt = divided(_weighted(_left_by(top, matrix), signs).mT @ change[..., :count]).mT
+    padding = [(0, 0)] * (top.ndim - 1) + [(count, 0)]
+    return top, direct + (turn.mT - turn) @ top + jnp.pad(tilt, padding)
+
+
+def _left_by(top: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Returns the other columns, less their least-squares fit by those that `top` takes out."""
+    count = top.shape[-2]
+    fit = solve_triangular(_regular(top[..., :count]), top[..., count:])
+    return matrix[..., count:] - matrix[..., :count] @ fit
+
+
+def _weighted(matrix: jax.Array, signs: Any) -> jax.Array:
+    return matrix if signs is None else signs[:, None] * matrix
+
+
+def _diagonal(matrix: jax.Array) -> jax.Array:
+    return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(-2)
+
+
+def _regular(matrix: jax.Array) -> jax.Array:
+    """Returns a square matrix with 1 in place of each zero on its diagonal."""
+    return jnp.where(np.eye(matrix.shape[-1], dtype=bool) & (matrix == 0), 1, matrix)
+
+
+def pivots(diagonal_piece: jax.Array) -> jax.Array:
+    """Returns the diagonal of a triangular piece, shaped (row, ...)."""
+    if len(diagonal_piece) == 1:
+        return diagonal_piece[0]
+    return jnp.moveaxis(_diagonal(_as_matrices(diagonal_piece)), -1, 0)
+
+
+def times(piece: jax.Array, values: jax.Array) -> jax.Array:
+    """Returns the product of a piece with values shaped (column, ...)."""
+    return (piece * values[:, None]).sum(0)
+
+
+def divided_by(diagonal_piece: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns the values that a triangular piece takes to `right`, which is shaped (row, ...)."""
+    if len(right) == 1:
+        return right / diagonal_piece[0]
+    solution = solve_upper(_as_matrices(diagonal_piece), jnp.moveaxis(right, 0, -1)[..., None])
+    return jnp.moveaxis(solution[..., 0], -1, 0)
 
 
 def solve_upper(upper: jax.Array, right: jax.Array) -> jax.Array:
-    """`right` is a stack of matrices too."""
+    """Solves a stack of triangular systems. `right` is a stack of matrices too."""
     size = upper.shape[-1]
     if size > WIDEST_UNROLLED:
         return solve_triangular(upper, right)

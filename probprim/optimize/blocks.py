@@ -5,6 +5,7 @@ is read once, and all else stays in the cache.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,88 +15,121 @@ from jax.custom_derivatives import SymbolicZero
 
 from .._util import compat, devices
 from ..jaxpr.layout import PyTree
-from .expressions import Expressions, Value, evaluate, is_stored, upstream
+from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .narrowing import Narrowed, can_narrow, narrowed
 
 CACHE_BYTES, BLOCK_BYTES = 2**24, 2**17
 _FEWEST_ROWS = 16
 
 
-def sum_in_blocks(into: Expressions, rows: Value) -> Value | None:
-    """Returns the sum of the rows by blocks, or None if that would be slower or is not provable.
+class RowSum(NamedTuple):
+    """An array whose rows lie along `axis`, as a function of its `inputs`, with the latents first."""
 
-    Each row must be computed from its own data and a few latents.
-    """
-    if devices.platform() != "cpu" or not rows.shape or rows.is_known:
+    steps: list[Step]
+    rows: Value
+    inputs: list[Value]
+    num_latents: int
+    axis: int
+
+    @staticmethod
+    def of(rows: Value) -> "RowSum | None":
+        if not rows.shape or rows.is_known:
+            return None
+        steps, leaves = upstream([rows], lambda x: is_stored(x) or max(rows.shape) not in x.shape)
+        leaves = [x for x in leaves if not x.is_literal]
+        latents = [
+            x for x in leaves if not x.is_known and jnp.issubdtype(x.aval.dtype, jnp.floating)
+        ]
+        is_plain = (can_narrow(x.eqn) or x.eqn.primitive.name == "custom_jvp_call" for x in steps)
+        inputs = latents + [x for x in leaves if x not in latents]
+        found = RowSum(steps, rows, inputs, len(latents), int(np.argmax(rows.shape)))
+        return found if latents and all(is_plain) else None
+
+    @property
+    def count(self) -> int:
+        return self.rows.shape[self.axis]
+
+    def all_rows(self) -> Callable:
+        """Returns the function. It holds on to none of the data, as the steps do."""
+        staged = jax.make_jaxpr(
+            lambda *xs: evaluate(self.steps, dict(zip(self.inputs, xs)), [self.rows])
+        )(*(x.aval for x in self.inputs))
+        return lambda *args: jax.core.eval_jaxpr(*compat.open_jaxpr(staged), *args)[0]
+
+    def narrowed(self, size: int) -> Narrowed | None:
+        """Returns some rows and their changes, from those rows' data and the latents' changes.
+
+        It is None unless each row is computed from its own data and the latents.
+        """
+        types, all_rows = [x.aval for x in self.inputs], self.all_rows()
+
+        def with_changes(*args: jax.Array) -> tuple:
+            return _jvp(all_rows, args[: len(types)], dict(enumerate(args[len(types) :])))
+
+        try:
+            block = narrowed(with_changes, [*types, *types[: self.num_latents]], self.axis, size)
+        except (NotImplementedError, ValueError):  # It has no derivative.
+            return None
+        pairs = zip(self.inputs, block.axes) if block else ()
+        return None if any(axis is not None and not x.is_known for x, axis in pairs) else block
+
+
+def weighted_sums(block: Narrowed, pieces: list, num_latents: int, weigh: Callable) -> tuple:
+    """Returns the sum of some rows once they are weighed, and its gradient in the latents."""
+
+    def sums(tangents: list) -> list:
+        return [weigh(x).sum() for x in reversed(block.run(*pieces, *tangents))]
+
+    slopes, value = jax.grad(sums, has_aux=True)([jnp.zeros_like(x) for x in pieces[:num_latents]])
+    return value, tuple(slopes)
+
+
+def sum_in_blocks(into: Expressions, rows: Value) -> Value | None:
+    """Returns the sum of the rows by blocks, or None if that would be slower or is not provable."""
+    if devices.platform() != "cpu" or (found := RowSum.of(rows)) is None:
         return None
-    axis, count = int(np.argmax(rows.shape)), max(rows.shape)
-    steps, leaves = upstream([rows], lambda x: is_stored(x) or count not in x.shape)
-    leaves = [x for x in leaves if not x.is_literal]
-    latents = [x for x in leaves if not x.is_known and jnp.issubdtype(x.aval.dtype, jnp.floating)]
-    data_bytes = sum(_bytes(x) for x in leaves if x.is_known and count in x.shape)
-    if data_bytes < CACHE_BYTES or not latents or sum(map(_bytes, latents)) > BLOCK_BYTES / 4:
+    count, num_latents = found.count, found.num_latents
+    data_bytes = sum(_bytes(x) for x in found.inputs if x.is_known and count in x.shape)
+    if data_bytes < CACHE_BYTES or sum(map(_bytes, found.inputs[:num_latents])) > BLOCK_BYTES / 4:
         return None
     size = count * BLOCK_BYTES // data_bytes
-    is_plain = (can_narrow(x.eqn) or x.eqn.primitive.name == "custom_jvp_call" for x in steps)
-    if size < _FEWEST_ROWS or not all(is_plain):
+    if size < _FEWEST_ROWS or (block := found.narrowed(size)) is None:
         return None
+    places = np.arange(size).reshape([-1 if i == found.axis else 1 for i in range(len(rows.shape))])
 
-    inputs, moving = latents + [x for x in leaves if x not in latents], range(len(latents))
-    types = [x.aval for x in inputs]
-    # A jaxpr holds on to none of the data, as the steps do.
-    staged = jax.make_jaxpr(lambda *xs: evaluate(steps, dict(zip(inputs, xs)), [rows]))(*types)
+    def by_blocks(*args: jax.Array) -> tuple:
+        def add(slopes: list, first: jax.Array) -> tuple[list, jax.Array]:
+            start = jnp.minimum(first, count - size)  # The last block overlaps the rest.
+            pieces = [
+                x if axis is None else _cut(x, start, size, axis)
+                for x, axis in zip(args, block.axes)
+            ]
+            value, more = weighted_sums(
+                block, pieces, num_latents, lambda x: jnp.where(start + places >= first, x, 0)
+            )
+            return [a + b for a, b in zip(slopes, more)], value
 
-    def all_rows(*args: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(*compat.open_jaxpr(staged), *args)[0]
+        zeros = [jnp.zeros_like(x) for x in args[:num_latents]]
+        slopes, values = lax.scan(add, zeros, jnp.arange(0, count, size))
+        return values.sum(), tuple(slopes)
 
-    def with_changes(*args: jax.Array) -> tuple:
-        return _jvp(all_rows, args[: len(types)], dict(zip(moving, args[len(types) :])))
-
-    try:
-        block = narrowed(with_changes, [*types, *types[: len(latents)]], axis, size)
-    except (NotImplementedError, ValueError):  # It has no derivative.
-        return None
-    if block is None or any(a is not None and not x.is_known for x, a in zip(inputs, block.axes)):
-        return None
-    places = np.arange(size).reshape([-1 if i == axis else 1 for i in range(len(rows.shape))])
-    return into.call(_total(all_rows, block, len(latents), count, places), *inputs)[0]
+    return into.call(row_sum(found, by_blocks), *found.inputs)[0]
 
 
 def _bytes(x: Value) -> int:
     return x.size * x.aval.dtype.itemsize
 
 
-def _total(
-    all_rows: Callable, block: Narrowed, num_latents: int, count: int, places: np.ndarray
-) -> Callable:
-    """Returns the sum of `all_rows` as a function, whose first arguments are the latents.
+def row_sum(found: RowSum, quickly: Callable) -> Callable:
+    """Returns the sum of the rows as a function of their inputs, and of any more that `quickly` has.
 
-    Its value and its gradient in the latents go by blocks. Other derivatives use all rows at once.
+    `quickly` gives its value and its gradient in the latents. Other derivatives use all the rows.
     """
+    all_rows, num_inputs, num_latents = found.all_rows(), len(found.inputs), found.num_latents
+    value_and_slopes = jax.custom_jvp(quickly)
 
     def plain(*args: jax.Array) -> jax.Array:
-        return all_rows(*args).sum()
-
-    @jax.custom_jvp
-    def value_and_slopes(*args: jax.Array) -> tuple:
-        zeros = [jnp.zeros_like(x) for x in args[:num_latents]]
-
-        def add(slopes: list, first: jax.Array) -> tuple[list, jax.Array]:
-            start = jnp.minimum(first, count - places.size)  # The last block overlaps the rest.
-            pieces = [
-                x if axis is None else _cut(x, start, places.size, axis)
-                for x, axis in zip(args, block.axes)
-            ]
-
-            def sums(tangents: list) -> list:
-                terms = reversed(block.run(*pieces, *tangents))
-                return [jnp.where(start + places >= first, x, 0).sum() for x in terms]
-
-            more, value = jax.grad(sums, has_aux=True)(zeros)
-            return [a + b for a, b in zip(slopes, more)], value
-
-        slopes, values = lax.scan(add, zeros, jnp.arange(0, count, places.size))
-        return values.sum(), tuple(slopes)
+        return all_rows(*args[:num_inputs]).sum()
 
     def curvature(args: tuple, tangents: tuple) -> tuple:
         return _jvp(jax.value_and_grad(plain, tuple(range(num_latents))), args, _nonzero(tangents))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .gram_schmidt import project_out, project_out_by_group
+
 
 class Factors(NamedTuple):
     """Triangular factors for the sum over rows i of `(local[i] @ v[group[i]] + shared[i] @ u)**2`.
@@ -20,28 +22,13 @@ class Factors(NamedTuple):
 
 def factor(local: jax.Array, shared: jax.Array, group: jax.Array | None, count: int) -> Factors:
     """Gram-Schmidt within each of `count` groups, then QR of what is left. None is one group."""
-    width, columns = local.shape[1], jnp.concatenate([local, shared], axis=1)
-
-    def within(x: jax.Array) -> jax.Array:
-        return x.sum(0, keepdims=True) if group is None else jax.ops.segment_sum(x, group, count)
-
-    def spread(x: jax.Array) -> jax.Array:
-        return x if group is None else x[group]
-
-    rows = []
-    for i in range(width):
-        first, columns = columns[:, :1], columns[:, 1:]
-        length = jnp.sqrt(within(first**2))
-        unit = first / spread(jnp.where(length > 0, length, 1.0))
-        along = jnp.zeros(())
-        for _ in range(2):  # The second pass takes out the rounding of the first.
-            part = within(unit * columns)
-            columns, along = columns - unit * spread(part), along + part
-        rows.append(jnp.concatenate([jnp.zeros((count, i)), length, along], axis=1))
-    top = jnp.stack(rows).transpose(2, 0, 1).astype(columns.dtype)
-    return Factors(
-        top[:width], top[width:].reshape(-1, width * count), jnp.linalg.qr(columns, mode="r")
-    )
+    width, matrix = local.shape[1], jnp.concatenate([local, shared], axis=1).T[:, None]
+    if group is None:
+        top, left = project_out(matrix, width, lambda x: x.sum(-1), lambda x: x[..., None])
+    else:
+        top, left = project_out_by_group(matrix, width, group, count)
+    mixed = top[width:].reshape(-1, width * count)
+    return Factors(top[:width], mixed, jnp.linalg.qr(left[:, 0].T, mode="r"))
 
 
 def sum_of_squares(factors: Factors, v: jax.Array | None, u: jax.Array, unit: Any) -> jax.Array:

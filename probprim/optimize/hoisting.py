@@ -16,7 +16,7 @@ from .lanes import in_lanes
 from .parallel import side_by_side
 from .recurrences import rolled
 from .stretches import scan_in_stretches
-from .sufficient import rewrite_sum
+from .sufficient import Shortcuts, rewrite_sum
 
 # Anything else is as quick to compute again in a scan as to read from memory.
 _EXPENSIVE = {"lgamma", "digamma", "log", "log1p", "exp", "expm1", "pow", "erf", "erfc", "erf_inv"}
@@ -30,8 +30,7 @@ _LONGEST_SCAN = 4096
 def hoist(
     fun: Callable[[jax.Array], Sequence[jax.Array]],
     example: jax.ShapeDtypeStruct,
-    *,
-    sufficient: bool,
+    shortcuts: Shortcuts,
 ) -> jax.tree_util.Partial:
     """Does now all the work of `fun` that does not depend on its argument.
 
@@ -39,7 +38,7 @@ def hoist(
     `fun` returns several scalars. The result is a function `(x, wanted)` that computes only those
     at the indices `wanted`.
     """
-    expressions = Expressions(functools.partial(_rewrite, sufficient))
+    expressions = Expressions(functools.partial(_rewrite, shortcuts))
     argument = Value(jax.core.ShapedArray(example.shape, example.dtype))
     totals = expressions.call(fun, argument, rewrite=True)
     totals = in_lanes(expressions, argument, rolled(expressions, argument, totals))
@@ -50,11 +49,11 @@ def hoist(
 
 
 def _rewrite(
-    sufficient: bool, into: Expressions, eqn: Equation, operands: list[Value]
+    shortcuts: Shortcuts, into: Expressions, eqn: Equation, operands: list[Value]
 ) -> list[Value] | None:
     if eqn.primitive is primitives.scan_p and not eqn.effects:
         return side_by_side(into, eqn, operands) or _out_of_scan(into, eqn, operands)
-    return rewrite_exp(into, eqn, operands) or rewrite_sum(into, eqn, operands, sufficient)
+    return rewrite_exp(into, eqn, operands) or rewrite_sum(into, eqn, operands, shortcuts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +107,7 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     length, options = eqn.params["length"], {x: eqn.params[x] for x in ("reverse", "unroll")}
 
     def split(data: list) -> tuple[list, list]:
-        inner = Expressions(functools.partial(_rewrite, False))
+        inner = Expressions(functools.partial(_rewrite, Shortcuts()))
         known = iter([*(x.known for x in consts if x.is_known), *data])
         args = [inner.constant(next(known)) if k else Value(a) for k, a in zip(is_known, avals)]
         results = inner.inline(body, args, rewrite=True)

@@ -76,7 +76,7 @@ def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Atom, int | None] | None:
         if not can_narrow(eqn):
             return None
         wanted, name = axes[eqn.outvars[0]], eqn.primitive.name
-        sources = [_source(eqn, i, wanted) for i in range(len(eqn.invars))]
+        sources = [source_axis(eqn, i, wanted) for i in range(len(eqn.invars))]
         is_from_rows = any(source is not None for source in sources)
         if wanted is not None and not is_from_rows and name != "broadcast_in_dim":
             return None
@@ -88,7 +88,7 @@ def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Atom, int | None] | None:
     return axes
 
 
-def _source(eqn: Equation, position: int, wanted: int | None) -> int | None:
+def source_axis(eqn: Equation, position: int, wanted: int | None) -> int | None:
     """The axis of an operand that becomes this axis of the result."""
     choices = () if wanted is None else range(eqn.invars[position].aval.ndim)
     return next((axis for axis in choices if follow(eqn, position, axis) == wanted), None)

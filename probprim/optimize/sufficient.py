@@ -5,7 +5,7 @@ be known, or a square. If that is the square of an affine function of a few valu
 """
 
 import functools
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from ..jaxpr.doubles import in_double
 from . import factoring
 from .blocks import sum_in_blocks
 from .expressions import Expressions, Step, Value, evaluate, upstream
+from .like_rows import LikeRows, sum_of_like_rows
 
 _FEWEST_ROWS = 32
 _SAME_SUM = ("reshape", "transpose", "squeeze", "copy", "convert_element_type", "reduce_sum")
@@ -31,24 +32,39 @@ _SMALL_MATRIX = 2**24
 LazySum = Callable[[], Value]
 
 
+class Shortcuts(NamedTuple):
+    """Whether sums over rows may be rearranged, and which rows of the model's `data` are alike."""
+
+    may_factor: bool = False
+    data: Sequence = ()
+    like_rows: LikeRows | None = None
+
+    def sum(self, into: Expressions, rows: Value) -> Value | None:
+        """Returns a quicker sum of rows that have no sufficient statistics, if there is one."""
+        if not self.may_factor:
+            return None
+        merged = self.like_rows and sum_of_like_rows(into, rows, self.data, self.like_rows)
+        return merged or sum_in_blocks(into, rows)
+
+
 def rewrite_sum(
-    into: Expressions, eqn: Equation, operands: list[Value], may_factor: bool
+    into: Expressions, eqn: Equation, operands: list[Value], shortcuts: Shortcuts
 ) -> list[Value] | None:
     if eqn.primitive.name != "reduce_sum" or eqn.outvars[0].aval.shape:
         return None
     (rows,) = operands
     if rows.size < 2 or not jnp.issubdtype(rows.aval.dtype, jnp.floating):
         return None
-    build = _Sums(into, rows.aval.dtype, may_factor).total(rows)
-    total = build() if build else sum_in_blocks(into, rows) if may_factor else None
+    build = _Sums(into, rows.aval.dtype, shortcuts).total(rows)
+    total = build() if build else shortcuts.sum(into, rows)
     return None if total is None else [total]
 
 
 class _Sums:
     """`total(x)` returns the sum of all elements of x in a cheaper form, or None if it has none."""
 
-    def __init__(self, into: Expressions, dtype: np.dtype, may_factor: bool):
-        self._into, self._dtype, self._may_factor = into, dtype, may_factor
+    def __init__(self, into: Expressions, dtype: np.dtype, shortcuts: Shortcuts):
+        self._into, self._dtype, self._shortcuts = into, dtype, shortcuts
         self.total = functools.cache(self._total)
 
     def _then(self, fun: Callable, *parts: LazySum | Value | None) -> LazySum | None:
@@ -91,7 +107,7 @@ class _Sums:
         """Returns the sum of `(scale * x)**2`. The square of x alone could overflow or vanish."""
         if scaling := _scaling(x):
             return self._squares(scaling.rows, self._then(scaling.apply, scale, scaling.factor))  # type: ignore[arg-type]
-        is_worth_trying = self._may_factor and not x.is_known and x.size >= _FEWEST_ROWS
+        is_worth_trying = self._shortcuts.may_factor and not x.is_known and x.size >= _FEWEST_ROWS
         factored = _factored(self._into, x) if is_worth_trying else None
 
         def build() -> Value:
@@ -109,8 +125,7 @@ class _Sums:
         return functools.cache(build)
 
     def _sum(self, rows: Value) -> Value:
-        total = sum_in_blocks(self._into, rows) if self._may_factor else None
-        return total or self._into.call(jnp.sum, rows)[0]
+        return self._shortcuts.sum(self._into, rows) or self._into.call(jnp.sum, rows)[0]
 
 
 def _squared(unit: jax.Array, x: jax.Array) -> jax.Array:

@@ -4,21 +4,15 @@ from collections.abc import Collection, Mapping
 
 from .._util.errors import listed
 from ..analysis.affinity import AFFINE, COPY, MULTIPLE, NONLINEAR, uses
-from ..core.primitives import SiteSpec
-from ..core.staging import Program
-from ..distributions import parts
+from ..core.staging import Code
+from ..gaussian.sites import innermost
 from .protocol import Reason
 
 _WANTED = {COPY: "an entry of", MULTIPLE: "a multiple of an entry of", AFFINE: "affine in"}
 
 
-def innermost(spec: SiteSpec) -> list[parts.Part]:
-    """Returns the site's distributions without their wrappers, with numbers for their arrays."""
-    return list(map(parts.unwrapped, parts.split(spec.outline)[0]))
-
-
 def why_not_conjugate(
-    program: Program, names: Collection[str], parameters: Mapping[type, str], degree: int
+    code: Code, names: Collection[str], parameters: Mapping[type, str], degree: int
 ) -> Reason | None:
     """`parameters` names, for each class of child, the one that may depend on the latents."""
     kinds = dict.fromkeys(f"a {cls.__name__}'s {name}" for cls, name in parameters.items())
@@ -28,10 +22,10 @@ def why_not_conjugate(
     def refuse(problem: str, source: str) -> Reason:
         return Reason(f"{listed(names)} cannot be integrated out: {problem}.", source, remedy)
 
-    for spec, forms, is_decided in uses(program.code.jaxpr, names):
-        if is_decided or (spec.name in names and program.sites[spec.name].may_be_inactive):
+    for spec, forms, is_decided in uses(code.jaxpr, names):
+        if is_decided or (spec.name in names and code.sites[spec.name].may_be_inactive):
             return refuse(f"site {spec.name!r} is in a branch that may not be taken", spec.source)
-        if program.sites[spec.name].is_scaled:
+        if code.sites[spec.name].is_scaled:
             return refuse(f"site {spec.name!r} is scaled, as in a minibatch", spec.source)
         allowed = {
             getattr(one, parameters[type(d)])

@@ -10,9 +10,10 @@ from ..core.staging import Program
 from ..core.walker import run_program
 from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
+from ..gaussian.sites import innermost
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import without_nan
-from .conjugacy import innermost, why_not_conjugate
+from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import all_terms, score_sites
 
@@ -36,7 +37,7 @@ class Counts(Rewrite):
         if any(issubclass(cls, dist.MaskedDistribution) for cls in spec.fields.classes()):
             problem = f"site {name!r} cannot be integrated out: its prior is masked."
             return Reason(problem, spec.source, "Remove the mask.")
-        if reason := why_not_conjugate(program, [name], *_CHILDREN[family]):
+        if reason := why_not_conjugate(program.code, [name], *_CHILDREN[family]):
             return reason
         return verified(program, Match(self, (name,), dependents(program, [name]), family))
 

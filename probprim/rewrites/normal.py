@@ -14,16 +14,18 @@ from numpyro import distributions as dist
 from .._util.errors import listed
 from ..analysis.affinity import AFFINE
 from ..core.site import Key, Named, Site
-from ..core.staging import Program
+from ..core.staging import Code, Program
 from ..core.walker import run_program
 from ..distributions import parts
 from ..gaussian import families
-from ..gaussian.ordering import Ordering, order
+from ..gaussian.centring import Carries
+from ..gaussian.elimination import factor
+from ..gaussian.ordering import IMPOSSIBLE, Ordering, order
 from ..gaussian.refinement import refined
-from ..gaussian.sites import SiteGraph, site_graph
+from ..gaussian.sites import SiteGraph, innermost, site_graph
 from ..gaussian.system import Equation, System, system_of
 from ..jaxpr.layout import PyTree
-from .conjugacy import innermost, why_not_conjugate
+from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import site_terms
 
@@ -33,6 +35,12 @@ _MEANS = dict.fromkeys(
 _LARGEST_MATRIX, _MOST_NUMBERS = 1000, 2**27
 # With a block no wider than this, no other way to write the same integral is looked for.
 _NARROW = 32
+# Whether to centre, and how to write carries. Centring divides by coefficients that may be zero, so
+# it is tried last.
+_WAYS = (
+    *((False, x) for x in (Carries.WINDOWS, Carries.SUMS, Carries.STATES)),
+    (True, Carries.WINDOWS),
+)
 
 
 class _Integral(NamedTuple):
@@ -45,6 +53,11 @@ class _Integral(NamedTuple):
         return max(stage.variables.shape[-1] for stage in self.ordering.stages)
 
 
+def why_not_integrable(code: Code, names: tuple[str, ...]) -> Reason | None:
+    """Returns None if these Normal latents reach only the means of Normal sites, and affinely."""
+    return why_not_conjugate(code, names, _MEANS, AFFINE)
+
+
 class Gaussian(Rewrite):
     """Integrates all the Normal latents out together."""
 
@@ -55,7 +68,7 @@ class Gaussian(Rewrite):
         if not is_normal(name):
             return OTHER_KIND
         names = tuple(filter(is_normal, latents))
-        if reason := why_not_conjugate(program, names, _MEANS, AFFINE):
+        if reason := why_not_integrable(program.code, names):
             return reason
         sites = dependents(program, names)
         integral = _cheapest(program, names, sites)
@@ -76,7 +89,9 @@ class Gaussian(Rewrite):
         arrays = {name: jax.tree.leaves(x) for name, x in values.items()}
         given = system.given(program.data, arrays)
         rows = system.rows(given, equations)
-        centre, triangle = refined(ordering.stages, rows, jnp.zeros(system.size))
+        mean = factor(ordering.stages, rows).solve(jnp.zeros(system.size))
+        centre, triangle = refined(ordering.stages, rows, mean)
+        size = system.size - system.num_states
 
         def at(v: jax.Array) -> tuple[Named, jax.Array]:
             """Returns the latents, and the log determinant of their Jacobian by whitened `v`."""
@@ -92,11 +107,12 @@ class Gaussian(Rewrite):
             # model. It takes the place of the exponents in the terms of the children.
             squares = (x for one, x in zip(equations, triangle.squares) if one not in system.priors)
             exponent = 0.5 * (sum(squares) - triangle.least_square)
-            log_volume = log_det + system.size / 2 * math.log(2 * math.pi)
+            log_volume = log_det + size / 2 * math.log(2 * math.pi)
             return sum(x.sum() for x in terms) + exponent + log_volume
 
         def draw(key: jax.Array) -> Named:
-            return at(centre + triangle.solve(jax.random.normal(key, (system.size,))))[0]
+            white = system.with_states([jax.random.normal(key, (size,))])
+            return at(centre + triangle.solve(white))[0]
 
         return Marginal(log_density, draw)
 
@@ -124,9 +140,8 @@ def _cheapest(
         for name in entries.names("latent")
     }
     sites, best = site_graph(program.code, program.data_types, types, in_coordinates=False), None
-    # Centring divides by coefficients that may be zero, so it is tried last.
-    for centres, has_windows in ((False, True), (False, False), (True, True)):
-        one = _integral(sites, names, scored, centres, has_windows)
+    for centres, carries in _WAYS:
+        one = _integral(sites, names, scored, centres, carries)
         best = one if one and (not best or one.ordering.cost < best.ordering.cost) else best
         if best and best.width <= _NARROW:
             break
@@ -134,14 +149,18 @@ def _cheapest(
 
 
 def _integral(
-    sites: SiteGraph, names: tuple, scored: tuple[str, ...], centres: bool, has_windows: bool
+    sites: SiteGraph, names: tuple, scored: tuple[str, ...], centres: bool, carries: Carries
 ) -> _Integral | None:
-    system = system_of(sites, names, centres=centres, has_windows=has_windows)
+    system = system_of(sites, names, centres=centres, carries=carries)
     every = (one for name in scored for one in system.equations[name])
     equations = tuple(one for one in every if system.marks.variables(one.difference))
+    equations += tuple(system.constraints)
     values = [one.difference for one in equations]
     if system.too_wide(values, _MOST_NUMBERS, _LARGEST_MATRIX + 1):
         return None
     patterns = system.patterns(values)
     shapes = [one.shape for one in system.variables]
-    return _Integral(system, equations, order(shapes, patterns, False)) if patterns else None
+    ordering = order(shapes, patterns, False) if patterns else None
+    return (
+        _Integral(system, equations, ordering) if ordering and ordering.cost < IMPOSSIBLE else None
+    )

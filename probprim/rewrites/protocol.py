@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._util import compat
-from .._util.compat import Jaxpr
 from .._util.errors import ModelError, listed
 from ..analysis.dependence import read_constants, site_supports
 from ..analysis.influence import causes
@@ -17,6 +15,7 @@ from ..core.inventory import SCORED
 from ..core.site import Named, Site
 from ..core.staging import Program, compiled
 from ..distributions import parts, supports
+from ..jaxpr import costs
 from ..jaxpr.layout import PyTree
 
 # The latents that are to be taken out. A finite one has the range of each leaf of its value.
@@ -113,7 +112,7 @@ def verified(program: Program, match: Match) -> Match | Reason:
         jaxpr = jax.make_jaxpr(log_marginal)(program, match, values, pseudo)
     except ModelError as error:
         return Reason(str(error))
-    return dataclasses.replace(match, cost=_cost(jaxpr))
+    return dataclasses.replace(match, cost=costs.total(jaxpr, costs.elements))
 
 
 def _with_unfixed_support(program: Program, match: Match) -> list[str]:
@@ -136,11 +135,3 @@ def _with_unfixed_support(program: Program, match: Match) -> list[str]:
 
     fixed = jax.eval_shape(lambda p: read_constants(p, bounds, match.names, match.opened), program)
     return [x for x in staying if x not in fixed or (x in match.opened and depends_on_branch(x))]
-
-
-def _cost(closed: Jaxpr) -> int:
-    return sum(
-        eqn.params.get("length", 1) * sum(map(_cost, compat.inner_jaxprs(eqn)))
-        or sum(var.aval.size for var in eqn.outvars)
-        for eqn in compat.open_jaxpr(closed)[0].eqns
-    )

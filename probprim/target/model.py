@@ -31,6 +31,8 @@ from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
+from ..optimize.like_rows import LikeRows, find_like_rows
+from ..optimize.sufficient import Shortcuts
 from ..rewrites.angles import candidates, in_plane
 from ..rewrites.bounds import bounded_names, with_bounds
 from ..rewrites.marginal import without
@@ -68,6 +70,7 @@ class ModelDensity:
     _padding: int = dataclasses.field(metadata={"static": True})
     may_mask_nan: bool = dataclasses.field(metadata={"static": True})
     needs_forward_mode: bool = dataclasses.field(metadata={"static": True})
+    _like_rows: LikeRows | None
     _precomputed: jax.tree_util.Partial | None = None
 
     def __repr__(self) -> str:
@@ -137,9 +140,13 @@ class ModelDensity:
         return _redraw(self, key, x, dict.fromkeys(names), step, power)
 
     def precompute(self, sufficient: bool) -> "ModelDensity":
-        sufficient &= not self.may_mask_nan  # A block's gradient would be summed with its NaN.
-        hoisted = hoist(lambda x: log_terms(self, x), vector_type(self.size), sufficient=sufficient)
+        terms = functools.partial(log_terms, self)
+        hoisted = hoist(terms, vector_type(self.size), self.shortcuts(sufficient))
         return dataclasses.replace(self, _precomputed=hoisted)
+
+    def shortcuts(self, sufficient: bool) -> Shortcuts:
+        # A block's gradient would be summed with its NaN.
+        return Shortcuts(sufficient and not self.may_mask_nan, self.program.data, self._like_rows)
 
     def _sizes(self) -> list[int]:
         return [
@@ -210,7 +217,8 @@ def density_of(
     padding = int(len(shapes) == len(labels) and bool(program.sites.names("hidden")))
     unsummed = whole if is_summed else None
     needs = may_mask_nan(whole), needs_forward_mode(whole.code, whole.data_types)
-    return ModelDensity(program, unsummed, shapes, kept, labels, padding, *needs)
+    like_rows = find_like_rows(program.data)
+    return ModelDensity(program, unsummed, shapes, kept, labels, padding, *needs, like_rows)
 
 
 def _is_periodic(density: ModelDensity, name: str) -> bool:
@@ -299,11 +307,11 @@ def _run(density: ModelDensity, x: jax.Array) -> Trace:
     def choose(site: Site, key: Key, coordinates: list) -> tuple[PyTree, jax.Array]:
         return _value(density, site, coordinates)[:2]
 
-    key = _hashed(x) if density.program.sites.names("hidden") else None
+    key = hashed(x) if density.program.sites.names("hidden") else None
     return record(density.program, choose, key, density.split(x))
 
 
-def _hashed(x: jax.Array) -> jax.Array:
+def hashed(x: jax.Array) -> jax.Array:
     """A random key that is a hash of `x`."""
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.uint32).ravel()
     odd = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1

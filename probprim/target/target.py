@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from numpyro import distributions as dist
 
+from .._util import forms
 from .._util.errors import ModelError, listed, usage_error
 from .._util.keys import as_key
 from ..analysis.audit import audit
@@ -26,7 +27,7 @@ from ..rewrites.bounds import bounded_names
 from ..rewrites.ranges import has_mixture
 from . import views
 from .model import DiscreteOption, ModelDensity, Part, density_of
-from .transport import Reparameterization, Transported, transported
+from .transport import Collapsed, Reparameterization, Transported, transported
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +47,7 @@ class Target:
     (1.0, -1.0)
     """
 
-    _density: Any  # A `views.Density`, or a `Transported`.
+    _density: Any  # A `views.Density`, a `Transported` or a `Collapsed`.
 
     def __repr__(self) -> str:
         return repr(self._density)
@@ -228,20 +229,31 @@ class Target:
         return Target(views.warp(self._density, fun))
 
     def reparameterize(
-        self, anchors: ArrayLike | None = None, *, refine: bool | None = None
+        self,
+        anchors: ArrayLike | None = None,
+        *,
+        refine: bool | None = None,
+        form: str | None = None,
+        among: Sequence[str] | None = None,
     ) -> "Target":
         """The target with its conditionally Gaussian latents transported to standard normals.
 
         That removes the funnels of hierarchies, chains and Gaussian processes, and is exact. If the
-        model has none, or the algebra would cost too much, the result is this target itself. So it
-        is for any view but that of `temper` without a reference.
+        model has none, or lacks the `form`, the result is this target itself. So it is for any view
+        but that of `temper` without a reference.
 
         Args:
             anchors: Rows of the model's own `x`, typical of the posterior. A likelihood that is not
                 Gaussian is approximated around them, and is otherwise ignored. They replace any
                 earlier ones.
             refine: Whether to factor twice, which keeps the digits of latents that are far from
-                zero. By default the data decide. A target that is transported keeps its choice.
+                zero. By default the data decide.
+            form: How much of the likelihood's curvature to keep: "full", "tied", "diagonal",
+                "sitewise" or "noncentred". By default it is the richest that is affordable. With
+                "collapsed", the latents are integrated out, and the result has fewer coordinates.
+            among: The only latents that may be transported, in a form richer than "sitewise".
+
+        A target that is transported already keeps all but its anchors.
 
         >>> def funnel():
         ...     pp.sample("x", dist.Normal(0, pp.sample("scale", dist.LogNormal())))
@@ -251,34 +263,39 @@ class Target:
         >>> round(float(jax.grad(target.log_density)(jnp.array([-3.0, 0.5]))[1]), 3)
         -0.5
         """
+        if form is not None and form not in forms.ROUGHNESS:
+            raise usage_error(f"there is no form {form!r:.80}.", f"Use {listed(forms.ROUGHNESS)}.")
         view: Any = self._density
         if isinstance(view, ModelDensity | views.Tempered):
-            view = transported(view, refine)
-        if not isinstance(view, Transported):
+            view = transported(view, form, refine, None if among is None else tuple(among))
+        if not isinstance(view, Transported | Collapsed):
             return self
         if anchors is None:
             return Target(view)
-        if (rows := as_array(anchors, "anchors")).shape[1:] != (self.size,) or not len(rows):
+        rows, size = as_array(anchors, "anchors"), view.root.size
+        if rows.shape[1:] != (size,) or not len(rows):
             raise usage_error(
-                f"anchors has the shape {rows.shape}.", f"Give rows of length {self.size}."
+                f"anchors has the shape {rows.shape}.", f"Give rows of length {size}."
             )
         return Target(view.anchored(rows.astype(jnp.result_type(float))))
 
     @property
     def reparameterization(self) -> Reparameterization | None:
-        """What `reparameterize` did: its `.latents`, `.structure` and `.needs_anchors`."""
-        return self._density.reparameterization if isinstance(self._density, Transported) else None
+        """What `reparameterize` did: its `.latents`, `.form`, `.structure` and more."""
+        is_moved = isinstance(self._density, Transported | Collapsed)
+        return self._density.reparameterization if is_moved else None
 
     def transport(self, z: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """`(x, log_det)`: the point before `reparameterize` that `z` stands for, for `warp`."""
-        if isinstance(self._density, Transported):
+        if self.reparameterization:
             return self._density.transport(self._vector(z))
         return self._vector(z), jnp.zeros(())
 
     def locate(self, x: ArrayLike) -> jax.Array:
         """The `z` that `transport` takes to `x`."""
-        is_moved = isinstance(self._density, Transported)
-        return self._density.locate(self._vector(x)) if is_moved else self._vector(x)
+        if self.reparameterization:
+            return self._density.locate(Target(self._density.root)._vector(x))
+        return self._vector(x)
 
     def _vector(self, x: ArrayLike) -> jax.Array:
         if isinstance(x, Mapping):

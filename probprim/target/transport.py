@@ -1,35 +1,53 @@
-"""The view of a density in which its conditionally Gaussian latents are standard normal.
+"""The views of a density in which its conditionally Gaussian latents are standard normal.
 
 Given the other latents, those have about a Gaussian conditional with mean m and precision R'R. The
-view's coordinates are z = R(u - m), in the places of the latents u. That is non-centred where the
-data are weak and centred where they are strong, and it is a bijection whatever R and m are
-(Osmundsen, Kleppe and Liesenfeld 2021).
+coordinates of `Transported` are z = R(u - m), in the places of the latents u. That is non-centred
+where the data are weak and centred where they are strong, and it is a bijection whatever R and m
+are (Osmundsen, Kleppe and Liesenfeld 2021). If the conditional is exactly that Gaussian, z is
+independent of the rest, and `Collapsed` leaves it out.
 """
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._util import forms
 from .._util.errors import usage_error
+from ..core.site import Named
 from ..core.staging import compiled
 from ..core.trace import Trace
-from ..gaussian import refinement, stand_in
-from ..gaussian.elimination import factor
-from ..gaussian.plan import Plan, plan_for
+from ..gaussian import refinement, sitewise, stand_in
+from ..gaussian.blocks import take
+from ..gaussian.elimination import factor, rounded_away
+from ..gaussian.sitewise import Likelihood
 from ..gaussian.stand_in import StandIn
 from ..jaxpr.layout import PyTree
 from ..optimize.hoisting import hoist
-from .model import ModelDensity, Part, log_terms, score_despite_nan, vector_type
+from .forms import Form, form_of
+from .model import (
+    ModelDensity,
+    Part,
+    consecutive,
+    hashed,
+    log_terms,
+    score_despite_nan,
+    vector_type,
+)
 from .redraw import Power, weighted
 from .views import Tempered, View
 
 # The places of the inner point and of the log determinant, after the log prior and likelihood.
 _POINT, _LOG_DET = 2, 3
+# A target whose form is left open may be for a Gaussian approximation, whose error grows with the
+# roughness and cannot be made up for by more gradients.
+_EMPHASIS_ON_ROUNDNESS = 3
 
 
 class Reparameterization(NamedTuple):
@@ -38,37 +56,52 @@ class Reparameterization(NamedTuple):
     Attributes:
         latents: Their names.
         structure: How they are tied, in words.
-        needs_anchors: Whether some terms of their density are not Gaussian.
-        is_doubtful: Whether it makes a gradient much slower, and pays only if there is a funnel.
+        needs_anchors: Whether some terms of their density are approximated.
         is_refined: Whether it factors twice, to keep the digits of latents that are far from zero.
+        form: How much of the likelihood's curvature it keeps.
+        cost: The arithmetic operations in its density, roughly.
+        plain_cost: Those in the model's own density.
     """
 
     latents: tuple[str, ...]
     structure: str
     needs_anchors: bool
-    is_doubtful: bool
     is_refined: bool
+    form: str
+    cost: int
+    plain_cost: int
+
+
+class _StandIns(NamedTuple):
+    """The stand-ins of a form's plan and of its sitewise latents. Either may be None."""
+
+    planned: StandIn | None
+    sitewise: StandIn | None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Transported(View):
     inner: ModelDensity
-    _plan: Plan = dataclasses.field(metadata={"static": True})
-    _stand_in: StandIn
+    _form: Form = dataclasses.field(metadata={"static": True})
+    _stand_ins: _StandIns
     _power: Power  # Of the likelihood, in the density and in the transport alike.
     _is_refined: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
 
     @property
     def reparameterization(self) -> Reparameterization:
-        plan = self._plan
-        facts = (bool(plan.predictors), plan.is_doubtful, self._is_refined)
-        return Reparameterization(plan.system.names, plan.ordering.text(), *facts)
+        form = self._form
+        latents = tuple(x for x in self.slices if x in (*form.planned, *form.sitewise))
+        needs_anchors = form.has_sitewise_stand_in or bool(form.plan and form.plan.predictors)
+        costs = form.cost, form.plain_cost
+        return Reparameterization(
+            latents, form.text(), needs_anchors, self._is_refined, form.name, *costs
+        )
 
     def anchored(self, anchors: jax.Array) -> "Transported":
-        fitted = _fit(self, anchors) if self._plan.predictors else self._stand_in
-        return Transported(self.inner, self._plan, fitted, self._power, self._is_refined)
+        fitted = _fit(self, anchors) if self.reparameterization.needs_anchors else self._stand_ins
+        return dataclasses.replace(self, _stand_ins=fitted, _precomputed=None)
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         if self._precomputed is None:
@@ -79,8 +112,7 @@ class Transported(View):
         return self.transport(x)[0]
 
     def trace(self, x: jax.Array) -> Trace:
-        inner = self.inner if self._power is None else Tempered(self.inner, self._power, None)
-        return inner.trace(self.inner_point(x))
+        return self._tempered().trace(self.inner_point(x))
 
     def locate(self, x: jax.Array) -> jax.Array:
         return _locate(self, x)
@@ -96,9 +128,8 @@ class Transported(View):
         return functools.reduce(operator.add, (terms[i] for i in part.value))
 
     def precompute(self, sufficient: bool) -> Self:
-        sufficient &= not self.inner.may_mask_nan
         everything = functools.partial(_everything, self)
-        hoisted = hoist(everything, vector_type(self.size), sufficient=sufficient)
+        hoisted = hoist(everything, vector_type(self.size), self.inner.shortcuts(sufficient))
         return dataclasses.replace(self, _precomputed=hoisted)
 
     def unconstrain(self, values: Mapping[str, PyTree], fill: jax.Array | None) -> jax.Array:
@@ -111,52 +142,163 @@ class Transported(View):
     def redraw(self, *_: object) -> NoReturn:
         raise usage_error(f"{self!r} has no discrete latents.", "Redraw on the model's own target.")
 
-    def _given(self, coordinates: dict[str, list]) -> dict[Any, jax.Array]:
-        return self._plan.system.given(self.inner.program.data, coordinates)
-
-    def _whole(self, coordinates: dict[str, list], v: jax.Array, x: jax.Array) -> jax.Array:
-        """The vector that has `v` in the places of the transported latents."""
-        own = [x for name in self._plan.system.names for x in coordinates[name]]
-        pieces = iter(jax.lax.split(v, [x.size for x in own]))
-        moved = {x: [next(pieces) for _ in coordinates[x]] for x in self._plan.system.names}
-        return self.inner.join(coordinates | moved, x)
+    def _tempered(self) -> ModelDensity | Tempered:
+        return self.inner if self._power is None else Tempered(self.inner, self._power, None)
 
 
-def transported(density: ModelDensity | Tempered, refine: bool | None = None) -> Transported | None:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Collapsed(View):
+    """The marginal density of the latents that `inner` does not transport.
+
+    The others are drawn from their conditional, with noise that is a hash of the point.
+    """
+
+    inner: Transported  # type: ignore[assignment]
+
+    @property
+    def reparameterization(self) -> Reparameterization:
+        return self.inner.reparameterization
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        slices, gone = self.inner.slices.items(), self.reparameterization.latents
+        return consecutive((name, x.stop - x.start) for name, x in slices if name not in gone)
+
+    @property
+    def size(self) -> int:
+        return int(self._is_kept.sum())
+
+    @property
+    def _is_kept(self) -> np.ndarray:
+        flags, slices = np.ones(self.inner.size, bool), self.inner.slices
+        for name in self.reparameterization.latents:
+            flags[slices[name]] = False
+        return flags
+
+    def anchored(self, anchors: jax.Array) -> Self:
+        return self
+
+    def score(self, x: jax.Array, part: Part) -> jax.Array:
+        if part is not Part.DENSITY:
+            raise usage_error(
+                "a collapsed target has no prior or likelihood of its own.",
+                "Use its log_density, or another form.",
+            )
+        noise = jnp.zeros(self.inner.size - self.size)
+        return self.inner.score(self._with(x, noise), part) - _log_normal(noise)
+
+    def inner_point(self, x: jax.Array) -> jax.Array:
+        return self._with(x, self._noise(x))
+
+    def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The second result is what this density adds to the model's own, as for a bijection."""
+        noise = self._noise(z)
+        x, log_det = self.inner.transport(self._with(z, noise))
+        return x, log_det - _log_normal(noise)
+
+    def locate(self, x: jax.Array) -> jax.Array:
+        return take(x, np.flatnonzero(self._is_kept))
+
+    def unconstrain(self, values: Mapping[str, PyTree], fill: jax.Array | None) -> jax.Array:
+        point = None if fill is None else self._with(fill, jnp.zeros(self.inner.size - self.size))
+        return self.locate(self.root.unconstrain(values, point))
+
+    def sample_prior(self, key: jax.Array, fill: jax.Array) -> jax.Array:
+        point = self._with(fill, jnp.zeros(self.inner.size - self.size))
+        return self.locate(self.root.sample_prior(key, point))
+
+    def redraw(self, *args: object) -> NoReturn:
+        self.inner.redraw(*args)
+
+    def _noise(self, x: jax.Array) -> jax.Array:
+        return jax.random.normal(hashed(x), (self.inner.size - self.size,))
+
+    def _with(self, x: jax.Array, noise: jax.Array) -> jax.Array:
+        order = np.argsort(np.argsort(~self._is_kept, stable=True))
+        return take(jnp.concatenate([x, noise]), order)
+
+
+def _log_normal(z: jax.Array) -> jax.Array:
+    return -0.5 * ((z**2).sum() + len(z) * math.log(2 * math.pi))
+
+
+def transported(
+    density: ModelDensity | Tempered,
+    form: str | None,
+    refine: bool | None,
+    among: tuple[str, ...] | None,
+) -> Transported | Collapsed | None:
+    """Returns the view in a form, or in the one that suits an approximation. It may have none."""
+    if form is None:
+        make = functools.partial(transported, density, refine=refine, among=among)
+        return forms.presumed(make, forms.BIJECTIVE, _EMPHASIS_ON_ROUNDNESS)
     power = None
     if isinstance(density, Tempered):
         if density.reference is not None or not isinstance(density.inner, ModelDensity):
             return None
         power, density = density.power, density.inner
-    if density.discrete or density.needs_forward_mode:
+    if (chosen := form_of(density, form, among)) is None:
         return None
-    if (plan := plan_for(density.program, density.shapes)) is None:
-        return None
-    if refine is None:
+    plan = chosen.plan
+    if refine is None and plan:
         refine = refinement.is_far_from_zero(plan.system, density.program.data)
-    blank = stand_in.empty(plan.system, plan.predictors)
-    return Transported(density, plan, blank, power, bool(refine))
+    blanks = _StandIns(
+        plan and stand_in.empty(plan.system.size, [x.size for x in plan.predictors]),
+        stand_in.empty(density.size, [density.size]) if chosen.has_sitewise_stand_in else None,
+    )
+    view = Transported(density, chosen, blanks, power, bool(refine and plan))
+    if form != "collapsed":
+        return view
+    return Collapsed(view) if power is None else None
 
 
 @compiled
 def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    plan, system, coordinates = view._plan, view._plan.system, view.inner.split(z)
-    given = view._given(coordinates)
-    rows, stages = plan.rows(given, view._stand_in, view._power), plan.ordering.stages
-    white = jnp.concatenate([x.ravel() for name in system.names for x in coordinates[name]])
+    coordinates, log_det = view.inner.split(z), jnp.zeros(())
+    if view._form.sitewise:
+        moved, log_det = sitewise.moved(view.inner.program, coordinates, _likelihoods(view), False)
+        coordinates |= moved
+    if view._form.plan:
+        moved, more = _by_plan(view, coordinates)
+        coordinates, log_det = coordinates | moved, log_det + more
+    return view.inner.join(coordinates, z), log_det
+
+
+def _by_plan(view: Transported, coordinates: Named) -> tuple[Named, jax.Array]:
+    plan, fitted = view._form.plan, view._stand_ins.planned
+    assert plan is not None and fitted is not None
+    system, stages = plan.system, plan.ordering.stages
+    given = system.given(view.inner.program.data, coordinates)
+    rows, log_det = plan.rows(given, fitted, view._power), jnp.zeros(())
+    z = system.with_states([x.ravel() for name in system.names for x in coordinates[name]])
+    white, triangle = z, factor(stages, rows)
+    if ties := plan.ties(given, fitted, view._power, triangle):
+        white, log_det = ties.forwards(z), ties.log_det()
     if view._is_refined:
-        centre, triangle = refinement.refined(stages, rows, white)
-    else:
-        triangle = factor(stages, rows)
+        centre, triangle = refinement.refined(stages, rows, triangle.solve(white))
     v = triangle.solve(white)
     # Without the terms that rounding loses, the depths of a funnel would be a false peak.
-    lost = triangle.rounded_away(white, v)
+    log_det += rounded_away(z, v, triangle.diagonal(len(v))) - triangle.log_det()
     if view._is_refined:
         priors = [pair for pair in zip(plan.equations, rows) if pair[0] in plan.gaussian_priors]
-        lost += refinement.lost_in_rounding(system, given, priors, centre, v)
+        log_det += refinement.lost_in_rounding(system, given, priors, centre, v)
         v += centre
-    latents, log_det, _ = system.to_latents(given, v)
-    return view.inner.join(coordinates | latents, z), log_det + lost - triangle.log_det()
+    latents, more, is_regular = system.to_latents(given, v)
+    if view._form.name == "collapsed":  # An integral, unlike a bijection, needs the true factor.
+        more = jnp.where(is_regular & triangle.fits, more, jnp.nan)
+    return latents, log_det + more
+
+
+def _likelihoods(view: Transported) -> dict[str, list]:
+    """Returns the stand-in for each array of the latents that are moved site by site."""
+    names, fitted = view._form.sitewise, view._stand_ins.sitewise
+    if fitted is None:
+        return {name: [None] * len(dict(view.inner.shapes)[name]) for name in names}
+    (slope,), (curvature,), power = fitted.slopes, fitted.curvatures, view._power
+    both = [slope + curvature * fitted.centre, curvature]
+    slopes, curvatures = (view.inner.split(x if power is None else power * x) for x in both)
+    return {name: list(map(Likelihood, slopes[name], curvatures[name])) for name in names}
 
 
 def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
@@ -168,20 +310,44 @@ def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
 
 @compiled
 def _locate(view: Transported, x: jax.Array) -> jax.Array:
-    coordinates = view.inner.split(x)
-    v = view._plan.system.to_variables(view.inner.program.data, coordinates)
-    rows = view._plan.rows(view._given(coordinates), view._stand_in, view._power)
-    white = factor(view._plan.ordering.stages, rows).whiten(v)
-    return view._whole(coordinates, white, x)
+    coordinates, program = view.inner.split(x), view.inner.program
+    plan, fitted = view._form.plan, view._stand_ins.planned
+    if plan and fitted:
+        given = plan.system.given(program.data, coordinates)
+        triangle = factor(plan.ordering.stages, plan.rows(given, fitted, view._power))
+        z = triangle.whiten(plan.system.to_variables(program.data, coordinates))
+        if ties := plan.ties(given, fitted, view._power, triangle):
+            z = ties.backwards(z)
+        pieces = iter(jax.lax.split(z, [x.size for x in plan.system.variables]))
+        coordinates |= {
+            name: [next(pieces).reshape(x.shape) for x in coordinates[name]]
+            for name in plan.system.names
+        }
+    if view._form.sitewise:
+        coordinates |= sitewise.moved(program, coordinates, _likelihoods(view), True)[0]
+    return view.inner.join(coordinates, x)
 
 
 @compiled
-def _fit(view: Transported, anchors: jax.Array) -> StandIn:
-    plan = view._plan
+def _fit(view: Transported, anchors: jax.Array) -> _StandIns:
+    density, plan, (planned, by_site) = view.inner, view._form.plan, view._stand_ins
 
-    def locate(x: jax.Array) -> tuple[dict, jax.Array]:
-        coordinates = view.inner.split(x)
-        v = plan.system.to_variables(view.inner.program.data, coordinates)
-        return view._given(coordinates), v
+    def of_plan(x: jax.Array) -> stand_in.Probe:
+        assert plan is not None
+        coordinates, system = density.split(x), plan.system
+        given = system.given(density.program.data, coordinates)
+        v = system.to_variables(density.program.data, coordinates)
+        return stand_in.probe(system, plan.predictors, plan.totals, given, v)
 
-    return stand_in.fit(plan.system, plan.predictors, plan.totals, locate, anchors)
+    def of_sites(x: jax.Array) -> stand_in.Probe:
+        is_moved: Any = np.zeros(density.size, bool)
+        for name in view._form.sitewise:
+            is_moved[density.slices[name]] = True
+        return stand_in.Probe(
+            x, [x], lambda new: density.score(jnp.where(is_moved, new[0], x), Part.LIKELIHOOD)
+        )
+
+    return _StandIns(
+        stand_in.fit(of_plan, anchors, planned) if planned and planned.slopes else planned,
+        by_site and stand_in.fit(of_sites, anchors, by_site),
+    )

@@ -242,16 +242,10 @@ def test_a_model_with_nothing_to_transport_is_left_as_it_is():
         b = normals("b", 2)
         pp.sample("y", dist.Normal(b[0] + b[1] * X, jnp.exp(normals("log_sd"))), obs=Y)
 
-    def nonlinear():
-        s = pp.sample("s", dist.Exponential())
-        chain(lambda x, _: twice(normals("u", loc=jnp.sin(x), scale=s)), 0.0)
+    def without_a_funnel():
+        chain(lambda x, _: twice(normals("u", loc=jnp.sin(x))), 0.0)
 
-    def too_long_a_memory():
-        s = pp.sample("s", dist.Exponential())
-        level = jnp.cumsum(jnp.append(0.0, s * normals("u", ROWS - 1)))
-        pp.sample("y", dist.Normal(level), obs=Y)
-
-    for model in (regression, nonlinear, too_long_a_memory):
+    for model in (regression, without_a_funnel):
         target = pp.unconstrain(model)()
         assert target.reparameterize() is target and target.reparameterization is None
 

@@ -1,0 +1,223 @@
+"""`Coordinates`: the form of transport in which an algorithm works, and the points that anchor it.
+
+A form is first proposed from the model alone, by the cost of its gradient and the roughness that it
+is presumed to leave. Draws then anchor it anew, and show its true roughness. If another form
+promises to halve the work, it is measured at the same draws, and is taken up if it does.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from probprim import Target
+from probprim._util import forms
+from probprim._util.errors import listed, usage_error
+
+from ..runtime.arrays import read
+from ..runtime.executors import Executor
+from ..storage import coordinates as saved
+from ..storage.archive import require, texts
+from .anchors import GRADIENTS_OF_A_FIT, NUM_ANCHORS, first_anchors
+
+# The draws at which roughness is measured. With half as many, the choice is often by chance.
+NUM_PROBES = 128
+# The measure of roughness is itself uncertain by about this factor.
+_LEAST_GAIN = 2
+# A form may turn out this many times rounder than is presumed.
+_LUCK = 4
+# With less work than this for a draw, a whole run takes less time than compiling another form.
+_LEAST_WORK = 100_000
+
+# True leaves the form to the library, "always" rules out the model's own, and False keeps to that.
+Choice = bool | str
+# Returns a target precomputed, once it has been given these anchors.
+ReadyAt = Callable[[Target, Any], Target]
+
+
+def require_choice(choice: Any, names: tuple[str, ...] = tuple(forms.ROUGHNESS)) -> None:
+    if choice not in (True, False, "always", *names):
+        remedy = f'Give True, False, "always", or one of the forms {listed(names)}.'
+        raise usage_error(f"reparameterize is {choice!r:.80}.", remedy)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Coordinates:
+    """With the model's own target, these make the one that an algorithm works on.
+
+    Attributes:
+        anchors: Rows of the model's own `x`, or None if the form needs none.
+        form: Its name, or None for the model's own coordinates.
+        line: What the form does to this model, in words.
+        latents: Those that it transports.
+        version: That of the model's own coordinates. See `storage/coordinates.py`.
+    """
+
+    anchors: Any = None
+    form: str | None = dataclasses.field(default=None, metadata={"static": True})
+    line: str | None = dataclasses.field(default=None, metadata={"static": True})
+    latents: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    is_refined: bool = dataclasses.field(default=False, metadata={"static": True})
+    version: int = dataclasses.field(default=saved.PRESENT, metadata={"static": True})
+
+    @staticmethod
+    def of(target: Target) -> "Coordinates":
+        """Returns those of a target, with zeros for its anchors, so that programs can compile."""
+        if (done := target.reparameterization) is None:
+            return Coordinates()
+        blank = np.zeros((NUM_ANCHORS, target.size), jax.dtypes.canonicalize_dtype(float))
+        facts = (done.form, saved.description(target), done.latents, done.is_refined)
+        return Coordinates(blank if done.needs_anchors else None, *facts)
+
+    def unanchored(self, plain: Target) -> Target:
+        """Returns the model's own target in this form. It lacks the form if it is another model."""
+        if self.form == saved.UNNAMED_FORM:
+            return saved.transported_as(self.line, self.anchors, plain, self.is_refined)
+        return plain.reparameterize(form=self.form, refine=self.is_refined) if self.form else plain
+
+    def anchored(self, target: Target) -> Target:
+        return target if self.anchors is None else target.reparameterize(self.anchors)
+
+    def at_mode(
+        self, executor: Executor, plain: Target, target: Target, ready_at: ReadyAt, given: dict
+    ) -> tuple["Coordinates", Any]:
+        """Returns these anchored at a conditional mode, and the gradients that finding it took."""
+        if self.anchors is None:
+            return self, 0
+        anchors, spent = first_anchors(
+            executor, plain, target, lambda x: ready_at(target, x), given
+        )
+        return dataclasses.replace(self, anchors=anchors), spent
+
+    def at_draws(self, points: Any) -> "Coordinates":
+        """Returns these anchored at the first of some rows of the model's own `x`."""
+        anchors = None if self.anchors is None else points[:NUM_ANCHORS]
+        return dataclasses.replace(self, anchors=anchors)
+
+    @property
+    def gradients_of_a_fit(self) -> int:
+        return 0 if self.anchors is None else GRADIENTS_OF_A_FIT
+
+    def fields(self) -> dict[str, Any]:
+        """Returns them as a file holds them."""
+        kind = {"kind": self.form or saved.NO_FORM, "version": self.version}
+        return {
+            "coordinates": kind | {"latents": list(self.latents), "is_refined": self.is_refined},
+            "reparameterization": self.line,
+            "anchors": self.anchors,
+        }
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any], runs: tuple, size: int | None) -> "Coordinates":
+        """`runs` is the shape of the axes that `vmap` added, and `size` that of a point."""
+        line, anchors, own = (fields[x] for x in ("reparameterization", "anchors", "coordinates"))
+        version = saved.version_from(fields)
+        require(line is None or texts([line]), "the reparameterization is no text")
+        if anchors is not None:
+            is_sound = anchors.shape[:-2] == runs and size in (None, anchors.shape[-1])
+            is_sound &= bool(line) and anchors.shape[-2] > 0 and anchors.dtype.kind == "f"
+            require(is_sound, "the anchors fit no latents")
+        form = own["kind"] if line else None
+        is_known = form in (None, saved.UNNAMED_FORM, *forms.ROUGHNESS)
+        require(is_known or version > saved.PRESENT, "the coordinates are of no known kind")
+        return Coordinates(
+            anchors, form, line, texts(own["latents"]), bool(own["is_refined"]), version
+        )
+
+
+def proposed(plain: Target, choice: Choice, may_collapse: bool, **options: Any) -> Target:
+    """Returns the target in the form that a sampler should begin with."""
+    if isinstance(choice, str) and choice != "always":
+        return plain.reparameterize(form=choice, **options)
+
+    def make(form: str) -> Target | None:
+        target = plain.reparameterize(form=form, **options)
+        return target if target.reparameterization else None
+
+    names = tuple(forms.ROUGHNESS) if may_collapse else forms.BIJECTIVE
+    return (forms.presumed(make, names) if choice else None) or plain
+
+
+class Probes(NamedTuple):
+    """Some draws in a target's coordinates, and the gradients there."""
+
+    positions: np.ndarray
+    gradients: np.ndarray
+
+
+def roughness(target: Target, probes: Probes, transported: tuple[str, ...]) -> float:
+    """Returns about how many times more gradients a draw takes than for a standard normal.
+
+    A coordinate's spread times that of its slope is at least 1, and is 1 only for an independent
+    normal. The slope's spread is from its fourth moment, which the neck of a funnel raises. The
+    step size answers to the mean of those products, and the slowest mixing to the largest among the
+    latents that are not `transported`, which set the others' scales.
+    """
+    positions, slopes = (np.asarray(x, float) for x in probes)
+    with np.errstate(all="ignore"):
+        products = positions.std(0) * (((slopes - slopes.mean(0)) ** 4).mean(0) / 3) ** 0.25
+    products = np.maximum(np.nan_to_num(products, nan=np.inf, posinf=np.inf), 1)
+    others = (products[part] for name, part in target.slices.items() if name not in transported)
+    return products.mean() * max((x.max(initial=1) for x in others), default=1)
+
+
+def rivals(plain: Target, target: Target, choice: Choice, probes: Probes) -> Iterator[Target]:
+    """Yields the other forms that could halve the work, given draws in the present one."""
+    own = target.reparameterization
+    if own is None or choice not in (True, "always"):
+        return
+    measured, presumed = roughness(target, probes, own.latents), forms.ROUGHNESS[own.form]
+    amount = forms.work(own.cost, target.size, measured)
+    if amount < _LEAST_WORK:
+        return
+    for form, usual in (
+        forms.ROUGHNESS | ({None: forms.AS_WRITTEN} if choice is True else {})
+    ).items():
+        # A poorer form keeps whatever roughness the present one has.
+        hope = (
+            measured * max(1, usual / presumed / _LUCK)
+            if usual > presumed
+            else max(1, usual / _LUCK)
+        )
+        if form == own.form or _LEAST_GAIN * forms.work(own.plain_cost, 1, hope) > amount:
+            continue
+        if form == "collapsed" and own.form == "full":  # It would have been proposed.
+            continue
+        rival = plain.reparameterize(form=form) if form else plain
+        is_real = form is None or rival.reparameterization is not None
+        if is_real and _LEAST_GAIN * forms.work(_cost(rival, own), rival.size, hope) < amount:
+            yield rival
+
+
+def best_at(
+    executor: Executor, targets: list[Target], points: Any, ready_at: ReadyAt
+) -> tuple[Target, int]:
+    """Returns the first target unless another halves its work, and the gradients that this took.
+
+    `points` are draws of the model's own `x`.
+    """
+    own, amounts, spent = targets[0].reparameterization, [], 0
+    assert own is not None
+    for target in targets:
+        coordinates = Coordinates.of(target).at_draws(points)
+        probes = read(executor.call(_probes, (), ready_at(target, coordinates.anchors), points))
+        measured = roughness(target, probes, own.latents)
+        amounts.append(forms.work(_cost(target, own), target.size, measured))
+        spent += len(points) + coordinates.gradients_of_a_fit
+    best = int(np.argmin(amounts))
+    return targets[best if _LEAST_GAIN * amounts[best] < amounts[0] else 0], spent
+
+
+def _cost(target: Target, like: Any) -> int:
+    return target.reparameterization.cost if target.reparameterization else like.plain_cost
+
+
+def _probes(target: Target, points: jax.Array) -> Probes:
+    def at(x: jax.Array) -> Any:
+        return Probes(z := target.locate(x), jax.grad(target.log_density)(z))
+
+    return lax.map(at, points)

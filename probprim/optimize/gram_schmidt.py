@@ -1,0 +1,82 @@
+"""Gram-Schmidt for many matrices at once, whose rows may lie in any order.
+
+A matrix here is shaped (column, row, ...), so that the long axes come last, where a CPU can
+vectorise them. No product of a matrix with itself is formed, so float32 keeps its digits.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..jaxpr.doubles import in_double
+
+# A sum of more terms than this, added up in turn, loses two of float32's digits.
+_MANY_ROWS = 10_000
+
+
+def project_out(
+    matrix: jax.Array, count: int, by_block: Callable, by_row: Callable
+) -> tuple[jax.Array, jax.Array]:
+    """Projects the first `count` columns out of the others, within each block of rows.
+
+    A column that depends on the earlier ones gets a row of zeros.
+
+    Args:
+        by_block: Sums the rows of each block, from (column, row, ...) to (column, ...).
+        by_row: Gives each row the sum of its block.
+
+    Returns:
+        The first `count` rows of each block's triangular factor, shaped (column, row, ...), and
+        what is left of the other columns.
+    """
+
+    def project(matrix: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
+        i, square_before = step
+        column = lax.dynamic_slice_in_dim(matrix, i, 1)
+        square = by_block(column**2)
+        # Two passes leave at most this much of a column that depends on the earlier ones.
+        is_left = square > (8 * jnp.finfo(square.dtype).eps) ** 4 * square_before
+        unit = column * by_row(inverse_root(jnp.where(is_left, square, 0)))
+        row = jnp.zeros(())
+        for _ in range(2):  # The second pass removes what rounding left of the first.
+            part = by_block(unit * matrix)
+            row, matrix = row + part, matrix - unit * by_row(part)
+        return matrix, jnp.where(lax.broadcasted_iota(i.dtype, row.shape, 0) >= i, row, 0)
+
+    numbers = jnp.arange(count, dtype=jnp.int32)
+    left, rows = lax.scan(project, matrix, (numbers, jnp.abs(by_block(matrix[:count] ** 2))))
+    return rows.swapaxes(0, 1), left[count:]
+
+
+def project_out_by_group(
+    matrix: jax.Array, count: int, group: jax.Array, num_groups: int
+) -> tuple[jax.Array, jax.Array]:
+    """Does what `project_out` does, for a matrix shaped (column, row, member).
+
+    Each member has some rows, and belongs to a `group`, whose rows make one block.
+    """
+
+    def add_up(x: jax.Array, group: jax.Array) -> jax.Array:
+        return jnp.zeros((len(x), num_groups), x.dtype).at[:, group].add(x.sum(1), mode="clip")
+
+    def by_block(x: jax.Array) -> jax.Array:
+        return in_double(add_up, x, group) if len(group) > _MANY_ROWS else add_up(x, group)
+
+    return project_out(matrix, count, by_block, lambda x: x.take(group, 1, mode="clip")[:, None])
+
+
+@jax.custom_jvp
+def inverse_root(square: jax.Array) -> jax.Array:
+    """Returns `square**-0.5`, or 0 where the square is not positive.
+
+    JAX's own derivative forms `square**-1.5`, which overflows sooner.
+    """
+    return jnp.where(square <= 0, 0, lax.rsqrt(square))
+
+
+@inverse_root.defjvp
+def _inverse_root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    inverse = inverse_root(*primals)
+    return inverse, -0.5 * inverse * (inverse * (inverse * tangents[0]))

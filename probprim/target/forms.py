@@ -1,0 +1,132 @@
+"""`Form`: one member of the family of transports, as it applies to one model."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from .._util import compat
+from .._util.cache import cached
+from ..core.staging import Code
+from ..gaussian import choice, families, sitewise
+from ..gaussian.graph import compute
+from ..gaussian.plan import Plan, plan_for
+from ..gaussian.sites import classes_of
+from ..jaxpr import costs
+from ..native import dispatch
+from ..rewrites.normal import why_not_integrable
+from .model import ModelDensity
+
+# The operations in the log density of one entry of a site, most of them in a log or an exponential.
+_OPERATIONS_OF_A_TERM = 30
+# At so many values of the other latents, no coefficient of a collapsed latent may be zero.
+_NUM_PROBES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The `plan` has the latents that the Gaussian algebra takes. The `sitewise` ones move first.
+
+    `plain_cost` is the number of operations in the model's own density, roughly.
+    """
+
+    name: str
+    plan: Plan | None
+    sitewise: tuple[str, ...]
+    plain_cost: int
+
+    @property
+    def planned(self) -> tuple[str, ...]:
+        return self.plan.system.names if self.plan else ()
+
+    @property
+    def cost(self) -> int:
+        """Moving latents site by site runs the model a second time, without its densities."""
+        again = self.plain_cost // 2 * bool(self.sitewise)
+        return self.plain_cost + again + (self.plan.cost if self.plan else 0)
+
+    @property
+    def has_sitewise_stand_in(self) -> bool:
+        return bool(self.sitewise) and self.name != "noncentred"
+
+    def text(self) -> str:
+        by_site = "site by site" if self.has_sitewise_stand_in else "non-centred"
+        phrases = [by_site] * bool(self.sitewise) + ([self.plan.text()] if self.plan else [])
+        return ", then ".join(phrases)
+
+
+def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> Form | None:
+    """Returns the form of this name, or None if the model has none.
+
+    With `among`, the Gaussian algebra is given only those latents, and no others are transported.
+    """
+    program, plan = density.program, None
+    if density.discrete or density.needs_forward_mode:
+        return None
+    if name not in ("sitewise", "noncentred"):
+        names = tuple(x for x in _candidates(program.code) if among is None or x in among)
+        if name == "collapsed":
+            names = tuple(x for x in names if classes_of(program.sites[x]) <= {*families.GAUSSIAN})
+        kind = "full" if name == "collapsed" else name
+        if not names or (plan := plan_for(program, density.shapes, names, kind)) is None:
+            return None
+    rest = _in_funnels(program.code, plan.system.names if plan else ()) if among is None else ()
+    form = Form(name, plan, rest, _plain_cost(program.code))
+    if name == "collapsed" and not _can_collapse(density, form):
+        return None
+    return form if plan or rest else None
+
+
+_in_funnels = cached(sitewise.in_funnels)
+
+
+@cached
+def _candidates(code: Code) -> tuple[str, ...]:
+    return tuple(choice.candidates(code))
+
+
+@cached
+def _plain_cost(code: Code) -> int:
+    scored = code.sites.names("latent", "observed")
+    num_terms = sum(math.prod(shape) for name in scored for shape in code.sites[name].shapes)
+    return costs.total(code.jaxpr, costs.operations) + _OPERATIONS_OF_A_TERM * num_terms
+
+
+def _can_collapse(density: ModelDensity, form: Form) -> bool:
+    """Returns whether the transport makes its latents exactly standard normal, and leaves others."""
+    assert form.plan is not None
+    program, system = density.program, form.plan.system
+    if form.plan.totals or form.sitewise or system.size - system.num_states == density.size:
+        return False
+    if not _is_integrable(program.code, system.names):
+        return False
+    # The algebra sees a large field only roughly, which suits a transport but not an integral.
+    if any(map(families.is_large_field, choice.distributions_of_latents(program.code))):
+        return False
+    if not system.has_pivots:
+        return True
+    if not all(map(compat.is_readable, program.data)):
+        return False
+    rng, dtype = np.random.default_rng(0), system.unknown.aval.dtype
+    others = system.inputs[len(program.data) :]
+    probes = [rng.uniform(-3, 3, (_NUM_PROBES, *x.shape)).astype(dtype) for x in others]
+    with jax.core.eval_context():
+        return bool(_regularity(form.plan)(program.data, probes))
+
+
+@cached
+def _is_integrable(code: Code, names: tuple[str, ...]) -> bool:
+    return why_not_integrable(code, names) is None
+
+
+@cached
+def _regularity(plan: Plan) -> dispatch.Jitted:
+    def is_regular(data: list, probes: list) -> bool:
+        def at(others: list) -> bool:
+            given = dict(zip(plan.system.inputs, [*data, *others]))
+            return compute(given, [plan.system.is_regular])[0]
+
+        return jax.vmap(at)(probes).all()
+
+    return dispatch.quickly_compiled(is_regular)
