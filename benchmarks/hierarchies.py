@@ -213,7 +213,9 @@ def crossed_data() -> Data:
 
 
 def crossed(form: Centred, d: Data) -> None:
-    logits = form.sample("a", dist.Normal(0, 2)) + d["x"] @ form.sample("b", dist.Normal().expand((3,)))
+    logits = form.sample("a", dist.Normal(0, 2)) + d["x"] @ form.sample(
+        "b", dist.Normal().expand((3,))
+    )
     for name, size in (("user", 2000), ("item", 300)):
         scale = form.sample(f"sigma_{name}", dist.HalfNormal(1))
         logits += form.effects(name, 0, scale, size)[d[name]]
@@ -226,7 +228,11 @@ def seasons(form: Centred, d: Data) -> None:
     y, w = d["y"][:180], d["w"][:180]
     level = form.chain("level", form.sample("start", dist.Normal(7.5, 1)), 0, 1, sigma_level, 180)
     first = form.sample("first", dist.Normal(0, 0.5).expand((11,)))
-    mean = level + form.seasons("season", first, sigma_season, 180) + form.sample("b", dist.Normal()) * w
+    mean = (
+        level
+        + form.seasons("season", first, sigma_season, 180)
+        + form.sample("b", dist.Normal()) * w
+    )
     form.sample("y", dist.Normal(mean, sigma_y), obs=y)
 
 

@@ -23,17 +23,14 @@ _NUM_ROWS, _SHARE_OF_PRIOR = 4, 0.02
 
 
 def first_anchors(
-    executor: Executor,
-    plain: Target,
-    moved: Target,
-    ready_at: Callable[[Any], Target],
-    given: dict[str, Any],
+    executor: Executor, moved: Target, ready_at: Callable[[Any], Target], given: dict[str, Any]
 ) -> tuple[Any, Any]:
     """The transported latents' conditional mode by Newton's method, and the gradients it takes.
 
-    `moved` is `plain` reparameterized, and `ready_at(anchors)` that precomputed. The other latents
-    are held at the values in `given`, if it has them, and otherwise at a size that suits the prior.
+    `ready_at(anchors)` is the transported target `moved`, precomputed. The other latents are held
+    at the values in `given`, if it has them, and otherwise at a size that suits the prior.
     """
+    plain = moved.untransported
     assert moved.reparameterization is not None
     is_held = np.ones(plain.size, bool)
     for name in moved.reparameterization.latents:

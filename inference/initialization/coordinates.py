@@ -83,14 +83,12 @@ class Coordinates:
         return target if self.anchors is None else target.reparameterize(self.anchors)
 
     def at_mode(
-        self, executor: Executor, plain: Target, target: Target, ready_at: ReadyAt, given: dict
+        self, executor: Executor, target: Target, ready_at: ReadyAt, given: dict
     ) -> tuple["Coordinates", Any]:
         """Returns these anchored at a conditional mode, and the gradients that finding it took."""
         if self.anchors is None:
             return self, 0
-        anchors, spent = first_anchors(
-            executor, plain, target, lambda x: ready_at(target, x), given
-        )
+        anchors, spent = first_anchors(executor, target, lambda x: ready_at(target, x), given)
         return dataclasses.replace(self, anchors=anchors), spent
 
     def at_draws(self, points: Any) -> "Coordinates":
@@ -165,32 +163,27 @@ def roughness(target: Target, probes: Probes, transported: tuple[str, ...]) -> f
     return products.mean() * max((x.max(initial=1) for x in others), default=1)
 
 
-def rivals(plain: Target, target: Target, choice: Choice, probes: Probes) -> Iterator[Target]:
+def rivals(target: Target, choice: Choice, probes: Probes) -> Iterator[Target]:
     """Yields the other forms that could halve the work, given draws in the present one."""
-    own = target.reparameterization
+    own, plain = target.reparameterization, target.untransported
     if own is None or choice not in (True, "always"):
         return
-    measured, presumed = roughness(target, probes, own.latents), forms.ROUGHNESS[own.form]
+    measured = roughness(target, probes, own.latents)
     amount = forms.work(own.cost, target.size, measured)
-    if amount < _LEAST_WORK:
-        return
-    for form, usual in (
-        forms.ROUGHNESS | ({None: forms.AS_WRITTEN} if choice is True else {})
-    ).items():
+    others: dict[Any, float] = {**forms.ROUGHNESS, None: forms.AS_WRITTEN}
+    for form, usual in others.items() if amount > _LEAST_WORK else ():
+        # The draws tell nothing about the choice between the two forms that keep all the curvature.
+        is_alike = form == own.form or {form, own.form} == {"collapsed", "full"}
+        if is_alike or (form is None and choice == "always"):
+            continue
+        ratio = usual / forms.ROUGHNESS[own.form]
         # A poorer form keeps whatever roughness the present one has.
-        hope = (
-            measured * max(1, usual / presumed / _LUCK)
-            if usual > presumed
-            else max(1, usual / _LUCK)
-        )
-        if form == own.form or _LEAST_GAIN * forms.work(own.plain_cost, 1, hope) > amount:
-            continue
-        if form == "collapsed" and own.form == "full":  # It would have been proposed.
-            continue
-        rival = plain.reparameterize(form=form) if form else plain
-        is_real = form is None or rival.reparameterization is not None
-        if is_real and _LEAST_GAIN * forms.work(_cost(rival, own), rival.size, hope) < amount:
-            yield rival
+        hope = measured * max(1, ratio / _LUCK) if ratio > 1 else max(1, usual / _LUCK)
+        if _LEAST_GAIN * forms.work(own.plain_cost, 1, hope) < amount:
+            rival = plain.reparameterize(form=form) if form else plain
+            is_real = form is None or rival.reparameterization is not None
+            if is_real and _LEAST_GAIN * forms.work(_cost(rival, own), rival.size, hope) < amount:
+                yield rival
 
 
 def best_at(

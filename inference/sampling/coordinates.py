@@ -1,4 +1,4 @@
-"""Settles the coordinates of a run, once its pilot chains have ended. They never change after that."""
+"""Settles the coordinates of a run for good, once its pilot chains have ended."""
 
 import dataclasses
 from typing import Any
@@ -27,11 +27,7 @@ def settled(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
 
     may_change = executor.is_host and target.reparameterization
     probes = latest(NUM_PROBES) if may_change else None
-    rivals = (
-        list(coordinates.rivals(run.plain, target, options.reparameterize, probes))
-        if probes
-        else []
-    )
+    rivals = list(coordinates.rivals(target, options.reparameterize, probes)) if probes else []
     if not rivals and run.coordinates.anchors is None:
         return run, chains
     points, spent = transported(latest(NUM_PROBES if rivals else anchors.NUM_ANCHORS).positions), 0

@@ -161,8 +161,7 @@ def resume(
             refuse_derivative((frozen, state), "resume")
             if earlier and not (count or state.num_owed):
                 return attached(earlier, frozen)  # It has nothing to add, but checks the model.
-            plain = state.plain_target_of(frozen)
-            target = state.coordinates.unanchored(plain)
+            target = state.target_of(frozen)
             restart = restart_of(state, earlier, frozen, target)
             if restart is not None:
                 options = options_with(state, kernel)._replace(
@@ -182,9 +181,7 @@ def resume(
             chains = state.chains._replace(is_started=is_started & is_same, num_gradients=0 * spent)
             done, length = read(chains.iteration).min(), read(chains.warmup.length)[0]
             present = dataclasses.replace(Coordinates.of(target), anchors=state.coordinates.anchors)
-            whole = Run(
-                options, frozen, plain, target, ready, sampler, present, earlier, state.other_mode
-            )
+            whole = Run(options, frozen, target, ready, sampler, present, earlier, state.other_mode)
             start = sampler.executor.place(chains)
             if state.pilots is None:
                 return _finish(
@@ -220,13 +217,11 @@ def _start(
     like, ready = options.precomputed(target, coordinates.anchors)
     starts = Starts(options, adaptive, like, key, length, given, plain)
     sampler = Sampler(options, adaptive, like, starts.example)
-    found = coordinates.at_mode(sampler.executor, plain, target, options.ready_at, take(given, 0))
+    found = coordinates.at_mode(sampler.executor, target, options.ready_at, take(given, 0))
     coordinates, spent = found
     if coordinates.anchors is not None:
         ready = options.precomputed(target, coordinates.anchors)[1]
-    whole = Run(
-        options, model, plain, target, ready, sampler, coordinates, earlier, other_mode, spent
-    )
+    whole = Run(options, model, target, ready, sampler, coordinates, earlier, other_mode, spent)
     pilots = PilotLoop(whole, starts)
     return _finish(runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length)
 

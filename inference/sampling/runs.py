@@ -27,13 +27,11 @@ from .state import Pilots, State, latent_sizes
 class Run:
     """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any.
 
-    `target` is the model's own, `plain`, in the form of the `coordinates`. It is given their anchors
-    as it is precomputed.
+    `target` is in the form of the `coordinates`, and is given their anchors as it is precomputed.
     """
 
     options: RunOptions
     model: Any
-    plain: Target
     target: Target
     ready: Callable[[], Target]  # Waits for the precomputed target.
     sampler: Sampler

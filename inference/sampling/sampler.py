@@ -1,5 +1,6 @@
 """`Sampler`: the compiled programs of one run, which move its chains and constrain its draws."""
 
+import functools
 import math
 from typing import Any
 
@@ -62,15 +63,17 @@ class Sampler:
                 per_core.advance, static, (like, one, zero, zero), hot=True
             )
         shape = (options.num_chains, self.block_size, like.size)
-        positions = jax.ShapeDtypeStruct(shape, example.state.position.dtype)
+        each = shape if options.vectorised else shape[1:]
+        positions = jax.ShapeDtypeStruct(each, example.state.position.dtype)
         self._constrain = self.executor.compile(
             _constrain,
             (options.keep, options.vectorised),
             (like, positions),
-            hot=math.prod(shape) > _HOT_BLOCK,
+            hot=math.prod(shape[:2]) * _work_of_a_draw(like) > _HOT_BLOCK,
         )
+        size_of_a_draw = memory.size_of(self._constrain.types) / math.prod(each[:-1])
         memory.require(
-            memory.size_of(self._constrain.types) / self.block_size * options.num_samples,
+            size_of_a_draw * options.num_chains * options.num_samples,
             "the draws",
             "Ask for fewer draws with a larger thin=, or name the sites you need in keep=.",
         )
@@ -87,11 +90,16 @@ class Sampler:
     def draws(self, target: Target, rows: Rows, is_started: Any) -> Draws:
         """The draws of a block. This is where they cross to the host."""
         rows = self.executor.apply(_cropped, (self.block_size,), rows, is_started)
-        values, stats = read((self._constrain(target, rows.positions), rows.stats))
+        values, stats = read((self._constrained(target, rows.positions), rows.stats))
         (samples, active, log_det), stats = values.open(), stats.open()
         if log_det is not None and "lp" in stats:  # The kernel saw the transported density.
             stats["lp"] = stats["lp"] - log_det
         return samples, active, stats
+
+    def _constrained(self, target: Target, positions: Any) -> Bundle:
+        if self._options.vectorised:
+            return self._constrain(target, positions)
+        return self.executor.map(functools.partial(self._constrain, target), positions)
 
     def room_for(self, num_draws: int) -> Draws:
         """Arrays of zeros on the host."""
@@ -102,6 +110,12 @@ class Sampler:
             lambda x: machine.zeros((num_chains, num_draws, *x.shape[1:]), x.dtype),
             (*values.open()[:2], stats.open()),
         )
+
+
+def _work_of_a_draw(target: Target) -> float:
+    """Returns the numbers in a draw, and so many more as would take as long as its transport."""
+    done = target.reparameterization
+    return target.untransported.size + ((done.cost - done.plain_cost) / 100 if done else 0)
 
 
 def _cropped(size: int, rows: Rows, is_started: Any) -> Rows:
@@ -120,8 +134,8 @@ def _constrain(
 
     def at(x: jax.Array) -> Bundle:
         # The barrier lets XLA see that the pieces of x, put end to end, are x.
-        x = barrier(x)
-        run, log_det = target.trace(x), target.reparameterization and target.transport(x)[1]
+        x, log_det = target.transport(barrier(x))
+        run, log_det = target.untransported.trace(x), target.reparameterization and log_det
         values = (run.values | run.deterministic).items()
         samples = {name: value for name, value in values if keep is None or name in keep}
         return bundle((samples, {name: run.active[name] for name in samples}, log_det))
@@ -129,5 +143,4 @@ def _constrain(
     if is_vectorised:
         by_draw = memory.map_in_batches(jax.vmap(at), positions.swapaxes(0, 1))
         return jax.tree.map(lambda x: x.swapaxes(0, 1), by_draw)
-    flat = lax.map(at, positions.reshape(-1, target.size))
-    return jax.tree.map(lambda x: x.reshape(positions.shape[:-1] + x.shape[1:]), flat)
+    return lax.map(at, positions)

@@ -104,17 +104,14 @@ class State:
         latents = dict(self.latents) | dict.fromkeys(self.coordinates.latents)
         return Settings(tuple(latents), rate, *forms, name)
 
-    def plain_target_of(self, model: Callable, version: int = PRESENT) -> Target:
-        """Returns the model's own target, in a version of the coordinates."""
+    def target_of(self, model: Callable, version: int = PRESENT) -> Target:
+        """Returns the run's target in a version of the coordinates, without its anchors."""
         discrete, size = (
             "sum" if "sum" in self.rewrites else "keep",
             self.chains.state.position.shape[-1],
         )
-        return target_in(version, model, size, discrete=discrete, angles=self.angles)
-
-    def target_of(self, model: Callable, version: int = PRESENT) -> Target:
-        """Returns the run's target in a version of the coordinates, without its anchors."""
-        return self.coordinates.unanchored(self.plain_target_of(model, version))
+        plain = target_in(version, model, size, discrete=discrete, angles=self.angles)
+        return self.coordinates.unanchored(plain)
 
     def has_same_layout(self, target: Target) -> bool:
         """Returns whether a target has the run's numbers of coordinates, and its transport."""

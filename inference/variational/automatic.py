@@ -156,7 +156,7 @@ def _anchored(
 ) -> tuple[Coordinates, Any]:
     """Returns coordinates anchored at draws around a first mode, and the gradients that took."""
     executor = executors.current()
-    first, spent = Coordinates.of(moved).at_mode(executor, plain, moved, _ready_at, {})
+    first, spent = Coordinates.of(moved).at_mode(executor, moved, _ready_at, {})
     if first.anchors is None:
         return first, spent
     ready = _ready_at(moved, first.anchors)

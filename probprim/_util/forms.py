@@ -6,14 +6,15 @@ so that a key repeats its draws.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 # For each form, from the richest, how many times more gradients it is presumed to need for a draw
 # than a standard normal does. The first four are typical of the hard posteriors in `benchmarks/`.
+# A collapsed run pays for drawing its latents afterwards.
 # The others can fail to converge at all, so they are presumed only where those cost far more.
 ROUGHNESS = {
-    "collapsed": 1.0,
-    "full": 1.3,
+    "collapsed": 1.5,
+    "full": 1.0,
     "tied": 3.0,
     "diagonal": 5.0,
     "sitewise": 100.0,
@@ -25,8 +26,8 @@ BIJECTIVE = tuple(ROUGHNESS)[1:]
 # What a step of a sampler costs besides the density: a fixed number of operations, and some for
 # each coordinate.
 _STEP, _STEP_EACH = 1000, 15
-
-_Target = TypeVar("_Target")
+# With fewer coordinates than about this, trajectories are too short to gain from having fewer still.
+_FEW = 20
 
 
 def work(cost: float, size: int, roughness: float) -> float:
@@ -35,7 +36,7 @@ def work(cost: float, size: int, roughness: float) -> float:
     Hamiltonian Monte Carlo needs gradients in proportion to the fourth root of the size (Beskos et
     al. 2013).
     """
-    return (cost + _STEP + _STEP_EACH * size) * size**0.25 * roughness
+    return (cost + _STEP + _STEP_EACH * size) * (size + _FEW) ** 0.25 * roughness
 
 
 def presumed(make: Callable[[str], Any], forms: Iterable[str], emphasis: float = 1.0) -> Any:

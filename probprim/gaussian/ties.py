@@ -53,7 +53,7 @@ def directions(system: System, predictors: Sequence[Value]) -> np.ndarray | None
 def cost(flags: np.ndarray) -> int:
     """Returns the operations that the correction adds to a factorisation."""
     count, size = flags.shape
-    return 8 * count * (count + 4) * size + 20_000
+    return 12 * count * (count + 4) * size + 150_000
 
 
 class _Update(NamedTuple):

@@ -285,6 +285,11 @@ class Target:
         is_moved = isinstance(self._density, Transported | Collapsed)
         return self._density.reparameterization if is_moved else None
 
+    @property
+    def untransported(self) -> "Target":
+        """The target before `reparameterize`, over the `x` that `transport` returns."""
+        return Target(self._density.untransported) if self.reparameterization else self
+
     def transport(self, z: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """`(x, log_det)`: the point before `reparameterize` that `z` stands for, for `warp`."""
         if self.reparameterization:
@@ -294,7 +299,7 @@ class Target:
     def locate(self, x: ArrayLike) -> jax.Array:
         """The `z` that `transport` takes to `x`."""
         if self.reparameterization:
-            return self._density.locate(Target(self._density.root)._vector(x))
+            return self._density.locate(self.untransported._vector(x))
         return self._vector(x)
 
     def _vector(self, x: ArrayLike) -> jax.Array:

@@ -112,7 +112,7 @@ class Transported(View):
         return self.transport(x)[0]
 
     def trace(self, x: jax.Array) -> Trace:
-        return self._tempered().trace(self.inner_point(x))
+        return self.untransported.trace(self.inner_point(x))
 
     def locate(self, x: jax.Array) -> jax.Array:
         return _locate(self, x)
@@ -142,7 +142,8 @@ class Transported(View):
     def redraw(self, *_: object) -> NoReturn:
         raise usage_error(f"{self!r} has no discrete latents.", "Redraw on the model's own target.")
 
-    def _tempered(self) -> ModelDensity | Tempered:
+    @property
+    def untransported(self) -> ModelDensity | Tempered:
         return self.inner if self._power is None else Tempered(self.inner, self._power, None)
 
 
@@ -159,6 +160,10 @@ class Collapsed(View):
     @property
     def reparameterization(self) -> Reparameterization:
         return self.inner.reparameterization
+
+    @property
+    def untransported(self) -> ModelDensity:
+        return self.root
 
     @property
     def slices(self) -> dict[str, slice]:
