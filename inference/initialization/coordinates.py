@@ -102,12 +102,10 @@ class Coordinates:
 
     def fields(self) -> dict[str, Any]:
         """Returns them as a file holds them."""
-        kind = {"kind": self.form or saved.NO_FORM, "version": self.version}
-        return {
-            "coordinates": kind | {"latents": list(self.latents), "is_refined": self.is_refined},
-            "reparameterization": self.line,
-            "anchors": self.anchors,
-        }
+        own: dict[str, Any] = {"kind": self.form or saved.NO_FORM, "version": self.version}
+        own |= {"latents": list(self.latents)} if self.latents else {}
+        fields = {"coordinates": own, "reparameterization": self.line, "anchors": self.anchors}
+        return fields | ({"is_refined": True} if self.is_refined else {})
 
     @staticmethod
     def from_fields(fields: dict[str, Any], runs: tuple, size: int | None) -> "Coordinates":
@@ -123,7 +121,12 @@ class Coordinates:
         is_known = form in (None, saved.UNNAMED_FORM, *forms.ROUGHNESS)
         require(is_known or version > saved.PRESENT, "the coordinates are of no known kind")
         return Coordinates(
-            anchors, form, line, texts(own["latents"]), bool(own["is_refined"]), version
+            anchors,
+            form,
+            line,
+            texts(own.get("latents", [])),
+            fields.get("is_refined") is True,
+            version,
         )
 
 

@@ -155,6 +155,7 @@ class State:
             "latents": [list(pair) for pair in self.latents],
             "rewrites": list(self.rewrites),
             "reparameterize": options.reparameterize,
+            "is_refined": False,
             **self.coordinates.fields(),
             "angles": list(self.angles),
             "other_mode": records.described(self.other_mode),

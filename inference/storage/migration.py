@@ -23,8 +23,7 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
         fields["probe"]["terms"] = None
     if version <= 2 and kind in ("posterior", "fit"):
         form = UNNAMED_FORM if fields["reparameterization"] else NO_FORM
-        described = {"kind": form, "version": COORDINATES_OF_FORMAT_2}
-        fields["coordinates"] = described | {"latents": [], "is_refined": False}
+        fields["coordinates"] = {"kind": form, "version": COORDINATES_OF_FORMAT_2}
     if version <= 2 and kind == "posterior":
         fields |= {"values": None, "probe": None}
     return fields

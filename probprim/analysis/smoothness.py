@@ -5,6 +5,7 @@ function is continuous. So a jump biases a gradient through a draw. A kink, at w
 jumps, leaves that gradient right and biases the second derivative.
 """
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from numpyro import distributions as dist
@@ -37,18 +38,30 @@ def require_smooth(program: Program, names: Collection[str], order: int) -> None
                 "If it is continuous as it stands, pass check=False. With a guide of your own, "
                 f"you can instead use elbo(score=[{cause.name!r}]).",
             )
-    for site, cause in _causes(program, names, _is_kink) if order > 1 else ():
+    for site, name, source in _kinks(program, names) if order > 1 else ():
+        raise ModelError(
+            f"the slope of the density of site {site!r} may jump as {name!r} changes, so a second "
+            "derivative through a draw of that would be biased.",
+            source,
+            "Use a smooth function, such as jax.nn.softplus, or a smooth density, such as "
+            "SoftLaplace. If no draw comes near the kink, pass check=False. With a guide of "
+            f"your own, you can instead use elbo(score=[{name!r}]).",
+        )
+
+
+def first_kink(program: Program, names: Collection[str]) -> tuple[str, str] | None:
+    """Returns a site whose density or slope may jump as these latents change, and the line."""
+    jumps = ((site, x.step) for site, x in _causes(program, names, is_step) if x.step)
+    return next(itertools.chain(jumps, (x[::2] for x in _kinks(program, names))), None)
+
+
+def _kinks(program: Program, names: Collection[str]) -> Iterator[tuple[str, str, str]]:
+    """Yields each site whose slope may jump, with the latent that causes that, and the line."""
+    for site, cause in _causes(program, names, _is_kink):
         specs = program.sites.specs[site]
         classes = (cls for spec in specs for cls in spec.fields.classes())
         if cause.step or any(issubclass(cls, _KINKED_DENSITIES) for cls in classes):
-            raise ModelError(
-                f"the slope of the density of site {site!r} may jump as {cause.name!r} changes, so "
-                "a second derivative through a draw of that would be biased.",
-                cause.step or specs[0].source,
-                "Use a smooth function, such as jax.nn.softplus, or a smooth density, such as "
-                "SoftLaplace. If no draw comes near the kink, pass check=False. With a guide of "
-                f"your own, you can instead use elbo(score=[{cause.name!r}]).",
-            )
+            yield site, cause.name, cause.step or specs[0].source
 
 
 def _causes(

@@ -1,7 +1,7 @@
 """`ICAR`: the intrinsic conditional autoregressive prior over the nodes of a graph."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,26 @@ from numpyro.distributions import constraints
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from .._util.errors import listed, usage_error
+from .._util.cache import cached
+from .._util.errors import usage_error
+from .zero_sums import ZeroSums
+
+# The variances of so many nodes are found at once, which bounds the memory.
+_NODES_AT_ONCE = 256
 
 
 class ICAR(dist.Distribution):
-    """A field that sums to zero, and whose neighbours differ by about `scale` (Besag 1974).
+    """A field whose neighbours differ by about `scale` (Besag 1974).
 
     The log density is `-sum((x[i] - x[j])**2) / (2 * scale**2)` over the edges, and is normalised.
+    Each connected part of the graph sums to zero, and a node with no neighbour is Normal(0, scale).
 
     Args:
         edges: A pair of nodes in each row, counted from 0. An edge counts once, however often and
-            in whichever direction it is listed. They must join all the nodes.
+            in whichever direction it is listed.
+        size: The number of nodes. By default they end with the last that has an edge.
+        scaled: Whether to rescale each part, so that the geometric mean of its nodes' variances is
+            `scale**2`, as the BYM2 model needs (Riebler et al. 2016).
 
     >>> field = pp.ICAR([(0, 1), (1, 2)], scale=2.0)
     >>> x = pp.trace(lambda: pp.sample("x", field))(jax.random.key(0)).values["x"]
@@ -31,40 +40,63 @@ class ICAR(dist.Distribution):
     """
 
     arg_constraints: ClassVar = {"scale": constraints.positive}  # type: ignore[misc]
-    support = constraints.zero_sum(1)
     reparametrized_params: ClassVar = ["scale"]  # type: ignore[misc]
-    pytree_data_fields = ("scale", "edges", "_log_constant")
+    pytree_data_fields = ("scale", "edges", "_log_constant", "_weights", "_islands", "sums")
 
-    def __init__(self, edges: Any, scale: ArrayLike = 1.0, *, validate_args: bool | None = None):
+    def __init__(
+        self,
+        edges: Any,
+        scale: ArrayLike = 1.0,
+        *,
+        size: int | None = None,
+        scaled: bool = False,
+        validate_args: bool | None = None,
+    ):
         self.edges, self.scale = _distinct_edges(edges), scale
-        size = int(self.edges.max()) + 1
-        laplacian = csgraph.laplacian(_adjacency(self.edges, size)).tocsc()
-        # By Kirchhoff's theorem, this is the log of the product of its positive eigenvalues.
-        log_det = math.log(size) + np.log(np.abs(linalg.splu(laplacian[1:, 1:]).U.diagonal())).sum()
-        self._log_constant = float(0.5 * (log_det - (size - 1) * math.log(2 * math.pi)))
+        size = _number_of_nodes(self.edges, size)
+        graph = _analysed(self.edges.tobytes(), size, bool(scaled))
+        self._log_constant, self._weights, self._islands, self.sums = graph
         super().__init__(jnp.shape(scale), (size,), validate_args=validate_args)
 
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return constraints.zero_sum(1) if self.sums is None else self.sums
+
     def contrasts(self, value: jax.Array) -> jax.Array:
-        """The difference along each edge."""
-        return value[..., self.edges[:, 0]] - value[..., self.edges[:, 1]]
+        """Returns the terms whose squares make the exponent, one for each edge and each island."""
+        terms = value[..., self.edges[:, 0]] - value[..., self.edges[:, 1]]
+        terms = terms if self._weights is None else self._weights * terms
+        if self._islands is None:
+            return terms
+        return jnp.concatenate([terms, value[..., self._islands]], -1)
+
+    def precisions(self) -> jax.Array:
+        """Returns the precision of each node that has a coordinate, given the rest, at a scale of 1."""
+        squares = 1.0 if self._weights is None else self._weights[:, None] ** 2
+        totals = jnp.zeros(self.event_shape).at[self.edges].add(squares)
+        return (
+            totals[:-1] if self.sums is None else jnp.where(totals > 0, totals, 1)[self.sums.free]
+        )
 
     def log_prob(self, value: jax.Array) -> jax.Array:
         squares = (self.contrasts(jnp.asarray(value)) ** 2).sum(-1) / jnp.square(self.scale)
-        return self._log_constant - 0.5 * squares - (self.event_shape[0] - 1) * jnp.log(self.scale)
+        rank = self.event_shape[0] - 1 if self.sums is None else len(self.sums.free)
+        return self._log_constant - 0.5 * squares - rank * jnp.log(self.scale)
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
-        """The least-squares fit of a field to independent noise on its edges."""
+        """Returns the least-squares fit of a field to independent noise on its contrasts."""
         shape, like = (*sample_shape, *self.batch_shape), jnp.zeros(self.event_shape)
         to_nodes = jax.linear_transpose(self.contrasts, like)
+        means = jnp.mean if self.sums is None else self.sums.means
 
         def fit(noise: jax.Array) -> jax.Array:
             def normal_equations(x: jax.Array) -> jax.Array:
-                return to_nodes(self.contrasts(x))[0] + x.mean()
+                return to_nodes(self.contrasts(x))[0] + means(x)
 
             field = jax.scipy.sparse.linalg.cg(normal_equations, to_nodes(noise)[0], tol=1e-6)[0]
-            return field - field.mean()
+            return field - means(field)
 
-        noise = jax.random.normal(key, (*shape, len(self.edges)))
+        noise = jax.random.normal(key, (*shape, jax.eval_shape(self.contrasts, like).size))
         return jnp.expand_dims(self.scale, -1) * jnp.vectorize(fit, signature="(e)->(n)")(noise)
 
 
@@ -81,13 +113,62 @@ def _distinct_edges(edges: Any) -> np.ndarray:
     return np.unique(np.sort(pairs[np.ptp(pairs, 1) > 0], 1).astype(np.int32), axis=0)
 
 
-def _adjacency(edges: np.ndarray, size: int) -> sparse.csr_array:
-    matrix = sparse.csr_array((np.ones(len(edges)), tuple(edges.T)), (size, size))
-    count, component = csgraph.connected_components(matrix, directed=False)
-    if count > 1:
-        apart = np.flatnonzero(component != np.bincount(component).argmax()).tolist()
+def _number_of_nodes(edges: np.ndarray, size: Any) -> int:
+    least = int(edges.max()) + 1
+    if size is None and edges.min() > 0:
         raise usage_error(
-            f"the edges of an ICAR do not join these nodes to the rest: {listed(apart)}.",
-            "Count nodes from 0. Join an island to a neighbour, or give it a prior of its own.",
+            "the edges of an ICAR do not join node 0 to any other.",
+            "Count nodes from 0. If that node is an island, give the number of nodes as size=.",
         )
-    return matrix + matrix.T
+    if size is not None and (size != int(size) or size < least):
+        raise usage_error(
+            f"an ICAR has size={size!r:.80}, and an edge to node {least - 1}.",
+            "Count nodes from 0, and give the whole number of nodes as size=.",
+        )
+    return least if size is None else int(size)
+
+
+class _Graph(NamedTuple):
+    """What an ICAR needs of its graph. Each array is None if the graph has no use for it.
+
+    Attributes:
+        log_constant: The log of the density's normalising constant, at a scale of 1.
+        weights: The factor on each edge's difference.
+        islands: The nodes that have no neighbour.
+        sums: The support, if the graph has several parts.
+    """
+
+    log_constant: float
+    weights: np.ndarray | None
+    islands: np.ndarray | None
+    sums: ZeroSums | None
+
+
+@cached
+def _analysed(edge_bytes: bytes, size: int, scaled: bool) -> _Graph:
+    edges = np.frombuffer(edge_bytes, np.int32).reshape(-1, 2)
+    adjacency = sparse.csr_array((np.ones(len(edges)), tuple(edges.T)), (size, size))
+    count, parts = csgraph.connected_components(adjacency, directed=False)
+    sums, sizes = ZeroSums(parts), np.bincount(parts)
+    is_island = sizes[parts] == 1
+    precision = csgraph.laplacian(adjacency + adjacency.T) + sparse.diags_array(is_island * 1.0)
+    grounded = linalg.splu(precision.tocsr()[sums.free].tocsc()[:, sums.free])
+    # By Kirchhoff's theorem, this is the log of the product of the positive eigenvalues.
+    log_det, weights = np.log(sizes).sum() + np.log(np.abs(grounded.U.diagonal())).sum(), None
+    if scaled:
+        log_factors = np.bincount(parts, np.log(_variances(grounded, sums))) / sizes
+        log_det, weights = log_det + (sizes - 1) @ log_factors, np.exp(log_factors / 2)
+        weights = weights[parts[edges[:, 0]]]
+    log_constant = float(0.5 * (log_det - len(sums.free) * math.log(2 * math.pi)))
+    islands = np.flatnonzero(is_island).astype(np.int32) if is_island.any() else None
+    return _Graph(log_constant, weights, islands, sums if count > 1 else None)
+
+
+def _variances(grounded: linalg.SuperLU, sums: ZeroSums) -> np.ndarray:
+    """Returns each node's variance, from the precision with each part's last node held at zero."""
+    count, diagonal, totals = len(sums.free), *np.zeros((2, len(sums.parts)))
+    for start in range(0, count, _NODES_AT_ONCE):
+        units = np.eye(count, min(_NODES_AT_ONCE, count - start), -start)
+        diagonal[sums.free[start : start + _NODES_AT_ONCE]] = grounded.solve(units).diagonal(-start)
+    totals[sums.free], shares = grounded.solve(np.ones(count)), sums.shares[sums.parts]
+    return diagonal - 2 * shares * totals + shares**2 * np.bincount(sums.parts, totals)[sums.parts]

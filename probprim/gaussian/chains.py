@@ -18,12 +18,20 @@ import numpy as np
 
 from ..optimize import prefixes
 from ..optimize.stretches import scan_in_stretches
-from .triangular import Piece, Slab, cut, divided_by, eliminate, joined, substitute, times
+from .triangular import (
+    NUM_TRAILING,
+    Piece,
+    Slab,
+    cut,
+    divided_by,
+    eliminate,
+    joined,
+    substitute,
+    times,
+)
 
 # The numbers in a stretch of a scan, and its steps at least. See `scan_in_stretches`.
 _STRETCH, _SHORTEST_STRETCH = 12_000, 50
-# The pieces that follow those of the blocks: one for the other variables, and one for the constant.
-NUM_TRAILING = 2
 
 
 class Triangle(NamedTuple):

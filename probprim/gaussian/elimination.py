@@ -59,6 +59,10 @@ class Factor(NamedTuple):
         linear = functools.partial(self.solve, has_constant=False)
         return jax.vjp(linear, jnp.zeros_like(right))[1](right)[0]
 
+    def divide(self, right: jax.Array) -> jax.Array:
+        """Returns the product of the covariance with a vector."""
+        return self.solve(self.solve_transposed(right), has_constant=False)
+
     def diagonal(self, size: int) -> jax.Array:
         """Returns the diagonal of R, which has this size."""
         parts = [jnp.concatenate([pivots(row[0]) for row in one.rows]) for one in self.triangles]

@@ -64,8 +64,7 @@ def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | No
         difference = value if coordinates is None else coordinates
         scale = parts.unwrapped(d.base_dist).scale
     elif isinstance(d, ICAR) and is_large_field(d) and coordinates is not None:
-        degrees = jnp.bincount(d.edges.ravel(), length=d.event_shape[0])[:-1]
-        difference, scale = coordinates * jnp.sqrt(degrees), jnp.expand_dims(scale, -1)
+        difference, scale = coordinates * jnp.sqrt(d.precisions()), jnp.expand_dims(scale, -1)
     elif isinstance(d, ICAR):
         difference, scale = d.contrasts(value), jnp.expand_dims(scale, -1)
     elif isinstance(d, dist.GaussianRandomWalk):

@@ -61,6 +61,11 @@ class Ordering:
             )
         return ", then ".join(phrases)
 
+    @property
+    def width(self) -> int:
+        """The number of variables in the widest block."""
+        return max(stage.variables.shape[-1] for stage in self.stages)
+
     def fingerprint(self) -> Fingerprint:
         def describe(x: object) -> object:
             if isinstance(x, np.ndarray):

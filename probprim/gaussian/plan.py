@@ -155,7 +155,7 @@ def _digest(data: list) -> bytes | None:
 def _site_graph(code: Code, data_types: tuple, shapes: tuple) -> SiteGraph:
     dtype = jax.dtypes.canonicalize_dtype(float)
     types = {name: [jax.ShapeDtypeStruct(x, dtype) for x in some] for name, some in shapes}
-    return site_graph(code, data_types, types, in_coordinates=True)
+    return site_graph(code, data_types, types, in_coordinates=True, is_scored=True)
 
 
 @cached

@@ -12,15 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import stop_gradient
 
 from .._util import compat
 from ..jaxpr.doubles import in_double
 from ..optimize.expressions import Value, upstream
 from .blocks import Rows
-from .elimination import Factor, factor
 from .graph import compute
-from .stages import Stage
 from .system import Equation, System
 
 # A level this many times the roughness of its observations has cost float32 two of its digits.
@@ -59,14 +56,6 @@ def _is_level(array: Any) -> bool:
         if bends.size and np.nanmedian(np.abs(values)) > _FAR_IN_ROUGHNESS * np.median(bends):
             return True
     return False
-
-
-def refined(
-    stages: Sequence[Stage], rows: Sequence[Rows], solution: jax.Array
-) -> tuple[jax.Array, Factor]:
-    """Returns a first solution as a centre, and the factor around it."""
-    centre = stop_gradient(solution)
-    return centre, factor(stages, rows, centre)
 
 
 def lost_in_rounding(

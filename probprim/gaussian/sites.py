@@ -15,6 +15,7 @@ from ..core.staging import Code, Program
 from ..core.walker import run_program
 from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
+from ..distributions.icar import ICAR
 from ..jaxpr import layout
 from ..jaxpr.dataflow import Marks
 from ..jaxpr.layout import PyTree
@@ -43,7 +44,7 @@ class SiteGraph(NamedTuple):
     Attributes:
         latents: The inputs for each array of a latent. They are coordinates or values, as asked.
         residuals: For the sites that have them.
-        log_probs: Each site's summed log density, if the inputs are coordinates. No analysis looks
+        log_probs: Each site's summed log density, if that was asked for. No analysis looks
             past a distribution's parameters into its density.
         observations: The arrays of all the observed values.
     """
@@ -86,11 +87,12 @@ def classes_of(entry: Entry) -> set[type]:
 
 
 def site_graph(
-    code: Code, data_types: tuple, types: dict[str, list], in_coordinates: bool
+    code: Code, data_types: tuple, types: dict[str, list], in_coordinates: bool, is_scored: bool
 ) -> SiteGraph:
     """Builds the graph. `types` has the shape and dtype of each array of each latent.
 
-    With `in_coordinates`, those arrays are unconstrained coordinates, and otherwise values.
+    With `in_coordinates`, those arrays are unconstrained coordinates, and otherwise values. With
+    `is_scored`, the graph has the sites' log densities too.
     """
     sites, graph = code.sites, Graph()
     trees: list[layout.TreeDef] = []
@@ -111,7 +113,7 @@ def site_graph(
         is_alone = len(sites.specs[site.name]) == 1
         coordinates = own if in_coordinates else None
         rows = _residuals(site, value, coordinates) if has_residuals(entry) and is_alone else None
-        log_prob = _log_prob(site, value) if in_coordinates else None
+        log_prob = _log_prob(site, value) if is_scored else None
         seen = jax.tree.leaves(unmasked(value)) if entry.role == "observed" else []
         return passed_on, (rows, log_prob, list(map(jnp.asarray, seen)))
 
@@ -142,10 +144,12 @@ def _ratio(difference: jax.Array, scale: jax.Array) -> jax.Array:
 def _value(site: Site, entry: Entry, arrays: list, in_coordinates: bool) -> PyTree:
     if not in_coordinates:
         return entry.spec.tree.unflatten(arrays)
-    if families.is_large_field(parts.unwrapped(site.dist)):
+    if families.is_large_field(d := parts.unwrapped(site.dist)):
         # The entries of a field that sums to zero are its coordinates, but for a small multiple of
         # their sum. Leaving that out keeps the rows sparse.
         (x,), (like,) = arrays, entry.spec.leaves
+        if isinstance(d, ICAR) and d.sums is not None:
+            return d.sums.spread(x)
         return jnp.pad(x, [(0, whole - part) for whole, part in zip(like.shape, x.shape)])
     return Coordinates(site).constrain(arrays)[0]
 

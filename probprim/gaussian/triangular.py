@@ -28,6 +28,9 @@ _WIDEST_LOOPED = 8
 # A pivot that is this share of its diagonal entry has kept ten digits of float64's sixteen.
 _LEAST_PIVOT = 1e-6
 
+# A slab ends in two pieces that its stage does not take out: the other variables, and a constant.
+NUM_TRAILING = 2
+
 # Some adjacent columns, shaped (column, row, ...), or None where they are known to be zero.
 Piece = Any
 
@@ -68,19 +71,36 @@ def substitute(slabs: Sequence[Slab], constraint: Sequence[Piece]) -> list[Slab]
     """
 
     def without(slab: Slab) -> list[Piece]:
-        first, pairs = slab.pieces[0], zip(slab.pieces[1:], constraint[1:])
-        if first is None:
+        if (first := slab.pieces[0]) is None:
             return slab.pieces[1:]
-        changes = ((x, y if y is None else (y[:, :, None] * first).sum(1)) for x, y in pairs)
-        return [_combination(x, None, change, -1) for x, change in changes]
+        changes = [y if y is None else (y[:, :, None] * first).sum(1) for y in constraint[1:]]
+        return _differences(slab.pieces[1:], changes)
 
     return [Slab(without(slab), slab.sign) for slab in slabs]
 
 
-def _combination(x: Piece, x_weight: Any, y: Piece, y_weight: Any) -> Piece:
-    """Returns the weighted sum of two pieces. A weight of None stands for 1."""
-    terms = [a if w is None else a * w for a, w in ((x, x_weight), (y, y_weight)) if a is not None]
-    return functools.reduce(lax.add, terms) if terms else None
+def scaled(pieces: Sequence[Piece], weight: Any) -> list[Piece]:
+    return [x if x is None else x * weight for x in pieces]
+
+
+def _sum(x: Piece, y: Piece) -> Piece:
+    return y if x is None else x if y is None else x + y
+
+
+def _differences(first: Sequence[Piece], second: Sequence[Piece]) -> list[Piece]:
+    """Subtracts pieces. In those that may become pivots, what is left of rounding alone is zero.
+
+    Such an entry could be far smaller than the rounding of its derivative, which is divided by it.
+    """
+
+    def difference(x: Piece, y: Piece, is_trailing: bool) -> Piece:
+        if x is None or y is None or is_trailing:
+            return _sum(x, y if y is None else -y)
+        is_rounding = abs(left := x - y) < 8 * jnp.finfo(x.dtype).eps * abs(x)
+        return lax.select(is_rounding, lax.full_like(left, 0), left)
+
+    flags = (i >= len(first) - NUM_TRAILING for i in range(len(first)))
+    return list(map(difference, first, second, flags))
 
 
 def _by_rotations(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
@@ -88,12 +108,12 @@ def _by_rotations(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
     (pivot, *top), left = slabs[0].pieces, []
     if len(slabs) == 1:
         direction = jnp.where(pivot < 0, -1, 1).astype(pivot.dtype)
-        return [_combination(x, direction, None, None) for x in slabs[0].pieces], []
+        return scaled(slabs[0].pieces, direction), []
     for slab in slabs[1:]:
         pivot, cosine, sine = _rotation(pivot, slab.pieces[0], slab.sign)
-        pairs, opposite = list(zip(top, slab.pieces[1:])), -sine
-        top = [_combination(x, cosine, y, sine if slab.sign > 0 else opposite) for x, y in pairs]
-        left.append(Slab([_combination(y, cosine, x, opposite) for x, y in pairs], slab.sign))
+        row, signed = slab.pieces[1:], sine if slab.sign > 0 else -sine
+        left.append(Slab(_differences(scaled(row, cosine), scaled(top, sine)), slab.sign))
+        top = list(map(_sum, scaled(top, cosine), scaled(row, signed)))
     return [pivot, *top], left
 
 
@@ -134,7 +154,7 @@ def _by_projection(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
     units = [slab.pieces[0] * inverse for slab in slabs]
     top = [inner(units, number) for number in range(1, len(slabs[0].pieces))]
     left = [
-        Slab([_combination(x, None, y, -unit) for x, y in zip(slab.pieces[1:], top)], slab.sign)
+        Slab(_differences(slab.pieces[1:], scaled(top, unit)), slab.sign)
         for slab, unit in zip(slabs, units)
     ]
     return [square * inverse, *top], left

@@ -21,12 +21,12 @@ from .protocol import Match, log_marginal
 from .selection import choose
 
 
-def without(program: Program, names: Sequence[str] | None) -> PyTree:
+def without(program: Program, names: Sequence[str] | None, may_approximate: bool = False) -> PyTree:
     """Makes the sites of the model without these latents, and returns the model's output."""
     sites = program.sites
     sites.require_fixed_size()
     sites.check_names(dict.fromkeys(names or ()), "marginalize", ("latent",))
-    if not (matches := choose(program, names)):
+    if not (matches := choose(program, names, may_approximate)):
         return run_program(program, unchanged)[0]
     values, pseudo = _make_staying_sites(program, matches)
     # One match's latents reach no site of another, so any value can stand in for them there.

@@ -4,8 +4,10 @@ The log density is then quadratic, so the integral is its peak times a volume. B
 factorisation, whose cost is linear in the groups and in the steps of a chain.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +21,12 @@ from ..core.walker import run_program
 from ..distributions import parts
 from ..gaussian import families
 from ..gaussian.centring import Carries
-from ..gaussian.elimination import factor
-from ..gaussian.ordering import IMPOSSIBLE, Ordering, order
-from ..gaussian.refinement import refined
-from ..gaussian.sites import SiteGraph, innermost, site_graph
+from ..gaussian.elimination import Factor, factor
+from ..gaussian.ordering import IMPOSSIBLE, Ordering, Pattern, order
+from ..gaussian.sites import SiteGraph, classes_of, site_graph
 from ..gaussian.system import Equation, System, system_of
 from ..jaxpr.layout import PyTree
+from ..optimize.expressions import Value
 from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import site_terms
@@ -48,10 +50,6 @@ class _Integral(NamedTuple):
     equations: tuple[Equation, ...]
     ordering: Ordering
 
-    @property
-    def width(self) -> int:
-        return max(stage.variables.shape[-1] for stage in self.ordering.stages)
-
 
 def why_not_integrable(code: Code, names: tuple[str, ...]) -> Reason | None:
     """Returns None if these Normal latents reach only the means of Normal sites, and affinely."""
@@ -62,25 +60,20 @@ class Gaussian(Rewrite):
     """Integrates all the Normal latents out together."""
 
     def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
-        def is_normal(name: str) -> bool:
-            return all(type(d) in families.GAUSSIAN for d in innermost(program.sites[name].spec))
-
-        if not is_normal(name):
+        if name not in (names := normal_latents(program, latents)):
             return OTHER_KIND
-        names = tuple(filter(is_normal, latents))
         if reason := why_not_integrable(program.code, names):
             return reason
         sites = dependents(program, names)
-        integral = _cheapest(program, names, sites)
-        if integral is None or integral.width > _LARGEST_MATRIX:
-            size = sum(math.prod(x) for one in names for x in program.sites[one].shapes)
+        graph = graph_of_values(program)
+        integral = cheapest(functools.partial(_integral, graph, names, sites))
+        if integral is None:
             return Reason(
-                f"integrating out {listed(names)} would factor a dense matrix of "
-                f"{integral.width if integral else size:,} rows for each gradient. The limit is "
-                f"{_LARGEST_MATRIX:,}.",
+                f"integrating out {listed(names)} would factor a dense matrix of over "
+                f"{_LARGEST_MATRIX:,} rows for each gradient.",
                 program.sites[names[0]].spec.source,
                 "Integrate out fewer latents: effects of which each row reads one group's, or a "
-                "chain in which every part of the state has noise of its own.",
+                "chain.",
             )
         return verified(program, Match(self, names, sites, integral))
 
@@ -89,16 +82,12 @@ class Gaussian(Rewrite):
         arrays = {name: jax.tree.leaves(x) for name, x in values.items()}
         given = system.given(program.data, arrays)
         rows = system.rows(given, equations)
-        mean = factor(ordering.stages, rows).solve(jnp.zeros(system.size))
-        centre, triangle = refined(ordering.stages, rows, mean)
+        centre = jax.lax.stop_gradient(factor(ordering.stages, rows).solve(jnp.zeros(system.size)))
+        if system.constraints:  # The states must move with the other latents, as the model's do.
+            centre = system.to_variables(program.data, arrays | system.to_latents(given, centre)[0])
+        triangle = factor(ordering.stages, rows, centre)  # See `refinement.py`.
         size = system.size - system.num_states
-
-        def at(v: jax.Array) -> tuple[Named, jax.Array]:
-            """Returns the latents, and the log determinant of their Jacobian by whitened `v`."""
-            latents, log_det, is_regular = system.to_latents(given, v)
-            leaves = (x for name in match.names for x in latents[name])
-            log_det = jnp.where(is_regular & triangle.fits, log_det - triangle.log_det(), jnp.nan)
-            return program.sites.unflatten(match.names, leaves), log_det
+        at = functools.partial(latents_at, program, system, given, triangle)
 
         def log_density() -> jax.Array:
             near_peak, log_det = at(centre)
@@ -131,21 +120,46 @@ def _terms_at(program: Program, match: Match, values: Named) -> list[jax.Array]:
     return [term for name in match.sites for term in by_site[name]]
 
 
-def _cheapest(
-    program: Program, names: tuple[str, ...], scored: tuple[str, ...]
-) -> _Integral | None:
+def normal_latents(program: Program, names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(x for x in names if classes_of(program.sites[x]) <= {*families.GAUSSIAN})
+
+
+def graph_of_values(program: Program, is_scored: bool = False) -> SiteGraph:
+    """Returns the graph of the sites, whose inputs are the latents' own values."""
     entries = program.sites
     types = {
         name: jax.tree.leaves(entries[name].stacked(jax.ShapeDtypeStruct))
         for name in entries.names("latent")
     }
-    sites, best = site_graph(program.code, program.data_types, types, in_coordinates=False), None
-    for centres, carries in _WAYS:
-        one = _integral(sites, names, scored, centres, carries)
-        best = one if one and (not best or one.ordering.cost < best.ordering.cost) else best
-        if best and best.width <= _NARROW:
+    return site_graph(program.code, program.data_types, types, False, is_scored)
+
+
+def cheapest(attempt: Callable[[bool, Carries], Any]) -> Any:
+    """Returns the attempt whose `.ordering` costs least, or None if all have too wide a block."""
+    best = None
+    for way in _WAYS:
+        one = attempt(*way)
+        if one and one.ordering.cost < (best.ordering.cost if best else IMPOSSIBLE):
+            best = one
+        if best and best.ordering.width <= _NARROW:
             break
-    return best
+    return best if best and best.ordering.width <= _LARGEST_MATRIX else None
+
+
+def patterns_of(system: System, values: list[Value]) -> list[Pattern] | None:
+    """Returns the patterns of affine values for any data, or None if they cannot be written out."""
+    is_too_wide = system.too_wide(values, _MOST_NUMBERS, _LARGEST_MATRIX + 1)
+    return None if is_too_wide else system.patterns(values)
+
+
+def latents_at(
+    program: Program, system: System, given: dict[Value, Any], triangle: Factor, v: jax.Array
+) -> tuple[Named, jax.Array]:
+    """Returns the latents, and the log determinant of their Jacobian by the whitened variables."""
+    latents, log_det, is_regular = system.to_latents(given, v)
+    leaves = (x for name in system.names for x in latents[name])
+    log_det = jnp.where(is_regular & triangle.fits, log_det - triangle.log_det(), jnp.nan)
+    return program.sites.unflatten(system.names, leaves), log_det
 
 
 def _integral(
@@ -153,14 +167,7 @@ def _integral(
 ) -> _Integral | None:
     system = system_of(sites, names, centres=centres, carries=carries)
     every = (one for name in scored for one in system.equations[name])
-    equations = tuple(one for one in every if system.marks.variables(one.difference))
-    equations += tuple(system.constraints)
-    values = [one.difference for one in equations]
-    if system.too_wide(values, _MOST_NUMBERS, _LARGEST_MATRIX + 1):
-        return None
-    patterns = system.patterns(values)
+    equations = (*(x for x in every if system.marks.variables(x.difference)), *system.constraints)
+    patterns = patterns_of(system, [one.difference for one in equations])
     shapes = [one.shape for one in system.variables]
-    ordering = order(shapes, patterns, False) if patterns else None
-    return (
-        _Integral(system, equations, ordering) if ordering and ordering.cost < IMPOSSIBLE else None
-    )
+    return _Integral(system, equations, order(shapes, patterns, False)) if patterns else None

@@ -10,20 +10,25 @@ from .._util.errors import ModelError, listed
 from ..core.staging import Code, Program
 from .counts import Counts
 from .discrete import Discrete
+from .laplace import Laplace
 from .normal import Gaussian
 from .protocol import OTHER_KIND, Match, Reason, Rewrite
 from .ranges import discrete_names, finite_ranges
 
 # Matches are applied in this order, and the earlier rewrite wins a tie.
 REWRITES: tuple[Rewrite, ...] = (Counts(), Gaussian(), Discrete())
+_LAPLACE = Laplace()
 
 
-def choose(program: Program, names: Sequence[str] | None) -> tuple[Match, ...]:
+def choose(
+    program: Program, names: Sequence[str] | None, may_approximate: bool = False
+) -> tuple[Match, ...]:
     """Returns matches that share no site and take out these latents, or else all finite ones."""
     ranges = finite_ranges(program)
     wanted = ranges if names is None else names
     latents = tuple((name, ranges.get(name)) for name in program.sites if name in wanted)
-    return _choose(REWRITES, program.code, tuple(map(jax.typeof, program.data)), latents)
+    rewrites = (_LAPLACE, *REWRITES) if may_approximate else REWRITES
+    return _choose(rewrites, program.code, tuple(map(jax.typeof, program.data)), latents)
 
 
 @cached

@@ -281,7 +281,8 @@ def _by_plan(view: Transported, coordinates: Named) -> tuple[Named, jax.Array]:
     if ties := plan.ties(given, fitted, view._power, triangle):
         white, log_det = ties.forwards(z), ties.log_det()
     if view._is_refined:
-        centre, triangle = refinement.refined(stages, rows, triangle.solve(white))
+        centre = jax.lax.stop_gradient(triangle.solve(white))
+        triangle = factor(stages, rows, centre)
     v = triangle.solve(white)
     # Without the terms that rounding loses, the depths of a funnel would be a false peak.
     log_det += rounded_away(z, v, triangle.diagonal(len(v))) - triangle.log_det()

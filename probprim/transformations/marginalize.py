@@ -1,23 +1,32 @@
-"""`marginalize`: sum or integrate latents out, exactly."""
+"""`marginalize`: sum or integrate latents out."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from .._util.errors import usage_error
 from ..analysis.missing import stage_whole
 from ..core.staging import Model, require_model
 from ..data import notes
 from ..jaxpr.layout import PyTree
+from ..rewrites.laplace import random_effects
 from ..rewrites.marginal import without
 from ..rewrites.ranges import finite_ranges
 
 
-def marginalize(model: Model, names: str | Sequence[str] | None = None) -> Model:
+def marginalize(
+    model: Model, names: str | Sequence[str] | None = None, *, method: str = "exact"
+) -> Model:
     """The model with these latents, by default the finite discrete ones, summed or integrated out.
 
     A continuous one must be conjugate: Normal with Normal children whose means are affine in it,
     Beta with Binomial children, or Gamma with Poisson children (Lai et al. 2023). The sites that
     depend on them become one factor. The latents stay as deterministic values, drawn jointly from
     their exact conditional, so traces, predictions and posteriors still hold them.
+
+    Args:
+        method: With "laplace", Normal latents may have any smooth likelihood. The integral and the
+            draws are then approximate, by the Gaussian at their conditional mode. The default
+            latents then include the random effects: Normal ones whose spread other latents set.
 
     >>> def model(y):
     ...     z = pp.sample("z", dist.Bernoulli(0.5), sample_shape=len(y))
@@ -27,6 +36,9 @@ def marginalize(model: Model, names: str | Sequence[str] | None = None) -> Model
     ([0, 1], -3.224)
     """
     require_model(model)
+    if method not in ("exact", "laplace"):
+        raise usage_error(f"there is no method {method!r:.80}.", 'Give "exact" or "laplace".')
+    is_laplace = method == "laplace"
     chosen = None if names is None else [names] if isinstance(names, str) else list(names)
 
     def marginalized(*args: Any, **kwargs: Any) -> PyTree:
@@ -34,9 +46,14 @@ def marginalize(model: Model, names: str | Sequence[str] | None = None) -> Model
         if kept == notes.EVERY_NAME:
             return without(program, [])
         notes.tag("marginal")
-        if kept.isdisjoint(program.sites.names("latent")):
-            return without(program, chosen)
-        wanted = finite_ranges(program) if chosen is None else chosen
-        return without(program, [name for name in wanted if name not in kept])
+        wanted = chosen
+        if chosen is None:
+            wanted = [*finite_ranges(program), *(random_effects(program) if is_laplace else ())]
+        if is_laplace and not wanted and chosen is None:
+            raise usage_error(
+                "the model has no Normal latent whose spread another latent sets.",
+                "Name the latents that Laplace's approximation is to integrate out.",
+            )
+        return without(program, [name for name in wanted or () if name not in kept], is_laplace)
 
     return marginalized

@@ -1,5 +1,7 @@
 """Every form is a bijection with the right determinant, and the richer ones make models round."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -214,10 +216,11 @@ def test_a_state_with_no_noise_is_a_chain_and_is_exact(x64, name):
     assert_bijection(plain, moved)
     z = np.r_[-1.0, np.random.default_rng(1).normal(size=plain.size - 1)]
     close(jax.jit(jax.grad(moved.log_density))(z)[1:], -z[1:], 1e-6)
-    expected = jax.jit(dense_marginal)(plain, -1.0)
-    close(jax.jit(collapsed.log_density)(z[:1]), expected, 1e-7)
+    dense = functools.partial(jax.jit(dense_marginal), plain)
+    expected = dense(-1.0), (dense(-0.999) - dense(-1.001))[None] / 0.002
     marginal = pp.unconstrain(pp.marginalize(model, list(moved.reparameterization.latents)))()
-    close(jax.jit(marginal.log_density)(z[:1]), expected, 1e-7)
+    for target in (collapsed, marginal):
+        close(jax.jit(jax.value_and_grad(target.log_density))(z[:1]), expected, 1e-5)
 
 
 def schools(y, weights):

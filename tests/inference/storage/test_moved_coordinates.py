@@ -64,7 +64,7 @@ def test_a_bounded_run_warms_up_again_and_keeps_its_draws(folder, tmp_path):
     assert z_chains(new, mean_of_least()) < MAX_Z < z_chains(new, 0.97 * mean_of_least())
     # In the old coordinates, nearly every trajectory ended at the wall.
     assert whole.stats["diverging"][:, 100:].mean() < 0.02 < 0.5 < old.stats["diverging"].mean()
-    assert saved_again(whole, tmp_path, bounded).state.coordinates == coordinates.PRESENT
+    assert saved_again(whole, tmp_path, bounded).state.coordinates.version == coordinates.PRESENT
 
 
 @pytest.mark.slow
@@ -182,7 +182,7 @@ def test_a_new_warm_up_cannot_begin_under_jit():
 def test_the_present_coordinates_are_those_of_their_version(name, model):
     """If this fails, raise `coordinates.PRESENT`, or write an unreleased version's files again."""
     state = inference.load(V3 / f"{name}.npz").state
-    assert state.coordinates == coordinates.PRESENT
+    assert state.coordinates.version == coordinates.PRESENT
     assert restart.review(state, None, pp.freeze(model)()).is_exact
 
 

@@ -1,0 +1,122 @@
+"""Finds the peak of a system's density by Newton's method, with the factor of its curvature there."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..jaxpr.tangents import moving_positions, varying_only
+from ..optimize.expressions import Value
+from .curvature import Coupled
+from .elimination import Factor, factor
+from .graph import compute
+from .ordering import Ordering
+from .system import Equation, System
+
+# From a poor start, Newton's method takes about one step for each unit of a log rate.
+_MOST_STEPS, _MOST_HALVINGS = 200, 40
+# A step that promises less gain than this is in the quadratic region, and is taken whole.
+_SMALL_GAIN = 0.01
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """A log density that is quadratic in the `equations`, plus the `totals` of the other sites."""
+
+    system: System
+    equations: list[Equation]
+    totals: list[Value]
+    coupled: list[Coupled]
+    ordering: Ordering
+
+    def log_density(self, inputs: list, v: jax.Array) -> jax.Array:
+        """Returns the log density, but for terms that do not depend on the variables."""
+        given = self._at(inputs, v)
+        squares = (
+            (x / compute(given, [one.scale])[0] if one.scale else x) ** 2
+            for one, x in zip(
+                self.equations, compute(given, [x.difference for x in self.equations])
+            )
+        )
+        return self._total(given) - 0.5 * sum(x.sum() for x in squares)
+
+    def factor(self, inputs: list, v: jax.Array, share: Any = None) -> Factor:
+        """Returns the factor of minus the Hessian. With a `share` of 0, it is surely positive."""
+        given, at_v = dict(zip(self.system.inputs, inputs)), self._at(inputs, v)
+        # Every predictor is held, since one may be computed from another of a different set.
+        every = [x for one in self.coupled for x in one.predictors]
+        at_v |= dict(zip(every, compute(at_v, every)))
+        rows = self.system.rows(given, self.equations)
+        for one in self.coupled:
+
+            def total(values: list, predictors: tuple = one.predictors) -> Any:
+                return self._total(at_v | dict(zip(predictors, values)))
+
+            terms = self.system.linearize(given, one.predictors)[1]
+            positive, negative = one.rows(terms, compute(at_v, one.predictors), total)
+            rows += [positive, negative._replace(scale=share)]
+        return factor(self.ordering.stages, rows)
+
+    def slope(self, inputs: list, v: jax.Array) -> jax.Array:
+        return jax.grad(self.log_density, 1)(inputs, v)
+
+    def _total(self, given: dict[Value, Any]) -> Any:
+        return sum(x.sum() for x in compute(given, self.totals))
+
+    def _at(self, inputs: list, v: jax.Array) -> dict[Value, Any]:
+        return self.system.at(dict(zip(self.system.inputs, inputs)), v)
+
+
+class _Search(NamedTuple):
+    """`gain` is what the last step promised, and `is_exact` whether the next uses the true Hessian."""
+
+    v: jax.Array
+    count: jax.Array
+    gain: jax.Array
+    is_exact: jax.Array
+    has_ended: jax.Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def peak(problem: Problem, inputs: list, start: jax.Array) -> jax.Array:
+    """Returns the variables at the peak, or NaN if none is found."""
+    eps = jnp.finfo(start.dtype).eps
+
+    def step(old: _Search) -> _Search:
+        height, slope = jax.value_and_grad(problem.log_density, 1)(inputs, old.v)
+        direction = problem.factor(inputs, old.v, old.is_exact.astype(start.dtype)).divide(slope)
+        gain = 0.5 * slope @ direction
+        is_sound, rounding = gain >= 0, 100 * eps * jnp.abs(height)
+        is_near = gain < _SMALL_GAIN + rounding
+
+        def has_failed(count: jax.Array) -> jax.Array:
+            is_higher = problem.log_density(inputs, old.v + direction * 0.5**count) > height
+            return is_sound & ~is_near & ~is_higher & (count < _MOST_HALVINGS)
+
+        halvings = lax.while_loop(has_failed, lambda count: count + 1, jnp.zeros((), start.dtype))
+        v = jnp.where(is_sound, old.v + direction * 0.5**halvings, old.v)
+        # The next gain would be about the square of this one, unless rounding has set a floor.
+        has_ended = (
+            old.is_exact & is_sound & ((gain < eps**0.75) | (is_near & (gain > old.gain / 2)))
+        )
+        count = jnp.where(is_sound | old.is_exact, old.count + 1, _MOST_STEPS)
+        return _Search(v, count, jnp.where(old.is_exact, gain, jnp.inf), is_sound, has_ended)
+
+    first = (jnp.int32(0), jnp.array(jnp.inf, start.dtype), jnp.array(True), jnp.array(False))
+    last = lax.while_loop(
+        lambda x: ~x.has_ended & (x.count < _MOST_STEPS), step, _Search(start, *first)
+    )
+    return jnp.where(last.has_ended, last.v, jnp.nan)
+
+
+@functools.partial(peak.defjvp, symbolic_zeros=True)
+def _peak_jvp(problem: Problem, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The slope stays zero at the peak. This rule is itself differentiable, to any order."""
+    inputs, v = primals[0], peak(problem, *primals)
+    moving = moving_positions(tangents[0])
+    slope = varying_only(lambda *inputs: problem.slope(list(inputs), v), inputs, moving)
+    change = jax.jvp(slope, *([some[i] for i in moving] for some in (inputs, tangents[0])))[1]
+    return v, problem.factor(inputs, v).divide(change)
