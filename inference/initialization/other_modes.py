@@ -17,6 +17,8 @@ from ..storage.records import built, record
 
 # Two modes lie this many times the sum of their standard deviations apart, in some coordinate.
 LEAST_SEPARATION = 3.0
+# A mode is negligible if the log of its share of the best mode's mass is under this.
+LEAST_LOG_SHARE = -5.0
 
 
 class Kind(enum.IntEnum):

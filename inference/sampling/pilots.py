@@ -80,7 +80,7 @@ class PilotLoop:
             num_distinct = run.options.num_superchains or count
             if self._stop:
                 deficits = self._deficits(chains)
-                best, lost = select(self._executor, run.ready(), chains, deficits, num_distinct)
+                best, lost = select(run, chains, deficits, num_distinct)
                 run = dataclasses.replace(run, other_mode=lost)
             else:
                 best = _started_first(read(chains.is_started))

@@ -4,16 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probprim import Target
-
-from ..initialization.other_modes import Cloud, Kind, OtherMode, unlabelled, worst_of
+from ..initialization.other_modes import LEAST_LOG_SHARE, Cloud, Kind, OtherMode, unlabelled, worst_of
 from ..runtime.arrays import namespace, read, take
-from ..runtime.executors import Executor
 from .chain import Chain
+from .masses import LARGEST_WEIGHED, log_mass
+from .runs import Run
 
 _LATEST_DRAWS, _MOST_MODES = 32, 8
+# Laplace's formula can be this far out in the log, for a mode that is not Gaussian.
+_ERROR_OF_A_MASS = 2
 # The order in which chains are chosen. Those from `_RELABELLED` on never are.
-_FIRST_IN_MODE, _HEAVY, _LIGHT, _RELABELLED, _LOST = range(5)
+_FIRST_IN_MODE, _HEAVY, _LIGHT, _RELABELLED, _NEGLIGIBLE, _LOST = range(6)
 
 
 class Ranking(NamedTuple):
@@ -35,10 +36,9 @@ def has_mass(deficits: Any, size: int) -> Any:
     return deficits < 10 + 2 * size
 
 
-def select(
-    executor: Executor, target: Target, chains: Chain, deficits: Any, count: int
-) -> tuple[Any, OtherMode]:
+def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, OtherMode]:
     """Returns the numbers of `count` chains, with repeats if too few are good, and what is lost."""
+    executor, target = run.sampler.executor, run.ready()
     draws, clouds = executor.apply(_latest, (), chains)
     clouds = read(clouds)
     ranking = _ranked(clouds, None, deficits)
@@ -50,13 +50,34 @@ def select(
             return _ranked(clouds, read(executor.call(unlabelled, (), target, draws)), deficits)
 
         ranking = executor.cond(has_several, without_relabellings, lambda: ranking)
+    if executor.is_host and target.size <= LARGEST_WEIGHED:
+        ranking = _weighed(run, draws, ranking)
     (grades, leaders), xp = ranking, namespace(deficits)
     num_good = xp.maximum((grades < _RELABELLED).sum(), 1)
     chosen = xp.argsort(grades, stable=True)[xp.arange(count) % num_good]
     is_kept = (leaders[:, None] == leaders[chosen]).any(1) | (leaders < 0)
-    kinds = [Kind.COMPARABLE, Kind.COMPARABLE, Kind.NEGLIGIBLE, Kind.RELABELLING, Kind.NONE]
+    kinds = [Kind.COMPARABLE, Kind.COMPARABLE, Kind.NEGLIGIBLE, Kind.RELABELLING]
+    kinds += [Kind.NEGLIGIBLE, Kind.NONE]
     lost = xp.where(is_kept, 0, xp.asarray(kinds, np.int32)[grades])
     return chosen, worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
+
+
+def _weighed(run: Run, draws: Any, ranking: Ranking) -> Ranking:
+    """Grades the modes again by a better measure of their masses, if there are several."""
+    grades, leaders = ranking
+    firsts = np.flatnonzero((leaders == np.arange(len(leaders))) & (grades < _RELABELLED))
+    if len(firsts) < 2:
+        return ranking
+    masses = np.array([log_mass(run, read(draws)[first]) for first in firsts])
+    if np.isnan(masses[grades[firsts] == _FIRST_IN_MODE]).all():
+        return ranking
+    grades = grades.copy()
+    for first, deficit in zip(firsts, np.nanmax(masses) - masses):
+        if deficit > -LEAST_LOG_SHARE + _ERROR_OF_A_MASS:
+            grades[leaders == first] = _NEGLIGIBLE
+        elif deficit < -LEAST_LOG_SHARE:
+            grades[leaders == first], grades[first] = _HEAVY, _FIRST_IN_MODE
+    return Ranking(grades, leaders)
 
 
 def _latest(chains: Chain) -> tuple[Any, Cloud]:

@@ -12,13 +12,13 @@ from probprim import Target
 from ..initialization import modes
 from ..initialization.gaussians import Approximation, log_determinant
 from ..initialization.modes import Mode
-from ..initialization.other_modes import LEAST_SEPARATION, Kind, OtherMode, unlabelled, worst_of
+from ..initialization.other_modes import LEAST_LOG_SHARE, LEAST_SEPARATION, Kind, OtherMode, unlabelled, worst_of
 from ..runtime import executors, noise
 from ..runtime.arrays import read
 from ..runtime.point import Point
 
-# In logs: the share of the best peak's mass that counts, and a fit's shortfall at a peak.
-_LEAST_SHARE, _MOST_SHORTFALL = -5.0, 3.0
+# A fit covers a peak if its log density there falls short by less than this.
+_MOST_SHORTFALL = 3.0
 _NUM_DRAWS = 16
 
 
@@ -51,7 +51,7 @@ def _kinds(
         line = jnp.linspace(end.position, best.point.position, 7)[1:-1]
         has_valley = ~(lax.map(target.log_density, line) > end.log_density - 1).all()
         is_covered = q.log_prob(end.position[None])[0] > end.log_density - elbo - _MOST_SHORTFALL
-        is_heavy = _log_mass(mode) - _log_mass(best) > _LEAST_SHARE
+        is_heavy = _log_mass(mode) - _log_mass(best) > LEAST_LOG_SHARE
         is_copy = target.has_mixture and ~around(mode).is_apart(around(best))
         kind = jnp.select([is_copy, is_heavy], [Kind.RELABELLING, Kind.COMPARABLE], Kind.NEGLIGIBLE)
         return jnp.where(mode.is_peak & has_valley & ~is_covered, kind, 0).astype(jnp.int32)

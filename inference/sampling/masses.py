@@ -1,0 +1,57 @@
+"""Weighs a mode by Laplace's formula, from the draws of a pilot chain that is in it.
+
+A chain's own metric is a poor guide to a mode's volume: it has not learnt the correlations yet, and
+the transport may be anchored in another mode. So the transport is anchored at these draws, and the
+curvature is measured by differences of the gradient.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probprim import Target
+
+from ..initialization import anchors
+from ..initialization.coordinates import Coordinates
+from ..runtime.arrays import read
+from .runs import Run
+
+# The curvature takes gradients in proportion to the size, and its determinant the cube of it.
+LARGEST_WEIGHED = 512
+# It is the mean over this many draws, of differences across this share of the draws' spread.
+_NUM_POINTS, _STEP = 8, 0.3
+# No direction is taken to be wider than this many times the spread of the draws.
+_WIDEST = 3
+
+
+def log_mass(run: Run, draws: Any) -> float:
+    """Returns the log mass around some draws, up to a constant, or NaN if they are near no peak."""
+    executor = run.sampler.executor
+    points = read(executor.call(anchors.transported, (), run.ready(), draws))
+    ready = run.options.ready_at(run.target, Coordinates.of(run.target).at_draws(points).anchors)
+    shape = read(executor.call(_local_shape, (), ready, points))
+    heights, slopes, changes, steps = (np.asarray(x, float) for x in shape)
+    if not np.isfinite(changes).all():
+        return np.nan
+    curvatures, directions = np.linalg.eigh(-(changes + changes.T) / 2)  # In units of the steps.
+    curvatures = np.maximum(np.abs(curvatures), (_STEP / _WIDEST) ** 2)
+    # Each draw tells the height of the peak, exactly so if the mode is Gaussian.
+    rises = ((slopes * steps @ directions) ** 2 / curvatures).sum(1) / 2
+    if not np.median(rises) < len(steps) + 5:  # A settled chain's draws have about half as much.
+        return np.nan
+    return np.median(heights + rises) + np.log(steps).sum() - np.log(curvatures).sum() / 2
+
+
+def _local_shape(target: Target, points: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns the log density and its slope at each point, and the slope's mean change by step."""
+    positions = lax.map(target.locate, points)
+    steps = _STEP * positions.std(0)
+    moves = jnp.concatenate([jnp.diag(steps), -jnp.diag(steps)])
+    around = positions[:: len(points) // _NUM_POINTS, None] + moves
+    every = jnp.concatenate([positions, around.reshape(-1, target.size)])
+    heights, slopes = lax.map(jax.value_and_grad(target.log_density), every)
+    above, below = slopes[len(points) :].reshape(-1, 2, target.size, target.size).mean(0)
+    return heights[: len(points)], slopes[: len(points)], (above - below) / 2 * steps, steps
