@@ -15,8 +15,8 @@ from typing import Any
 ROUGHNESS = {
     "collapsed": 1.5,
     "full": 1.0,
-    "tied": 3.0,
-    "diagonal": 5.0,
+    "tied": 6.0,
+    "diagonal": 10.0,
     "sitewise": 100.0,
     "noncentred": 150.0,
 }

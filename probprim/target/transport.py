@@ -47,7 +47,7 @@ from .views import Tempered, View
 _POINT, _LOG_DET = 2, 3
 # A target whose form is left open may be for a Gaussian approximation, whose error grows with the
 # roughness and cannot be made up for by more gradients.
-_EMPHASIS_ON_ROUNDNESS = 3
+_EMPHASIS_ON_ROUNDNESS = 2
 
 
 class Reparameterization(NamedTuple):
