@@ -62,6 +62,14 @@ def of_warm_runs() -> Gains:
     return {f"Warm, over {title}": some for title, some in _over_peers("Warm, ESS/s", max).items()}
 
 
+def of_hard_posteriors() -> Gains:
+    gains = of_first_answers() | of_warm_runs()
+    return {
+        f"{title}, on the hard posteriors": {k: x for k, x in some.items() if "as written" in k}
+        for title, some in gains.items()
+    }
+
+
 def of_many_chains() -> Gains:
     return {
         f"{name} over BlackJAX's": _ratios("many_chains", _column(name), _column(peer))

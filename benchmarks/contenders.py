@@ -89,7 +89,14 @@ def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
     return _fastest_layout(numpyro_chain(problem, dense), data)
 
 
+def _lengths(problem: Problem) -> list[int]:
+    """Returns a peer's iterations of warm-up, and its draws."""
+    return [round(problem.share_for_peers * x) for x in (STANS_WARMUP, NUM_SAMPLES)]
+
+
 def numpyro_chain(problem: Problem, dense: bool) -> Callable:
+    num_warmup, num_samples = _lengths(problem)
+
     def one_chain(key: jax.Array, data: dict) -> Any:
         model = functools.partial(problem.program(numpyro), data)
         nuts = NUTS(model, dense_mass=dense)
@@ -98,9 +105,9 @@ def numpyro_chain(problem: Problem, dense: bool) -> Callable:
             state = nuts.sample(state, (), {})
             return state, (state.z, state.num_steps, state.diverging)
 
-        start = nuts.init(key, STANS_WARMUP, None, (), {})
-        _, (z, steps, diverging) = jax.lax.scan(step, start, length=STANS_WARMUP + NUM_SAMPLES)
-        z, diverging = jax.tree.map(lambda x: x[STANS_WARMUP:], (z, diverging))
+        start = nuts.init(key, num_warmup, None, (), {})
+        _, (z, steps, diverging) = jax.lax.scan(step, start, length=num_warmup + num_samples)
+        z, diverging = jax.tree.map(lambda x: x[num_warmup:], (z, diverging))
         samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
         return samples, steps, diverging
 
@@ -110,6 +117,8 @@ def numpyro_chain(problem: Problem, dense: bool) -> Callable:
 def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
     """BlackJAX has no language for models, so NumPyro makes the density."""
     import blackjax
+
+    num_warmup, num_samples = _lengths(problem)
 
     def one_chain(key: jax.Array, data: dict) -> Any:
         model = functools.partial(problem.program(numpyro), data)
@@ -121,14 +130,14 @@ def blackjax_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
             is_mass_matrix_diagonal=not dense,
             adaptation_info_fn=lambda state, info, adaptation: info.num_integration_steps,
         )
-        (state, tuned), warmup_steps = warmup.run(warmup_key, start.z, STANS_WARMUP)
+        (state, tuned), warmup_steps = warmup.run(warmup_key, start.z, num_warmup)
         nuts = blackjax.nuts(lambda z: -potential(z), **tuned)
 
         def step(state: Any, key: jax.Array) -> Any:
             state, info = nuts.step(key, state)
             return state, (state.position, info.num_integration_steps, info.is_divergent)
 
-        keys = jax.random.split(key, NUM_SAMPLES)
+        keys = jax.random.split(key, num_samples)
         _, (z, steps, diverging) = jax.lax.scan(step, state, keys)
         samples = jax.vmap(lambda one: util.constrain_fn(model, (), {}, one, True))(z)
         return samples, steps.sum() + warmup_steps.sum(), diverging
@@ -208,6 +217,8 @@ class Contender(NamedTuple):
     def suits(self, problem: Problem) -> bool:
         if self.prepare is stanli_nuts:
             return _stan_file(problem).exists()
+        if "nutpie" in self.packages and problem.model in ("crossed", "seasons", "drug"):
+            return False  # These have no version in PyMC.
         if self.is_variant and problem.form:
             return False
         return problem.suits_dense_metric or not self.is_dense

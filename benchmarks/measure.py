@@ -25,7 +25,7 @@ from problems import EVERY_PROBLEM
 
 import probprim as pp
 
-# No further seed is started once three runs have taken this long, or fewer 20 times as long.
+# No further seed is started once three runs have taken this long, or fewer 40 times as long.
 ENOUGH_SECONDS = 3
 # A first fit that takes this long stands for a warm one, compilation and all, and is not repeated.
 LONG_SECONDS = 100
@@ -120,7 +120,7 @@ def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: 
         )
         sender.send({"runs": runs})
         spent += seconds
-        if spent > ENOUGH_SECONDS * (1 if len(runs) >= 3 else 20) and runs[-1]["is_warm"]:
+        if spent > ENOUGH_SECONDS * (1 if len(runs) >= 3 else 40) and runs[-1]["is_warm"]:
             break
 
 

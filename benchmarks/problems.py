@@ -46,6 +46,8 @@ class Problem(NamedTuple):
     limit_seconds: float = 120
     # For a model of hierarchies.py, how it draws its effects and chains.
     form: type[hierarchies.Centred] | None = None
+    # A peer that would pass the time limit runs only this share of its warm-up and draws.
+    share_for_peers: float = 1
 
     def program(self, ppl: Any) -> Callable:
         """The model in this library, as a function of the data."""
@@ -113,12 +115,17 @@ FORMS = {
 }
 EVERY_PROBLEM = PROBLEMS | {
     f"{name}, {label}": Problem(
-        name, source, limit_seconds=600 if name == "ovarian" else 120, form=form
+        name,
+        source,
+        limit_seconds=600 if name == "ovarian" else 120,
+        form=form,
+        share_for_peers={"election88": 0.1, "crossed": 0.25}.get(name, 1),
     )
     for name, source in _HARD.items()
     for label, form in FORMS.items()
 }
-POSTERIORS = [*PROBLEMS, *(f"{name}, as written" for name in _HARD)]
+HARD_POSTERIORS = [f"{name}, as written" for name in _HARD]
+POSTERIORS = [*PROBLEMS, *HARD_POSTERIORS]
 
 
 def forms_of(posterior: str, is_peer: bool) -> list[str]:

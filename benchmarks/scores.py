@@ -64,8 +64,13 @@ def _score(processes: list[dict], reference: Moments | None) -> Score | str:
         statistics.median(1000 * _ess(run) / run["gradients"] for run in warm),
         main["megabytes"],
         f"{good}/{len(runs)}{'' if reference else ' converge'} ({divergences})",
-        main["problem"].partition(", ")[2] if main["is_peer"] else "XLA" * main["loop_is_xlas"],
+        _note_of_peer(main["problem"]) if main["is_peer"] else "XLA" * main["loop_is_xlas"],
     )
+
+
+def _note_of_peer(name: str) -> str:
+    share = EVERY_PROBLEM[name].share_for_peers
+    return name.partition(", ")[2] + f", {share:.0%} of a run" * (share < 1)
 
 
 def by_sampler(records: list[dict], reference: Moments | None) -> dict[str, Score | str]:

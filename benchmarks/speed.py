@@ -114,6 +114,7 @@ def main() -> None:
     versions = [f"{name} {version(name)}" for name in sorted({"jax", *packages} - {"probprim"})]
     print(f"\n{', '.join(versions)}; {NUM_CORES} cores")
     print_means(comparisons.of_first_answers() | comparisons.of_warm_runs())
+    print_means(comparisons.of_hard_posteriors())
     print_means({f"First answer, over {OTHER}": first, f"Warm, over {OTHER}": warm})
 
 

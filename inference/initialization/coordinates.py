@@ -146,8 +146,8 @@ def proposed(plain: Target, choice: Choice, may_collapse: bool, **options: Any) 
 class Probes(NamedTuple):
     """Some draws in a target's coordinates, and the gradients there."""
 
-    positions: np.ndarray
-    gradients: np.ndarray
+    positions: Any
+    gradients: Any
 
 
 def roughness(target: Target, probes: Probes, transported: tuple[str, ...]) -> float:

@@ -135,10 +135,11 @@ def _constrain(
     def at(x: jax.Array) -> Bundle:
         # The barrier lets XLA see that the pieces of x, put end to end, are x.
         x, log_det = target.transport(barrier(x))
-        run, log_det = target.untransported.trace(x), target.reparameterization and log_det
+        run = target.untransported.trace(x)
         values = (run.values | run.deterministic).items()
         samples = {name: value for name, value in values if keep is None or name in keep}
-        return bundle((samples, {name: run.active[name] for name in samples}, log_det))
+        active = {name: run.active[name] for name in samples}
+        return bundle((samples, active, log_det if target.reparameterization else None))
 
     if is_vectorised:
         by_draw = memory.map_in_batches(jax.vmap(at), positions.swapaxes(0, 1))

@@ -4,7 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..initialization.other_modes import LEAST_LOG_SHARE, Cloud, Kind, OtherMode, unlabelled, worst_of
+from ..initialization.other_modes import (
+    LEAST_LOG_SHARE,
+    Cloud,
+    Kind,
+    OtherMode,
+    unlabelled,
+    worst_of,
+)
 from ..runtime.arrays import namespace, read, take
 from .chain import Chain
 from .masses import LARGEST_WEIGHED, log_mass

@@ -12,7 +12,14 @@ from probprim import Target
 from ..initialization import modes
 from ..initialization.gaussians import Approximation, log_determinant
 from ..initialization.modes import Mode
-from ..initialization.other_modes import LEAST_LOG_SHARE, LEAST_SEPARATION, Kind, OtherMode, unlabelled, worst_of
+from ..initialization.other_modes import (
+    LEAST_LOG_SHARE,
+    LEAST_SEPARATION,
+    Kind,
+    OtherMode,
+    unlabelled,
+    worst_of,
+)
 from ..runtime import executors, noise
 from ..runtime.arrays import read
 from ..runtime.point import Point

@@ -8,10 +8,10 @@ so that a key repeats its draws.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-# For each form, from the richest, how many times more gradients it is presumed to need for a draw
-# than a standard normal does. The first four are typical of the hard posteriors in `benchmarks/`.
-# A collapsed run pays for drawing its latents afterwards.
-# The others can fail to converge at all, so they are presumed only where those cost far more.
+# For each form, from the richest, how many times more work it is presumed to need for an effective
+# draw than its cost and size imply. The first four were set on the benchmark's hard posteriors, and
+# lean towards the richer forms. A collapsed run pays for drawing its latents afterwards. The last
+# two can fail to converge at all, so they are presumed only where the others cost far more.
 ROUGHNESS = {
     "collapsed": 1.5,
     "full": 1.0,
@@ -26,7 +26,7 @@ BIJECTIVE = tuple(ROUGHNESS)[1:]
 # What a step of a sampler costs besides the density: a fixed number of operations, and some for
 # each coordinate.
 _STEP, _STEP_EACH = 1000, 15
-# With fewer coordinates than about this, trajectories are too short to gain from having fewer still.
+# Below about this many coordinates, trajectories are too short to gain from having fewer.
 _FEW = 20
 
 

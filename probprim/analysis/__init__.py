@@ -1,1 +1,1 @@
-"""What can be proved about a program: dependence, affinity, missing values and bad data."""
+"""What can be proved about a program: what depends on what, missing values and bad data."""

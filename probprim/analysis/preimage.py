@@ -16,9 +16,9 @@ from jax.scipy.special import logit
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
 from .._util.fingerprint import is_float
+from ..flat.affinity import COPIES
 from ..jaxpr import calls
 from ..jaxpr.evaluation import evaluate_jaxpr
-from .affinity import COPIES
 
 Interval = tuple[jax.Array, jax.Array]
 # The inverse of an equation in its unknown operand, and where that inverse is decreasing.

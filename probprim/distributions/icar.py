@@ -71,7 +71,7 @@ class ICAR(dist.Distribution):
         return jnp.concatenate([terms, value[..., self._islands]], -1)
 
     def precisions(self) -> jax.Array:
-        """Returns the precision of each node that has a coordinate, given the rest, at a scale of 1."""
+        """Returns the precision of each node with a coordinate, given the rest, at scale 1."""
         squares = 1.0 if self._weights is None else self._weights[:, None] ** 2
         totals = jnp.zeros(self.event_shape).at[self.edges].add(squares)
         return (

@@ -35,7 +35,7 @@ class ZeroSums(constraints.Constraint):
     def means(self, x: jax.Array) -> jax.Array:
         """Returns the mean of each entry's part, or 0 for an entry that is alone."""
         sums = jnp.zeros((*x.shape[:-1], len(self.shares)), x.dtype).at[..., self.parts].add(x)
-        return (self.shares * sums)[..., self.parts]
+        return (sums * self.shares)[..., self.parts]
 
     def spread(self, coordinates: jax.Array) -> jax.Array:
         """Returns the coordinates in the places of their entries, with 0 for each part's last."""

@@ -69,7 +69,7 @@ def located(stage: Stage, given: Input, rows: Rows) -> Located:
     first = np.where(stage.blocks < 0, stage.num_own, stage.num_own - width)
     columns = look_up(np.where(stage.columns < 0, -1, first + stage.columns), rows.places)
     if stage.num_blocks == 1:
-        return Located(rows, *np.zeros((2, 1), np.int32), columns, True)
+        return Located(rows, zero := np.zeros(1, np.int32), zero, columns, True)
     read = look_up(stage.blocks, rows.places)
     xp = np if isinstance(read, np.ndarray) else jnp
     block = given.blocks if given.is_constraint else xp.maximum(read.max(0), 0)

@@ -17,12 +17,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._util import compat
-from ..optimize.expressions import Step, Value, upstream
-from .dependence import MOVES, NONLINEAR, OTHER, Dependence
-from .graph import Graph, compute
+from ..flat.affinity import RESHAPES
+from ..flat.carries import Kind
+from ..flat.expressions import Step, Value, upstream
+from ..flat.graph import Graph, compute
+from ..jaxpr.dataflow import Marks
+from .dependence import NONLINEAR, OTHER, Dependence
 
-_ORTHOGONAL = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "rev", "neg", "copy"}
-_ORTHOGONAL |= {"convert_element_type"}
+# A window is written out once for each of its entries, so a longer one is a state.
 _LONGEST_WINDOW = 32
 
 
@@ -81,7 +83,7 @@ def _is_invertible(step: Step, position: int, marks: Dependence) -> bool:
     if name == "dot_general":
         (left, _), (batch, _) = step.eqn.params["dimension_numbers"]
         return len(step.operands[1 - position].shape) == 2 and len(left) == 1 and not batch
-    return name in (*_ORTHOGONAL, "add", "sub", "mul", "div", "cumsum")
+    return name in (*RESHAPES, "broadcast_in_dim", "neg", "add", "sub", "mul", "div", "cumsum")
 
 
 def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: Graph) -> bool:
@@ -237,11 +239,7 @@ def _running_sum(sums: jax.Array, terms: jax.Array, axis: int, reverse: bool) ->
 
 
 def _is_window(history: Value, source: Value, ends: set[Value]) -> bool:
-    """Whether the carry only has its entries moved about, and is short."""
-    reached = {history}
-    for step in upstream([source], ends.__contains__)[0]:
-        if not reached.isdisjoint(step.operands):
-            if step.eqn.primitive.name not in MOVES:
-                return False
-            reached.update(step.results)
-    return max(history.shape[1:], default=1) <= _LONGEST_WINDOW
+    """Returns whether the carry is a short window, given the values at the `ends`."""
+    marks = Dependence({history: Marks({0})}, upstream([source], ends.__contains__)[0])
+    is_short = max(history.shape[1:], default=1) <= _LONGEST_WINDOW
+    return is_short and Kind.of(marks[source]) is Kind.WINDOW

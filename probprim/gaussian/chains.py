@@ -154,7 +154,8 @@ def factor_chains(
         last = jax.tree.map(lambda xs: xs[..., -1], after)
     else:
         last, (tops, left) = _scan(step, first, (slabs, constraints))
-    final, rest = _spaced(last, len(widths)), []
+    final = _spaced(last, len(widths))
+    rest: list[Slab] = []
     end = [one.pieces[i:] for i, one in enumerate(final)]
     if len(signs) > 1:
         (end,), rest = factor_blocks(final, len(widths))

@@ -9,10 +9,11 @@ from ..analysis.dependence import SiteFlow
 from ..core.staging import Code
 from ..distributions import parts
 from ..distributions.icar import ICAR
+from ..flat.affinity import PRODUCTS
+from ..flat.expressions import Step, Value, upstream
 from ..jaxpr.dataflow import NO_MARKS, Marks
-from ..optimize.expressions import Step, Value, upstream
 from . import families
-from .dependence import NONLINEAR, OTHER, PRODUCTS, Dependence
+from .dependence import NONLINEAR, OTHER, Dependence
 from .sites import SiteGraph, classes_of, has_residuals, innermost
 from .system import System
 

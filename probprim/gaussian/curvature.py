@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from ..analysis.affinity import is_affine
+from ..flat.affinity import is_affine
+from ..flat.expressions import Step, Value, upstream
 from ..jaxpr.axes import follow
-from ..optimize.expressions import Step, Value, upstream
 from .blocks import Rows
 from .ordering import Pattern
 from .system import System

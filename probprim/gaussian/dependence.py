@@ -1,6 +1,7 @@
 """How each value of a graph depends on the variables, the other latents and the data.
 
-A value's marks hold the number of each array of variables that reaches it, and these words.
+A value's marks hold the number of each array of variables that reaches it, the marks of `Affinity`,
+and these words.
 """
 
 from collections.abc import Iterable, Mapping
@@ -8,19 +9,14 @@ from collections.abc import Iterable, Mapping
 import jax.numpy as jnp
 
 from .._util.compat import Equation
-from ..analysis.affinity import is_affine
-from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
-from ..optimize.expressions import Step, Value
+from ..flat.affinity import MOVES, PRODUCTS, Affinity, Degree
+from ..flat.expressions import Step, Value
+from ..jaxpr.dataflow import NO_MARKS, Marks
 
 DATA, OTHER = "data", "another latent"
-NONLINEAR = "not affine in the variables"
+NONLINEAR = Degree.NONLINEAR
 SCALED = "its coefficients depend on another latent"
 INDEXED = "which variables it reads depends on the data"
-PRODUCTS = ("mul", "div", "dot_general", "triangular_solve", "conv_general_dilated")
-# These move entries about, and change none.
-MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "tile", "copy"}
-MOVES |= {"split", "stack", "unstack", "concatenate", "pad"}
-MOVES |= {"gather", "dynamic_slice", "dynamic_update_slice", "scatter"}
 
 
 def variables_in(marks: Marks) -> frozenset[int]:
@@ -52,20 +48,20 @@ class Dependence(dict[Value, Marks]):
         return bool(self.variables(value)) and NONLINEAR not in self[value]
 
 
-class _Flow(Flow):
+class _Flow(Affinity):
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         outs = super().through(control, eqn, ins)
         return [x | {NONLINEAR} for x in outs] if variables_in(control) else outs
 
-    def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
-        marks, varies = NO_MARKS.union(*ins), [bool(variables_in(x)) for x in ins]
-        if any(varies) and not is_affine(eqn, varies):
-            marks |= {NONLINEAR}
-        name = eqn.primitive.name
-        for var, one, is_varying in zip(eqn.invars, ins, varies) if any(varies) else ():
+    def varies(self, marks: Marks) -> bool:
+        return bool(variables_in(marks))
+
+    def raised(self, eqn: Equation, degree: Degree, ins: list[Marks]) -> set:
+        marks, name = super().raised(eqn, degree, ins), eqn.primitive.name
+        for var, one in zip(eqn.invars, ins):
             is_index = not jnp.issubdtype(var.aval.dtype, jnp.floating)
-            if not is_varying and OTHER in one and (is_index or name in PRODUCTS):
+            if not self.varies(one) and OTHER in one and (is_index or name in PRODUCTS):
                 marks |= {SCALED}
             if is_index and one and name in MOVES:
                 marks |= {INDEXED}
-        return [marks] * len(eqn.outvars)
+        return marks

@@ -6,6 +6,7 @@ takes out the blocks' variables, and passes what is left of the rows to the late
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -144,7 +145,7 @@ def factor(
             pending.append(_all_passed_on(rest, neighbours))
         else:
             least_square += sum((x**2).sum() for x in jax.tree.leaves(rest))
-    is_fit = functools.reduce(jnp.logical_and, [x for x in fits if x is not True], True)
+    is_fit = functools.reduce(operator.and_, fits)
     return Factor(stages, triangles, all_neighbours, is_fit, least_square, squares)
 
 

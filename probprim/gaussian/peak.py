@@ -1,4 +1,4 @@
-"""Finds the peak of a system's density by Newton's method, with the factor of its curvature there."""
+"""Finds the peak of a system's density by Newton's method, and factors its curvature there."""
 
 import dataclasses
 import functools
@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..flat.expressions import Value
+from ..flat.graph import compute
 from ..jaxpr.tangents import moving_positions, varying_only
-from ..optimize.expressions import Value
 from .curvature import Coupled
 from .elimination import Factor, factor
-from .graph import compute
 from .ordering import Ordering
 from .system import Equation, System
 
@@ -71,10 +71,10 @@ class Problem:
 
 
 class _Search(NamedTuple):
-    """`gain` is what the last step promised, and `is_exact` whether the next uses the true Hessian."""
+    """The last step promised this `gain`. If `is_exact`, the next uses the true Hessian."""
 
     v: jax.Array
-    count: jax.Array
+    num_steps: jax.Array
     gain: jax.Array
     is_exact: jax.Array
     has_ended: jax.Array
@@ -102,12 +102,12 @@ def peak(problem: Problem, inputs: list, start: jax.Array) -> jax.Array:
         has_ended = (
             old.is_exact & is_sound & ((gain < eps**0.75) | (is_near & (gain > old.gain / 2)))
         )
-        count = jnp.where(is_sound | old.is_exact, old.count + 1, _MOST_STEPS)
+        count = jnp.where(is_sound | old.is_exact, old.num_steps + 1, _MOST_STEPS)
         return _Search(v, count, jnp.where(old.is_exact, gain, jnp.inf), is_sound, has_ended)
 
     first = (jnp.int32(0), jnp.array(jnp.inf, start.dtype), jnp.array(True), jnp.array(False))
     last = lax.while_loop(
-        lambda x: ~x.has_ended & (x.count < _MOST_STEPS), step, _Search(start, *first)
+        lambda x: ~x.has_ended & (x.num_steps < _MOST_STEPS), step, _Search(start, *first)
     )
     return jnp.where(last.has_ended, last.v, jnp.nan)
 
@@ -118,5 +118,5 @@ def _peak_jvp(problem: Problem, primals: tuple, tangents: tuple) -> tuple[jax.Ar
     inputs, v = primals[0], peak(problem, *primals)
     moving = moving_positions(tangents[0])
     slope = varying_only(lambda *inputs: problem.slope(list(inputs), v), inputs, moving)
-    change = jax.jvp(slope, *([some[i] for i in moving] for some in (inputs, tangents[0])))[1]
+    change = jax.jvp(slope, [inputs[i] for i in moving], [tangents[0][i] for i in moving])[1]
     return v, problem.factor(inputs, v).divide(change)

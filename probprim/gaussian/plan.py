@@ -13,7 +13,7 @@ from numpyro import distributions as dist
 from .._util import compat
 from .._util.cache import cached, lookup
 from ..core.staging import Code, Program
-from ..optimize.expressions import Value
+from ..flat.expressions import Value
 from . import choice, families, stand_in, ties
 from .blocks import Rows
 from .centring import Carries

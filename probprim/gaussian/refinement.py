@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util import compat
+from ..flat.expressions import Value, upstream
+from ..flat.graph import compute
 from ..jaxpr.doubles import in_double
-from ..optimize.expressions import Value, upstream
 from .blocks import Rows
-from .graph import compute
 from .system import Equation, System
 
 # A level this many times the roughness of its observations has cost float32 two of its digits.

@@ -16,15 +16,15 @@ from ..core.walker import run_program
 from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
 from ..distributions.icar import ICAR
+from ..flat.expressions import Value
+from ..flat.graph import Graph
 from ..jaxpr import layout
 from ..jaxpr.dataflow import Marks
 from ..jaxpr.layout import PyTree
-from ..optimize.expressions import Value
 from . import families
 from .centring import Latent
 from .dependence import DATA, OTHER, Dependence
 from .families import Residual
-from .graph import Graph
 
 # The residuals, the log density and the observations of a site that is not scored.
 _NOTHING = (None, None, ())

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 
-from ..analysis.affinity import uses
+from ..analysis.uses import uses
 from ..core.coordinates import Coordinates
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program
@@ -38,7 +38,7 @@ class Likelihood(NamedTuple):
 
 
 def in_funnels(code: Code, transported: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the latents whose scale is set by others, and which read none of the `transported`."""
+    """Returns the latents whose scale others set, and which read none of the `transported`."""
     sites, found = code.sites, {}
     latents = sites.names("latent")
     plain = [

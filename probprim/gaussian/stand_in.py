@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 
 from .._util import compat
-from ..optimize.expressions import Value, upstream
+from ..flat.expressions import Value, upstream
+from ..flat.graph import compute
 from .blocks import Rows
 from .dependence import SCALED
-from .graph import compute
 from .system import System, flat, rows_of
 from .terms import Terms
 
@@ -149,7 +149,7 @@ class Quadratic(NamedTuple):
         return Quadratic([Terms(x.places, jnp.nan_to_num(x.weights)) for x in terms], fitted)
 
     def slope(self) -> jax.Array:
-        """Returns the slope at the centre. Like the places, it has a first entry for no variable."""
+        """Returns the slope at the centre. Its first entry is for place 0, which is no variable."""
         return self._gathered([x.weights * g for x, g in zip(self.terms, self.fitted.slopes)])
 
     def diagonal(self) -> jax.Array:

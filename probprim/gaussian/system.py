@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..flat.expressions import Value, upstream
+from ..flat.graph import Graph, compute
 from ..jaxpr.dataflow import Marks
 from ..native import dispatch
-from ..optimize.expressions import Value, upstream
 from . import centring
 from .blocks import Rows
 from .centring import Carries
 from .dependence import DATA, INDEXED, OTHER, SCALED, Dependence
-from .graph import Graph, compute
 from .ordering import Pattern
 from .sites import SiteGraph, Whitened
 from .terms import Terms, count_terms, linearize
@@ -216,7 +216,9 @@ def system_of(
         extras = [x for one in pivots.values() for x in (one.log_det, one.is_regular)]
         wanted = ([*(x.used for x in latents), *ends], extras, list(states.items()))
         flat, tree = jax.tree.flatten(wanted)
-        outs, extras, pairs = tree.unflatten(run(given, rest[len(others) :], unknown, flat))
+        outs, extras, pairs = jax.tree.unflatten(
+            tree, run(given, rest[len(others) :], unknown, flat)
+        )
         gaps = [jnp.concatenate([(x - source).ravel() for x, source in pairs])] if pairs else []
         log_det, is_regular = sum(extras[::2], jnp.zeros(())), jnp.array([True, *extras[1::2]])
         return [log_det, is_regular.all(), *outs, *gaps]

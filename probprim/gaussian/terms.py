@@ -11,9 +11,10 @@ import numpy as np
 
 from .._util import compat
 from .._util.compat import Equation
+from ..flat.affinity import MOVES
+from ..flat.expressions import Step, Value, upstream
 from ..jaxpr.axes import follow
-from ..optimize.expressions import Step, Value, upstream
-from .dependence import MOVES, Dependence, is_real
+from .dependence import Dependence, is_real
 
 
 class Terms(NamedTuple):

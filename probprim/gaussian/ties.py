@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from ..optimize.expressions import Value
+from ..flat.expressions import Value
 from .dependence import INDEXED
 from .elimination import Factor
 from .system import System
@@ -57,7 +57,10 @@ def cost(flags: np.ndarray) -> int:
 
 
 class _Update(NamedTuple):
-    """The map M for which MM' is the inverse of I + sign V'V. `lower` is the root of I + sign VV'."""
+    """A map M for which MM' is the inverse of I + sign V'V, where V is the `rows`.
+
+    `lower` is the Cholesky factor of I + sign VV'.
+    """
 
     rows: jax.Array
     lower: jax.Array
@@ -92,7 +95,7 @@ class Ties(NamedTuple):
     shift: jax.Array
 
     def log_det(self) -> jax.Array:
-        return -sum(jnp.log(jnp.diagonal(one.lower)).sum() for one in self[:2])
+        return -jnp.log(jnp.diagonal(self.added.lower) * jnp.diagonal(self.removed.lower)).sum()
 
     def forwards(self, z: jax.Array) -> jax.Array:
         return self.added.forwards(self.removed.forwards(z + self.shift))

@@ -228,7 +228,7 @@ def _by_cholesky(matrix: jax.Array, signs: Any, count: int) -> tuple[jax.Array, 
     lower = lax.linalg.cholesky(_regular(precision[..., :count]), symmetrize_input=False)
     top = solve_triangular(lower, precision, lower=True)
     has_digits = (_diagonal(lower) ** 2 > _LEAST_PIVOT * diagonal).all()
-    return jnp.where(np.tri(*top.shape[-2:], -1, bool), 0, top), has_digits
+    return jnp.where(np.tri(count, top.shape[-1], -1, bool), 0, top), has_digits
 
 
 def _by_householder(matrix: jax.Array, count: int) -> jax.Array:

@@ -14,8 +14,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from .._util import compat, devices
+from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from ..jaxpr.layout import PyTree
-from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .narrowing import Narrowed, can_narrow, narrowed
 
 CACHE_BYTES, BLOCK_BYTES = 2**24, 2**17
@@ -23,7 +23,7 @@ _FEWEST_ROWS = 16
 
 
 class RowSum(NamedTuple):
-    """An array whose rows lie along `axis`, as a function of its `inputs`, with the latents first."""
+    """An array whose rows lie along `axis`, as a function of `inputs`. The latents are first."""
 
     steps: list[Step]
     rows: Value
@@ -46,7 +46,7 @@ class RowSum(NamedTuple):
         return found if latents and all(is_plain) else None
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.rows.shape[self.axis]
 
     def all_rows(self) -> Callable:
@@ -88,7 +88,7 @@ def sum_in_blocks(into: Expressions, rows: Value) -> Value | None:
     """Returns the sum of the rows by blocks, or None if that would be slower or is not provable."""
     if devices.platform() != "cpu" or (found := RowSum.of(rows)) is None:
         return None
-    count, num_latents = found.count, found.num_latents
+    count, num_latents = found.length, found.num_latents
     data_bytes = sum(_bytes(x) for x in found.inputs if x.is_known and count in x.shape)
     if data_bytes < CACHE_BYTES or sum(map(_bytes, found.inputs[:num_latents])) > BLOCK_BYTES / 4:
         return None
@@ -121,7 +121,7 @@ def _bytes(x: Value) -> int:
 
 
 def row_sum(found: RowSum, quickly: Callable) -> Callable:
-    """Returns the sum of the rows as a function of their inputs, and of any more that `quickly` has.
+    """Returns the sum of the rows as a function of their inputs, and of any more for `quickly`.
 
     `quickly` gives its value and its gradient in the latents. Other derivatives use all the rows.
     """

@@ -5,7 +5,7 @@ import numpy as np
 
 from .._util import compat
 from .._util.compat import Equation
-from .expressions import Expressions, Value
+from ..flat.expressions import Expressions, Value
 
 
 def rewrite_exp(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:

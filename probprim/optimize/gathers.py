@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from .._util import compat, devices
 from .._util.compat import Equation
-from .expressions import Expressions, Value, is_stored, upstream
+from ..flat.expressions import Expressions, Value, is_stored, upstream
 
 # With more rows times groups, such sums for a thousand chains are more work than those launches.
 _MOST_ELEMENTS = 2**21

@@ -9,8 +9,8 @@ from jax.extend.core import primitives
 
 from .._util import compat
 from .._util.compat import Equation
+from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .exponentials import rewrite_exp
-from .expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .gathers import use_dense_sums
 from .lanes import in_lanes
 from .parallel import side_by_side

@@ -18,7 +18,7 @@ from .._util import compat
 from .._util.compat import Equation
 from .._util.fingerprint import signature
 from ..core import rows
-from .expressions import Expressions, Step, Value, upstream
+from ..flat.expressions import Expressions, Step, Value, upstream
 
 # Elementwise primitives are stackable too. A loop is not: all its lanes would wait for the longest.
 _STACKABLE = {"reduce_sum", "reduce_max", "reduce_and", "reduce_or", "dot_general", "dynamic_slice"}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util import compat
+from ..flat.expressions import Expressions, Value
 from .blocks import RowSum, row_sum, weighted_sums
-from .expressions import Expressions, Value
 from .narrowing import can_narrow, source_axis
 
 # With fewer rows than this, merging them saves less than a step of the sampler costs.
@@ -66,10 +66,10 @@ def _as_bytes(arrays: list[np.ndarray]) -> np.ndarray:
 def sum_of_like_rows(
     into: Expressions, rows: Value, data: Sequence, like: LikeRows
 ) -> Value | None:
-    """Returns the sum of the rows over the distinct ones, or None if that cannot be proved right."""
+    """Returns the sum by the distinct rows, or None if that cannot be proved right."""
     arrays = _longest(data)
     found = RowSum.of(rows)
-    if found is None or found.count != len(arrays[0]):
+    if found is None or found.length != len(arrays[0]):
         return None
     block, roots = found.narrowed(len(like.first)), set(map(id, arrays))
     pairs = list(zip(found.inputs, block.axes)) if block else []

@@ -14,27 +14,21 @@ from jax.flatten_util import ravel_pytree
 
 from .._util import compat
 from .._util.compat import Equation
-from ..analysis.affinity import is_affine
-from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
+from ..flat.carries import Carry, Kind, classify
+from ..flat.expressions import Expressions, Value
 from ..jaxpr.evaluation import evaluate_jaxpr
 from . import prefixes
-from .expressions import Expressions, Value
-
-_NONLINEAR = "nonlinear"
 
 
 def side_by_side(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:
     """The results of a scan, or None if it has to stay a loop."""
-    consts, init, _ = compat.split_scan_operands(eqn, operands)
+    consts = compat.split_scan_operands(eqn, operands)[0]
     if not prefixes.pays(eqn.params["length"], 0):
         return None
-    needs = Flow().through(NO_MARKS, eqn, [Marks({i}) for i in range(len(operands))])
-    places = range(len(consts), len(consts) + len(init))
-    # Carries that read each other have the same needs, and more than the others that they read.
-    groups: dict[Marks, list[int]] = {}
-    for place, needed in sorted(zip(places, needs), key=lambda pair: len(pair[1])):
-        groups.setdefault(needed, []).append(place)
-    ways = [_way(eqn, operands, needed, group) for needed, group in groups.items()]
+    # A group has more needs than the others that it reads, and so comes after them.
+    carries = sorted({x.group: x for x in classify(eqn)}.values(), key=lambda x: len(x.needs))
+    groups = {x.needs: [len(consts) + i for i in x.group] for x in carries}
+    ways = [_way(eqn, operands, x, groups[x.needs]) for x in carries]
     if None in ways:
         return None
     rows = list(operands)  # Each carry gives way to its history: its value before every iteration.
@@ -46,29 +40,15 @@ def side_by_side(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     return into.call(functools.partial(_all_iterations, eqn), *rows, rewrite=True)
 
 
-def _way(eqn: Equation, operands: list[Value], needed: Marks, group: list[int]) -> Callable | None:
-    """How to find the history of these carries."""
-    if all(operands[i].is_known for i in needed):  # It is computed only once.
+def _way(eqn: Equation, operands: list[Value], carry: Carry, group: list[int]) -> Callable | None:
+    """Returns how to find the history of the carries at these positions, if there is a way."""
+    if all(operands[i].is_known for i in carry.needs):  # It is computed only once.
         return _in_turn
-    ins = [Marks({"carry"} if i in group else ()) for i in range(len(operands))]
-    outs = _Affinity().run(eqn.params["jaxpr"], ins)
-    first = len(compat.split_scan_operands(eqn, operands)[0])
-    marks = NO_MARKS.union(*(outs[i - first] for i in group))
-    if not marks:
+    if carry.kind is Kind.FORGETS:
         return _forgetting
     is_small = prefixes.pays(eqn.params["length"], sum(operands[i].size for i in group))
     is_real = all(jnp.issubdtype(operands[i].aval.dtype, jnp.floating) for i in group)
-    return _affine if is_small and is_real and _NONLINEAR not in marks else None
-
-
-class _Affinity(Flow):
-    def enters(self, eqn: Equation) -> bool:
-        return super().enters(eqn) and eqn.primitive.name not in ("while", "cond")
-
-    def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
-        marks = NO_MARKS.union(*ins)
-        is_sound = not marks or is_affine(eqn, list(map(bool, ins)))
-        return [marks if is_sound else marks | {_NONLINEAR}] * len(eqn.outvars)
+    return _affine if is_small and is_real and carry.kind is not Kind.GENERAL else None
 
 
 def _recurrence(eqn: Equation, group: list[int], read: list[int], arrays: tuple) -> tuple:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from .._util import compat
 from .._util.fingerprint import signature
 from ..core import rows
-from .expressions import Expressions, Step, Value, evaluate, upstream
+from ..flat.expressions import Expressions, Step, Value, evaluate, upstream
 
 
 class _Link(NamedTuple):

@@ -15,16 +15,15 @@ from jax import lax
 
 from .._util import compat
 from .._util.compat import Equation
-from ..analysis.affinity import is_affine
+from ..flat.affinity import RESHAPES, is_affine
+from ..flat.expressions import Expressions, Step, Value, evaluate, upstream
 from ..jaxpr import axes
 from ..jaxpr.doubles import in_double
 from . import factoring
 from .blocks import sum_in_blocks
-from .expressions import Expressions, Step, Value, evaluate, upstream
 from .like_rows import LikeRows, sum_of_like_rows
 
 _FEWEST_ROWS = 32
-_SAME_SUM = ("reshape", "transpose", "squeeze", "copy", "convert_element_type", "reduce_sum")
 # The design matrix is made whole, once. It may be larger than the data only if it is this small.
 _SMALL_MATRIX = 2**24
 
@@ -80,7 +79,7 @@ class _Sums:
             return None
         if x.is_known or x.size == 1:
             return self._then(jnp.sum, x)
-        if name in _SAME_SUM:
+        if name in RESHAPES or name == "reduce_sum":
             return self.total(operands[0])
 
         def repeated(operand: Value) -> LazySum | None:

@@ -13,9 +13,9 @@ from numpyro.distributions.constraints import Constraint, is_dependent
 
 from .._util.cache import cached
 from .._util.compat import Jaxpr
-from ..analysis.affinity import Use, uses
 from ..analysis.influence import causes
 from ..analysis.preimage import Interval, Unknown, require_nonnegative
+from ..analysis.uses import Use, uses
 from ..core.primitives import SITE_PRIMITIVES
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program, restage

@@ -3,16 +3,21 @@
 from collections.abc import Collection, Mapping
 
 from .._util.errors import listed
-from ..analysis.affinity import AFFINE, COPY, MULTIPLE, NONLINEAR, uses
+from ..analysis.uses import uses
 from ..core.staging import Code
+from ..flat.affinity import Degree
 from ..gaussian.sites import innermost
 from .protocol import Reason
 
-_WANTED = {COPY: "an entry of", MULTIPLE: "a multiple of an entry of", AFFINE: "affine in"}
+_WANTED = {
+    Degree.COPY: "an entry of",
+    Degree.MULTIPLE: "a multiple of an entry of",
+    Degree.AFFINE: "affine in",
+}
 
 
 def why_not_conjugate(
-    code: Code, names: Collection[str], parameters: Mapping[type, str], degree: int
+    code: Code, names: Collection[str], parameters: Mapping[type, str], degree: Degree
 ) -> Reason | None:
     """`parameters` names, for each class of child, the one that may depend on the latents."""
     kinds = dict.fromkeys(f"a {cls.__name__}'s {name}" for cls, name in parameters.items())
@@ -41,5 +46,7 @@ def why_not_conjugate(
                 problem = (
                     f"the parameter of site {spec.name!r} is not provably {_WANTED[degree]} it"
                 )
-                return refuse(problem, (form.degree == NONLINEAR and form.source) or spec.source)
+                return refuse(
+                    problem, (form.degree == Degree.NONLINEAR and form.source) or spec.source
+                )
     return None

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
 
-from ..analysis.affinity import COPY, MULTIPLE
 from ..core.site import Key, Named, Site, activity
 from ..core.staging import Program
 from ..core.walker import run_program
 from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
+from ..flat.affinity import Degree
 from ..gaussian.sites import innermost
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import without_nan
@@ -19,8 +19,8 @@ from .terms import all_terms, score_sites
 
 # For each prior, the conjugate parameter of each class of child, and the form that it must have.
 _CHILDREN = {
-    dist.Beta: ({dist.BinomialProbs: "probs", dist.BernoulliProbs: "probs"}, COPY),
-    dist.Gamma: ({dist.Poisson: "rate", dist.Exponential: "rate"}, MULTIPLE),
+    dist.Beta: ({dist.BinomialProbs: "probs", dist.BernoulliProbs: "probs"}, Degree.COPY),
+    dist.Gamma: ({dist.Poisson: "rate", dist.Exponential: "rate"}, Degree.MULTIPLE),
 }
 _PARAMETERS = {
     dist.Beta: ("concentration1", "concentration0"),

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from .._util.cache import cached
 from .._util.errors import listed
-from ..analysis.affinity import uses
 from ..analysis.smoothness import first_kink
+from ..analysis.uses import uses
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program
 from ..core.walker import run_program
@@ -44,8 +44,8 @@ def random_effects(program: Program) -> list[str]:
 def _random_effects(code: Code, data_types: tuple) -> list[str]:
     program = Program(list(data_types), code)
     sites = normal.graph_of_values(program)
-    names = normal.normal_latents(program, code.sites.names("latent"))
-    names = choice.jointly_gaussian(sites, [x for x in names if x in sites.residuals])
+    normals = normal.normal_latents(program, code.sites.names("latent"))
+    names = choice.jointly_gaussian(sites, [x for x in normals if x in sites.residuals])
     if not names:
         return []
     system = system_of(sites, names, centres=True, carries=Carries.WINDOWS)
@@ -72,8 +72,8 @@ class Laplace(Rewrite):
                 f"the likelihood ties too many entries of {listed(names)} together for Laplace's "
                 "approximation, as far as can be proved.",
                 program.sites[name].spec.source,
-                "Integrate out fewer latents, and none that every row reads. Index a group's effect "
-                "before you apply a function to it, as in jnp.exp(a[group]).",
+                "Integrate out fewer latents, and none that every row reads. Index a group's "
+                "effect before you apply a function to it, as in jnp.exp(a[group]).",
             )
         return verified(program, Match(self, names, sites, problem))
 

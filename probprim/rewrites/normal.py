@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from numpyro import distributions as dist
 
 from .._util.errors import listed
-from ..analysis.affinity import AFFINE
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program
 from ..core.walker import run_program
 from ..distributions import parts
+from ..flat.affinity import Degree
+from ..flat.expressions import Value
 from ..gaussian import families
 from ..gaussian.centring import Carries
 from ..gaussian.elimination import Factor, factor
@@ -26,7 +27,6 @@ from ..gaussian.ordering import IMPOSSIBLE, Ordering, Pattern, order
 from ..gaussian.sites import SiteGraph, classes_of, site_graph
 from ..gaussian.system import Equation, System, system_of
 from ..jaxpr.layout import PyTree
-from ..optimize.expressions import Value
 from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import site_terms
@@ -53,7 +53,7 @@ class _Integral(NamedTuple):
 
 def why_not_integrable(code: Code, names: tuple[str, ...]) -> Reason | None:
     """Returns None if these Normal latents reach only the means of Normal sites, and affinely."""
-    return why_not_conjugate(code, names, _MEANS, AFFINE)
+    return why_not_conjugate(code, names, _MEANS, Degree.AFFINE)
 
 
 class Gaussian(Rewrite):

@@ -9,8 +9,8 @@ import numpy as np
 from .._util import compat
 from .._util.cache import cached
 from ..core.staging import Code
+from ..flat.graph import compute
 from ..gaussian import choice, families, sitewise
-from ..gaussian.graph import compute
 from ..gaussian.plan import Plan, plan_for
 from ..gaussian.sites import classes_of
 from ..jaxpr import costs
@@ -94,7 +94,7 @@ def _plain_cost(code: Code) -> int:
 
 
 def _can_collapse(density: ModelDensity, form: Form) -> bool:
-    """Returns whether the transport makes its latents exactly standard normal, and leaves others."""
+    """Returns whether the transport makes its latents exactly standard normal, and leaves some."""
     assert form.plan is not None
     program, system = density.program, form.plan.system
     if form.plan.totals or form.sitewise or system.size - system.num_states == density.size:
@@ -122,8 +122,8 @@ def _is_integrable(code: Code, names: tuple[str, ...]) -> bool:
 
 @cached
 def _regularity(plan: Plan) -> dispatch.Jitted:
-    def is_regular(data: list, probes: list) -> bool:
-        def at(others: list) -> bool:
+    def is_regular(data: list, probes: list) -> jax.Array:
+        def at(others: list) -> jax.Array:
             given = dict(zip(plan.system.inputs, [*data, *others]))
             return compute(given, [plan.system.is_regular])[0]
 

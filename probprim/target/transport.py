@@ -249,7 +249,7 @@ def transported(
     if refine is None and plan:
         refine = refinement.is_far_from_zero(plan.system, density.program.data)
     blanks = _StandIns(
-        plan and stand_in.empty(plan.system.size, [x.size for x in plan.predictors]),
+        stand_in.empty(plan.system.size, [x.size for x in plan.predictors]) if plan else None,
         stand_in.empty(density.size, [density.size]) if chosen.has_sitewise_stand_in else None,
     )
     view = Transported(density, chosen, blanks, power, bool(refine and plan))

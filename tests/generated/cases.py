@@ -125,7 +125,7 @@ class _Plan:
         if is_taken("temper"):
             self.add("temper", number=self.choose([0.3, 0.0, 1.0]))
         if is_taken("reparameterize"):
-            self.add("reparameterize", number=self.choose([0, 1]))
+            self.add("reparameterize", number=self.choose([0, 1, 0, 1, 3, 4, 5, 7, 8]))
         elif self.can_hold() and is_taken("given"):
             self.add("given", self.some(self.latents))
         if is_taken("warp"):

@@ -117,8 +117,13 @@ def precompute(subject, step):
     subject.target = subject.target.precompute(sufficient_statistics=not step.number)
 
 
+FORMS = (None, "tied", "diagonal", "sitewise", "noncentred")
+
+
 def reparameterize(subject, step):
-    subject.target = subject.target.reparameterize(jnp.stack(subject.ends) if step.number else None)
+    """An odd number gives anchors, and the rest of it picks the form."""
+    anchors, form = jnp.stack(subject.ends) if step.number % 2 else None, FORMS[step.number // 2]
+    subject.target = subject.target.reparameterize(anchors, form=form)
     subject.ends = [subject.target.locate(x) for x in subject.ends]
 
 

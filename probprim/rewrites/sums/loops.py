@@ -8,7 +8,7 @@ from jax import lax
 
 from ..._util import compat
 from ..._util.compat import Equation
-from ...jaxpr.dataflow import Flow
+from ...flat.carries import Kind, classify
 from ...jaxpr.evaluation import Atom
 from .tables import At, Loop, Table, all_names, axes_read_along
 from .tabulate import Tabulator, is_symbolic
@@ -29,7 +29,7 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Ta
     """Computes the steps that depend on the initial carry one by one, and the others at once."""
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body, length, is_reversed = (eqn.params[name] for name in ("jaxpr", "length", "reverse"))
-    recurrent, memory = _memory(eqn, len(consts), len(init))
+    recurrent, memory = _memory(eqn, len(consts))
     history, last = _recur(eqn, recurrent, consts, init, xs)
 
     def step(carry: list[Table], number: int, loop: Loop | None) -> list[Table]:
@@ -66,20 +66,17 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Ta
     return [*(last.get(i, x) for i, x in enumerate(carry)), *ys]
 
 
-def _memory(eqn: Equation, num_consts: int, num_carry: int) -> tuple[list[int], int]:
+def _memory(eqn: Equation, num_consts: int) -> tuple[list[int], int]:
     """Returns the positions of the recurrent carries, and how many steps the others look back.
 
     A carry is recurrent if it depends on its own earlier value, or if such a carry depends on it.
     """
-    marks = [frozenset({i - num_consts} & {*range(num_carry)}) for i in range(len(eqn.invars))]
-    parents = Flow().run(eqn.params["jaxpr"], marks)[:num_carry]
-    ancestors = list(parents)
-    for _ in range(num_carry):
-        ancestors = [carries.union(*(parents[i] for i in carries)) for carries in ancestors]
-    recurrent = set().union(*(carries for i, carries in enumerate(ancestors) if i in carries))
+    carries = classify(eqn)
+    needs = frozenset().union(*(x.needs for x in carries if x.kind is not Kind.FORGETS))
+    recurrent = {i for i in range(len(carries)) if num_consts + i in needs}
     known, memory = set(recurrent), 0
-    while len(known) < num_carry:
-        known |= {i for i, carries in enumerate(parents) if carries <= known}
+    while len(known) < len(carries):
+        known |= {i for i, x in enumerate(carries) if x.parents <= known}
         memory += 1
     return sorted(recurrent), memory
 

@@ -1,5 +1,6 @@
 """Hierarchies and chains as they are first written, against quadrature and calibration."""
 
+import collections
 import dataclasses
 import functools
 from unittest import mock
@@ -24,6 +25,9 @@ from scipy import special, stats
 
 import probprim as pp
 from probprim import inference
+from probprim._util import cache, forms
+from probprim.inference.initialization import coordinates
+from probprim.target import transport
 
 pytestmark = pytest.mark.slow
 
@@ -137,14 +141,75 @@ def test_a_run_that_stopped_among_its_pilots_makes_the_same_draws(model, args, t
     close(resumed.samples, whole.samples, 0)
 
 
-def test_an_expensive_transport_is_used_only_if_there_is_a_funnel(optimised):
-    assert pp.unconstrain(many_groups)(NOISE, 0.1).reparameterize().reparameterization.is_doubtful
-    for choice in (True, "always"):
-        with tolerated(*TOO_SHORT):
-            run = inference.mcmc(many_groups, num_samples=20, reparameterize=choice)(
-                KEY, NOISE, 0.1
-            )
-        assert bool(run.reparameterization) == (choice == "always")
+def schools(y):
+    scale = pp.sample("scale", dist.HalfNormal(1))
+    effect = pp.sample(
+        "effect", dist.Normal(pp.sample("mean", dist.Normal()), scale).expand(y.shape)
+    )
+    pp.sample("y", dist.Normal(effect), obs=y)
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": inference.chees(), "num_chains": 32}])
+def test_many_normal_groups_are_integrated_out_and_drawn_again(options, tmp_path):
+    y, scales = 1.2 * NOISE[:150] + 0.5, np.linspace(0.001, 3, 1500)
+    covariances = 1 + (1 + scales[:, None, None] ** 2) * np.eye(150)
+    weights = np.linalg.solve(covariances, y)
+    heights = stats.halfnorm.logpdf(scales) - (np.linalg.slogdet(covariances)[1] + weights @ y) / 2
+    exact = np.average([scales, y[0] - weights[:, 0]], 1, special.softmax(heights))
+    with tolerated("diverged"):
+        run = inference.mcmc(schools, **options)(KEY, y)
+    assert run.reparameterization.startswith("integrated out mean, effect")
+    draws = np.stack([run.samples["scale"], run.samples["effect"][..., 0]], -1)
+    assert z_chains(draws, exact) < MAX_Z < z_chains(draws, exact + 0.1)
+    plain, first = pp.unconstrain(schools)(y), {k: x[0, 0] for k, x in run.samples.items()}
+    close(run.stats["lp"][0, 0], plain.log_density(plain.unconstrain(first)), 1e-4)
+    run.save(tmp_path / "run")
+    more = inference.resume(schools, num_samples=10)
+    with tolerated("diverged", *TOO_SHORT):
+        close(
+            more(inference.load(tmp_path / "run").state, y).samples, more(run.state, y).samples, 0
+        )
+
+
+def test_the_pilots_take_up_a_form_that_halves_the_work(monkeypatch):
+    """The first form is made a poor one: all the coefficients meet in a few precise rows."""
+    x = np.random.default_rng(1).normal(size=(4, 12))
+
+    def regression():
+        b = pp.sample("b", dist.Normal(0, pp.sample("s", dist.LogNormal())).expand((12,)))
+        pp.sample("y", dist.Normal(x @ b, 0.003), obs=NOISE[:4])
+
+    monkeypatch.setitem(forms.ROUGHNESS, "diagonal", 1.01)
+    plain = pp.unconstrain(regression)()
+    assert coordinates.proposed(plain, True, True).reparameterization.form == "diagonal"
+    run = inference.mcmc(regression)(KEY)
+    assert run.state.coordinates.form in ("collapsed", "full")
+    logs = np.linspace(-4, 2, 500)
+    heights = [
+        stats.multivariate_normal(cov=np.exp(2 * s) * x @ x.T + 9e-6 * np.eye(4)).logpdf(NOISE[:4])
+        for s in logs
+    ]
+    exact = np.average(logs, weights=special.softmax(heights + stats.norm.logpdf(logs)))
+    assert z_chains(np.log(run.samples["s"]), exact) < MAX_Z
+
+
+def two_modes(log_share):
+    """The modes have like widths, so that a pilot chain is as likely to reach either."""
+    x = pp.sample("x", dist.Normal(0, 3).expand((30,)))
+    second = dist.MultivariateNormal(-np.ones(30), 0.04 * np.eye(30) + 0.001).log_prob(x)
+    first = dist.Normal(1, 0.2).log_prob(x).sum()
+    pp.factor("modes", jnp.logaddexp(first, second + log_share))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mode_of_negligible_mass_gets_no_chain_and_a_heavy_one_does(seed):
+    key = jax.random.key(seed)
+    run = inference.mcmc(two_modes)(key, -12.0)
+    assert (run.samples["x"].mean(-1) > 0).all()
+    assert "without a mode of negligible mass" in repr(run)
+    with inference_warnings() as texts:
+        run = inference.mcmc(two_modes)(key, -1.0)
+    assert (run.samples["x"].mean(-1) < 0).any() and any("R-hat" in text for text in texts)
 
 
 @pytest.mark.parametrize(
@@ -217,6 +282,38 @@ def test_each_structure_is_calibrated(model, optimised):
     short = functools.partial(inference.mcmc, num_chains=1, num_warmup=100, num_samples=200)
     with tolerated("diverged"):
         assert inference.calibrate(observed(), short, num_fits=100, num_draws=15)(KEY).passed
+
+
+def calibration_in(form):
+    def model():
+        s = scale()
+        a, b = (pp.sample(x, dist.Normal(0, s), sample_shape=3) for x in "ab")
+        mean = a[np.arange(9) // 3] + b[np.arange(9) % 3]
+        likelihood = dist.Normal(mean) if form == "collapsed" else dist.Poisson(jnp.exp(mean))
+        pp.sample("y", likelihood, obs=np.ones(9, float if form == "collapsed" else int))
+
+    assert pp.unconstrain(model)().reparameterize(form=form).reparameterization.form == form
+    options = {"num_chains": 1, "num_warmup": 100, "num_samples": 200, "reparameterize": form}
+    short = functools.partial(inference.mcmc, **options)
+    with tolerated("diverged", "calibrat"):
+        return inference.calibrate(model, short, num_fits=100, num_draws=15)(KEY)
+
+
+@pytest.mark.parametrize("form", forms.ROUGHNESS)
+def test_each_form_is_calibrated(form, optimised):
+    assert calibration_in(form).passed
+
+
+@pytest.mark.parametrize("form", ["collapsed", "tied", "sitewise"])
+def test_a_wrong_determinant_is_not_calibrated(form, optimised, monkeypatch):
+    def wrong(view, z):
+        x, log_det = right(view, z)
+        return x, 0.5 * log_det
+
+    right = transport._transport
+    monkeypatch.setattr(transport, "_transport", wrong)
+    monkeypatch.setattr(cache, "_entries", collections.OrderedDict())
+    assert not calibration_in(form).passed
 
 
 def test_vi_fits_in_the_same_coordinates(tmp_path):

@@ -12,9 +12,9 @@ from jax.extend.core import primitives
 from .._util import compat
 from .._util.compat import Equation
 from ..jaxpr import calls
-from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
 from ..jaxpr.evaluation import equation_key, evaluate_jaxpr
-from ..optimize.expressions import Expressions, Value, evaluate, upstream
+from .carries import needs_of
+from .expressions import Expressions, Value, evaluate, upstream
 
 
 class Graph(Expressions):
@@ -45,9 +45,8 @@ class Graph(Expressions):
 
     def _side_by_side(self, eqn: Equation, operands: list[Value]) -> list[Value]:
         consts, init, xs = compat.split_scan_operands(eqn, operands)
-        needs = Flow().through(NO_MARKS, eqn, [Marks({i}) for i in range(len(operands))])
         histories = []
-        for number, needed in enumerate(map(sorted, needs[: len(init)])):
+        for number, needed in enumerate(map(sorted, needs_of(eqn))):
             by_scan = functools.partial(_history, eqn, number, needed)
             histories += self.call(by_scan, *(operands[i] for i in needed))
         in_axes = [None] * len(consts) + [0] * (len(init) + len(xs))

@@ -1,0 +1,56 @@
+"""Finds the sites that depend on some latents, and the degree to which each parameter does."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from .._util import compat
+from .._util.compat import Equation, Jaxpr
+from ..core.primitives import SiteSpec
+from ..flat.affinity import Affinity, Degree
+from ..jaxpr.dataflow import NO_MARKS, Marks
+from .dependence import SiteFlow
+
+
+class Form(NamedTuple):
+    """How a value depends on some latents, and the user's line that raised it to that degree."""
+
+    degree: Degree
+    source: str = ""
+
+
+class Use(NamedTuple):
+    """A site that depends on the latents. `forms` has one for each of its arrays, or None."""
+
+    spec: SiteSpec
+    forms: list[Form | None]
+    is_decided: bool  # Whether the latents choose the branch that holds the site.
+
+
+def uses(jaxpr: Jaxpr, latents: Collection[str]) -> list[Use]:
+    """Returns the sites that depend on these latents, and the latents' own sites."""
+    flow = _Forms(latents)
+    flow.run(jaxpr, [])
+    return list(flow.uses.values())
+
+
+class _Forms(SiteFlow, Affinity):
+    def __init__(self, latents: Collection[str]):
+        self._latents = latents
+        self.uses: dict[int, Use] = {}
+
+    def either(self, *options: Marks) -> Marks:
+        has_constant = any(options) and not all(options)
+        return NO_MARKS.union(*options, [Form(Degree.AFFINE)] * has_constant)
+
+    def raised(self, eqn: Equation, degree: Degree, ins: list[Marks]) -> set:
+        is_higher = max(NO_MARKS.union(*ins)).degree < degree
+        return {Form(degree, compat.equation_source(eqn) or "")} if is_higher else set()
+
+    def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
+        spec = eqn.params["site"]
+        if spec.kind == "deterministic":
+            return ins
+        if control or any(ins) or spec.name in self._latents:
+            forms = [max(marks, default=None) for marks in ins]
+            self.uses[id(eqn)] = Use(spec, forms, bool(control))
+        return [frozenset([Form(Degree.COPY)] * (spec.name in self._latents))] * len(eqn.outvars)
