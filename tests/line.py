@@ -77,3 +77,14 @@ def posterior():
 @functools.cache
 def fit():
     return inference.vi(regression)(jax.random.key(0), X, Y)
+
+
+def products():
+    """Its latents multiply each other, so format 2 gave it the diagonal form."""
+    rows, columns = (
+        pp.sample(
+            name, dist.Normal(1.0, pp.sample(f"sd_{name}", dist.LogNormal(-1, 0.3))).expand(shape)
+        )
+        for name, shape in (("rows", (3, 1)), ("columns", (4,)))
+    )
+    pp.sample("y", dist.Normal(rows * columns, 0.3), obs=np.arange(12.0).reshape(3, 4) / 4)

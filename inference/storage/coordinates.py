@@ -5,7 +5,6 @@ more than that, since it holds its chains' values. A saved `Fit` is a distributi
 `target_in` must go on making each version that has been released.
 """
 
-import itertools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -94,11 +93,11 @@ def description(target: pp.Target) -> str | None:
 def transported_as(line: Any, anchors: Any, plain: pp.Target, is_refined: bool) -> pp.Target:
     """Returns the transport that format 2 described by this line, or else the target itself.
 
-    That format had the full form and the diagonal one, and took the full form if it could.
+    That format took the full form if it could, and else the diagonal one, of all latents or some.
     """
     named = [x for x in plain.slices if f" {x}," in line or f" {x} (" in line]
-    for among, form in itertools.product((named, list(plain.slices)), ("full", "diagonal")):
-        target = plain.reparameterize(form=form, among=among, refine=is_refined)
+    for form, among in (("full", plain.slices), ("diagonal", plain.slices), ("diagonal", named)):
+        target = plain.reparameterize(form=form, refine=is_refined, _as_in_format_2=list(among))
         done = target.reparameterization
         if done and description(target) == line and done.needs_anchors == (anchors is not None):
             return target

@@ -116,12 +116,15 @@ class Plan:
         return dataclasses.replace(self, ordering=ordering) if ordering.cost < IMPOSSIBLE else None
 
 
-def plan_for(program: Program, shapes: tuple, names: tuple[str, ...], form: str) -> Plan | None:
+def plan_for(
+    program: Program, shapes: tuple, names: tuple[str, ...], form: str, has_states: bool
+) -> Plan | None:
     """Returns the plan of the form "full", "tied" or "diagonal", for some of these latents.
 
     It is None if the model has no such form. `shapes` are those of each latent's coordinates.
     """
-    plan = _for_any_data(program.code, program.data_types, shapes, names, form != "full")
+    key = (program.code, program.data_types, shapes)
+    plan = _for_any_data(key, names, form != "full", has_states)
     if plan is None or (form != "diagonal" and _is_bilinear(plan)):
         return None
     if form == "tied" and (plan := _tied(plan)) is None:
@@ -165,14 +168,17 @@ def _system(key: tuple, names: tuple[str, ...], carries: Carries) -> System:
 
 @cached
 def _for_any_data(
-    code: Code, data_types: tuple, shapes: tuple, names: tuple[str, ...], is_diagonal: bool
+    key: tuple, names: tuple[str, ...], is_diagonal: bool, has_states: bool
 ) -> Plan | None:
-    """Leaves out latents until the rest have a plan. Each way to write a carry is tried first."""
-    sites = _site_graph(code, data_types, shapes)
+    """Leaves out latents until the rest have a plan. Each way to write a carry is tried first.
+
+    `key` has the arguments of `_site_graph`.
+    """
+    sites = _site_graph(*key)
     while chosen := tuple(choice.jointly_gaussian(sites, list(names))):
-        for carries in Carries:
-            system = _system((code, data_types, shapes), chosen, carries)
-            plan = _unordered(code, system, is_diagonal)
+        for carries in Carries if has_states else (Carries.WINDOWS, Carries.SUMS):
+            system = _system(key, chosen, carries)
+            plan = _unordered(key[0], system, is_diagonal)
             read = [*(one.difference for one in plan.equations), *plan.predictors]
             nonlinear = [x for x in read if NONLINEAR in system.marks[x]]
             unfit = system.too_wide(read, _MOST_NUMBERS, _MOST_SERIAL) + nonlinear

@@ -59,7 +59,8 @@ class Form:
 def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> Form | None:
     """Returns the form of this name, or None if the model has none.
 
-    With `among`, the Gaussian algebra is given only those latents, and no others are transported.
+    With `among`, the form is that of files in format 2. The Gaussian algebra is then given only
+    those latents, it makes no states, and nothing is moved site by site.
     """
     program, plan = density.program, None
     if density.discrete or density.needs_forward_mode:
@@ -69,7 +70,10 @@ def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> 
         if name == "collapsed":
             names = tuple(x for x in names if classes_of(program.sites[x]) <= {*families.GAUSSIAN})
         kind = "full" if name == "collapsed" else name
-        if not names or (plan := plan_for(program, density.shapes, names, kind)) is None:
+        if (
+            not names
+            or (plan := plan_for(program, density.shapes, names, kind, among is None)) is None
+        ):
             return None
     rest = _in_funnels(program.code, plan.system.names if plan else ()) if among is None else ()
     form = Form(name, plan, rest, _plain_cost(program.code))

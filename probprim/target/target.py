@@ -234,7 +234,7 @@ class Target:
         *,
         refine: bool | None = None,
         form: str | None = None,
-        among: Sequence[str] | None = None,
+        _as_in_format_2: Sequence[str] | None = None,
     ) -> "Target":
         """The target with its conditionally Gaussian latents transported to standard normals.
 
@@ -251,7 +251,6 @@ class Target:
             form: How much of the likelihood's curvature to keep: "full", "tied", "diagonal",
                 "sitewise" or "noncentred". By default it is the richest that is affordable. With
                 "collapsed", the latents are integrated out, and the result has fewer coordinates.
-            among: The only latents that may be transported, in a form richer than "sitewise".
 
         A target that is transported already keeps all but its anchors.
 
@@ -267,7 +266,8 @@ class Target:
             raise usage_error(f"there is no form {form!r:.80}.", f"Use {listed(forms.ROUGHNESS)}.")
         view: Any = self._density
         if isinstance(view, ModelDensity | views.Tempered):
-            view = transported(view, form, refine, None if among is None else tuple(among))
+            among = None if _as_in_format_2 is None else tuple(_as_in_format_2)
+            view = transported(view, form, refine, among)
         if not isinstance(view, Transported | Collapsed):
             return self
         if anchors is None:

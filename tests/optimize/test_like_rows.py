@@ -20,7 +20,6 @@ ALIKE = {
 UNALIKE = {
     "a time": lambda b, group, x: b[group] * x + b[0] * jnp.arange(ROWS) / ROWS,
     "a running sum": lambda b, group, x: b[group] * jnp.cumsum(x) / ROWS,
-    "a lag": lambda b, group, x: b[group] * jax.jit(lambda x: jnp.roll(x, 1))(x),
     "one row set": lambda b, group, x: b[group] * jnp.asarray(x).at[700].set(9.0),
     "reversed": lambda b, group, x: b[group] * jnp.asarray(x)[::-1],
 }

@@ -325,6 +325,13 @@ def test_earlier_results_keep_their_transport():
     ).all()
 
 
+def test_an_earlier_fit_in_the_diagonal_form_still_has_its_bound():
+    fit = inference.load(V2 / "fit_diagonal.npz", line.products)
+    draws = fit.sample(KEY, 2000)
+    ratios = jax.vmap(lambda x: pp.log_density(line.products)(x) - fit.log_prob(x))(draws)
+    assert fit.reparameterization is not None and abs(ratios.mean() - fit.elbo) < 0.1
+
+
 def test_a_file_keeps_what_its_model_learnt_from_the_data():
     samples = inference.load(V3 / "centred.npz").samples
     mean = pp.predict(line.centred, expected=True)(KEY, samples, np.array([50.0]))["y"]

@@ -26,6 +26,7 @@ from line import (
     groups,
     guide,
     levels,
+    products,
     regression,
 )
 from moved import MODELS
@@ -49,6 +50,7 @@ RESULTS = {
     "centred": (inference.mcmc(centred, **SHORT), X + 3, Y),
     "transported": (inference.mcmc(groups, **SHORT), COUNTS),
     "fit_transported": (inference.vi(groups), COUNTS),
+    "fit_diagonal": (inference.vi(products),),
     "ensemble": (inference.mcmc(regression, inference.chees(), num_chains=8, num_samples=25), X, Y),
 }
 for name, method in FITS.items():
