@@ -38,9 +38,9 @@ Choice = bool | str
 ReadyAt = Callable[[Target, Any], Target]
 
 
-def require_choice(choice: Any, names: tuple[str, ...] = tuple(forms.ROUGHNESS)) -> None:
-    if choice not in (True, False, "always", *names):
-        remedy = f'Give True, False, "always", or one of the forms {listed(names)}.'
+def require_choice(choice: Any) -> None:
+    if choice not in (True, False, "always", *forms.ROUGHNESS):
+        remedy = f'Give True, False, "always", or one of the forms {listed(forms.ROUGHNESS)}.'
         raise usage_error(f"reparameterize is {choice!r:.80}.", remedy)
 
 
@@ -132,15 +132,19 @@ class Coordinates:
 
 def proposed(plain: Target, choice: Choice, may_collapse: bool, **options: Any) -> Target:
     """Returns the target in the form that a sampler should begin with."""
-    if isinstance(choice, str) and choice != "always":
-        return plain.reparameterize(form=choice, **options)
 
     def make(form: str) -> Target | None:
         target = plain.reparameterize(form=form, **options)
         return target if target.reparameterization else None
 
     names = tuple(forms.ROUGHNESS) if may_collapse else forms.BIJECTIVE
-    return (forms.presumed(make, names) if choice else None) or plain
+    if choice not in names:
+        return (forms.presumed(make, names) if choice else None) or plain
+    if (target := make(str(choice))) is None:
+        own = listed(list(filter(make, names)))
+        remedy = "Leave reparameterize out" + (f", or name one that it has: {own}." if own else ".")
+        raise usage_error(f"this model has no form {choice!r}.", remedy)
+    return target
 
 
 class Probes(NamedTuple):

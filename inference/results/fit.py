@@ -154,7 +154,7 @@ class Fit:
         `x` is that of `pp.unconstrain(model, discrete="sum")`. For a mixture or a custom guide,
         it is the bijection of the Gaussian that has the moments of its draws.
         """
-        if self._coordinates != PRESENT and self._model is not None:
+        if self._coordinates.version != PRESENT and self._model is not None:
             raise usage_error(
                 "the fit was saved in coordinates that its model no longer has, so it is no "
                 "bijection to the `x` of a target.",

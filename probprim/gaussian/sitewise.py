@@ -97,9 +97,8 @@ def _moved(
         one = jnp.vectorize(_multivariate, excluded={5}, signature="(n),(n,n),(n),(n),(n)->(n),()")
         new, log_det = one(x, jnp.broadcast_to(scale, shape), loc + 0 * x, *stand_in, is_inverse)
         return new, log_det.sum()
-    if type(d) in _SCALED:
-        scale = jnp.expand_dims(scale, range(-d.event_dim, 0)) if jnp.ndim(scale) else scale
-        scale = scale.reshape(-1)[0] if type(d) is dist.ZeroSumNormal and jnp.ndim(scale) else scale
+    if type(d) in (dist.GaussianRandomWalk, ICAR):  # These have one scale for a whole event.
+        scale = jnp.expand_dims(scale, -1)
     if likelihood is not None:
         scale = scale * jax.lax.rsqrt(1 + scale**2 * likelihood.curvature)
         loc = loc + scale**2 * (likelihood.slope - likelihood.curvature * loc)

@@ -67,7 +67,8 @@ class Laplace(Rewrite):
             system = system_of(graph, names, centres=centres, carries=carries)
             return None if system.constraints else _problem(program, system, sites)
 
-        if (problem := normal.cheapest(attempt)) is None:
+        problem = normal.cheapest(attempt)
+        if problem is None or problem.ordering.width > normal.LARGEST_MATRIX:
             return Reason(
                 f"the likelihood ties too many entries of {listed(names)} together for Laplace's "
                 "approximation, as far as can be proved.",

@@ -34,7 +34,7 @@ from .terms import site_terms
 _MEANS = dict.fromkeys(
     (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.LogNormal), "loc"
 )
-_LARGEST_MATRIX, _MOST_NUMBERS = 1000, 2**27
+LARGEST_MATRIX, _MOST_NUMBERS = 1000, 2**27
 # With a block no wider than this, no other way to write the same integral is looked for.
 _NARROW = 32
 # Whether to centre, and how to write carries. Centring divides by coefficients that may be zero, so
@@ -67,10 +67,12 @@ class Gaussian(Rewrite):
         sites = dependents(program, names)
         graph = graph_of_values(program)
         integral = cheapest(functools.partial(_integral, graph, names, sites))
-        if integral is None:
+        if integral is None or integral.ordering.width > LARGEST_MATRIX:
+            size = sum(math.prod(x) for one in names for x in program.sites[one].shapes)
             return Reason(
-                f"integrating out {listed(names)} would factor a dense matrix of over "
-                f"{_LARGEST_MATRIX:,} rows for each gradient.",
+                f"integrating out {listed(names)} would factor a dense matrix of "
+                f"{integral.ordering.width if integral else size:,} rows for each gradient. The "
+                f"limit is {LARGEST_MATRIX:,}.",
                 program.sites[names[0]].spec.source,
                 "Integrate out fewer latents: effects of which each row reads one group's, or a "
                 "chain.",
@@ -135,7 +137,7 @@ def graph_of_values(program: Program, is_scored: bool = False) -> SiteGraph:
 
 
 def cheapest(attempt: Callable[[bool, Carries], Any]) -> Any:
-    """Returns the attempt whose `.ordering` costs least, or None if all have too wide a block."""
+    """Returns the attempt whose `.ordering` costs least, or None if none succeeds."""
     best = None
     for way in _WAYS:
         one = attempt(*way)
@@ -143,12 +145,12 @@ def cheapest(attempt: Callable[[bool, Carries], Any]) -> Any:
             best = one
         if best and best.ordering.width <= _NARROW:
             break
-    return best if best and best.ordering.width <= _LARGEST_MATRIX else None
+    return best
 
 
 def patterns_of(system: System, values: list[Value]) -> list[Pattern] | None:
     """Returns the patterns of affine values for any data, or None if they cannot be written out."""
-    is_too_wide = system.too_wide(values, _MOST_NUMBERS, _LARGEST_MATRIX + 1)
+    is_too_wide = system.too_wide(values, _MOST_NUMBERS, LARGEST_MATRIX + 1)
     return None if is_too_wide else system.patterns(values)
 
 

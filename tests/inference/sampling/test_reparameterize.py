@@ -234,6 +234,8 @@ def test_a_kernel_of_the_users_gets_the_models_own_coordinates():
     own = dataclasses.replace(inference.mala(), any_coordinates=False)
     with tolerated(*TOO_SHORT):
         assert not inference.mcmc(coins, own, num_samples=10)(KEY, SUCCESSES).reparameterization
+    with model_error("no form 'collapsed'", "'full'"):
+        inference.mcmc(coins, reparameterize="collapsed")(KEY, SUCCESSES)
     with model_error("reparameterize", "always"):
         inference.mcmc(coins, reparameterize="yes")
 
@@ -308,7 +310,7 @@ def test_each_form_is_calibrated(form, optimised):
 def test_a_wrong_determinant_is_not_calibrated(form, optimised, monkeypatch):
     def wrong(view, z):
         x, log_det = right(view, z)
-        return x, 0.5 * log_det
+        return x, log_det + 2 * z[0]  # It counts the scale twice too often.
 
     right = transport._transport
     monkeypatch.setattr(transport, "_transport", wrong)
