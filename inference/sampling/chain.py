@@ -19,7 +19,7 @@ from ..kernels.kernel import Kernel, gradient_at, init_state, log_density_at
 from ..runtime import noise
 from ..runtime.arrays import get_row, put_row
 from ..runtime.bundle import Bundle, bundle
-from ..runtime.point import Point
+from ..runtime.point import Point, evaluate
 from ..runtime.programs import is_library_code
 from ..storage.records import record
 
@@ -87,6 +87,15 @@ class AdaptiveKernel(NamedTuple):
         """`form` is the subclass of `Metric` whose products are fastest in the caller's loop."""
         tuning = self.adaptation.tuning(chain.warmup, chain.iteration)
         return tuning._replace(metric=form(*tuning.metric))
+
+    def exchanged(self, target: Target, chain: Chain) -> Chain:
+        """Returns the chain after the target's exchanges, if it has any and the kernel allows."""
+        done = target.reparameterization
+        if not (done and done.has_exchanges and isinstance(chain.state, Point)):
+            return chain
+        key = noise.key_of(noise.nth(noise.derive(chain.seed, 0), chain.iteration))
+        state = evaluate(target, target.exchange(key, chain.state.position))
+        return chain._replace(state=state, num_gradients=chain.num_gradients + 1)
 
     def after_step(
         self, target: Target, chain: Chain, tuning: Tuning, state: Any, info: Info

@@ -40,6 +40,7 @@ def advance(
     # The inner jit lets the shapes and the loop share one trace.
     @functools.partial(jax.jit, inline=True)
     def transition(chain: Chain) -> tuple[Chain, Rows]:
+        chain = adaptive.exchanged(target, chain)
         tuning = adaptive.tuning(chain, OnOneCore)
         state, info = adaptive.kernel.step(chain.key, target, chain.state, tuning)
         return adaptive.after_step(target, chain, tuning, state, info)

@@ -10,7 +10,7 @@ from .._util import compat
 from .._util.cache import cached
 from ..core.staging import Code
 from ..flat.graph import compute
-from ..gaussian import choice, families, sitewise
+from ..gaussian import choice, exchanges, families, sitewise
 from ..gaussian.plan import Plan, plan_for
 from ..gaussian.sites import classes_of
 from ..jaxpr import costs
@@ -45,6 +45,12 @@ class Form:
         """Moving latents site by site runs the model a second time, without its densities."""
         again = self.plain_cost // 2 * bool(self.sitewise)
         return self.plain_cost + again + (self.plan.cost if self.plan else 0)
+
+    @property
+    def sparse(self) -> exchanges.Sparse | None:
+        """The coefficients that can be exchanged. A richer form has too few to need that."""
+        is_plain = self.name == "diagonal" and not self.sitewise
+        return _sparse_part(self.plan) if self.plan and is_plain else None
 
     @property
     def has_sitewise_stand_in(self) -> bool:
@@ -83,6 +89,7 @@ def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> 
 
 
 _in_funnels = cached(sitewise.in_funnels)
+_sparse_part = cached(exchanges.sparse_part)
 
 
 @cached

@@ -302,6 +302,15 @@ class Target:
             return self._density.locate(self.untransported._vector(x))
         return self._vector(x)
 
+    def exchange(self, key: jax.Array, z: ArrayLike) -> jax.Array:
+        """`z`, with sparse coefficients moved between columns so that the density is invariant.
+
+        It is `z` itself unless `reparameterization.has_exchanges`.
+        """
+        if isinstance(self._density, Transported):
+            return self._density.exchange(as_key(key), self._vector(z))
+        return self._vector(z)
+
     def _vector(self, x: ArrayLike) -> jax.Array:
         if isinstance(x, Mapping):
             raise usage_error("x is a dict, and not a vector.", "Pass target.unconstrain(values).")

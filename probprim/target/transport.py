@@ -23,7 +23,7 @@ from .._util.errors import usage_error
 from ..core.site import Named
 from ..core.staging import compiled
 from ..core.trace import Trace
-from ..gaussian import refinement, sitewise, stand_in
+from ..gaussian import exchanges, refinement, sitewise, stand_in
 from ..gaussian.blocks import take
 from ..gaussian.elimination import factor, rounded_away
 from ..gaussian.sitewise import Likelihood
@@ -61,6 +61,7 @@ class Reparameterization(NamedTuple):
         form: How much of the likelihood's curvature it keeps.
         cost: The arithmetic operations in its density, roughly.
         plain_cost: Those in the model's own density.
+        has_exchanges: Whether `Target.exchange` can move it.
     """
 
     latents: tuple[str, ...]
@@ -70,6 +71,7 @@ class Reparameterization(NamedTuple):
     form: str
     cost: int
     plain_cost: int
+    has_exchanges: bool
 
 
 class _StandIns(NamedTuple):
@@ -88,15 +90,16 @@ class Transported(View):
     _power: Power  # Of the likelihood, in the density and in the transport alike.
     _is_refined: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
+    _columns: jax.Array | None = None  # The design of the sparse coefficients, once precomputed.
 
     @property
     def reparameterization(self) -> Reparameterization:
         form = self._form
         latents = tuple(x for x in self.slices if x in (*form.planned, *form.sitewise))
         needs_anchors = form.has_sitewise_stand_in or bool(form.plan and form.plan.predictors)
-        costs = form.cost, form.plain_cost
+        rest = form.cost, form.plain_cost, form.sparse is not None
         return Reparameterization(
-            latents, form.text(), needs_anchors, self._is_refined, form.name, *costs
+            latents, form.text(), needs_anchors, self._is_refined, form.name, *rest
         )
 
     def anchored(self, anchors: jax.Array) -> "Transported":
@@ -130,7 +133,26 @@ class Transported(View):
     def precompute(self, sufficient: bool) -> Self:
         everything = functools.partial(_everything, self)
         hoisted = hoist(everything, vector_type(self.size), self.inner.shortcuts(sufficient))
-        return dataclasses.replace(self, _precomputed=hoisted)
+        return dataclasses.replace(self, _precomputed=hoisted, _columns=self._design())
+
+    def exchange(self, key: jax.Array, z: jax.Array) -> jax.Array:
+        plan, sparse, density = self._form.plan, self._form.sparse, self.untransported
+        if plan is None or sparse is None:
+            return z
+        columns = self._design() if self._columns is None else self._columns
+        x, (key, last_key) = self.inner_point(z), jax.random.split(key)
+        arguments = (plan, sparse, columns, self.inner.program.data, self.inner.split(x))
+        coordinates, counted = exchanges.proposal(key, *arguments)
+        new = self.inner.join(coordinates, x)
+        log_ratio = density.score(new, Part.DENSITY) - density.score(x, Part.DENSITY) - counted
+        return jnp.where(jnp.log(jax.random.uniform(last_key)) < log_ratio, self.locate(new), z)
+
+    def _design(self) -> Any:
+        plan, sparse = self._form.plan, self._form.sparse
+        if plan is None or sparse is None:
+            return None
+        given = plan.system.given(self.inner.program.data, self.inner.split(jnp.zeros(self.size)))
+        return exchanges.columns_of(plan, sparse, given)
 
     def unconstrain(self, values: Mapping[str, PyTree], fill: jax.Array | None) -> jax.Array:
         point = None if fill is None else self.inner_point(fill)
