@@ -28,8 +28,10 @@ class Graph(Expressions):
             moved on by one iteration. Where those do not need the history, they can replace it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, scales_tables: bool = False) -> None:
+        """With `scales_tables`, a rewrite also turns `t * z[group]` into `(t * z)[group]`."""
         super().__init__()
+        self._scales_tables = scales_tables
         self.histories: dict[Value, Value] = {}
 
     def _apply(self, rewrite: bool, eqn: Equation, operands: list[Value]) -> list[Value]:
@@ -39,6 +41,11 @@ class Graph(Expressions):
             return self._side_by_side(eqn, operands)
         if rewrite and eqn.primitive is primitives.cond_p and calls.is_control_flow(eqn):
             return self.call(functools.partial(_choice, eqn), *operands, rewrite=True)
+        if rewrite and self._scales_tables and eqn.primitive is primitives.mul_p:
+            for rows, number in (operands, operands[::-1]):
+                if rows.step and _is_lookup(rows, number):
+                    (table,) = self.call(lax.mul, rows.operands[0], number)
+                    return self._apply(False, rows.step.eqn, [table, rows.operands[1]])
         if (key := equation_key(eqn, operands)) not in self._made:
             self._made[key] = self._record(eqn, operands, [None] * len(eqn.outvars))
         return self._made[key]
@@ -60,6 +67,12 @@ class Graph(Expressions):
 
 def compute(given: Mapping[Value, Any], results: Sequence[Value]) -> list:
     return evaluate(upstream(results, given.__contains__)[0], given, list(results))
+
+
+def _is_lookup(rows: Value, number: Value) -> bool:
+    """Returns whether real rows come from a smaller table, and the number is a scalar."""
+    is_real = jnp.issubdtype(rows.aval.dtype, jnp.floating) and not number.shape
+    return is_real and rows.operation == "gather" and rows.operands[0].size <= rows.size
 
 
 def _body(eqn: Equation, *args: jax.Array) -> list:

@@ -2,7 +2,7 @@
 
 With more coefficients than rows, many sets of columns explain the data. Each set is a mode, and a
 gradient seldom leads from one to the next. An exchange jumps there. It leaves an exchangeable prior
-as it was, and changes the predictor by only two columns, so hundreds cost as much as a few gradients.
+as it was, and changes the predictor by only two columns, so hundreds cost a few gradients.
 
 The exchanges are reversible for the likelihood alone. So their result is a proposal, which the
 caller accepts by the rest of the density (Liu 2001, surrogate transitions).

@@ -117,14 +117,15 @@ class Plan:
 
 
 def plan_for(
-    program: Program, shapes: tuple, names: tuple[str, ...], form: str, has_states: bool
+    program: Program, shapes: tuple, names: tuple[str, ...], form: str, is_format_2: bool
 ) -> Plan | None:
     """Returns the plan of the form "full", "tied" or "diagonal", for some of these latents.
 
-    It is None if the model has no such form. `shapes` are those of each latent's coordinates.
+    It is None if the model has no such form. `shapes` are those of each latent's coordinates. With
+    `is_format_2`, the analysis finds no more than that which saved files of that format.
     """
-    key = (program.code, program.data_types, shapes)
-    plan = _for_any_data(key, names, form != "full", has_states)
+    key = (program.code, program.data_types, shapes, is_format_2)
+    plan = _for_any_data(key, names, form != "full")
     if plan is None or (form != "diagonal" and _is_bilinear(plan)):
         return None
     if form == "tied" and (plan := _tied(plan)) is None:
@@ -155,10 +156,10 @@ def _digest(data: list) -> bytes | None:
 
 
 @cached
-def _site_graph(code: Code, data_types: tuple, shapes: tuple) -> SiteGraph:
+def _site_graph(code: Code, data_types: tuple, shapes: tuple, is_format_2: bool) -> SiteGraph:
     dtype = jax.dtypes.canonicalize_dtype(float)
     types = {name: [jax.ShapeDtypeStruct(x, dtype) for x in some] for name, some in shapes}
-    return site_graph(code, data_types, types, in_coordinates=True, is_scored=True)
+    return site_graph(code, data_types, types, True, is_scored=True, scales_tables=not is_format_2)
 
 
 @cached
@@ -167,18 +168,16 @@ def _system(key: tuple, names: tuple[str, ...], carries: Carries) -> System:
 
 
 @cached
-def _for_any_data(
-    key: tuple, names: tuple[str, ...], is_diagonal: bool, has_states: bool
-) -> Plan | None:
+def _for_any_data(key: tuple, names: tuple[str, ...], is_diagonal: bool) -> Plan | None:
     """Leaves out latents until the rest have a plan. Each way to write a carry is tried first.
 
     `key` has the arguments of `_site_graph`.
     """
-    sites = _site_graph(*key)
+    sites, (code, *_, is_format_2) = _site_graph(*key), key
     while chosen := tuple(choice.jointly_gaussian(sites, list(names))):
-        for carries in Carries if has_states else (Carries.WINDOWS, Carries.SUMS):
+        for carries in (Carries.WINDOWS, Carries.SUMS) if is_format_2 else Carries:
             system = _system(key, chosen, carries)
-            plan = _unordered(key[0], system, is_diagonal)
+            plan = _unordered(code, system, is_diagonal)
             read = [*(one.difference for one in plan.equations), *plan.predictors]
             nonlinear = [x for x in read if NONLINEAR in system.marks[x]]
             unfit = system.too_wide(read, _MOST_NUMBERS, _MOST_SERIAL) + nonlinear

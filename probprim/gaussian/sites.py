@@ -87,14 +87,19 @@ def classes_of(entry: Entry) -> set[type]:
 
 
 def site_graph(
-    code: Code, data_types: tuple, types: dict[str, list], in_coordinates: bool, is_scored: bool
+    code: Code,
+    data_types: tuple,
+    types: dict[str, list],
+    in_coordinates: bool,
+    is_scored: bool,
+    scales_tables: bool = True,
 ) -> SiteGraph:
     """Builds the graph. `types` has the shape and dtype of each array of each latent.
 
     With `in_coordinates`, those arrays are unconstrained coordinates, and otherwise values. With
-    `is_scored`, the graph has the sites' log densities too.
+    `is_scored`, the graph has the sites' log densities too. `scales_tables` is as for `Graph`.
     """
-    sites, graph = code.sites, Graph()
+    sites, graph = code.sites, Graph(scales_tables)
     trees: list[layout.TreeDef] = []
     data = [Value(jax.typeof(x)) for x in data_types]
     latents = {

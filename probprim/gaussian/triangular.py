@@ -18,15 +18,14 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from .._util import devices
-from ..jaxpr.doubles import in_double
 from ..optimize.gram_schmidt import inverse_root, project_out
 
 # Up to this many columns are written out one by one, since a call of LAPACK would cost more.
 WIDEST_UNROLLED = 4
 # On an accelerator, a loop over this many columns takes fewer launches than its library does.
 _WIDEST_LOOPED = 8
-# A pivot that is this share of its diagonal entry has kept ten digits of float64's sixteen.
-_LEAST_PIVOT = 1e-6
+# A pivot must keep this share of its type's digits: ten in float64, and four in float32.
+_KEPT_DIGITS = 0.64
 
 # A slab ends in two pieces that its stage does not take out: the other variables, and a constant.
 NUM_TRAILING = 2
@@ -167,15 +166,17 @@ def _at_once(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
     widths = [max(0 if x is None else len(x) for x in column) for column in _columns(slabs)]
     matrix = jnp.concatenate([joined(slab.pieces, widths) for slab in slabs], 1)
     signs = np.repeat([slab.sign for slab in slabs], [x.shape[1] for x in firsts])
-    signed = None if (signs > 0).all() else signs.astype(matrix.dtype)
+    num_positive = (signs > 0).sum()
     if math.prod(batch) >= count or (devices.platform() != "cpu" and count <= _WIDEST_LOOPED):
-        weights = 1 if signed is None else signed.reshape(-1, *[1] * len(batch))
+        weights = signs.astype(matrix.dtype).reshape(-1, *[1] * len(batch))
         top, left = project_out(matrix, count, lambda x: (weights * x).sum(1), lambda x: x[:, None])
     else:
         matrix = _as_matrices(matrix)
-        top = _top_rows(matrix, signed, count)
+        top = _top_rows(matrix[..., :num_positive, :], count)
+        if num_positive < len(signs):
+            top = _downdated(top, matrix[..., num_positive:, :])
         top, left = (jnp.moveaxis(x, (-1, -2), (0, 1)) for x in (top, _left_by(top, matrix)))
-    ends = [0, (signs > 0).sum(), len(signs)]
+    ends = [0, num_positive, len(signs)]
     parts = [(left[:, a:b], sign) for a, b, sign in zip(ends, ends[1:], (1, -1)) if a < b]
     return cut(top, widths), [Slab(cut(x, widths[1:]), sign) for x, sign in parts]
 
@@ -206,29 +207,24 @@ def _as_matrices(piece: jax.Array) -> jax.Array:
     return jnp.moveaxis(piece, (0, 1), (-1, -2))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _top_rows(matrix: jax.Array, signs: Any, count: int) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _top_rows(matrix: jax.Array, count: int) -> jax.Array:
     """Returns the first `count` rows of the triangular factor. A column of zeros gets zeros.
 
-    They come from the precision, in 64 bits. Where that has lost its digits they come from a QR
-    factorisation, which takes several times as long. An accelerator always uses that, since a
-    branch would wait for the host.
+    They come from the precision. Where that has lost its digits they come from a QR factorisation,
+    which takes several times as long. An accelerator always uses that, since a branch would wait
+    for the host.
     """
-    if signs is None and devices.platform() != "cpu":
+    if devices.platform() != "cpu":
         return _by_householder(matrix, count)
-    top, has_digits = in_double(functools.partial(_by_cholesky, count=count), matrix, signs)
-    if signs is not None:
-        return top
-    return lax.cond(has_digits, lambda: top, lambda: _by_householder(matrix, count))
-
-
-def _by_cholesky(matrix: jax.Array, signs: Any, count: int) -> tuple[jax.Array, jax.Array]:
-    precision = _weighted(matrix[..., :count], signs).mT @ matrix
-    diagonal = _diagonal(precision[..., :count])
+    precision = matrix[..., :count].mT @ matrix
     lower = lax.linalg.cholesky(_regular(precision[..., :count]), symmetrize_input=False)
-    top = solve_triangular(lower, precision, lower=True)
-    has_digits = (_diagonal(lower) ** 2 > _LEAST_PIVOT * diagonal).all()
-    return jnp.where(np.tri(count, top.shape[-1], -1, bool), 0, top), has_digits
+    least = jnp.finfo(matrix.dtype).eps ** (1 - _KEPT_DIGITS) * _diagonal(precision[..., :count])
+    return lax.cond(
+        (_diagonal(lower) ** 2 > least).all(),
+        lambda: _upper(solve_triangular(lower, precision, lower=True)),
+        lambda: _by_householder(matrix, count),
+    )
 
 
 def _by_householder(matrix: jax.Array, count: int) -> jax.Array:
@@ -243,15 +239,22 @@ def _by_householder(matrix: jax.Array, count: int) -> jax.Array:
 @_top_rows.defjvp
 def _top_rows_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """The rows are Q'A. The change in Q is the rotation that keeps them triangular, and a tilt."""
-    (matrix, signs), change = primals, tangents[0]
-    top = _top_rows(matrix, signs, count)
-    upper = _regular(top[..., :count])
-    divided = functools.partial(lax.linalg.triangular_solve, upper, left_side=False)
-    direct = _weighted(divided(matrix[..., :count]), signs).mT @ change
+    (matrix,), (change,) = primals, tangents
+    top = _top_rows(matrix, count)
+    divided = functools.partial(lax.linalg.triangular_solve, _regular(top[..., :count]))
+    direct = divided(matrix[..., :count]).mT @ change
     turn = jnp.where(np.tri(count, count, -1, bool), divided(direct[..., :count]), 0)
-    tilt = divided(_weighted(_left_by(top, matrix), signs).mT @ change[..., :count]).mT
+    tilt = divided(_left_by(top, matrix).mT @ change[..., :count]).mT
     padding = [(0, 0)] * (top.ndim - 1) + [(count, 0)]
     return top, direct + (turn.mT - turn) @ top + jnp.pad(tilt, padding)
+
+
+def _downdated(top: jax.Array, negative: jax.Array) -> jax.Array:
+    """Returns the top rows once the squares of the `negative` rows have been taken away."""
+    count = top.shape[-2]
+    white = lax.linalg.triangular_solve(_regular(top[..., :count]), negative[..., :count]).mT
+    lower = jnp.linalg.cholesky(jnp.eye(count) - white @ white.mT)
+    return _upper(solve_triangular(lower, top - white @ negative, lower=True))
 
 
 def _left_by(top: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -261,8 +264,8 @@ def _left_by(top: jax.Array, matrix: jax.Array) -> jax.Array:
     return matrix[..., count:] - matrix[..., :count] @ fit
 
 
-def _weighted(matrix: jax.Array, signs: Any) -> jax.Array:
-    return matrix if signs is None else signs[:, None] * matrix
+def _upper(matrix: jax.Array) -> jax.Array:
+    return jnp.where(np.tri(matrix.shape[-2], matrix.shape[-1], -1, bool), 0, matrix)
 
 
 def _diagonal(matrix: jax.Array) -> jax.Array:

@@ -32,7 +32,11 @@ _SUMS: dict[str, Callable[[dict, list], jax.Array]] = {
 
 
 def in_double(fun: Callable, *args: PyTree) -> PyTree:
-    """`fun(*args)`, with floats widened on the way in and rounded on the way out."""
+    """Returns `fun(*args)`, with floats widened on the way in and rounded on the way out.
+
+    A later `vmap` binds its operations again in 32 bits. They survive that only if they hold no
+    constant and no matrix product.
+    """
     if jnp.result_type(float) == jnp.float64:
         return fun(*args)
 

@@ -58,11 +58,12 @@ def project_out_by_group(
     Each member has some rows, and belongs to a `group`, whose rows make one block.
     """
 
-    def add_up(x: jax.Array, group: jax.Array) -> jax.Array:
-        return jnp.zeros((len(x), num_groups), x.dtype).at[:, group].add(x.sum(1), mode="clip")
+    def add_up(zeros: jax.Array, x: jax.Array, group: jax.Array) -> jax.Array:
+        return zeros.at[:, group].add(x.sum(1), mode="clip")
 
     def by_block(x: jax.Array) -> jax.Array:
-        return in_double(add_up, x, group) if len(group) > _MANY_ROWS else add_up(x, group)
+        arguments = (jnp.zeros((len(x), num_groups), x.dtype), x, group)
+        return in_double(add_up, *arguments) if len(group) > _MANY_ROWS else add_up(*arguments)
 
     return project_out(matrix, count, by_block, lambda x: x.take(group, 1, mode="clip")[:, None])
 

@@ -35,7 +35,7 @@ def hoist(
     """Does now all the work of `fun` that does not depend on its argument.
 
     XLA leaves such work inside a loop, where `lgamma(y + 1)` can cost more than all the rest.
-    `fun` returns several scalars. The result is a function `(x, wanted)` that computes only those
+    `fun` returns several arrays. The result is a function `(x, wanted)` that computes only those
     at the indices `wanted`.
     """
     expressions = Expressions(functools.partial(_rewrite, shortcuts))

@@ -35,7 +35,7 @@ class _Lane(NamedTuple):
 
 
 def in_lanes(expressions: Expressions, argument: Value, totals: list[Value]) -> list[Value]:
-    """The scalars `totals` again, by fewer steps if many of them are alike."""
+    """Returns the `totals` again, by fewer steps if many of them are alike."""
     if any(step.eqn.effects for step in expressions.steps):
         return totals
     steps, _ = upstream(totals, lambda x: x.is_known)
@@ -52,17 +52,18 @@ def in_lanes(expressions: Expressions, argument: Value, totals: list[Value]) -> 
     inputs = [argument, *(x for x in leaves if x.is_known and not x.is_literal)]
 
     def summed(*arrays: jax.Array) -> list[jax.Array]:
-        return list(map(_Stacks(dict(zip(inputs, arrays)), groups).sum, sums))
+        stacks = _Stacks(dict(zip(inputs, arrays)), groups)
+        return [stacks.one(x) if x.shape else stacks.sum(terms) for x, terms in zip(totals, sums)]
 
     return expressions.call(summed, *inputs)
 
 
 def _terms(total: Value, uses: Mapping[Value, int]) -> list[Value]:
-    """The values that add up to `total`. A partial sum with other uses stays whole."""
+    """Returns the values that add up to a scalar. A partial sum with other uses stays whole."""
     terms, pending = [], [total]
     while pending:
         value = pending.pop()
-        if value.operation == "add" and not value.is_known and uses[value] <= 1:
+        if value.operation == "add" and not (value.is_known or total.shape) and uses[value] <= 1:
             pending += value.operands[::-1]
         else:
             terms.append(value)
@@ -148,7 +149,7 @@ class _Stacks:
         return functools.reduce(jnp.add, (self._stack(part).sum() for part in parts.values()))
 
     def _run_alone(self, lane: _Lane) -> list:
-        operands = list(map(self._one, lane.step.operands))
+        operands = list(map(self.one, lane.step.operands))
         if lane.piece:
             return [jax.lax.slice(operands[0], *lane.piece)]
         return compat.rebind(lane.step.eqn, operands)
@@ -156,18 +157,18 @@ class _Stacks:
     def _run_stacked(self, group: list[_Lane]) -> list:
         first = group[0]
         if first.piece:
-            whole, shape = self._one(first.step.operands[0]), first.results[0].shape
+            whole, shape = self.one(first.step.operands[0]), first.results[0].shape
             starts = np.array([lane.piece[0] for lane in group if lane.piece])
             offsets = np.indices(shape).reshape(len(shape), 1, -1)
             places = np.ravel_multi_index(tuple(starts.T[..., None] + offsets), whole.shape)
             return [rows.take(whole.ravel(), places.ravel()).reshape(len(group), *shape)]
         columns = list(zip(*(lane.step.operands for lane in group)))
         axes = [0 if len(set(column)) > 1 else None for column in columns]
-        operands = [self._one(c[0]) if a is None else self._stack(c) for a, c in zip(axes, columns)]
+        operands = [self.one(c[0]) if a is None else self._stack(c) for a, c in zip(axes, columns)]
         apply = functools.partial(compat.rebind, first.step.eqn)
         return jax.vmap(apply, (axes,), axis_size=len(group))(operands)
 
-    def _one(self, value: Value) -> jax.Array:
+    def one(self, value: Value) -> jax.Array:
         if value in self._places and value not in self._alone:
             stack, values = self._stacks[self._places[value][0]]
             self._alone.update(zip(values, jnp.unstack(stack)))
@@ -180,5 +181,5 @@ class _Stacks:
         if all(x.is_literal for x in values):
             return jnp.asarray(np.array([x.known for x in values], values[0].aval.dtype))
         distinct = {x: i for i, x in enumerate(dict.fromkeys(values))}
-        stack = jnp.stack([jnp.asarray(self._one(x), x.aval.dtype) for x in distinct])
+        stack = jnp.stack([jnp.asarray(self.one(x), x.aval.dtype) for x in distinct])
         return rows.take(stack, np.array([distinct[x] for x in values]))

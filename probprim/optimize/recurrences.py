@@ -32,7 +32,7 @@ class _Link(NamedTuple):
 
 
 def rolled(expressions: Expressions, argument: Value, totals: list[Value]) -> list[Value]:
-    """The scalars `totals` again, with each long recurrence as a scan."""
+    """Returns the `totals` again, with each long recurrence as a scan."""
     if any(step.eqn.effects for step in expressions.steps):
         return totals
     steps, leaves = upstream(totals, lambda x: x.is_known)

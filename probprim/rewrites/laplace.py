@@ -28,7 +28,17 @@ from ..gaussian.sites import classes_of
 from ..gaussian.system import System, system_of
 from ..jaxpr.layout import PyTree
 from . import normal
-from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
+from .protocol import (
+    OTHER_KIND,
+    Latents,
+    Marginal,
+    Match,
+    Reason,
+    Rewrite,
+    dependents,
+    verified,
+    with_moving_support,
+)
 from .terms import all_terms, score_sites
 
 # Each slot takes a Hessian-vector product, and a member's block has their square.
@@ -43,7 +53,7 @@ def random_effects(program: Program) -> list[str]:
 @cached
 def _random_effects(code: Code, data_types: tuple) -> list[str]:
     program = Program(list(data_types), code)
-    sites = normal.graph_of_values(program)
+    sites = normal.graph_of_values(program, is_scored=True)
     normals = normal.normal_latents(program, code.sites.names("latent"))
     names = choice.jointly_gaussian(sites, [x for x in normals if x in sites.residuals])
     if not names:
@@ -110,6 +120,10 @@ def _why_not_smooth(program: Program, names: tuple[str, ...]) -> Reason | None:
         if program.sites[spec.name].is_scaled:
             problem = f"{start}: site {spec.name!r} is scaled, as in a minibatch."
             return Reason(problem, spec.source, remedy)
+    sampled = [x for x in dependents(program, names) if program.sites[x].spec.kind == "sample"]
+    if moving := with_moving_support(program, sampled, names):
+        problem = f"{start}: it moves the support of site {moving[0]!r}."
+        return Reason(problem, program.sites[moving[0]].spec.source, remedy)
     if kink := first_kink(program, names):
         return Reason(
             f"{start}: the density of site {kink[0]!r} is not smooth in it.", kink[1], remedy

@@ -119,12 +119,6 @@ def _with_unfixed_support(program: Program, match: Match) -> list[str]:
     """A latent that stays gets a flat prior on its support, which must be known without the sum."""
     sites = program.sites
     staying = [x for x in match.sites if sites[x].role == "latent" and x not in match.names]
-    if not staying:
-        return []
-
-    def bounds(site: Site, _: PyTree) -> list | None:
-        leaves = jax.tree.leaves(parts.all_supports(site.dist)) if site.name in staying else None
-        return leaves and [x for x in leaves if isinstance(x, jax.Array)]
 
     def depends_on_branch(name: str) -> bool:
         if len(sites.specs[name]) == 1:
@@ -133,5 +127,20 @@ def _with_unfixed_support(program: Program, match: Match) -> list[str]:
         is_same = supports.is_static(each) and all(one == first for one in others)
         return sites[name].spec.is_partial or not is_same
 
-    fixed = jax.eval_shape(lambda p: read_constants(p, bounds, match.names, match.opened), program)
-    return [x for x in staying if x not in fixed or (x in match.opened and depends_on_branch(x))]
+    moving = with_moving_support(program, staying, match.names, match.opened)
+    return [x for x in staying if x in moving or (x in match.opened and depends_on_branch(x))]
+
+
+def with_moving_support(
+    program: Program, sites: Collection[str], latents: Collection[str], opened: Collection[str] = ()
+) -> list[str]:
+    """Returns those of the sites whose support depends on these latents."""
+
+    def bounds(site: Site, _: PyTree) -> list | None:
+        leaves = jax.tree.leaves(parts.all_supports(site.dist)) if site.name in sites else None
+        return leaves and [x for x in leaves if isinstance(x, jax.Array)]
+
+    if not sites:
+        return []
+    fixed = jax.eval_shape(lambda p: read_constants(p, bounds, latents, opened), program)
+    return [x for x in sites if x not in fixed]

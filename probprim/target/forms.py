@@ -66,7 +66,7 @@ def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> 
     """Returns the form of this name, or None if the model has none.
 
     With `among`, the form is that of files in format 2. The Gaussian algebra is then given only
-    those latents, it makes no states, and nothing is moved site by site.
+    those latents, and nothing is moved site by site.
     """
     program, plan = density.program, None
     if density.discrete or density.needs_forward_mode:
@@ -78,7 +78,7 @@ def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> 
         kind = "full" if name == "collapsed" else name
         if (
             not names
-            or (plan := plan_for(program, density.shapes, names, kind, among is None)) is None
+            or (plan := plan_for(program, density.shapes, names, kind, among is not None)) is None
         ):
             return None
     rest = _in_funnels(program.code, plan.system.names if plan else ()) if among is None else ()

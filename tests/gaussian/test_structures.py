@@ -88,6 +88,7 @@ SPELLINGS = {
     "a map": (lambda s: lax.map(lambda _: normals("u", scale=s), PARENT), GROUPED),
     "NumPyro": (pp.from_numpyro(numpyro_groups), GROUPED),
     "non-centred": (lambda s: normals("mu") + s * noise(), f"{GROUPED}, then a block of 1"),
+    "scaled after its index": (lambda s: s * noise()[GROUP], GROUPED),
     "pp.noncenter": (pp.noncenter(lambda s: normals("u", GROUPS, scale=s)), GROUPED),
     "a design matrix": (lambda s: np.eye(GROUPS)[GROUP] @ (s * noise()), "a block of 60"),
     "a reference level": (lambda s: normals("u", GROUPS, scale=s).at[0].set(0), GROUPED),

@@ -181,12 +181,43 @@ def test_one_group_at_a_time_in_float32_from_a_far_start():
     assert z_independent(squares, variances) < MAX_Z < z_independent(squares, 1.3 * variances)
 
 
+@pytest.mark.parametrize(
+    "effect", [lambda s: s * normals("u", 10)[GROUP], lambda s: normals("u", 10, scale=s)[GROUP]]
+)
+def test_the_default_latents_are_the_random_effects(effect):
+    def model():
+        counts(jnp.exp(normals("a") + effect(pp.sample("s", dist.HalfNormal()))))
+
+    assert list(pp.unconstrain(pp.marginalize(model, method="laplace"))().slices) == ["a", "s"]
+
+
+@pytest.mark.slow
+def test_many_rows_in_float32_under_vmap():
+    group, y = np.arange(12_000) % 300, np.random.default_rng(1).poisson(2, 12_000)
+
+    def model():
+        u = normals("u", 300, loc=normals("mean"), scale=jnp.exp(pp.sample("log_s", FLAT)))
+        pp.sample("y", dist.Poisson(jnp.exp(u[group])), obs=y)
+
+    def run():
+        target = pp.unconstrain(pp.marginalize(model, "u", method="laplace"))()
+        points = np.array([[0.7, -1.0], [0.5, -4.0]])
+        return jax.jit(jax.vmap(jax.value_and_grad(target.log_density)))(points)
+
+    narrow = run()
+    with jax.enable_x64(True):
+        for actual, expected in zip(narrow, run()):
+            np.testing.assert_allclose(actual, expected, 1e-5, 0.05)
+
+
 def test_what_it_cannot_do_is_refused_with_the_site():
     def approximated(model, names="u"):
         return pp.log_density(pp.marginalize(model, names, method="laplace"))({})
 
     with model_error("'y'", "not smooth", "test_laplace.py"):
         approximated(lambda: pp.sample("y", dist.Laplace(normals("u")), obs=1.0))
+    with model_error("moves the support of site 'y'"):
+        approximated(lambda: pp.sample("y", dist.Uniform((u := normals("u")) - 3, u + 3), obs=1.0))
     with model_error("ties too many", "jnp.exp(a[group])"):
         approximated(lambda: pp.factor("y", -jnp.log(jnp.exp(normals("u", 300)).sum())))
     with model_error("Name the latents"):

@@ -333,6 +333,24 @@ def test_vi_fits_in_the_same_coordinates(tmp_path):
     close(loaded.sample(KEY, 4000), draws, 1e-5)
 
 
+def in_a_loop():
+    s = pp.sample("scale", dist.HalfNormal(1))
+    for i, y in enumerate(2 * NOISE[:20]):
+        pp.sample(f"y{i}", dist.Normal(pp.sample(f"u{i}", dist.Normal(0, s)), 1), obs=y)
+
+
+@pytest.mark.parametrize("method", ["mcmc", "vi", "smc"])
+def test_a_python_loop_makes_a_wide_block_that_every_method_takes(method):
+    options = {"num_particles": 1000} if method == "smc" else {}
+    scales = np.linspace(0.001, 5, 1000)
+    heights = stats.norm.logpdf(2 * NOISE[:20, None], 0, np.hypot(1, scales)).sum(0)
+    weights = special.softmax(heights + stats.halfnorm.logpdf(scales))
+    with tolerated("diverged", "k-hat"):
+        result = getattr(inference, method)(in_a_loop, **options)(KEY)
+    draws = (result.sample(KEY, 2000) if method == "vi" else result.samples)["scale"]
+    assert abs(draws.mean() - weights @ scales) < 0.2 * draws.std()
+
+
 def test_coarse_rounding_of_a_transported_latent_is_reported():
     def far():
         pp.sample("x", dist.Normal(1e6, pp.sample("s", dist.LogNormal(-1, 0.1))), sample_shape=2)
