@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     form: type[hierarchies.Centred] | None = None
     # A peer that would pass the time limit runs only this share of its warm-up and draws.
     share_for_peers: float = 1
+    # A peer's chains may all sit in a mode of negligible mass, and so be no reference.
+    has_false_mode: bool = False
 
     def program(self, ppl: Any) -> Callable:
         """The model in this library, as a function of the data."""
@@ -120,6 +122,7 @@ EVERY_PROBLEM = PROBLEMS | {
         limit_seconds=600 if name == "ovarian" else 120,
         form=form,
         share_for_peers={"election88": 0.1, "crossed": 0.25}.get(name, 1),
+        has_false_mode=name == "drug",
     )
     for name, source in _HARD.items()
     for label, form in FORMS.items()

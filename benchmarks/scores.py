@@ -32,6 +32,8 @@ def reference_of(posterior: str, records: list[dict], root: Path) -> Moments | N
     """Where posteriordb has no draws, the peers' clean and converged runs make a reference."""
     if known := EVERY_PROBLEM[posterior].reference(root):
         return known
+    if EVERY_PROBLEM[posterior].has_false_mode:
+        return None
     runs = [
         Moments(*run["moments"])
         for one in records

@@ -99,8 +99,10 @@ def row(make: Callable, form: str) -> list[str]:
         if form == "Laplace":
             target = pp.unconstrain(pp.marginalize(make(10 * size), method="laplace"))()
         else:
-            target = pp.unconstrain(make(size))().reparameterize(form=form)
-            assert target.reparameterization is not None
+            target = pp.unconstrain(make(size))()
+            if form != "as written":
+                target = target.reparameterize(form=form)
+                assert target.reparameterization is not None
         cells.append(cost(target, 1 if form == "Laplace" else REPEATS))
     growth = np.divide(cells[-1], cells[-2])
     name = f"{make.__name__.replace('_', ' ')}, {form}"
@@ -117,7 +119,8 @@ def row(make: Callable, form: str) -> list[str]:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     cases = [(make, form) for make in (groups, chain) for form in ("full", "collapsed")]
-    cases += [(crossed, "tied"), (nested_counts, "Laplace"), (series_of_counts, "Laplace")]
+    cases += [(crossed, "tied"), (crossed, "as written")]
+    cases += [(nested_counts, "Laplace"), (series_of_counts, "Laplace")]
     header = ["Structure", "Size", "ms", "ms at 10 times", "ms at 100 times", "MB at 100 times"]
     header += ["Last growth in time", "Last growth in memory"]
     record("structures", header, (row(*case) for case in cases))
