@@ -19,12 +19,17 @@ from ..initialization.coordinates import Coordinates
 from ..runtime.arrays import read
 from .runs import Run
 
-# The curvature takes gradients in proportion to the size, and its determinant the cube of it.
-LARGEST_WEIGHED = 512
+# The curvature takes gradients in proportion to the size. At this size, weighing eight modes takes
+# about a quarter of those of a whole run.
+LARGEST_WEIGHED = 128
 # It is the mean over this many draws, of differences across this share of the draws' spread.
 _NUM_POINTS, _STEP = 8, 0.3
 # No direction is taken to be wider than this many times the spread of the draws.
 _WIDEST = 3
+
+
+def gradients_of_a_mass(size: int, num_draws: int) -> int:
+    return num_draws + 2 * _NUM_POINTS * size
 
 
 def log_mass(run: Run, draws: Any) -> float:

@@ -4,7 +4,6 @@ More chains than are needed run the early part of warm-up, as pilots. Any that e
 best is replaced. `selection.py` says which go on.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,8 +79,7 @@ class PilotLoop:
             num_distinct = run.options.num_superchains or count
             if self._stop:
                 deficits = self._deficits(chains)
-                best, lost = select(run, chains, deficits, num_distinct)
-                run = dataclasses.replace(run, other_mode=lost)
+                best, run = select(run, chains, deficits, num_distinct)
             else:
                 best = _started_first(read(chains.is_started))
             chains = self._executor.apply(_taken, (), chains, best[np.arange(count) % num_distinct])

@@ -1,5 +1,6 @@
 """Chooses the pilot chains that go on, so that every mode of some mass keeps a chain."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +9,12 @@ from ..initialization.other_modes import (
     LEAST_LOG_SHARE,
     Cloud,
     Kind,
-    OtherMode,
     unlabelled,
     worst_of,
 )
 from ..runtime.arrays import namespace, read, take
 from .chain import Chain
-from .masses import LARGEST_WEIGHED, log_mass
+from .masses import LARGEST_WEIGHED, gradients_of_a_mass, log_mass
 from .runs import Run
 
 _LATEST_DRAWS, _MOST_MODES = 32, 8
@@ -43,8 +43,11 @@ def has_mass(deficits: Any, size: int) -> Any:
     return deficits < 10 + 2 * size
 
 
-def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, OtherMode]:
-    """Returns the numbers of `count` chains, with repeats if too few are good, and what is lost."""
+def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Run]:
+    """Returns the numbers of `count` chains, with repeats if too few are good.
+
+    It also returns the run with a note of any mode that is left out.
+    """
     executor, target = run.sampler.executor, run.ready()
     draws, clouds = executor.apply(_latest, (), chains)
     clouds = read(clouds)
@@ -57,8 +60,10 @@ def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Oth
             return _ranked(clouds, read(executor.call(unlabelled, (), target, draws)), deficits)
 
         ranking = executor.cond(has_several, without_relabellings, lambda: ranking)
-    if executor.is_host and target.size <= LARGEST_WEIGHED:
-        ranking = _weighed(run, draws, ranking)
+    if executor.is_host and target.size <= LARGEST_WEIGHED and len(firsts := _firsts(ranking)) > 1:
+        ranking = _weighed(ranking, np.array([log_mass(run, x) for x in read(draws)[firsts]]))
+        spent = len(firsts) * gradients_of_a_mass(target.size, _LATEST_DRAWS)
+        run = dataclasses.replace(run, num_spent=run.num_spent + spent)
     (grades, leaders), xp = ranking, namespace(deficits)
     num_good = xp.maximum((grades < _RELABELLED).sum(), 1)
     chosen = xp.argsort(grades, stable=True)[xp.arange(count) % num_good]
@@ -66,16 +71,19 @@ def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Oth
     kinds = [Kind.COMPARABLE, Kind.COMPARABLE, Kind.NEGLIGIBLE, Kind.RELABELLING]
     kinds += [Kind.NEGLIGIBLE, Kind.NONE]
     lost = xp.where(is_kept, 0, xp.asarray(kinds, np.int32)[grades])
-    return chosen, worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
+    other_mode = worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
+    return chosen, dataclasses.replace(run, other_mode=other_mode)
 
 
-def _weighed(run: Run, draws: Any, ranking: Ranking) -> Ranking:
-    """Grades the modes again by a better measure of their masses, if there are several."""
+def _firsts(ranking: Ranking) -> np.ndarray:
+    """Returns the first chain of each mode that may be chosen."""
     grades, leaders = ranking
-    firsts = np.flatnonzero((leaders == np.arange(len(leaders))) & (grades < _RELABELLED))
-    if len(firsts) < 2:
-        return ranking
-    masses = np.array([log_mass(run, read(draws)[first]) for first in firsts])
+    return np.flatnonzero((leaders == np.arange(len(leaders))) & (grades < _RELABELLED))
+
+
+def _weighed(ranking: Ranking, masses: np.ndarray) -> Ranking:
+    """Grades the modes again by their log masses, of which those that are NaN are unknown."""
+    (grades, leaders), firsts = ranking, _firsts(ranking)
     if np.isnan(masses[grades[firsts] == _FIRST_IN_MODE]).all():
         return ranking
     grades = grades.copy()
