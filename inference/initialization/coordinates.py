@@ -141,7 +141,7 @@ def proposed(plain: Target, choice: Choice, may_collapse: bool, **options: Any) 
     if choice not in names:
         return (forms.presumed(make, names) if choice else None) or plain
     if (target := make(str(choice))) is None:
-        own = listed(list(filter(make, names)))
+        own = listed([name for name in names if make(name)])
         remedy = "Leave reparameterize out" + (f", or name one that it has: {own}." if own else ".")
         raise usage_error(f"this model has no form {choice!r}.", remedy)
     return target
