@@ -6,6 +6,7 @@ promises to halve the work, it is measured at the same draws, and is taken up if
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from ..storage import coordinates as saved
 from ..storage.archive import require, texts
 from .anchors import GRADIENTS_OF_A_FIT, NUM_ANCHORS, first_anchors
 
-# The draws at which roughness is measured. With half as many, the choice is often by chance.
+# The draws at which roughness is measured. They are about all the distinct ones that pilots leave.
 NUM_PROBES = 128
 # The measure of roughness is itself uncertain by about this factor.
 _LEAST_GAIN = 2
@@ -31,6 +32,8 @@ _LEAST_GAIN = 2
 _LUCK = 4
 # With less work than this for a draw, a whole run takes less time than compiling another form.
 _LEAST_WORK = 100_000
+# On fewer coordinates, trajectories are so short that a default run often lacks effective draws.
+_FEWEST_COLLAPSED = 3
 
 # True leaves the form to the library, "always" rules out the model's own, and False keeps to that.
 Choice = bool | str
@@ -132,19 +135,22 @@ class Coordinates:
 
 def proposed(plain: Target, choice: Choice, may_collapse: bool, **options: Any) -> Target:
     """Returns the target in the form that a sampler should begin with."""
-
-    def make(form: str) -> Target | None:
-        target = plain.reparameterize(form=form, **options)
-        return target if target.reparameterization else None
-
     names = tuple(forms.ROUGHNESS) if may_collapse else forms.BIJECTIVE
     if choice not in names:
-        return (forms.presumed(make, names) if choice else None) or plain
-    if (target := make(str(choice))) is None:
-        own = listed([name for name in names if make(name)])
+        offered = functools.partial(_offered, plain, **options)
+        return (forms.presumed(offered, names) if choice else None) or plain
+    if (target := plain.reparameterize(form=str(choice), **options)) is plain:
+        own = listed([x for x in names if plain.reparameterize(form=x) is not plain])
         remedy = "Leave reparameterize out" + (f", or name one that it has: {own}." if own else ".")
         raise usage_error(f"this model has no form {choice!r}.", remedy)
     return target
+
+
+def _offered(plain: Target, form: str, **options: Any) -> Target | None:
+    """Returns the target in a form, if the model has it and the library may choose it."""
+    target = plain.reparameterize(form=form, **options)
+    is_too_small = form == "collapsed" and target.size < _FEWEST_COLLAPSED
+    return None if target is plain or is_too_small else target
 
 
 class Probes(NamedTuple):
@@ -187,9 +193,8 @@ def rivals(target: Target, choice: Choice, probes: Probes) -> Iterator[Target]:
         # A poorer form keeps whatever roughness the present one has.
         hope = measured * max(1, ratio / _LUCK) if ratio > 1 else max(1, usual / _LUCK)
         if _LEAST_GAIN * forms.work(own.plain_cost, 1, hope) < amount:
-            rival = plain.reparameterize(form=form) if form else plain
-            is_real = form is None or rival.reparameterization is not None
-            if is_real and _LEAST_GAIN * forms.work(_cost(rival, own), rival.size, hope) < amount:
+            rival = _offered(plain, form) if form else plain
+            if rival and _LEAST_GAIN * forms.work(_cost(rival, own), rival.size, hope) < amount:
                 yield rival
 
 

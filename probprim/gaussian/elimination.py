@@ -106,47 +106,69 @@ def factor(
     that `precompute` can do once.
     """
     pending = [[rows._replace(source=i)] for i, rows in enumerate(given)]
-    triangles, all_neighbours, fits = [], [], []
-    least_square, squares = jnp.zeros(()), [jnp.zeros(())] * len(given)
+    triangles, neighbours, fits = [], [], []
+    # These are the squares that `Factor` reports. The key None has its `least_square`.
+    squares = dict.fromkeys([None, *range(len(given))], jnp.zeros(()))
     for stage in stages:
-        inputs = [
-            [blocks.located(stage, one, x) for x in pending[one.number]] for one in stage.inputs
-        ]
-        neighbours, is_nested = blocks.neighbours_of(stage, [x for some in inputs for x in some])
-        slabs, constraints = [], []
-        for one, some in zip(stage.inputs, inputs):
-            passed = []
-            for located in some:
-                rows, (made, left) = located.rows, blocks.laid_out(stage, one, located)
-                fits += [is_nested, located.fits]
-                if left is not None and stage.num_others:
-                    passed.append(_passed_on(left, neighbours, located.groups, rows))
-                elif left is not None and rows.source is None:
-                    # These rows came from rows that `squares` counts, so none may be left out.
-                    least_square += (left**2).sum()
-                if centre is not None and rows.source is not None:
-                    made = [_moved_to(centre, stage, neighbours, x) for x in made]
-                    squares[rows.source] += sum(
-                        (_scaled(x[-1], rows.scale) ** 2).sum() for x in made
-                    )
-                if one.is_constraint:
-                    constraints = [pieces[i:] for i, pieces in enumerate(made)]
-                else:
-                    slabs += [Slab(_scaled(x, rows.scale), rows.sign) for x in made]
-            pending += [passed] * bool(one.is_compressed and stage.num_others)
-        slabs, widths = slabs + blocks.fillers(stage, given[0].weights.dtype), stage.widths
+        laid = _lay_out(stage, pending, centre)
+        slabs = laid.slabs + blocks.fillers(stage, given[0].weights.dtype)
         if stage.is_chain:
-            triangle, rest = factor_chains(slabs, constraints, widths, stage.num_others)
+            triangle, rest = factor_chains(slabs, laid.constraints, stage.widths, stage.num_others)
         else:
-            triangle, rest = factor_blocks(slabs, len(widths))
+            triangle, rest = factor_blocks(slabs, len(stage.widths))
         triangles.append(triangle)
-        all_neighbours.append(neighbours)
+        neighbours.append(laid.neighbours)
+        fits += laid.fits
+        for source, square in laid.squares:
+            squares[source] += square
         if stage.num_others:
-            pending.append(_all_passed_on(rest, neighbours))
+            pending += [*laid.passed, _all_passed_on(rest, laid.neighbours)]
         else:
-            least_square += sum((x**2).sum() for x in jax.tree.leaves(rest))
-    is_fit = functools.reduce(operator.and_, fits)
-    return Factor(stages, triangles, all_neighbours, is_fit, least_square, squares)
+            squares[None] += sum((x**2).sum() for x in jax.tree.leaves(rest))
+    is_fit, least_square = functools.reduce(operator.and_, fits), squares.pop(None)
+    return Factor(stages, triangles, neighbours, is_fit, least_square, list(squares.values()))
+
+
+class _Laid(NamedTuple):
+    """A stage's rows, laid out by block.
+
+    Attributes:
+        passed: For each set that was compressed, what is left of it for the later stages.
+        squares: Parts of the squares that `Factor` reports, each with its `Rows.source`.
+    """
+
+    neighbours: Any
+    fits: list
+    slabs: list[Slab]
+    constraints: list[list]
+    passed: list[list[Rows]]
+    squares: list[tuple[int | None, Any]]
+
+
+def _lay_out(stage: Stage, pending: list[list[Rows]], centre: jax.Array | None) -> _Laid:
+    inputs = [[blocks.located(stage, one, x) for x in pending[one.number]] for one in stage.inputs]
+    every = [x for some in inputs for x in some]
+    neighbours, is_nested = blocks.neighbours_of(stage, every)
+    laid = _Laid(neighbours, [is_nested, *(x.fits for x in every)], [], [], [], [])
+    for one, some in zip(stage.inputs, inputs):
+        if one.is_compressed:
+            laid.passed.append([])
+        for located in some:
+            rows, (made, left) = located.rows, blocks.laid_out(stage, one, located)
+            if left is not None and stage.num_others:
+                laid.passed[-1].append(_passed_on(left, neighbours, located.groups, rows))
+            elif left is not None and rows.source is None:
+                # These came from rows whose squares are counted, so none may be left out.
+                laid.squares.append((None, (left**2).sum()))
+            if centre is not None and rows.source is not None:
+                made = [_moved_to(centre, stage, neighbours, x) for x in made]
+                total = sum((_scaled(x[-1], rows.scale) ** 2).sum() for x in made)
+                laid.squares.append((rows.source, total))
+            if one.is_constraint:
+                laid.constraints.extend(pieces[i:] for i, pieces in enumerate(made))
+            else:
+                laid.slabs.extend(Slab(_scaled(x, rows.scale), rows.sign) for x in made)
+    return laid
 
 
 def _scaled(pieces: Any, scale: Any) -> Any:

@@ -149,7 +149,7 @@ def schools(y):
     pp.sample("y", dist.Normal(effect), obs=y)
 
 
-@pytest.mark.parametrize("options", [{}, {"kernel": inference.chees(), "num_chains": 32}])
+@pytest.mark.parametrize("options", [{"thin": 4}, {"kernel": inference.chees(), "num_chains": 32}])
 def test_many_normal_groups_are_integrated_out_and_drawn_again(options, tmp_path):
     y, scales = 1.2 * NOISE[:150] + 0.5, np.linspace(0.001, 3, 1500)
     covariances = 1 + (1 + scales[:, None, None] ** 2) * np.eye(150)
@@ -157,7 +157,7 @@ def test_many_normal_groups_are_integrated_out_and_drawn_again(options, tmp_path
     heights = stats.halfnorm.logpdf(scales) - (np.linalg.slogdet(covariances)[1] + weights @ y) / 2
     exact = np.average([scales, y[0] - weights[:, 0]], 1, special.softmax(heights))
     with tolerated("diverged"):
-        run = inference.mcmc(schools, **options)(KEY, y)
+        run = inference.mcmc(schools, reparameterize="collapsed", **options)(KEY, y)
     assert run.reparameterization.startswith("integrated out mean, effect")
     draws = np.stack([run.samples["scale"], run.samples["effect"][..., 0]], -1)
     assert z_chains(draws, exact) < MAX_Z < z_chains(draws, exact + 0.1)
@@ -169,6 +169,16 @@ def test_many_normal_groups_are_integrated_out_and_drawn_again(options, tmp_path
         close(
             more(inference.load(tmp_path / "run").state, y).samples, more(run.state, y).samples, 0
         )
+
+
+@pytest.mark.parametrize("num_scales, form", [(1, "full"), (3, "collapsed")])
+def test_the_default_collapses_only_if_enough_is_left_to_sample(num_scales, form):
+    def model():
+        scales = pp.sample("scales", dist.HalfNormal(1), sample_shape=num_scales)
+        effect = pp.sample("effect", dist.Normal(0, scales), sample_shape=300)
+        pp.sample("y", dist.Normal(effect), obs=NOISE[: effect.size].reshape(effect.shape))
+
+    assert coordinates.proposed(pp.unconstrain(model)(), True, True).reparameterization.form == form
 
 
 def test_the_pilots_take_up_a_form_that_halves_the_work(monkeypatch):
