@@ -13,7 +13,7 @@ import numpy as np
 
 from ..optimize.gram_schmidt import project_out_by_group
 from .stages import Input, Stage
-from .triangular import WIDEST_UNROLLED, Piece, Slab, cut, joined
+from .triangular import NUM_TRAILING, WIDEST_UNROLLED, Piece, Slab, cut, joined
 
 # Up to this many terms times columns, comparing each with each is quicker than a scatter.
 _FEW_ENTRIES = 64
@@ -59,7 +59,7 @@ class Located(NamedTuple):
 
 def look_up(table: np.ndarray, places: Any) -> Any:
     table = table.astype(np.int32)
-    return table[places] if isinstance(places, np.ndarray) else jnp.asarray(table)[places]
+    return table[places] if _is_known(places) else jnp.asarray(table)[places]
 
 
 def located(stage: Stage, given: Input, rows: Rows) -> Located:
@@ -71,7 +71,7 @@ def located(stage: Stage, given: Input, rows: Rows) -> Located:
     if stage.num_blocks == 1:
         return Located(rows, zero := np.zeros(1, np.int32), zero, columns, True)
     read = look_up(stage.blocks, rows.places)
-    xp = np if isinstance(read, np.ndarray) else jnp
+    xp = np if _is_known(read) else jnp
     block = given.blocks if given.is_constraint else xp.maximum(read.max(0), 0)
     lags = xp.where(read < 0, 0, block - read)
     fits = (lags <= (given.spans & (block % num_steps > 0))).all()
@@ -196,7 +196,7 @@ def fillers(stage: Stage, dtype: Any) -> list[Slab]:
     slabs, count = [], len(stage.widths)
     for i, flags in enumerate(np.split(stage.by_column == 0, np.cumsum(stage.widths)[:-1])):
         if flags.any():
-            pieces: list[Piece] = [None] * (count * (1 + stage.is_chain) + 2)
+            pieces: list[Piece] = [None] * (count * (1 + stage.is_chain) + NUM_TRAILING)
             units = np.eye(len(flags), dtype=dtype)[..., None, None] * flags
             pieces[count * stage.is_chain + i] = jnp.asarray(units)
             slabs.append(Slab(pieces))

@@ -122,7 +122,8 @@ def plan_for(
     """Returns the plan of the form "full", "tied" or "diagonal", for some of these latents.
 
     It is None if the model has no such form. `shapes` are those of each latent's coordinates. With
-    `is_format_2`, the analysis finds no more than that which saved files of that format.
+    `is_format_2`, the analysis finds only the structures that it found when files were saved in
+    format 2, so that the coordinates in such a file keep their meaning.
     """
     key = (program.code, program.data_types, shapes, is_format_2)
     plan = _for_any_data(key, names, form != "full")

@@ -23,6 +23,7 @@ from ..distributions.icar import ICAR
 from ..jaxpr.layout import PyTree
 from . import families
 from .elimination import rounded_away
+from .sites import innermost
 
 _ELEMENTWISE = (*families.LOCATION_SCALE, dist.LogNormal)
 # The coordinates of these are only scaled, since their entries are not independent.
@@ -45,7 +46,7 @@ def in_funnels(code: Code, transported: tuple[str, ...]) -> tuple[str, ...]:
         x for x in latents if not (sites[x].in_branch or sites[x].is_scaled or x in transported)
     ]
     for spec, forms, _ in uses(code.jaxpr, latents) if plain else ():
-        numbers = [_scale_of(parts.unwrapped(part)) for part in parts.split(spec.outline)[0]]
+        numbers = [_scale_of(d) for d in innermost(spec)]
         if spec.name in plain and not spec.is_partial:
             found[spec.name] = any(x is not None and forms[x] is not None for x in numbers)
     readers = {x.spec.name for x in uses(code.jaxpr, transported)} if any(found.values()) else ()
