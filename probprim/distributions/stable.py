@@ -197,7 +197,10 @@ def _gamma(d: dist.Gamma, x: jax.Array, _: Score) -> jax.Array:
     shape, rate = real(d.concentration), real(d.rate)
 
     def exact(shape: jax.Array, rate: jax.Array, x: jax.Array) -> jax.Array:
-        return _gamma_kernel(shape, x * (rate / shape)) + jnp.log(rate)
+        # A GPU keeps subnormal ratios, which have few digits. A NaN selects the plain form.
+        ratio = x * (rate / shape)
+        ratio = jnp.where(ratio < jnp.finfo(ratio.dtype).tiny, jnp.nan, ratio)
+        return _gamma_kernel(shape, ratio) + jnp.log(rate)
 
     plain = shape * jnp.log(rate) - gammaln(shape) + xlogy(shape - 1, x) - rate * x
     return refined(plain, shape, exact, shape, rate, x)

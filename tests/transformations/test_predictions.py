@@ -210,7 +210,8 @@ def test_a_containers_limit_is_heeded(group, file, tmp_path, monkeypatch):
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(text + "\n")
     monkeypatch.setattr(memory, "_ROOT", tmp_path)
-    with model_error("4,000 predictive draws", "'y'", "0.8 GB", "0.4 GB", "fewer rows"):
+    expected = model_error("4,000 predictive draws", "'y'", "0.8 GB", "0.4 GB", "fewer rows")
+    with jax.default_device("cpu"), expected:
         pp.predict(noisy)(KEY, {"b": np.ones(4000)}, np.ones(50_000))
 
 

@@ -65,6 +65,7 @@ def test_two_points_give_a_diagonal_gaussians_scales(x64):
     close(fit.scales, [0.1, 2, 3])
 
 
+@jax.default_matmul_precision("highest")  # `mcmc` sets this too.
 def test_the_dense_fit_works_in_float32_on_a_badly_conditioned_gaussian():
     scales = np.geomspace(1e-4, 1e4, 20)
     covariance = random_covariance(20, 1e6) * scales * scales[:, None]

@@ -125,7 +125,9 @@ def wide():
 
 
 def long():
-    pp.sample("y", dist.Cauchy(pp.sample("x", dist.Normal()) * np.arange(1e5)), obs=np.ones(10**5))
+    """No compiler can sort the rows without storing them."""
+    rows = (pp.sample("x", dist.Normal()) * np.arange(1e5)).sort()
+    pp.sample("y", dist.Cauchy(rows), obs=np.ones(10**5))
 
 
 @pytest.mark.parametrize(("model", "what"), [(wide, "the chains"), (long, "a step of all")])
