@@ -23,6 +23,7 @@ from probprim.optimize.blocks import CACHE_BYTES
 NUM_CHAINS = 4
 NUM_CORES = machine.num_cores()
 NUM_SAMPLES = STANS_WARMUP = 1000
+NUTPIES_WARMUP = {"diag": 400, "low_rank": 800}  # These are its defaults.
 STAN_PROGRAMS = Path(__file__).parent / "stan"
 
 # From a seed to the draws by name, the number of gradients and the number of divergences.
@@ -89,9 +90,9 @@ def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
     return _fastest_layout(numpyro_chain(problem, dense), data)
 
 
-def _lengths(problem: Problem) -> list[int]:
+def _lengths(problem: Problem, usual_warmup: int = STANS_WARMUP) -> list[int]:
     """Returns a peer's iterations of warm-up, and its draws."""
-    return [round(problem.share_for_peers * x) for x in (STANS_WARMUP, NUM_SAMPLES)]
+    return [round(problem.share_for_peers * x) for x in (usual_warmup, NUM_SAMPLES)]
 
 
 def numpyro_chain(problem: Problem, dense: bool) -> Callable:
@@ -161,11 +162,13 @@ def nutpie_nuts(problem: Problem, data: dict, adaptation: str) -> Fit:
     program = nutpie.compile_pymc_model(model)
     # With more threads than cores, a product with a large matrix takes nearly twice as long.
     threadpoolctl.threadpool_limits(max(1, NUM_CORES // NUM_CHAINS), "blas")
+    num_warmup, num_samples = _lengths(problem, NUTPIES_WARMUP[adaptation])
 
     def fit(seed: int) -> Any:
         run = nutpie.sample(
             program,
-            draws=NUM_SAMPLES,
+            tune=num_warmup,
+            draws=num_samples,
             chains=NUM_CHAINS,
             cores=NUM_CORES,
             seed=seed + 1,
@@ -183,21 +186,35 @@ def _stan_file(problem: Problem) -> Path:
     return STAN_PROGRAMS / ("hard" if problem.form else "") / f"{problem.model}.stan"
 
 
+def _stan_code(problem: Problem) -> str:
+    """A hard posterior is centred by a second file if it has one, or else by losing its offsets."""
+    file = _stan_file(problem)
+    if problem.form is not hierarchies.Vectorised:
+        return file.read_text()
+    centred = file.with_stem(f"{file.stem}_centred")
+    return re.sub(r"<offset=.*?>", "", (centred if centred.exists() else file).read_text())
+
+
 def stanli_nuts(problem: Problem, data: dict) -> Fit:
-    """A hard posterior's file is non-centred by offsets and multipliers, and centred without."""
+    """Stan lets no latent share a name with data, so such a latent gets the suffix `_effects`."""
     import stanli
 
-    code = _stan_file(problem).read_text()
-    if problem.form is hierarchies.Vectorised:
-        code = re.sub(r"<offset=.*?>", "", code)
-    model = stanli.Model(stan_code=code, data=data)
+    model = stanli.Model(stan_code=_stan_code(problem), data=data)
+    num_warmup, num_samples = _lengths(problem)
 
     def fit(seed: int) -> Any:
         run = model.sample(
-            chains=NUM_CHAINS, seed=seed + 1, samples=NUM_SAMPLES, save_warmup=True, refresh=0
+            chains=NUM_CHAINS,
+            seed=seed + 1,
+            warmup=num_warmup,
+            samples=num_samples,
+            save_warmup=True,
+            refresh=0,
         )
-        samples = {name: run.draws(name)[:, STANS_WARMUP:] for name in run.variables}
-        diverging = run["divergent__"].reshape(NUM_CHAINS, -1)[:, STANS_WARMUP:]
+        samples = {
+            name.removesuffix("_effects"): run.draws(name)[:, num_warmup:] for name in run.variables
+        }
+        diverging = run["divergent__"].reshape(NUM_CHAINS, -1)[:, num_warmup:]
         return samples, run["n_leapfrog__"].sum(), diverging.sum()
 
     return fit
@@ -217,8 +234,6 @@ class Contender(NamedTuple):
     def suits(self, problem: Problem) -> bool:
         if self.prepare is stanli_nuts:
             return _stan_file(problem).exists()
-        if "nutpie" in self.packages and problem.model in ("crossed", "seasons", "drug"):
-            return False  # These have no version in PyMC.
         if self.is_variant and problem.form:
             return False
         return problem.suits_dense_metric or not self.is_dense

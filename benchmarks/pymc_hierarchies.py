@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from hierarchies import ELECTION_FACTORS
+from hierarchies import ELECTION_FACTORS, HOURS
 from pymc_models import Data, scan
 
 
 class Vectorised:
     def effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
         return pm.Normal(name, loc, scale, shape=size)
+
+    def positive_effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
+        return pm.LogNormal(name, loc, scale, shape=size)
 
     def process(self, name: str, covariance: Any, size: int) -> Any:
         return pm.MvNormal(name, np.zeros(size), covariance)
@@ -23,10 +26,20 @@ class Vectorised:
         pm.Potential(f"{name}_steps", pm.logp(steps, x).sum())
         return x
 
+    def seasons(self, name: str, first: Any, scale: Any, size: int) -> Any:
+        x = pm.Flat(name, shape=size)
+        totals = pt.cumsum(pt.concatenate([[0.0], first, x]))
+        years = totals[-size:] - totals[:size]
+        pm.Potential(f"{name}_steps", pm.logp(pm.Normal.dist(0, scale), years).sum())
+        return x
+
 
 class NonCentred(Vectorised):
     def effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
         return pm.Deterministic(name, loc + scale * pm.Normal(f"{name}_noise", shape=size))
+
+    def positive_effects(self, name: str, loc: Any, scale: Any, size: int) -> Any:
+        return pm.Deterministic(name, pt.exp(loc + scale * pm.Normal(f"{name}_noise", shape=size)))
 
     def process(self, name: str, covariance: Any, size: int) -> Any:
         noise = pm.Normal(f"{name}_noise", shape=size)
@@ -38,6 +51,13 @@ class NonCentred(Vectorised):
             return pm.Deterministic(name, first + pt.cumsum(steps))
         offsets = scan(lambda step, x, decay: decay * x + step, steps, first - mean, decay)
         return pm.Deterministic(name, mean + offsets)
+
+    def seasons(self, name: str, first: Any, scale: Any, size: int) -> Any:
+        """A season differs from that of a year before by the difference of two successive steps."""
+        steps = scale * pm.Normal(f"{name}_noise", shape=size)
+        changes = pt.diff(pt.concatenate([[0.0], steps])).reshape((-1, 12))
+        years = pt.concatenate([[-first.sum()], first]) + pt.cumsum(changes, axis=0)
+        return pm.Deterministic(name, years.ravel())
 
 
 def eight_schools(form: Vectorised, d: Data) -> None:
@@ -114,3 +134,47 @@ def election88(form: Vectorised, d: Data) -> None:
         scale = pm.Uniform(f"sigma_{name}", 0, 100)
         logits += form.effects(name, 0, scale, d[f"n_{name}"])[d[name] - 1]
     pm.Bernoulli("y", logit_p=logits, observed=d["y"])
+
+
+def bym2(form: Vectorised, d: Data) -> None:
+    beta0, sigma, rho = pm.Normal("beta0"), pm.HalfNormal("sigma"), pm.Beta("rho", 0.5, 0.5)
+    theta, phi = pm.Normal("theta", shape=d["N"]), pm.Flat("phi", shape=d["N"])
+    # `pm.ICAR` has this density, but takes the edges as a dense matrix.
+    pm.Potential("edges", -0.5 * pt.sum((phi[d["node1"] - 1] - phi[d["node2"] - 1]) ** 2))
+    pm.Potential("sum", pm.logp(pm.Normal.dist(0, 0.001 * d["N"]), phi.sum()))
+    field = pt.sqrt(1 - rho) * theta + pt.sqrt(rho / d["scaling_factor"]) * phi
+    pm.Poisson("y", pt.exp(np.log(d["E"]) + beta0 + sigma * field), observed=d["y"])
+
+
+def ovarian(form: Vectorised, d: Data) -> None:
+    local = pm.HalfCauchy("tau", 2 * d["scale_global"]) * pm.HalfCauchy("lambda", 1, shape=d["d"])
+    square = d["slab_scale"] ** 2 * pm.InverseGamma("slab", d["slab_df"] / 2, d["slab_df"] / 2)
+    b = form.effects("b", 0, pt.sqrt(square) * local / pt.sqrt(square + local**2), d["d"])
+    logits = pm.Normal("beta0", 0, d["scale_icept"]) + pt.dot(d["x"], b)
+    pm.Bernoulli("y", logit_p=logits, observed=d["y"])
+
+
+def crossed(form: Vectorised, d: Data) -> None:
+    logits = pm.Normal("a", 0, 2) + pt.dot(d["x"], pm.Normal("b", shape=3))
+    for name, size in (("user", 2000), ("item", 300)):
+        logits += form.effects(name, 0, pm.HalfNormal(f"sigma_{name}"), size)[d[name]]
+    pm.Bernoulli("y", logit_p=logits, observed=d["y"])
+
+
+def seasons(form: Vectorised, d: Data) -> None:
+    names = ("sigma_season", "sigma_level", "sigma_y")
+    sigma_season, sigma_level, sigma_y = (pm.HalfNormal(name, 0.1) for name in names)
+    level = form.chain("level", pm.Normal("start", 7.5, 1), 0, 1, sigma_level, 180)
+    season = form.seasons("season", pm.Normal("first", 0, 0.5, shape=11), sigma_season, 180)
+    pm.Normal("y", level + season + pm.Normal("b") * d["w"][:180], sigma_y, observed=d["y"][:180])
+
+
+def drug(form: Vectorised, d: Data) -> None:
+    rates = []
+    for name, guess in (("ka", 1), ("clearance", 3), ("volume", 30)):
+        mean, spread = pm.Normal(f"mu_{name}", np.log(guess)), pm.HalfNormal(f"omega_{name}", 0.5)
+        rates.append(form.positive_effects(name, mean, spread, 12)[:, None])
+    ka, clearance, volume = rates
+    ke = clearance / volume
+    curves = 320 * ka / (volume * (ka - ke)) * (pt.exp(-ke * HOURS) - pt.exp(-ka * HOURS))
+    pm.LogNormal("y", pt.log(curves), pm.HalfNormal("sigma", 0.5), observed=d["y"])

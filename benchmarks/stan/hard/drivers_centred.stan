@@ -1,0 +1,23 @@
+data { int n; vector[n] x, w, y; }
+transformed data {
+  matrix[n, 2] design = append_col(x, w);
+  array[n] int month_of;
+  for (t in 1:n) month_of[t] = (t - 1) % 12 + 1;
+}
+parameters {
+  real<lower=0> sigma_month, sigma_level, sigma_y;
+  vector[2] beta;
+  vector[12] month;
+  real start;
+  vector[n] level;
+}
+model {
+  sigma_month ~ std_normal();
+  sigma_level ~ std_normal();
+  sigma_y ~ std_normal();
+  beta ~ std_normal();
+  month ~ normal(0, sigma_month);
+  start ~ normal(7, 2);
+  level ~ normal(append_row(start, head(level, n - 1)), sigma_level);
+  y ~ normal_id_glm(design, level + month[month_of], beta, sigma_y);
+}
