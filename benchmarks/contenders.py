@@ -23,6 +23,7 @@ from probprim.optimize.blocks import CACHE_BYTES
 NUM_CHAINS = 4
 NUM_CORES = machine.num_cores()
 NUM_SAMPLES = STANS_WARMUP = 1000
+SHORTEST_RUN = 100
 NUTPIES_WARMUP = {"diag": 400, "low_rank": 800}  # These are its defaults.
 STAN_PROGRAMS = Path(__file__).parent / "stan"
 
@@ -92,7 +93,9 @@ def numpyro_nuts(problem: Problem, data: dict, dense: bool) -> Fit:
 
 def _lengths(problem: Problem, usual_warmup: int = STANS_WARMUP) -> list[int]:
     """Returns a peer's iterations of warm-up, and its draws."""
-    return [round(problem.share_for_peers * x) for x in (usual_warmup, NUM_SAMPLES)]
+    return [
+        max(round(problem.share_for_peers * x), SHORTEST_RUN) for x in (usual_warmup, NUM_SAMPLES)
+    ]
 
 
 def numpyro_chain(problem: Problem, dense: bool) -> Callable:

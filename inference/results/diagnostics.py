@@ -13,6 +13,8 @@ from .summary import Summary
 
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400
+# With this effective sample size, the R-hat of four chains reaches 1.01 once in a hundred runs.
+_AMPLE_ESS = 1000
 # Chains that disagree have a low ESS, which must not excuse them.
 _LEAST_OF_A_HALF = 50
 # Rounding of this size, in the energy or in standard deviations, biases the draws noticeably.
@@ -71,6 +73,19 @@ def about_mixing(summary: Summary, shape: tuple[int, ...], num_superchains: int)
         )
         yield from _about_agreement(summary, "r_hat", np.fmax(_MAX_R_HAT, (1 + excess) ** 0.5))
     yield from _about_sample_size(summary)
+
+
+def would_mix_within(factor: float, summary: Summary, stats: dict[str, Any]) -> bool:
+    """Returns whether the chains have not mixed, but would if they were `factor` times as long.
+
+    A longer run cures no divergence. Nor is it needed for a quantity with a high effective sample
+    size, whose R-hat passes the limit only by chance.
+    """
+    bulk = summary.column("ess_bulk")
+    least = np.fmin.reduce(np.fmin(bulk, summary.column("ess_tail")), initial=np.inf)
+    disagrees = (summary.column("r_hat") >= _MAX_R_HAT) & (bulk < _AMPLE_ESS)
+    is_short = least < _MIN_ESS or disagrees.any()
+    return bool(is_short and factor * least >= _MIN_ESS and not np.any(stats["diverging"]))
 
 
 def about_transitions(

@@ -109,7 +109,7 @@ class Posterior:
             notes = ["There are more rows, which .summary() shows and checks."]
             notes += about_transitions(self.stats, self.samples, self.state.settings)
         else:
-            notes = list(_warnings(self, summary))
+            notes = list(warnings_of(self, summary))
         return tables.as_html(
             summary._cells(list(summary)[:_SHOWN_ROWS]), f"Posterior: {_caption(self)}", notes
         )
@@ -133,7 +133,7 @@ class Posterior:
         """
         _require_draws(self, "summary")
         summary = _summarize(self, sites, interval=Interval(prob, interval))
-        warn(*_warnings(self, summary))
+        warn(*warnings_of(self, summary))
         return summary
 
     def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
@@ -194,12 +194,12 @@ class Posterior:
         archive.write(path, "posterior", fields | saved_labels(self.samples) | self.state.fields())
 
 
-def brief_warnings(posterior: Posterior) -> Iterator[str]:
-    """Those of `summary`, in a fraction of its time."""
-    return _warnings(posterior, _summarize(posterior, brief=True))
+def brief_summary(posterior: Posterior) -> Summary:
+    """Returns the columns that warnings need, in a fraction of the whole summary's time."""
+    return _summarize(posterior, brief=True)
 
 
-def _warnings(posterior: Posterior, summary: Summary) -> Iterator[str]:
+def warnings_of(posterior: Posterior, summary: Summary) -> Iterator[str]:
     state = posterior.state
     yield from warnings_about(
         summary, posterior.stats, posterior.samples, state.ends, state.settings

@@ -37,7 +37,7 @@ class Runner:
     """Takes the options that `mcmc`, `vi` and `smc` share, and refuses bad ones at once."""
 
     def __init__(self, progress: bool | None, checkpoint: Any = None, every: int | None = None):
-        self._shown, self.executor = progress, executors.current()
+        self.progress, self.executor = progress, executors.current()
         self.checkpoints = Checkpoints(checkpoint, every)
         self.was_interrupted = False
 
@@ -66,7 +66,7 @@ class Runner:
         result_so_far: Callable[[], Any] | None = None
         try:
             rate = program.rate if program else None
-            with Progress(int(span[0]), int(span[1]), self._shown, rate) as bar:
+            with Progress(int(span[0]), int(span[1]), self.progress, rate) as bar:
                 for loop in loops:
                     state = loop.init(state)
                     while program and not program.is_compiled_within(_SECONDS_BETWEEN_LOOKS):

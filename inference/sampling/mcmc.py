@@ -17,7 +17,7 @@ from ..initialization.other_modes import OtherMode
 from ..kernels.kernel import Kernel, require_kernel
 from ..kernels.nuts import nuts
 from ..results.fit import Fit
-from ..results.posterior import Posterior, brief_warnings
+from ..results.posterior import Posterior, brief_summary, warnings_of
 from ..runtime import arguments, executors, machine
 from ..runtime.arrays import namespace, read, take
 from ..runtime.derivatives import refuse_derivative
@@ -26,6 +26,7 @@ from .chain import AdaptiveKernel
 from .loading import attached, options_with, revived, state_of
 from .options import RunOptions, refuse_keywords
 from .pilots import PilotLoop, Round
+from .prolonging import may_prolong, prolonged
 from .restart import Restart, restart_of, usable_starts
 from .runs import Run, SamplingLoop
 from .sampler import Sampler
@@ -42,7 +43,7 @@ def mcmc(
     num_samples: int = 1000,
     init: Mapping | Sequence[Mapping] | Fit | None = None,
     progress: bool | None = None,
-    thin: int = 1,
+    thin: int | None = None,
     keep: Sequence[str] | None = None,
     check: bool = True,
     sufficient_statistics: bool = True,
@@ -65,7 +66,8 @@ def mcmc(
         init: Values at which some or all latents start; a list of such dicts, one a chain; or
             a `Fit`, from which each chain draws its start.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
-        thin: Each of the `num_samples` draws is the last of this many transitions.
+        thin: Each of the `num_samples` draws is the last of this many transitions. By default that
+            is 1, and up to 4 if chains of NUTS turn out to need that to mix.
         keep: The latents and deterministic values to store. By default, all.
         check: Whether to run `pp.check` first. It does nothing when the data are traced.
         sufficient_statistics: Whether `Target.precompute` may rewrite the sums over rows.
@@ -90,7 +92,7 @@ def mcmc(
         nuts() if kernel is None else require_kernel(kernel),
         arguments.count("num_chains", num_chains),
         arguments.count("num_samples", num_samples),
-        arguments.count("thin", thin),
+        1 if thin is None else arguments.count("thin", thin),
         None if keep is None else arguments.names(keep),
         bool(sufficient_statistics),
         mesh=arguments.mesh(devices),
@@ -111,7 +113,8 @@ def mcmc(
             options = asked.laid_out(plain, given.keys() >= plain.slices.keys())
             if check:
                 plain.check()
-            return _start(runner, options, frozen, plain, key, given, num_warmup)
+            is_open = thin is None and may_prolong(options)
+            return _start(runner, options, frozen, plain, key, given, num_warmup, is_open=is_open)
 
     return run
 
@@ -206,10 +209,12 @@ def _start(
     *,
     earlier: Posterior | None = None,
     other_mode: OtherMode | None = None,
+    is_open: bool = False,
 ) -> Posterior:
     """Runs new chains from the `given` values, through a warm-up of this `length`, to the end.
 
     `plain` is the frozen model's target before any transport. The draws follow those of `earlier`.
+    A run that `is_open` goes on for longer if its chains have nearly mixed.
     """
     target = options.moved(plain)
     length = _warmup_length(options, target) if length is None else length
@@ -223,7 +228,8 @@ def _start(
         ready = options.precomputed(target, coordinates.anchors)[1]
     whole = Run(options, model, target, ready, sampler, coordinates, earlier, other_mode, spent)
     pilots = PilotLoop(whole, starts)
-    return _finish(runner, whole, [pilots, SamplingLoop(whole, pilots.chosen)], None, 0, length)
+    loops = [pilots, SamplingLoop(whole, pilots.chosen)]
+    return _finish(runner, whole, loops, None, 0, length, is_open)
 
 
 def _start_again(
@@ -248,16 +254,26 @@ def _warmup_length(options: RunOptions, target: pp.Target) -> int:
 
 
 def _finish(
-    runner: Runner, run: Run, loops: Sequence[Any], start: Any, done: Any, num_warmup: Any
+    runner: Runner,
+    run: Run,
+    loops: Sequence[Any],
+    start: Any,
+    done: Any,
+    num_warmup: Any,
+    is_open: bool = False,
 ) -> Posterior:
     """Runs the loops and checks their draws. `done` iterations were made before this call."""
     num_samples = run.options.num_samples
     total = namespace(done).maximum(done, num_warmup) + num_samples * run.options.thin
     posterior = runner.run(loops, start, (done, total), program=run.sampler.program)
-    if not runner.was_interrupted:
+    if runner.executor.is_host and not runner.was_interrupted:
         with runner.interruptible():
             runner.checkpoints.write(posterior)
-            run.sampler.executor.warn(lambda: brief_warnings(posterior))
+            summary = brief_summary(posterior)
+            if is_open:
+                posterior, summary = prolonged(runner, loops[-1].run, posterior, summary)
+            if not runner.was_interrupted:
+                warn(*warnings_of(posterior, summary))
     if runner.was_interrupted:
         runner.checkpoints.write(posterior)
         warn(

@@ -92,6 +92,11 @@ class SamplingLoop:
         self._num_samples, self._thin = run.options.num_samples, run.options.thin
 
     @property
+    def run(self) -> Run:
+        """The run that was chosen, once the loop has begun."""
+        return self._run
+
+    @property
     def _sampler(self) -> Sampler:
         return self._run.sampler
 

@@ -16,7 +16,7 @@ from probprim._util.keys import as_key
 
 from ..particles import prior
 from ..results import convergence
-from ..results.posterior import Posterior, brief_warnings
+from ..results.posterior import Posterior, brief_summary, warnings_of
 from ..runtime import executors, machine
 from ..runtime.precompute import precomputed
 from .joint import require_host
@@ -159,5 +159,5 @@ def _warnings(result: Evidence, posterior: Posterior) -> Iterator[str]:
             f"The error of the log evidence is {result.error:.2g}, and may be larger: a Gaussian "
             "overlaps this posterior little. Use more draws, a non-centred model, or inference.smc."
         )
-    if first := next(brief_warnings(posterior), None):
+    if first := next(warnings_of(posterior, brief_summary(posterior)), None):
         yield f"The evidence is only as good as the draws. {first}"
