@@ -50,7 +50,7 @@ def require_choice(choice: Any) -> None:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Coordinates:
-    """With the model's own target, these make the one that an algorithm works on.
+    """A record of a transport, from which the transported target can be rebuilt from the model.
 
     Attributes:
         anchors: Rows of the model's own `x`, or None if the form needs none.

@@ -170,9 +170,10 @@ def _system(key: tuple, names: tuple[str, ...], carries: Carries) -> System:
 
 @cached
 def _for_any_data(key: tuple, names: tuple[str, ...], is_diagonal: bool) -> Plan | None:
-    """Leaves out latents until the rest have a plan. Each way to write a carry is tried first.
+    """Returns a plan for as many of the named latents as possible, which suits any data.
 
-    `key` has the arguments of `_site_graph`.
+    Each way of writing a scan's carry is tried. If none gives a plan, a latent is left out and the
+    rest are tried again. `key` has the arguments of `_site_graph`.
     """
     sites, (code, *_, is_format_2) = _site_graph(*key), key
     while chosen := tuple(choice.jointly_gaussian(sites, list(names))):
