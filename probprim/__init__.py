@@ -12,8 +12,12 @@ from .native.dispatch import compiler
 from .pytrees.lists import list_map, stack, unstack
 from .pytrees.primitive import primitive
 from .target.target import Target, unconstrain
+from .transformations.as_distribution import as_distribution
 from .transformations.check import check
+from .transformations.complete_conditional import complete_conditional
 from .transformations.condition import condition
+from .transformations.counterfactual import counterfactual
+from .transformations.expectation import expectation
 from .transformations.freeze import freeze
 from .transformations.graph import Graph, graph
 from .transformations.interpret import interpret
@@ -41,10 +45,14 @@ __all__ = [
     "Target",
     "Trace",
     "Truncated",
+    "as_distribution",
     "check",
     "compiler",
+    "complete_conditional",
     "condition",
+    "counterfactual",
     "deterministic",
+    "expectation",
     "factor",
     "freeze",
     "from_numpyro",

@@ -1,6 +1,6 @@
 """Makes it an error to take a derivative that JAX would compute wrongly."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +16,37 @@ def may_vary(tree: Any) -> list[jax.Array]:
     return [x for x in traced if jnp.issubdtype(x.dtype, jnp.floating)]
 
 
-def refuse_derivative_by(tree: Any, problem: str, source: str | None, remedy: str) -> None:
-    """Makes it a `ModelError` to differentiate by anything that the tree's arrays depend on.
+class Refusal(NamedTuple):
+    """A `ModelError` for a derivative of this `order`.
 
     With no `source`, the error names the user's line that takes the derivative.
     """
+
+    problem: str
+    source: str | None
+    remedy: str
+    order: int = 1
+
+    def guard(self, x: Any) -> Any:
+        """Returns the array, which raises the error if that derivative passes through it."""
+        return _guard_p.bind(x, refusal=self) if may_vary(x) else x
+
+
+def refuse_derivative_by(tree: Any, problem: str, source: str | None, remedy: str) -> None:
+    """Makes it a `ModelError` to differentiate by anything that the tree's arrays depend on."""
     for x in may_vary(tree):
-        _constant_p.bind(x, problem=problem, source=source, remedy=remedy)
+        Refusal(problem, source, remedy).guard(x)
 
 
-def _refuse(*_: Any, problem: str, source: str | None, remedy: str) -> NoReturn:
-    raise ModelError(problem, source or user_source(), remedy)
+def _differentiate(primals: list, tangents: list, refusal: Refusal) -> tuple:
+    if refusal.order == 1:
+        raise ModelError(refusal.problem, refusal.source or user_source(), refusal.remedy)
+    return refusal._replace(order=refusal.order - 1).guard(primals[0]), tangents[0]
 
 
-_constant_p = core.Primitive("not_differentiated")
-_constant_p.def_impl(lambda x, **_: x)
-_constant_p.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_constant_p, lambda context, x, **_: [x])
-batching.defvectorized(_constant_p)
-ad.primitive_jvps[_constant_p] = _refuse
+_guard_p = core.Primitive("not_differentiated")
+_guard_p.def_impl(lambda x, **_: x)
+_guard_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(_guard_p, lambda context, x, **_: [x])
+batching.defvectorized(_guard_p)
+ad.primitive_jvps[_guard_p] = _differentiate

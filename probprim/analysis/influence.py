@@ -45,6 +45,13 @@ def influences(jaxpr: Jaxpr, test: StepTest | None = None) -> dict[str, Marks]:
     return flow.by_site
 
 
+def steps_on_draws(jaxpr: Jaxpr, test: StepTest) -> list[tuple[Equation, set[str]]]:
+    """Returns each equation that passes the test, with the random sites that its operands read."""
+    flow = _Influence(test)
+    flow.run(jaxpr, [])
+    return list(flow.steps.values())
+
+
 def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
     by_site = influences(jaxpr).items()
     return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in by_site}
@@ -54,13 +61,18 @@ class _Influence(SiteFlow):
     def __init__(self, test: StepTest) -> None:
         self._is_step = test
         self.by_site: dict[str, Marks] = {}
+        self.steps: dict[int, tuple[Equation, set[str]]] = {}
 
     def enters(self, eqn: Equation) -> bool:
         return may_hold_data(eqn)  # A step such as `jnp.round` is known by the name of its `jit`.
 
     def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         every = NO_MARKS.union(*ins)
-        return [_stepped(eqn, every) if self._is_step(eqn, var) else every for var in eqn.outvars]
+        flags = [bool(every) and self._is_step(eqn, var) for var in eqn.outvars]
+        if any(flags):
+            names = self.steps.setdefault(id(eqn), (eqn, set()))[1]
+            names.update(x.name for x in every if isinstance(x, Cause))
+        return [_stepped(eqn, every) if flag else every for flag in flags]
 
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         spec = eqn.params["site"]

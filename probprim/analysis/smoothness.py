@@ -22,7 +22,7 @@ _KINKS = {"abs", "max", "min", "clamp", "clip", "fmax", "fmin", "_interp", "sort
 _KINKS |= {"reduce_max", "reduce_min", "cummax", "cummin", "median", "_quantile", "_ptp"}
 _KINKED_ACTIVATIONS = {"relu", "relu6", "leaky_relu", "selu", "sparse_sigmoid"}
 _KINKED_ACTIVATIONS |= {"hard_tanh", "hard_sigmoid", "hard_silu"}
-_KINKED_DENSITIES = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
+KINKED_DENSITIES = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplaceQuantile)
 
 
 def require_smooth(program: Program, names: Collection[str], order: int) -> None:
@@ -57,10 +57,10 @@ def first_kink(program: Program, names: Collection[str]) -> tuple[str, str] | No
 
 def _kinks(program: Program, names: Collection[str]) -> Iterator[tuple[str, str, str]]:
     """Yields each site whose slope may jump, with the latent that causes that, and the line."""
-    for site, cause in _causes(program, names, _is_kink):
+    for site, cause in _causes(program, names, is_kink):
         specs = program.sites.specs[site]
         classes = (cls for spec in specs for cls in spec.fields.classes())
-        if cause.step or any(issubclass(cls, _KINKED_DENSITIES) for cls in classes):
+        if cause.step or any(issubclass(cls, KINKED_DENSITIES) for cls in classes):
             yield site, cause.name, cause.step or specs[0].source
 
 
@@ -76,7 +76,7 @@ def _causes(
                     yield site, cause
 
 
-def _is_kink(eqn: Equation, result: Atom) -> bool:
+def is_kink(eqn: Equation, result: Atom) -> bool:
     is_call = calls.is_call(eqn)
     name = compat.open_jaxpr(calls.body_of(eqn))[0].debug_info.func_name if is_call else None
     if name in _KINKED_ACTIVATIONS:

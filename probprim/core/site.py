@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._util.errors import ModelError
+from ..data import notes
 from ..data.arrays import as_array, require_finite
 from ..data.masked import Masked, is_masked
 from ..distributions import images, parts, samplers, scoring, shapes
@@ -102,6 +103,8 @@ class Site:
         site = _checked_choice(site) if site.kind == "sample" else _checked_record(site)
         value = site.obs if site.kind == "deterministic" else parts.value_types(site.dist)
         leaves, tree = jax.tree.flatten(value)
+        if site.name in notes.current().relaxed:
+            leaves = [jax.ShapeDtypeStruct(x.shape, jnp.result_type(float)) for x in leaves]
         operands, fields = rows.flatten(
             (site.dist, site.obs, site.mask, site.substitute, site._needed, site.scale)
         )

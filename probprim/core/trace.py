@@ -111,6 +111,11 @@ def sum_tallies(tallies: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
     log_prob, num_impossible = jnp.zeros(()), jnp.zeros((), int)
     for term, impossible in tallies:
         log_prob, num_impossible = log_prob + term, num_impossible + impossible
+    return unless_impossible(num_impossible, log_prob)
+
+
+@jax.jit  # `estimators.terms` recognises this call by its name, and looks through it for a sum.
+def unless_impossible(num_impossible: jax.Array, log_prob: jax.Array) -> jax.Array:
     return jnp.where(num_impossible > 0, -jnp.inf, log_prob)
 
 

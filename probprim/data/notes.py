@@ -81,6 +81,8 @@ class Notes:
     # For `predict`: the labels of its samples, and the names that no rewrite may take away.
     known: Labels = Labels()
     kept: frozenset[str] = frozenset()
+    # For `expectation`: the discrete sites to which an estimator gives real values.
+    relaxed: frozenset[str] = frozenset()
     # What the stagings around this one had computed over the rows when it began.
     earlier: tuple[Statistic, ...] = ()
     # These two serve `analysis/changes.py`. The key of a statistic is its first four fields.

@@ -22,18 +22,18 @@ def sample_truncated(d: dist.Distribution, key: jax.Array, shape: tuple[int, ...
     if type(base) is dist.Normal:
         x = base.loc + base.scale * sign * normal_quantile(jnp.minimum(log_p, -1e-16))
         return jnp.clip(x, low, high)
-    x = _bisect(*lax.stop_gradient((base, log_p, sign, low, high)))
+    x = bisect(*lax.stop_gradient((base, log_p, sign, low, high)))
     if supports.is_discrete(base):
         return jnp.maximum(x, low + 1).astype(int)
     # The bisected value is kept, since rounding could take a step of Newton's method past an end.
-    return with_value(root_near(x, _excess, base, log_p, sign), x)
+    return with_value(root_near(x, excess, base, log_p, sign), x)
 
 
-def _excess(x: jax.Array, d: dist.Distribution, log_p: jax.Array, sign: jax.Array) -> jax.Array:
+def excess(x: jax.Array, d: dist.Distribution, log_p: jax.Array, sign: jax.Array) -> jax.Array:
     return log_tail(d, x, sign) - log_p
 
 
-def _bisect(
+def bisect(
     d: dist.Distribution, log_p: jax.Array, sign: jax.Array, low: jax.Array, high: jax.Array
 ) -> jax.Array:
     """The least x above `low` at which the tail has passed `log_p`.

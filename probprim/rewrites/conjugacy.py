@@ -20,18 +20,23 @@ def why_not_conjugate(
     code: Code, names: Collection[str], parameters: Mapping[type, str], degree: Degree
 ) -> Reason | None:
     """`parameters` names, for each class of child, the one that may depend on the latents."""
+    if (misfit := first_misfit(code, names, parameters, degree)) is None:
+        return None
+    remedy = "Leave it out of pp.marginalize, and try pp.noncenter or a sampler on it."
+    return Reason(f"{listed(names)} cannot be integrated out: {misfit[0]}.", misfit[1], remedy)
+
+
+def first_misfit(
+    code: Code, names: Collection[str], parameters: Mapping[type, str], degree: Degree
+) -> tuple[str, str] | None:
+    """Returns what is wrong with the first site that is not conjugate, and the user's line."""
     kinds = dict.fromkeys(f"a {cls.__name__}'s {name}" for cls, name in parameters.items())
     through = " or ".join(kinds)
-    remedy = "Leave it out of pp.marginalize, and try pp.noncenter or a sampler on it."
-
-    def refuse(problem: str, source: str) -> Reason:
-        return Reason(f"{listed(names)} cannot be integrated out: {problem}.", source, remedy)
-
     for spec, forms, is_decided in uses(code.jaxpr, names):
         if is_decided or (spec.name in names and code.sites[spec.name].may_be_inactive):
-            return refuse(f"site {spec.name!r} is in a branch that may not be taken", spec.source)
+            return (f"site {spec.name!r} is in a branch that may not be taken", spec.source)
         if code.sites[spec.name].is_scaled:
-            return refuse(f"site {spec.name!r} is scaled, as in a minibatch", spec.source)
+            return (f"site {spec.name!r} is scaled, as in a minibatch", spec.source)
         allowed = {
             getattr(one, parameters[type(d)])
             for d in innermost(spec)
@@ -41,12 +46,10 @@ def why_not_conjugate(
         for number, form in enumerate(forms):
             if form is not None and number not in allowed:
                 problem = f"site {spec.name!r} depends on it, and not only through {through}"
-                return refuse(problem, spec.source)
+                return (problem, spec.source)
             if form is not None and form.degree > degree:
                 problem = (
                     f"the parameter of site {spec.name!r} is not provably {_WANTED[degree]} it"
                 )
-                return refuse(
-                    problem, (form.degree == Degree.NONLINEAR and form.source) or spec.source
-                )
+                return (problem, (form.degree == Degree.NONLINEAR and form.source) or spec.source)
     return None

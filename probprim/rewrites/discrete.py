@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from ..jaxpr.layout import PyTree
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .sums import elimination
 from .sums.tables import MOST_VALUES, Variable
-from .terms import all_terms, score_sites, where_inactive
+from .terms import Scored, all_terms, score_sites, where_inactive
 
 
 class Discrete(Rewrite):
@@ -39,45 +39,75 @@ class Discrete(Rewrite):
         return verified(program, Match(self, tuple(finite), summed, tuple(finite.values()), opened))
 
     def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
-        sites, scales = program.sites, _scales(program, match, values)
-        variables = [
-            Variable(name, shape, len(one), scale=scales.get(name))
-            for name, ranges in zip(match.names, match.details)
-            for shape, one in zip(sites[name].shapes, ranges)
-        ]
-        starts = [one.start for ranges in match.details for one in ranges]
+        scales = _scales(program, match, values)
+        finite = Finite(program, dict(zip(match.names, match.details)), scales)
 
-        def latents(labels: list[jax.Array]) -> Named:
-            return sites.unflatten(match.names, map(jnp.add, labels, starts))
-
-        def terms(labels: list[jax.Array]) -> list[jax.Array]:
-            scored = score_sites(program, values | latents(labels), match.sites, match.names)
-            # An inactive latent is held at its first value, so that the sum counts it once.
-            inactive = [
-                (one.name, jnp.where(x == 0, 0.0, -jnp.inf))
-                for one, x in zip(variables, labels)
-                if sites[one.name].may_be_inactive
-            ]
-            priors = [*pseudo.items(), *inactive]
-            return all_terms(scored) + [where_inactive(scored[x].active, y) for x, y in priors]
+        def terms(latents: Named) -> list[jax.Array]:
+            scored = score_sites(program, values | latents, match.sites, match.names)
+            priors = [where_inactive(scored[name].active, x) for name, x in pseudo.items()]
+            return all_terms(scored) + priors + finite.resting_terms(latents, scored)
 
         def log_density() -> jax.Array:
             try:
-                return elimination.log_sum(terms, variables)
+                return finite.log_sum(terms)
             except elimination.TooLarge as error:
-                raise _too_large(program, error.names, error.size) from None
+                remedy = "draw them with inference.mcmc(model, inference.gibbs())"
+                raise too_large(program, error, remedy) from None
 
-        return Marginal(log_density, lambda key: latents(elimination.draw(key, terms, variables)))
+        return Marginal(log_density, lambda key: finite.draw(key, terms))
 
 
-def _too_large(program: Program, names: list[str], size: int) -> ModelError:
+class Finite:
+    """Some finite latents, with the `ranges` of their leaves, as the variables of an elimination.
+
+    Its methods take a function from their values to the terms of a log density. `scales` has the
+    weight of each latent that is in a minibatch.
+    """
+
+    def __init__(
+        self, program: Program, ranges: Mapping[str, tuple[range, ...]], scales: Named | None = None
+    ):
+        self._sites, self._ranges = program.sites, ranges
+        self.variables = [
+            Variable(name, shape, len(one), scale=(scales or {}).get(name))
+            for name, each in ranges.items()
+            for shape, one in zip(self._sites[name].shapes, each)
+        ]
+
+    def values(self, labels: list[jax.Array]) -> Named:
+        starts = (one.start for each in self._ranges.values() for one in each)
+        return self._sites.unflatten(self._ranges, map(jnp.add, labels, starts))
+
+    def resting_terms(self, latents: Named, scored: Mapping[str, Scored]) -> list[jax.Array]:
+        """Holds an inactive latent at its first value, so that a sum counts it once."""
+        return [
+            where_inactive(scored[name].active, jnp.where(x == one.start, 0.0, -jnp.inf))
+            for name, each in self._ranges.items()
+            if self._sites[name].may_be_inactive
+            for x, one in zip(jax.tree.leaves(latents[name]), each)
+        ]
+
+    def log_sum(self, terms: Callable[[Named], list]) -> jax.Array:
+        return elimination.log_sum(lambda labels: terms(self.values(labels)), self.variables)
+
+    def independent_logits(self, terms: Callable[[Named], list]) -> jax.Array | None:
+        return elimination.independent_logits(lambda x: terms(self.values(x)), *self.variables)
+
+    def draw(self, key: jax.Array, terms: Callable[[Named], list]) -> Named:
+        labels = elimination.draw(key, lambda labels: terms(self.values(labels)), self.variables)
+        return self.values(labels)
+
+
+def too_large(program: Program, error: elimination.TooLarge, otherwise: str) -> ModelError:
+    """Returns the error for a sum of too many terms. `otherwise` is a second remedy."""
+    names, size = error.names, error.size
     count = f"{size:,}" if size < 10**12 else f"about 10^{math.log10(size):.0f}"
     return ModelError(
         f"summing out {listed(names)} would take {count} terms, since the model "
         f"uses that many of their values together. The limit is {MOST_VALUES:,}.",
         program.sites[names[0]].spec.source,
         "Let each row depend only on its own values, and each step of a scan on the last "
-        "few. Or draw them with inference.mcmc(model, inference.gibbs()).",
+        f"few. Or {otherwise}.",
     )
 
 

@@ -31,7 +31,7 @@ from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import site_terms
 
-_MEANS = dict.fromkeys(
+MEANS = dict.fromkeys(
     (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.LogNormal), "loc"
 )
 LARGEST_MATRIX, _MOST_NUMBERS = 1000, 2**27
@@ -53,7 +53,7 @@ class _Integral(NamedTuple):
 
 def why_not_integrable(code: Code, names: tuple[str, ...]) -> Reason | None:
     """Returns None if these Normal latents reach only the means of Normal sites, and affinely."""
-    return why_not_conjugate(code, names, _MEANS, Degree.AFFINE)
+    return why_not_conjugate(code, names, MEANS, Degree.AFFINE)
 
 
 class Gaussian(Rewrite):

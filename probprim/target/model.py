@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -21,6 +21,7 @@ from ..analysis.atoms import require_one_measure
 from ..analysis.derivatives import needs_forward_mode
 from ..analysis.missing import known_gaps, may_mask_nan
 from ..core import rows
+from ..core.inventory import SCORED
 from ..core.sealing import sealed
 from ..core.site import Key, Named, Site, scaled, score
 from ..core.staging import Code, Program, compiled, restage
@@ -35,7 +36,9 @@ from ..optimize.like_rows import LikeRows, find_like_rows
 from ..optimize.sufficient import Shortcuts
 from ..rewrites.angles import candidates, in_plane
 from ..rewrites.bounds import bounded_names, with_bounds
+from ..rewrites.conditionals import conditional, family_of
 from ..rewrites.marginal import without
+from ..rewrites.protocol import dependents, with_moving_support
 from ..rewrites.ranges import discrete_names, finite_ranges
 from ..rewrites.terms import where_inactive
 from .redraw import Power, coordinates_of, pseudo_priors, redraw, resting_points
@@ -72,6 +75,8 @@ class ModelDensity:
     needs_forward_mode: bool = dataclasses.field(metadata={"static": True})
     _like_rows: LikeRows | None
     _precomputed: jax.tree_util.Partial | None = None
+    # The sites whose densities count, if not all do.
+    _scored: frozenset[str] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Target(size={self.size}, latents={list(self.slices)})"
@@ -143,6 +148,27 @@ class ModelDensity:
         terms = functools.partial(log_terms, self)
         hoisted = hoist(terms, vector_type(self.size), self.shortcuts(sufficient))
         return dataclasses.replace(self, _precomputed=hoisted)
+
+    def around(self, names: Collection[str]) -> tuple["ModelDensity", "ModelDensity"] | None:
+        """Returns the densities of the sites that these latents' coordinates move, and of the rest.
+
+        Returns None if the rest is the smaller part, or if the density is no plain sum over sites.
+        """
+        program, sites = self.program, self.program.sites
+        has_branches = any(sites[name].in_branch for name, _ in self.shapes)
+        if has_branches or sites.names("hidden") or bounded_names(program.code) or self._scored:
+            return None
+        moved, near = set(names), set(dependents(program, names))
+        # A held latent keeps its coordinates, so its value moves if its support does.
+        while more := with_moving_support(program, (near - moved) & {*self.slices}, moved):
+            moved.update(more)
+            near = set(dependents(program, moved))
+        parts = (frozenset(near), frozenset(sites.names(*SCORED)) - near)
+        sizes = [sum(math.prod(x) for name in some for x in sites[name].shapes) for some in parts]
+        if sizes[1] <= sizes[0]:
+            return None
+        first, second = (dataclasses.replace(self, _precomputed=None, _scored=x) for x in parts)
+        return first, second
 
     def shortcuts(self, sufficient: bool) -> Shortcuts:
         # A block's gradient would be summed with its NaN.
@@ -270,7 +296,8 @@ def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     sites, coordinates = density.program.sites, density.split(x)
     _, terms = run_program(density.program, term, None, coordinates, summed=True)
-    prior = [terms[name] for name in coordinates]
+    terms = {x: y for x, y in terms.items() if density._scored is None or x in density._scored}
+    prior = [terms[name] for name in coordinates if name in terms]
     if branching := [
         name for name in coordinates if sites[name].may_be_inactive and name not in density._kept
     ]:
@@ -280,7 +307,7 @@ def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
             prior += [where_inactive(active[name], term).sum() for term in if_inactive]
     if density._padding:
         prior.append(norm.logpdf(x[-density._padding :]).sum())
-    likelihood = [terms[name] for name in sites.names("observed", "factor")]
+    likelihood = [terms[name] for name in sites.names("observed", "factor") if name in terms]
     if bounded_names(density.program.code):
         # The prior of `x` stays normalised, and the likelihood gains the mass that it lost.
         log_mass = _log_mass_within_bounds(density, coordinates)
@@ -394,10 +421,25 @@ def _sample_prior(density: ModelDensity, key: jax.Array, fill: jax.Array) -> jax
     return _locate(density, draw, key, {}, fill)
 
 
+def _drawn_from_conditional(
+    density: ModelDensity, key: jax.Array, x: jax.Array, name: str, power: Power
+) -> jax.Array:
+    """Returns `x` with a new draw of a conjugate latent. A draw that rounds to an edge is refused."""
+    program, values = density.program, _run(density, x).values
+    value = conditional(program, family_of(program, name), values, power).sample(key)
+    moved = _locate(density, lambda site, key, value: value, None, {name: value}, x)
+    return jnp.where(jnp.isfinite(moved), moved, x)
+
+
 @compiled
 def _redraw(
     density: ModelDensity, key: jax.Array, x: jax.Array, names: dict, step: ArrayLike, power: Power
 ) -> jax.Array:
+    for name in (name for name in names if name not in density.discrete):
+        key, own = jax.random.split(key)
+        x = _drawn_from_conditional(density, own, x, name, power)
+    if not (names := {name: None for name in names if name in density.discrete}):
+        return x
     at, steps = density.split(x), density.split(jnp.broadcast_to(step, x.shape))
     moved = redraw(key, density.program, dict(density._discrete), at, names, steps, power)
     return density.join(moved, x)

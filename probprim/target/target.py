@@ -157,15 +157,16 @@ class Target:
     def redraw(
         self, key: jax.Array, x: ArrayLike, names: Sequence[str], *, step: ArrayLike = 1.0
     ) -> jax.Array:
-        """`x`, with these discrete latents moved in a way that leaves the density invariant.
+        """`x`, with these latents moved in a way that leaves the density invariant.
 
         Finite ones are drawn from their exact conditional: jointly, or one entry at a time if that
         sum is too large. Others take a Metropolis step of about `step`, which may be like `x`.
+        A continuous latent is drawn from its `complete_conditional`.
         """
-        if isinstance(names, str) or not names or not set(names) <= set(self.discrete):
+        if isinstance(names, str) or not names or not set(names) <= set(self.slices):
             raise usage_error(
                 f"redraw was given {names!r:.80}.",
-                f"Give a list of the discrete latents: {listed(self.discrete) or 'none'}.",
+                f"Give a list of some of the latents: {listed(self.slices)}.",
             )
         return self._density.redraw(as_key(key), self._vector(x), names, step, None)
 
@@ -200,12 +201,17 @@ class Target:
         """
         return Target(views.temper(self._density, power, reference))
 
-    def given(self, x: ArrayLike, names: Sequence[str]) -> "Target":
+    def given(
+        self, x: ArrayLike, names: Sequence[str], *, up_to_constant: bool = False
+    ) -> "Target":
         """The target over these latents, in program order, with the other coordinates as in `x`.
 
         Its densities are those of the whole target, and are not normalised again. `constrain` and
         `trace` give all latents, `unconstrain` ignores the held ones, and `sample_prior` refuses.
         The name "" stands for the coordinates at the end of `x` that belong to no latent.
+
+        A density costs only the Markov blanket of these latents. The other sites are scored once,
+        in this call, or with `up_to_constant` never.
 
         >>> def model():
         ...     pp.sample("b", dist.Normal(pp.sample("a", dist.Normal())))
@@ -213,7 +219,7 @@ class Target:
         >>> block.size, jax.grad(block.log_density)(jnp.ones(1)).tolist()
         (1, [2.0])
         """
-        return Target(views.given(self._density, self._vector(x), names))
+        return Target(views.given(self._density, self._vector(x), names, up_to_constant))
 
     def warp(self, fun: Callable[[jax.Array], tuple[ArrayLike, ArrayLike]]) -> "Target":
         """The target over `z`, where the bijection `fun(z)` returns `(x, log_det)`.

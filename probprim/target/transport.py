@@ -162,7 +162,7 @@ class Transported(View):
         return self.locate(self.inner.sample_prior(key, self.inner_point(fill)))
 
     def redraw(self, *_: object) -> NoReturn:
-        raise usage_error(f"{self!r} has no discrete latents.", "Redraw on the model's own target.")
+        raise usage_error(f"{self!r} cannot redraw a latent.", "Redraw on the model's own target.")
 
     @property
     def untransported(self) -> ModelDensity | Tempered:

@@ -157,6 +157,9 @@ class Conditional(View):
     _x: jax.Array
     # In program order: each free latent, and its start and stop in the inner density's coordinates.
     _free: tuple[tuple[str, int, int], ...] = dataclasses.field(metadata={"static": True})
+    # The density of the free latents' Markov blanket, and the prior and likelihood of the rest.
+    _blanket: ModelDensity | None = None
+    _rest: tuple[ArrayLike, ArrayLike] = (0.0, 0.0)
 
     def __repr__(self) -> str:
         return f"Conditional(size={self.size}, latents={list(self.slices)})"
@@ -190,7 +193,13 @@ class Conditional(View):
         return jnp.asarray(self._x).at[self._places].set(x, unique_indices=True)
 
     def score(self, x: jax.Array, part: Part) -> jax.Array:
-        return self.inner.score(self.inner_point(x), part)
+        near = (self._blanket or self.inner).score(self.inner_point(x), part)
+        return near + sum(self._rest[i] for i in part.value) if self._blanket else near
+
+    def precompute(self, sufficient: bool) -> Self:
+        if self._blanket is None:
+            return dataclasses.replace(self, inner=self.inner.precompute(sufficient))
+        return dataclasses.replace(self, _blanket=self._blanket.precompute(sufficient))
 
     def unconstrain(self, values: Mapping[str, PyTree], fill: jax.Array | None) -> jax.Array:
         if not isinstance(values, Mapping) or (fill is None and self.slices.keys() - values.keys()):
@@ -216,7 +225,9 @@ class Conditional(View):
         return self.inner.redraw(key, self.inner_point(x), names, steps, power)[self._places]
 
 
-def given(inner: "Density", x: jax.Array, names: Sequence[str]) -> Conditional:
+def given(
+    inner: "Density", x: jax.Array, names: Sequence[str], up_to_constant: bool
+) -> Conditional:
     latents = inner.slices
     parts = latents | {"": slice(max((at.stop for at in latents.values()), default=0), inner.size)}
     chosen = set(names) if isinstance(names, Collection) and not isinstance(names, str) else set()
@@ -225,7 +236,12 @@ def given(inner: "Density", x: jax.Array, names: Sequence[str]) -> Conditional:
             f"names is {names!r:.80}.", f"Give a list of some of the latents: {listed(latents)}."
         )
     free = tuple((name, at.start, at.stop) for name, at in parts.items() if name in chosen)
-    return Conditional(inner, x, free)
+    if not (isinstance(inner, ModelDensity) and (pair := inner.around(chosen - {""}))):
+        return Conditional(inner, x, free)
+    if up_to_constant:
+        return Conditional(inner, x, free, pair[0])
+    rest = pair[1].score(x, Part.PRIOR), pair[1].score(x, Part.LIKELIHOOD)
+    return Conditional(inner, x, free, pair[0], rest)
 
 
 @jax.tree_util.register_dataclass

@@ -94,7 +94,7 @@ def predict(
         if check:
             require_finite_means(program, draws, roles)
             program.sites.require_numbers(draws)
-        return _with_record(program, samples, draws, flags, axes)
+        return with_record(program, samples, draws, flags, axes)
 
     return predicted
 
@@ -109,7 +109,7 @@ def _names(option: str, names: Any) -> list[str]:
     return list(listed)
 
 
-def _with_record(
+def with_record(
     program: Program, samples: Mapping, draws: Named, flags: Named | None, axes: Axes
 ) -> Predictions:
     """Returns the draws with their record, in which the sites have the roles of the fit."""

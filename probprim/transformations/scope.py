@@ -23,13 +23,14 @@ def scope(model: Model, name: str) -> Model:
             f"a scope's name must be a string, not {name!r:.80}.", 'Write pp.scope(model, "name").'
         )
 
+    def inside(names: frozenset[str]) -> frozenset[str]:
+        """Returns what the model itself calls those of these sites that are its own."""
+        own = (x for x in names if not x or x.startswith(f"{name}/"))
+        return frozenset(x.removeprefix(f"{name}/") for x in own)
+
     def scoped(*args: Any, **kwargs: Any) -> PyTree:
-        kept = (
-            x.removeprefix(f"{name}/")
-            for x in notes.current().kept
-            if not x or x.startswith(f"{name}/")
-        )
-        with notes.taking(kept=frozenset(kept)):
+        outer = notes.current()
+        with notes.taking(kept=inside(outer.kept), relaxed=inside(outer.relaxed)):
             program = stage(model, args, kwargs)
         labels = program.facts.labels.under(name)
         axes = tuple(one._replace(path=f"{name}/{one.path}") for one in labels.axes)

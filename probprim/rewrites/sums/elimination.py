@@ -86,6 +86,21 @@ def draw(key: jax.Array, terms: Terms, variables: list[Variable]) -> list[jax.Ar
     return _solve(drawn, terms, variables)
 
 
+def independent_logits(terms: Terms, variable: Variable) -> jax.Array | None:
+    """Returns each entry's log weights along a last axis, or None if a term ties two entries."""
+
+    def logits(tables: list[Table], variables: list[Variable]) -> jax.Array | None:
+        group = alignment.group_around(variables[0], tables)
+        if variables[0].block > 1 or group is None or group.time is not None:
+            return None
+        total = alignment.total(group)
+        if math.prod(total.shape) != math.prod(variable.shape):
+            return None
+        return jnp.moveaxis(total.filled(total.names), 0, -1).reshape(*variable.shape, -1)
+
+    return _solve(logits, terms, [variable])
+
+
 def _solve(use: Callable[..., T], terms: Terms, variables: list[Variable]) -> T:
     jaxpr = jax.make_jaxpr(terms)([jnp.zeros(one.shape, int) for one in variables])
 

@@ -1,0 +1,1 @@
+"""Unbiased estimates of a program's mean, whose derivatives are unbiased too."""

@@ -1,0 +1,221 @@
+"""Estimates the mean of a program's output, term by term.
+
+Each term is replaced by a number that has the term's mean, and the derivatives of that mean, in
+expectation. A pathwise draw needs nothing for that. A scored draw weighs the terms that depend on
+it by its likelihood ratio (Schulman et al. 2015; Foerster et al. 2018). A measure-valued one adds
+the change in those terms if it had been different. Over the enumerated latents, a term's mean is
+the derivative of their log normaliser when the term is added to their log density, so variable
+elimination finds all the means at once (Darwiche 2003).
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._util.gradients import finite_or_zero
+from ..analysis.influence import causes
+from ..core.site import Key, Named, Site
+from ..core.staging import Program
+from ..core.walker import run_program
+from ..distributions import parts
+from ..jaxpr.layout import PyTree
+from ..rewrites.discrete import Finite, too_large
+from ..rewrites.sums.elimination import TooLarge
+from ..rewrites.terms import Scored, all_terms, site_terms, within_support
+from . import rules
+from .rules import Draw, Estimator
+from .spans import Spans, spans_of, total_over
+from .terms import is_term, with_terms
+
+
+class Run(NamedTuple):
+    """One run of the program. `scored` has the log densities of the enumerated latents."""
+
+    terms: Named
+    draws: dict[str, Draw]
+    scored: dict[str, Scored]
+
+
+class _Swap(NamedTuple):
+    """Values that take the place of a site's draws wherever `flags` is true."""
+
+    flags: jax.Array
+    values: jax.Array
+
+
+def estimate(
+    key: jax.Array,
+    program: Program,
+    estimators: Mapping[str, Estimator],
+    ranges: Mapping[str, tuple[range, ...]],
+    num_samples: int,
+) -> list[jax.Array]:
+    """Returns the mean of each output of a `guarded` program. `ranges` are to be enumerated."""
+    keys = jax.random.split(key, num_samples)
+    varying = {name for name, one in estimators.items() if one != "pathwise"}
+    if not varying:
+        outs = jax.vmap(lambda key: run_program(program, _simulated, key)[0])(keys)
+        return [x.mean(0) for x in outs]
+    varying = _with_descendants(program, varying)
+    work = _Work(with_terms(program, varying), estimators, ranges)
+    runs = jax.vmap(work.run)(keys)
+    # Each run's baseline is the mean of the others, which its own draws do not affect.
+    fixed = jax.tree.map(finite_or_zero, lax.stop_gradient(runs.terms))
+    baselines = jax.tree.map(lambda x: (x.sum(0) - x) / max(num_samples - 1, 1), fixed)
+    return [x.mean(0) for x in jax.vmap(work.outputs)(keys, runs, baselines)]
+
+
+def _simulated(site: Site, key: Key, _: PyTree) -> tuple[PyTree, None]:
+    return site.sample(key), None
+
+
+def _with_descendants(program: Program, names: set[str]) -> set[str]:
+    parents, latents = causes(program.code.jaxpr), program.sites.names("latent")
+    while more := {x for x in latents if not names.isdisjoint(parents[x])} - names:
+        names = names | more
+    return names
+
+
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    """The steps of an estimate from one key, for a program whose terms are marked."""
+
+    program: Program
+    estimators: Mapping[str, Estimator]
+    ranges: Mapping[str, tuple[range, ...]]
+
+    def run(self, key: jax.Array, given: Named | None = None) -> Run:
+        """`given` has a value for each enumerated latent, or a `_Swap`, or nothing."""
+
+        def visit(site: Site, key: Any, given: Any) -> tuple[PyTree, PyTree]:
+            if site.kind != "sample":
+                return site.obs, site.obs if is_term(site.name) else None
+            if given is None or isinstance(given, _Swap):
+                made = rules.draw(self.estimators[site.name], site, key)
+                if given is not None:
+                    made = made._replace(value=jnp.where(given.flags, given.values, made.value))
+                return made.value, made
+            whole = dataclasses.replace(site, scale=None, dist=_without_mask(site.dist))
+            scored = site_terms(self.program.sites[site.name], whole, given)
+            return within_support(
+                site, given
+            ) if site.substitute is None else site.substitute, scored
+
+        results = run_program(self.program, visit, key, given)[1]
+        terms = {name: x for name, x in results.items() if is_term(name)}
+        draws, scored = (
+            {name: x for name, x in results.items() if isinstance(x, kind)}
+            for kind in (Draw, Scored)
+        )
+        return Run(terms, draws, scored)
+
+    def outputs(self, key: jax.Array, run: Run, baselines: Named) -> list[jax.Array]:
+        shapes = {x: y.log_weight.shape for x, y in run.draws.items() if y.log_weight is not None}
+        spans = spans_of(self.program, shapes) if shapes else {}
+        if self.ranges:
+            terms = self._enumerated(key, run, spans, baselines)
+        else:
+            terms = _weighted(run, spans, baselines)
+        for name, made in run.draws.items():
+            if made.changes is not None:
+                terms = jax.tree.map(jnp.add, terms, self._by_swaps(key, run, spans, name))
+        values = terms | {name: made.value for name, made in run.draws.items()}
+        return run_program(self.program, lambda site, _, x: (_or(x, site.obs), None), None, values)[
+            0
+        ]
+
+    def _enumerated(self, key: jax.Array, run: Run, spans: Spans, baselines: Named) -> Named:
+        """Returns the mean of each weighted term over the enumerated latents."""
+        finite = Finite(self.program, self.ranges)
+
+        def log_normaliser(tilts: Named, signs: Named) -> jax.Array:
+            def terms(latents: Named) -> list[jax.Array]:
+                run = self.run(key, latents)
+                # A value of no probability may be infinite, so infinities are counted apart.
+                tilted = [
+                    jnp.where(jnp.isfinite(x), tilts[name], signs[name])
+                    * jnp.where(jnp.isfinite(x), x, jnp.sign(lax.stop_gradient(x)))
+                    for name, x in _weighted(run, spans, baselines).items()
+                ]
+                return all_terms(run.scored) + finite.resting_terms(latents, run.scored) + tilted
+
+            return finite.log_sum(terms)
+
+        zeros = jax.tree.map(jnp.zeros_like, run.terms)
+        try:
+            means, signs = jax.grad(log_normaliser, (0, 1))(zeros, zeros)
+        except TooLarge as error:
+            raise too_large(self.program, error, 'give them the estimator "score"') from None
+        signs = lax.stop_gradient(signs)
+        return jax.tree.map(lambda x, y: jnp.where(y == 0, x, y * jnp.inf), means, signs)
+
+    def _by_swaps(self, key: jax.Array, run: Run, spans: Spans, name: str) -> Named:
+        """Returns zeros, with the measure-valued derivative of each term through one site.
+
+        Entries that no term reads together have one colour, and are all swapped in the same run.
+        """
+        _, _, alternatives, changes = run.draws[name]
+        assert alternatives is not None and changes is not None
+        *shape, count = changes.shape
+        own = spans_of(self.program, {name: tuple(shape)}, with_data=False)
+        own = {term: each for term, each in own.items() if each}
+        by_axis = zip(*(each[name] for each in own.values()))
+        widths = [max(span.width for span in some) for some in by_axis][: len(shape)]
+        places = [x % width for x, width in zip(np.indices(shape), widths)]
+        colours = np.ravel_multi_index(places, widths) if places else np.zeros(shape, int)
+        no_baselines = dict.fromkeys(run.terms, 0.0)
+        plain = _weighted(run, spans, no_baselines)
+
+        def add(totals: Named, number: jax.Array) -> tuple[Named, None]:
+            flags, which = colours == number // count, number % count
+            swapped = self.run(key, {name: _Swap(flags, alternatives[..., which])})
+            gains = lax.stop_gradient(
+                jax.tree.map(jnp.subtract, _weighted(swapped, spans, no_baselines), plain)
+            )
+            masses = jnp.where(flags, changes[..., which], 0)
+            more = {x: total_over(own[x][name], masses) * finite_or_zero(gains[x]) for x in own}
+            return totals | {term: totals[term] + x for term, x in more.items()}, None
+
+        zeros = jax.tree.map(jnp.zeros_like, run.terms)
+        return lax.scan(add, zeros, jnp.arange(math.prod(widths) * count))[0]
+
+
+def _or(given: PyTree, own: PyTree) -> PyTree:
+    return own if given is None else given
+
+
+def _without_mask(distribution: PyTree) -> PyTree:
+    def plain(part: parts.Part) -> parts.Part:
+        base = parts.unwrapped(part)
+        return (
+            base
+            if base is part
+            else base.expand(part.shape()[: len(part.shape()) - base.event_dim])
+        )
+
+    return parts.map_parts(plain, distribution)
+
+
+def _weighted(run: Run, spans: Spans, baselines: Named) -> Named:
+    """Returns the terms, each times the weights of the draws that it depends on.
+
+    A weight has a mean of 1, so the baseline changes only the variance.
+    """
+
+    def weighted(name: str, term: jax.Array) -> jax.Array:
+        each = [
+            total_over(x, run.draws[site].log_weight) for site, x in spans.get(name, {}).items()
+        ]
+        if not each:
+            return term
+        excess = jnp.expm1(functools.reduce(jnp.add, each))
+        return (term + excess * finite_or_zero(term - baselines[name])).astype(term.dtype)
+
+    return {name: weighted(name, term) for name, term in run.terms.items()}

@@ -1,0 +1,1 @@
+"""Solves a program for its latents, given what it returns or records."""

@@ -1,0 +1,186 @@
+"""`counterfactual`: what a changed model would have made of the same noise."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro import distributions as dist
+
+from .._util import memory
+from .._util.keys import as_key
+from .._util.labels import unlabelled
+from ..analysis.audit import audit
+from ..core.inventory import Entry
+from ..core.site import Named, Site
+from ..core.staging import Model, Program, compiled, require_model
+from ..core.walker import run_program
+from ..data.masked import is_masked, unmasked
+from ..distributions import noise, parts, scoring
+from ..jaxpr.layout import PyTree
+from .given import stage_given
+from .matching import matched
+from .predict import with_record
+from .predictions import Predictions
+from .simulation import Axes, is_missing_latent
+
+
+def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:
+    """Runs `changed` on the noise that `model` must have had, as a function `(key, samples, *args)`.
+
+    The noise is that with which `model` makes each draw in `samples`, and its observations. The
+    result has every site of `changed` by name, as that of `predict` does. A site whose distribution
+    is as it was keeps its value. One that had no value, as in a branch not taken, is drawn afresh.
+
+    A scalar's noise is its quantile, drawn within the step if the site is discrete. A Categorical
+    has Gumbel noise. Of multivariate sites only Gaussian ones are taken.
+
+    >>> def model(dose, y):
+    ...     pp.sample("y", dist.Normal(pp.sample("effect", dist.Normal()) * dose), obs=y)
+    >>> doubled = lambda dose, y: model(2 * dose, y)
+    >>> would = pp.counterfactual(model, doubled)(jax.random.key(0), {"effect": 2.0}, 1.0, 2.5)
+    >>> round(float(would["y"]), 3)
+    4.5
+    """
+    require_model(model)
+    require_model(changed)
+
+    def imagined(key: jax.Array, samples: Any, /, *args: Any, **kwargs: Any) -> Predictions:
+        if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
+            samples = samples.samples
+        kept = frozenset(samples if isinstance(samples, Mapping) else ())
+        actual, other = (stage_given(x, args, kwargs, samples, kept=kept) for x in (model, changed))
+        actual.sites.check_names(samples, "counterfactual", ("latent", "deterministic"))
+        _require_same_sites(actual, other, samples)
+        audit(actual)
+        given, leading = matched(actual, samples, {}, ())
+        values = {name: one.value for name, one in unlabelled(given).items()}
+        sizes = (math.prod(x.axes) * memory.size_of(x.spec.leaves) for x in other.sites.values())
+        remedy = "Use fewer draws, as with jax.tree.map(lambda x: x[:, ::10], posterior.samples)."
+        memory.require(math.prod(leading) * sum(sizes), "the counterfactual draws", remedy)
+        axes = Axes(leading, ())
+        return with_record(
+            other, samples, *_imagined(as_key(key), actual, other, values, axes), axes
+        )
+
+    return imagined
+
+
+def _require_same_sites(actual: Program, other: Program, samples: Mapping) -> None:
+    for program in (actual, other):
+        program.sites.require_fixed_size()
+    for name in (name for name in actual.sites.names("latent") if name not in samples):
+        raise actual.sites[name].spec.error(
+            "has no draws in `samples`, so its noise is not known.",
+            "Pass the draws of a fit of this model to these data.",
+        )
+    for name in other.sites.names("latent", "observed"):
+        entry, before = other.sites[name], actual.sites.get(name)
+        if is_missing_latent(entry):
+            continue
+        if before is None or before.spec.kind != "sample" or before.shapes != entry.shapes:
+            raise entry.spec.error(
+                "is in the changed model, but the model has no random site of that name and shape.",
+                "Change only the distributions, or set a site with pp.intervene.",
+            )
+    for name in other.sites.names("factor"):
+        raise other.sites[name].spec.error(
+            "is a factor, so the changed model is no function of its noise.",
+            "Write it as an observed site, or leave it out of the changed model.",
+        )
+
+
+class _Fact(NamedTuple):
+    """One part of a site as it was: its noise, its value, its parameters and what of it is known."""
+
+    noise: Any
+    value: jax.Array
+    parameters: list[jax.Array]
+    is_known: jax.Array
+
+
+@compiled
+def _imagined(
+    key: jax.Array, actual: Program, other: Program, values: Named, axes: Axes
+) -> tuple[Named, Named | None]:
+    names = other.sites.names("latent", "observed", "deterministic")
+    names = [name for name in names if not is_missing_latent(other.sites[name])]
+    # By site, the classes of its parts. A walk can return only arrays.
+    classes: dict[str, list[type]] = {}
+
+    def abduce(site: Site, key: Any, value: PyTree) -> tuple[PyTree, PyTree]:
+        value = site.obs if value is None else value
+        if site.name not in names or other.sites[site.name].spec.kind != "sample":
+            return value, None
+        pairs = parts.paired(site.dist, value)
+        classes[site.name] = [type(parts.unwrapped(d)) for d, _ in pairs]
+        keys = jax.random.split(key, len(pairs))
+        return value, [_fact(actual.sites[site.name], key, *pair) for key, pair in zip(keys, pairs)]
+
+    def act(site: Site, key: Any, facts: list[_Fact] | None) -> tuple[PyTree, PyTree]:
+        entry = other.sites[site.name]
+        if facts is None:
+            value = entry.zeros() if entry.role == "latent" else site.obs
+        else:
+            own, tree = parts.split(site.dist)
+            fresh = tree.flatten_up_to(site.sample(key))
+            each = zip(own, facts, classes[site.name], fresh)
+            value = entry.cast(tree.unflatten([_outcome(entry, *one) for one in each]))
+        return value, (value, jnp.array(True)) if site.name in names else None
+
+    def once(row: tuple[jax.Array, Named]) -> Named:
+        first, second = jax.random.split(row[0])
+        facts = run_program(actual, abduce, first, row[1])[1]
+        results = run_program(other, act, second, {x: facts[x] for x in classes})[1]
+        return {name: results[name] for name in names}
+
+    count, rank = math.prod(axes.leading), len(axes.leading)
+    rows = jax.tree.map(lambda x: jnp.reshape(x, (count, *x.shape[rank:])), values)
+    made = memory.map_in_batches(once, (jax.random.split(key, count), rows))
+    made = jax.tree.map(lambda x: x.reshape(axes.leading + x.shape[1:]), made)
+    has_branches = any(other.sites[name].in_branch for name in names)
+    flags = {name: made[name][1] for name in names} if has_branches else None
+    return {name: made[name][0] for name in names}, flags
+
+
+def _fact(entry: Entry, key: jax.Array, part: parts.Part, value: PyTree) -> _Fact:
+    if not isinstance(part, dist.Distribution):
+        raise _no_noise(entry, part)
+    d, value = scoring.without_masks(part, value)
+    x = jnp.asarray(unmasked(value)).astype(parts.value_type(part).dtype)
+    is_known = jnp.broadcast_to(True, x.shape)
+    if is_masked(value) and value.fill is None:
+        is_known = value.present
+    own = noise.behind(d, key, x) if noise.kind_of(d) else None
+    return _Fact(own, x, _parameters(d), is_known)
+
+
+def _outcome(entry: Entry, part: parts.Part, fact: _Fact, cls: type, fresh: jax.Array) -> jax.Array:
+    d = parts.unwrapped(part)
+    if fact.noise is None or noise.kind_of(d) is None:
+        raise _no_noise(entry, part)
+    if isinstance(fact.noise, noise.Quantile) != (noise.kind_of(d) == "quantile"):
+        raise entry.spec.error(
+            "is Categorical in only one of the two models, so they have no noise in common.",
+            "Give it a Categorical in both.",
+        )
+    x, new = noise.made_of(d, fact.noise), _parameters(d)
+    if type(d) is cls and list(map(jnp.shape, new)) == list(map(jnp.shape, fact.parameters)):
+        flags = [a == b for a, b in zip(new, fact.parameters)]
+        if any(one.ndim > len(d.batch_shape) for one in flags) or d.event_shape:
+            flags = [one.all() for one in flags]
+        x = jnp.where(functools.reduce(jnp.logical_and, flags, True), fact.value, x)
+    return jnp.where(fact.is_known, x, fresh)
+
+
+def _parameters(d: Any) -> list[jax.Array]:
+    return list(map(jnp.asarray, jax.tree.leaves(d)))
+
+
+def _no_noise(entry: Entry, part: parts.Part) -> Exception:
+    return entry.spec.error(
+        f"has a {type(parts.unwrapped(part)).__name__}, for which the noise is not defined.",
+        "Build it from scalar or Gaussian sites.",
+    )
