@@ -19,7 +19,7 @@ from ..adaptation.windows import Adaptation, Warmup
 from ..runtime import arguments, noise
 from ..runtime.arrays import select
 from ..runtime.point import Point
-from .kernel import Kernel, built_in, init_state, refreshed
+from .kernel import Kernel, built_in, diagnosed, init_state, refreshed
 from .nuts import nuts
 
 Blocks = tuple[tuple[tuple[str, ...], Kernel | None], ...]
@@ -41,8 +41,9 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
     one, take a Metropolis step. Each block has its own step size.
 
     Args:
-        blocks: In order, a kernel for each name or tuple of names, or None for discrete ones. The
-            discrete latents that are left form one more block, and the continuous ones one of NUTS.
+        blocks: In order, a kernel for each name or tuple of names. With None, a discrete latent moves
+            as above, and a continuous one is drawn from its `complete_conditional`. The discrete
+            latents that are left form one more block, and the continuous ones one of NUTS.
             A kernel with `discrete="keep"` may have any latents, also those of another block.
 
     >>> def model():
@@ -71,11 +72,24 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
             "Use nuts(), say.",
         )
     longest, by_block = max([400, *(x.num_warmup for x in kernels)]), _StepSizeOfEachBlock(given)
-    kernel = Kernel(_init, _Step(given), num_warmup=longest, discrete="keep", adaptation=by_block)
+    step = _Step(given)
+    kernel = Kernel(_init, step, num_warmup=longest, discrete="keep", adaptation=by_block)
+    if any(one.diagnose for one in kernels):
+        kernel = dataclasses.replace(kernel, diagnose=_Diagnosis(tuple(kernels)))
     if not any(one.refresh for one in kernels):
         return kernel
     memory = _Memory(given)
     return dataclasses.replace(kernel, init=memory.init, refresh=memory.refresh)
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    """The `diagnose` of the blocks' kernels, on the statistics that a Gibbs kernel joins."""
+
+    kernels: tuple[Kernel, ...]
+
+    def __call__(self, stats: dict[str, Any]) -> list[str]:
+        return list(dict.fromkeys(text for one in self.kernels for text in diagnosed(one, stats)))
 
 
 def acceptance_of_blocks(kernel: Kernel) -> float | None:
@@ -98,10 +112,9 @@ def _complete(blocks: Blocks, target: Target) -> Blocks:
     for names, kernel in blocks:
         for name in names:
             arguments.require_among("blocks", name, target.slices, "latent")
-            moves_any = kernel is not None and kernel.discrete == "keep"
-            if not moves_any and (kernel is None) != (name in target.discrete):
+            if kernel is not None and kernel.discrete != "keep" and name in target.discrete:
                 raise ModelError(
-                    f"site {name!r} is {'continuous' if kernel is None else 'discrete'}.",
+                    f"site {name!r} is discrete.",
                     target.sources[name],
                     "Give None for discrete latents, and a kernel for continuous ones.",
                 )
@@ -161,7 +174,12 @@ class _Memory:
         states: list[Any] = [None] * len(self.blocks)
         for i, (names, kernel) in enumerate(_complete(self.blocks, target)):
             if kernel and kernel.refresh:
-                states[i] = make(i, kernel, target.given(x, names), x[_places(target, names)])
+                states[i] = make(
+                    i,
+                    kernel,
+                    target.given(x, names, up_to_constant=True),
+                    x[_places(target, names)],
+                )
         return _StateWithBlocks(x, states)
 
 
@@ -192,7 +210,7 @@ class _Step:
                     first_key, x, names, step=jnp.maximum(2 * tuning.metric.scales, 1)
                 )
             else:
-                block, places = target.given(x, names), _places(target, names)
+                block, places = target.given(x, names, up_to_constant=True), _places(target, names)
                 step_size, metric = tuning.step_size * factors[i], tuning.metric.among(places)
                 start = refreshed(kernel, first_key, block, x[places], kernel.refresh and kept[i])
                 tuned = Tuning(step_size, metric, tuning.max_steps)
@@ -210,6 +228,14 @@ class _Step:
             for name, join in _HOW_TO_JOIN.items()
             if (values := [report[name] for report in reports if name in report])
         }
+        # A statistic with no rule for joining is kept if just one block reports it.
+        own = [
+            x for report in reports for x in report if x not in (*info, "n_steps", FOR_ADAPTATION)
+        ]
+        for report, kernel in zip(
+            reports, filter(None, (x for _, x in _complete(self.blocks, target)))
+        ):
+            info |= {x: report[x] for x in report if own.count(x) == 1 and kernel.diagnose}
         if all("n_steps" in report for report in reports):
             info["n_steps"] = sum(report["n_steps"] for report in reports)
         info |= {"lp": target.log_density(x), FOR_ADAPTATION: jnp.array(errors, x.dtype)}

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, ParamSpec, Protocol, runtime_checkable
 
@@ -57,6 +57,7 @@ class Kernel:
             Warm-up and `smc` compute them if the kernel does not say.
         any_coordinates: Whether `mcmc` may give it a reparameterized target. Leave it False if
             the kernel writes a latent's value into its part of `x`.
+        diagnose: `diagnose(stats)` returns the kernel's own warnings about a run, as strings.
 
     >>> import dataclasses
     >>> mala = inference.mala()
@@ -81,6 +82,7 @@ class Kernel:
     refresh: Callable[[jax.Array, Target, Any], Any] | None = None
     cached: Callable[[Any], tuple[jax.Array, jax.Array, jax.Array] | None] = _cached_point
     any_coordinates: bool = False
+    diagnose: Callable[[dict[str, Any]], Iterable[str] | None] | None = None
 
     def __post_init__(self) -> None:
         if self.target_acceptance is not None:
@@ -147,6 +149,15 @@ def built_in(make: Callable[_Options, Kernel]) -> Callable[_Options, Kernel]:
 
 def recipe_of(kernel: Kernel) -> dict[str, Any] | None:
     return vars(kernel).get("_recipe")
+
+
+def diagnosed(kernel: Kernel, stats: dict[str, Any]) -> list[str]:
+    """Returns the kernel's own warnings about the statistics of a run."""
+    given = kernel.diagnose(jax.device_get(stats)) if kernel.diagnose else None
+    texts = [given] if isinstance(given, str) else list(given or ())
+    if not all(isinstance(text, str) for text in texts):
+        raise usage_error(f"the kernel's diagnose gave {texts!r:.80}.", "Return a list of strings.")
+    return texts
 
 
 def require_kernel(kernel: Any) -> Kernel:

@@ -1,7 +1,7 @@
 """Involutive MCMC, of which reversible jump is the best-known case."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +48,17 @@ def involutive(
             f"involutive was given {proposal!r:.80} and {involution!r:.80}.",
             remedy="Give a model of the latents' values, and a function of those and its draws.",
         )
-    return inference.Kernel(_init, functools.partial(_step, proposal, involution), discrete="keep")
+    step = functools.partial(_step, proposal, involution)
+    return inference.Kernel(_init, step, discrete="keep", diagnose=_diagnose)
+
+
+def _diagnose(stats: dict[str, Any]) -> Iterator[str]:
+    if (flags := stats["irreversible"]).any():
+        yield (
+            f"{flags.sum()} of {flags.size} transitions proposed a move that does not lead back, "
+            "and were rejected. Make the involution its own inverse, with as many active "
+            "continuous entries after as before, and return each latent whose branch it changes."
+        )
 
 
 class _State(NamedTuple):

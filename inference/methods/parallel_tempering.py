@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -77,8 +77,21 @@ def ladder(
     # This adaptation runs no pilot chains, which would take the cold rung's modes for the chain's.
     plain = inference.sgld({}).adaptation
     return inference.Kernel(
-        scan.init, scan, num_warmup=num_warmup, discrete="keep", adaptation=plain
+        scan.init,
+        scan,
+        num_warmup=num_warmup,
+        discrete="keep",
+        adaptation=plain,
+        diagnose=_diagnose,
     )
+
+
+def _diagnose(stats: dict[str, Any]) -> Iterator[str]:
+    if not stats["round_trips"].any(-1).all():
+        yield (
+            "In some chain no state made a round trip from the prior to the posterior, so the "
+            "modes' weights and the evidence may be wrong. Raise num_temperatures, or num_samples."
+        )
 
 
 def _draw_if_proper(site: pp.Site, key: Any, _: None) -> tuple[Any, None]:

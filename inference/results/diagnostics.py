@@ -1,6 +1,6 @@
 """Warnings about a set of draws, each with its remedy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -33,16 +33,15 @@ class Ends(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What a run has tried. It `is_as_written` if the user or pilots turned down a transport.
+    """How a run was made.
 
-    `kernel` is the name of the function that made the kernel, if that is one of the library's.
+    `of_kernel(stats, latents, places)` gives the warnings about its transitions, where `places`
+    describe the values of the latents at which any divergences gather.
     """
 
     latents: tuple[str, ...]
-    target_acceptance: float | None
-    is_as_written: bool
     is_transported: bool
-    kernel: str | None = None
+    of_kernel: Callable[[dict[str, Any], dict[str, Any], list[str]], Iterable[str]]
 
 
 def warnings_about(
@@ -90,70 +89,12 @@ def would_mix_within(factor: float, summary: Summary, stats: dict[str, Any]) -> 
 
 def about_transitions(
     stats: dict[str, Any], samples: dict[str, Any], settings: Settings
-) -> Iterator[str]:
-    def share(name: str) -> str | None:
-        flags = np.asarray(stats.get(name, False))
-        return f"{flags.sum()} of {flags.size} transitions" if flags.any() else None
-
+) -> Iterable[str]:
     latents = {name: samples[name] for name in settings.latents if name in samples}
-    if diverged := share("diverging"):
-        places = divergences.places(latents, np.asarray(stats["diverging"], bool))
-        yield (
-            f"{diverged} diverged, so the draws may miss part of the posterior. "
-            + f"They gather where {' and '.join(places)}. " * bool(places)
-            + f"Try {_untried(stats, latents, settings, bool(places))}."
-        )
-    if saturated := share("reached_max_treedepth"):
-        deeper = f"max_tree_depth={np.max(stats.get('tree_depth', 10)) + 2}"
-        yield (
-            f"{saturated} reached the maximum tree depth, so the chains move slowly. Check that "
-            "the posterior is proper, then try a longer warm-up, or "
-            f"{_call_with('a higher max_tree_depth', deeper, latents, settings)}."
-        )
-    if irreversible := share("irreversible"):
-        yield (
-            f"{irreversible} proposed a move that does not lead back, and were rejected. Make the "
-            "involution its own inverse, with as many active continuous entries after as before, "
-            "and return each latent whose branch it changes."
-        )
-    if "round_trips" in stats and not np.asarray(stats["round_trips"]).any(-1).all():
-        yield (
-            "In some chain no state made a round trip from the prior to the posterior, so the "
-            "modes' weights and the evidence may be wrong. Raise num_temperatures, or num_samples."
-        )
-    if "acceptance_rate" in stats and (np.asarray(stats["acceptance_rate"]).max(-1) < 1e-6).any():
-        yield "A chain never moved. Try a longer warm-up, or another init=."
-
-
-def _untried(
-    stats: dict[str, Any], latents: dict[str, Any], settings: Settings, has_places: bool
-) -> str:
-    if "swap_rate" in stats:  # A ladder tunes a step size for each rung, and ignores the run's.
-        return "a kernel with a higher target_acceptance"
-    if "acceptance_rate" not in stats or settings.target_acceptance is None:
-        return "a smaller step_size"
-    remedies = ['reparameterize="always"'] * settings.is_as_written
-    if settings.kernel == "gibbs":  # No transport is made while discrete latents are in the chain.
-        remedies = ["pp.noncenter(model)"]
-    higher = [rate for rate in (0.95, 0.99) if rate > settings.target_acceptance]
-    remedies += [
-        _call_with("smaller steps", f"target_acceptance={rate}", latents, settings)
-        for rate in higher[:1]
-    ]
-    remedies += ["jax_enable_x64"] * (not higher and stats["step_size"].dtype != np.float64)
-    prior = "a prior that keeps away from there" if has_places else "priors with lighter tails"
-    return ", or ".join([*remedies, prior])
-
-
-def _call_with(aim: str, option: str, latents: dict[str, Any], settings: Settings) -> str:
-    """Returns the advice to give the kernel an option, with the call that does so."""
-    if settings.kernel is None:
-        return f"{aim}, as with {option} in the kernel"
-    kernel = f"inference.{settings.kernel}({option})"
-    if settings.kernel == "gibbs":
-        names = tuple(str(x) for x, y in latents.items() if jax.tree.leaves(y)[0].dtype.kind == "f")
-        kernel = f"inference.gibbs({{{names!r}: inference.nuts({option})}})"
-    return f"{aim}, as with inference.mcmc(model, {kernel})"
+    flags = np.asarray(stats.get("diverging", False), bool)
+    return settings.of_kernel(
+        stats, latents, divergences.places(latents, flags) if flags.any() else []
+    )
 
 
 def _by_chance(num_means: int, num_quantities: int) -> float:

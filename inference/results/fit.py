@@ -9,11 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro import distributions as dist
 
+import probprim as pp
 from probprim._util import tables
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
 from probprim._util.labels import Labels, Learnt, labelled
+from probprim._util.packaged import packaged
 from probprim._util.quantities import Interval, as_dataframe, chosen, draw_axes
 from probprim._util.summary import Summary
 from probprim._util.tables import is_concrete
@@ -148,6 +151,26 @@ class Fit:
         """The approximation's log density at one value of each latent."""
         return self._fitted.log_prob(values)
 
+    def as_distribution(self) -> Any:
+        """The approximation as a distribution of a dict of its latents, to be the next prior.
+
+        It has `sample`, `log_prob` and `support`. It leaves out the latents that were summed out.
+        """
+        if self._model is None:
+            raise usage_error(
+                "a fit needs its model to become a distribution.", "Load it with like=."
+            )
+        target = getattr(self._fitted, "target", None)
+        supports = _supports(self._model, take(self.sample(jax.random.key(0), 1), 0))
+        if target is not None:
+            supports = {x: y for x, y in supports.items() if x in target.untransported.slices}
+
+        def draw(key: jax.Array) -> dict[str, Any]:
+            samples = self._fitted.sample(key, 1).samples
+            return take({name: samples[name] for name in supports}, 0)
+
+        return packaged(draw, self.log_prob, supports, has_rsample=target is not None)
+
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`(x, log_det)`: a bijection from standard normal noise to the fit, for `Target.warp`.
 
@@ -268,6 +291,28 @@ class Fit:
             "other_mode": records.described(self._other_mode),
         }
         archive.write(path, "fit", fields | ({"are_declared": True} if self._are_declared else {}))
+
+
+def _supports(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a constraint for each array of each latent. One that other latents move is `real`."""
+    graph = pp.graph(model)()
+
+    def note(site: pp.Site, key: Any, value: Any) -> tuple[Any, Any]:
+        def own(part: Any, x: Any) -> Any:
+            if not isinstance(part, dist.Distribution):
+                return part.support
+            support = getattr(part.support, "base_constraint", part.support)
+            if graph.parents[site.name] and jax.tree.leaves(support):
+                return support if support.is_discrete else dist.constraints.real
+            return jax.tree.map(lambda end: jax.numpy.broadcast_to(end, x.shape), support)
+
+        if value is None:
+            return site.obs, None
+        return value, jax.tree.map(own, site.dist, value, is_leaf=lambda x: hasattr(x, "log_prob"))
+
+    latents = [name for name, x in graph.sites.items() if x.kind == "sample" and not x.observed]
+    supports = pp.interpret(model, note)(None, {name: values[name] for name in latents})[1]
+    return {str(name): supports[name] for name in latents}
 
 
 def _choose(count: int, key: jax.Array, log_weights: jax.Array) -> jax.Array:

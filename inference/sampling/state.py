@@ -14,7 +14,7 @@ from probprim import Target
 
 from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import OtherMode
-from ..kernels.gibbs import acceptance_of_blocks
+from ..kernels.advice import Advice
 from ..kernels.kernel import recipe_of
 from ..results.diagnostics import Ends, Settings
 from ..results.fitted import Draws, latents_of, of_model_at
@@ -97,12 +97,9 @@ class State:
     @property
     def settings(self) -> Settings:
         options, is_transported = self.options, bool(self.reparameterization)
-        forms = (not (is_transported or options.reparameterize), is_transported)
-        of_blocks, recipe = acceptance_of_blocks(options.kernel), recipe_of(options.kernel) or {}
-        name = "gibbs" if of_blocks else recipe.get("name")
-        rate = of_blocks or options.kernel.target_acceptance
+        advice = Advice(options.kernel, not (is_transported or options.reparameterize))
         latents = dict(self.latents) | dict.fromkeys(self.coordinates.latents)
-        return Settings(tuple(latents), rate, *forms, name)
+        return Settings(tuple(latents), is_transported, advice.warnings)
 
     def target_of(self, model: Callable, version: int = PRESENT) -> Target:
         """Returns the run's target in a version of the coordinates, without its anchors."""

@@ -2,19 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.lax import stop_gradient
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
 import probprim as pp
-from probprim._util.fingerprint import fingerprint_of
 
 from ..initialization import modes
 from ..initialization.anchors import NUM_ANCHORS, transported
@@ -28,8 +26,9 @@ from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.point import first_order_density
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
-from . import descent, flat, guides, implicit
-from .descent import Descent, DescentLoop, Descents, Schedule
+from . import flat, guides, implicit
+from .descent import Schedule
+from .driver import Driver
 from .fitted import OnTarget
 from .flow import FlowGuide
 from .guides import AutomaticGuide
@@ -43,7 +42,6 @@ class Recipe(NamedTuple):
     guide: AutomaticGuide
     objective: Callable | None
     schedule: Schedule
-    fingerprint: Hashable = None  # Of the user's optimiser.
 
     @property
     def num_draws(self) -> Any:
@@ -60,6 +58,12 @@ class Recipe(NamedTuple):
         params = self.guide.init(seed, size)
         return params if self.schedule.optimizer is None else self.guide.named(params)
 
+    def loss(self, log_density: Callable, start: Mode, params: Any, seed: jax.Array) -> jax.Array:
+        q, seed = self.guide.build(params, start), noise.derive(seed, 0)
+        if isinstance(self.objective, Elbo | None):
+            return -antithetic_elbo(log_density, q, seed, self.num_draws)
+        return -self.objective(noise.key_of(seed), *_as_models(log_density, q, start))
+
 
 def recipe(
     size: int, guide: Any, objective: Any = None, optimizer: Any = None, num_steps: Any = None
@@ -68,9 +72,8 @@ def recipe(
         guide = (
             guides.full_rank() if size <= modes.DENSE_LIMIT else guides.low_rank(_RANK_WHEN_LARGE)
         )
-    largest_norm = 10.0 if isinstance(guide, FlowGuide) else 10 * size**0.5
-    steps = num_steps or guide.num_steps
-    return Recipe(guide, objective, Schedule(optimizer, guide.learning_rate, largest_norm, steps))
+    steps, is_whitened = num_steps or guide.num_steps, guide.needs_dense_start
+    return Recipe(guide, objective, Schedule(optimizer, guide.learning_rate, steps, is_whitened))
 
 
 def fit(
@@ -93,7 +96,7 @@ def fit(
     if schedule.optimizer is not None:
         schedule = schedule._replace(tree=_shown(chosen, task, model_params, target))
     if task.has_params:  # Only the guide's parameters are whitened.
-        schedule = schedule.for_unwhitened()
+        schedule = schedule._replace(is_whitened=False)
     chosen = chosen._replace(schedule=schedule)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     is_plain = not (task.has_params or task.batches)
@@ -108,7 +111,7 @@ def fit(
     target = coordinates.anchored(moved)
 
     def run(recipe: Recipe, start: Mode) -> flat.Outcome:
-        return descents.run(*_descent(recipe, task, ready, model_params, mode, start, seed))
+        return _descend(driver, recipe, task, ready, model_params, mode, start, seed)
 
     def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
         q, learnt = outcome.approximation if task.has_params else (outcome.approximation, None)
@@ -131,8 +134,8 @@ def fit(
         quality = flat.assessed(final, outcome._replace(approximation=q), seed).quality
         return outcome._replace(quality=quality)
 
-    descents = Descents(runner, as_fit)
-    made = descents.fit(work)
+    driver = Driver(runner, seed, as_fit)
+    made = driver.fit(work)
     if is_plain and chosen.has_elbo_optimum:
         drawn = list(plain.slices) if check else []
         return implicit.differentiable(made, model, target, implicit.follow_elbo, seed, drawn)
@@ -186,7 +189,8 @@ def _best(
     return flat.with_other_mode(target, outcome, mode, seed)
 
 
-def _descent(
+def _descend(
+    driver: Driver,
     recipe: Recipe,
     task: Task,
     target: pp.Target,
@@ -194,66 +198,43 @@ def _descent(
     mode: Mode,
     start: Mode,
     seed: jax.Array,
-) -> tuple[DescentLoop, Descent]:
-    """The loop and its first state. `mode` anchors minibatches, and `start` scales the guide."""
+) -> flat.Outcome:
+    """Makes one descent. `mode` anchors minibatches, and `start` scales the guide."""
     executor, leaves = executors.current(), model_params.leaves
-    if recipe.schedule.optimizer is not None:
-        first_update = functools.partial(_first_update, recipe, target.size)
-        recipe = recipe._replace(fingerprint=fingerprint_of(first_update, seed, leaves))
-    first = executor.call(_begin, (recipe, target.size), seed, leaves)
-    if task.has_params or task.batches or not isinstance(recipe.objective, Elbo | None):
-        # The user's code runs in the loop, so it must be traced again to see today's data.
-        def density(leaves: list, seed: jax.Array) -> Callable:
-            return _density(
-                task, target, dataclasses.replace(model_params, leaves=leaves), mode, seed
-            )
-
-        block = functools.partial(_block, recipe, density)
-        one_block = executor.compile_closure(block, start, seed, first, has_state=True)
-    else:
-        examples = (target, start, seed, first)
-        program = executor.compile(_block_on_target, (recipe,), examples, hot=True, state=3)
-        one_block = functools.partial(program, target)
+    first = executor.call(_first_params, (recipe, target.size), seed), leaves
 
     def approximation(params: tuple[Any, list]) -> Any:
         q = executor.call(_finish, (recipe.guide,), params[0], start)
         return (q, dataclasses.replace(model_params, leaves=params[1])) if task.has_params else q
 
-    one_block = functools.partial(one_block, start, seed)
-    return DescentLoop(recipe.schedule, one_block, approximation, recipe.num_draws), first
+    def loss(params: tuple[Any, list], seed: jax.Array) -> jax.Array:
+        learnt = dataclasses.replace(model_params, leaves=params[1])
+        return recipe.loss(_density(task, target, learnt, mode, seed), start, params[0], seed)
+
+    rest = (first, approximation, recipe.num_draws)
+    is_ours = recipe.schedule.optimizer is None and isinstance(recipe.objective, Elbo | None)
+    if is_ours and not (task.has_params or task.batches):
+        return driver.descend(recipe.schedule, _OnTarget(recipe), *rest, (target, start))
+    return driver.descend(recipe.schedule, loss, *rest)
 
 
-def _begin(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Descent:
-    return descent.begin(
-        recipe.schedule, (recipe.first_params(noise.derive(seed, 2), size), model_params)
-    )
+@dataclasses.dataclass(frozen=True)
+class _OnTarget:
+    """The loss on a fixed target. It holds none of the user's code, so its program can be kept."""
+
+    recipe: Recipe
+
+    def __call__(self, target: pp.Target, start: Mode, params: tuple, seed: jax.Array) -> jax.Array:
+        density = functools.partial(first_order_density, target)
+        return self.recipe.loss(density, start, params[0], seed)
 
 
-def _first_update(recipe: Recipe, size: int, seed: jax.Array, model_params: list) -> Any:
-    first = _begin(recipe, size, seed, model_params)
-    return descent.update(recipe.schedule, optax.tree.norm, first.params, first.memory)
+def _first_params(recipe: Recipe, size: int, seed: jax.Array) -> Any:
+    return recipe.first_params(noise.derive(seed, 2), size)
 
 
 def _finish(guide: AutomaticGuide, params: Any, start: Mode) -> Any:
     return guide.finish(params, start)
-
-
-def _block_on_target(recipe: Recipe, target: pp.Target, *args: Any) -> Descent:
-    return _block(recipe, lambda *_: functools.partial(first_order_density, target), *args)
-
-
-def _block(
-    recipe: Recipe, density: Callable, start: Mode, seed: jax.Array, state: Descent
-) -> Descent:
-    def loss(params: tuple[Any, list], seed: jax.Array) -> jax.Array:
-        q, log_density = recipe.guide.build(params[0], start), density(params[1], seed)
-        if isinstance(recipe.objective, Elbo | None):
-            return -antithetic_elbo(log_density, q, noise.derive(seed, 0), recipe.num_draws)
-        return -recipe.objective(
-            noise.key_of(noise.derive(seed, 0)), *_as_models(log_density, q, start)
-        )
-
-    return descent.run_block(recipe.schedule, loss, seed, state)
 
 
 def antithetic_elbo(log_density: Callable, q: Any, seed: jax.Array, count: int) -> jax.Array:

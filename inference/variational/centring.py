@@ -1,6 +1,5 @@
 """`learn_centring`: variationally inferred parameterisation."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +12,12 @@ from ..initialization.gaussians import MeanField
 from ..runtime import arguments, machine
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
-from . import descent, flat
+from . import flat
 from .automatic import antithetic_elbo
-from .descent import DescentLoop, Schedule
+from .descent import Schedule
+from .driver import Driver
 
-_LEARNING_RATE, _NUM_DRAWS, _BLOCK, _FIRST_SCALE = 0.1, 8, 500, 0.1
+_LEARNING_RATE, _NUM_DRAWS, _FIRST_SCALE = 0.1, 8, 0.1
 
 
 def learn_centring(
@@ -59,17 +59,10 @@ def learn_centring(
         target = target_of(logits)
         refuse_derivative(target, "learn_centring")
         origin = jnp.zeros(target.size)
-        schedule = Schedule(None, _LEARNING_RATE, 10 * target.size**0.5, num_steps, _BLOCK)
+        schedule, first = Schedule(None, _LEARNING_RATE, num_steps), (logits, origin, origin)
         with machine.settings():
-            start = descent.begin(schedule, (logits, origin, origin))
-            run_block = functools.partial(descent.run_block, schedule, loss)
-            runner = Runner(progress=False)
-            one_block = runner.executor.compile_closure(run_block, seed, start, has_state=True)
-            loop = DescentLoop(schedule, functools.partial(one_block, seed), _degrees)
-            outcome = runner.run([loop], start, (0, num_steps))
-        if runner.was_interrupted:  # A dict of degrees could not say that it is unfinished.
-            raise KeyboardInterrupt
-        return outcome.approximation
+            driver = Driver(Runner(progress=False), seed)
+            return driver.descend(schedule, loss, first, _degrees, _NUM_DRAWS).approximation
 
     return run
 

@@ -6,23 +6,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import probprim as pp
 from probprim._util.errors import usage_error
 
-from ..results import psis
 from ..results.fit import Fit
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
-from ..runtime.arrays import read
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
-from . import descent, estimators, flat, matching
-from .descent import DescentLoop, Descents, Schedule
-from .estimators import Choices
-from .fitted import call
+from . import flat, guide_runs, matching
+from .descent import Schedule
+from .driver import Driver
 from .objectives import Elbo
 from .task import Arrays, Task, learnable
 
@@ -95,8 +91,9 @@ class Guided:
         model, guide = self.frozen
 
         def one(key: jax.Array) -> Any:
-            run = estimators.draw(guide, Choices(), key, {}, ((), {}))
-            return use(pp.trace(pp.substitute(model, run.latents))(key), run.log_q)
+            run = guide_runs.run(guide, key=key)
+            whole = pp.trace(pp.substitute(model, run.latents))(key)
+            return use(whole, guide_runs.total(run.log_q))
 
         def all_draws(key: jax.Array) -> Any:
             return jax.lax.map(one, jax.random.split(key, count))
@@ -126,10 +123,10 @@ class Guided:
     def probe(self, values: Mapping[str, Any]) -> jax.Array:
         if not self._has_point_masses():
             return self.log_prob(values)
-        return estimators.log_prob_at_a_fixed_point(self.frozen[1])
+        return guide_runs.log_prob_at_a_fixed_point(self.frozen[1])
 
     def _has_point_masses(self) -> bool:
-        return estimators.has_point_masses(self.frozen[1])
+        return guide_runs.has_point_masses(self.frozen[1])
 
     @functools.cached_property
     def transport(self) -> Callable:
@@ -168,22 +165,13 @@ def fit(
         pair = (task.on_batch(fun, seed) for fun in guided(learnt).pair())
         return -objective(noise.key_of(noise.derive(seed, 0)), *pair, *args, **kwargs)
 
-    def work() -> flat.Outcome:
-        start = descent.begin(schedule, first)
-        run_block = functools.partial(descent.run_block, schedule, loss)
-        program = runner.executor.compile_closure(run_block, seed, start, has_state=True)
-        one_block = functools.partial(program, seed)
-        num_draws = getattr(objective, "num_draws", np.nan)
-        if isinstance(objective, Elbo):
-            num_draws = objective.num_gradients(*guided(first).pair(), (args, kwargs))
-        loop = DescentLoop(schedule, one_block, lambda x: guided(x).finished(), num_draws)
-        outcome = descents.run(loop, start)
-        count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
-        log_weights = outcome.approximation.log_weights(noise.key_of(jnp.asarray(seed)), count)
-        return outcome._replace(quality=read(call(psis.assess, (), log_weights)))
-
-    descents = Descents(runner, _as_fit)
-    return descents.fit(work)
+    num_draws = getattr(objective, "num_draws", np.nan)
+    if isinstance(objective, Elbo):
+        num_draws = objective.num_gradients(*guided(first).pair(), (args, kwargs))
+    count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
+    return Driver(runner, seed, _as_fit).fit_once(
+        schedule, loss, first, lambda x: guided(x).finished(), num_draws, num_weights=count
+    )
 
 
 def _as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 import probprim as pp
 from probprim._util.errors import usage_error
@@ -99,7 +98,7 @@ def vi(
             if not isinstance(guide, CustomGuide | WeightedGuide):
                 options = (guide, objective, optimizer, steps)
                 return automatic.fit(whole, options, learnt, seed, runner, check, reparameterize)
-            schedule = Schedule(optimizer, _CUSTOM_RATE, np.inf, steps).for_unwhitened()
+            schedule = Schedule(optimizer, _CUSTOM_RATE, steps)
             if isinstance(guide, WeightedGuide):
                 frozen = whole.frozen(model)
                 if check:

@@ -12,17 +12,15 @@ import probprim as pp
 from probprim._util.errors import usage_error
 from probprim._util.memory import map_in_batches
 
-from ..results import psis
 from ..results.fit import Fit
 from ..results.fitted import Draws
 from ..runtime import arguments, executors, machine, noise
-from ..runtime.arrays import read
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
-from . import descent, flat
-from .descent import DescentLoop, Descents, Schedule
-from .fitted import call
+from . import flat
+from .descent import Schedule
+from .driver import Driver
 from .matching import matched_gaussian
 from .task import Arrays, learnable
 
@@ -138,18 +136,8 @@ def fit(
         keys = jax.vmap(noise.key_of)(noise.derive_many(seed, guide.num_draws))
         return -jax.vmap(Weighted(ready, learnt, guide.fun).draw)(keys)[1].mean()
 
-    def work() -> flat.Outcome:
-        start = descent.begin(schedule, first)
-        run_block = functools.partial(descent.run_block, schedule, loss)
-        program = runner.executor.compile_closure(run_block, seed, start, has_state=True)
-        one_block = functools.partial(program, seed)
-        loop = DescentLoop(schedule, one_block, lambda x: Weighted(target, x, guide.fun), jnp.nan)
-        outcome = descents.run(loop, start)
-        log_weights = outcome.approximation.log_weights(key, flat.NUM_WEIGHTS)
-        return outcome._replace(quality=read(call(psis.assess, (), log_weights)))
-
     def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
         return flat.as_fit(model, outcome.approximation, outcome, if_unconverged)
 
-    descents = Descents(runner, as_fit)
-    return descents.fit(work)
+    weighted = functools.partial(Weighted, target, fun=guide.fun)
+    return Driver(runner, seed, as_fit).fit_once(schedule, loss, first, weighted, jnp.nan)

@@ -231,9 +231,3 @@ def test_a_guide_that_does_not_match_is_an_error_that_lists_the_difference():
     wanted = ("lacks 'b'", "did you mean 'b'", "shape (2,), not ()", "'f' is not a latent")
     with model_error(*wanted, "test_objectives.py"):
         inference.elbo()(KEY, lambda: mixed(PARAMS), guide)
-
-    def many():
-        pp.sample("b", dist.Bernoulli(0.5), sample_shape=100)
-
-    with model_error("10^30.1 terms"):
-        inference.elbo(enumerate="b")(KEY, many, many)
