@@ -69,7 +69,7 @@ def test_the_readmes_figures_are_those_of_the_data_files(monkeypatch):
         for name in ("of_first_answers", "of_warm_runs")
     )
     readme = (ROOT / "README.md").read_text()
-    means = [f"{x:.2g}" for x in (first[0], 1 / first[1], warm[0], warm[1])]
+    means = [f"{x:.2g}" for x in (first[0], first[1], warm[0], warm[1])]
     assert re.findall(r"([\d.]+)\s+times", readme) == means
     seconds = {tuple(row.values())[:3] for row in comparisons["read"]("nuts")}
     rows = re.findall(
