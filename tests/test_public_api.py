@@ -30,6 +30,10 @@ SIGNATURES = {
     "pp.noncenter": "(model, names=None, *, centring=0.0)",
     "pp.marginalize": "(model, names=None)",
     "pp.from_numpyro": "(model)",
+    "pp.expectation": "(program, *, estimators=None, num_samples=1, check=True)",
+    "pp.as_distribution": "(model)",
+    "pp.complete_conditional": "(model, name)",
+    "pp.counterfactual": "(model, changed)",
     "pp.freeze": "(model)",
     "pp.steps": "(model)",
     "pp.Steps.before": "(self)",
@@ -72,8 +76,8 @@ SIGNATURES = {
     "pp.Target.check": "(self)",
     "inference.mcmc": (
         "(model, kernel=None, *, num_chains=4, num_warmup=None, num_samples=1000, init=None, "
-        "progress=None, thin=1, keep=None, check=True, sufficient_statistics=True, devices=None, "
-        "checkpoint=None, checkpoint_every=None, reparameterize=True)"
+        "progress=None, thin=None, keep=None, check=True, sufficient_statistics=True, "
+        "devices=None, checkpoint=None, checkpoint_every=None, reparameterize=True)"
     ),
     "inference.resume": (
         "(model, *, num_samples, progress=None, kernel=None, checkpoint=None, "
@@ -122,6 +126,7 @@ SIGNATURES = {
     "inference.draws": "(samples, *, log_weights=None, chains=False)",
     "inference.problems.names": "()",
     "inference.problems.get": "(name)",
+    "inference.Fit.as_distribution": "(self)",
     "inference.Fit.transport": "(self, z)",
     "inference.hmc": "(*, num_steps=8, target_acceptance=0.8)",
     "inference.mala": "(*, target_acceptance=0.574)",
@@ -138,7 +143,7 @@ SIGNATURES = {
     "inference.flow": "(*, num_layers=10, width=32)",
     "inference.custom_guide": "(fun, params)",
     "inference.elbo": "(num_draws=1, *, enumerate=(), score=(), check=True)",
-    "inference.iw_elbo": "(num_draws, *, check=True)",
+    "inference.iw_elbo": "(num_draws, *, check=True, per=None)",
     "inference.laplace": "(model, *, check=True)",
     "inference.pathfinder": "(model, *, num_paths=4, history=10, check=True)",
     "inference.batch_and_match": "(model, *, num_steps=200, num_draws=32, check=True)",

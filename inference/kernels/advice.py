@@ -35,13 +35,16 @@ class Advice:
                 + f"Try {self._untried(stats, latents, bool(places))}."
             )
         if saturated := _share_of(stats, "reached_max_treedepth"):
-            deeper = f"max_tree_depth={np.max(stats.get('tree_depth', 10)) + 2}"
+            deeper = f"max_tree_depth={np.asarray(stats.get('tree_depth', 10)).max() + 2}"
             yield (
                 f"{saturated} reached the maximum tree depth, so the chains move slowly. Check "
                 "that the posterior is proper, then try a longer warm-up, or "
                 f"{self._call_with('a higher max_tree_depth', deeper, latents)}."
             )
-        if "acceptance_rate" in stats and (np.max(stats["acceptance_rate"], -1) < 1e-6).any():
+        if (
+            "acceptance_rate" in stats
+            and (np.asarray(stats["acceptance_rate"]).max(-1) < 1e-6).any()
+        ):
             yield "A chain never moved. Try a longer warm-up, or another init=."
         yield from diagnosed(self.kernel, stats)
 

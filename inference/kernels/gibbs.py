@@ -41,9 +41,9 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
     one, take a Metropolis step. Each block has its own step size.
 
     Args:
-        blocks: In order, a kernel for each name or tuple of names. With None, a discrete latent moves
-            as above, and a continuous one is drawn from its `complete_conditional`. The discrete
-            latents that are left form one more block, and the continuous ones one of NUTS.
+        blocks: In order, a kernel for each name or tuple of names. With None, a discrete latent
+            moves as above, and a continuous one is drawn from its `complete_conditional`. The
+            discrete latents that are left form one more block, and the continuous ones one of NUTS.
             A kernel with `discrete="keep"` may have any latents, also those of another block.
 
     >>> def model():

@@ -14,6 +14,7 @@ import probprim as pp
 from probprim._util import memory
 from probprim._util.errors import usage_error
 from probprim._util.keys import as_key
+from probprim._util.shards import on_each_shard
 
 from ..adaptation.tuning import Tuning
 from ..initialization.anchors import NUM_ANCHORS
@@ -103,6 +104,7 @@ def smc(
             f"Use num_particles={num_particles - extra + mesh.size}.",
         )
 
+    @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key, runner = as_key(key), Runner(progress, checkpoint)
         with machine.settings():

@@ -15,7 +15,7 @@ import threadpoolctl
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from probprim._util import devices, meshes
+from probprim._util import devices, meshes, nans
 from probprim._util.tables import is_concrete
 from probprim.native import dispatch
 
@@ -59,8 +59,8 @@ def divide(mesh: Mesh | None, tree: Any) -> Any:
 
 @contextlib.contextmanager
 def settings() -> Iterator[None]:
-    """JAX's settings for an algorithm: no explicit mesh, and products that are not rounded."""
-    with devices.exact_products(), meshes.outside_explicit():
+    """JAX's settings for an algorithm: no explicit mesh, exact products, and no test for NaN."""
+    with devices.exact_products(), meshes.outside_explicit(), nans.unwatched_library():
         yield
 
 

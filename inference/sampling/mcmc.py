@@ -11,6 +11,7 @@ import numpy as np
 import probprim as pp
 from probprim._util.errors import usage_error, warn
 from probprim._util.keys import as_key
+from probprim._util.shards import on_each_shard
 
 from ..initialization.coordinates import Coordinates, require_choice
 from ..initialization.other_modes import OtherMode
@@ -101,6 +102,7 @@ def mcmc(
     if num_warmup is not None:
         num_warmup = arguments.count("num_warmup", num_warmup, least=0)
 
+    @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Posterior:
         key, runner = as_key(key), Runner(progress, checkpoint, checkpoint_every)
         with machine.settings():

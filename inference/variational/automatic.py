@@ -36,6 +36,7 @@ from .objectives import Elbo
 from .task import Arrays, Task
 
 _RANK_WHEN_LARGE = 8
+_FIRST_ROUND = 200
 
 
 class Recipe(NamedTuple):
@@ -72,8 +73,10 @@ def recipe(
         guide = (
             guides.full_rank() if size <= modes.DENSE_LIMIT else guides.low_rank(_RANK_WHEN_LARGE)
         )
-    steps, is_whitened = num_steps or guide.num_steps, guide.needs_dense_start
-    return Recipe(guide, objective, Schedule(optimizer, guide.learning_rate, steps, is_whitened))
+    steps, patience = num_steps or guide.num_steps, 1 if size <= modes.DENSE_LIMIT else 3
+    return Recipe(
+        guide, objective, Schedule(optimizer, guide.learning_rate, steps, _FIRST_ROUND, patience)
+    )
 
 
 def fit(
@@ -96,7 +99,7 @@ def fit(
     if schedule.optimizer is not None:
         schedule = schedule._replace(tree=_shown(chosen, task, model_params, target))
     if task.has_params:  # Only the guide's parameters are whitened.
-        schedule = schedule._replace(is_whitened=False)
+        schedule = Schedule(*schedule[:3], tree=schedule.tree)
     chosen = chosen._replace(schedule=schedule)
     is_dense = chosen.guide.needs_dense_start or target.size <= modes.DENSE_LIMIT
     is_plain = not (task.has_params or task.batches)
@@ -211,11 +214,12 @@ def _descend(
         learnt = dataclasses.replace(model_params, leaves=params[1])
         return recipe.loss(_density(task, target, learnt, mode, seed), start, params[0], seed)
 
+    means = recipe.guide.means(first[0]), jax.tree.map(lambda x: np.ones(x.shape, bool), leaves)
     rest = (first, approximation, recipe.num_draws)
     is_ours = recipe.schedule.optimizer is None and isinstance(recipe.objective, Elbo | None)
     if is_ours and not (task.has_params or task.batches):
-        return driver.descend(recipe.schedule, _OnTarget(recipe), *rest, (target, start))
-    return driver.descend(recipe.schedule, loss, *rest)
+        return driver.descend(recipe.schedule, _OnTarget(recipe), *rest, (target, start), means)
+    return driver.descend(recipe.schedule, loss, *rest, None, means)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,8 @@ _MOST_STEPS = 20_000
 _LAST_RATE = 0.01
 # Adam remembers the squares of this many gradients, so that it soon forgets those of a bad start.
 _SHORT_MEMORY = 100
+# As a multiple of their root mean square. One huge gradient would stall Adam for a long time.
+_LARGEST_GRADIENT = 2
 
 # From the parameters and a seed to an estimate of the loss.
 Loss = Callable[[Any, jax.Array], jax.Array]
@@ -32,14 +34,16 @@ class Schedule(NamedTuple):
     """With `num_steps`, those are the one round. Without an `optimizer`, it is Adam.
 
     Attributes:
-        is_whitened: Whether the parameters are in units in which the loss is about round.
+        first_round: Its length. An automatic guide starts near its optimum, and needs fewer.
+        patience: For `newton.Budget`. Parameters in which the loss is about round need less.
         tree: The structure in which the user's optimiser sees the parameters' arrays.
     """
 
     optimizer: optax.GradientTransformation | None
     learning_rate: float
     num_steps: int | None
-    is_whitened: bool = False
+    first_round: int = 500
+    patience: int = 8
     tree: Any = None
 
     @property
@@ -55,7 +59,7 @@ class Schedule(NamedTuple):
 
 
 class Order(NamedTuple):
-    """What a block is to do: `count` steps, whose draws are numbered from `first`.
+    """What a block is to do: `num_steps` steps, whose draws are numbered from `first`.
 
     Attributes:
         place: The steps of this round before the block.
@@ -64,7 +68,7 @@ class Order(NamedTuple):
     """
 
     first: jax.Array
-    count: jax.Array
+    num_steps: jax.Array
     place: jax.Array
     length: jax.Array
     direction: jax.Array
@@ -108,15 +112,19 @@ def update(
     optimizer, slope = schedule.optimizer, schedule.shown(gradient)
     share = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(jnp.pi * order.place / order.length)) / 2
     if optimizer is None:
-        # Adam divides a gradient by a mean that includes its own square. Like clipping, that moves
-        # the optimum if the noise is skewed. So the steps that are averaged get a long memory.
-        window = schedule.num_averaged(order.length)
-        memory = jnp.where(order.length - order.place > window, _SHORT_MEMORY, 2 * window)
-        optimizer = optax.adam(
-            schedule.learning_rate, b2=1 - 1 / jnp.maximum(memory, _SHORT_MEMORY)
-        )
+        # Clipping moves the optimum if the noise is skewed. So does Adam's division by a mean that
+        # includes the gradient's own square. The steps that are averaged are therefore not clipped,
+        # and have a long memory.
+        window, adam = schedule.num_averaged(order.length), walk.memory[0]
+        is_travelling = order.length - order.place > window
+        memory = jnp.where(is_travelling, _SHORT_MEMORY, jnp.maximum(2 * window, _SHORT_MEMORY))
+        usual = jnp.sqrt(optax.tree.sum(adam.nu) / (1 - (1 - 1 / _SHORT_MEMORY) ** adam.count))
+        excess = optax.tree.norm(slope) / (_LARGEST_GRADIENT * usual)
+        is_clipped = is_travelling & (excess > 1) & (usual > 0)
+        slope = jax.tree.map(lambda x: jnp.where(is_clipped, x / excess, x).astype(x.dtype), slope)
+        optimizer = optax.adam(schedule.learning_rate, b2=1 - 1 / memory)
     elif schedule.num_steps:
-        share = 1.0
+        share = jnp.ones(())
     updates, memory = optax.with_extra_args_support(optimizer).update(
         slope,
         walk.memory,
@@ -156,4 +164,4 @@ def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, order: Order, wal
             walk.losses.at[number].set(value, mode="drop"),
         )
 
-    return lax.fori_loop(0, order.count, step, walk)
+    return lax.fori_loop(0, order.num_steps, step, walk)

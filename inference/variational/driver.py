@@ -2,7 +2,7 @@
 
 After each round of steps, the rule of `newton.py` examines the round's average. If the optimum is
 further than noise explains, the fit takes Newton's step towards it and looks again. That crosses a
-narrow valley in which the optimiser only crawls. Otherwise the next round is twice as long.
+narrow valley in which the optimiser only crawls. Otherwise a longer round follows.
 """
 
 import functools
@@ -24,9 +24,9 @@ from .descent import BLOCK, Order, Schedule, Walk
 from .fitted import call
 from .flat import NUM_WEIGHTS, Outcome, reviewed
 
-# The first round, and the patience of conjugate gradients, if the parameters are whitened or not.
-_FIRST_ROUND, _PATIENCE = {True: 200, False: 500}, {True: 1, False: 8}
-_MOST_NEWTON_STEPS = 5
+# Newton's steps go on while each leaves less than this share of the distance. A round costs about
+# as much as the most of them.
+_LEAST_GAIN, _MOST_NEWTON_STEPS = 0.7, 5
 # An examination fails if fewer than this share of its draws have a finite gradient.
 _LEAST_FINITE = 0.9
 _REMEDY = (
@@ -38,13 +38,14 @@ _LAST_LOSSES = 100
 
 
 class Descent(NamedTuple):
-    """The steps so far. `place` of them are in the present round, which has this `length`."""
+    """The steps so far, `place` of them in a round that has this `length` and `start`."""
 
     walk: Walk
     losses: Any
     num_steps: Any
     place: Any
     length: Any
+    start: Any
     is_converged: Any
     num_examined: Any  # The draws that examinations have taken.
 
@@ -52,7 +53,7 @@ class Descent(NamedTuple):
 class _Polish(NamedTuple):
     count: Any
     point: Any
-    bias: Any
+    distance: Any
     is_converged: Any
     goes_on: Any
     num_examined: Any
@@ -68,12 +69,14 @@ class _Loop:
     first: Walk  # It is on the host.
     approximation: Callable[[Any], Any]
     gradients_per_step: float
+    may_be_mean: np.ndarray
 
     def init(self, _: None) -> Descent:
-        length = np.int32(self.schedule.num_steps or _FIRST_ROUND[self.schedule.is_whitened])
+        length = np.int32(self.schedule.num_steps or self.schedule.first_round)
         losses = np.full(self.schedule.limit + BLOCK, np.nan, self.first.losses.dtype)
         losses = namespace(self.first.losses).asarray(losses)
-        return Descent(self.first, losses, 0 * length, 0 * length, length, length < 0, 0 * length)
+        zero, no = 0 * length, length < 0
+        return Descent(self.first, losses, zero, zero, length, self.first.average, no, zero)
 
     def advance(self, state: Descent, num_steps: int | None) -> Descent:
         xp = namespace(state.losses)
@@ -92,28 +95,32 @@ class _Loop:
 
     def _after_round(self, state: Descent) -> Descent:
         schedule, walk, xp = self.schedule, read(state.walk), namespace(state.losses)
-        count = xp.maximum(schedule.num_averaged(state.length) // 4, 8)
-        few, patience = xp.maximum(count // 32, 2), _PATIENCE[schedule.is_whitened]
-        budget = newton.Budget(count, few, xp.maximum(2 * count // few, 10), patience)
+        count = xp.maximum(schedule.num_averaged(state.length) // newton.SHARE_OF_DRAWS, 8)
+        few = xp.maximum(count // 32, 2)
+        budget = newton.Budget(count, few, xp.maximum(2 * count // few, 10), schedule.patience)
         measure = functools.partial(self._measure, walk)
         # The user's own optimiser or number of steps is kept to, and may hold some parameters.
         may_step = schedule.optimizer is None and not schedule.num_steps
         is_free = (walk.average != self.first.average) | (schedule.optimizer is None)
+        kinds = newton.Kinds(is_free, self.may_be_mean)
 
         def examine(old: _Polish) -> _Polish:
             first = schedule.limit + old.num_examined
-            verdict = newton.examine(self.executor, measure, old.point, is_free, first, budget)
+            earlier = xp.where(state.num_steps > state.length, state.start, old.point)
+            verdict = newton.examine(
+                self.executor, measure, old.point, earlier, kinds, first, budget
+            )
             point, spent = old.point, 0 * count
             if may_step:
                 point, spent = self.executor.cond(
-                    verdict.bias > 0,
+                    verdict.length > 0,
                     lambda: newton.stepped(self.executor, measure, old.point, verdict, first, few),
                     lambda: (point, spent),
                 )
-            is_gaining = (verdict.noise < verdict.bias) & (verdict.bias < 0.7 * old.bias)
+            is_gaining = (verdict.length > 0) & (verdict.distance < _LEAST_GAIN * old.distance)
             goes_on = is_gaining & ~verdict.is_converged & (old.count < _MOST_NEWTON_STEPS)
             total = old.num_examined + verdict.num_draws + spent
-            facts = (verdict.bias, verdict.is_converged, goes_on & may_step, total)
+            facts = (verdict.distance, verdict.is_converged, goes_on & may_step, total)
             return _Polish(old.count + 1, point, *facts)
 
         no = count < 0
@@ -123,12 +130,14 @@ class _Loop:
         end = self.executor.while_loop(lambda x: x.goes_on, examine, start)
         memory = self.first.memory if schedule.optimizer is None else walk.memory
         left = schedule.limit - state.num_steps
+        length = xp.maximum(2 * state.num_steps // 3, schedule.first_round)
         return state._replace(
             walk=self.first._replace(
                 params=self._params(end.point), memory=memory, average=end.point
             ),
             place=0 * state.place,
-            length=xp.where(left < 6 * state.length, left, 2 * state.length),
+            length=xp.where(left < 3 * length, left, length),
+            start=end.point,
             is_converged=end.is_converged,
             num_examined=end.num_examined,
         )
@@ -146,7 +155,8 @@ class _Loop:
     def _params(self, vector: Any) -> Any:
         leaves, tree = jax.tree.flatten(self.first.params)
         pieces = namespace(vector).split(vector, np.cumsum([x.size for x in leaves])[:-1])
-        return tree.unflatten([x.reshape(y.shape).astype(y.dtype) for x, y in zip(pieces, leaves)])
+        arrays = [x.reshape(y.shape).astype(y.dtype) for x, y in zip(pieces, leaves)]
+        return jax.tree.unflatten(tree, arrays)
 
     def is_done(self, state: Descent) -> Any:
         return state.is_converged | (state.num_steps >= self.schedule.limit)
@@ -188,18 +198,22 @@ class Driver:
         approximation: Callable[[Any], Any],
         gradients_per_step: float,
         operands: tuple | None = None,
+        may_be_mean: Any = None,
     ) -> Outcome:
         """Minimises the mean of `loss(params, seed)`, and returns `approximation(params)` there.
 
         A loss that may close over the user's code and data is traced again in every fit. One that
-        is given `operands` takes those first, and is found again by its hash.
+        is given `operands` takes those first, and is found again by its hash. `may_be_mean` is a
+        tree of flags like the parameters, if it is known that only some of those set the means.
         """
         executor, seed = self._runner.executor, self._seed
-        if schedule.optimizer is None:
-            first = read(executor.call(descent.begin, (schedule,), params))
+        if operands is None or schedule.optimizer is not None:
+            begin = executor.compile_closure(functools.partial(descent.begin, schedule), params)
         else:
-            first = read(descent.begin(schedule, params))
-        order = Order(*[np.int32(0)] * 4, first.average)
+            begin = executor.compile(descent.begin, (schedule,), (params,))
+        first = read(begin(params))
+        zero: Any = np.int32(0)
+        order = Order(zero, zero, zero, zero, first.average)
         if operands is None:
             whole = functools.partial(descent.run_block, schedule, loss)
             program = executor.compile_closure(whole, seed, order, first, has_state=True)
@@ -208,7 +222,9 @@ class Driver:
             compiled = executor.compile(_block, (schedule, loss), examples, hot=True, state=3)
             program = functools.partial(compiled, operands)
         block = functools.partial(program, seed)
-        loop = _Loop(schedule, executor, block, first, approximation, gradients_per_step)
+        flags = [np.ones(len(first.average), bool)] if may_be_mean is None else may_be_mean
+        flags = np.concatenate([np.ravel(x) for x in jax.tree.leaves(flags)])
+        loop = _Loop(schedule, executor, block, first, approximation, gradients_per_step, flags)
         outcome = self._runner.run([loop], None, (0, schedule.limit), as_saved=self._so_far)
         self._outcomes.append(outcome)
         if self._runner.was_interrupted:

@@ -11,6 +11,7 @@ import numpy as np
 import probprim as pp
 from probprim._util import memory
 from probprim._util.keys import as_key
+from probprim._util.shards import on_each_shard
 
 from ..initialization import modes, units
 from ..initialization.gaussians import Approximation
@@ -142,6 +143,7 @@ def method(
     """
     freeze = pp.freeze(model)
 
+    @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed = seed_of(key)
         with machine.settings():

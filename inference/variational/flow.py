@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from probprim._util.errors import usage_error
 
@@ -107,6 +108,10 @@ class FlowGuide(AutomaticGuide):
 
         even, odd = size - size // 2, size // 2
         return Couplings(network(0, even, odd), network(1, odd, even))
+
+    def means(self, params: Couplings) -> Any:
+        """Any weight may set the mean."""
+        return jax.tree.map(lambda x: np.ones(x.shape, bool), params)
 
     def build(self, params: Couplings, start: Mode) -> Within:
         return Within(start.diagonal if start.dense is None else start.dense, params)

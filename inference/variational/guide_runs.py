@@ -113,7 +113,7 @@ def real_draws(draws: Named) -> tuple[list[jax.Array], Callable[[list], Named]]:
 
     def replaced(arrays: list) -> Named:
         new = dict(zip(places, arrays))
-        return tree.unflatten([new.get(i, x) for i, x in enumerate(leaves)])
+        return jax.tree.unflatten(tree, [new.get(i, x) for i, x in enumerate(leaves)])
 
     return [leaves[i] for i in places], replaced
 

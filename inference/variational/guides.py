@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..initialization.gaussians import FullRank, LowRank, MeanField, log_determinant
 from ..initialization.modes import Mode
@@ -29,6 +30,13 @@ class AutomaticGuide:
         The default optimiser skips this, since it is faster on one packed array.
         """
         return params
+
+    def means(self, params: Any) -> Any:
+        """Returns flags like the parameters, for those that set the mean. They come first."""
+        leaves, tree = jax.tree.flatten(params)
+        flags = [np.zeros(x.shape, bool) for x in leaves]
+        flags[0].flat[: flags[0].shape[-1]] = True
+        return jax.tree.unflatten(tree, flags)
 
     def build(self, params: Any, start: Mode) -> Any:
         raise NotImplementedError

@@ -24,6 +24,10 @@ _NUDGE = 0.01
 # An iteration of conjugate gradients counts as progress if it adds this share to the gain.
 _PROGRESS = 0.05
 _MOST_HALVINGS = 6
+# The point is an average over this many times more draws than a gradient here has.
+SHARE_OF_DRAWS = 4
+# So a step of fewer standard errors than this would add more noise than it removes bias.
+_SIGNIFICANT = 2.5
 
 
 class Sums(NamedTuple):
@@ -50,23 +54,31 @@ class Budget(NamedTuple):
     patience: int
 
 
-class Verdict(NamedTuple):
-    """Attributes:
+class Kinds(NamedTuple):
+    """Flags for the parameters that the optimiser moves, and for those that may set a mean."""
 
-    bias: The distance to the optimum along the Newton step, beyond what noise explains.
-    noise: The error that the gradient's noise leaves in one parameter.
-    step: The part of the Newton step that would remove the bias.
-    num_draws: Those that the verdict took.
+    is_free: Any
+    may_be_mean: Any
+
+
+class Verdict(NamedTuple):
+    """What an examination found.
+
+    Attributes:
+        distance: The error of a mean, from the point's bias and from its noise.
+        step: The part of the Newton step that is certainly no noise.
+        length: The length of that part, in posterior standard deviations.
+        num_draws: Those that the examination took.
     """
 
-    bias: Any
-    noise: Any
+    distance: Any
+    length: Any
     step: Any
     num_draws: Any
 
     @property
     def is_converged(self) -> Any:
-        return self.bias + self.noise <= TOLERANCE
+        return self.distance <= TOLERANCE
 
 
 class _Search(NamedTuple):
@@ -82,10 +94,19 @@ class _Search(NamedTuple):
 
 
 def examine(
-    executor: Executor, measure: Measure, point: Any, is_free: Any, first: Any, budget: Budget
+    executor: Executor,
+    measure: Measure,
+    point: Any,
+    earlier: Any,
+    kinds: Kinds,
+    first: Any,
+    budget: Budget,
 ) -> Verdict:
-    """Returns how far the optimum of the free parameters is, from draws numbered from `first`."""
-    xp, (count, few, *_) = namespace(point), budget
+    """Returns how far the optimum of the free parameters is, from draws numbered from `first`.
+
+    `earlier` is where the last round began, or `point` itself after the first round.
+    """
+    xp, (count, few, *_), is_free = namespace(point), budget, kinds.is_free
     gradient = is_free * measure(point, first, count, point).gradient
     numbers = [first + 2 * count + i * few for i in range(2)]
 
@@ -124,13 +145,33 @@ def examine(
     fresh = measure(point, first + count, count, unit)
     claimed, confirmed = -gradient @ unit, -fresh.gradient @ unit
     error = xp.sqrt(xp.maximum(fresh.square - confirmed**2, 0) / count)
-    # Noise that many parameters share is small in each. This is their effective number.
     shares = xp.nan_to_num(abs(step * curved) / abs(step * curved).sum())
-    number = 1 / xp.maximum(shares @ shares, 1 / len(point))
-    excess = xp.maximum(claimed - confirmed, 0)
-    noise = xp.sqrt(xp.maximum(error**2, claimed * excess * (1 - 1 / number)) / number)
+    of_means = shares * kinds.may_be_mean
+    number, excess = _effective_number(shares), xp.maximum(claimed - confirmed, 0)
     bias = xp.maximum(confirmed - excess / 2 - error * (1 - number**-0.5), 0)
-    return Verdict(bias, noise, bias * unit, 2 * count + 4 * few * search.count)
+    # All of the bias may lie in one mean. Of the other parameters only the typical one matters.
+    square, of_others = bias**2 * of_means.sum(), 1 - of_means.sum()
+    # The search is too noisy to follow a long valley among those. The last round's gain shows one.
+    has_past = (earlier != point).any() & ~kinds.may_be_mean.all()
+    gain = executor.cond(
+        has_past,
+        lambda: measure(earlier, first + count, count, unit).loss - fresh.loss,
+        lambda: 0 * bias,
+    )
+    square += of_others * xp.maximum(bias**2 / number, gain / number**0.5)
+    # Noise that many means share is small in each.
+    noise = xp.maximum(error**2, claimed * excess * (1 - 1 / number)) / SHARE_OF_DRAWS
+    square += noise * of_means.sum() / _effective_number(of_means)
+    length = xp.where(bias > _SIGNIFICANT * error, bias, 0)
+    return Verdict(
+        xp.sqrt(square), length, length * unit, (2 + has_past) * count + 4 * few * search.count
+    )
+
+
+def _effective_number(shares: Any) -> Any:
+    """Returns how many equal shares would be as concentrated as these."""
+    xp = namespace(shares)
+    return xp.maximum(xp.nan_to_num(shares.sum() ** 2 / (shares @ shares), posinf=1), 1)
 
 
 def stepped(
@@ -145,7 +186,7 @@ def stepped(
         rise = measure(point + step, first, count, point).loss - here.loss - here.gradient @ step
         rounding = 8 * xp.finfo(point.dtype).eps * abs(here.loss)
         # A quadratic rises by half of this square above its tangent, and the step gains twice that.
-        is_sound = rise <= share * verdict.bias**2 + rounding
+        is_sound = rise <= share * verdict.length**2 + rounding
         return state[0] + 1, is_sound, xp.where(is_sound, point + step, point)
 
     def goes_on(state: tuple) -> Any:

@@ -17,6 +17,7 @@ import probprim as pp
 from probprim._util.errors import usage_error
 from probprim._util.gradients import differential, finite_or_zero
 from probprim._util.refusals import Refusal
+from probprim._util.shards import on_each_shard
 
 from ..runtime import arguments
 from . import guide_runs
@@ -57,7 +58,7 @@ def elbo(
 
 
 def iw_elbo(
-    num_draws: int, *, per: str | None = None, check: bool = True
+    num_draws: int, *, check: bool = True, per: str | None = None
 ) -> Callable[..., jax.Array]:
     """The importance-weighted bound (Burda et al. 2016), as a function like `elbo`'s.
 
@@ -91,6 +92,7 @@ class Elbo:
     def _num_samples(self, pair: Pair) -> int:
         return max(self.num_draws, 2 * bool(pair.scored))
 
+    @on_each_shard
     def __call__(
         self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
     ) -> jax.Array:
@@ -120,6 +122,7 @@ class _ImportanceWeighted:
     per: str | None
     check: bool
 
+    @on_each_shard
     def __call__(
         self, key: jax.Array, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any
     ) -> jax.Array:
@@ -175,10 +178,9 @@ class _Rows:
 
         def score(site: pp.Site, key: Any, value: Any) -> tuple[Any, Any]:
             value = site.obs if value is None else value
-            return value, None if site.kind == "deterministic" else (
-                site.log_prob(value),
-                site.scale,
-            )
+            if site.kind == "deterministic":
+                return value, None
+            return value, (site.log_prob(value), site.scale)
 
         made = guide_runs.run(self.pair.guide, draws)
         scored = pp.interpret(self.pair.model, score)(None, made.latents)[1]

@@ -116,10 +116,12 @@ def row_axes(fun: Callable, plate: str | None) -> dict[str, int | None]:
 
         return jax.eval_shape(lambda: pp.interpret(fun, note)(None, {})[1])
 
+    if graph.plates[plate] == 1:
+        raise usage_error(f"plate {plate!r} has one row.", "Leave per out.")
     # `minibatch` refuses a plate whose rows are not independent.
-    longer = frames(pp.minibatch(fun, {plate: np.zeros(graph.plates[plate] + 1, int)}))
+    shorter = frames(pp.minibatch(fun, {plate: np.zeros(1, int)}))
     pairs = (
-        (name, x.shape, longer[name].shape) for name, x in frames(fun).items() if x is not None
+        (name, x.shape, shorter[name].shape) for name, x in frames(fun).items() if x is not None
     )
     return {str(name): int(np.argmax(np.not_equal(a, b))) for name, a, b in pairs if a != b}
 

@@ -10,6 +10,7 @@ import jax
 import probprim as pp
 from probprim._util.errors import usage_error
 from probprim._util.keys import as_key
+from probprim._util.shards import on_each_shard
 
 from ..results.fit import Fit
 from ..runtime import arguments, machine
@@ -86,6 +87,7 @@ def vi(
         )
     steps = None if num_steps is None else arguments.count("num_steps", num_steps)
 
+    @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed, learnt = flat.seed_of(key), task.learnable(model_params)
         runner = Runner(progress, checkpoint)

@@ -56,6 +56,20 @@ def is_eager() -> bool:
     return core.find_top_trace(()) is untraced
 
 
+def checks_varying_axes() -> bool:
+    """Returns whether the `jax.shard_map` around this call has `check_vma` on."""
+    return jax.config.check_vma  # type: ignore[attr-defined]
+
+
+def without_varying_axes() -> contextlib.AbstractContextManager:
+    """Turns `check_vma` off in this thread, for which JAX exports no context."""
+    return jax.config._value_holders["check_vma"](False)  # type: ignore[operator]
+
+
+def varying_axes(array: Any) -> frozenset:
+    return jax.typeof(array).mat.varying
+
+
 def is_readable(array: Any) -> bool:
     """Whether this process can read its numbers now."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)

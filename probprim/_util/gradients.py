@@ -32,7 +32,8 @@ def differential(coefficient: jax.Array, x: jax.Array) -> jax.Array:
     """
     # An analysis of what depends on what must see that the result is made from both arguments.
     product = coefficient * x
-    return jnp.where(jnp.isnan(product), *[jnp.zeros_like(product)] * 2)
+    zeros = jnp.zeros_like(product)
+    return jnp.where(jnp.isnan(product), zeros, zeros)
 
 
 def _differential_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:

@@ -49,7 +49,8 @@ class OfTree:
         return _for_each(len(sample_shape), self._draw, keys)
 
     def log_prob(self, value: Any) -> jax.Array:
-        types, tree = jax.tree.flatten(self._like)
+        types = jax.tree.leaves(self._like)
+        tree: Any = jax.tree.structure(self._like)
         try:
             leaves = [jnp.asarray(x) for x in tree.flatten_up_to(value)]
         except ValueError:

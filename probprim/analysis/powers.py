@@ -15,7 +15,7 @@ _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 
 class Power(NamedTuple):
-    """The form `a * x**exponent + b`, in which `a` may differ from 1, and `b` from 0, as flagged."""
+    """The form `a * x**exponent + b`, with flags for whether `a` may not be 1, and `b` not 0."""
 
     exponent: float
     is_scaled: bool = False

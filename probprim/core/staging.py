@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from .._util import compat, devices, meshes
+from .._util import compat, devices, meshes, nans
 from .._util.cache import Fingerprint, cached
 from .._util.compat import Jaxpr
 from .._util.errors import (
@@ -220,6 +220,9 @@ def compiled(fun: Callable) -> Callable:
         codes = tuple(node.code for node in nodes if isinstance(node, Program))
         if compat.is_eager() and any(code.num_leaves > _MOST_LEAVES_COMPILED for code in codes):
             with rows.remembered():
+                return fun(*args)
+        if nans.is_watching() and compat.is_eager():
+            with nans.unwatched_library(), jax.disable_jit(), rows.remembered():
                 return fun(*args)
         with compat.use_trace_caches(), meshes.outside_explicit():
             return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()

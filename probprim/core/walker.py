@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import cond_p
 
-from .._util import compat
+from .._util import compat, nans
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError
 from .._util.labels import Labels
@@ -163,7 +163,7 @@ class Walker:
                     compat.equation_source(eqn),
                     "Call the primitive outside grad and functions with custom derivatives.",
                 )
-        return compat.rebind(eqn, operands)
+        return nans.watched(eqn, operands)
 
     def require_own_size(self, atoms: Sequence[Atom]) -> None:
         """A value larger than the one that the model was staged with may only be returned."""

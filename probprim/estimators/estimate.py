@@ -110,10 +110,8 @@ class _Work:
 
         results = run_program(self.program, visit, key, given)[1]
         terms = {name: x for name, x in results.items() if is_term(name)}
-        draws, scored = (
-            {name: x for name, x in results.items() if isinstance(x, kind)}
-            for kind in (Draw, Scored)
-        )
+        draws = {name: x for name, x in results.items() if isinstance(x, Draw)}
+        scored = {name: x for name, x in results.items() if isinstance(x, Scored)}
         return Run(terms, draws, scored)
 
     def outputs(self, key: jax.Array, run: Run, baselines: Named) -> list[jax.Array]:

@@ -38,7 +38,7 @@ class Draw(NamedTuple):
     """
 
     value: PyTree
-    log_weight: jax.Array | None = None
+    log_weight: Any = None
     alternatives: jax.Array | None = None
     changes: jax.Array | None = None
 
@@ -116,10 +116,11 @@ def _alternatives(site: Site, key: jax.Array, x: jax.Array) -> list[tuple[Any, A
 def _by_user(estimator: Callable, site: Site, key: jax.Array) -> Draw:
     wanted, made = parts.value_types(site.dist), estimator(site, key)
     is_pair = isinstance(made, tuple) and len(made) == 2
-    has_weight = is_pair and jax.tree.structure(made) != jax.tree.structure(wanted)
+    tree: Any = jax.tree.structure(wanted)
+    has_weight = is_pair and tree != jax.tree.structure(made)
     value, log_weight = made if has_weight else (made, None)
     shapes, own = (jax.tree.map(jnp.shape, x) for x in (value, wanted))
-    rows = jnp.shape(log_weight) if has_weight else ()
+    rows = () if log_weight is None else jnp.shape(log_weight)
     if shapes != own or any(x.shape[: len(rows)] != rows for x in jax.tree.leaves(wanted)):
         raise ModelError(
             f"the estimator of site {site.name!r} returned the shapes "

@@ -120,7 +120,7 @@ def _survey(code: Code, data_types: tuple, shapes: tuple) -> tuple[Callable, Nam
 
 
 def _prober(code: Code, data_types: tuple, shapes: Mapping[str, Shape]) -> Callable:
-    """The marks of a site, shaped (axis, 2, ...), count each axis from its end and from its start."""
+    """A site's marks, shaped (axis, 2, ...), count each axis from its end and from its start."""
     sites = code.sites
     drawn = {name: sites[name].stacked(jax.ShapeDtypeStruct) for name in sites.names("latent")}
     own = {name: jax.ShapeDtypeStruct(shape, bool) for name, shape in shapes.items()}

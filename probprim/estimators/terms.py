@@ -43,7 +43,8 @@ def is_term(name: str) -> bool:
 def guarded(program: Program, refusals: Mapping[int, Refusal]) -> tuple[Program, TreeDef]:
     """Returns the program with its calls written out, and the structure of its output.
 
-    The new output is a list of real arrays. `refusals` guard the operands of some equations, by the `id` of each.
+    The new output is a list of real arrays. `refusals` guard the operands of some equations,
+    by the `id` of each.
     """
     trees = []
 

@@ -72,7 +72,7 @@ def inverse_of(eqn: Equation, operands: list, is_positive: bool) -> Callable | N
     `is_positive` says that the operand is never negative.
     """
     name, place = name_of(eqn), [x is None for x in operands].index(True)
-    other = operands[1 - place] if len(operands) == 2 else None
+    other: Any = operands[1 - place] if len(operands) == 2 else None
     kinds = {x.aval.dtype.kind for x in (eqn.invars[place], *eqn.outvars)}
     linear: dict[str, Callable] = dict.fromkeys(IDENTITIES, lambda y: y)
     linear |= {"neg": lambda y: -y, "add": lambda y: y - other}

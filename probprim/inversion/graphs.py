@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ class WholeFunctions(Graph):
 
 
 def _argument_of_ndtr(value: Value) -> Value | None:
-    """JAX writes the normal CDF out as half of a choice between `1 + erf` and two uses of `erfc`."""
+    """JAX writes the normal CDF as half of a choice between `1 + erf` and two uses of `erfc`."""
     path = ("select_n", "add", "erf", "mul")
     for name in path:
         value = next((x for x in value.operands if x.operation == name), value)
@@ -101,8 +101,8 @@ class Intervals:
         return ANYTHING
 
 
-def _hull(numbers: Iterable[float] | np.ndarray) -> Interval:
-    return float(np.min(numbers)), float(np.max(numbers))  # type: ignore[call-overload]
+def _hull(numbers: Any) -> Interval:
+    return float(np.min(numbers)), float(np.max(numbers))
 
 
 def _image(step: Step, interval: Interval) -> Interval:

@@ -170,7 +170,7 @@ class Inverse:
         )
 
     def _require_densities(self, solver: Solver) -> None:
-        """A latent must have volume, or be returned as it is, and must count wherever it is read."""
+        """A latent must have volume or be returned as it is, and must count where it is read."""
         sites, parents = self._program.sites, causes(self._program.code.jaxpr)
         for name in self.solved:
             for value, support in zip(self._inputs[name], self._supports[name]):
@@ -193,7 +193,8 @@ class Inverse:
         for name in self.free:
             if not self.ancestors([name]).isdisjoint(self.solved):
                 raise sites[name].spec.error(
-                    f"is needed to solve {self._what} for {listed(self.solved)}, but depends on that.",
+                    f"is needed to solve {self._what} for {listed(self.solved)}, "
+                    "but depends on that.",
                     "Write it as a function of noise of its own, as pp.noncenter does.",
                 )
 

@@ -245,7 +245,7 @@ class Solver:
         return True
 
     def _sources_of(self, step: Step) -> list[np.ndarray] | None:
-        """Returns the number of the entry that each entry of a result is, if the indices are known."""
+        """Returns which entry of the operands each entry of a result is, if that is known."""
         moved, operands, start = moved_operands(step), [], 0
         with jax.core.eval_context():
             for i, x in enumerate(step.operands):

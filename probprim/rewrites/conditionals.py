@@ -43,7 +43,7 @@ def _squares(d: Any, x: jax.Array) -> tuple:
     return -1.0, 0.5 * (x - getattr(d, "loc", 0.0)) ** 2
 
 
-# A child's log density is `a log(p) - b p**m` in a parameter p. These give its name, m, and a and b.
+# A child's log density is `a log(p) - b p**m` in a parameter p. These are its name, m, and (a, b).
 _POSITIVE: dict[type, tuple[str, int, Callable]] = {
     dist.Normal: ("scale", -2, _squares),
     dist.HalfNormal: ("scale", -2, _squares),
@@ -235,7 +235,7 @@ class _Blanket:
 
 
 def _positive(blanket: _Blanket) -> dist.Distribution:
-    """At a latent of 1, the slopes of `a log(p)` and `b p**m` are what it adds to shape and rate."""
+    """A child adds the slopes of `a log(p)` and `b p**m`, at a latent of 1, to shape and rate."""
     sign = 1 if blanket.family.kind == "gamma" else -1
 
     def part(which: int) -> Callable:
@@ -253,11 +253,11 @@ def _positive(blanket: _Blanket) -> dist.Distribution:
 
 
 def _normal(blanket: _Blanket) -> dist.Distribution:
-    """The log density is quadratic. A second step of Newton's method removes the first's rounding."""
+    """The log density is quadratic, so Newton's method needs one step, and one for rounding."""
     shape, name = blanket.shape, blanket.family.name
 
     def log_density(x: jax.Array) -> jax.Array:
-        return sum(term.sum() for term in blanket.terms({name: x.reshape(shape)}))
+        return sum((term.sum() for term in blanket.terms({name: x.reshape(shape)})), jnp.zeros(()))
 
     slope, mean = jax.grad(log_density), jnp.zeros(math.prod(shape))
     if blanket.family.is_diagonal:
@@ -278,7 +278,7 @@ def _normal(blanket: _Blanket) -> dist.Distribution:
 
 
 def _finite(blanket: _Blanket) -> Any:
-    """Entries that are independent make a Bernoulli or a Categorical, and others one joint event."""
+    """Independent entries make a Bernoulli or a Categorical, and others one joint event."""
     program, family = blanket.program, blanket.family
     finite, entry = Finite(program, {family.name: family.ranges}), program.sites[family.name]
 

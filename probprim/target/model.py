@@ -14,7 +14,7 @@ import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
-from .._util import compat
+from .._util import compat, nans
 from .._util.cache import cached
 from .._util.errors import ModelError
 from ..analysis.atoms import require_one_measure
@@ -45,6 +45,7 @@ from .redraw import Power, coordinates_of, pseudo_priors, redraw, resting_points
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
 DiscreteOption = Literal["refuse", "sum", "keep"]
+_NUM_WATCHED = 8
 
 
 @jax.tree_util.register_static
@@ -244,7 +245,12 @@ def density_of(
     unsummed = whole if is_summed else None
     needs = may_mask_nan(whole), needs_forward_mode(whole.code, whole.data_types)
     like_rows = find_like_rows(program.data)
-    return ModelDensity(program, unsummed, shapes, kept, labels, padding, *needs, like_rows)
+    density = ModelDensity(program, unsummed, shapes, kept, labels, padding, *needs, like_rows)
+    if nans.is_watching() and compat.is_eager() and not labels:
+        # An algorithm's compiled code is not watched, so the model is tried at some points now.
+        for x in np.random.default_rng(0).uniform(-2, 2, (_NUM_WATCHED, density.size)):
+            density.trace(jnp.asarray(x, float))
+    return density
 
 
 def _is_periodic(density: ModelDensity, name: str) -> bool:
@@ -424,7 +430,7 @@ def _sample_prior(density: ModelDensity, key: jax.Array, fill: jax.Array) -> jax
 def _drawn_from_conditional(
     density: ModelDensity, key: jax.Array, x: jax.Array, name: str, power: Power
 ) -> jax.Array:
-    """Returns `x` with a new draw of a conjugate latent. A draw that rounds to an edge is refused."""
+    """Returns `x` with a new draw of a conjugate latent, unless that rounds to an edge."""
     program, values = density.program, _run(density, x).values
     value = conditional(program, family_of(program, name), values, power).sample(key)
     moved = _locate(density, lambda site, key, value: value, None, {name: value}, x)

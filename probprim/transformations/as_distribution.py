@@ -55,7 +55,7 @@ def as_distribution(model: Model) -> Callable[..., Any]:
         specs = (spec for name in sites.names("latent") for spec in sites.specs[name])
         is_smooth = all(has_pathwise_gradient(x) for y in specs for x in parts.split(y.outline)[0])
         draw, score = functools.partial(_draw, program), functools.partial(_score, program, inverse)
-        made = packaged(draw, score, tree.unflatten(inverse.supports), is_smooth)
+        made = packaged(draw, score, jax.tree.unflatten(tree, inverse.supports), is_smooth)
         if inverse.has_matrix and all(map(compat.is_readable, program.data)):
             with jax.core.eval_context():
                 log_prob = made.log_prob(made.sample(jax.random.key(0)))

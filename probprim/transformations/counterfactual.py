@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from numpyro import distributions as dist
 from .._util import memory
 from .._util.keys import as_key
 from .._util.labels import unlabelled
+from .._util.shards import on_each_shard
 from ..analysis.audit import audit
 from ..core.inventory import Entry
 from ..core.site import Named, Site
@@ -28,7 +30,7 @@ from .simulation import Axes, is_missing_latent
 
 
 def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:
-    """Runs `changed` on the noise that `model` must have had, as a function `(key, samples, *args)`.
+    """Runs `changed` on the noise behind `model`'s draws, as a function `(key, samples, *args)`.
 
     The noise is that with which `model` makes each draw in `samples`, and its observations. The
     result has every site of `changed` by name, as that of `predict` does. A site whose distribution
@@ -47,6 +49,7 @@ def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:
     require_model(model)
     require_model(changed)
 
+    @on_each_shard
     def imagined(key: jax.Array, samples: Any, /, *args: Any, **kwargs: Any) -> Predictions:
         if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
             samples = samples.samples
@@ -61,9 +64,8 @@ def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:
         remedy = "Use fewer draws, as with jax.tree.map(lambda x: x[:, ::10], posterior.samples)."
         memory.require(math.prod(leading) * sum(sizes), "the counterfactual draws", remedy)
         axes = Axes(leading, ())
-        return with_record(
-            other, samples, *_imagined(as_key(key), actual, other, values, axes), axes
-        )
+        draws, flags = _imagined(as_key(key), actual, other, values, axes)
+        return with_record(other, samples, draws, flags, axes)
 
     return imagined
 
@@ -93,7 +95,7 @@ def _require_same_sites(actual: Program, other: Program, samples: Mapping) -> No
 
 
 class _Fact(NamedTuple):
-    """One part of a site as it was: its noise, its value, its parameters and what of it is known."""
+    """One part of a site as it was, with flags for the entries whose value is known."""
 
     noise: Any
     value: jax.Array
@@ -157,8 +159,8 @@ def _fact(entry: Entry, key: jax.Array, part: parts.Part, value: PyTree) -> _Fac
     return _Fact(own, x, _parameters(d), is_known)
 
 
-def _outcome(entry: Entry, part: parts.Part, fact: _Fact, cls: type, fresh: jax.Array) -> jax.Array:
-    d = parts.unwrapped(part)
+def _outcome(entry: Entry, part: parts.Part, fact: _Fact, cls: Any, fresh: jax.Array) -> jax.Array:
+    d: Any = parts.unwrapped(part)
     if fact.noise is None or noise.kind_of(d) is None:
         raise _no_noise(entry, part)
     if isinstance(fact.noise, noise.Quantile) != (noise.kind_of(d) == "quantile"):
@@ -171,7 +173,7 @@ def _outcome(entry: Entry, part: parts.Part, fact: _Fact, cls: type, fresh: jax.
         flags = [a == b for a, b in zip(new, fact.parameters)]
         if any(one.ndim > len(d.batch_shape) for one in flags) or d.event_shape:
             flags = [one.all() for one in flags]
-        x = jnp.where(functools.reduce(jnp.logical_and, flags, True), fact.value, x)
+        x = jnp.where(functools.reduce(operator.and_, flags, True), fact.value, x)
     return jnp.where(fact.is_known, x, fresh)
 
 

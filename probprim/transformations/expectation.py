@@ -10,6 +10,7 @@ import numpy as np
 from .._util.errors import listed, usage_error
 from .._util.keys import as_key
 from .._util.refusals import Refusal
+from .._util.shards import on_each_shard
 from ..analysis.missing import stage_whole
 from ..core.site import Site
 from ..core.staging import Model, Program, compiled, require_model
@@ -54,6 +55,7 @@ def expectation(
         raise usage_error(f"num_samples is {num_samples!r:.80}.", "Give a positive integer.")
     asked = _require_estimators({} if estimators is None else estimators)
 
+    @on_each_shard
     def estimated(key: jax.Array, /, *args: Any, **kwargs: Any) -> PyTree:
         key, staged = as_key(key), stage_whole(program, args, kwargs)
         _require_simulable(staged, asked)
@@ -127,7 +129,7 @@ def _ranges(program: Program, asked: Mapping[str, Estimator]) -> tuple:
 
 def _relaxed(program: Program, asked: Mapping[str, Estimator]) -> frozenset[str]:
     """Returns the discrete sites to which the user's estimators give real values."""
-    names = set()
+    names: set[str] = set()
 
     def note(site: Site, key: Any, _: PyTree) -> tuple[PyTree, None]:
         entry = program.sites[site.name]

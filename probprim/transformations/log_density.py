@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from .._util.shards import on_each_shard
 from ..analysis.derivatives import needs_forward_mode
 from ..analysis.missing import may_mask_nan
 from ..core.site import Key, Site
@@ -36,6 +37,7 @@ def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
     """
     require_model(model)
 
+    @on_each_shard
     def scored(values: Mapping[str, PyTree], /, *args: Any, **kwargs: Any) -> Any:
         program, values = stage_matched(model, args, kwargs, values)
         program.sites.require_fixed_size()

@@ -12,6 +12,7 @@ from .._util import compat, memory
 from .._util.errors import usage_error
 from .._util.keys import as_key
 from .._util.labels import labels_of, unlabelled
+from .._util.shards import on_each_shard
 from ..analysis.audit import audit
 from ..analysis.influence import causes
 from ..analysis.missing import known_gaps
@@ -73,6 +74,7 @@ def predict(
     to_keep = None if given is None else _names("given", given)
     repeats = () if num_samples is None else (int(num_samples),)
 
+    @on_each_shard
     def predicted(key: jax.Array, samples: Any, /, *args: Any, **kwargs: Any) -> Predictions:
         key, active = as_key(key), getattr(samples, "active", {})
         if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.

@@ -8,6 +8,7 @@ import jax
 
 from .._util.keys import as_key
 from .._util.labels import Labels, keyed
+from .._util.shards import on_each_shard
 from ..analysis.missing import stage_whole
 from ..core.site import Key, Site
 from ..core.staging import Model, Program, compiled, require_model
@@ -27,6 +28,7 @@ def trace(model: Model) -> Callable[..., Trace]:
     """
     require_model(model)
 
+    @on_each_shard
     def traced(key: jax.Array, /, *args: Any, **kwargs: Any) -> Trace:
         key, program = as_key(key), stage_whole(model, args, kwargs)
         run = _simulate(key, program)

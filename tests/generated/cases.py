@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from . import checks, oracle, spellings
+from . import checks, mathematics, oracle, spellings
 from .language import FAMILIES, Case, Const, Spelling, Step, leaves
 from .models import CONJUGATE, FINITE, models
 
@@ -16,6 +16,7 @@ _GAUSSIAN = ("Normal", "MultivariateNormal", "GaussianRandomWalk", "ZeroSumNorma
 _REWRITTEN = ("Gamma", "Normal", "Normal", *CONJUGATE, *FINITE)
 _VECTORS = ("Dirichlet", "ZeroSumNormal", "OrderedNormal")
 _LATENT = tuple(name for name, family in FAMILIES.items() if not family.value.startswith("count"))
+_SCALARS = ("Normal", "Gamma", "Beta", "LogNormal", "StudentT")
 # The oracle integrates once for each joint value of the discrete latents.
 _MOST_INTEGRALS = 9
 
@@ -180,6 +181,19 @@ def _simulated(plan):
         plan.noncenter()
 
 
+def _conjugate_latent(plan):
+    plan.maybe_fix()
+    sites = [site for site in plan.latents if plan.is_conjugate(site)]
+    assume(sites)
+    plan.add("conditional", [plan.choose(sites)])
+
+
+def _set_latent(plan):
+    sites = [site for site in plan.latents if not site.is_discrete]
+    assume(sites and len(plan.model.sites) > 1)
+    plan.add("intervene", [plan.choose(sites)])
+
+
 class Property(NamedTuple):
     """A check, with the cases that it runs on.
 
@@ -225,4 +239,8 @@ PROPERTIES = {
     "views": Property(checks.target, _viewed(None), _VECTORS + _LATENT, 4),
     "precompute": Property(checks.target, _viewed("precompute"), _GAUSSIAN + _LATENT, 4),
     "reparameterize": Property(checks.target, _viewed("reparameterize"), _GAUSSIAN, 4),
+    "conditional": Property(mathematics.conditional, _conjugate_latent, _REWRITTEN, 5, ("loop",)),
+    "as_distribution": Property(mathematics.distribution, lambda plan: None, _LATENT, 4),
+    "expectation": Property(mathematics.expectation, _set_latent, _SCALARS, 4),
+    "counterfactual": Property(mathematics.counterfactual, _set_latent, _SCALARS, 5),
 }

@@ -31,13 +31,13 @@ _COARSE = np.array(
     [[0, 0, 0, 12, 0, 0, 0], [0, 1, -8, 0, 8, -1, 0], [0, -1, 16, -30, 16, -1, 0]]
 ) / (12 * _SCALES)
 # By precision: the relative error of one operation, with room for a few in a row.
-_ROUNDING = {32: 2e-6, 64: 1e-11}
+ROUNDING = {32: 2e-6, 64: 1e-11}
 _DRAWS = 2000
 # A long run makes a million comparisons of draws, so it needs more than the usual 4.5.
-_MAX_Z = 6.5
+MAX_Z = 6.5
 
 
-def _prepare(case, compute):
+def prepare(case, compute):
     """Applies the case's steps and calls `compute(subject, key)`, all in one compiled program."""
     subject = Subject(case)
 
@@ -49,22 +49,20 @@ def _prepare(case, compute):
     return subject, jax.tree.map(lambda x: np.asarray(x, float), result)
 
 
-def _assert_close(what, actual, expected, tolerance):
+def assert_close(what, actual, expected, tolerance):
     with np.errstate(invalid="ignore"):
         is_close = (np.abs(actual - expected) <= tolerance) | (actual == expected)
     assert np.all(is_close), f"{what}: probprim has {actual}, the oracle {expected} ± {tolerance}."
 
 
-def _jittered(subject, values, leading=()):
+def jittered(subject, values, leading=()):
     """Returns the values with errors of the size that rounding makes in the continuous ones."""
-    jittered = dict(values)
+    moved = dict(values)
     for site in subject.case.model.sites:
         if not site.is_discrete:
             errors = subject.rng.normal(size=(*leading, *values[site.name].shape[-2:]))
-            jittered[site.name] = values[site.name] * (
-                1 + _ROUNDING[subject.case.bits] / 20 * errors
-            )
-    return jittered
+            moved[site.name] = values[site.name] * (1 + ROUNDING[subject.case.bits] / 20 * errors)
+    return moved
 
 
 def _oracle_density(subject, values):
@@ -88,7 +86,7 @@ def _compare_along_line(subject, actual, values, log_dets=None):
     With `log_dets`, probprim computed the line's points, so each has a rounding error of its own.
     Returns the tolerance of the value.
     """
-    is_rounded, rounding = log_dets is not None, _ROUNDING[subject.case.bits]
+    is_rounded, rounding = log_dets is not None, ROUNDING[subject.case.bits]
     densities = _oracle_density(subject, values)
     line = densities + (log_dets if is_rounded else 0.0)
     expected = _FINE @ line
@@ -102,14 +100,14 @@ def _compare_along_line(subject, actual, values, log_dets=None):
     )
     tolerance += np.abs(_FINE).sum(1) * (1e-12 * size + is_rounded * rounding) + 1e-8
     for _ in range(2):
-        change = _oracle_density(subject, _jittered(subject, values, (7,) * is_rounded)) - densities
+        change = _oracle_density(subject, jittered(subject, values, (7,) * is_rounded)) - densities
         tolerance += 10 * (
             np.abs(_FINE) @ np.abs(change) / 3 if is_rounded else np.abs(_FINE @ change)
         )
     assert np.isfinite(expected).all(), f"The oracle's density is {line} at probprim's points."
     for order, what in zip(range(len(actual)), ["The density", "Its slope", "Its curvature"]):
         if order or subject.is_normalised:
-            _assert_close(what, actual[order], expected[order], tolerance[order])
+            assert_close(what, actual[order], expected[order], tolerance[order])
     return tolerance[0]
 
 
@@ -145,7 +143,7 @@ def density(case):
             lambda x: score(fixed | x, *subject.args), centre, direction, case.order
         )
 
-    subject, actual = _prepare(case, compute)
+    subject, actual = prepare(case, compute)
     centre, direction = line(subject)
     moved = {x: centre[x] + _OFFSETS[:, None, None] * y for x, y in direction.items()}
     _compare_along_line(subject, actual, centre | moved)
@@ -178,7 +176,7 @@ def target(case):
             jacobians,
         )
 
-    subject, (actual, parts, latents, jacobians) = _prepare(case, compute)
+    subject, (actual, parts, latents, jacobians) = prepare(case, compute)
     values = subject.values | latents
     _assert_in_support(subject, values, subject.free, "A constrained point")
     blocks = [
@@ -187,16 +185,16 @@ def target(case):
         for name, x in jacobians.items()
     ]
     jacobian = np.concatenate(blocks, 1)
-    _assert_close("The number of coordinates", jacobian.shape[2], jacobian.shape[1], 0)
+    assert_close("The number of coordinates", jacobian.shape[2], jacobian.shape[1], 0)
     log_dets = np.linalg.slogdet(jacobian)[1]
     tolerance = _compare_along_line(subject, actual, values, log_dets)
-    _assert_close("The prior plus the likelihood", parts, actual[0], 2 * tolerance)
+    assert_close("The prior plus the likelihood", parts, actual[0], 2 * tolerance)
 
 
 def _assert_in_support(subject, values, names, what):
     for site in map(subject.model.site, names):
         is_inside = oracle.is_in_support(
-            subject.model, site, values, 5 * _ROUNDING[subject.case.bits]
+            subject.model, site, values, 5 * ROUNDING[subject.case.bits]
         )
         assert is_inside, f"{what} of {site.name!r} is outside the support: {values[site.name][:3]}"
 
@@ -209,7 +207,7 @@ def prior(case):
         draws = pp.predict(subject.function, num_samples=_DRAWS)(key, {}, *subject.args)
         return subject.spelt.gather(draws, names, (_DRAWS,))
 
-    subject, draws = _prepare(case, compute)
+    subject, draws = prepare(case, compute)
     model = subject.model._replace(sites=tuple(x._replace(mask=None) for x in subject.model.sites))
     _assert_in_support(subject, subject.values | draws, draws, "A draw")
     ours = oracle.terms(model, subject.values | draws)
@@ -218,7 +216,7 @@ def prior(case):
         # The arctangent bounds the terms, so that their mean is Normal whatever their tails are.
         pair = [np.arctan(x - np.median(theirs, 0)).mean((1, 2)) for x in (ours[name], theirs)]
         error = np.sqrt(sum(map(np.nanvar, pair)) / _DRAWS)
-        _assert_close(f"The draws of {name!r}", *map(np.nanmean, pair), _MAX_Z * error + 0.01)
+        assert_close(f"The draws of {name!r}", *map(np.nanmean, pair), MAX_Z * error + 0.01)
 
 
 def redraws(case):
@@ -232,26 +230,26 @@ def redraws(case):
         )
         return subject.spelt.gather(draws, subject.integrated, (_DRAWS,))
 
-    subject, draws = _prepare(case, compute)
+    subject, draws = prepare(case, compute)
     _assert_in_support(subject, subject.values | draws, draws, "A draw")
     _, mean, covariance = integrals.integrate(subject.model, subject.values, subject.integrated)
     errors = integrals.flatten(draws, integrals.in_order(subject.model, subject.integrated)) - mean
     # A value that is too rare to be drawn still moves a moment, and so does rounding.
-    slack = 20 * np.abs(errors).max(0) / _DRAWS + 5 * _ROUNDING[case.bits] * np.abs(mean)
+    slack = 20 * np.abs(errors).max(0) / _DRAWS + 5 * ROUNDING[case.bits] * np.abs(mean)
     deviation = np.sqrt(np.diag(covariance))
-    _assert_close(
-        "The mean of the draws", errors.mean(0), 0.0, _MAX_Z * deviation / _DRAWS**0.5 + slack
+    assert_close(
+        "The mean of the draws", errors.mean(0), 0.0, MAX_Z * deviation / _DRAWS**0.5 + slack
     )
     products = errors[:, :, None] * errors[:, None]
     spread = np.maximum(products.std(0), np.outer(deviation, deviation))
     reach = np.outer(slack, np.abs(errors).max(0) + deviation)
     tolerance = (
-        _MAX_Z * spread / _DRAWS**0.5
+        MAX_Z * spread / _DRAWS**0.5
         + reach
         + reach.T
         + 0.01 * np.diag(deviation > 0) * _is_class(subject)
     )
-    _assert_close("Their covariance", products.mean(0), covariance, tolerance)
+    assert_close("Their covariance", products.mean(0), covariance, tolerance)
 
 
 def _is_class(subject):
@@ -285,7 +283,7 @@ def pointwise(case):
         terms = pp.log_density(subject.function, pointwise=True)(values, *subject.args)
         return subject.spelt.gather(terms, [x.name for x in subject.model.sites if x.is_observed])
 
-    subject, actual = _prepare(case, compute)
+    subject, actual = prepare(case, compute)
     finite = [name for name in subject.free if subject.model.site(name).family in FINITE]
     has_rows = subject.model.rows > 1 and all(x.mask is None for x in subject.model.sites)
     by_row = {name for name in finite if has_rows and subject.model.site(name).axes == "r"}
@@ -296,13 +294,13 @@ def pointwise(case):
         answers = [_given_the_rest(subject, subject.values, site, x) for x in choices]
         best = np.argmin([np.abs(terms - x).max() for x in answers])
         jitters = [
-            _given_the_rest(subject, _jittered(subject, subject.values), site, choices[best])
+            _given_the_rest(subject, jittered(subject, subject.values), site, choices[best])
             for _ in range(3)
         ]
-        tolerance = 20 * np.abs(jitters - answers[best]).max() + 30 * _ROUNDING[case.bits] * (
+        tolerance = 20 * np.abs(jitters - answers[best]).max() + 30 * ROUNDING[case.bits] * (
             10 + np.abs(terms)
         )
-        _assert_close(f"The terms of {name!r}", terms, answers[best], tolerance)
+        assert_close(f"The terms of {name!r}", terms, answers[best], tolerance)
 
 
 def run(check, case):

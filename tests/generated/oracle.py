@@ -173,6 +173,20 @@ def _site_terms(model, site, values):
     return terms if site.mask is None else np.where(evaluate(model, site.mask, {}), terms, 0.0)
 
 
+def has_quantiles(site):
+    return site.family in _SCIPY
+
+
+def step_of(model, site, values):
+    """Returns the chance that the site is below its value, and that it is not above it."""
+    parameters = [evaluate(model, expression, values) for expression in site.parameters]
+    shift, factor = _affine(model, site, values)
+    family, *arguments = _SCIPY[site.family](*parameters)
+    x = (values[site.name] - shift) / factor
+    ends = np.array([family.cdf(x - site.is_discrete, *arguments), family.cdf(x, *arguments)])
+    return np.where(factor > 0, ends, 1 - ends[::-1])
+
+
 def terms(model, values):
     """Returns the log density of each independent draw, by site."""
     with np.errstate(all="ignore"):

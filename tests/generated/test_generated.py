@@ -12,7 +12,7 @@ from scipy import stats
 
 import probprim as pp
 
-from . import checks, integrals, spellings
+from . import checks, integrals, mathematics, spellings
 from .cases import PROPERTIES
 from .language import Apply, Case, Const, Model, Read, Site, Step
 from .search import search
@@ -72,6 +72,10 @@ def test_the_oracle_refuses_to_integrate_what_is_not_gaussian():
         (checks.prior, ()),
         (checks.target, (Step("unconstrain"),)),
         (checks.redraws, (Step("marginalize", ("a",)),)),
+        (mathematics.conditional, (Step("conditional", ("a",)),)),
+        (mathematics.distribution, ()),
+        (mathematics.expectation, (Step("intervene", ("a",)),)),
+        (mathematics.counterfactual, (Step("intervene", ("a",)),)),
     ],
 )
 def test_each_check_fails_on_another_model(check, steps):

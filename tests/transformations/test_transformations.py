@@ -140,8 +140,7 @@ def test_names_must_suit_their_use():
         pp.log_density(noisy)({"slope": 0.0}, 1.0)
     with model_error("'outcome'", "observed"):
         pp.log_density(pp.condition(noisy, {"outcome": 1.0}))({"slope": 0.0, "outcome": 2.0}, 1.0)
-    with model_error("'mean'", "deterministic"):
-        USES["condition"]({"mean": 1.0})
+    assert USES["condition"]({"mean": 2.0}).deterministic["slope"] == 2.0
     with model_error("'gamma'", "(3,)", "(2,)"):
         pp.trace(pp.condition(chain, {"gamma": np.zeros(3)}))(KEY)
     with model_error("jax.random.key"):

@@ -1,7 +1,5 @@
 """MCMC and VI on models with discrete latents: summed out, or kept by `gibbs`."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,9 +151,8 @@ def test_bad_blocks_and_latents_are_refused():
             inference.gibbs(blocks)
     with model_error("Did you mean 'z'"):
         run({"zz": inference.nuts()})
-    for name, kernel in itertools.zip_longest("bz", [inference.nuts()]):
-        with model_error(f"site {name!r} is", "None for discrete"):
-            run({name: kernel})
+    with model_error("site 'b' is", "None for discrete"):
+        run({"b": inference.nuts()})
     with model_error("'n'", "one by one"):
         run({}, lambda _: pp.sample("n", dist.Multinomial(3, jnp.ones(2) / 2)))
     with model_error("'n'", "gibbs"):

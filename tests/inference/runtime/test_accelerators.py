@@ -81,7 +81,11 @@ def test_chains_are_donated_and_the_host_reads_only_scalars_between_blocks(
 
 
 @pytest.mark.parametrize(
-    "method", [inference.vi, functools.partial(inference.smc, num_particles=1000)]
+    "method",
+    [
+        functools.partial(inference.vi, num_steps=1000),
+        functools.partial(inference.smc, num_particles=1000),
+    ],
 )
 def test_other_loops_are_donated_too(method, in_short_calls, transfers):
     row = method(regression)(KEY, X, Y).summary()["line.slope"]

@@ -1,5 +1,6 @@
 """Each estimator's mean against an exact gradient."""
 
+import functools
 import itertools
 
 import jax
@@ -231,3 +232,80 @@ def test_a_guide_that_does_not_match_is_an_error_that_lists_the_difference():
     wanted = ("lacks 'b'", "did you mean 'b'", "shape (2,), not ()", "'f' is not a latent")
     with model_error(*wanted, "test_objectives.py"):
         inference.elbo()(KEY, lambda: mixed(PARAMS), guide)
+
+
+def rows_model(p, y):
+    shift = pp.sample("shift", dist.Normal())
+
+    def row(y):
+        pp.sample("y", dist.Normal(pp.sample("z", dist.Normal(p[3] + shift))), obs=y)
+
+    pp.plate("rows", row)(y)
+
+
+def rows_guide(p, y):
+    pp.sample("shift", dist.Delta(p[2]))
+    pp.plate("rows", lambda y: pp.sample("z", dist.Normal(p[0] * y, p[1])))(y)
+
+
+def flags_model(p, y):
+    def row(y):
+        pp.sample("y", dist.Normal(p[3] + pp.sample("z", dist.Bernoulli(0.5))), obs=y)
+
+    pp.plate("rows", row)(y)
+
+
+def flags_guide(p, y):
+    pp.plate("rows", lambda y: pp.sample("z", dist.Bernoulli(logits=p[0] * y + p[1])))(y)
+
+
+def rows_terms(y, p):
+    z = p[0] * y + p[1] * NODES
+    return WEIGHTS, norm.logpdf(z, p[3] + p[2]) + norm.logpdf(y, z) - norm.logpdf(z, p[0] * y, p[1])
+
+
+def flags_terms(y, p):
+    log_q = jax.nn.log_sigmoid(np.array([-1, 1]) * (p[0] * y + p[1]))
+    return jnp.exp(log_q), np.log(0.5) + norm.logpdf(y, p[3] + np.arange(2)) - log_q
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_discrete", [False, True])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_bound_for_each_row_is_unbiased(is_discrete, is_batched):
+    y = np.array([0.5, -1.0, 2.0])
+    pair = (flags_model, flags_guide) if is_discrete else (rows_model, rows_guide)
+
+    def objective(key, *funs):
+        rows = {"rows": jax.random.randint(jax.random.fold_in(key, 1), (2,), 0, 3)}
+        funs = [pp.minibatch(fun, rows) if is_batched else fun for fun in funs]
+        return inference.iw_elbo(2, per="rows")(key, *funs)
+
+    def truth(p):
+        terms = flags_terms if is_discrete else rows_terms
+        total = sum(bound_of(functools.partial(terms, one), 2)(p) for one in y)
+        return total + (0 if is_discrete else norm.logpdf(p[2]))
+
+    found = estimates(objective, *(functools.partial(fun, y=y) for fun in pair), PARAMS)
+    moves = found.std(0) > 0
+    assert z_independent(found[:, moves], exactly(truth, PARAMS)[moves]) < MAX_Z
+
+
+def test_per_must_name_a_plate():
+    with model_error("'row'", "'rows'"):
+        inference.iw_elbo(2, per="row")(KEY, flags_model, flags_guide, PARAMS, np.zeros(3))
+
+
+@pytest.mark.slow
+def test_a_rows_gradient_does_not_hear_the_other_rows_and_is_exact_if_enumerated():
+    def slopes(objective, num_rows, count):
+        y = np.full(num_rows, 0.9)
+        guide = lambda x: pp.sample("z", dist.Bernoulli(logits=x))  # noqa: E731
+        bound = lambda x, key: objective(key, lambda: flags_model(PARAMS, y), lambda: guide(x))  # noqa: E731
+        keys = jax.random.split(KEY, count)
+        return jax.jit(jax.vmap(jax.grad(bound), (None, 0)))(jnp.ones(num_rows), keys)[:, 0]
+
+    one, many = (slopes(inference.elbo(), n, 4000) for n in (1, 1000))
+    exact = slopes(inference.elbo(enumerate="z"), 10_000, 2)
+    assert many.var() < 1.2 * one.var() and exact[0] == exact[1]
+    assert z_independent(many, exact[0]) < MAX_Z

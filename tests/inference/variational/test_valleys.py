@@ -12,7 +12,7 @@ from helpers import KEY, tolerated
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.variational import axes, heading
+from probprim.inference.variational import newton
 
 pytestmark = pytest.mark.slow
 
@@ -35,12 +35,11 @@ def fit_of_coin(others, **options):
     return fit, np.abs(fit.params["logs"] - np.log([301, 701])).max()
 
 
-def test_a_beta_guide_finds_the_posterior_from_minibatches_beside_a_large_array(monkeypatch):
+def test_a_beta_guide_finds_the_posterior_from_minibatches_beside_a_large_array():
     fit, error = fit_of_coin(np.zeros(300), batch_size={"rows": 50})
-    assert fit.converged and error < 0.15 and fit.params["held"] == 0
-    monkeypatch.setattr(axes, "MOST_PARAMS", 0)
-    with tolerated("k-hat"):
-        assert fit_of_coin(np.zeros(300), batch_size={"rows": 50})[1] > 1
+    # An error of 0.14 in both logs changes the posterior by 0.1 in the metric of its curvature.
+    assert fit.converged and error < 0.3 and fit.params["held"] == 0
+    assert abs(jax.nn.sigmoid(-np.diff(fit.params["logs"])) - 301 / 1002) < 0.1 * 0.0145
 
 
 def test_an_optimiser_that_is_still_crawling_has_not_converged():
@@ -84,18 +83,45 @@ def fit_of_columns(centre, **options):
     return fit, np.sqrt(np.mean(errors**2))
 
 
-def test_an_array_too_large_for_the_axes_descends_to_the_end_of_its_valley(monkeypatch):
-    fit, error = fit_of_columns(10)
-    assert fit.converged and error < 0.3
-    monkeypatch.setattr(heading, "is_downhill", lambda *_, **__: jnp.array(False))
-    fit, error = fit_of_columns(10)
+def test_newtons_steps_reach_the_end_of_a_valley_in_which_adam_crawls(monkeypatch):
+    fit, error = fit_of_columns(3)
+    assert fit.converged and error < 0.1
+    monkeypatch.setattr(newton, "TOLERANCE", np.inf)
+    fit, error = fit_of_columns(3)
     assert fit.converged and error > 1
 
 
-@pytest.mark.parametrize("options", [{}, {"num_steps": 8000}, {"optimizer": optax.adam(0.01)}])
+@pytest.mark.parametrize("options", [{"num_steps": 8000}, {"optimizer": optax.adam(0.01)}])
 def test_a_large_array_that_is_still_crawling_has_not_converged(options):
     fit, error = fit_of_columns(50, **options)
     assert error > 1 and not fit.converged
+
+
+def test_sixty_gamma_factors_are_solved():
+    counts = np.random.default_rng(0).poisson(np.geomspace(1, 30, 60), (50, 60))
+
+    def model():
+        rates = pp.sample("rates", dist.Gamma(2.0), sample_shape=60)
+        pp.sample("counts", dist.Poisson(rates), obs=counts)
+
+    guide = lambda logs: pp.sample("rates", dist.Gamma(*jnp.exp(logs)))  # noqa: E731
+    fit = inference.vi(model, inference.custom_guide(guide, np.zeros((2, 60))))(KEY)
+    shapes = 2 + counts.sum(0)
+    errors = (51 * np.exp(fit.params[0] - fit.params[1]) - shapes) / shapes**0.5
+    assert fit.converged and np.abs(errors).max() < 0.1
+
+
+def test_skewed_noise_does_not_move_the_optimum_and_is_not_called_converged():
+    y = 2 * np.random.default_rng(0).standard_t(10, 20_000)
+
+    def model(log_noise):
+        mean = pp.sample("mean", dist.Normal(0, 10))
+        pp.plate("rows", lambda y: pp.sample("y", dist.Normal(mean, jnp.exp(log_noise)), obs=y))(y)
+
+    with tolerated("k-hat", "larger batch_size"):
+        fit = inference.vi(model, model_params=0.0, batch_size={"rows": 20})(KEY)
+    # The 20 rows of 4,000 averaged steps leave an error of 0.007.
+    assert abs(np.exp(fit.model_params) - y.std()) < 0.02 and not fit.converged
 
 
 def test_a_large_array_that_has_arrived_is_not_held_back():
