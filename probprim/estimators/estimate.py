@@ -34,6 +34,9 @@ from .rules import Draw, Estimator
 from .spans import Spans, spans_of, total_over
 from .terms import is_term, with_terms
 
+# A sum of up to this many runs is written out, so that XLA fuses it with what reads it.
+_MOST_UNROLLED = 8
+
 
 class Run(NamedTuple):
     """One run of the program. `scored` has the log densities of the enumerated latents."""
@@ -66,10 +69,15 @@ def estimate(
     varying = _with_descendants(program, varying)
     work = _Work(with_terms(program, varying), estimators, ranges)
     runs = jax.vmap(work.run)(keys)
-    # Each run's baseline is the mean of the others, which its own draws do not affect.
-    fixed = jax.tree.map(finite_or_zero, lax.stop_gradient(runs.terms))
-    baselines = jax.tree.map(lambda x: (x.sum(0) - x) / max(num_samples - 1, 1), fixed)
+    baselines = jax.tree.map(_mean_of_the_others, runs.terms)
     return [x.mean(0) for x in jax.vmap(work.outputs)(keys, runs, baselines)]
+
+
+def _mean_of_the_others(terms: jax.Array) -> jax.Array:
+    """Returns a baseline for each run along the first axis, which its own draws do not affect."""
+    fixed = finite_or_zero(lax.stop_gradient(terms))
+    total = functools.reduce(jnp.add, fixed) if len(fixed) <= _MOST_UNROLLED else fixed.sum(0)
+    return (total - fixed) / max(len(fixed) - 1, 1)
 
 
 def _simulated(site: Site, key: Key, _: PyTree) -> tuple[PyTree, None]:
@@ -100,13 +108,13 @@ class _Work:
             if given is None or isinstance(given, _Swap):
                 made = rules.draw(self.estimators[site.name], site, key)
                 if given is not None:
-                    made = made._replace(value=jnp.where(given.flags, given.values, made.value))
+                    value = jnp.where(given.flags, given.values, made.value)
+                    made = dataclasses.replace(made, value=value)
                 return made.value, made
             whole = dataclasses.replace(site, scale=None, dist=_without_mask(site.dist))
             scored = site_terms(self.program.sites[site.name], whole, given)
-            return within_support(
-                site, given
-            ) if site.substitute is None else site.substitute, scored
+            value = within_support(site, given) if site.substitute is None else site.substitute
+            return value, scored
 
         results = run_program(self.program, visit, key, given)[1]
         terms = {name: x for name, x in results.items() if is_term(name)}
@@ -125,9 +133,7 @@ class _Work:
             if made.changes is not None:
                 terms = jax.tree.map(jnp.add, terms, self._by_swaps(key, run, spans, name))
         values = terms | {name: made.value for name, made in run.draws.items()}
-        return run_program(self.program, lambda site, _, x: (_or(x, site.obs), None), None, values)[
-            0
-        ]
+        return run_program(self.program, _replayed, None, values)[0]
 
     def _enumerated(self, key: jax.Array, run: Run, spans: Spans, baselines: Named) -> Named:
         """Returns the mean of each weighted term over the enumerated latents."""
@@ -159,7 +165,7 @@ class _Work:
 
         Entries that no term reads together have one colour, and are all swapped in the same run.
         """
-        _, _, alternatives, changes = run.draws[name]
+        alternatives, changes = run.draws[name].alternatives, run.draws[name].changes
         assert alternatives is not None and changes is not None
         *shape, count = changes.shape
         own = spans_of(self.program, {name: tuple(shape)}, with_data=False)
@@ -185,8 +191,8 @@ class _Work:
         return lax.scan(add, zeros, jnp.arange(math.prod(widths) * count))[0]
 
 
-def _or(given: PyTree, own: PyTree) -> PyTree:
-    return own if given is None else given
+def _replayed(site: Site, key: Key, given: PyTree) -> tuple[PyTree, None]:
+    return site.obs if given is None else given, None
 
 
 def _without_mask(distribution: PyTree) -> PyTree:
@@ -204,16 +210,19 @@ def _without_mask(distribution: PyTree) -> PyTree:
 def _weighted(run: Run, spans: Spans, baselines: Named) -> Named:
     """Returns the terms, each times the weights of the draws that it depends on.
 
-    A weight has a mean of 1, so the baseline changes only the variance.
+    A weight has a mean of 1, so a baseline changes only the variance. It lowers that where the
+    weight is always 1, as a score's is. It would raise it for a weight of the user's.
     """
 
     def weighted(name: str, term: jax.Array) -> jax.Array:
-        each = [
-            total_over(x, run.draws[site].log_weight) for site, x in spans.get(name, {}).items()
-        ]
-        if not each:
+        own = spans.get(name, {})
+        if not own:
             return term
-        excess = jnp.expm1(functools.reduce(jnp.add, each))
+        each = (total_over(x, run.draws[site].log_weight) for site, x in own.items())
+        log_weight = functools.reduce(jnp.add, each)
+        if not all(run.draws[site].is_score for site in own):
+            return (term * jnp.exp(log_weight)).astype(term.dtype)
+        excess = jnp.expm1(log_weight)
         return (term + excess * finite_or_zero(term - baselines[name])).astype(term.dtype)
 
     return {name: weighted(name, term) for name, term in run.terms.items()}

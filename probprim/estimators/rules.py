@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,19 +28,23 @@ NAMES = ("pathwise", "score", "enumerate", "measure_valued")
 Estimator = str | Callable
 
 
-class Draw(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Draw:
     """A site's value, with what its estimator needs in order to correct the terms that read it.
 
     Attributes:
         log_weight: Those terms are multiplied by its exponential.
         alternatives: Other values for each entry, along a last axis.
         changes: For each alternative, a zero with the derivative of the mass that moves to it.
+        is_score: Whether the log weight is 0, and only has derivatives.
     """
 
     value: PyTree
     log_weight: Any = None
     alternatives: jax.Array | None = None
     changes: jax.Array | None = None
+    is_score: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def log_chance(site: Site, value: PyTree) -> jax.Array:
@@ -60,7 +64,7 @@ def draw(estimator: Estimator, site: Site, key: jax.Array) -> Draw:
     if estimator == "enumerate":
         return Draw(value)
     if estimator == "score":
-        return Draw(value, _likelihood_ratio(site, value))
+        return Draw(value, _likelihood_ratio(site, value), is_score=True)
     each = _alternatives(site, jax.random.fold_in(key, 1), value)
     values, masses = (jnp.stack(jnp.broadcast_arrays(value, *x)[1:], -1) for x in zip(*each))
     return Draw(value, None, stop_gradient(values).astype(value.dtype), masses)

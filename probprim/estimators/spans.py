@@ -72,10 +72,17 @@ def total_over(spans: list[Span], log_weights: jax.Array) -> jax.Array:
             padding = [(int(i == axis), 0) for i in range(table.ndim)]
             table = jnp.pad(table.cumsum(axis), padding)
             corners.append([(span.stop, 1), (span.start, -1)])
-    return sum(
-        table[tuple(place for place, _ in corner)] * math.prod(sign for _, sign in corner)
-        for corner in itertools.product(*corners)
-    )  # type: ignore[return-value]
+    each = (zip(*corner) for corner in itertools.product(*corners))
+    return functools.reduce(jnp.add, (_at(table, at) * math.prod(signs) for at, signs in each))
+
+
+def _at(table: jax.Array, places: tuple) -> jax.Array:
+    """Returns `table[places]`, with no gather if that only adds or drops axes of length 1."""
+    if all(isinstance(x, np.ndarray) for x in places):
+        order = np.ravel_multi_index(places, table.shape)
+        if np.array_equal(order.ravel(), np.arange(table.size)):
+            return table.reshape(order.shape)
+    return table[places]
 
 
 def _is_index(x: Any) -> bool:

@@ -260,6 +260,17 @@ def test_a_user_adds_importance_sampling():
     assert found[:, 0].std() < 3
 
 
+def test_tiny_importance_weights_keep_their_digits_and_get_no_baseline():
+    def from_the_tail(site, key):
+        x = dist.Normal(7.0).sample(key)
+        return x, site.log_prob(x) - dist.Normal(7.0).log_prob(x)
+
+    mean = pp.expectation(
+        lambda: normal(0.0) > 7, estimators={"x": from_the_tail}, num_samples=4000
+    )
+    close(mean(KEY) / norm.sf(7.0), 1.0, 0.2)  # The standard error is 0.045.
+
+
 def normal(p):
     return pp.sample("x", dist.Normal(p))
 

@@ -141,7 +141,7 @@ def counterfactual(case):
             oracle.step_of(subject.model, site, jittered(subject, x))
             for x in (subject.values, would)
         )
-        rounding = sum(np.abs(x - y).max() for x, y in zip(rough, (before, after)))
+        rounding = sum(np.nanmax(np.abs(x - y)) for x, y in zip(rough, (before, after)))
         gap = np.maximum(np.maximum(before[0] - after[1], after[0] - before[1]), 0)
         is_seen = True if site.mask is None else oracle.evaluate(subject.model, site.mask, {})
         tolerance = 30 * rounding + 1e-4

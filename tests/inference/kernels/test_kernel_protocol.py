@@ -116,3 +116,13 @@ def test_a_checkout_behaves_as_the_wheel_does():
         inference.nuts(target_acceptance=80)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("inference")
+
+
+@pytest.mark.parametrize("in_gibbs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_kernel_brings_its_own_warnings(in_gibbs):
+    def diagnose(stats):
+        return [f"{stats['is_wrapped'].sum()} transitions were wrapped."]
+
+    kernel = dataclasses.replace(wrapped(inference.nuts()), diagnose=diagnose)
+    with pytest.warns(inference.InferenceWarning, match="4000 transitions were wrapped"):
+        inference.mcmc(normal, inference.gibbs({"x": kernel}) if in_gibbs else kernel)(KEY)
