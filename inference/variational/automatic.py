@@ -36,7 +36,6 @@ from .objectives import Elbo
 from .task import Arrays, Task
 
 _RANK_WHEN_LARGE = 8
-_FIRST_ROUND = 200
 
 
 class Recipe(NamedTuple):
@@ -75,7 +74,9 @@ def recipe(
         )
     steps, patience = num_steps or guide.num_steps, 1 if size <= modes.DENSE_LIMIT else 3
     return Recipe(
-        guide, objective, Schedule(optimizer, guide.learning_rate, steps, _FIRST_ROUND, patience)
+        guide,
+        objective,
+        Schedule(optimizer, guide.learning_rate, steps, guide.first_round, patience),
     )
 
 
@@ -131,9 +132,8 @@ def fit(
         # With parameters the density moves, so neither start is a guide to how the fit will end.
         outcome = run(chosen, mode)
         q, learnt = outcome.approximation
-        final = precomputed(flat.target_of(task.frozen(task.model_with(learnt)), target.angles))[
-            1
-        ]()
+        trained = flat.target_of(task.frozen(task.model_with(learnt)), target.angles)
+        final = _ready_at(trained, None)
         quality = flat.assessed(final, outcome._replace(approximation=q), seed).quality
         return outcome._replace(quality=quality)
 

@@ -19,6 +19,7 @@ class AutomaticGuide:
     learning_rate = 0.05
     num_draws = 16
     num_steps: int | None = None
+    first_round = 200
     needs_dense_start = False
 
     def init(self, seed: jax.Array, size: int) -> Any:
@@ -67,6 +68,8 @@ class _MeanField(AutomaticGuide):
 @dataclass(frozen=True)
 class _LowRank(AutomaticGuide):
     rank: int
+    # The factor starts near a saddle, where a short round would seem to have converged.
+    first_round = 1000
 
     def init(self, seed: jax.Array, size: int) -> Any:
         # At zero the factor would have no gradient.

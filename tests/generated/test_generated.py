@@ -80,7 +80,8 @@ def test_the_oracle_refuses_to_integrate_what_is_not_gaussian():
 )
 def test_each_check_fails_on_another_model(check, steps):
     # A multiple of the rate keeps the model conjugate, but hardly moves a counterfactual.
-    poisson, power = spellings.dist.Poisson, 1.2 if check is mathematics.counterfactual else 1
-    wrong = mock.Mock(wraps=spellings.dist, Poisson=lambda rate: poisson(1.3 * rate**power))
+    distort = (lambda x: x**1.2) if check is mathematics.counterfactual else lambda x: 1.3 * x
+    poisson = spellings.dist.Poisson
+    wrong = mock.Mock(wraps=spellings.dist, Poisson=lambda rate: poisson(distort(rate)))
     with mock.patch.object(spellings, "dist", wrong), pytest.raises(AssertionError, match="oracle"):
         checks.run(check, Case(COUNTS._replace(rows=40), steps=steps, bits=32, order=0))

@@ -78,7 +78,7 @@ def loaded_after_each_save(patch, cls):
 def test_vi_writes_checkpoints(tmp_path, monkeypatch):
     loaded = loaded_after_each_save(monkeypatch, inference.Fit)
     fit = inference.vi(regression, checkpoint=tmp_path / "fit")(KEY, X, Y)
-    assert len(loaded[0].losses) == 100 and not loaded[0].converged
+    assert len(loaded[0].losses) == 200 and not loaded[0].converged
     close(loaded[-1].sample(KEY, 5), fit.sample(KEY, 5), 0)
     close(fit.params, line.fit().params, 0)
 

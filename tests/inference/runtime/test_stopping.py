@@ -216,8 +216,8 @@ def test_an_interrupted_fit_is_the_fit_so_far(guide, monkeypatch):
 
     monkeypatch.setattr(progress.Progress, "report", interrupted)
     with inference_warnings() as seen:
-        fit = inference.vi(regression, guide)(KEY, X, Y)
-    assert len(calls) == 2 and len(fit.losses) == (1000 if guide else 200)
+        fit = inference.vi(regression, guide, num_steps=1000)(KEY, X, Y)
+    assert len(calls) == 2 and len(fit.losses) == 500
     assert len(seen) == 1 and "interrupted" in seen[0]
     assert not fit.converged and np.isnan(fit.khat)
     close(fit.elbo, line.fit().elbo, 0.03)
