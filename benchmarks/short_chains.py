@@ -17,7 +17,7 @@ from results import figure, record
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.problems import Problem
+from probprim.inference.workbench.problems import Problem
 
 NUM_CHAINS, NUM_DRAWS, SEEDS = 1024, 10, range(3)
 LARGEST_ERROR = 0.01
@@ -33,7 +33,7 @@ def squares(values: dict[str, Any], names: list[str], num_axes: int) -> Any:
 
 def error_of(problem: Problem, names: list[str], means: Any) -> Any:
     """Returns the largest squared error of a mean of x², over the variance of x²."""
-    truth = np.asarray(squares(problem.reference, names, 1), float)
+    truth = np.asarray(squares(problem.reference, names, 1), float)[:, : means.shape[-1]]
     return ((np.asarray(means) - truth.mean(0)) ** 2 / truth.var(0)).max(-1)
 
 
@@ -66,7 +66,8 @@ def laps(problem: Problem, target: pp.Target) -> str:
             Mesh(np.array(jax.devices()[:1]), ("chains",)),
             jax.random.key(seed),
             steps_per_sample=LAPS_TRAJECTORY,
-            observables_for_bias=lambda x: squares(target.constrain(x), names, 0),
+            # It has room for no more of them than there are coordinates.
+            observables_for_bias=lambda x: squares(target.constrain(x), names, 0)[: target.size],
             contract=lambda means: means,
         )
         first, second = (np.asarray(info[phase]["bias"]) for phase in ("phase_1", "phase_2"))

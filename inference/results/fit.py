@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from numpyro import distributions as dist
 
 import probprim as pp
@@ -169,7 +170,12 @@ class Fit:
             samples = self._fitted.sample(key, 1).samples
             return take({name: samples[name] for name in supports}, 0)
 
-        return packaged(draw, self.log_prob, supports, has_rsample=target is not None)
+        def score(values: dict[str, Any]) -> jax.Array:
+            log_prob = self.log_prob(values)  # Outside the support, it is NaN.
+            has_nan = jax.numpy.isnan(ravel_pytree(values)[0]).any()
+            return jax.numpy.where(jax.numpy.isnan(log_prob) & ~has_nan, -np.inf, log_prob)
+
+        return packaged(draw, score, supports, has_rsample=target is not None)
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`(x, log_det)`: a bijection from standard normal noise to the fit, for `Target.warp`.

@@ -1,6 +1,7 @@
 """Variational inference with a guide that is itself a model."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 import probprim as pp
-from probprim._util.errors import usage_error
+from probprim._util.errors import usage_error, warn
 
 from ..results.fit import Fit
 from ..results.fitted import Draws
@@ -36,6 +37,15 @@ class CustomGuide:
         """The guide as a model, with its first parameters."""
         return functools.partial(self.fun, self.params)
 
+    def require_signature(self, args: tuple, kwargs: dict) -> None:
+        try:
+            inspect.signature(self.fun).bind(self.params, *args, **kwargs)
+        except TypeError as error:
+            raise usage_error(
+                f"the guide cannot take the model's arguments: {error}.",
+                "A guide takes its parameters, and then every argument of the model.",
+            ) from None
+
 
 def as_custom(guide: Callable) -> CustomGuide:
     """A guide that takes no parameters as an argument, since it declares its own."""
@@ -56,6 +66,11 @@ def custom_guide(fun: Callable, params: Any) -> CustomGuide:
         raise usage_error(
             f"custom_guide was given {fun!r:.80}.", "Pass the function, then its parameters."
         )
+    is_own_class = lambda node: not isinstance(node, dict | list | tuple)  # noqa: E731
+    for path, x in jax.tree.leaves_with_path(params, is_own_class):
+        if type(x) is int and x in (0, 1):  # A larger one is more likely to be a size.
+            where = f"params{jax.tree_util.keystr(path)}"
+            warn(f"The guide's {where} is the integer {x}, which is not learnt. Write {x}.0.")
     return CustomGuide(fun, params)
 
 

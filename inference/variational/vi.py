@@ -91,6 +91,8 @@ def vi(
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         seed, learnt = flat.seed_of(key), task.learnable(model_params)
         runner = Runner(progress, checkpoint)
+        if isinstance(guide, CustomGuide):
+            guide.require_signature(args, kwargs)
         with machine.settings():
             whole = task.make(model, model_params is not None, args, kwargs)
             whole = task.with_batches(whole, learnt, batch_size)

@@ -165,9 +165,12 @@ def split_scan_operands(eqn: Equation, operands: Sequence[Any]) -> tuple[list, l
     return list(operands[:start]), list(operands[start:end]), list(operands[end:])
 
 
-def rebind(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
-    """Applies an equation as it stands, keeping its source line and custom derivatives."""
-    with at_source(eqn), eqn.ctx.manager:
+def rebind(eqn: Equation, operands: Sequence[Any], in_context: bool = True) -> list[Any]:
+    """Applies an equation as it stands, keeping its source line and custom derivatives.
+
+    Its context has the settings under which it was traced, such as the mesh.
+    """
+    with at_source(eqn), eqn.ctx.manager if in_context else contextlib.nullcontext():
         out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 
@@ -266,6 +269,13 @@ def is_users_own_operation(eqn: Equation) -> bool:
         ):
             break
     return False
+
+
+def is_in_scipy_stats(eqn: Equation, distributions: set[str]) -> bool:
+    """Returns whether one of these distributions of `jax.scipy.stats` made the equation."""
+    traceback = eqn.source_info.traceback
+    paths = (pathlib.Path(frame.file_name) for frame in (traceback.frames if traceback else ()))
+    return any(x.parts[-3:-1] == ("scipy", "stats") and x.stem in distributions for x in paths)
 
 
 def is_elementwise(eqn: Equation) -> bool:

@@ -97,6 +97,10 @@ class OfArray(dist.Distribution):
     def has_rsample(self) -> bool:
         return self._whole.has_rsample
 
+    @property
+    def mean(self) -> jax.Array:
+        raise NotImplementedError("A program's mean has no formula. Use pp.expectation, or draws.")
+
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return self._whole.sample(key, sample_shape)
 

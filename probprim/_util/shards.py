@@ -109,6 +109,7 @@ def _apply(axes: frozenset, eqn: Equation, operands: list) -> list:
         )
     if eqn.primitive in _CALLS:
         return run(compat.inner_jaxprs(eqn)[0], *operands)
+    # The equation may have been traced outside the mesh.
     if eqn.primitive.name == "reshard" and params["dst_sharding"].mesh.empty:
-        return operands  # It was traced outside the mesh, where it moves nothing.
-    return compat.rebind(eqn, operands)
+        return operands
+    return compat.rebind(eqn, operands, in_context=False)

@@ -20,7 +20,6 @@ from .quantiles import bisect, excess
 from .special import normal_log_cdf, normal_quantile, real
 from .tails import both_chances, has_tails, log_tail, nearer_tail
 
-_CLASSES = (dist.CategoricalProbs, dist.CategoricalLogits)
 _FLAGS = (dist.BernoulliProbs, dist.BernoulliLogits)
 _GAUSSIANS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 
@@ -37,7 +36,7 @@ def kind_of(part: parts.Part) -> str | None:
     d = parts.unwrapped(part)
     if not isinstance(d, dist.Distribution) or parts.has_point_mass(d):
         return None
-    if isinstance(d, _CLASSES):
+    if _has_no_order(d):
         return "classes"
     is_scalar = not d.event_shape and (has_tails(d) or isinstance(d, _FLAGS))
     return "quantile" if is_scalar or isinstance(d, _GAUSSIANS) else None
@@ -45,7 +44,7 @@ def kind_of(part: parts.Part) -> str | None:
 
 def behind(d: dist.Distribution, key: jax.Array, x: jax.Array) -> Any:
     """Draws the noise with which an unwrapped distribution makes `x`."""
-    if isinstance(d, _CLASSES):
+    if _has_no_order(d):
         # The top of the Gumbels is independent of its place, and the others are truncated by it.
         logits = jnp.broadcast_to(_logits(d), (*x.shape, d.probs.shape[-1]))
         gumbels = jax.random.gumbel(key, logits.shape, logits.dtype)
@@ -70,7 +69,7 @@ def behind(d: dist.Distribution, key: jax.Array, x: jax.Array) -> Any:
 
 def made_of(d: dist.Distribution, noise: Any) -> jax.Array:
     """Returns the draw that an unwrapped distribution makes of some noise."""
-    if isinstance(d, _CLASSES):
+    if _has_no_order(d):
         logits = _logits(d)
         return jnp.where(logits > -jnp.inf, logits + noise, -jnp.inf).argmax(-1)
     log_p, sign = noise
@@ -88,6 +87,11 @@ def made_of(d: dist.Distribution, noise: Any) -> jax.Array:
         if supports.is_discrete(d)
         else with_value(root_near(x, excess, d, log_p, sign), x)
     )
+
+
+def _has_no_order(d: dist.Distribution) -> bool:
+    """An OrderedLogistic is a Categorical too, and it has tails."""
+    return isinstance(d, dist.CategoricalProbs | dist.CategoricalLogits) and not has_tails(d)
 
 
 def _logits(d: Any) -> jax.Array:

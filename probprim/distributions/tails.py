@@ -271,6 +271,17 @@ def _geometric(d: dist.Distribution, k: jax.Array, sign: Sign) -> jax.Array:
     return _either((k + 1) * log_failure, False, sign)
 
 
+@tail_of(dist.OrderedLogistic)
+def _ordered_logistic(d: dist.OrderedLogistic, k: jax.Array, sign: Sign) -> jax.Array:
+    is_next = k[..., None] == jnp.arange(d.cutpoints.shape[-1])
+    return log_sigmoid(sign * (jnp.where(is_next, d.cutpoints, 0).sum(-1) - d.predictor))
+
+
+@tail_of(dist.discrete.ZeroInflatedProbs)
+def _zero_inflated(d: dist.Distribution, k: jax.Array, sign: Sign) -> jax.Array:
+    return _either(jnp.log1p(-real(d.gate)) + log_tail(d.base_dist, k, -1), False, sign)
+
+
 def _has_logits(d: dist.Distribution) -> bool:
     return "logits" in d.arg_constraints
 

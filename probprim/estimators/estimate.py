@@ -18,8 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpyro import distributions as dist
 
 from .._util.gradients import finite_or_zero
+from .._util.surrogates import with_value
 from ..analysis.influence import causes
 from ..core.site import Key, Named, Site
 from ..core.staging import Program
@@ -36,6 +38,9 @@ from .terms import is_term, with_terms
 
 # A sum of up to this many runs is written out, so that XLA fuses it with what reads it.
 _MOST_UNROLLED = 8
+# A sum in logarithms loses the derivative by a chance of 0, and keeps it for a chance of this size.
+# Its square is still a number in float32, as a second derivative needs.
+_LEAST_CHANCE = 1e-18
 
 
 class Run(NamedTuple):
@@ -111,7 +116,7 @@ class _Work:
                     value = jnp.where(given.flags, given.values, made.value)
                     made = dataclasses.replace(made, value=value)
                 return made.value, made
-            whole = dataclasses.replace(site, scale=None, dist=_without_mask(site.dist))
+            whole = dataclasses.replace(site, scale=None, dist=_as_enumerated(site.dist))
             scored = site_terms(self.program.sites[site.name], whole, given)
             value = within_support(site, given) if site.substitute is None else site.substitute
             return value, scored
@@ -158,7 +163,8 @@ class _Work:
         except TooLarge as error:
             raise too_large(self.program, error, 'give them the estimator "score"') from None
         signs = lax.stop_gradient(signs)
-        return jax.tree.map(lambda x, y: jnp.where(y == 0, x, y * jnp.inf), means, signs)
+        least = 1000 * _LEAST_CHANCE
+        return jax.tree.map(lambda x, y: jnp.where(abs(y) < least, x, y * jnp.inf), means, signs)
 
     def _by_swaps(self, key: jax.Array, run: Run, spans: Spans, name: str) -> Named:
         """Returns zeros, with the measure-valued derivative of each term through one site.
@@ -195,14 +201,22 @@ def _replayed(site: Site, key: Key, given: PyTree) -> tuple[PyTree, None]:
     return site.obs if given is None else given, None
 
 
-def _without_mask(distribution: PyTree) -> PyTree:
-    def plain(part: parts.Part) -> parts.Part:
-        base = parts.unwrapped(part)
-        return (
-            base
-            if base is part
-            else base.expand(part.shape()[: len(part.shape()) - base.event_dim])
-        )
+def _as_enumerated(distribution: PyTree) -> PyTree:
+    """Takes off any mask, and gives each impossible class the `_LEAST_CHANCE`."""
+
+    def log_of(chance: jax.Array) -> jax.Array:
+        chance = jnp.asarray(chance, float)
+        return jnp.log(with_value(chance, jnp.where(chance == 0, _LEAST_CHANCE, chance)))
+
+    def plain(part: Any) -> parts.Part:
+        base: Any = parts.unwrapped(part)
+        if type(base) is dist.BernoulliProbs:
+            base = dist.BernoulliLogits(log_of(base.probs) - log_of(1 - base.probs))
+        elif type(base) is dist.CategoricalProbs:
+            base = dist.CategoricalLogits(log_of(base.probs))
+        if base is part:
+            return part
+        return base.expand(part.shape()[: len(part.shape()) - base.event_dim])
 
     return parts.map_parts(plain, distribution)
 

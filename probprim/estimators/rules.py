@@ -24,6 +24,8 @@ from ..distributions import parts, scoring
 from ..jaxpr.layout import PyTree
 
 NAMES = ("pathwise", "score", "enumerate", "measure_valued")
+# The distributions of `jax.scipy.stats` whose density jumps at the edge of their support.
+_CUT_OFF = {"uniform", "expon", "pareto", "truncnorm"}
 # One of the `NAMES`, or the user's function of a site and a key.
 Estimator = str | Callable
 
@@ -140,8 +142,8 @@ def choose(
 ) -> tuple[dict[str, Estimator], dict[int, Refusal]]:
     """Returns each site's estimator, and by the `id` of an equation, the derivative that it spoils.
 
-    A draw that the program compares or rounds gets the score function,
-    since a pathwise gradient would miss the jump.
+    A draw that the program compares or rounds gets the score function, since a pathwise gradient
+    would miss the jump.
     """
     sites, jaxpr, refusals, jumping = program.sites, program.code.jaxpr, {}, set()
     natures = {
@@ -149,7 +151,7 @@ def choose(
         for x in sites.names("latent")
     }
     is_real = {x: any(y.dtype.kind == "f" for y in sites[x].spec.leaves) for x in natures}
-    for order, test in ((2, is_kink), (1, is_step)) if check else ():
+    for order, test in ((2, is_kink), (1, _may_jump)) if check else ():
         for eqn, names in steps_on_draws(jaxpr, test):
             if names := {name for name in names if is_real[name]}:
                 refusals[id(eqn)] = _refusal(sorted(names), compat.equation_source(eqn), order)
@@ -171,6 +173,14 @@ def choose(
                 'Give it "score" or "enumerate", or a relaxation of your own.',
             )
     return chosen, refusals
+
+
+def _may_jump(eqn: Equation, result: Atom) -> bool:
+    """The score function is safe, so this also counts functions that jump only in some places."""
+    if eqn.primitive.name == "atan2":
+        return compat.is_users_own_operation(eqn)
+    is_comparison = eqn.primitive.name in ("lt", "le", "gt", "ge")
+    return is_step(eqn, result) or (is_comparison and compat.is_in_scipy_stats(eqn, _CUT_OFF))
 
 
 def _is_test(eqn: Equation, result: Atom) -> bool:

@@ -90,7 +90,7 @@ def inverse_of(eqn: Equation, operands: list, is_positive: bool) -> Callable | N
         return _where(lambda y: y != 0, lambda y: other / y, 1.0)
     if name == "pow" and place:
         return _within(Monotone(lambda y: jnp.log(y) / jnp.log(other), 0))
-    power = {"square": 2, "abs": 1, "integer_pow": eqn.params.get("y"), "pow": other}.get(name)
+    power: Any = {"square": 2, "abs": 1, "integer_pow": eqn.params.get("y"), "pow": other}.get(name)
     if name == "integer_pow" and eqn.params["y"] % 2:
         return _where(lambda y: y != 0, lambda y: jnp.sign(y) * abs(y) ** (1 / power), 1.0)
     if power is None or not is_positive or (name == "integer_pow" and not power):

@@ -158,15 +158,16 @@ class Inverse:
             return ModelError(problem, user_source(), "Make it depend on a latent.")
         steps = [x.step for x in solver.pending if x.step]
         reason = (
-            f"no inverse of {steps[0].eqn.primitive.name} is known there"
+            f"no inverse of {steps[0].eqn.primitive.name} is known there, or of what leads to it"
             if steps
             else "its entries do not correspond one to one with those of whole latents"
         )
         return ModelError(
             f"{self._what} cannot be solved for {listed(names)}: {reason}.",
             self._program.sites[names[-1]].spec.source,
-            "Compute each entry from one entry of a latent, by functions that are one to one. Or "
-            "draw the value from a distribution of its own.",
+            "Compute each entry from one entry of a latent, by functions that are one to one and "
+            "read it once. Do not scale a discrete latent. Or draw the value from a "
+            "distribution of its own.",
         )
 
     def _require_densities(self, solver: Solver) -> None:

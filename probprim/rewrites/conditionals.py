@@ -37,6 +37,8 @@ from .terms import all_terms, score_sites
 
 # A Normal conditional whose entries are correlated has a dense matrix of at most this many rows.
 _LARGEST_MATRIX = 4000
+# A finite conditional is a Categorical if that needs no more impossible classes than this.
+_HIGHEST_START = 4000
 
 
 def _squares(d: Any, x: jax.Array) -> tuple:
@@ -126,9 +128,10 @@ def family_of(program: Program, name: str) -> Family:
         if kind == "normal":
             is_diagonal &= fits and not (forms and spec.name == name)
         elif not fits or (forms and spec.name == name):
-            raise refusal(
-                f"the parameter of site {spec.name!r} is no conjugate function of it", spec.source
-            )
+            problem = f"the parameter of site {spec.name!r} is no conjugate function of it"
+            hint = ". A Normal's scale is sqrt(variance), or 1 / sqrt(precision)"
+            has_hint = "gamma" in kind and any(type(d) is dist.Normal for d in innermost(spec))
+            raise refusal(problem + hint * has_hint, spec.source)
     size = math.prod(entry.shapes[0])
     if kind == "normal" and not is_diagonal and size > _LARGEST_MATRIX:
         raise refusal(
@@ -289,15 +292,16 @@ def _finite(blanket: _Blanket) -> Any:
         return blanket.terms(latent) + finite.resting_terms(latent, scored)
 
     try:
-        is_from_zero = len(family.ranges) == 1 and family.ranges[0].start == 0
-        logits = finite.independent_logits(terms) if is_from_zero else None
+        are_classes = len(family.ranges) == 1 and 0 <= family.ranges[0].start <= _HIGHEST_START
+        logits = finite.independent_logits(terms) if are_classes else None
     except elimination.TooLarge as error:
         raise too_large(program, error, "move them with inference.gibbs()") from None
     if logits is not None:
         logits = jax.nn.log_softmax(jnp.where(jnp.isnan(logits), -jnp.inf, logits))
         if classes_of(entry) <= {dist.BernoulliProbs, dist.BernoulliLogits}:
             return dist.Bernoulli(logits=logits[..., 1] - logits[..., 0])
-        return dist.Categorical(logits=logits)
+        below = [(0, 0)] * (logits.ndim - 1) + [(family.ranges[0].start, 0)]
+        return dist.Categorical(logits=jnp.pad(logits, below, constant_values=-jnp.inf))
 
     def score(value: PyTree) -> jax.Array:
         return sum(x.sum() for x in terms({family.name: value})) - finite.log_sum(terms)

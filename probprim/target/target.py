@@ -12,6 +12,7 @@ from numpyro import distributions as dist
 from .._util import forms
 from .._util.errors import ModelError, listed, usage_error
 from .._util.keys import as_key
+from .._util.shards import on_each_shard
 from ..analysis.audit import audit
 from ..analysis.by_label import in_order
 from ..analysis.missing import stage_whole
@@ -115,18 +116,22 @@ class Target:
         """Whether rows of data come from a mixture, so that some modes may be relabellings."""
         return has_mixture((self._density.root.unsummed or self._density.root.program).code)
 
+    @on_each_shard
     def log_density(self, x: ArrayLike) -> jax.Array:
         """`log_prior(x) + log_likelihood(x)`."""
         return self._density.score(self._vector(x), Part.DENSITY)
 
+    @on_each_shard
     def log_prior(self, x: ArrayLike) -> jax.Array:
         """The log density of the latents, with the Jacobian of the map from `x`."""
         return self._density.score(self._vector(x), Part.PRIOR)
 
+    @on_each_shard
     def log_likelihood(self, x: ArrayLike) -> jax.Array:
         """The log density of the observations, and the factors."""
         return self._density.score(self._vector(x), Part.LIKELIHOOD)
 
+    @on_each_shard
     def constrain(self, x: ArrayLike) -> Named:
         """The latents at `x`, by name."""
         return self._density.constrain(self._vector(x))

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from ..core.staging import Model, compiled, require_model
+from .._util import compat
+from ..analysis.audit import audit
+from ..core.staging import Model, compiled, require_model, stage
 from ..jaxpr.layout import PyTree
 from ..rewrites.conditionals import conditional, family_of
+from .condition import condition
 from .matching import stage_matched
 
 _conditional = compiled(conditional)
@@ -37,6 +41,10 @@ def complete_conditional(model: Model, name: str) -> Callable[..., Any]:
         own = sites[name].stacked(np.zeros)
         others = sites.latent_values({**values, name: own}, "complete_conditional")
         del others[name]
-        return _conditional(program, family_of(program, name), others)
+        family = family_of(program, name)
+        audit(program)
+        if others and all(map(compat.is_readable, jax.tree.leaves((others, program.data)))):
+            audit(stage(condition(model, others), args, kwargs))
+        return _conditional(program, family, others)
 
     return given

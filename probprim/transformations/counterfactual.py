@@ -14,6 +14,7 @@ from .._util import memory
 from .._util.keys import as_key
 from .._util.labels import unlabelled
 from .._util.shards import on_each_shard
+from .._util.surrogates import with_value
 from ..analysis.audit import audit
 from ..core.inventory import Entry
 from ..core.site import Named, Site
@@ -173,7 +174,9 @@ def _outcome(entry: Entry, part: parts.Part, fact: _Fact, cls: Any, fresh: jax.A
         flags = [a == b for a, b in zip(new, fact.parameters)]
         if any(one.ndim > len(d.batch_shape) for one in flags) or d.event_shape:
             flags = [one.all() for one in flags]
-        x = jnp.where(functools.reduce(operator.and_, flags, True), fact.value, x)
+        kept = jnp.where(functools.reduce(operator.and_, flags, True), fact.value, x)
+        # A value that is kept still has a derivative by the change.
+        x = with_value(x.astype(kept.dtype), kept) if kept.dtype.kind == "f" else kept
     return jnp.where(fact.is_known, x, fresh)
 
 

@@ -29,9 +29,11 @@ def flags(y):
     return (pp.sample("z", dist.Bernoulli(logits=y)) * y).sum()
 
 
+TARGET = pp.unconstrain(inference.problems.get("far_modes").model)()
 CALLS = {
     "trace": lambda y: pp.trace(model)(KEY, y).log_density,
     "log_density": lambda y: pp.log_density(model)({"mean": 0.3, "count": np.ones(2)}, y),
+    "target": lambda y: jax.grad(TARGET.log_density)(y[0] * jnp.ones(5)).sum(),
     "elbo": lambda y: jax.grad(inference.elbo(2), 3)(KEY, model, guide, y).sum(),
     "expectation": lambda y: jax.grad(pp.expectation(flags, num_samples=2), 1)(KEY, y).sum(),
     "mcmc": lambda y: inference.mcmc(model, num_samples=500)(KEY, y).samples["mean"].mean(),

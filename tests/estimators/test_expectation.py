@@ -307,3 +307,28 @@ def test_what_would_be_biased_is_refused_with_its_line(case):
     mean = pp.expectation(program, estimators=estimators)
     with model_error(fragment, "test_expectation.py"):
         jax.eval_shape(derivatives(lambda p: mean(KEY, p), order), 0.3)
+
+
+def test_enumeration_has_the_derivative_by_a_chance_of_zero():
+    def program(p, probs):
+        costs = jnp.array([1.0, 2.0, 5.0])
+        return (
+            2.0 * pp.sample("z", dist.Bernoulli(p)) + costs[pp.sample("k", dist.Categorical(probs))]
+        )
+
+    mean = pp.expectation(program, estimators=dict.fromkeys("zk", "enumerate"))
+    for p in (0.0, 1.0):
+        slopes = jax.grad(mean, (1, 2))(KEY, p, jnp.array([0.5, 0.5, 0.0]))
+        close(slopes, (2.0, np.array([-0.5, 0.5, 3.5])), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "truth"),
+    [
+        (jax.scipy.stats.uniform.pdf, norm.pdf(0.0) - norm.pdf(1.0)),
+        (lambda x: jnp.arctan2(x, -1e6), 2 * np.pi * norm.pdf(0.0)),
+    ],
+)
+def test_a_jump_inside_a_function_gets_the_score_function(function, truth):
+    slope = jax.grad(pp.expectation(lambda p: function(normal(p))), 1)
+    assert z_independent(jax.vmap(slope, (0, None))(KEYS, 0.0), truth) < MAX_Z

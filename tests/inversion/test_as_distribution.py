@@ -222,3 +222,9 @@ def test_an_output_with_no_known_density_is_refused_with_its_line(case):
     model, fragment = REFUSALS[case]
     with model_error(fragment, "test_as_distribution.py"):
         pp.as_distribution(model)()
+
+
+@pytest.mark.slow
+def test_a_fit_has_no_density_outside_its_support():
+    fit = inference.vi(lambda: pp.sample("s", dist.LogNormal()))(KEY)
+    assert fit.as_distribution().log_prob({"s": -1.0}) == -np.inf

@@ -185,3 +185,25 @@ REFUSALS = {
 def test_what_is_not_conjugate_is_refused_with_its_line(case):
     with model_error("'x'", REFUSALS[case][1], "test_conditionals.py"):
         pp.complete_conditional(REFUSALS[case][0], "x")({})
+
+
+def test_data_and_values_that_their_sites_cannot_take_are_refused():
+    def model(y):
+        p = pp.sample("p", dist.Dirichlet(jnp.ones(3)))
+        pp.sample("y", dist.Categorical(p), obs=y)
+        pp.sample("z", dist.Categorical(p))
+
+    conditional = pp.complete_conditional(model, "p")
+    close(conditional({"z": 2}, [0, 1]).concentration, [2, 2, 2])
+    for name, z, y in (("'y'", 2, [1, 3]), ("'z'", 3, [0, 1])):
+        with model_error(name):
+            conditional({"z": z}, y)
+
+
+def test_a_change_point_has_a_categorical():
+    def model(y):
+        k = pp.sample("k", dist.DiscreteUniform(1, 2))
+        pp.sample("y", dist.Normal(jnp.arange(3) >= k), obs=y)
+
+    probs = pp.complete_conditional(model, "k")({}, np.ones(3)).probs
+    close(probs, np.array([0, 1, np.exp(-0.5)]) / (1 + np.exp(-0.5)))

@@ -121,3 +121,32 @@ def test_what_has_no_noise_is_refused_with_its_line():
         pp.counterfactual(linear, linear)(KEY, {"middle": 0.0}, 0.0, 0.0)
     with model_error("'extra'", "no random site"):
         pp.counterfactual(lambda: None, lambda: pp.sample("extra", dist.Normal()))(KEY, {})
+
+
+def test_a_change_of_zero_has_its_derivative():
+    def model(dose, y):
+        pp.sample("y", dist.Normal(3 * dose), obs=y)
+
+    def would(change):
+        return pp.counterfactual(model, lambda d, y: model(d + change, y))(KEY, {}, 1.0, 2.0)["y"]
+
+    close(jax.value_and_grad(would)(0.0), (2.0, 3.0))
+
+
+def test_ordered_classes_keep_their_place_on_the_latent_scale():
+    def model(shift, y):
+        pp.sample("y", dist.OrderedLogistic(shift, jnp.array([-1.0, 0.0, 1.0])), obs=y)
+
+    y = np.tile([1, 2, 3], 100)
+    would = pp.counterfactual(model, lambda x, y: model(x + 1, y))(KEY, {}, 0.0, y)["y"]
+    assert (would == np.minimum(y + 1, 3)).all()
+
+
+@pytest.mark.slow
+def test_a_zero_inflated_count_becomes_a_draw_of_the_changed_one():
+    def model(rate, y):
+        pp.sample("y", dist.ZeroInflatedPoisson(0.3, rate), obs=y)
+
+    y = dist.ZeroInflatedPoisson(0.3, 2.0).sample(jax.random.key(5), (4000,))
+    would = pp.counterfactual(model, lambda x, y: model(2 * x, y))(KEY, {}, 2.0, y)["y"]
+    assert (would >= y).all() and z_independent(would, 0.7 * 4) < MAX_Z

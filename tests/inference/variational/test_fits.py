@@ -259,3 +259,10 @@ def test_mistakes():
     for options in ({"guide": regression}, {"optimizer": 0.1}, {"num_steps": 0}):
         with model_error(next(iter(options))):
             inference.vi(regression, **options)
+
+
+def test_slips_in_a_custom_guide_are_named():
+    with pytest.warns(inference.InferenceWarning, match=r"params\['loc'\] is the integer 0"):
+        guide = inference.custom_guide(lambda params: None, {"loc": 0, "log_scale": 0.0})
+    with model_error("every argument of the model"):
+        inference.vi(regression, guide)(KEY, X, Y)
