@@ -34,7 +34,10 @@ def squares(values: dict[str, Any], names: list[str], num_axes: int) -> Any:
 def error_of(problem: Problem, names: list[str], means: Any) -> Any:
     """Returns the largest squared error of a mean of x², over the variance of x²."""
     truth = np.asarray(squares(problem.reference, names, 1), float)[:, : means.shape[-1]]
-    return ((np.asarray(means) - truth.mean(0)) ** 2 / truth.var(0)).max(-1)
+    mean, variance = truth.mean(0), truth.var(0)
+    if names == ["v", "x"]:  # No sample shows the moments of a funnel's mouth, so they are exact.
+        mean[1:], variance[1:] = np.exp(4.5), 3 * np.exp(18) - np.exp(9)
+    return ((np.asarray(means) - mean) ** 2 / variance).max(-1)
 
 
 def ours(kernel: Callable, problem: Problem, target: pp.Target) -> str:

@@ -5,7 +5,7 @@ squared distance from the centre. The kernel takes `tuning.num_steps`, and repor
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,19 @@ from .windows import Warmup
 
 EARLY_STEPS, _MAX_STEPS = 16, 1000
 _FIRST_DURATION = 2.0
-_LEARNING_RATE, _DECAY, _LARGEST_UPDATE = 0.025, 0.95, 0.35
+_DECAY, _LARGEST_UPDATE = 0.95, 0.35
 
 
 class Proposal(NamedTuple):
     position: jax.Array
     velocity: jax.Array  # Whitened.
+
+
+class Stage(NamedTuple):
+    """Whether the chains share a step size yet, and whether they are to take no accept step."""
+
+    is_shared: jax.Array
+    is_unadjusted: jax.Array | bool = False
 
 
 @record("duration")
@@ -39,10 +46,10 @@ class Duration(NamedTuple):
     mean_square: jax.Array
     num_updates: jax.Array
 
-    def update(self, slope: jax.Array) -> "Duration":
+    def update(self, slope: jax.Array, learning_rate: jax.Array | float) -> "Duration":
         count = self.num_updates + 1
         mean_square = _DECAY * self.mean_square + (1 - _DECAY) * slope**2
-        update = _LEARNING_RATE * slope / (jnp.sqrt(mean_square / (1 - _DECAY**count)) + 1e-20)
+        update = learning_rate * slope / (jnp.sqrt(mean_square / (1 - _DECAY**count)) + 1e-20)
         log_duration = self.log_duration + jnp.clip(update, -_LARGEST_UPDATE, _LARGEST_UPDATE)
         log_average = self.log_average + count**-0.75 * (log_duration - self.log_average)
         return Duration(log_duration, log_average, mean_square, count)
@@ -50,12 +57,18 @@ class Duration(NamedTuple):
 
 @dataclass(frozen=True)
 class DurationAdaptation(EnsembleAdaptation):
-    """`tuning.own` says whether the chains share a metric yet, and so one step size.
+    """Its `tuning.own` is a `Stage`.
 
-    That is tuned by their mean acceptance rate, or by the harmonic mean if `is_harmonic`.
+    The shared step size is tuned by the chains' mean acceptance rate, or by the harmonic mean if
+    `is_harmonic`.
     """
 
     is_harmonic: bool
+    # The most steps of a trajectory before the chains share a step size.
+    early_steps: ClassVar[int] = EARLY_STEPS
+
+    def learning_rate(self, num_updates: jax.Array) -> jax.Array | float:
+        return 0.025
 
     def init(
         self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
@@ -73,12 +86,13 @@ class DurationAdaptation(EnsembleAdaptation):
         duration = lax.cond(
             shared.is_fitted & (lax.pmax(transition.iteration - warmup.length, CHAINS) < 0),
             lambda: shared.own.update(
-                elapsed * _slope(shared.metric, before, proposal, acceptance)
+                elapsed * _slope(shared.metric, before, proposal, acceptance), self.learning_rate(shared.own.num_updates)
             ),
             lambda: shared.own,
         )
         common = _harmonic_mean(acceptance, ~diverging) if self.is_harmonic else acceptance.mean()
-        info = {"acceptance_rate": jnp.where(shared.is_fitted, common, info["acceptance_rate"])}
+        tuned_by = jnp.where(shared.is_fitted, common, info["acceptance_rate"])
+        info = {"acceptance_rate": tuned_by, "lp": info.get("lp")}
         warmup = super().update(warmup, transition._replace(info=info))
         return warmup._replace(shared=shared._replace(own=duration))
 
@@ -91,9 +105,9 @@ class DurationAdaptation(EnsembleAdaptation):
         bits = jnp.arange(16)
         share = (((iteration + 1 >> bits) & 1) * 0.5 ** (bits + 1)).sum()
         log_duration = jnp.where(iteration < length, duration.log_duration, duration.log_average)
-        longest = jnp.where(is_fitted, jnp.exp(log_duration) / step_size, EARLY_STEPS)
+        longest = jnp.where(is_fitted, jnp.exp(log_duration) / step_size, self.early_steps)
         num_steps = jnp.clip(jnp.ceil(share * longest), 1, _MAX_STEPS).astype(jnp.int32)
-        return tuning._replace(num_steps=num_steps, own=is_fitted)
+        return tuning._replace(num_steps=num_steps, own=Stage(is_fitted))
 
 
 def _harmonic_mean(acceptance: jax.Array, is_sound: jax.Array) -> jax.Array:

@@ -65,16 +65,28 @@ class EnsembleAdaptation(Adaptation):
         return super().tuning(warmup, iteration)._replace(metric=shared)
 
 
+def fit_to_chains(
+    warmup: Warmup, previous: Metric, order: jax.Array, num_used: Any, is_moving: Any
+) -> Metric:
+    """Returns the metric for the latest draws of the first `num_used` chains in this `order`.
+
+    If the ensemble `is_moving`, only the very last draw of each chain counts.
+    """
+    count, size = len(order), warmup.draws.shape[-1]
+    wanted = metric.most_rows(size, _DENSE_ROWS)
+    depth = min(-(-wanted // count), warmup.memory - 1)
+    latest = lax.all_gather(warmup.newest_first(depth), CHAINS, axis=2)[:, :, order]
+    num_stored = jnp.where(is_moving, 1, jnp.minimum(lax.pmin(warmup.num_stored, CHAINS), depth))
+    rows = latest.reshape(2, depth * count, size)[:, :wanted]
+    return metric.fit(rows, jnp.minimum(num_used * num_stored, wanted), previous)
+
+
 def _share_metric(before: Warmup, alone: Warmup) -> Warmup:
     """Fits one metric to all the chains' latest draws. `alone` is `before` after its own fit."""
-    count, size, shared = lax.axis_size(CHAINS), before.draws.shape[-1], before.shared
-    wanted = metric.most_rows(size, _DENSE_ROWS)
-    depth = min(-(-wanted // count), before.memory - 1)
-    latest = lax.all_gather(before.newest_first(depth), CHAINS, axis=2)
-    rows = latest.reshape(2, depth * count, size)[:, :wanted]
-    num_rows = jnp.minimum(count * jnp.minimum(lax.pmin(before.num_stored, CHAINS), depth), wanted)
+    count, shared = lax.axis_size(CHAINS), before.shared
     typical = jnp.exp(lax.pmean(jnp.log(before.metric.scales), CHAINS))
-    fitted = metric.fit(rows, num_rows, shared.metric._replace(scales=typical))
+    previous = shared.metric._replace(scales=typical)
+    fitted = fit_to_chains(before, previous, jnp.arange(count), count, False)
     afresh = DualAveraging.around(lax.pmean(alone.step.log_average, CHAINS))
     return alone._replace(
         metric=alone.metric._replace(scales=fitted.scales),

@@ -25,7 +25,7 @@ def acceptance_error(target_acceptance: float | None, info: dict[str, Any]) -> j
     return target_acceptance - jnp.nan_to_num(info["acceptance_rate"] * 1.0)
 
 
-def more_cautious(target_acceptance: float, num_diverged: jax.Array, count: jax.Array) -> jax.Array:
+def more_cautious(target_acceptance: Any, num_diverged: Any, count: Any) -> jax.Array:
     """Each divergence in `count` transitions halves the rejections allowed, down to a floor.
 
     A step that suits the bulk of a posterior with varying curvature is too long for its tail. But
@@ -33,7 +33,7 @@ def more_cautious(target_acceptance: float, num_diverged: jax.Array, count: jax.
     """
     is_wall = 5 * num_diverged > count + 25
     allowed = (1 - target_acceptance) * 0.5 ** jnp.where(is_wall, 0, num_diverged)
-    return 1 - jnp.maximum(allowed, min(1 - target_acceptance, _FEWEST_REJECTIONS))
+    return 1 - jnp.maximum(allowed, jnp.minimum(1 - target_acceptance, _FEWEST_REJECTIONS))
 
 
 def first_step_size(target_acceptance: float | None, size: int) -> float:

@@ -73,6 +73,8 @@ class Adaptation:
     uses_gradients: ClassVar[bool] = True
     # How many draws a chain remembers, at most. It is a power of two.
     memory: ClassVar[int] = 256
+    # The most iterations for which chains that have changed coordinates wait for their next fit.
+    longest_wait: ClassVar[int] = NEVER
 
     def init(
         self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
@@ -133,6 +135,10 @@ class Adaptation:
             metric=fitted,
             step=warmup.step.after_fit(warmup.is_fit_early),
         )
+
+    def resumes_at(self, warmup: Warmup, iteration: jax.Array) -> jax.Array:
+        """Returns the iteration at which an ensemble goes on after a fit. It may skip some."""
+        return iteration
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
         is_early = iteration < early_length(warmup.length)

@@ -9,9 +9,16 @@ from probprim import Target
 
 from ..adaptation.tuning import Info, Tuning
 from ..runtime import arguments, noise
+from ..runtime.arrays import select
 from ..runtime.point import Point
 from .integrators import MAX_ENERGY_ERROR, Phase, draw_momentum, integrate
 from .kernel import Kernel, built_in, finite_or_impossible, init_point, metropolis
+
+# The variance of the energy error that unadjusted dynamics may have. It biases a Gaussian's variance
+# by about a tenth, which the first exact transitions remove.
+_ERROR_OF_A_COORDINATE = 0.05
+# Below this, an unadjusted trajectory has blown up, and gets the accept step after all.
+_LEAST_SOUNDNESS = 1e-4
 
 
 @built_in
@@ -41,8 +48,24 @@ class _Step:
         return trajectory(seed, target, point, tuning, jnp.minimum(length, tuning.max_steps))[:2]
 
 
+def _soundness(energy_error: jax.Array, gain: jax.Array, size: int) -> jax.Array:
+    """Returns what stands for the acceptance rate of an unadjusted trajectory, from 0 to 1.
+
+    The bias of such dynamics goes with the variance of the energy error for each coordinate (Robnik
+    and Seljak 2024). A chain that has just made a large `gain` in log density is far from the
+    posterior, so it can bear a larger error.
+    """
+    allowed = 1 + _ERROR_OF_A_COORDINATE * size + jnp.maximum(gain / 4, 0) ** 2
+    return jnp.nan_to_num(jnp.exp(-(energy_error**2) / allowed))
+
+
 def trajectory(
-    seed: jax.Array, target: Target, point: Point, tuning: Tuning, num_steps: jax.Array
+    seed: jax.Array,
+    target: Target,
+    point: Point,
+    tuning: Tuning,
+    num_steps: jax.Array,
+    is_unadjusted: jax.Array | bool = False,
 ) -> tuple[Point, Info, Phase]:
     """One transition of this many steps, and where its proposal ended."""
     start = draw_momentum(seed, point, tuning.metric)
@@ -54,6 +77,12 @@ def trajectory(
     )
     log_ratio = finite_or_impossible(start.energy - end.energy)
     chosen, acceptance = metropolis(seed, log_ratio, end, start)
+    if is_unadjusted is not False:
+        gain = end.point.log_density - point.log_density
+        soundness = _soundness(log_ratio, gain, target.size)
+        is_taken = is_unadjusted & (soundness > _LEAST_SOUNDNESS)
+        chosen = select(is_taken, end, chosen)
+        acceptance = jnp.where(is_unadjusted, soundness, acceptance)
     info = {
         "lp": chosen.point.log_density,
         "energy": chosen.energy,

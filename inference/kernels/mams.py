@@ -70,7 +70,7 @@ def kick(direction: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.A
 
 
 def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
-    """`tuning.own` is false while the chains are on their way from distant starts."""
+    """Until the chains share a step size, they are on their way from distant starts."""
 
     def by_hmc() -> tuple[Point, Info]:
         # HMC gathers speed on that way, which dynamics at a constant speed cannot.
@@ -79,7 +79,7 @@ def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple
         return moved, info
 
     by_mams = functools.partial(_transition, key, target, point, tuning)
-    return by_mams() if tuning.own is None else lax.cond(tuning.own, by_mams, by_hmc)
+    return by_mams() if tuning.own is None else lax.cond(tuning.own.is_shared, by_mams, by_hmc)
 
 
 def _transition(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:

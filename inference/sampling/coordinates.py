@@ -44,7 +44,7 @@ def settled(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
     begun = starts.at(ready(), read(executor.call(anchors.located, (), ready(), ends)))
     spent += run.num_spent + new.gradients_of_a_fit
     run = dataclasses.replace(run, ready=ready, coordinates=new, num_spent=spent)
-    return run, executor.apply(_moved, (is_same,), chains, begun)
+    return run, executor.apply(_moved, (is_same, options.adaptation.longest_wait), chains, begun)
 
 
 def _in_another_form(run: Run, old: Starts, target: Target, like: Target) -> tuple[Run, Starts]:
@@ -67,11 +67,11 @@ def _latest_draws(count: int, warmup: Warmup) -> Probes:
     return Probes(warmup.draws[chain, places], warmup.gradients[chain, places])
 
 
-def _moved(keeps_tuning: bool, chains: Chain, begun: Chain) -> Chain:
+def _moved(keeps_tuning: bool, longest_wait: int, chains: Chain, begun: Chain) -> Chain:
     """Moves the chains to where the first of those `begun` are, and clears their stored draws."""
     new = take(begun.sharing(None), slice(len(chains.iteration))).sharing(begun.warmup.shared)
     ring = {name: getattr(new.warmup, name) for name in ("draws", "gradients", "num_stored")}
     warmup = chains.warmup._replace(**ring) if keeps_tuning else new.warmup
-    soonest = chains.iteration + chains.iteration // 4
+    soonest = chains.iteration + (chains.iteration // 4).clip(max=longest_wait)
     warmup = warmup._replace(next_fit=namespace(soonest).maximum(warmup.next_fit, soonest))
     return chains._replace(state=new.state, log_density=new.log_density, warmup=warmup)

@@ -17,6 +17,7 @@ from probprim._util.labels import Labels, labelled, labels_of
 from probprim._util.tables import is_concrete
 
 from ..adaptation.ensemble import CHAINS
+from ..adaptation.quick import Window
 from ..initialization.coordinates import Coordinates
 from ..initialization.other_modes import other_mode_from
 from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
@@ -65,6 +66,7 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
     latents = tuple((texts([name])[0], count(size)) for name, size in fields["latents"])
     own = Stored(fields["position"], fields["kernel_state"])
     chains = records.built(fields["chains"], "chains")._replace(state=own)
+    options = options._replace(is_quick=isinstance(chains.warmup.own, Window))
     pilots = _pilots(fields["pilots"], options.num_chains) if fields["pilots"] else None
     leading = (*runs, len(chains.iteration) if pilots else options.num_chains)
     require_arrays(chains.sharing(None), leading, "the chains")

@@ -63,7 +63,8 @@ def mcmc(
 
     Args:
         kernel: `nuts()` by default.
-        num_warmup: By default it depends on the kernel and the number of latents.
+        num_warmup: By default it depends on the kernel and the number of latents. Many short
+            chains end theirs when they show that it is done.
         init: Values at which some or all latents start; a list of such dicts, one a chain; or
             a `Fit`, from which each chain draws its start.
         progress: Whether to show a bar. By default, only in a terminal or a notebook.
@@ -113,6 +114,7 @@ def mcmc(
             given = given_values(plain, init, num_chains, key)
             _require_known(asked.keep, plain)
             options = asked.laid_out(plain, given.keys() >= plain.slices.keys())
+            options = options._replace(is_quick=num_warmup is None and options.may_be_quick)
             if check:
                 plain.check()
             is_open = thin is None and may_prolong(options)
@@ -241,7 +243,7 @@ def _start_again(
     plain = pp.unconstrain(model, discrete=options.kernel.discrete)()
     first = take(read(state.chains.sharing(None)._replace(state=None)), 0)
     length = max(int(first.warmup.length), _warmup_length(options, plain))
-    given = usable_starts(plain, restart.values)
+    given, options = usable_starts(plain, restart.values), options._replace(is_quick=False)
     kept: dict[str, Any] = {"earlier": restart.earlier, "other_mode": restart.other_mode}
     return _start(runner, options, model, plain, first.key, given, length, **kept)
 

@@ -9,15 +9,21 @@ from jax.sharding import Mesh
 from probprim import Target
 from probprim._util.errors import nearest, usage_error
 
+from ..adaptation.duration import DurationAdaptation
 from ..adaptation.ensemble import EnsembleAdaptation
+from ..adaptation.quick import NUM_SUPERCHAINS, quickened
 from ..adaptation.windows import Adaptation
 from ..initialization.coordinates import proposed
 from ..kernels.kernel import BUILT_IN, Kernel, recipe_of
+from ..kernels.nuts import NutsStep
 from ..runtime import executors, machine
 from ..runtime.executors import Executor
 from ..runtime.precompute import precomputed
 
 _SMALLEST_ENSEMBLE = 64
+# With fewer chains, the tests that end a quick warm-up would miss too much. With more transitions
+# to come, the finer tuning of the usual warm-up repays its cost.
+_FEWEST_QUICK, _LONGEST_QUICK = 256, 200
 # What NumPyro, PyMC and Stan call the options of a kernel.
 _SYNONYMS = dict.fromkeys(
     ("target_accept_prob", "target_accept", "adapt_delta"), "target_acceptance"
@@ -41,11 +47,23 @@ class RunOptions(NamedTuple):
     # Chain i starts where chain i % num_superchains does. Zero if each has its own start.
     num_superchains: int = 0
     reparameterize: bool | str = True
+    # Whether the warm-up ends as soon as the ensemble shows that it is done.
+    is_quick: bool = False
 
     @property
     def adaptation(self) -> Adaptation:
         is_many = self.vectorised and self.num_chains >= _SMALLEST_ENSEMBLE
-        return self.kernel.adaptation or (EnsembleAdaptation() if is_many else Adaptation())
+        usual = self.kernel.adaptation or (EnsembleAdaptation() if is_many else Adaptation())
+        return quickened(usual) if self.is_quick else usual
+
+    @property
+    def may_be_quick(self) -> bool:
+        """Whether it has many short chains in superchains, and a kernel that reports on them."""
+        own, is_nuts = self.kernel.adaptation, isinstance(self.kernel.step, NutsStep)
+        is_ours = type(own) is DurationAdaptation or (is_nuts and own is None)
+        is_short = self.num_samples * self.thin <= _LONGEST_QUICK
+        has_many = self.num_chains >= _FEWEST_QUICK and self.num_superchains == NUM_SUPERCHAINS
+        return is_ours and is_short and has_many and self.kernel.target_acceptance is not None
 
     def moved(self, plain: Target) -> Target:
         """Returns the target in its first form, if the user and the kernel allow a transport."""
@@ -74,7 +92,7 @@ class RunOptions(NamedTuple):
         vectorised = bool(mesh) or not machine.is_cpu() or self.adaptation.is_ensemble
         laid = self._replace(vectorised=vectorised, mesh=mesh, has_sharded_data=bool(of_data))
         if laid.adaptation.is_ensemble and self.num_chains >= 32 and not has_given_start:
-            return laid._replace(num_superchains=8 if self.num_chains < 128 else 16)
+            return laid._replace(num_superchains=8 if self.num_chains < 128 else NUM_SUPERCHAINS)
         return laid
 
 

@@ -122,7 +122,9 @@ def _one_pass(
 
 def _refit_all(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chain:
     def refit(chain: Chain, is_due: jax.Array) -> Chain:
-        fitted = chain._replace(warmup=adaptation.refit(chain.warmup))
+        warmup = adaptation.refit(chain.warmup)
+        iteration = adaptation.resumes_at(warmup, chain.iteration)
+        fitted = chain._replace(warmup=warmup, iteration=iteration)
         return select(is_due, fitted, chain.sharing(fitted.warmup.shared))
 
     return jax.vmap(refit, (AXES, 0), AXES, CHAINS)(chains, is_due)

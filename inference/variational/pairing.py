@@ -104,8 +104,8 @@ def row_axes(fun: Callable, plate: str | None) -> dict[str, int | None]:
     if plate not in graph.plates:
         raise usage_error(
             f"per names {plate!r}, but the model and the guide do not both have such a plate.",
-            f"Put each row's sites in pp.plate({plate!r}, ...), in the model and in a custom_guide. "
-            "An automatic guide has none. The plates here are: "
+            f"Put each row's sites in pp.plate({plate!r}, ...), in the model and in a custom_guide."
+            " An automatic guide has none. The plates here are: "
             f"{listed(graph.plates) or 'none'}.",
         )
 

@@ -1,0 +1,221 @@
+"""A warm-up for many short chains, which ends as soon as the ensemble shows that it is done.
+
+On an accelerator the wait is the number of gradients that each chain takes in turn. Hundreds of
+chains measure in a few iterations what one chain measures in hundreds, as in the late-adjusted
+parallel sampler (LAPS; arXiv:2601.16696). The warm-up has two phases, each of short windows.
+
+1. The chains find the posterior. They share a metric that is fitted to the better half of them, and
+   each has its own step size. `chees` and `mams` take no accept step. The phase ends when the best
+   log densities have stopped rising.
+2. The chains restart in superchains, with an exact kernel. The phase ends when they have forgotten
+   which superchain they are in, their means have stopped drifting, and their step size has settled.
+
+A phase ends early by skipping to the iteration at which it would have ended anyway. So the loops
+around it need not know, and a posterior that passes no test gets a warm-up of the usual length.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from scipy import stats
+
+from probprim import Target
+
+from ..runtime.arrays import select
+from ..runtime.point import Point
+from ..storage.records import record
+from .duration import DurationAdaptation, Stage
+from .ensemble import CHAINS, EnsembleAdaptation, fit_to_chains
+from .step_size import DualAveraging, more_cautious
+from .tuning import NEVER, Transition, Tuning
+from .windows import Adaptation, Warmup, early_length
+
+NUM_SUPERCHAINS = 16
+# The iterations between two fits. Each fit costs about as much as a few gradients.
+_WINDOW = 4
+# A phase ends after this many windows in a row have passed its test. One alone can pass by chance.
+_PASSES = 2
+# The chance that a window fails a test although the chains are in equilibrium.
+_FALSE_ALARMS = 0.05
+# The log densities have stopped rising if they move by less than this share of their usual spread.
+_CALM = 0.25
+# Above this share of divergent transitions, the step size aims at half as many rejections.
+_MOST_DIVERGENT = 0.0025
+# The share of Newton's step that the log step size takes in each iteration. A larger one would
+# follow the noise of a single chain's acceptance.
+_GAIN = 0.6
+# While a chain is far from the posterior, a longer trajectory is wasted on a poor metric.
+_EARLY_MAX_STEPS = 7
+_EARLY_ACCEPTANCE = 0.7
+
+
+@record("window")
+class Window(NamedTuple):
+    """What one chain has seen since the last fit.
+
+    Attributes:
+        first: Its position, and then its log density, at that fit.
+        totals: Its transitions, their acceptance rates and their divergences, each added up.
+        num_passed: The windows in a row that have passed this phase's test.
+        resumes_at: The iteration to which the chain skips after a fit, if it is not there yet.
+    """
+
+    first: jax.Array
+    log_density: jax.Array
+    totals: jax.Array
+    num_passed: jax.Array
+    resumes_at: jax.Array
+    target_acceptance: jax.Array
+
+
+@dataclass(frozen=True)
+class QuickAdaptation(EnsembleAdaptation):
+    """`shared.is_fitted` is false in the first phase, and each chain's `own` is a `Window`."""
+
+    longest_wait = _WINDOW
+
+    def init(
+        self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
+    ) -> Warmup:
+        warmup, zero = super().init(target, start, length, target_acceptance), jnp.int32(0)
+        first = jnp.append(start.position, start.log_density)
+        wanted = jnp.asarray(target_acceptance, float)
+        scales = jnp.exp(lax.pmean(jnp.log(jnp.nan_to_num(warmup.metric.scales, nan=1.0)), CHAINS))
+        return warmup._replace(
+            next_fit=jnp.int32(1),
+            own=Window(first, start.log_density, jnp.zeros(3), zero, zero, wanted),
+            shared=warmup.shared._replace(metric=warmup.shared.metric._replace(scales=scales)),
+        )
+
+    def update(self, warmup: Warmup, transition: Transition) -> Warmup:
+        info, is_fitted = transition.info, warmup.shared.is_fitted
+        acceptance = jnp.nan_to_num(info["acceptance_rate"])
+        wanted = jnp.where(is_fitted, warmup.own.target_acceptance, _EARLY_ACCEPTANCE)
+        # Near the target, the rate of rejection grows as the square of the step size.
+        change = _GAIN * (acceptance - wanted) / (2 * jnp.maximum(1 - wanted, 0.1))
+        change = jnp.where(is_fitted, jnp.maximum(change, -1.0), 2 * change)
+        is_warming = transition.iteration < warmup.length
+        log_step = jnp.clip(warmup.step.log_step + is_warming * change, -60.0, 5.0)
+        totals = warmup.own.totals + jnp.array([1.0, acceptance, info.get("diverging", False)])
+        stored = super().update(warmup, transition._replace(target_acceptance=None))
+        return stored._replace(
+            step=DualAveraging.around(log_step),
+            own=warmup.own._replace(log_density=info["lp"], totals=totals),
+        )
+
+    def refit(self, warmup: Warmup) -> Warmup:
+        now, length = lax.pmax((warmup.next_fit, warmup.length), CHAINS)
+        is_early = now <= early_length(length)
+        latest = jnp.append(warmup.newest_first(1)[0, 0], warmup.own.log_density)
+        before, after = lax.all_gather((warmup.own.first, latest), CHAINS)
+        wanted, has_settled = _reviewed_acceptance(warmup)
+        has_mixed = has_settled & _have_forgotten(after) & _have_no_drift(before, after)
+        has_passed = jnp.where(is_early, _have_arrived(before, after), has_mixed)
+        num_passed = lax.pmax(has_passed * (warmup.own.num_passed + 1), CHAINS)
+        end = jnp.where(is_early, early_length(length), length)
+        has_ended = (num_passed >= _PASSES) | (now == end)
+        is_last, resumes_at = has_ended & ~is_early, jnp.where(has_ended, end, now)
+
+        shared = warmup.shared._replace(is_fitted=has_ended | ~is_early)
+        used = jnp.where(is_early, len(after) // 2, len(after))
+        order = jnp.where(is_early, _best_first(after[:, -1]), jnp.arange(len(after)))
+        fitted = lax.cond(
+            is_last,
+            lambda: shared.metric,
+            lambda: fit_to_chains(warmup, shared.metric, order, used, is_early),
+        )
+        log_steps = lax.all_gather(warmup.step.log_step, CHAINS)[order]
+        common = jnp.where(is_early, jnp.median(log_steps[: len(after) // 2]), log_steps.mean())
+        # A window that confirms a pass is as long as all before it, so that a slow drift shows.
+        elapsed = resumes_at - early_length(length)
+        gap = jnp.maximum(jnp.where(num_passed > 0, elapsed, elapsed // 4), _WINDOW)
+        next_fit = jnp.minimum(resumes_at + gap, jnp.where(shared.is_fitted, length, end))
+        zeros = jnp.zeros_like(warmup.own.totals)
+        own = Window(latest, latest[-1], zeros, num_passed * ~has_ended, resumes_at, wanted)
+        return warmup._replace(
+            next_fit=jnp.where(is_last, NEVER, next_fit),
+            # A chain's own scales move nothing. They show how wide its mode is.
+            metric=Adaptation.refit(self, warmup).metric,
+            step=select(shared.is_fitted, DualAveraging.around(common), warmup.step),
+            own=own,
+            shared=shared._replace(metric=fitted),
+        )
+
+    def resumes_at(self, warmup: Warmup, iteration: jax.Array) -> jax.Array:
+        return jnp.maximum(iteration, warmup.own.resumes_at)
+
+    def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
+        tuning = super().tuning(warmup, iteration)
+        max_steps = jnp.where(tuning.is_early, _EARLY_MAX_STEPS, NEVER).astype(jnp.int32)
+        return tuning._replace(metric=warmup.shared.metric, max_steps=max_steps)
+
+
+@dataclass(frozen=True)
+class QuickDurationAdaptation(DurationAdaptation, QuickAdaptation):
+    """It has a few iterations in which to learn the duration, and a gradient with little noise."""
+
+    early_steps = 6
+
+    def learning_rate(self, num_updates: jax.Array) -> jax.Array:
+        """It falls to the usual one, or the duration would wander where the criterion is flat."""
+        return jnp.maximum(0.2 / (1 + num_updates / 10), super().learning_rate(num_updates))
+
+    def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
+        tuning = super().tuning(warmup, iteration)
+        return tuning._replace(own=Stage(tuning.own.is_shared, tuning.is_early))
+
+
+def quickened(adaptation: Adaptation) -> Adaptation:
+    """Returns the quick form of one of the library's adaptations for an ensemble."""
+    if isinstance(adaptation, DurationAdaptation):
+        return QuickDurationAdaptation(adaptation.is_harmonic)
+    return QuickAdaptation()
+
+
+def _best_first(log_densities: jax.Array) -> jax.Array:
+    return jnp.argsort(-jnp.nan_to_num(log_densities, nan=-jnp.inf))
+
+
+def _have_arrived(before: jax.Array, after: jax.Array) -> jax.Array:
+    """Returns whether the best half of the log densities, and the best sixteenth, stay level."""
+    count, size = after.shape
+    old, new = (x[_best_first(x[:, -1]), -1] for x in (before, after))
+    rises = jnp.array([(new - old)[: count // share].mean() for share in (2, 16)])
+    return (abs(rises) < _CALM * (size / 2) ** 0.5).all()
+
+
+def _moments(rows: jax.Array, like: jax.Array) -> jax.Array:
+    """Returns each column of the rows, standardised as in `like`, and then its square."""
+    offsets = like - like[0]  # This is exact, however far from the origin they lie.
+    unit = jnp.abs(offsets).mean(0)
+    standard = (rows - like[0] - offsets.mean(0)) / jnp.where(unit > 0, unit, 1)
+    return jnp.concatenate([standard, standard**2], 1)
+
+
+def _have_forgotten(rows: jax.Array) -> jax.Array:
+    """Returns whether an analysis of variance finds no difference between the superchains."""
+    each = len(rows) // NUM_SUPERCHAINS
+    moments = _moments(rows, rows)[: each * NUM_SUPERCHAINS].reshape(each, NUM_SUPERCHAINS, -1)
+    between, within = each * moments.mean(0).var(0, ddof=1), moments.var(0, ddof=1).mean(0)
+    freedom = NUM_SUPERCHAINS - 1, NUM_SUPERCHAINS * (each - 1)
+    return (between <= stats.f.isf(_FALSE_ALARMS / len(within), *freedom) * within).all()
+
+
+def _have_no_drift(before: jax.Array, after: jax.Array) -> jax.Array:
+    """Returns whether a paired test finds no change in any mean. Slow chains make it sharper."""
+    changes = _moments(after, after) - _moments(before, after)
+    limit = stats.norm.isf(_FALSE_ALARMS / 2 / changes.shape[1])
+    return (abs(changes.mean(0)) <= limit * changes.std(0) / len(changes) ** 0.5).all()
+
+
+def _reviewed_acceptance(warmup: Warmup) -> tuple[jax.Array, jax.Array]:
+    """Returns the acceptance rate to aim at next, and whether the last window was near its aim."""
+    count, accepted, diverged = lax.psum(warmup.own.totals, CHAINS)
+    wanted: Any = lax.pmax(warmup.own.target_acceptance, CHAINS)
+    is_near = accepted / count > wanted - (1 - wanted) / 2
+    is_rough = warmup.shared.is_fitted & is_near & (diverged > _MOST_DIVERGENT * count)
+    cautious = jnp.where(is_rough, more_cautious(wanted, 1, NEVER // 2), wanted)
+    return cautious, is_near & (cautious == wanted) & (accepted / count < (1 + wanted) / 2)
