@@ -31,8 +31,7 @@ import probprim as pp
 from probprim import inference
 from probprim._util import cache, devices
 from probprim.inference.runtime import executors, programs
-from probprim.inference.runtime.programs import FOR_A_GPU
-from probprim.optimize import gathers
+from probprim.inference.runtime.gpus import FOR_NVIDIA
 
 H100 = {
     "name": '"NVIDIA H100 80GB HBM3"',
@@ -101,7 +100,7 @@ def ours(loop: str, make: Callable, model: Callable, *data: Any, skipped: int = 
         if fun.__name__ != loop or next(calls) < skipped:
             return programs.Program(programs.jit_sharded(fun, static, None, False, None), examples)
         with devices.exact_products():
-            raise _Reached(compiled(functools.partial(fun, *static), examples, FOR_A_GPU, state))
+            raise _Reached(compiled(functools.partial(fun, *static), examples, FOR_NVIDIA, state))
 
     try:
         with mock.patch.object(executors.Executor, "compile", compile), as_on_a_gpu():
@@ -113,7 +112,7 @@ def ours(loop: str, make: Callable, model: Callable, *data: Any, skipped: int = 
 
 
 def as_on_a_gpu() -> Any:
-    return mock.patch.object(devices, "platform", lambda: "gpu")
+    return mock.patch.multiple(devices, platform=lambda: "gpu", is_quick_at_doubles=lambda: True)
 
 
 def numpyros(name: str) -> Compiled:
@@ -179,9 +178,6 @@ def cases() -> dict[str, Callable]:
         return lambda model: inference.mcmc(model, kernel, num_chains=count, **options)
 
     logistic = (functools.partial(models.logistic, pp), PROBLEMS["logistic"].source())
-    grouped = (gpu_checks.groups, gpu_checks.GROUP, gpu_checks.Y - 12)
-    hierarchy = functools.partial(ours, "advance", sampler(None, reparameterize="always"), *grouped)
-    atomic = mock.patch.dict(FOR_A_GPU, {"xla_gpu_exclude_nondeterministic_ops": False})
     flow = functools.partial(inference.vi, guide=inference.flow())
     smc = functools.partial(inference.smc, num_particles=NUM_CHAINS)
     return {
@@ -189,29 +185,52 @@ def cases() -> dict[str, Callable]:
         "nuts": lambda: ours("advance", sampler(inference.nuts()), *logistic),
         "chees": lambda: ours("advance", sampler(inference.chees()), *logistic),
         "mams": lambda: ours("advance", sampler(inference.mams()), *logistic),
-        "vi": lambda: ours("_block_on_target", inference.vi, *logistic),
-        "flow": lambda: ours("_block_on_target", flow, *logistic, skipped=1),
+        "vi": lambda: ours("_block", inference.vi, *logistic),
+        "flow": lambda: ours("_block", flow, *logistic, skipped=1),
         "smc": lambda: ours("_advance", smc, *logistic),
-        "hierarchy": hierarchy,
-        "hierarchy, sorted": mock.patch.object(gathers, "_MOST_ELEMENTS", 0)(hierarchy),
-        "hierarchy, atomic": mock.patch.object(gathers, "_MOST_ELEMENTS", 0)(atomic(hierarchy)),
         "million": lambda: ours("advance", sampler(None, 4, num_samples=100), wide),
-    } | {name: functools.partial(gradient, make) for name, make in gpu_checks.CHAINS.items()}
+    } | {
+        f"{name}, {count:,}": functools.partial(ours, "advance", sampler(None, count), *make())
+        for name, make in gpu_checks.ORDINARY.items()
+        for count in (4, NUM_CHAINS)
+    }
 
 
-def gradient(make: Callable[[], pp.Target]) -> Compiled:
-    with as_on_a_gpu(), devices.exact_products():
-        target = jax.jit(pp.Target.precompute)(make())
-        slope = jax.grad(pp.Target.log_density, 1)
-        return compiled(slope, (target, np.zeros(target.size, "f")), FOR_A_GPU)
+def gradient_row(name: str, count: int) -> list[str]:
+    """Describes the gradients of so many chains, beside those with atomic sums and no parallel scan."""
+
+    def described(options: dict) -> list[str]:
+        with as_on_a_gpu(), devices.exact_products(), devices.in_lanes(count):
+            cache._entries.clear()
+            target = gpu_checks.as_sampled(name)
+            slopes = jax.vmap(jax.grad(pp.Target.log_density, 1), (None, 0))
+            program = compiled(slopes, (target, np.zeros((count, target.size), "f")), options)
+        launches = [
+            x for x in re.findall(r"(?m)^ *\d+: k(\w+)", program.thunks) if x not in _NO_LAUNCH
+        ]
+        scratch = program.executable.memory_analysis().temp_size_in_bytes
+        num_sorts = len(
+            re.findall(r" sort\(|cub_sort|DeviceRadixSort", program.executable.as_text())
+        )
+        return [str(len(launches)), figure(scratch / 1e6), str(num_sorts)]
+
+    ours = described(FOR_NVIDIA)
+    with gpu_checks.plainly():
+        plain = described(FOR_NVIDIA | {"xla_gpu_exclude_nondeterministic_ops": False})
+    return [name, f"{count:,}", *ours, *plain[:2]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=cases(), default=list(cases()))
+    parser.add_argument("--only", nargs="*", choices=cases(), default=list(cases()))
+    parser.add_argument("--gradients", nargs="*", default=list(gpu_checks.GRADIENTS))
+    options = parser.parse_args()
     header = ["Program", "Launches in a pass", "State, MB", "New results", "Peak"]
-    rows = (row(name, cases()[name]()) for name in parser.parse_args().only)
+    rows = (row(name, cases()[name]()) for name in options.only)
     record("compiled", [*header, "TF32 products", "Atomic scatters"], rows)
+    header = ["Gradient", "Chains", "Launches", "Scratch, MB", "Sorts"]
+    rows = itertools.starmap(gradient_row, itertools.product(options.gradients, (4, NUM_CHAINS)))
+    record("compiled_gradients", [*header, "Plain: launches", "Plain: scratch"], rows, keys=2)
 
 
 if __name__ == "__main__":

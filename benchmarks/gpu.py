@@ -16,6 +16,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -35,12 +36,12 @@ from results import figure, record
 
 import probprim as pp
 from probprim import inference
-from probprim._util import cache
+from probprim._util import cache, devices
 from probprim.inference.results.pointwise import pointwise
 from probprim.inference.results.summary import summarize
-from probprim.inference.runtime import machine, programs
+from probprim.inference.runtime import gpus, machine
 
-NUM_SAMPLES, BATCH = 1000, 1000
+NUM_SAMPLES, BATCH, _REPEATS = 1000, 1000, 20
 KEY, DEVICE = jax.random.key(1), jax.devices()[0].device_kind
 
 
@@ -123,8 +124,8 @@ def cost_of_options(num_chains: int) -> None:
     """The time of a run without each of the options that probprim gives the GPU's compiler."""
 
     def row(left_out: str) -> list[str]:
-        options = {name: x for name, x in programs.FOR_A_GPU.items() if name != left_out}
-        with mock.patch.object(programs, "FOR_A_GPU", options), mock.patch.dict(cache._entries):
+        options = {name: x for name, x in gpus.FOR_NVIDIA.items() if name != left_out}
+        with mock.patch.object(gpus, "FOR_NVIDIA", options), mock.patch.dict(cache._entries):
             cache._entries.clear()
             fit = inference.mcmc(gpu_checks.groups, num_chains=num_chains, num_samples=100)
             runs = [timed(fit, KEY, gpu_checks.GROUP, gpu_checks.Y - 12)[0] for _ in range(2)]
@@ -132,6 +133,57 @@ def cost_of_options(num_chains: int) -> None:
 
     names = ["none", "xla_gpu_exclude_nondeterministic_ops", "xla_gpu_enable_command_buffer"]
     record("gpu_options", ["Device", "Option left out", "Seconds"], map(row, names), keys=2)
+
+
+def gradients() -> Iterator[list[str]]:
+    """Yields the microseconds of all the chains' gradients, in a loop on the device."""
+
+    def repeated(target: pp.Target, xs: jax.Array) -> jax.Array:
+        slopes = jax.vmap(jax.grad(target.log_density))
+        return jax.lax.fori_loop(0, _REPEATS, lambda _, xs: xs + 1e-9 * slopes(xs), xs)
+
+    def started(name: str, count: int, changes: dict) -> tuple[Future, tuple]:
+        with devices.exact_products(), devices.in_lanes(count):
+            cache._entries.clear()
+            target = gpu_checks.as_sampled(name)
+            args = target, jnp.zeros((count, target.size))
+            lowered = jax.jit(repeated).lower(*args)
+        return compilers.submit(lowered.compile, gpus.compiler_options() | changes), args
+
+    def microseconds(program: Future, args: tuple) -> str:
+        return figure(min(timed(program.result(), *args)[0] for _ in range(3)) * 1e6 / _REPEATS)
+
+    cases = list(itertools.product(gpu_checks.GRADIENTS, (4, 1024)))
+    atomic = {"xla_gpu_exclude_nondeterministic_ops": False} if devices.is_nvidia() else {}
+    with ThreadPoolExecutor() as compilers:
+        columns = [[started(*case, {}) for case in cases]]
+        with gpu_checks.plainly():
+            columns += [[started(*case, changes) for case in cases] for changes in ({}, atomic)]
+    for (name, count), *each in zip(cases, *columns):
+        yield [DEVICE, name, f"{count:,}", *itertools.starmap(microseconds, each)]
+
+
+def time_gradients() -> None:
+    header = ["Device", "Gradient", "Chains", "µs", "Plain", "Plain, with atomic sums"]
+    record("gpu_gradients", header, gradients(), keys=3)
+
+
+def short_chains(num_chains: int, name: str) -> None:
+    """Times ten draws of each chain once compiled, with the default warm-up and with a full one."""
+    model, data = (
+        functools.partial(getattr(models, PROBLEMS[name].model), pp),
+        PROBLEMS[name].source(),
+    )
+
+    def cells(num_warmup: int | None) -> list[str]:
+        options = {"num_chains": num_chains, "num_samples": 10, "num_warmup": num_warmup}
+        fit = inference.mcmc(model, inference.mams(), progress=False, **options)
+        (first, _), (seconds, posterior) = (timed(fit, KEY, data) for _ in range(2))
+        return [figure(posterior.num_gradients / num_chains), figure(seconds), figure(first)]
+
+    header = ["Device", "Model", "Warm-up", "Gradients", "Seconds", "With compiling"]
+    rows = ([DEVICE, name, str(x or "default"), *cells(x)] for x in (None, 400))
+    record("gpu_short_chains", header, rows, keys=3)
 
 
 def our_rows(x: Any, y: Any) -> None:
@@ -203,6 +255,9 @@ def jobs(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], None]]
     for name in options.problems:
         yield "nuts", bind(race, inference.nuts, many, name, 32)
     yield "vi", bind(variational, options.steps, options.rows)
+    yield "gradients", time_gradients
+    for name in options.problems:
+        yield "short", bind(short_chains, many, name)
     yield "diagnostics", bind(after_sampling, many)
     yield "options", bind(cost_of_options, many)
     for kernel, name in itertools.product((inference.chees, inference.mams), options.problems):
@@ -212,7 +267,8 @@ def jobs(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], None]]
 
 
 def main() -> None:
-    parts = ["checks", "nuts", "vi", "diagnostics", "options", "ensembles", "others"]
+    parts = ["checks", "nuts", "vi", "gradients", "short"]
+    parts += ["diagnostics", "options", "ensembles", "others"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))

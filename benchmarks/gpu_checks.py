@@ -1,12 +1,15 @@
 """What must be right on a new device before its speed matters. `gpu.py` runs these first."""
 
+import contextlib
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import agreement
+import hierarchies
 import jax
 import jax.numpy as jnp
 import models
@@ -15,6 +18,9 @@ import numpyro.distributions as dist
 
 import probprim as pp
 from probprim import inference
+from probprim.inference.initialization.coordinates import Coordinates, proposed
+from probprim.inference.runtime.precompute import precomputed
+from probprim.optimize import gathers, prefixes
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 X, GROUP = 3 + RNG.normal(size=(2000, 4)), np.arange(2000) % 100
@@ -56,6 +62,74 @@ CHAINS: dict[str, Callable[[], pp.Target]] = {
     "hidden Markov": lambda: pp.unconstrain(states, discrete="sum")(SERIES),
     "local level": lambda: pp.unconstrain(level)(SERIES).reparameterize(),
 }
+
+
+def unequal_groups(group: Any, y: Any) -> None:
+    mean, scale = pp.sample("mean", dist.Normal()), pp.sample("scale", dist.HalfNormal())
+    effects = pp.sample("effects", dist.Normal(mean, scale), sample_shape=1000)
+    slope = pp.sample("slope", dist.Normal())
+    pp.sample(
+        "y", dist.Bernoulli(logits=effects[group] + slope * np.linspace(-1, 1, len(y))), obs=y
+    )
+
+
+def unequal_rows() -> tuple[np.ndarray, np.ndarray]:
+    """Returns 50,000 rows in 1,000 groups, of which the largest has about 6,700 rows."""
+    rng, shares = np.random.default_rng(0), 1 / np.arange(1, 1001)
+    group = rng.choice(1000, 50_000, p=shares / shares.sum())
+    return group, (rng.logistic(size=50_000) < rng.normal(size=1000)[group]) * 1
+
+
+def thirteen_states(y: Any) -> None:
+    """Smooths a level, a trend and eleven seasons, so its carry is affine in the last one."""
+    gains = pp.sample("gains", dist.Beta(1, 20), sample_shape=3)
+
+    def step(state: jax.Array, one: jax.Array) -> tuple:
+        forecast = state[0] + state[1] - state[2:].sum()
+        change = gains * (one - forecast)
+        first = jnp.array([state[0] + state[1], state[1], -state[2:].sum()]) + change
+        return jnp.concatenate([first, state[2:-1]]), forecast
+
+    pp.sample("y", dist.Normal(jax.lax.scan(step, jnp.zeros(13), y)[1]), obs=y)
+
+
+def _as_written(model: Callable) -> Callable:
+    return functools.partial(model, hierarchies.Centred(pp))
+
+
+# Models of ordinary sizes, each with its data.
+ORDINARY: dict[str, Callable[[], tuple]] = {
+    "unequal groups": lambda: (unequal_groups, *unequal_rows()),
+    "crossed": lambda: (_as_written(hierarchies.crossed), hierarchies.crossed_data()),
+    "seasons": lambda: (
+        _as_written(hierarchies.seasons),
+        {"y": 7.5 + 0.1 * SERIES, "w": SERIES[::-1]},
+    ),
+    "13 states": lambda: (thirteen_states, SERIES),
+}
+GRADIENTS = ["unequal groups, as written", *ORDINARY, *CHAINS]
+
+
+def as_sampled(name: str) -> pp.Target:
+    """Returns the precomputed target of one of the `GRADIENTS`, in the form that `mcmc` begins in."""
+    if name in CHAINS:
+        return jax.jit(lambda x: x.precompute())(CHAINS[name]())
+    model, *data = ORDINARY[name.removesuffix(", as written")]()
+    target = proposed(pp.unconstrain(model)(*data), not name.endswith("as written"), True)
+    anchors = Coordinates.of(target).anchors
+    return precomputed(target, vectorised=True, anchors=anchors)[1]()
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Leaves scatters and loops as they are."""
+    with (
+        mock.patch.object(gathers, "_MOST_ENTRIES", 0),
+        mock.patch.object(prefixes, "_WORK_OF_A_STEP", -1),
+    ):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
 def samples_the_posterior(kernel: Callable, num_chains: int) -> bool:

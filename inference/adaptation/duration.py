@@ -86,7 +86,8 @@ class DurationAdaptation(EnsembleAdaptation):
         duration = lax.cond(
             shared.is_fitted & (lax.pmax(transition.iteration - warmup.length, CHAINS) < 0),
             lambda: shared.own.update(
-                elapsed * _slope(shared.metric, before, proposal, acceptance), self.learning_rate(shared.own.num_updates)
+                elapsed * _slope(shared.metric, before, proposal, acceptance),
+                self.learning_rate(shared.own.num_updates),
             ),
             lambda: shared.own,
         )

@@ -107,7 +107,7 @@ def smc(
     @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Particles:
         key, runner = as_key(key), Runner(progress, checkpoint)
-        with machine.settings():
+        with machine.settings(num_particles):
             target = make_target(*args, **kwargs)
             if target.discrete:
                 target = make_summed(*args, **kwargs)

@@ -19,6 +19,8 @@ from probprim._util import devices, meshes, nans
 from probprim._util.tables import is_concrete
 from probprim.native import dispatch
 
+from . import gpus
+
 _ALIGNMENT = 64
 
 
@@ -58,9 +60,18 @@ def divide(mesh: Mesh | None, tree: Any) -> Any:
 
 
 @contextlib.contextmanager
-def settings() -> Iterator[None]:
-    """JAX's settings for an algorithm: no explicit mesh, exact products, and no test for NaN."""
-    with devices.exact_products(), meshes.outside_explicit(), nans.unwatched_library():
+def settings(num_lanes: int | None = None) -> Iterator[None]:
+    """JAX's settings for an algorithm: no explicit mesh, exact products, and no test for NaN.
+
+    `num_lanes` is the number of chains or particles whose densities it computes side by side.
+    """
+    gpus.notice_fallback()
+    with (
+        devices.exact_products(),
+        devices.in_lanes(num_lanes),
+        meshes.outside_explicit(),
+        nans.unwatched_library(),
+    ):
         yield
 
 

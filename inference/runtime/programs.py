@@ -24,20 +24,9 @@ from probprim._util.cache import cached
 from probprim._util.garbage import uncollected
 from probprim.native import dispatch
 
-from . import machine
+from . import gpus, machine
 from .arrays import shape_and_dtype, types_of
 
-FOR_A_GPU = {
-    # Atomic sums, as in the gradient of `a[group]`, would make the draws of one key differ.
-    "xla_gpu_exclude_nondeterministic_ops": True,
-    # With that, XLA finds no way to compile a product by Triton, so all go to cuBLAS.
-    "xla_gpu_enable_triton_gemm": False,
-    # Outside a command buffer, the host waits to read the condition of each pass of a loop.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
-    "xla_gpu_graph_min_graph_size": 1,  # XLA counts a whole loop as one.
-    # A loop that holds one of these cannot go into a command buffer.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-}
 # Native code has one core. Where one program is all that runs, XLA divides larger arrays than this.
 _MOST_FOR_ONE_CORE = 2**18
 
@@ -113,7 +102,7 @@ def _compile_ahead(
     is_alone: bool,
     _compiler: str,
 ) -> Program:
-    options = _options_of_an_accelerator()
+    options = gpus.compiler_options()
     if machine.is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
         is_optimised = hot and not jax.config.read("jax_disable_most_optimizations")
@@ -152,7 +141,7 @@ def jit_sharded(
     run.__name__ = fun.__name__.lstrip("_")
     options: dict = {} if mesh is None else {"out_shardings": NamedSharding(mesh, PartitionSpec())}
     if is_whole:
-        flags = _options_of_an_accelerator()
+        flags = gpus.compiler_options()
         if machine.is_cpu() and donated is not None:
             # XLA fuses nothing into its library's sums, which doubles the time of a small model.
             flags["xla_disable_hlo_passes"] = "dot-library-rewriter"
@@ -160,10 +149,6 @@ def jit_sharded(
     if mesh is None:
         return dispatch.Jitted(run, _MOST_FOR_ONE_CORE, **options)
     return jax.jit(run, **options)
-
-
-def _options_of_an_accelerator() -> dict[str, Any]:
-    return dict(FOR_A_GPU) if devices.platform() == "gpu" else {}
 
 
 def is_library_code(value: Any) -> bool:

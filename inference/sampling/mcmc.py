@@ -106,7 +106,7 @@ def mcmc(
     @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Posterior:
         key, runner = as_key(key), Runner(progress, checkpoint, checkpoint_every)
-        with machine.settings():
+        with machine.settings(asked.num_chains):
             frozen = freeze(*args, **kwargs)
             refuse_derivative(frozen, "mcmc")
             plain = pp.unconstrain(frozen, discrete=asked.kernel.discrete)()
@@ -163,7 +163,7 @@ def resume(
                 f"the new draws alone would replace those in {os.fspath(checkpoint)!r}.",
                 "Pass the loaded Posterior itself, not its state, or name another checkpoint.",
             )
-        with machine.settings():
+        with machine.settings(state.options.num_chains):
             frozen = freeze(*args, **kwargs)
             refuse_derivative((frozen, state), "resume")
             if earlier and not (count or state.num_owed):

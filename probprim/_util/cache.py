@@ -12,6 +12,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from . import devices
+
 MAX_ENTRIES = 256
 
 _Arguments = ParamSpec("_Arguments")
@@ -35,7 +37,7 @@ class Fingerprint:
 
 def lookup(key: Hashable, make: Callable[[], _Value]) -> _Value:
     """The value for `key`, made now if there is none. The least recently used one gives way."""
-    key = Fingerprint(key, *jax.config.values.values())
+    key = Fingerprint(key, devices.num_lanes(), *jax.config.values.values())
     with _lock:
         if (entry := _entries.get(key)) is not None:
             _entries.move_to_end(entry[0])

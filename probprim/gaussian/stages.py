@@ -93,6 +93,6 @@ class Stage(NamedTuple):
     def widths(self) -> list[int]:
         """The widths of the pieces into which a block is cut. A parallel scan has fewer pieces."""
         _, num_steps, width = self.variables.shape
-        if width * (1 + prefixes.pays(num_steps, 2 * width)) <= WIDEST_UNROLLED:
+        if width * (1 + prefixes.may_pay(num_steps, 2 * width)) <= WIDEST_UNROLLED:
             return [1] * width
         return [x for x in (self.num_states, width - self.num_states) if x]

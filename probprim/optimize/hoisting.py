@@ -11,7 +11,7 @@ from .._util import compat
 from .._util.compat import Equation
 from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .exponentials import rewrite_exp
-from .gathers import use_dense_sums
+from .gathers import avoid_scatters
 from .lanes import in_lanes
 from .parallel import side_by_side
 from .recurrences import rolled
@@ -42,7 +42,7 @@ def hoist(
     argument = Value(jax.core.ShapedArray(example.shape, example.dtype))
     totals = expressions.call(fun, argument, rewrite=True)
     totals = in_lanes(expressions, argument, rolled(expressions, argument, totals))
-    use_dense_sums(expressions, totals)
+    avoid_scatters(expressions, totals)
     rest, stored = _remainder(expressions, [argument], totals)
     arrays = [x.known for x in stored]
     return jax.tree_util.Partial(lambda arrays, x, wanted: rest(arrays, [x], wanted), arrays)

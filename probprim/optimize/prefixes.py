@@ -1,6 +1,7 @@
 """A parallel scan, for accelerators, on which each iteration of a loop costs some launches."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,29 @@ from jax import lax
 from .._util import devices
 from ..jaxpr.doubles import in_double
 
+# A shorter loop has no more launches than a parallel scan.
 _SHORTEST = 32
 # Joining two steps costs the cube of the state's size, where taking one costs its square.
 _WIDEST = 16
+# The products of numbers that a card makes in the time of the launches of one step of a loop. A
+# parallel scan works in float64, at which most cards are 32 or 64 times slower.
+_WORK_OF_A_STEP, _SLOWDOWN = 4e6, 32
+# The most numbers in the matrices of one pass. A gradient holds about four times as many doubles.
+_MOST_NUMBERS = 2**24
+
+
+def may_pay(length: int, width: int) -> bool:
+    """Returns whether a parallel scan suits a series of so many steps, and so wide a state."""
+    return devices.platform() != "cpu" and length >= _SHORTEST and width <= _WIDEST
 
 
 def pays(length: int, width: int) -> bool:
-    """For a chain of so many steps, whose state has so many numbers."""
-    return devices.platform() != "cpu" and length >= _SHORTEST and width <= _WIDEST
+    """Returns whether it also takes less than a loop on this card, for all the lanes together."""
+    if not may_pay(length, width):
+        return False
+    work = devices.num_lanes() * width**3 * math.log2(length)
+    work *= 1 if devices.is_quick_at_doubles() else _SLOWDOWN
+    return work <= _WORK_OF_A_STEP and devices.num_lanes() * length * width**2 <= _MOST_NUMBERS
 
 
 def prefixes(join: Callable[[Any, Any], Any], steps: Any) -> Any:

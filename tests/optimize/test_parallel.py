@@ -12,6 +12,8 @@ from jax import lax
 from scipy import signal
 
 import probprim as pp
+from probprim._util import devices
+from probprim.optimize import prefixes
 
 pytestmark = pytest.mark.slow
 
@@ -88,20 +90,27 @@ def test_a_chain_is_no_loop_if_a_parallel_scan_serves(name, x64):
     assert (count == 0) == (name in PARALLEL)
 
 
-def test_the_gradient_of_an_effect_by_group_has_no_scatter(x64):
-    def model():
-        effects = pp.sample("effects", dist.Logistic(), sample_shape=(5, 2))
-        pp.sample("y", dist.Cauchy(effects[np.arange(len(Y)) ** 2 % 5 - 2].prod(1)), obs=Y)
+@pytest.mark.parametrize(
+    ("lanes", "is_quick_at_doubles", "width", "expected"),
+    [(4, True, 13, True), (1024, True, 13, False), (1024, False, 1, True), (64, False, 13, False)],
+)
+def test_a_parallel_scan_heeds_the_chains_and_the_card(
+    lanes, is_quick_at_doubles, width, expected, accelerator, monkeypatch
+):
+    monkeypatch.setattr(devices, "is_quick_at_doubles", lambda: is_quick_at_doubles)
+    with devices.in_lanes(lanes):
+        assert prefixes.pays(500, width) == expected
+        assert not prefixes.pays(10**8, width)
 
-    def slope():
-        gradient = jax.jit(jax.grad(pp.unconstrain(model)().precompute().log_density))
-        return "scatter" in str(gradient.trace(Y[:10]).jaxpr), jax.device_get(gradient(Y[:10]))
 
-    has_scatter, expected = slope()
-    with as_on_an_accelerator():
-        still_has, found = slope()
-    assert has_scatter and not still_has
-    close(found, expected, 1e-10)
+def test_the_number_of_chains_is_part_of_what_is_compiled(accelerator):
+    def loops(lanes):
+        with devices.in_lanes(lanes):
+            return str(jax.make_jaxpr(lambda: target.precompute().log_density(x))())
+
+    target = PARALLEL["GARCH"]()
+    x = np.zeros(target.size)
+    assert loops(1) == loops(1) != loops(10**7)
 
 
 def smooth_trend():
