@@ -197,7 +197,7 @@ def cases() -> dict[str, Callable]:
 
 
 def gradient_row(name: str, count: int) -> list[str]:
-    """Describes the gradients of so many chains, beside those with atomic sums and no parallel scan."""
+    """Describes the gradients of so many chains, and those with atomic sums and plain loops."""
 
     def described(options: dict) -> list[str]:
         with as_on_a_gpu(), devices.exact_products(), devices.in_lanes(count):

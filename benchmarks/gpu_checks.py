@@ -111,7 +111,7 @@ GRADIENTS = ["unequal groups, as written", *ORDINARY, *CHAINS]
 
 
 def as_sampled(name: str) -> pp.Target:
-    """Returns the precomputed target of one of the `GRADIENTS`, in the form that `mcmc` begins in."""
+    """Returns the precomputed target of one of the `GRADIENTS`, in its first form in `mcmc`."""
     if name in CHAINS:
         return jax.jit(lambda x: x.precompute())(CHAINS[name]())
     model, *data = ORDINARY[name.removesuffix(", as written")]()

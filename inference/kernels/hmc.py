@@ -14,8 +14,8 @@ from ..runtime.point import Point
 from .integrators import MAX_ENERGY_ERROR, Phase, draw_momentum, integrate
 from .kernel import Kernel, built_in, finite_or_impossible, init_point, metropolis
 
-# The variance of the energy error that unadjusted dynamics may have. It biases a Gaussian's variance
-# by about a tenth, which the first exact transitions remove.
+# The variance of the energy error that unadjusted dynamics may have. It biases a Gaussian's
+# variance by about a tenth, which the first exact transitions remove.
 _ERROR_OF_A_COORDINATE = 0.05
 # Below this, an unadjusted trajectory has blown up, and gets the accept step after all.
 _LEAST_SOUNDNESS = 1e-4

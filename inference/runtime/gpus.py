@@ -1,4 +1,4 @@
-"""The options for XLA's compiler on NVIDIA's GPUs, and a notice if a GPU is installed but unused."""
+"""The options for XLA's compiler on NVIDIA's GPUs, and a notice if a GPU goes unused."""
 
 import functools
 import importlib.util
@@ -15,7 +15,7 @@ import numpy as np
 from probprim._util import devices
 
 FOR_NVIDIA = {
-    # Atomic sums, as in a scatter whose places are not data, would make the draws of one key differ.
+    # Atomic sums, as in a scatter whose places are not data, would make one key's draws differ.
     "xla_gpu_exclude_nondeterministic_ops": True,
     # With that, XLA finds no way to compile a product by Triton, so all go to cuBLAS.
     "xla_gpu_enable_triton_gemm": False,

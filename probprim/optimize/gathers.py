@@ -123,7 +123,7 @@ def _as_gather(eqn: Equation) -> Callable:
 
 
 def _as_scatter(eqn: Equation) -> Callable:
-    """Returns the scatter as `totals`. Its own derivative stays, since that transposes to a gather."""
+    """Returns the scatter as `totals`. Its derivative stays, since that transposes to a gather."""
 
     @jax.custom_jvp
     def scatter(
