@@ -20,7 +20,7 @@ from .metric import Metric
 from .tuning import Transition, Tuning
 from .windows import Warmup
 
-EARLY_STEPS, _MAX_STEPS = 16, 1000
+EARLY_STEPS = 16
 _FIRST_DURATION = 2.0
 _DECAY, _LARGEST_UPDATE = 0.95, 0.35
 
@@ -64,8 +64,9 @@ class DurationAdaptation(EnsembleAdaptation):
     """
 
     is_harmonic: bool
-    # The most steps of a trajectory before the chains share a step size.
+    # The most steps of a trajectory before the chains share a step size, and after.
     early_steps: ClassVar[int] = EARLY_STEPS
+    most_steps: ClassVar[int] = 1000
 
     def learning_rate(self, num_updates: jax.Array) -> jax.Array | float:
         return 0.025
@@ -93,7 +94,8 @@ class DurationAdaptation(EnsembleAdaptation):
         )
         common = _harmonic_mean(acceptance, ~diverging) if self.is_harmonic else acceptance.mean()
         tuned_by = jnp.where(shared.is_fitted, common, info["acceptance_rate"])
-        info = {"acceptance_rate": tuned_by, "lp": info.get("lp")}
+        # The common rate has heeded the divergences already.
+        info = {x: y for x, y in info.items() if x != "diverging"} | {"acceptance_rate": tuned_by}
         warmup = super().update(warmup, transition._replace(info=info))
         return warmup._replace(shared=shared._replace(own=duration))
 
@@ -107,7 +109,7 @@ class DurationAdaptation(EnsembleAdaptation):
         share = (((iteration + 1 >> bits) & 1) * 0.5 ** (bits + 1)).sum()
         log_duration = jnp.where(iteration < length, duration.log_duration, duration.log_average)
         longest = jnp.where(is_fitted, jnp.exp(log_duration) / step_size, self.early_steps)
-        num_steps = jnp.clip(jnp.ceil(share * longest), 1, _MAX_STEPS).astype(jnp.int32)
+        num_steps = jnp.clip(jnp.ceil(share * longest), 1, self.most_steps).astype(jnp.int32)
         return tuning._replace(num_steps=num_steps, own=Stage(is_fitted))
 
 

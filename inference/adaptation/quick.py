@@ -6,12 +6,15 @@ parallel sampler (LAPS; arXiv:2601.16696). The warm-up has two phases, each of s
 
 1. The chains find the posterior. They share a metric that is fitted to the better half of them, and
    each has its own step size. `chees` and `mams` take no accept step. The phase ends when the best
-   log densities have stopped rising.
+   log densities have stopped rising, and lie close together.
 2. The chains restart in superchains, with an exact kernel. The phase ends when they have forgotten
-   which superchain they are in, their means have stopped drifting, and their step size has settled.
+   which superchain they are in, their means have stopped drifting, their step size has settled,
+   none is stranded, and they cover all the places that good pilots reached.
 
 A phase ends early by skipping to the iteration at which it would have ended anyway. So the loops
-around it need not know, and a posterior that passes no test gets a warm-up of the usual length.
+around it need not know. One metric cannot serve chains that are spread over several modes or many
+orders of magnitude. So if the tests do not pass soon, the ensemble gives up, and `mcmc` starts again
+with the usual warm-up, in which each pilot has its own scales.
 """
 
 from dataclasses import dataclass
@@ -30,7 +33,7 @@ from ..storage.records import record
 from .duration import DurationAdaptation, Stage
 from .ensemble import CHAINS, EnsembleAdaptation, fit_to_chains
 from .step_size import DualAveraging, more_cautious
-from .tuning import NEVER, Transition, Tuning
+from .tuning import GAVE_UP, NEVER, Transition, Tuning
 from .windows import Adaptation, Warmup, early_length
 
 NUM_SUPERCHAINS = 16
@@ -50,6 +53,9 @@ _GAIN = 0.6
 # While a chain is far from the posterior, a longer trajectory is wasted on a poor metric.
 _EARLY_MAX_STEPS = 7
 _EARLY_ACCEPTANCE = 0.7
+# The ensemble gives up after this many gradients for a chain, which is about what the usual warm-up
+# takes on an easy posterior. No trajectory of a quick run of `chees` or `mams` has more steps.
+_MOST_GRADIENTS, _MOST_STEPS = 1500, 127
 
 
 @record("window")
@@ -59,6 +65,7 @@ class Window(NamedTuple):
     Attributes:
         first: Its position, and then its log density, at that fit.
         totals: Its transitions, their acceptance rates and their divergences, each added up.
+        reach: The least and the greatest position that the good pilots have had.
         num_passed: The windows in a row that have passed this phase's test.
         resumes_at: The iteration to which the chain skips after a fit, if it is not there yet.
     """
@@ -69,6 +76,8 @@ class Window(NamedTuple):
     num_passed: jax.Array
     resumes_at: jax.Array
     target_acceptance: jax.Array
+    num_gradients: jax.Array
+    reach: jax.Array
 
 
 @dataclass(frozen=True)
@@ -82,11 +91,13 @@ class QuickAdaptation(EnsembleAdaptation):
     ) -> Warmup:
         warmup, zero = super().init(target, start, length, target_acceptance), jnp.int32(0)
         first = jnp.append(start.position, start.log_density)
+        # Chains that begin in new coordinates have no pilots there, so their reach is empty.
+        reach = jnp.array([[jnp.inf], [-jnp.inf]]) + jnp.zeros(target.size)
         wanted = jnp.asarray(target_acceptance, float)
         scales = jnp.exp(lax.pmean(jnp.log(jnp.nan_to_num(warmup.metric.scales, nan=1.0)), CHAINS))
         return warmup._replace(
             next_fit=jnp.int32(1),
-            own=Window(first, start.log_density, jnp.zeros(3), zero, zero, wanted),
+            own=Window(first, start.log_density, jnp.zeros(3), zero, zero, wanted, zero, reach),
             shared=warmup.shared._replace(metric=warmup.shared.metric._replace(scales=scales)),
         )
 
@@ -100,10 +111,11 @@ class QuickAdaptation(EnsembleAdaptation):
         is_warming = transition.iteration < warmup.length
         log_step = jnp.clip(warmup.step.log_step + is_warming * change, -60.0, 5.0)
         totals = warmup.own.totals + jnp.array([1.0, acceptance, info.get("diverging", False)])
+        spent = warmup.own.num_gradients + jnp.asarray(info["n_steps"], jnp.int32)
         stored = super().update(warmup, transition._replace(target_acceptance=None))
         return stored._replace(
             step=DualAveraging.around(log_step),
-            own=warmup.own._replace(log_density=info["lp"], totals=totals),
+            own=warmup.own._replace(log_density=info["lp"], totals=totals, num_gradients=spent),
         )
 
     def refit(self, warmup: Warmup) -> Warmup:
@@ -113,10 +125,12 @@ class QuickAdaptation(EnsembleAdaptation):
         before, after = lax.all_gather((warmup.own.first, latest), CHAINS)
         wanted, has_settled = _reviewed_acceptance(warmup)
         has_mixed = has_settled & _have_forgotten(after) & _have_no_drift(before, after)
+        has_mixed &= _are_together(after) & _cover(after, warmup.own.reach)
         has_passed = jnp.where(is_early, _have_arrived(before, after), has_mixed)
         num_passed = lax.pmax(has_passed * (warmup.own.num_passed + 1), CHAINS)
         end = jnp.where(is_early, early_length(length), length)
-        has_ended = (num_passed >= _PASSES) | (now == end)
+        has_ended = num_passed >= _PASSES
+        is_spent = (now == end) | (lax.pmean(warmup.own.num_gradients, CHAINS) > _MOST_GRADIENTS)
         is_last, resumes_at = has_ended & ~is_early, jnp.where(has_ended, end, now)
 
         shared = warmup.shared._replace(is_fitted=has_ended | ~is_early)
@@ -133,8 +147,15 @@ class QuickAdaptation(EnsembleAdaptation):
         elapsed = resumes_at - early_length(length)
         gap = jnp.maximum(jnp.where(num_passed > 0, elapsed, elapsed // 4), _WINDOW)
         next_fit = jnp.minimum(resumes_at + gap, jnp.where(shared.is_fitted, length, end))
-        zeros = jnp.zeros_like(warmup.own.totals)
-        own = Window(latest, latest[-1], zeros, num_passed * ~has_ended, resumes_at, wanted)
+        zeros, reach = jnp.zeros_like(warmup.own.totals), warmup.own.reach
+        own = warmup.own._replace(
+            first=latest,
+            totals=zeros,
+            num_passed=num_passed * ~has_ended,
+            resumes_at=jnp.where(is_spent & ~has_ended, GAVE_UP, resumes_at),
+            target_acceptance=wanted,
+            reach=jnp.where(is_early, _widened(reach, before, after), reach),
+        )
         return warmup._replace(
             next_fit=jnp.where(is_last, NEVER, next_fit),
             # A chain's own scales move nothing. They show how wide its mode is.
@@ -149,7 +170,8 @@ class QuickAdaptation(EnsembleAdaptation):
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
         tuning = super().tuning(warmup, iteration)
-        max_steps = jnp.where(tuning.is_early, _EARLY_MAX_STEPS, NEVER).astype(jnp.int32)
+        later = jnp.where(iteration < warmup.length, _MOST_STEPS, NEVER)
+        max_steps = jnp.where(tuning.is_early, _EARLY_MAX_STEPS, later).astype(jnp.int32)
         return tuning._replace(metric=warmup.shared.metric, max_steps=max_steps)
 
 
@@ -157,7 +179,7 @@ class QuickAdaptation(EnsembleAdaptation):
 class QuickDurationAdaptation(DurationAdaptation, QuickAdaptation):
     """It has a few iterations in which to learn the duration, and a gradient with little noise."""
 
-    early_steps = 6
+    early_steps, most_steps = 6, _MOST_STEPS
 
     def learning_rate(self, num_updates: jax.Array) -> jax.Array:
         """It falls to the usual one, or the duration would wander where the criterion is flat."""
@@ -180,11 +202,42 @@ def _best_first(log_densities: jax.Array) -> jax.Array:
 
 
 def _have_arrived(before: jax.Array, after: jax.Array) -> jax.Array:
-    """Returns whether the best half of the log densities, and the best sixteenth, stay level."""
-    count, size = after.shape
+    """Returns whether the better log densities stay level, and spread no more than a posterior's."""
+    count, spread = len(after), _spread(after)
     old, new = (x[_best_first(x[:, -1]), -1] for x in (before, after))
     rises = jnp.array([(new - old)[: count // share].mean() for share in (2, 16)])
-    return (abs(rises) < _CALM * (size / 2) ** 0.5).all()
+    return (abs(rises) < _CALM * spread).all() & (new[count // 16] - new[count // 2] < 4 * spread)
+
+
+def _are_together(rows: jax.Array) -> jax.Array:
+    """Returns whether no log density is further below the median than heavy tails would explain."""
+    return rows[:, -1].min() > jnp.median(rows[:, -1]) - 10 - 2 * rows.shape[1]
+
+
+def _widened(reach: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
+    """Adds the places of the pilots whose density is near the median's, or above it.
+
+    A lone pilot may leave its mode again, so earlier places count until the median rises.
+    """
+    rows, margin = jnp.concatenate([before, after]), 2 + _spread(after)
+    old_median, median = (jnp.nanmedian(x[:, -1]) for x in (before, after))
+    is_good = rows[:, -1:] > median - margin
+    low, high = (jnp.where(is_good, rows[:, :-1], x) for x in (jnp.inf, -jnp.inf))
+    new = jnp.stack([low.min(0), high.max(0)])
+    both = jnp.stack([jnp.minimum(new[0], reach[0]), jnp.maximum(new[1], reach[1])])
+    return jnp.where(median - old_median > _CALM * _spread(after), new, both)
+
+
+def _spread(rows: jax.Array) -> float:
+    """Returns the standard deviation of the log density of a Gaussian of as many coordinates."""
+    return (rows.shape[1] / 2) ** 0.5
+
+
+def _cover(rows: jax.Array, reach: jax.Array) -> jax.Array:
+    """Returns whether the chains' range, made twice as wide, holds the pilots' reach."""
+    low, high = rows[:, :-1].min(0), rows[:, :-1].max(0)
+    margin = (high - low) / 2
+    return ((low - margin <= reach[0]) & (reach[1] <= high + margin)).all()
 
 
 def _moments(rows: jax.Array, like: jax.Array) -> jax.Array:

@@ -9,6 +9,8 @@ from probprim._util.errors import usage_error
 from .metric import Metric
 
 NEVER = 2**31 - 1
+# The iteration to which an ensemble skips if it gives up its warm-up. That ends every loop.
+GAVE_UP = NEVER - 1
 # The key in a kernel's info for what only its own adaptation reads. It is not kept in the stats.
 FOR_ADAPTATION = "for_adaptation"
 Info = dict[str, Any]

@@ -17,6 +17,12 @@ def _share_of(stats: dict[str, Any], name: str) -> str | None:
     return f"{flags.sum()} of {flags.size} transitions" if flags.any() else None
 
 
+def _has_stuck_chains(acceptance: np.ndarray) -> bool:
+    """Among hundreds of chains, one may reject a few transitions in a row by chance."""
+    is_stuck = acceptance.max(-1) < 1e-6
+    return is_stuck.mean() > (0.01 if acceptance.shape[-1] < 10 else 0)
+
+
 @dataclass(frozen=True)
 class Advice:
     """What a run of this kernel has tried. It `is_as_written` if a transport was turned down."""
@@ -41,10 +47,7 @@ class Advice:
                 "that the posterior is proper, then try a longer warm-up, or "
                 f"{self._call_with('a higher max_tree_depth', deeper, latents)}."
             )
-        if (
-            "acceptance_rate" in stats
-            and (np.asarray(stats["acceptance_rate"]).max(-1) < 1e-6).any()
-        ):
+        if _has_stuck_chains(np.asarray(stats.get("acceptance_rate", [[1.0]]))):
             yield "A chain never moved. Try a longer warm-up, or another init=."
         yield from diagnosed(self.kernel, stats)
 

@@ -1,5 +1,6 @@
 """`mcmc` and `resume`: from a model to a `Posterior`."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +31,7 @@ from .pilots import PilotLoop, Round
 from .prolonging import may_prolong, prolonged
 from .restart import Restart, restart_of, usable_starts
 from .runs import Run, SamplingLoop
-from .sampler import Sampler
+from .sampler import GaveUp, Sampler
 from .starts import Starts, given_values
 from .state import State
 
@@ -118,7 +119,12 @@ def mcmc(
             if check:
                 plain.check()
             is_open = thin is None and may_prolong(options)
-            return _start(runner, options, frozen, plain, key, given, num_warmup, is_open=is_open)
+            rest = (frozen, plain, key, given, num_warmup)
+            try:
+                return _start(runner, options, *rest, is_open=is_open)
+            except GaveUp as failure:
+                (spent,) = failure.args
+            return _start(runner, options._replace(is_quick=False), *rest, num_spent=spent)
 
     return run
 
@@ -191,13 +197,19 @@ def resume(
             whole = Run(options, frozen, target, ready, sampler, present, earlier, state.other_mode)
             start = sampler.executor.place(chains)
             if state.pilots is None:
-                return _finish(
-                    runner, whole, [SamplingLoop(whole, lambda x: (whole, x))], start, done, length
+                loops: list[Any] = [SamplingLoop(whole, lambda x: (whole, x))]
+                given = {}
+            else:
+                key, number, given = state.pilots
+                pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))
+                loops, start = (
+                    [pilots, SamplingLoop(whole, pilots.chosen)],
+                    Round(np.int32(number), start),
                 )
-            key, number, given = state.pilots
-            pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))
-            loops = [pilots, SamplingLoop(whole, pilots.chosen)]
-            return _finish(runner, whole, loops, Round(np.int32(number), start), done, length)
+            with contextlib.suppress(GaveUp):
+                return _finish(runner, whole, loops, start, done, length)
+            afresh = Restart(given, options.num_samples, earlier)
+            return _start_again(runner, options, frozen, state, afresh)
 
     return run
 
@@ -214,6 +226,7 @@ def _start(
     earlier: Posterior | None = None,
     other_mode: OtherMode | None = None,
     is_open: bool = False,
+    num_spent: Any = 0,
 ) -> Posterior:
     """Runs new chains from the `given` values, through a warm-up of this `length`, to the end.
 
@@ -230,7 +243,9 @@ def _start(
     coordinates, spent = found
     if coordinates.anchors is not None:
         ready = options.precomputed(target, coordinates.anchors)[1]
-    whole = Run(options, model, target, ready, sampler, coordinates, earlier, other_mode, spent)
+    whole = Run(
+        options, model, target, ready, sampler, coordinates, earlier, other_mode, num_spent + spent
+    )
     pilots = PilotLoop(whole, starts)
     loops = [pilots, SamplingLoop(whole, pilots.chosen)]
     return _finish(runner, whole, loops, None, 0, length, is_open)

@@ -63,7 +63,9 @@ class RunOptions(NamedTuple):
         is_ours = type(own) is DurationAdaptation or (is_nuts and own is None)
         is_short = self.num_samples * self.thin <= _LONGEST_QUICK
         has_many = self.num_chains >= _FEWEST_QUICK and self.num_superchains == NUM_SUPERCHAINS
-        return is_ours and is_short and has_many and self.kernel.target_acceptance is not None
+        is_tuned = self.kernel.target_acceptance is not None
+        # Only the host can start again if the ensemble gives up.
+        return is_ours and is_short and has_many and is_tuned and self.executor().is_host
 
     def moved(self, plain: Target) -> Target:
         """Returns the target in its first form, if the user and the kernel allow a transport."""

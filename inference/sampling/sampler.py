@@ -11,6 +11,7 @@ from jax import lax
 from probprim import Target
 from probprim._util import memory
 
+from ..adaptation.tuning import GAVE_UP
 from ..runtime import machine
 from ..runtime.arrays import barrier, namespace, read
 from ..runtime.bundle import Bundle, bundle
@@ -25,6 +26,10 @@ _FEWEST_VECTORISED = 40
 
 # The samples, whether they are active, and the kernel's statistics, each shaped (chain, draw, ...).
 Draws = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
+
+
+class GaveUp(Exception):
+    """A quick warm-up has failed its tests. The argument is the number of gradients that it took."""
 
 
 class Sampler:
@@ -84,7 +89,16 @@ class Sampler:
         """Up to iteration `stop`. The draws from iteration `first_kept` on must fit in a block."""
         span: Any = [namespace(x).int32(x) for x in (first_kept, stop)]
         if self._options.vectorised:
-            return self.executor.interruptibly(lambda x: self.program(target, x, *span), chains)
+            chains, rows = self.executor.interruptibly(
+                lambda x: self.program(target, x, *span), chains
+            )
+            if (
+                self._options.is_quick
+                and self.executor.is_host
+                and (read(chains.iteration) == GAVE_UP).any()
+            ):
+                raise GaveUp(read(chains.num_gradients).sum())
+            return chains, rows
         return per_core.advance_all(self.executor, self.program, target, chains, *span)
 
     def draws(self, target: Target, rows: Rows, is_started: Any) -> Draws:

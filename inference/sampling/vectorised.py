@@ -17,6 +17,7 @@ from probprim import Target
 
 from ..adaptation.ensemble import CHAINS
 from ..adaptation.metric import Fused, Metric, Unbranched
+from ..adaptation.tuning import GAVE_UP
 from ..adaptation.windows import Adaptation, Warmup
 from ..kernels.kernel import Stepwise
 from ..runtime import machine
@@ -124,7 +125,8 @@ def _refit_all(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chai
     def refit(chain: Chain, is_due: jax.Array) -> Chain:
         warmup = adaptation.refit(chain.warmup)
         iteration = adaptation.resumes_at(warmup, chain.iteration)
-        fitted = chain._replace(warmup=warmup, iteration=iteration)
+        is_started = chain.is_started & (iteration != GAVE_UP)
+        fitted = chain._replace(warmup=warmup, iteration=iteration, is_started=is_started)
         return select(is_due, fitted, chain.sharing(fitted.warmup.shared))
 
     return jax.vmap(refit, (AXES, 0), AXES, CHAINS)(chains, is_due)

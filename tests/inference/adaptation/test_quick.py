@@ -66,10 +66,39 @@ def test_far_and_uneven_units_are_found():
 
 
 @pytest.mark.slow
-def test_chains_that_cannot_forget_their_start_get_the_whole_warm_up_and_a_warning():
+def test_chains_that_cannot_forget_their_start_get_the_usual_warm_up_and_a_warning():
+    model = inference.problems.get("far_modes").model
     with inference_warnings() as texts:
-        posterior = run(inference.problems.get("far_modes").model)(KEY)
-    assert posterior.num_gradients / CHAINS > 700 and "Nested R-hat" in texts[0]
+        posterior, usual = run(model)(KEY), run(model, num_warmup=400)(KEY)
+    close(posterior.samples, usual.samples, 0)
+    assert 1 < posterior.num_gradients / usual.num_gradients < 2.5 and "Nested R-hat" in texts[0]
+
+
+@pytest.mark.slow
+def test_no_seed_leaves_chains_stranded_under_vague_priors():
+    rng = np.random.default_rng(0)
+    x = rng.normal(2000, 500, 100)
+    y = rng.normal(5e4 + 150 * x, 3e4)
+
+    def model():
+        a, b = pp.sample("line", dist.Normal(0, 1e7), sample_shape=2)
+        pp.sample("y", dist.Normal(a + b * x, pp.sample("sd", dist.HalfCauchy(1e7))), obs=y)
+
+    for seed in range(6):
+        posterior = run(model, inference.chees)(jax.random.key(seed))
+        assert posterior.samples["sd"].max() < 5e4 and posterior.num_gradients / CHAINS < 4000
+
+
+@pytest.mark.slow
+def test_no_seed_loses_a_mode_in_silence():
+    def model():
+        modes = dist.Normal(jnp.array([0.0, 10.0]))
+        pp.sample("x", dist.MixtureSameFamily(dist.Categorical(jnp.array([0.7, 0.3])), modes))
+
+    for seed in range(12):
+        with inference_warnings() as texts:
+            draws = run(model, inference.chees)(jax.random.key(seed)).samples["x"]
+        assert texts or abs(draws.mean() - 3) < 1.3
 
 
 def normal():
@@ -90,7 +119,7 @@ def test_a_length_that_is_asked_for_is_kept():
 def test_it_works_under_jit():
     traced = jax.jit(run(normal))(KEY)
     reference = np.random.default_rng(0).normal(1.0, [0.1, 10.0], (20_000, 2))
-    assert traced.num_gradients / CHAINS < 400 and worst_z(traced.samples["x"], reference) < MAX_Z
+    assert worst_z(traced.samples["x"], reference) < MAX_Z
 
 
 @pytest.mark.slow
