@@ -197,6 +197,12 @@ def quickened(adaptation: Adaptation) -> Adaptation:
     return QuickAdaptation()
 
 
+def _by_superchain(rows: jax.Array) -> jax.Array:
+    """Returns the rows shaped (member, superchain, column), without any that are left over."""
+    each = len(rows) // NUM_SUPERCHAINS
+    return rows[: each * NUM_SUPERCHAINS].reshape(each, NUM_SUPERCHAINS, -1)
+
+
 def _best_first(log_densities: jax.Array) -> jax.Array:
     return jnp.argsort(-jnp.nan_to_num(log_densities, nan=-jnp.inf))
 
@@ -234,9 +240,10 @@ def _spread(rows: jax.Array) -> float:
 
 
 def _cover(rows: jax.Array, reach: jax.Array) -> jax.Array:
-    """Returns whether the chains' range, made twice as wide, holds the pilots' reach."""
-    low, high = rows[:, :-1].min(0), rows[:, :-1].max(0)
-    margin = (high - low) / 2
+    """Returns whether a typical superchain's range, made three times as wide, holds the reach."""
+    positions = _by_superchain(rows[:, :-1])
+    low, high = jnp.median(positions.min(0), 0), jnp.median(positions.max(0), 0)
+    margin = high - low
     return ((low - margin <= reach[0]) & (reach[1] <= high + margin)).all()
 
 
@@ -250,8 +257,8 @@ def _moments(rows: jax.Array, like: jax.Array) -> jax.Array:
 
 def _have_forgotten(rows: jax.Array) -> jax.Array:
     """Returns whether an analysis of variance finds no difference between the superchains."""
-    each = len(rows) // NUM_SUPERCHAINS
-    moments = _moments(rows, rows)[: each * NUM_SUPERCHAINS].reshape(each, NUM_SUPERCHAINS, -1)
+    moments = _by_superchain(_moments(rows, rows))
+    each = len(moments)
     between, within = each * moments.mean(0).var(0, ddof=1), moments.var(0, ddof=1).mean(0)
     freedom = NUM_SUPERCHAINS - 1, NUM_SUPERCHAINS * (each - 1)
     return (between <= stats.f.isf(_FALSE_ALARMS / len(within), *freedom) * within).all()
