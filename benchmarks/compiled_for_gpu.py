@@ -98,7 +98,9 @@ def ours(loop: str, make: Callable, model: Callable, *data: Any, skipped: int = 
         _: Any, fun: Callable, static: tuple, examples: tuple, hot=False, state=None
     ) -> Any:
         if fun.__name__ != loop or next(calls) < skipped:
-            return programs.Program(programs.jit_sharded(fun, static, None, False, None), examples)
+            return programs.CompiledProgram(
+                programs.jit_sharded(fun, static, None, False, None), examples
+            )
         with devices.exact_products():
             raise _Reached(compiled(functools.partial(fun, *static), examples, FOR_NVIDIA, state))
 

@@ -30,7 +30,7 @@ class Proposal(NamedTuple):
     velocity: jax.Array  # Whitened.
 
 
-class Stage(NamedTuple):
+class WarmupPhase(NamedTuple):
     """Whether the chains share a step size yet, and whether they are to take no accept step."""
 
     is_shared: jax.Array
@@ -57,7 +57,7 @@ class Duration(NamedTuple):
 
 @dataclass(frozen=True)
 class DurationAdaptation(EnsembleAdaptation):
-    """Its `tuning.own` is a `Stage`.
+    """Its `tuning.own` is a `WarmupPhase`.
 
     The shared step size is tuned by the chains' mean acceptance rate, or by the harmonic mean if
     `is_harmonic`.
@@ -108,7 +108,7 @@ class DurationAdaptation(EnsembleAdaptation):
         log_duration = jnp.where(iteration < length, duration.log_duration, duration.log_average)
         longest = jnp.where(is_fitted, jnp.exp(log_duration) / step_size, self.early_steps)
         num_steps = jnp.clip(jnp.ceil(share * longest), 1, _MAX_STEPS).astype(jnp.int32)
-        return tuning._replace(num_steps=num_steps, own=Stage(is_fitted))
+        return tuning._replace(num_steps=num_steps, own=WarmupPhase(is_fitted))
 
 
 def _harmonic_mean(acceptance: jax.Array, is_sound: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ from probprim import Target
 from ..runtime.arrays import select
 from ..runtime.point import Point
 from ..storage.records import record
-from .duration import DurationAdaptation, Stage
+from .duration import DurationAdaptation, WarmupPhase
 from .ensemble import CHAINS, EnsembleAdaptation, fit_to_chains
 from .step_size import DualAveraging, more_cautious
 from .tuning import NEVER, Transition, Tuning
@@ -165,7 +165,7 @@ class QuickDurationAdaptation(DurationAdaptation, QuickAdaptation):
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
         tuning = super().tuning(warmup, iteration)
-        return tuning._replace(own=Stage(tuning.own.is_shared, tuning.is_early))
+        return tuning._replace(own=WarmupPhase(tuning.own.is_shared, tuning.is_early))
 
 
 def quickened(adaptation: Adaptation) -> Adaptation:

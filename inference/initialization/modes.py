@@ -15,7 +15,7 @@ from probprim._util.quotients import with_safe_quotients
 from ..runtime import noise
 from ..runtime.arrays import select, take
 from ..runtime.point import Point, evaluate, first_order_density
-from .gaussians import FullRank, MeanField
+from .approximations import FullRank, MeanField
 from .starts import Origins
 from .units import widest_unit
 

@@ -21,7 +21,7 @@ LEAST_SEPARATION = 3.0
 LEAST_LOG_SHARE = -5.0
 
 
-class Kind(enum.IntEnum):
+class ModeKind(enum.IntEnum):
     NONE = 0
     NEGLIGIBLE = 1
     RELABELLING = 2
@@ -30,7 +30,7 @@ class Kind(enum.IntEnum):
 
 @record("other_mode")
 class OtherMode(NamedTuple):
-    """The `Kind` of a mode that a result lacks, and the number of a site in which it differs."""
+    """The `ModeKind` of a mode that a result lacks, and the number of a site in which it differs."""
 
     kind: jax.Array
     site: jax.Array
@@ -38,14 +38,14 @@ class OtherMode(NamedTuple):
     def notes(self, sites: Sequence[str]) -> Iterator[str]:
         """For a caption, since the result is right without these modes."""
         kind, name = self._worst(sites)
-        if kind == Kind.RELABELLING:
+        if kind == ModeKind.RELABELLING:
             yield f"one of several labellings of {name}"
-        if kind == Kind.NEGLIGIBLE:
+        if kind == ModeKind.NEGLIGIBLE:
             yield f"without a mode of negligible mass in {name}"
 
     def warnings(self, sites: Sequence[str], remedy: str) -> Iterator[str]:
         kind, name = self._worst(sites)
-        if kind == Kind.COMPARABLE:
+        if kind == ModeKind.COMPARABLE:
             yield (
                 f"The search found another mode of comparable mass, which differs in {name!r}, and "
                 f"the result leaves it out. {remedy}"
@@ -53,7 +53,7 @@ class OtherMode(NamedTuple):
 
     def _worst(self, sites: Sequence[str]) -> tuple[int, str]:
         if not all(map(is_concrete, self)):
-            return Kind.NONE, ""
+            return ModeKind.NONE, ""
         kinds, numbers = map(np.ravel, read(self))
         return kinds.max(), dict(enumerate(sites)).get(numbers[kinds.argmax()], "a site")
 

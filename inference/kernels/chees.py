@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from probprim import Target
 
-from ..adaptation.duration import EARLY_STEPS, DurationAdaptation, Proposal, Stage
+from ..adaptation.duration import EARLY_STEPS, DurationAdaptation, Proposal, WarmupPhase
 from ..adaptation.tuning import FOR_ADAPTATION, Info, Tuning
 from ..runtime import noise
 from ..runtime.point import Point
@@ -38,7 +38,7 @@ def chees(*, target_acceptance: float = 0.651) -> Kernel:
 
 def chees_step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
     key, num_steps = trajectory_length(key, tuning)
-    is_unadjusted = isinstance(tuning.own, Stage) and tuning.own.is_unadjusted
+    is_unadjusted = isinstance(tuning.own, WarmupPhase) and tuning.own.is_unadjusted
     seed = noise.seed_of(key)
     point, info, end = trajectory(seed, target, point, tuning, num_steps, is_unadjusted)
     return point, info | {FOR_ADAPTATION: Proposal(end.point.position, end.momentum)}

@@ -22,7 +22,7 @@ from probprim.native import dispatch
 
 from . import interrupts, machine
 from .arrays import namespace, read, types_of
-from .programs import Program, compile_ahead, jit_sharded
+from .programs import CompiledProgram, compile_ahead, jit_sharded
 
 _MOST_ROWS = 1000
 
@@ -46,14 +46,14 @@ class Executor:
         examples: tuple,
         hot: bool = False,
         state: int | None = None,
-    ) -> Program:
+    ) -> CompiledProgram:
         """`fun(*static, *args)`, for `args` like the examples. A `hot` one is worth optimising.
 
         The argument at the place `state` may be donated, so call such a program `interruptibly`.
         """
         if self._mesh is not None:
             dispatch.leave_to_xla(fun.__name__, "it runs on several devices")
-        return Program(jit_sharded(fun, static, self._mesh, self.is_host, state), examples)
+        return CompiledProgram(jit_sharded(fun, static, self._mesh, self.is_host, state), examples)
 
     def compile_closure(self, fun: Callable, *examples: Any, has_state: bool = False) -> Callable:
         """`fun`, which closes over the user's code and data, and so is traced again every time.
@@ -168,7 +168,7 @@ class PerCore(Executor):
         examples: tuple,
         hot: bool = False,
         state: int | None = None,
-    ) -> Program:
+    ) -> CompiledProgram:
         return compile_ahead(fun, static, examples, hot, is_alone=state is not None)
 
     def apply(self, fun: Callable, static: tuple, *args: Any) -> Any:

@@ -32,7 +32,7 @@ _MOST_FOR_ONE_CORE = 2**18
 
 
 @dataclass(eq=False)
-class Program:
+class CompiledProgram:
     """A jitted function, with its `executable` if that is being compiled ahead of time."""
 
     jitted: Callable
@@ -80,7 +80,7 @@ class Program:
 
 def compile_ahead(
     fun: Callable, static: tuple, examples: tuple, hot: bool, is_alone: bool
-) -> Program:
+) -> CompiledProgram:
     """Traces now and compiles in the background, so that the next program can be traced meanwhile.
 
     A program that is not `hot` is compiled without optimisation, in half the time. One that
@@ -101,7 +101,7 @@ def _compile_ahead(
     hot: bool,
     is_alone: bool,
     _compiler: str,
-) -> Program:
+) -> CompiledProgram:
     options = gpus.compiler_options()
     if machine.is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
@@ -116,7 +116,7 @@ def _compile_ahead(
     traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
     native = dispatch.lower(traced, _MOST_FOR_ONE_CORE if is_alone else dispatch.MOST_ELEMENTS)
     compile = functools.partial(native.compile, hot) if native else traced.lower().compile
-    program = Program(jitted, examples, compiler.submit(compile))
+    program = CompiledProgram(jitted, examples, compiler.submit(compile))
     compiler.shutdown(wait=False)
     program.types = types_of(traced.out_info)
     if not native and machine.is_cpu() and compat.waits_for_threads(traced.jaxpr):

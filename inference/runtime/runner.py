@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from . import executors, interrupts
 from .checkpoints import Checkpoints
-from .programs import Program
+from .programs import CompiledProgram
 from .progress import Progress
 
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -47,7 +47,7 @@ class Runner:
         start: Any,
         span: tuple[Any, Any],
         *,
-        program: Program | None = None,
+        program: CompiledProgram | None = None,
         as_saved: Callable[[Any], Any] = lambda result: result,
     ) -> Any:
         """Runs the loops in turn. Returns the result of the last, or that so far if interrupted.
@@ -109,6 +109,6 @@ class Runner:
         return self.executor.while_loop(is_running, lambda x: loop.advance(x, None), state)
 
 
-def _stride(bar: Progress, program: Program | None) -> int:
+def _stride(bar: Progress, program: CompiledProgram | None) -> int:
     """As many steps as suit the bar, or some times more if the program would waste its time."""
     return max(bar.stride, min(program.fewest_steps if program else 1, _MOST_STRIDES * bar.stride))

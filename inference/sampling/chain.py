@@ -51,7 +51,7 @@ AXES: Any = Chain._make([0] * len(Chain._fields))._replace(
 )
 
 
-class Rows(NamedTuple):
+class RawDraws(NamedTuple):
     """Draws, as positions and the kernel's statistics."""
 
     positions: jax.Array
@@ -99,7 +99,7 @@ class AdaptiveKernel(NamedTuple):
 
     def after_step(
         self, target: Target, chain: Chain, tuning: Tuning, state: Any, info: Info
-    ) -> tuple[Chain, Rows]:
+    ) -> tuple[Chain, RawDraws]:
         """The chain after the kernel has returned `state` and `info`, and the draw that makes."""
         num_gradients = chain.num_gradients + jnp.asarray(info.get("n_steps", 0), int)
         if self.adaptation.uses_gradients and self.kernel.cached(state) is None:
@@ -117,7 +117,7 @@ class AdaptiveKernel(NamedTuple):
             num_gradients=num_gradients,
         )
         stats = {name: value for name, value in info.items() if name != FOR_ADAPTATION}
-        return chain, Rows(state.position, bundle({"step_size": tuning.step_size} | stats))
+        return chain, RawDraws(state.position, bundle({"step_size": tuning.step_size} | stats))
 
     def as_of_now(self, target: Target) -> "AdaptiveKernel":
         """With a fingerprint of the user's code, so that a rebound global makes it compile."""
@@ -146,7 +146,7 @@ class AdaptiveKernel(NamedTuple):
         return jnp.zeros_like(state.position)
 
 
-def store(thin: int, rows: Rows, row: Rows, number: jax.Array) -> Rows:
+def store(thin: int, rows: RawDraws, row: RawDraws, number: jax.Array) -> RawDraws:
     """Writes the transition of this `number`, counted from the first row's first."""
     number = jnp.maximum(number, 0)  # Warm-up reuses the first row.
     place = number if thin == 1 else number // thin

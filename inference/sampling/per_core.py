@@ -13,8 +13,8 @@ from probprim import Target
 from ..adaptation.metric import OnOneCore
 from ..runtime.bundle import Bundle, bundle
 from ..runtime.executors import Executor
-from ..runtime.programs import Program
-from .chain import AdaptiveKernel, Chain, Rows, store
+from ..runtime.programs import CompiledProgram
+from .chain import AdaptiveKernel, Chain, RawDraws, store
 
 _LARGE = ("metric", "draws", "gradients")
 
@@ -27,7 +27,7 @@ def advance(
     chain: Chain,
     first_kept: jax.Array,
     stop: jax.Array,
-) -> tuple[Bundle, dict[str, Any], Rows]:
+) -> tuple[Bundle, dict[str, Any], RawDraws]:
     """Runs one chain until iteration `stop`. Its draws from `first_kept` on fill `capacity` rows.
 
     The inner loop holds no linear algebra, so on a CPU it can compile to a single kernel.
@@ -39,17 +39,17 @@ def advance(
 
     # The inner jit lets the shapes and the loop share one trace.
     @functools.partial(jax.jit, inline=True)
-    def transition(chain: Chain) -> tuple[Chain, Rows]:
+    def transition(chain: Chain) -> tuple[Chain, RawDraws]:
         chain = adaptive.exchanged(target, chain)
         tuning = adaptive.tuning(chain, OnOneCore)
         state, info = adaptive.kernel.step(chain.key, target, chain.state, tuning)
         return adaptive.after_step(target, chain, tuning, state, info)
 
-    def step(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
+    def step(carry: tuple[Chain, RawDraws]) -> tuple[Chain, RawDraws]:
         chain, row = transition(carry[0])
         return chain, store(thin, carry[1], row, carry[0].iteration - first_kept)
 
-    def to_next_fit(carry: tuple[Chain, Rows]) -> tuple[Chain, Rows]:
+    def to_next_fit(carry: tuple[Chain, RawDraws]) -> tuple[Chain, RawDraws]:
         end = jnp.minimum(stop, carry[0].warmup.next_fit)
         chain, rows = lax.while_loop(lambda carry: carry[0].iteration < end, step, carry)
         is_due = chain.iteration == chain.warmup.next_fit
@@ -70,13 +70,18 @@ def _large(chain: Chain) -> dict[str, Any]:
 
 
 def advance_all(
-    executor: Executor, program: Program, target: Target, chains: Chain, first_kept: Any, stop: Any
-) -> tuple[Chain, Rows]:
+    executor: Executor,
+    program: CompiledProgram,
+    target: Target,
+    chains: Chain,
+    first_kept: Any,
+    stop: Any,
+) -> tuple[Chain, RawDraws]:
     """Calls the compiled `advance` for each chain, and stacks only the results that are new."""
     is_tuned = executor.is_host and np.all(chains.iteration >= chains.warmup.length)
     has_no_draws = executor.is_host and stop <= first_kept
 
-    def advance_one(chain: Chain) -> tuple[Bundle, Any, Rows]:
+    def advance_one(chain: Chain) -> tuple[Bundle, Any, RawDraws]:
         small, large, rows = program(target, chain, first_kept, stop)
         if has_no_draws:
             rows = jax.tree.map(lambda x: np.empty((0, *x.shape[1:]), x.dtype), rows)

@@ -14,9 +14,9 @@ from ..initialization.starts import explain_failure
 from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read, take
 from .chain import Chain
-from .coordinates import settled
 from .runs import Run
 from .selection import has_mass, mass_deficits, select
+from .settling import settled
 from .starts import MAX_ROUNDS, Starts, replaced
 from .state import Pilots
 

@@ -17,7 +17,7 @@ from ..results.posterior import Posterior
 from ..runtime.arrays import namespace, read
 from ..runtime.bundle import Bundle
 from ..storage.trees import restore
-from .chain import Chain, Rows
+from .chain import Chain, RawDraws
 from .options import RunOptions
 from .sampler import Draws, Sampler
 from .state import Pilots, State, latent_sizes
@@ -79,7 +79,7 @@ class Sampled(NamedTuple):
     first_kept: Any  # The iteration at which this call's first draw begins.
     iteration: Any
     num_draws: int = 0
-    block: Rows | None = None  # The block that is being filled, where it was computed.
+    block: RawDraws | None = None  # The block that is being filled, where it was computed.
     # The draws of all full blocks. Later states write to the same arrays, but only to later rows.
     draws: Draws | None = None
 
@@ -163,7 +163,7 @@ class SamplingLoop:
         return draws
 
 
-def _joined(old: Rows, new: Rows, num_old: Any) -> Rows:
+def _joined(old: RawDraws, new: RawDraws, num_old: Any) -> RawDraws:
     def join(old: Any, new: Any) -> Any:
         xp = namespace(new)
         return xp.where(xp.arange(new.shape[1])[:, None] < num_old, old, new)

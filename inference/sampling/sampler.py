@@ -15,7 +15,7 @@ from ..runtime import machine
 from ..runtime.arrays import barrier, namespace, read
 from ..runtime.bundle import Bundle, bundle
 from . import per_core, vectorised
-from .chain import AdaptiveKernel, Chain, Rows
+from .chain import AdaptiveKernel, Chain, RawDraws
 from .options import RunOptions
 
 # Above this many numbers in a block, optimising their constraint saves more time than it takes.
@@ -80,14 +80,14 @@ class Sampler:
 
     def advance(
         self, target: Target, chains: Chain, first_kept: Any, stop: Any
-    ) -> tuple[Chain, Rows]:
+    ) -> tuple[Chain, RawDraws]:
         """Up to iteration `stop`. The draws from iteration `first_kept` on must fit in a block."""
         span: Any = [namespace(x).int32(x) for x in (first_kept, stop)]
         if self._options.vectorised:
             return self.executor.interruptibly(lambda x: self.program(target, x, *span), chains)
         return per_core.advance_all(self.executor, self.program, target, chains, *span)
 
-    def draws(self, target: Target, rows: Rows, is_started: Any) -> Draws:
+    def draws(self, target: Target, rows: RawDraws, is_started: Any) -> Draws:
         """The draws of a block. This is where they cross to the host."""
         rows = self.executor.apply(_cropped, (self.block_size,), rows, is_started)
         values, stats = read((self._constrained(target, rows.positions), rows.stats))
@@ -118,10 +118,10 @@ def _work_of_a_draw(target: Target) -> float:
     return target.untransported.size + ((done.cost - done.plain_cost) / 100 if done else 0)
 
 
-def _cropped(size: int, rows: Rows, is_started: Any) -> Rows:
+def _cropped(size: int, rows: RawDraws, is_started: Any) -> RawDraws:
     positions, stats = jax.tree.map(lambda x: x[:, :size], rows)
     # No error can be raised from inside a trace, so a chain that never ran must look like one.
-    return Rows(namespace(positions).where(is_started[:, None, None], positions, np.nan), stats)
+    return RawDraws(namespace(positions).where(is_started[:, None, None], positions, np.nan), stats)
 
 
 def _constrain(

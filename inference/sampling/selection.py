@@ -8,7 +8,7 @@ import numpy as np
 from ..initialization.other_modes import (
     LEAST_LOG_SHARE,
     Cloud,
-    Kind,
+    ModeKind,
     unlabelled,
     worst_of,
 )
@@ -68,8 +68,8 @@ def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Run
     num_good = xp.maximum((grades < _RELABELLED).sum(), 1)
     chosen = xp.argsort(grades, stable=True)[xp.arange(count) % num_good]
     is_kept = (leaders[:, None] == leaders[chosen]).any(1) | (leaders < 0)
-    kinds = [Kind.COMPARABLE, Kind.COMPARABLE, Kind.NEGLIGIBLE, Kind.RELABELLING]
-    kinds += [Kind.NEGLIGIBLE, Kind.NONE]
+    kinds = [ModeKind.COMPARABLE, ModeKind.COMPARABLE, ModeKind.NEGLIGIBLE, ModeKind.RELABELLING]
+    kinds += [ModeKind.NEGLIGIBLE, ModeKind.NONE]
     lost = xp.where(is_kept, 0, xp.asarray(kinds, np.int32)[grades])
     other_mode = worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
     return chosen, dataclasses.replace(run, other_mode=other_mode)

@@ -21,7 +21,7 @@ from ..kernels.kernel import SharedInit
 from ..results.fit import Fit
 from ..runtime import noise
 from ..runtime.arrays import barrier, keep_rows, read, take
-from ..runtime.programs import Program
+from ..runtime.programs import CompiledProgram
 from .chain import AXES, AdaptiveKernel, Chain
 from .options import RunOptions
 
@@ -100,7 +100,7 @@ class Starts:
         is_expensive = isinstance(adaptive.kernel.init, SharedInit)
 
         @functools.cache
-        def program(from_prior: bool) -> Program:
+        def program(from_prior: bool) -> CompiledProgram:
             static = (adaptive, count, options.vectorised, from_prior)
             return self._executor.compile(_begin_all, static, examples, is_expensive)
 

@@ -21,7 +21,7 @@ from ..adaptation.windows import Adaptation, Warmup
 from ..kernels.kernel import Stepwise
 from ..runtime import machine
 from ..runtime.arrays import select
-from .chain import AXES, AdaptiveKernel, Chain, Rows, store
+from .chain import AXES, AdaptiveKernel, Chain, RawDraws, store
 
 _LARGE_RING = 2**19
 
@@ -33,7 +33,7 @@ class _Pending(NamedTuple):
     trajectory: Any
 
 
-_Carry = tuple[Chain, _Pending | None, Rows]
+_Carry = tuple[Chain, _Pending | None, RawDraws]
 
 
 def advance(
@@ -45,7 +45,7 @@ def advance(
     chains: Chain,
     first_kept: jax.Array,
     stop: jax.Array,
-) -> tuple[Chain, Rows]:
+) -> tuple[Chain, RawDraws]:
     """Runs all chains until iteration `stop`, divided between the devices of `mesh`.
 
     Their draws from iteration `first_kept` on fill `capacity` rows, and one more is spare.
@@ -102,7 +102,7 @@ def _one_pass(
     chain: Chain,
     pending: _Pending | None,
     is_live: jax.Array,
-) -> tuple[Chain, _Pending | None, Rows, jax.Array]:
+) -> tuple[Chain, _Pending | None, RawDraws, jax.Array]:
     """For one chain. The last result says whether its transition has ended."""
     step, tuning, has_ended = adaptive.kernel.step, adaptive.tuning(chain, form), is_live
     if isinstance(step, Stepwise) and pending is not None:

@@ -16,8 +16,8 @@ import probprim as pp
 
 from ..initialization import modes
 from ..initialization.anchors import NUM_ANCHORS, transported
+from ..initialization.approximations import FullRank, MeanField
 from ..initialization.coordinates import Coordinates
-from ..initialization.gaussians import FullRank, MeanField
 from ..initialization.modes import Mode
 from ..results.fit import Fit
 from ..runtime import executors, minibatches, noise
@@ -26,7 +26,7 @@ from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.point import first_order_density
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
-from . import flat, guides, implicit
+from . import approximating, guides, implicit
 from .descent import Schedule
 from .driver import Driver
 from .fitted import OnTarget
@@ -91,7 +91,7 @@ def fit(
 ) -> Fit:
     """`options` are the guide, the objective, the optimiser and the number of steps."""
     model = task.frozen(task.model_with(model_params))
-    target = flat.target_of(model)
+    target = approximating.target_of(model)
     if check:
         args, kwargs = task.given.whole()
         pp.check(task.model_with(model_params), smooth_in=list(target.slices))(*args, **kwargs)
@@ -110,31 +110,31 @@ def fit(
     plain, fixed = held((target, moved))
     coordinates, num_gradients = _anchored(plain, fixed, seed, is_dense)
     ready = _ready_at(fixed, coordinates.anchors)
-    mode = flat.find_mode(ready, seed, is_dense, plain)
+    mode = approximating.find_mode(ready, seed, is_dense, plain)
     mode = mode._replace(num_gradients=read(mode.num_gradients) + num_gradients)
     target = coordinates.anchored(moved)
 
-    def run(recipe: Recipe, start: Mode) -> flat.Outcome:
+    def run(recipe: Recipe, start: Mode) -> approximating.Outcome:
         return _descend(driver, recipe, task, ready, model_params, mode, start, seed)
 
-    def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
+    def as_fit(outcome: approximating.Outcome, if_unconverged: str) -> Fit:
         q, learnt = outcome.approximation if task.has_params else (outcome.approximation, None)
         if learnt is None:
-            fit = flat.as_fit(model, OnTarget(target, q), outcome, if_unconverged)
+            fit = approximating.as_fit(model, OnTarget(target, q), outcome, if_unconverged)
             return dataclasses.replace(fit, _coordinates=coordinates)
         trained = task.frozen(task.model_with(learnt))
-        fitted = OnTarget(flat.target_of(trained, target.angles), q, learnt.whole(), task)
-        return flat.as_fit(trained, fitted, outcome, if_unconverged, task.are_declared)
+        fitted = OnTarget(approximating.target_of(trained, target.angles), q, learnt.whole(), task)
+        return approximating.as_fit(trained, fitted, outcome, if_unconverged, task.are_declared)
 
-    def work() -> flat.Outcome:
+    def work() -> approximating.Outcome:
         if not task.has_params:
             return _best(chosen, run, ready, mode, seed)
         # With parameters the density moves, so neither start is a guide to how the fit will end.
         outcome = run(chosen, mode)
         q, learnt = outcome.approximation
-        trained = flat.target_of(task.frozen(task.model_with(learnt)), target.angles)
+        trained = approximating.target_of(task.frozen(task.model_with(learnt)), target.angles)
         final = _ready_at(trained, None)
-        quality = flat.assessed(final, outcome._replace(approximation=q), seed).quality
+        quality = approximating.assessed(final, outcome._replace(approximation=q), seed).quality
         return outcome._replace(quality=quality)
 
     driver = Driver(runner, seed, as_fit)
@@ -166,7 +166,7 @@ def _anchored(
     if first.anchors is None:
         return first, spent
     ready = _ready_at(moved, first.anchors)
-    mode = flat.find_mode(ready, seed, is_dense, plain)
+    mode = approximating.find_mode(ready, seed, is_dense, plain)
     spent += read(mode.num_gradients) + first.gradients_of_a_fit
     return first.at_draws(executor.call(_around, (), ready, mode.diagonal, seed)), spent
 
@@ -178,18 +178,18 @@ def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:
 
 def _best(
     chosen: Recipe, run: Callable, target: pp.Target, mode: Mode, seed: jax.Array
-) -> flat.Outcome:
+) -> approximating.Outcome:
     if not isinstance(chosen.guide, FlowGuide):
-        return flat.from_either_start(functools.partial(run, chosen), target, mode, seed)
+        return approximating.from_either_start(functools.partial(run, chosen), target, mode, seed)
     gaussian = recipe(target.size, guides.mean_field() if mode.dense is None else None)
-    first = flat.from_either_start(functools.partial(run, gaussian), target, mode, seed)
+    first = approximating.from_either_start(functools.partial(run, gaussian), target, mode, seed)
     q = first.approximation
     start = (
         mode._replace(dense=q) if isinstance(q, FullRank) else mode._replace(diagonal=MeanField(*q))
     )
-    outcome = flat.assessed(target, run(chosen, start), seed)
+    outcome = approximating.assessed(target, run(chosen, start), seed)
     outcome = outcome._replace(num_gradients=outcome.num_gradients + first.num_gradients)
-    return flat.with_other_mode(target, outcome, mode, seed)
+    return approximating.with_other_mode(target, outcome, mode, seed)
 
 
 def _descend(
@@ -201,7 +201,7 @@ def _descend(
     mode: Mode,
     start: Mode,
     seed: jax.Array,
-) -> flat.Outcome:
+) -> approximating.Outcome:
     """Makes one descent. `mode` anchors minibatches, and `start` scales the guide."""
     executor, leaves = executors.current(), model_params.leaves
     first = executor.call(_first_params, (recipe, target.size), seed), leaves

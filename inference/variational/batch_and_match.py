@@ -11,11 +11,11 @@ from probprim import Target
 from probprim._util.memory import map_in_batches
 
 from ..initialization import modes
-from ..initialization.gaussians import FullRank
+from ..initialization.approximations import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
 from ..runtime.arrays import select
-from . import flat
+from . import approximating
 from .fitted import call
 
 # It has converged if its second half moved no mean, and changed no scale, by more than this.
@@ -38,11 +38,15 @@ def batch_and_match(
         arguments.count("num_draws", num_draws, least=2),
     )
 
-    def fit(target: Target, seed: jax.Array) -> flat.Outcome:
+    def fit(target: Target, seed: jax.Array) -> approximating.Outcome:
         run = functools.partial(call, _run, sizes, target, seed)
-        return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
+        return approximating.from_either_start(
+            run, target, approximating.find_mode(target, seed, True), seed
+        )
 
-    return flat.method(model, check, fit, "Raise num_steps or num_draws, or use inference.vi.")
+    return approximating.method(
+        model, check, fit, "Raise num_steps or num_draws, or use inference.vi."
+    )
 
 
 def match(z: jax.Array, gradients: jax.Array, strength: Any) -> FullRank:
@@ -63,7 +67,7 @@ def match(z: jax.Array, gradients: jax.Array, strength: Any) -> FullRank:
 
 def _run(
     num_steps: int, num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode
-) -> flat.Outcome:
+) -> approximating.Outcome:
     def step(carry: tuple[FullRank, FullRank], number: jax.Array) -> Any:
         q, halfway = carry
         z = noise.normal_rows(noise.nth(noise.derive(seed, 1), number), num_draws, target.size)
@@ -78,4 +82,4 @@ def _run(
     sds, earlier_sds = (jnp.linalg.norm(one.scale_tril, axis=1) for one in (q, halfway))
     change = jnp.maximum(jnp.abs(q.loc - halfway.loc) / sds, jnp.abs(jnp.log(sds / earlier_sds)))
     converged = (change.max() < _TOLERANCE) & jnp.isfinite(losses[-1])
-    return flat.Outcome(q, losses, converged, jnp.int32(num_steps * num_draws))
+    return approximating.Outcome(q, losses, converged, jnp.int32(num_steps * num_draws))

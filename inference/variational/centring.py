@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 import probprim as pp
 
-from ..initialization.gaussians import MeanField
+from ..initialization.approximations import MeanField
 from ..runtime import arguments, machine
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
-from . import flat
+from . import approximating
 from .automatic import antithetic_elbo
 from .descent import Schedule
 from .driver import Driver
@@ -49,7 +49,7 @@ def learn_centring(
             guide = MeanField(loc, _FIRST_SCALE * jnp.exp(log_scale))
             return -antithetic_elbo(target_of(logits).log_density, guide, seed, _NUM_DRAWS)
 
-        seed = flat.seed_of(key)
+        seed = approximating.seed_of(key)
         pp.check(model)(*args, **kwargs)
         before, after = (pp.graph(one)(*args, **kwargs).sites for one in (model, standard))
         chosen = {x: before[x].shape for x in before if before[x].kind != after[x].kind}

@@ -17,7 +17,7 @@ from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
-from . import flat, guide_runs, matching
+from . import approximating, fit_bijection, guide_runs
 from .descent import Schedule
 from .driver import Driver
 from .objectives import Elbo
@@ -145,8 +145,8 @@ class Guided:
 
     @functools.cached_property
     def transport(self) -> Callable:
-        with matching.at_once(self):
-            return matching.matched_gaussian(self, flat.target_of(self.frozen[0]))
+        with fit_bijection.at_once(self):
+            return fit_bijection.matched_gaussian(self, approximating.target_of(self.frozen[0]))
 
 
 def fit(
@@ -183,12 +183,14 @@ def fit(
     num_draws = getattr(objective, "num_draws", np.nan)
     if isinstance(objective, Elbo):
         num_draws = objective.num_gradients(*guided(first).pair(), (args, kwargs))
-    count = _WEIGHTS_WITH_BATCHES if task.batches else flat.NUM_WEIGHTS
+    count = _WEIGHTS_WITH_BATCHES if task.batches else approximating.NUM_WEIGHTS
     return Driver(runner, seed, _as_fit).fit_once(
         schedule, loss, first, lambda x: guided(x).finished(), num_draws, num_weights=count
     )
 
 
-def _as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
+def _as_fit(outcome: approximating.Outcome, if_unconverged: str) -> Fit:
     fitted = outcome.approximation
-    return flat.as_fit(fitted.frozen[0], fitted, outcome, if_unconverged, fitted.task.are_declared)
+    return approximating.as_fit(
+        fitted.frozen[0], fitted, outcome, if_unconverged, fitted.task.are_declared
+    )

@@ -11,10 +11,10 @@ from probprim import Target
 from probprim._util.memory import map_in_batches
 
 from ..initialization import modes
-from ..initialization.gaussians import FullRank
+from ..initialization.approximations import FullRank
 from ..results.fit import Fit
 from ..runtime import arguments, noise
-from . import flat
+from . import approximating
 from .fitted import call
 
 
@@ -30,14 +30,18 @@ def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callab
     """
     num_draws = arguments.count("num_draws", num_draws, least=2)
 
-    def fit(target: Target, seed: jax.Array) -> flat.Outcome:
+    def fit(target: Target, seed: jax.Array) -> approximating.Outcome:
         run = functools.partial(call, _run, (num_draws,), target, seed)
-        return flat.from_either_start(run, target, flat.find_mode(target, seed, True), seed)
+        return approximating.from_either_start(
+            run, target, approximating.find_mode(target, seed, True), seed
+        )
 
-    return flat.method(model, check, fit, "Raise num_draws, or use inference.vi.")
+    return approximating.method(model, check, fit, "Raise num_draws, or use inference.vi.")
 
 
-def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> flat.Outcome:
+def _run(
+    num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode
+) -> approximating.Outcome:
     size = target.size
     fixed = noise.normal_rows(noise.derive(seed, 1), num_draws, size)
 
@@ -66,6 +70,6 @@ def _run(num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode) -> f
     plain = jnp.diag(mode.diagonal.scale * jnp.exp(params[size:]))
     scale_tril = jnp.where(jnp.isfinite(root).all(), modes.triangular(root), plain)
     count = num_draws * (optimum.num_gradients + 4 * size + 1)
-    return flat.Outcome(
+    return approximating.Outcome(
         FullRank(mean(params), scale_tril), -optimum.point.log_density[None], converged, count
     )

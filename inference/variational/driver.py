@@ -20,9 +20,9 @@ from ..runtime.arrays import namespace, read
 from ..runtime.executors import Executor
 from ..runtime.runner import Runner
 from . import descent, newton
+from .approximating import NUM_WEIGHTS, Outcome, reviewed
 from .descent import BLOCK, Order, Schedule, Walk
 from .fitted import call
-from .flat import NUM_WEIGHTS, Outcome, reviewed
 
 # Newton's steps go on while each leaves less than this share of the distance. A round costs about
 # as much as the most of them.

@@ -10,10 +10,10 @@ import jax
 import probprim as pp
 from probprim._util.memory import map_in_batches
 
-from ..initialization.gaussians import Approximation, LowRank, Mixture
+from ..initialization.approximations import Approximation, LowRank, Mixture
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
-from . import matching
+from . import fit_bijection
 
 
 @jax.tree_util.register_dataclass
@@ -50,15 +50,15 @@ class OnTarget:
     @functools.cached_property
     def transport(self) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
         if isinstance(q := self.params, Mixture):
-            return matching.matched_gaussian(self, self.target)
+            return fit_bijection.matched_gaussian(self, self.target)
         own = (
-            matching.of_low_rank(q)
+            fit_bijection.of_low_rank(q)
             if isinstance(q, LowRank)
-            else functools.partial(matching.bijection, q)
+            else functools.partial(fit_bijection.bijection, q)
         )
 
         def whole(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-            y, first = own(matching.as_noise(z, self.target.size))
+            y, first = own(fit_bijection.as_noise(z, self.target.size))
             x, second = self.target.transport(y)
             return x, first + second
 

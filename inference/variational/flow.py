@@ -9,7 +9,7 @@ import numpy as np
 
 from probprim._util.errors import usage_error
 
-from ..initialization.gaussians import log_standard_normal
+from ..initialization.approximations import log_standard_normal
 from ..initialization.modes import Mode
 from ..runtime import arguments, noise
 from ..storage.records import record

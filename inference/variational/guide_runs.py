@@ -21,7 +21,7 @@ from probprim._util.gradients import differential, has_pathwise_gradient
 Named = dict[str, Any]
 
 
-class Run(NamedTuple):
+class GuideRun(NamedTuple):
     """Each dict is by site, and no term is summed.
 
     Attributes:
@@ -74,7 +74,7 @@ def run(
     *,
     key: jax.Array | None = None,
     skipped: Collection[str] = (),
-) -> Run:
+) -> GuideRun:
     """Runs a frozen guide, with any `draws` that are given.
 
     The others are made with the `key` or, if there is none, as sites of the surrounding program.
@@ -99,7 +99,9 @@ def run(
 
     results = pp.interpret(guide, visit)(key if has_key else jax.random.key(0), draws)[1]
     made = {str(name): x for name, x in results.items() if x is not None}
-    return Run(*({name: x[i] for name, x in made.items() if x[i] is not None} for i in range(5)))
+    return GuideRun(
+        *({name: x[i] for name, x in made.items() if x[i] is not None} for i in range(5))
+    )
 
 
 def total(tree: Any) -> jax.Array:
@@ -119,7 +121,7 @@ def real_draws(draws: Named) -> tuple[list[jax.Array], Callable[[list], Named]]:
 
 
 def score(
-    guide: Callable, made: Run, names: Collection[str], skipped: Collection[str] = ()
+    guide: Callable, made: GuideRun, names: Collection[str], skipped: Collection[str] = ()
 ) -> jax.Array:
     """Returns zero, with the score of the named sites for its derivative."""
     names = [name for name in names if name in made.of_draws]

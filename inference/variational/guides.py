@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..initialization.gaussians import FullRank, LowRank, MeanField, log_determinant
+from ..initialization.approximations import FullRank, LowRank, MeanField, log_determinant
 from ..initialization.modes import Mode
 from ..runtime import arguments, noise
 from ..storage.records import record

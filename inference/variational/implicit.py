@@ -17,7 +17,7 @@ from probprim import Target
 from probprim._util.memory import map_in_batches
 
 from ..initialization import modes
-from ..initialization.gaussians import FullRank, MeanField
+from ..initialization.approximations import FullRank, MeanField
 from ..results.fit import Fit
 from ..runtime import noise
 from ..runtime.derivatives import held, may_vary, refuse_derivative

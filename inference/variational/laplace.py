@@ -9,7 +9,7 @@ import numpy as np
 from probprim import Target
 
 from ..results.fit import Fit
-from . import flat, implicit
+from . import approximating, implicit
 
 
 def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:
@@ -23,11 +23,13 @@ def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:
     (3.0, 2.0)
     """
     remedy = "No peak was found, as happens in a funnel. Use a non-centred model, or inference.vi."
-    return flat.method(model, check, _fit, remedy, implicit.follow_peak)
+    return approximating.method(model, check, _fit, remedy, implicit.follow_peak)
 
 
-def _fit(target: Target, seed: jax.Array) -> flat.Outcome:
-    mode = flat.find_mode(target, seed, is_dense=True)
+def _fit(target: Target, seed: jax.Array) -> approximating.Outcome:
+    mode = approximating.find_mode(target, seed, is_dense=True)
     no_losses: Any = np.zeros(0, mode.point.position.dtype)
-    outcome = flat.Outcome(mode.dense, no_losses, mode.is_peak, mode.num_gradients)
-    return flat.with_other_mode(target, flat.assessed(target, outcome, seed), mode, seed)
+    outcome = approximating.Outcome(mode.dense, no_losses, mode.is_peak, mode.num_gradients)
+    return approximating.with_other_mode(
+        target, approximating.assessed(target, outcome, seed), mode, seed
+    )

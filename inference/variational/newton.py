@@ -61,7 +61,7 @@ class Kinds(NamedTuple):
     may_be_mean: Any
 
 
-class Verdict(NamedTuple):
+class Examination(NamedTuple):
     """What an examination found.
 
     Attributes:
@@ -101,7 +101,7 @@ def examine(
     kinds: Kinds,
     first: Any,
     budget: Budget,
-) -> Verdict:
+) -> Examination:
     """Returns how far the optimum of the free parameters is, from draws numbered from `first`.
 
     `earlier` is where the last round began, or `point` itself after the first round.
@@ -163,7 +163,7 @@ def examine(
     noise = xp.maximum(error**2, claimed * excess * (1 - 1 / number)) / SHARE_OF_DRAWS
     square += noise * of_means.sum() / _effective_number(of_means)
     length = xp.where(bias > _SIGNIFICANT * error, bias, 0)
-    return Verdict(
+    return Examination(
         xp.sqrt(square), length, length * unit, (2 + has_past) * count + 4 * few * search.count
     )
 
@@ -175,7 +175,7 @@ def _effective_number(shares: Any) -> Any:
 
 
 def stepped(
-    executor: Executor, measure: Measure, point: Any, verdict: Verdict, first: Any, count: Any
+    executor: Executor, measure: Measure, point: Any, verdict: Examination, first: Any, count: Any
 ) -> tuple[Any, Any]:
     """Returns the point after as much of the step as stays quadratic, and the draws that took."""
     xp, here = namespace(point), measure(point, first, count, point)

@@ -13,7 +13,7 @@ from probprim import Target
 from probprim._util.memory import map_in_batches
 
 from ..initialization import modes, units
-from ..initialization.gaussians import Mixture, log_determinant, log_standard_normal
+from ..initialization.approximations import Mixture, log_determinant, log_standard_normal
 from ..initialization.starts import Attempts, Origins, best_attempt, finite_points
 from ..results import psis
 from ..results.fit import Fit
@@ -21,7 +21,7 @@ from ..runtime import arguments, executors, noise
 from ..runtime.arrays import read, select, take
 from ..runtime.point import Point
 from ..storage.records import record
-from . import flat
+from . import approximating
 from .fitted import call
 
 _ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
@@ -46,14 +46,16 @@ def pathfinder(
         arguments.count("history", history),
     )
 
-    def fit(target: Target, seed: jax.Array) -> flat.Outcome:
+    def fit(target: Target, seed: jax.Array) -> approximating.Outcome:
         executor, starts = executors.current(), finite_points(target, seed, num_paths)
         run = executor.compile(_run, (history,), (target, starts, seed), hot=True)
 
         def attempt(state: Attempts) -> Attempts:
             outcome, end = read(run(target, state.origins, seed))
-            executor.cond(state.number == 0, lambda: flat.require_finite(target, end), lambda: None)
-            new, old = flat.assessed(target, outcome, seed), state.best
+            executor.cond(
+                state.number == 0, lambda: approximating.require_finite(target, end), lambda: None
+            )
+            new, old = approximating.assessed(target, outcome, seed), state.best
             is_better = (state.number == 0) | (new.quality.elbo > old.quality.elbo)
             best = executor.cond(is_better, lambda: new, lambda: old)
             best = best._replace(num_gradients=old.num_gradients + new.num_gradients)
@@ -71,7 +73,9 @@ def pathfinder(
         types = run.types[0]._replace(quality=psis.Quality(number, number, number, number))
         return best_attempt(attempt, starts, types)
 
-    return flat.method(model, check, fit, "No path found a usable Gaussian. Use inference.vi.")
+    return approximating.method(
+        model, check, fit, "No path found a usable Gaussian. Use inference.vi."
+    )
 
 
 @record("stretched")
@@ -171,7 +175,7 @@ def _around(
 
 def _run(
     length: int, target: Target, starts: Origins, seed: jax.Array
-) -> tuple[flat.Outcome, Point]:
+) -> tuple[approximating.Outcome, Point]:
     num_paths = len(starts.positions)
     seeds = jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(num_paths) + 2)
     elbos, paths, ends, counts = lax.map(
@@ -183,5 +187,5 @@ def _run(
     log_weights, _ = psis.smooth(map_in_batches(target.log_density, x) - log_q)
     mixture = Mixture(paths, jax.nn.logsumexp(log_weights.reshape(num_paths, -1), axis=1))
     highest = jnp.nan_to_num(ends.log_density, nan=-jnp.inf).argmax()
-    outcome = flat.Outcome(mixture, -elbos, jnp.isfinite(elbos).any(), counts.sum())
+    outcome = approximating.Outcome(mixture, -elbos, jnp.isfinite(elbos).any(), counts.sum())
     return outcome, take(ends, highest)

@@ -15,7 +15,7 @@ from probprim._util.shards import on_each_shard
 from ..results.fit import Fit
 from ..runtime import arguments, machine
 from ..runtime.runner import Runner
-from . import automatic, custom, flat, task, weighted
+from . import approximating, automatic, custom, task, weighted
 from .custom import CustomGuide
 from .descent import Schedule
 from .guides import AutomaticGuide
@@ -89,7 +89,7 @@ def vi(
 
     @on_each_shard
     def run(key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
-        seed, learnt = flat.seed_of(key), task.learnable(model_params)
+        seed, learnt = approximating.seed_of(key), task.learnable(model_params)
         runner = Runner(progress, checkpoint)
         if isinstance(guide, CustomGuide):
             guide.require_signature(args, kwargs)
@@ -106,7 +106,7 @@ def vi(
             if isinstance(guide, WeightedGuide):
                 frozen = whole.frozen(model)
                 if check:
-                    pp.check(frozen, smooth_in=list(flat.target_of(frozen).slices))()
+                    pp.check(frozen, smooth_in=list(approximating.target_of(frozen).slices))()
                 return weighted.fit(frozen, guide, schedule, seed, runner)
             if check:
                 pp.check(whole.model_with(learnt))(*args, **kwargs)

@@ -18,10 +18,10 @@ from ..runtime import arguments, executors, machine, noise
 from ..runtime.derivatives import refuse_derivative
 from ..runtime.precompute import precomputed
 from ..runtime.runner import Runner
-from . import flat
+from . import approximating
 from .descent import Schedule
 from .driver import Driver
-from .matching import matched_gaussian
+from .fit_bijection import matched_gaussian
 from .task import Arrays, learnable
 
 
@@ -122,7 +122,7 @@ def fit(
 ) -> Fit:
     """The model is frozen."""
     refuse_derivative((model, guide.params), "this fit")
-    target, key = flat.target_of(model), noise.key_of(jnp.asarray(seed))
+    target, key = approximating.target_of(model), noise.key_of(jnp.asarray(seed))
     first = learnable(guide.first_params(key, target))
     if not jax.tree.leaves(first):
         raise usage_error(
@@ -136,8 +136,8 @@ def fit(
         keys = jax.vmap(noise.key_of)(noise.derive_many(seed, guide.num_draws))
         return -jax.vmap(Weighted(ready, learnt, guide.fun).draw)(keys)[1].mean()
 
-    def as_fit(outcome: flat.Outcome, if_unconverged: str) -> Fit:
-        return flat.as_fit(model, outcome.approximation, outcome, if_unconverged)
+    def as_fit(outcome: approximating.Outcome, if_unconverged: str) -> Fit:
+        return approximating.as_fit(model, outcome.approximation, outcome, if_unconverged)
 
     weighted = functools.partial(Weighted, target, fun=guide.fun)
     return Driver(runner, seed, as_fit).fit_once(schedule, loss, first, weighted, jnp.nan)

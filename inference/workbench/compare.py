@@ -22,7 +22,7 @@ from ..runtime.progress import Progress
 from ..sampling.mcmc import mcmc
 from . import problems
 from .algorithms import Algorithm, as_algorithm, draws_of, effective_size
-from .comparison import Comparison, Run
+from .comparison import Comparison, Trial
 from .discrepancy import errors
 from .joint import require_host
 from .problems import Problem
@@ -113,7 +113,7 @@ def compare(
                 for first in range(0, len(contenders), _IN_TURN):
                     group = contenders[first : first + _IN_TURN]
                     take_turns({(title, *label): _measure(x, *task) for *label, x in group})
-        runs = [Run(*label, *row) for label, some in rows.items() for row in some]
+        runs = [Trial(*label, *row) for label, some in rows.items() for row in some]
         if not runs:
             raise ModelError(refusals[0])
         warn(*refusals)
@@ -164,7 +164,7 @@ def _measure(
     reference: dict,
     measures: Mapping,
 ) -> Iterator[tuple]:
-    """The fields of a `Run` for each key, from its seed on."""
+    """The fields of a `Trial` for each key, from its seed on."""
     fit, first_seconds = algorithm(model), None
     for seed, key in [(0, keys[0]), *enumerate(keys)]:
         with warnings.catch_warnings(record=True) as caught:

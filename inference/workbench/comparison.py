@@ -14,7 +14,7 @@ from .report import Report, panels
 _MARKERS = "osD^vPX"
 
 
-class Run(NamedTuple):
+class Trial(NamedTuple):
     """One algorithm on one model with one seed.
 
     Attributes:
@@ -51,10 +51,10 @@ class Comparison(Report):
         runs: A named tuple for each run, ready for `pandas.DataFrame`.
     """
 
-    runs: list[Run]
+    runs: list[Trial]
     _refusals: list[str]
 
-    def _content(self) -> tuple[str, tables.Rows, list[str]]:
+    def _content(self) -> tuple[str, tables.Cells, list[str]]:
         titles = [
             "mean error",
             "sd error",
@@ -104,7 +104,7 @@ class Comparison(Report):
         return figure
 
 
-def _draw(axis: Any, runs: list[Run], cost: str, style: dict) -> Any:
+def _draw(axis: Any, runs: list[Trial], cost: str, style: dict) -> Any:
     points = [
         np.array([[getattr(run, cost) or np.nan, max(run[4:7])] for run in some])
         for some in _grouped(runs, lambda run: run.budget).values()
@@ -125,8 +125,8 @@ def _label_decades(axis: Any, limits: tuple[float, float], set_limits: Callable)
     axis.set_minor_formatter("")
 
 
-def _grouped(runs: Iterable[Run], by: Callable[[Run], Any]) -> dict[Any, list[Run]]:
-    groups: dict[Any, list[Run]] = {}
+def _grouped(runs: Iterable[Trial], by: Callable[[Trial], Any]) -> dict[Any, list[Trial]]:
+    groups: dict[Any, list[Trial]] = {}
     for run in runs:
         groups.setdefault(by(run), []).append(run)
     return groups

@@ -11,7 +11,7 @@ _SHOWN_ROWS = 8
 
 
 class Report:
-    def _content(self) -> tuple[str, tables.Rows, list[str]]:
+    def _content(self) -> tuple[str, tables.Cells, list[str]]:
         """The caption, the table and the notes."""
         raise NotImplementedError
 
@@ -57,7 +57,7 @@ class Verdict(Report):
     def _worst(self, count: int) -> list[str]:
         return sorted(self.p_values, key=self.p_values.__getitem__)[:count]
 
-    def _content(self) -> tuple[str, tables.Rows, list[str]]:
+    def _content(self) -> tuple[str, tables.Cells, list[str]]:
         failing = {name for name, p in self.p_values.items() if p < self._threshold}
         rows = [
             [name, f"{self.p_values[name]:.2g}", self._symptoms[name] if name in failing else "ok"]

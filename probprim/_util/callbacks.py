@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.interpreters import batching
 
-from .errors import calling_frames
+from .stack import calling_frames
 
 
 def call_once_for_each_lane() -> None:

@@ -5,13 +5,12 @@ import functools
 import inspect
 import itertools
 import math
-import os
 import pathlib
 import re
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import hijax
@@ -19,8 +18,8 @@ from jax.extend import core, source_info_util
 from jax.interpreters import batching, mlir, partial_eval
 from numpyro.distributions import Distribution
 
-from .errors import calling_frames, format_source, is_library
 from .patches import Patch
+from .stack import OWN_FOLDER, calling_frames, is_library
 
 # `Jaxpr` and `ClosedJaxpr` are two classes on 0.10 and one from 0.11.
 Jaxpr = Any
@@ -30,12 +29,7 @@ Atom = Any  # A variable or a literal.
 _trace_epoch = jax.make_user_context(default_value=0)  # type: ignore[attr-defined]
 _epochs = itertools.count(1)
 _ELEMENTWISE_BY_HAND = {"select_n", "add_any", "clamp", "stop_gradient", "convert_element_type"}
-_INDEXING_FILES = (os.path.join("numpy", "indexing.py"), os.path.join("ops", "scatter.py"))
 _LAX_MAP = inspect.unwrap(jax.lax.map).__code__
-_OWN_FOLDER = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
-_JAX_FOLDER = f"{pathlib.Path(jax.__file__).parent}{os.sep}"
-_JIT_WRAPPERS = ("cache_miss", "reraise_with_filtered_traceback")
-_METHOD_WRAPPERS = ("meth", "op", "deferring_binary_op", "__call__")
 _ODE_FILE = str(pathlib.Path(jax.__file__).parent / "experimental" / "ode.py")
 _FIRST_ORDER = re.compile(
     r"jax._src.(numpy.(?!ufunc_api|vectorize)|nn|ops|random|scipy.(special|stats|linalg))"
@@ -186,96 +180,10 @@ def at_source(eqn: Equation) -> contextlib.AbstractContextManager:
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
 
 
-def equation_source(eqn: Equation) -> str | None:
-    """The line of the user's code that made an equation."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        if not is_library(frame.file_name):
-            return format_source(frame.file_name, frame.line_num, frame.function_name)
-    return None
-
-
-class LibraryCall(NamedTuple):
-    """A call that the user's code made to a function of JAX's, at an instruction of that code."""
-
-    name: str
-    caller: types.CodeType
-    instruction: int
-
-
-def library_call(eqn: Equation) -> LibraryCall | None:
-    """The call that made an equation, or None if it was made for another library."""
-    traceback, name = eqn.source_info.traceback, None
-    for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
-        if not is_library(code.co_filename):
-            if name in _JIT_WRAPPERS:  # A jitted function has no frame, and may have been inlined.
-                name = eqn.params.get("name", eqn.primitive.name)
-            return LibraryCall(name.strip("_"), code, instruction) if name else None
-        if code.co_filename.startswith(_JAX_FOLDER) and code.co_name not in _METHOD_WRAPPERS:
-            name = code.co_name
-        elif not code.co_filename.startswith((_JAX_FOLDER, _OWN_FOLDER)):
-            break
-    return None
-
-
 def trace_identity(closed: Jaxpr) -> object:
     """An object made when the jaxpr was traced, which survives being bound again."""
     jaxpr, _ = open_jaxpr(closed)
     return jaxpr.eqns[0].source_info.traceback or jaxpr if jaxpr.eqns else jaxpr
-
-
-def is_part_of_indexing(eqn: Equation) -> bool:
-    """Whether plain `x[i]` made the equation, or one that `vmap` turned into it."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        if frame.function_name == "_getitem":
-            return True
-        if not is_library(frame.file_name):
-            break
-    return False
-
-
-def is_normalising_an_index(eqn: Equation) -> bool:
-    """Whether it is one of the steps by which JAX turns `x[i]` and its kin into a gather."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        if frame.file_name.endswith(_INDEXING_FILES):
-            return True
-        if not is_library(frame.file_name):
-            break
-    return False
-
-
-def is_parsing_an_index(frame: types.FrameType) -> bool:
-    """Whether this is where JAX asks if an index is an array. It flattens the index afterwards."""
-    return frame.f_code.co_name == "from_index" and frame.f_code.co_filename.endswith(
-        _INDEXING_FILES
-    )
-
-
-def is_finding_a_type(frame: types.FrameType) -> bool:
-    """Whether this is where JAX refuses any object that has `__jax_array__`, an index too."""
-    return frame.f_code.co_name in ("typeof", "get_aval") and is_library(frame.f_code.co_filename)
-
-
-def is_users_own_operation(eqn: Equation) -> bool:
-    """Whether the user wrote it, and did not call a density or an activation that did."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        if not is_library(frame.file_name):
-            return True
-        if not {"numpyro", "scipy", "nn", "ops"}.isdisjoint(
-            pathlib.Path(frame.file_name).parts[-3:]
-        ):
-            break
-    return False
-
-
-def is_in_scipy_stats(eqn: Equation, distributions: set[str]) -> bool:
-    """Returns whether one of these distributions of `jax.scipy.stats` made the equation."""
-    traceback = eqn.source_info.traceback
-    paths = (pathlib.Path(frame.file_name) for frame in (traceback.frames if traceback else ()))
-    return any(x.parts[-3:-1] == ("scipy", "stats") and x.stem in distributions for x in paths)
 
 
 def is_elementwise(eqn: Equation) -> bool:
@@ -376,7 +284,7 @@ def hides_users_code(eqn: Equation) -> bool:
     if expansion(eqn) or _is_odeint(eqn) or (derivative_rules(eqn) and not library_rule(eqn)):
         return True
     if eqn.primitive is core.primitives.jit_p:
-        if function_source(eqn.params["jaxpr"]).startswith(_OWN_FOLDER):
+        if function_source(eqn.params["jaxpr"]).startswith(OWN_FOLDER):
             return False  # What probprim compiles is keyed by its fingerprint.
         if eqn.params["name"] == "_piecewise":  # A constant piece leaves no equation to tell by.
             return True

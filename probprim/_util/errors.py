@@ -1,22 +1,12 @@
 """`ModelError`, and the pieces from which its messages are made."""
 
 import difflib
-import linecache
-import os
-import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from types import FrameType
+from collections.abc import Collection, Iterable
 
-import jax
 import numpy as np
-import numpyro
 
-_LIBRARY_FOLDERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(jax.__file__) + os.sep,
-    os.path.dirname(numpyro.__file__) + os.sep,
-)
+from .stack import depth_of_users_frame, user_source
 
 
 class ModelError(Exception):
@@ -56,45 +46,9 @@ def usage_error(problem: str, remedy: str) -> ModelError:
     return ModelError(problem, user_source(), remedy)
 
 
-def is_library(filename: str) -> bool:
-    """Whether a file is part of probprim, JAX or NumPyro, and so not the user's."""
-    return filename.startswith(_LIBRARY_FOLDERS)
-
-
-def format_source(filename: str, line: int, function: str) -> str:
-    code = linecache.getline(filename, line).strip()
-    place = f"{os.path.basename(filename)}:{line} in {function}"
-    return f"{place}: {code}" if code else place
-
-
-def calling_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _is_users(frame: FrameType) -> bool:
-    # A generated `__init__` has no file, and a decorator's frame may be the standard library's.
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    is_plumbing = package in ("probprim", "contextlib", "dataclasses", "functools")
-    return not (is_plumbing or is_library(frame.f_code.co_filename))
-
-
-def user_source() -> str:
-    """The innermost line of the user's code that is now running."""
-    for frame in filter(_is_users, calling_frames()):
-        return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    return "an unknown line"
-
-
 def warn(*messages: str) -> None:
     """Raises each as an `InferenceWarning` at the line of the user's code that is now running."""
-    level = 1
-    for frame in calling_frames():
-        if _is_users(frame):
-            break
-        level += 1
+    level = depth_of_users_frame()
     for message in messages:
         warnings.warn(message, InferenceWarning, stacklevel=level)
 

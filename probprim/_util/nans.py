@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from . import compat
+from . import compat, stack
 from .compat import Equation
 from .errors import ModelError
 
@@ -34,7 +34,7 @@ def unwatched_library() -> Iterator[None]:
 
 def watched(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     """Applies an equation of the model. If it is watched, a NaN is an error at the user's line."""
-    if not (_is_watching.get() and compat.is_users_own_operation(eqn)):
+    if not (_is_watching.get() and stack.is_users_own_operation(eqn)):
         return compat.rebind(eqn, operands)
     try:
         with jax.debug_nans(True):
@@ -42,6 +42,6 @@ def watched(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     except FloatingPointError:
         raise ModelError(
             f"{eqn.params.get('name', eqn.primitive.name)} made a NaN, and jax.debug_nans is on.",
-            compat.equation_source(eqn),
+            stack.equation_source(eqn),
             "Keep its arguments in range for all values of the latents.",
         ) from None

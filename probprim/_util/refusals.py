@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from .errors import ModelError, user_source
+from .errors import ModelError
+from .stack import user_source
 
 
 def may_vary(tree: Any) -> list[jax.Array]:

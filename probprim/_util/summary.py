@@ -64,7 +64,7 @@ class Summary(Mapping[str, dict[str, float]]):
     def _repr_html_(self) -> str:
         return tables.as_html(self._cells(self._shown()), notes=self._notes())
 
-    def _cells(self, labels: Sequence[str]) -> tables.Rows:
+    def _cells(self, labels: Sequence[str]) -> tables.Cells:
         return [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
 
     def _shown(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-Rows = Sequence[Sequence[str]]
+Cells = Sequence[Sequence[str]]
 Alignment = Literal["left", "right"]  # Of all columns but the first.
 _MOST_NAMES = 10
 
@@ -23,7 +23,7 @@ def abridged(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def as_text(rows: Rows, align: Alignment = "right") -> str:
+def as_text(rows: Cells, align: Alignment = "right") -> str:
     pad = str.rjust if align == "right" else str.ljust
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join(
@@ -33,7 +33,7 @@ def as_text(rows: Rows, align: Alignment = "right") -> str:
 
 
 def as_html(
-    rows: Rows, caption: str = "", notes: Sequence[str] = (), align: Alignment = "right"
+    rows: Cells, caption: str = "", notes: Sequence[str] = (), align: Alignment = "right"
 ) -> str:
     """All is escaped, so that a user's names stay text. The classes turn MathJax off."""
 

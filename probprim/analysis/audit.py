@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import while_p
 
-from .._util import compat
+from .._util import stack
 from .._util.compat import Equation
 from .._util.errors import ModelError, describe_first
 from ..core import site
@@ -96,7 +96,7 @@ class _Auditor(Walker):
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
         outs = super().apply(eqn, operands, results)
         for finding in findings.at_equation(eqn, operands):
-            number = self._note(results, finding, compat.equation_source(eqn))
+            number = self._note(results, finding, stack.equation_source(eqn))
             if self._spoiled is not None and isinstance(outs[0].dtype, np.dtype):
                 is_spoilt = finding.is_bad & (self._spoiled == number)
                 outs = [findings.spoil(eqn, outs[0], is_spoilt)]

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util.errors import ModelError, listed, user_source
+from .._util.errors import ModelError, listed
 from .._util.labels import Label, Labels, Row, labels_of, path_text, unlabelled
+from .._util.stack import user_source
 from ..core.inventory import Entry, Inventory
 from ..data.arrays import require_finite, source_of
 from ..data.indexes import Index, indexes_of

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util import compat
-from .._util.errors import ModelError, user_source
+from .._util.errors import ModelError
 from .._util.labels import Statistic
+from .._util.stack import user_source
 from ..core.staging import Program
 from ..core.structure import user_jaxprs
 from ..data import notes, results
-from ..data.notes import Comparison
+from ..data.notes import LabelComparison
 from ..data.statistics import are_columns, is_repeated
 
 Key = tuple  # The first four fields of a statistic.
@@ -37,7 +38,7 @@ class _Trial(NamedTuple):
 
     program: Program | None
     error: Exception | None
-    comparisons: dict[Key, Comparison]
+    comparisons: dict[Key, LabelComparison]
 
 
 def settled(staged: Callable[[], Program], latents: Collection[str]) -> Program:
@@ -77,7 +78,7 @@ def settled(staged: Callable[[], Program], latents: Collection[str]) -> Program:
     return chosen.program
 
 
-def _candidates(trial: _Trial) -> dict[Key, Comparison]:
+def _candidates(trial: _Trial) -> dict[Key, LabelComparison]:
     return {key: x for key, x in trial.comparisons.items() if x.has_changed and x.may_be_size}
 
 
@@ -148,7 +149,7 @@ def _described(key: Key) -> str:
     return f"{key[0]!r} of {key[1]}"
 
 
-def _ambiguous(key: Key, comparison: Comparison) -> ModelError:
+def _ambiguous(key: Key, comparison: LabelComparison) -> ModelError:
     if comparison.is_traced:
         return ModelError(
             f"the model takes {_described(key)} over the rows. JAX was tracing those data, now or "
@@ -166,7 +167,9 @@ def _ambiguous(key: Key, comparison: Comparison) -> ModelError:
     )
 
 
-def _require_unfrozen(computed: tuple[Statistic, ...], comparisons: dict[Key, Comparison]) -> None:
+def _require_unfrozen(
+    computed: tuple[Statistic, ...], comparisons: dict[Key, LabelComparison]
+) -> None:
     """Refuses a statistic that was computed before the model met the draws, unless it agrees."""
     fitted = {one[:4]: one for one in notes.current().known.statistics}
     for one in computed:

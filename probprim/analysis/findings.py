@@ -11,10 +11,10 @@ from jax.extend.core.primitives import dynamic_slice_p, gather_p, select_n_p
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Equation
-from ..core.rows import in_groups
 from ..core.site import Site, activity
+from ..core.stacking import in_groups
 from ..data.masked import is_masked
 from ..data.precision import TURN_ON_X64
 from ..distributions import parts, scoring, shapes, supports
@@ -140,7 +140,7 @@ def at_equation(eqn: Equation, operands: list) -> Iterator[Finding]:
     if (
         can_overflow
         and eqn.outvars[0].aval.dtype == jnp.int32
-        and compat.is_users_own_operation(eqn)
+        and stack.is_users_own_operation(eqn)
     ):
         (exact,) = compat.rebind(eqn, [jnp.asarray(x, jnp.float32) for x in operands])
         problem = "whole numbers inside JAX grow to {}, which int32 cannot hold."
@@ -153,10 +153,10 @@ def _at_indexing(eqn: Equation, operands: list) -> Iterator[Finding]:
     if eqn.primitive is select_n_p:  # This is how `x[i]` adds the length to a negative index.
         is_index = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.signedinteger)
         is_literal = isinstance(eqn.invars[1], core.Literal)
-        if is_index and not is_literal and compat.is_part_of_indexing(eqn):
+        if is_index and not is_literal and stack.is_part_of_indexing(eqn):
             problem = "an array is indexed by {}, which reads its last entry."
             yield Finding(operands[1] == -1, operands[1], problem, _DROP_CODES, "wraparound")
-    if eqn.primitive not in (dynamic_slice_p, gather_p) or not compat.is_part_of_indexing(eqn):
+    if eqn.primitive not in (dynamic_slice_p, gather_p) or not stack.is_part_of_indexing(eqn):
         return
     if eqn.primitive is gather_p:
         indexed = eqn.params["dimension_numbers"].start_index_map

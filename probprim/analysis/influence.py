@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
-from .._util import compat
+from .._util import stack
 from .._util.compat import Equation, Jaxpr
 from ..core.records import Noise, record_type
 from ..core.structure import may_hold_data
@@ -93,9 +93,9 @@ def is_step(eqn: Equation, result: Atom) -> bool:
 
     name = eqn.params["name"] if eqn.primitive is primitives.jit_p else eqn.primitive.name
     is_flat = name in _STEPS or (not is_real(result) and name not in _POINT_TESTS)
-    return is_flat and any(map(is_real, eqn.invars)) and compat.is_users_own_operation(eqn)
+    return is_flat and any(map(is_real, eqn.invars)) and stack.is_users_own_operation(eqn)
 
 
 def _stepped(eqn: Equation, marks: Marks) -> Marks:
-    source = compat.equation_source(eqn)
+    source = stack.equation_source(eqn)
     return frozenset(Cause(x.name, x.step or source) if isinstance(x, Cause) else x for x in marks)

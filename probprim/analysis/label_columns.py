@@ -13,7 +13,7 @@ from .._util.errors import ModelError, listed, usage_error
 from .._util.labels import Label
 from ..data import columns, notes
 from ..data.indexes import Index
-from ..data.rows import Rows
+from ..data.rows import RowOrigin
 from .side_tables import Side, Sources
 
 # A column is read in full only if this many rows, and two for each label, look like labels.
@@ -40,7 +40,7 @@ def keyed_objects(labels: Set[Label], names: Set[str | None]) -> Iterator[tuple[
             yield value, indexes
 
 
-def _keys(rows: Rows, labels: Set[Label], names: Set[str | None]) -> dict[str, list[Label]]:
+def _keys(rows: RowOrigin, labels: Set[Label], names: Set[str | None]) -> dict[str, list[Label]]:
     """Returns the columns that have some of the labels, and are mostly distinct."""
     places = rows.places() if rows.selections else None
     if rows.selections and places is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Atom, Equation, Jaxpr
 from ..core.primitives import vmapped_p
 from ..data.table import names_in
@@ -135,7 +135,7 @@ class LabelFlow(SiteFlow):
 
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         if eqn.primitive is primitives.cond_p:
-            self.note_numbers(ins[:1], compat.equation_source(eqn))
+            self.note_numbers(ins[:1], stack.equation_source(eqn))
             ins = [NO_MARKS, *ins[1:]]
         if eqn.primitive is vmapped_p:
             in_axes, out_axes = eqn.params["in_axes"], eqn.params["out_axes"]
@@ -264,8 +264,8 @@ class LabelFlow(SiteFlow):
 
     def _with_codes(self, eqn: Equation, ins: list[Marks]) -> Marks:
         """Notes what the equation does with codes, and returns the marks that its results gain."""
-        name, source = eqn.primitive.name, compat.equation_source(eqn)
-        is_internal = compat.is_normalising_an_index(eqn)
+        name, source = eqn.primitive.name, stack.equation_source(eqn)
+        is_internal = stack.is_normalising_an_index(eqn)
         if name == "copy":
             self.touched |= {x.column for x in _codes(ins[0])}
         if name in ("gather", "dynamic_slice") or name.startswith("scatter"):
@@ -284,7 +284,7 @@ class LabelFlow(SiteFlow):
             self.ranked.append(({x.column for marks in ins for x in _codes(marks)}, source))
         # `one_hot` compares the codes with the positions along a new axis.
         ranges = [x for marks in ins for x in _axes(marks) if not _codes(marks)]
-        if name == "eq" and len(ranges) == 1 and not compat.is_users_own_operation(eqn):
+        if name == "eq" and len(ranges) == 1 and not stack.is_users_own_operation(eqn):
             length = eqn.outvars[0].aval.shape[ranges[0].position]
             origins = frozenset({ranges[0].origin})
             self.indexings += [

@@ -27,7 +27,7 @@ class SiteAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class LabelGroup:
     """All that shares one row of labels. `columns` are by their places among the data."""
 
     columns: dict[int, Coded]
@@ -114,7 +114,7 @@ def groups_of(
     columns: dict[int, Coded],
     sources: Sources,
     watched: Mapping[int, list[Index]],
-) -> tuple[list[Group], list[tuple[list[Side], list[Side]]]]:
+) -> tuple[list[LabelGroup], list[tuple[list[Side], list[Side]]]]:
     """Returns the groups, and the pairs of labelled axes that meet outside any group.
 
     Each half of such a pair lists all the objects that have the numbers of its array.
@@ -240,7 +240,7 @@ def _group(
     members: set[Hashable],
     columns: dict[int, Coded],
     sides: dict[Origin, list[Side]],
-) -> list[Group]:
+) -> list[LabelGroup]:
     """Returns the group of these members in a list, which is empty if they need no labels."""
     own = {slot: column for slot, column in columns.items() if slot in members}
     indexings = [one for one in flow.indexings if one.column in own]
@@ -257,7 +257,7 @@ def _group(
     expected = expected or set(_row_in(notes.current().known, axes, ()) or ())  # type: ignore[arg-type]
     site_origins = frozenset(x for x in members if isinstance(x, Origin) and x.is_of_site)
     one_each = {origin: chosen(x, expected) for origin, x in sides.items()}
-    return [Group(own, indexings, axes, one_each, site_origins)]
+    return [LabelGroup(own, indexings, axes, one_each, site_origins)]
 
 
 def _site_axes(program: Program, flow: LabelFlow, members: set[Hashable]) -> list[SiteAxis]:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .._util.errors import ModelError, listed, user_source
+from .._util.errors import ModelError, listed
 from .._util.labels import Label, Row
+from .._util.stack import user_source
 from ..data.columns import Coded
 
 _MONTH_OR_DAY = re.compile(

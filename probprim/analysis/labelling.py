@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._util.errors import ModelError, listed, usage_error, user_source
+from .._util.errors import ModelError, listed, usage_error
 from .._util.labels import Label, LabelledAxis, Labels, Row
+from .._util.stack import user_source
 from ..core.staging import Program
 from ..data import notes
 from ..data.arrays import on_device
@@ -18,7 +19,7 @@ from ..data.notes import Facts
 from . import alignment, label_order, side_tables
 from .by_label import unseen_labels
 from .label_flow import LabelFlow, Observation
-from .label_groups import Group, groups_of, joined, used_labels, watched_indexes
+from .label_groups import LabelGroup, groups_of, joined, used_labels, watched_indexes
 from .side_tables import Sources
 
 _AFTER_THE_FIT = (
@@ -93,7 +94,7 @@ def _require_sound_use(flow: LabelFlow, slot: int, column: Coded) -> None:
         )
 
 
-def _row_of_columns(group: Group, flow: LabelFlow, program: Program) -> Row:
+def _row_of_columns(group: LabelGroup, flow: LabelFlow, program: Program) -> Row:
     """Returns the label of each position along an axis that columns index, or of each code."""
     first = next(iter(group.columns.values()))
     known = group.row_in(notes.current().known)
@@ -123,7 +124,7 @@ def _row_of_columns(group: Group, flow: LabelFlow, program: Program) -> Row:
     return row
 
 
-def _row_of_codes(group: Group, known: Row | None, is_observed: bool) -> Row:
+def _row_of_codes(group: LabelGroup, known: Row | None, is_observed: bool) -> Row:
     """Returns the labels of columns that index nothing, in the order of their codes."""
     columns = list(group.columns.values())
     labels, used = _merged([x.labels for x in columns]), used_labels(columns)
@@ -135,7 +136,7 @@ def _row_of_codes(group: Group, known: Row | None, is_observed: bool) -> Row:
     return (*known, *unseen)
 
 
-def _row_of_axis(group: Group, known: Row | None) -> Row:
+def _row_of_axis(group: LabelGroup, known: Row | None) -> Row:
     columns = list(group.columns.values())
     labels, used = _merged([x.labels for x in columns]), used_labels(columns)
     shortest = min(group.indexings, key=lambda one: one.length)
@@ -165,7 +166,7 @@ def _row_of_axis(group: Group, known: Row | None) -> Row:
     return (*labels, *[None] * (length - len(labels)))
 
 
-def _row_with_sides(group: Group, known: Row | None) -> Row:
+def _row_with_sides(group: LabelGroup, known: Row | None) -> Row:
     """Returns the labels of the side tables, in the order that the columns give them."""
     columns, (first, *others) = list(group.columns.values()), group.sides.values()
     labels, used = _merged([x.labels for x in columns]), used_labels(columns)
@@ -179,7 +180,7 @@ def _row_with_sides(group: Group, known: Row | None) -> Row:
     return tuple(_sorted(every) if own == _sorted(own) else own + _sorted(every.difference(own)))
 
 
-def _row_of_sides(group: Group, flow: LabelFlow, program: Program) -> Row:
+def _row_of_sides(group: LabelGroup, flow: LabelFlow, program: Program) -> Row:
     """Returns the labels of an axis that no column indexes, such as that of `b` in `X @ b`."""
     sides = list(group.sides.values())
     first = min(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import primitives
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Atom, Equation, Jaxpr
 from .._util.errors import ModelError
 from ..core.primitives import site_effect, vmapped_p
@@ -148,7 +148,7 @@ def _with_source(eqn: Equation, ins: list[Marks], outs: list[Marks]) -> list[Mar
 
     def named(mark: object) -> object:
         if isinstance(mark, _Pooled) and mark.source not in earlier:
-            return replace(mark, source=compat.equation_source(eqn))
+            return replace(mark, source=stack.equation_source(eqn))
         return mark
 
     return [Marks(map(named, marks)) for marks in outs]

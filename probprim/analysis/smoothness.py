@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 
 from numpyro import distributions as dist
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Atom, Equation
 from .._util.errors import ModelError
 from ..core.staging import Program
@@ -81,4 +81,4 @@ def is_kink(eqn: Equation, result: Atom) -> bool:
     name = compat.open_jaxpr(calls.body_of(eqn))[0].debug_info.func_name if is_call else None
     if name in _KINKED_ACTIVATIONS:
         return True
-    return (name or eqn.primitive.name) in _KINKS and compat.is_users_own_operation(eqn)
+    return (name or eqn.primitive.name) in _KINKS and stack.is_users_own_operation(eqn)

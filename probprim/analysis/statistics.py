@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core.primitives import cond_p, scan_p, while_p
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Atom, Equation, Jaxpr
 from ..core.control_flow import Walked
 from ..core.site import Key, Named
@@ -55,7 +55,7 @@ class _Data:
     array: Any = None
     num_rows: int | None = None
     is_counter: bool = False
-    reducer: compat.LibraryCall | None = None
+    reducer: stack.LibraryCall | None = None
     is_order: bool = False
     site: str | None = None
     origin: tuple[Equation, list["_Data"], int] | None = None  # Its operands, and which output.
@@ -87,7 +87,7 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         array = atom.val if slot is None else program.data[slot]
         return _Data(array if compat.is_readable(array) else None, *atom.aval.shape[:1])
 
-    def read(atom: Atom, call: compat.LibraryCall | None) -> _Data | None:
+    def read(atom: Atom, call: stack.LibraryCall | None) -> _Data | None:
         if isinstance(atom, core.Literal):
             return constant(atom)
         if atom in data and data[atom].reducer not in (None, call):
@@ -105,7 +105,7 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         is_data = all(x in data for x in variables) and not eqn.effects
         is_reducing = any(data[x].reducer for x in variables if x in data)
         may_matter = is_data and (is_reducing or _reduced_axes(eqn)) and not may_hold_data(eqn)
-        call = compat.library_call(eqn) if may_matter else None
+        call = stack.library_call(eqn) if may_matter else None
         if not (is_data or is_reducing or may_hold_data(eqn)):
             continue
         operands = [read(x, call) for x in eqn.invars]
@@ -149,7 +149,7 @@ def _compare(reduced: _Data, var: Atom, maker: Equation, jaxpr: Jaxpr) -> None:
             reached.update(eqn.outvars)
             if eqn.effects and eqn.primitive.name != "deterministic":
                 name, of = reduced.reducer.name, statistics.of_site(str(reduced.site))  # type: ignore[union-attr]
-                source = compat.equation_source(maker)
+                source = stack.equation_source(maker)
                 statistics.heeded(name, of, [own], source=source, is_traced=own is None)
                 return
 
@@ -173,7 +173,7 @@ def _inner_jaxprs(eqn: Equation, operands: list) -> Iterator[tuple[Jaxpr, dict[A
 
 
 def _made(
-    eqn: Equation, operands: list[_Data], place: int, call: compat.LibraryCall | None
+    eqn: Equation, operands: list[_Data], place: int, call: stack.LibraryCall | None
 ) -> _Data:
     """Returns one output of an equation on data."""
     made = _Data(origin=(eqn, operands, place))
@@ -198,7 +198,7 @@ def _made(
         is_reduction |= call.name in _PRODUCTS
         is_reduction |= eqn.primitive.name == "scatter-add" and eqn.invars[1].aval.size > 1
     shape = max((x.aval.shape for x in eqn.invars), key=math.prod)
-    axes, source = _reduced_axes(eqn), compat.equation_source(eqn)
+    axes, source = _reduced_axes(eqn), stack.equation_source(eqn)
     if is_reduction and statistics.is_over_rows(call.name, shape, made.num_rows or 0, axes, source):
         made.reducer = call
     return made
@@ -229,7 +229,7 @@ def _heeded(reduced: _Data, var: Atom, maker: Equation) -> _Data:
         name,
         statistics.UNNAMED,
         result,
-        source=compat.equation_source(maker),
+        source=stack.equation_source(maker),
         is_traced=own is None,
     )
     is_known = own is not None or fitted is not result

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .._util import compat
+from .._util import stack
 from .._util.compat import Equation, Jaxpr
 from ..core.primitives import SiteSpec
 from ..flat.affinity import Affinity, Degree
@@ -11,7 +11,7 @@ from ..jaxpr.dataflow import NO_MARKS, Marks
 from .dependence import SiteFlow
 
 
-class Form(NamedTuple):
+class SourcedDegree(NamedTuple):
     """How a value depends on some latents, and the user's line that raised it to that degree."""
 
     degree: Degree
@@ -22,7 +22,7 @@ class Use(NamedTuple):
     """A site that depends on the latents. `forms` has one for each of its arrays, or None."""
 
     spec: SiteSpec
-    forms: list[Form | None]
+    forms: list[SourcedDegree | None]
     is_decided: bool  # Whether the latents choose the branch that holds the site.
 
 
@@ -40,11 +40,11 @@ class _Forms(SiteFlow, Affinity):
 
     def either(self, *options: Marks) -> Marks:
         has_constant = any(options) and not all(options)
-        return NO_MARKS.union(*options, [Form(Degree.AFFINE)] * has_constant)
+        return NO_MARKS.union(*options, [SourcedDegree(Degree.AFFINE)] * has_constant)
 
     def raised(self, eqn: Equation, degree: Degree, ins: list[Marks]) -> set:
         is_higher = max(NO_MARKS.union(*ins)).degree < degree
-        return {Form(degree, compat.equation_source(eqn) or "")} if is_higher else set()
+        return {SourcedDegree(degree, stack.equation_source(eqn) or "")} if is_higher else set()
 
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
         spec = eqn.params["site"]
@@ -53,4 +53,6 @@ class _Forms(SiteFlow, Affinity):
         if control or any(ins) or spec.name in self._latents:
             forms = [max(marks, default=None) for marks in ins]
             self.uses[id(eqn)] = Use(spec, forms, bool(control))
-        return [frozenset([Form(Degree.COPY)] * (spec.name in self._latents))] * len(eqn.outvars)
+        return [frozenset([SourcedDegree(Degree.COPY)] * (spec.name in self._latents))] * len(
+            eqn.outvars
+        )

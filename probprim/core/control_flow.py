@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError
 from ..jaxpr import calls, layout
@@ -73,7 +73,7 @@ def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
     def mismatch(given: object, expected: object) -> ModelError:
         return ModelError(
             f"the rule for primitive {call.name!r} returned {given}, not {expected}.",
-            compat.equation_source(eqn),
+            stack.equation_source(eqn),
             "Return the structure and shapes that the primitive itself does.",
         )
 

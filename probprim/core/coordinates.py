@@ -8,11 +8,11 @@ from numpyro.distributions.transforms import Transform
 from .._util.errors import ModelError
 from ..distributions import angles, edges, parts, supports
 from ..jaxpr.layout import PyTree
-from .rows import map_alike, sum_alike
 from .site import Key, Site
+from .stacking import map_alike, sum_alike
 
 
-class Coordinates:
+class SiteMap:
     """The bijection onto the support of one latent. `parts` has the distribution of each leaf."""
 
     def __init__(self, site: Site):
@@ -60,7 +60,7 @@ class Coordinates:
         return list(map(complete, range(len(fill)), coordinates, fill))
 
 
-class Labels:
+class ClassNumbers:
     """The coordinates of a discrete latent, which are its own values as floats."""
 
     def __init__(self, site: Site):

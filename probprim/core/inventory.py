@@ -11,7 +11,8 @@ from jax.extend.core.primitives import cond_p, scan_p, while_p
 
 from .._util import compat
 from .._util.compat import Equation, Jaxpr
-from .._util.errors import ModelError, describe_first, listed, nearest, usage_error, user_source
+from .._util.errors import ModelError, describe_first, listed, nearest, usage_error
+from .._util.stack import user_source
 from ..data.boundary import as_arrays
 from ..data.masked import is_masked, unmasked
 from ..distributions import shapes

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from .._util.errors import ModelError, user_source
+from .._util.errors import ModelError
+from .._util.stack import user_source
 from ..data.arrays import as_array
 from ..distributions import parts, shapes
 from ..jaxpr.layout import PyTree

@@ -15,9 +15,9 @@ from ..data.masked import Masked, is_masked
 from ..distributions import images, parts, samplers, scoring, shapes
 from ..distributions.parts import Shape
 from ..jaxpr.layout import PyTree
-from . import rows
+from . import stacking
 from .primitives import SiteSpec, bind_site
-from .rows import map_alike, sum_alike
+from .stacking import map_alike, sum_alike
 
 Key = jax.Array | None
 # Pytrees by the name of their site.
@@ -105,7 +105,7 @@ class Site:
         leaves, tree = jax.tree.flatten(value)
         if site.name in notes.current().relaxed:
             leaves = [jax.ShapeDtypeStruct(x.shape, jnp.result_type(float)) for x in leaves]
-        operands, fields = rows.flatten(
+        operands, fields = stacking.flatten(
             (site.dist, site.obs, site.mask, site.substitute, site._needed, site.scale)
         )
         spec = SiteSpec(
@@ -142,7 +142,7 @@ Handler = Callable[[Site, Key, PyTree], tuple[PyTree, PyTree]]
 
 
 def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
-    dist, obs, mask, substitute, needed, scale = rows.unflatten(spec.fields, operands)
+    dist, obs, mask, substitute, needed, scale = stacking.unflatten(spec.fields, operands)
     fields = (dist, obs, mask, substitute, spec.sample_shape, needed, scale)
     return Site(spec.name, spec.kind, spec.source, *fields)
 

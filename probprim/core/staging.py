@@ -29,7 +29,7 @@ from ..distributions.constructors import with_any_base
 from ..jaxpr import layout
 from ..jaxpr.layout import PyTree
 from ..native import dispatch
-from . import rows, structure
+from . import stacking, structure
 from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
@@ -170,7 +170,7 @@ def _trace(call: Callable[[], PyTree]) -> tuple[Program, list[object]]:
         recording_sites() as bound,
         notes.taking() as noted,
         jax.disable_jit(False),
-        rows.remembered(),
+        stacking.remembered(),
     ):
         jaxpr = jax.make_jaxpr(run)()
     data, slots = structure.in_slots(structure.find_data(jaxpr), noted.columns)
@@ -219,10 +219,10 @@ def compiled(fun: Callable) -> Callable:
         nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Program))
         codes = tuple(node.code for node in nodes if isinstance(node, Program))
         if compat.is_eager() and any(code.num_leaves > _MOST_LEAVES_COMPILED for code in codes):
-            with rows.remembered():
+            with stacking.remembered():
                 return fun(*args)
         if nans.is_watching() and compat.is_eager():
-            with nans.unwatched_library(), jax.disable_jit(), rows.remembered():
+            with nans.unwatched_library(), jax.disable_jit(), stacking.remembered():
                 return fun(*args)
         with compat.use_trace_caches(), meshes.outside_explicit():
             return _jitted(fun, codes, jax.tree.structure(args))(*args).unpack()
@@ -234,7 +234,7 @@ def compiled(fun: Callable) -> Callable:
 def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
     # JAX's own caches hold this closure weakly, so they forget it when this one does.
     def run(*args: Any) -> layout.Packed:
-        with rows.remembered():
+        with stacking.remembered():
             return layout.pack(fun(*args))
 
     run.__name__ = fun.__name__.lstrip("_")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util.tables import Rows, as_html, as_text
+from .._util.tables import Cells, as_html, as_text
 from ..jaxpr.layout import ARRAY_TYPES, PyTree
 from .inventory import SCORED, Entry
 from .records import Absorbed
@@ -119,7 +119,7 @@ def unless_impossible(num_impossible: jax.Array, log_prob: jax.Array) -> jax.Arr
     return jnp.where(num_impossible > 0, -jnp.inf, log_prob)
 
 
-def _table(run: Trace) -> tuple[str, Rows]:
+def _table(run: Trace) -> tuple[str, Cells]:
     """Returns the caption and the rows."""
     # A site is in `log_probs` and at most one of the others, which then takes precedence.
     roles = ("factor", "latent", "deterministic", "observed")

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import cond_p
 
-from .._util import compat, nans
+from .._util import compat, nans, stack
 from .._util.compat import Equation, Jaxpr
 from .._util.errors import ModelError
 from .._util.labels import Labels
@@ -160,7 +160,7 @@ class Walker:
                 raise ModelError(
                     f"the rule for {primitive!r} cannot be applied: the model differentiates it, "
                     f"or calls it inside {eqn.primitive.name}.",
-                    compat.equation_source(eqn),
+                    stack.equation_source(eqn),
                     "Call the primitive outside grad and functions with custom derivatives.",
                 )
         return nans.watched(eqn, operands)

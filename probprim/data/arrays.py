@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._util.digests import digest
-from .._util.errors import ModelError, user_source
+from .._util.errors import ModelError
+from .._util.stack import user_source
 from ..jaxpr.layout import PyTree
 from . import columns, gaps, notes, rows
 from .columns import Coded

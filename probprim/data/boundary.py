@@ -10,13 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._util.errors import (
-    ModelError,
-    describe_first,
-    format_source,
-    is_library,
-    usage_error,
-)
+from .._util.errors import ModelError, describe_first, usage_error
+from .._util.stack import format_source, is_library
 from ..jaxpr.layout import PyTree
 from . import codes, columns, conversions
 from .arrays import Proxy, as_array, is_list_of_numbers, on_device, require_finite

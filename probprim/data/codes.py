@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .._util.errors import format_source
 from .._util.labels import Labels
+from .._util.stack import format_source
 from . import columns, kinds, notes, results, statistics
 from .conversions import FITTING_PACKAGES
 from .held import Held

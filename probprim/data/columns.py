@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._util.errors import ModelError, describe_first, user_source
+from .._util.errors import ModelError, describe_first
 from .._util.labels import Label
+from .._util.stack import user_source
 from . import text
 
 LIBRARIES = ("pandas", "polars", "pyarrow", "xarray")

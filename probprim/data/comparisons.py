@@ -6,7 +6,6 @@ becomes a column of one row, and `analysis/labelling.py` later codes the two ali
 
 import contextlib
 import datetime
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util.errors import is_library
+from .._util import stack
 from .._util.patches import Patch
+from .._util.stack import is_library
 from . import columns, notes
 from .arrays import noted_codes
 
@@ -46,7 +46,7 @@ def _taking_labels(compare: Callable) -> Callable:
             and _interception.setting
             and notes.current().columns
             and jnp.issubdtype(tracer.dtype, jnp.integer)
-            and not is_library(sys._getframe(1).f_code.co_filename)
+            and not is_library(stack.caller().f_code.co_filename)
         ):
             other = _code_of(other)
         return compare(tracer, other)

@@ -12,8 +12,9 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 
-from .._util.errors import is_library
+from .._util import stack
 from .._util.patches import Patch
+from .._util.stack import is_library
 
 _CONVERTERS = {
     "numpy": ("array", "asarray", "asanyarray", "ascontiguousarray"),
@@ -43,7 +44,7 @@ def _is_watched(frame: FrameType) -> bool:
 def _converter(name: str) -> property:
     def get(module: ModuleType) -> Callable:
         function, converted = vars(module)[name], _conversions.setting
-        is_watched = converted is not None and _is_watched(sys._getframe(1))
+        is_watched = converted is not None and _is_watched(stack.caller())
         return functools.partial(converted, function) if is_watched else function
 
     return property(get, lambda module, function: vars(module).update({name: function}))

@@ -11,7 +11,7 @@ from .._util.errors import ModelError
 from .._util.labels import Label
 from . import columns
 
-Kind = Literal["text", "dates", "numbers", "positions"]
+IndexKind = Literal["text", "dates", "numbers", "positions"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Index:
         return self.key or columns.name_of(self.entries)
 
     @functools.cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> IndexKind:
         if isinstance(self.entries, list):
             return "text"
         if self.entries.nlevels > 1 or not len(self.entries):

@@ -46,7 +46,7 @@ class Facts:
         return Facts(labels, tags, dims, gaps, frames, row_data, self.valued | other.valued)
 
 
-class Comparison(NamedTuple):
+class LabelComparison(NamedTuple):
     """How a statistic of new data compares with the fit's, whose key is `counterpart`."""
 
     source: str
@@ -86,7 +86,7 @@ class Notes:
     # What the stagings around this one had computed over the rows when it began.
     earlier: tuple[Statistic, ...] = ()
     # These two serve `analysis/changes.py`. The key of a statistic is its first four fields.
-    comparisons: dict[tuple, Comparison] = field(default_factory=dict)
+    comparisons: dict[tuple, LabelComparison] = field(default_factory=dict)
     is_size: Callable[[tuple], bool] = frozenset().__contains__
 
     @property

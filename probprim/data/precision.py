@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from .._util.errors import ModelError, describe_first, user_source
+from .._util.errors import ModelError, describe_first
+from .._util.stack import user_source
 
 TURN_ON_X64 = 'Call jax.config.update("jax_enable_x64", True) first, or centre and scale the data.'
 _KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}

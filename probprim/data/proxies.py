@@ -12,7 +12,6 @@ import datetime
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Literal
@@ -21,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util import compat
+from .._util import stack
 from .._util.errors import usage_error
 from . import codes, columns, conversions, gaps, kinds, notes, reductions, rows
 from .arrays import Proxy, note_frame, note_index
@@ -183,7 +182,7 @@ def converted(convert: Callable, *args: Any, **kwargs: Any) -> Any:
     proxies = [x for x in leaves if isinstance(x, Proxy)]
     if not proxies or any(isinstance(x, jax.Array | Masked) for x in leaves):
         return convert(*args, **kwargs)
-    if codes.note_free_function(proxies[0].held, sys._getframe(1)):
+    if codes.note_free_function(proxies[0].held, stack.caller()):
         return _apply("owner", convert, convert, args, kwargs)
     result = _apply("user", convert, convert, args, kwargs)
     is_plain = isinstance(result, Opaque) and type(result.held.source) is np.ndarray
@@ -311,14 +310,14 @@ class _Forwarding(Proxy):
             return object.__getattribute__(self, "__dict__").get(name) or Held(
                 np.asarray(self), "data"
             )
-        frame = sys._getframe(1)
+        frame = stack.caller()
         reader = _reader(frame)
         codes.note_free_function(self.held, frame)
         if name == "__class__":
-            if compat.is_parsing_an_index(frame):
+            if stack.is_parsing_an_index(frame):
                 return np.ndarray
             return type(self) if reader in ("jax", "arrays") else type(self.held.source)
-        if name == "__jax_array__" and compat.is_finding_a_type(frame):
+        if name == "__jax_array__" and stack.is_finding_a_type(frame):
             raise AttributeError(name)
         if name.startswith(("__", "tree_")) and hasattr(type(self), name):
             return object.__getattribute__(self, name)
@@ -341,7 +340,7 @@ class _Forwarding(Proxy):
                 *args, **kwargs
             )
 
-        reader = _reader(sys._getframe(1))
+        reader = _reader(stack.caller())
         return _call_numpy(reader, getattr(ufunc, method), on_arrays, args, kwargs)
 
     def __array_function__(self, function: Callable, types: Any, args: tuple, kwargs: dict) -> Any:
@@ -349,10 +348,10 @@ class _Forwarding(Proxy):
             module = jnp.linalg if "linalg" in function.__module__ else jnp
             return getattr(module, function.__name__)(*args, **kwargs)
 
-        return _call_numpy(_reader(sys._getframe(1)), function, on_arrays, args, kwargs)
+        return _call_numpy(_reader(stack.caller()), function, on_arrays, args, kwargs)
 
     def __iter__(self) -> Iterator:
-        frame = sys._getframe(1)
+        frame = stack.caller()
         codes.note_free_function(self.held, frame)
         reduced = reductions.for_builtin(conversions.builtin_called(frame), self.held)
         return iter(reduced) if reduced else _apply(_reader(frame), iter, iter, (self,), {})
@@ -388,7 +387,7 @@ def _define_operators() -> None:
     def operation(name: str, is_reflected: bool) -> Callable:
         def method(self: Proxy, *others: Any) -> Any:
             operands = (*others, self) if is_reflected else (self, *others)
-            return _operate(name, _reader(sys._getframe(1)), operands)
+            return _operate(name, _reader(stack.caller()), operands)
 
         return method
 
@@ -417,7 +416,7 @@ class Opaque(_Forwarding):
     """For tables, labels, gaps and numbers that need a check. JAX has to ask for their array."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        frame = sys._getframe(1)
+        frame = stack.caller()
         codes.note_free_function(self.held, frame)
         return np.array(_seen_by(_reader(frame), self), dtype, copy=copy)
 

@@ -24,7 +24,7 @@ _SELECTS = re.compile(
 _RELABELS = ("reset_index", "set_index", "set_axis")
 
 
-class Rows(NamedTuple):
+class RowOrigin(NamedTuple):
     """One axis of a value has an entry for each row of a table.
 
     Attributes:
@@ -65,12 +65,12 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return (len(value),) if is_arrow else None
 
 
-def rows_of(value: Any) -> list[Rows]:
+def rows_of(value: Any) -> list[RowOrigin]:
     """Returns the tables whose rows a value has. A table has its own."""
     noted = notes.current().rows.get(id(value))
     found = list(noted[2]) if noted else []
     if _is_table(value):
-        found.append(Rows(value, -2, len(value), _index_of(value)))
+        found.append(RowOrigin(value, -2, len(value), _index_of(value)))
     return found
 
 
@@ -94,8 +94,8 @@ def note_result(
 
 
 def _followed(
-    rows: Rows, name: str, source: Any, place: int, arguments: tuple, result: Any
-) -> Rows | None:
+    rows: RowOrigin, name: str, source: Any, place: int, arguments: tuple, result: Any
+) -> RowOrigin | None:
     """Returns where a call has put the rows of its operand number `place`, if it has kept them."""
     (args, kwargs), shape, index = arguments, shape_of(result), _index_of(result)
     is_grouped = type(source).__name__.endswith("GroupBy")
@@ -114,7 +114,7 @@ def _followed(
     mask = _mask_of(name, source, args[1:]) if rows.axis == -len(shape_of(source) or ()) else None
     if mask is not None and mask.dtype == bool and mask.shape == (rows.length,):
         selections = (*rows.selections, (None, mask))
-        return Rows(rows.table, -len(shape), int(mask.sum()), index, selections)
+        return RowOrigin(rows.table, -len(shape), int(mask.sum()), index, selections)
     if name == "getitem" and not _takes_every_row(source, args[1], rows.axis):
         return None
     axis = _axis_in(shape, rows, args[1] if name == "getattr" else name, source, place, arguments)
@@ -134,7 +134,7 @@ def _mask_of(name: str, source: Any, args: tuple) -> np.ndarray | None:
 
 
 def _axis_in(
-    shape: tuple[int, ...], rows: Rows, name: str, source: Any, place: int, arguments: tuple
+    shape: tuple[int, ...], rows: RowOrigin, name: str, source: Any, place: int, arguments: tuple
 ) -> int | None:
     """Returns the axis of a result that has the rows. Its length shows it, unless it is square."""
     args, kwargs = arguments

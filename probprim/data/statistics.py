@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._util.errors import user_source
 from .._util.labels import Labels, Statistic
+from .._util.stack import user_source
 from . import notes, results
-from .notes import Comparison, Facts
+from .notes import Facts, LabelComparison
 
 _CENTRES = re.compile(
     r"(nan_?)?(mean|median|quantile|percentile|std|var|min|max)|amin|amax|average|ptp|describe"
@@ -92,7 +92,7 @@ def heeded(
     is_whole = (is_scalar or is_summary(name)) and not isinstance(result, list)
     record = results.recorded(result, keys) if is_whole else results.digest_of(result)
     record = UNKNOWN if is_traced else record
-    comparison = Comparison(source)
+    comparison = LabelComparison(source)
     if old is not None:
         fits = results.restored(old.result, result, keys) if is_whole else None
         fits_record = old.result if fits is None else results.recorded(fits, keys)
@@ -104,7 +104,9 @@ def heeded(
         was_traced = UNKNOWN in (old.result, record)
         is_same = fits_record == record if is_replayed else results.agree(fits_record, compared)
         has_changed = was_traced or not is_same
-        comparison = Comparison(source, old[:4], has_changed, is_replayed, may_be_size, was_traced)
+        comparison = LabelComparison(
+            source, old[:4], has_changed, is_replayed, may_be_size, was_traced
+        )
         if has_changed and (not noted.is_size(own[:4]) if may_be_size else is_replayed):
             result, record = fits, fits_record
     _note(own._replace(result=record), comparison)
@@ -116,11 +118,11 @@ def with_fitted_first(of: str, labels: Sequence[str]) -> tuple[str, ...]:
     own = _statistic("codes", of, source := user_source())
     old = _counterpart(own)
     every = tuple(dict.fromkeys([*(old.result[1] if old else ()), *labels]))
-    _note(own._replace(result=("labels", every)), Comparison(source, old and old[:4]))
+    _note(own._replace(result=("labels", every)), LabelComparison(source, old and old[:4]))
     return every
 
 
-def _note(statistic: Statistic, comparison: Comparison) -> None:
+def _note(statistic: Statistic, comparison: LabelComparison) -> None:
     notes.current().comparisons[statistic[:4]] = comparison
     notes.report(Facts(Labels(statistics=(statistic,))))
 

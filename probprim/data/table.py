@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._util.errors import ModelError, listed, nearest, user_source
+from .._util.errors import ModelError, listed, nearest
+from .._util.stack import user_source
 
 _SCOPE = "probprim_columns_"
 

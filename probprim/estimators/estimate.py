@@ -43,7 +43,7 @@ _MOST_UNROLLED = 8
 _LEAST_CHANCE = 1e-18
 
 
-class Run(NamedTuple):
+class Simulation(NamedTuple):
     """One run of the program. `scored` has the log densities of the enumerated latents."""
 
     terms: Named
@@ -104,7 +104,7 @@ class _Work:
     estimators: Mapping[str, Estimator]
     ranges: Mapping[str, tuple[range, ...]]
 
-    def run(self, key: jax.Array, given: Named | None = None) -> Run:
+    def run(self, key: jax.Array, given: Named | None = None) -> Simulation:
         """`given` has a value for each enumerated latent, or a `_Swap`, or nothing."""
 
         def visit(site: Site, key: Any, given: Any) -> tuple[PyTree, PyTree]:
@@ -125,9 +125,9 @@ class _Work:
         terms = {name: x for name, x in results.items() if is_term(name)}
         draws = {name: x for name, x in results.items() if isinstance(x, Draw)}
         scored = {name: x for name, x in results.items() if isinstance(x, Scored)}
-        return Run(terms, draws, scored)
+        return Simulation(terms, draws, scored)
 
-    def outputs(self, key: jax.Array, run: Run, baselines: Named) -> list[jax.Array]:
+    def outputs(self, key: jax.Array, run: Simulation, baselines: Named) -> list[jax.Array]:
         shapes = {x: y.log_weight.shape for x, y in run.draws.items() if y.log_weight is not None}
         spans = spans_of(self.program, shapes) if shapes else {}
         if self.ranges:
@@ -140,7 +140,7 @@ class _Work:
         values = terms | {name: made.value for name, made in run.draws.items()}
         return run_program(self.program, _replayed, None, values)[0]
 
-    def _enumerated(self, key: jax.Array, run: Run, spans: Spans, baselines: Named) -> Named:
+    def _enumerated(self, key: jax.Array, run: Simulation, spans: Spans, baselines: Named) -> Named:
         """Returns the mean of each weighted term over the enumerated latents."""
         finite = Finite(self.program, self.ranges)
 
@@ -166,7 +166,7 @@ class _Work:
         least = 1000 * _LEAST_CHANCE
         return jax.tree.map(lambda x, y: jnp.where(abs(y) < least, x, y * jnp.inf), means, signs)
 
-    def _by_swaps(self, key: jax.Array, run: Run, spans: Spans, name: str) -> Named:
+    def _by_swaps(self, key: jax.Array, run: Simulation, spans: Spans, name: str) -> Named:
         """Returns zeros, with the measure-valued derivative of each term through one site.
 
         Entries that no term reads together have one colour, and are all swapped in the same run.
@@ -221,7 +221,7 @@ def _as_enumerated(distribution: PyTree) -> PyTree:
     return parts.map_parts(plain, distribution)
 
 
-def _weighted(run: Run, spans: Spans, baselines: Named) -> Named:
+def _weighted(run: Simulation, spans: Spans, baselines: Named) -> Named:
     """Returns the terms, each times the weights of the draws that it depends on.
 
     A weight has a mean of 1, so a baseline changes only the variance. It lowers that where the

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from numpyro import distributions as dist
 
-from .._util import compat
+from .._util import stack
 from .._util.compat import Atom, Equation
 from .._util.errors import ModelError, listed
 from .._util.gradients import finite_or_zero, has_pathwise_gradient
@@ -154,12 +154,12 @@ def choose(
     for order, test in ((2, is_kink), (1, _may_jump)) if check else ():
         for eqn, names in steps_on_draws(jaxpr, test):
             if names := {name for name in names if is_real[name]}:
-                refusals[id(eqn)] = _refusal(sorted(names), compat.equation_source(eqn), order)
+                refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), order)
                 jumping |= names if order == 1 else set()
     relaxed = notes.current().relaxed
     for eqn, names in steps_on_draws(jaxpr, _is_test) if check and relaxed else ():
         if names := names & relaxed:
-            refusals[id(eqn)] = _refusal(sorted(names), compat.equation_source(eqn), 1)
+            refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), 1)
     chosen: dict[str, Estimator] = {}
     for name, each in natures.items():
         has_path = all(map(has_pathwise_gradient, each))
@@ -178,15 +178,15 @@ def choose(
 def _may_jump(eqn: Equation, result: Atom) -> bool:
     """The score function is safe, so this also counts functions that jump only in some places."""
     if eqn.primitive.name == "atan2":
-        return compat.is_users_own_operation(eqn)
+        return stack.is_users_own_operation(eqn)
     is_comparison = eqn.primitive.name in ("lt", "le", "gt", "ge")
-    return is_step(eqn, result) or (is_comparison and compat.is_in_scipy_stats(eqn, _CUT_OFF))
+    return is_step(eqn, result) or (is_comparison and stack.is_in_scipy_stats(eqn, _CUT_OFF))
 
 
 def _is_test(eqn: Equation, result: Atom) -> bool:
     """Returns whether the user's code takes a real number for a flag, which has no derivative."""
     is_test = eqn.primitive.name in ("eq", "ne") or eqn.params.get("name") == "_where"
-    return is_test and eqn.invars[0].aval.dtype.kind == "f" and compat.is_users_own_operation(eqn)
+    return is_test and eqn.invars[0].aval.dtype.kind == "f" and stack.is_users_own_operation(eqn)
 
 
 def _refusal(names: list[str], source: str | None, order: int) -> Refusal:

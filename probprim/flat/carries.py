@@ -9,7 +9,7 @@ from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
 from .affinity import CHANGED, Affinity, Degree
 
 
-class Kind(enum.Enum):
+class CarryKind(enum.Enum):
     """What a step does to a carry's earlier value."""
 
     FORGETS = "ignores it"
@@ -18,13 +18,13 @@ class Kind(enum.Enum):
     GENERAL = "is any other function of it"
 
     @staticmethod
-    def of(marks: Marks) -> "Kind":
+    def of(marks: Marks) -> "CarryKind":
         """`marks` are what `Affinity` gives the new value, where only the earlier one varies."""
         if not marks:
-            return Kind.FORGETS
+            return CarryKind.FORGETS
         if Degree.NONLINEAR in marks:
-            return Kind.GENERAL
-        return Kind.AFFINE if CHANGED in marks else Kind.WINDOW
+            return CarryKind.GENERAL
+        return CarryKind.AFFINE if CHANGED in marks else CarryKind.WINDOW
 
 
 class Carry(NamedTuple):
@@ -36,7 +36,7 @@ class Carry(NamedTuple):
         parents: The numbers of the carries that a step reads to make it.
     """
 
-    kind: Kind
+    kind: CarryKind
     needs: frozenset[int]
     group: tuple[int, ...]
     parents: frozenset[int]
@@ -61,7 +61,7 @@ def classify(eqn: Equation) -> list[Carry]:
     kinds = {}
     for group in dict.fromkeys(groups):
         outs = stepped(_WithoutBranches(), group)
-        kinds[group] = Kind.of(NO_MARKS.union(*(outs[i] for i in group)))
+        kinds[group] = CarryKind.of(NO_MARKS.union(*(outs[i] for i in group)))
     parents = stepped(Flow(), tuple(range(len(needs))))
     return list(map(Carry, map(kinds.__getitem__, groups), needs, groups, parents))
 

@@ -17,7 +17,7 @@ from .carries import needs_of
 from .expressions import Expressions, Value, evaluate, upstream
 
 
-class Graph(Expressions):
+class FlatGraph(Expressions):
     """It computes nothing as it is built, and makes equal steps once.
 
     With `rewrite=True`, a `cond` becomes a choice among all its branches, and a scan becomes its

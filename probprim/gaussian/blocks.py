@@ -21,7 +21,7 @@ _FEW_ENTRIES = 64
 _MOST_RUNS = 8
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """Each row is `scale * (weights @ v[places] + offsets)`, where v[0] is 0.
 
     The rows belong to members, each of which has one or more rows that read the same places.
@@ -50,7 +50,7 @@ class Located(NamedTuple):
     `fits` is false if some member reads blocks that the stage took to be apart.
     """
 
-    rows: Rows
+    rows: SparseRows
     blocks: Any
     groups: Any
     columns: Any
@@ -62,7 +62,7 @@ def look_up(table: np.ndarray, places: Any) -> Any:
     return table[places] if _is_known(places) else jnp.asarray(table)[places]
 
 
-def located(stage: Stage, given: Input, rows: Rows) -> Located:
+def located(stage: Stage, given: Input, rows: SparseRows) -> Located:
     """Assigns each member to the highest-numbered block whose variables it reads."""
     rows = rows if given.places is None else rows._replace(places=given.places)
     _, num_steps, width = stage.variables.shape

@@ -18,9 +18,9 @@ from jax import lax
 
 from .._util import compat
 from ..flat.affinity import RESHAPES
-from ..flat.carries import Kind
+from ..flat.carries import CarryKind
 from ..flat.expressions import Step, Value, upstream
-from ..flat.graph import Graph, compute
+from ..flat.graph import FlatGraph, compute
 from ..jaxpr.dataflow import Marks
 from .dependence import NONLINEAR, OTHER, Dependence
 
@@ -49,7 +49,7 @@ class Pivot(NamedTuple):
 
 
 def find_pivots(
-    graph: Graph, marks: Dependence, latents: Sequence[Latent], outputs: Sequence[Value]
+    graph: FlatGraph, marks: Dependence, latents: Sequence[Latent], outputs: Sequence[Value]
 ) -> dict[Latent, Pivot]:
     ends = [*outputs, *graph.histories.values()]
     readers: dict[Value, list[Step | None]] = collections.defaultdict(list)
@@ -86,7 +86,7 @@ def _is_invertible(step: Step, position: int, marks: Dependence) -> bool:
     return name in (*RESHAPES, "broadcast_in_dim", "neg", "add", "sub", "mul", "div", "cumsum")
 
 
-def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: Graph) -> bool:
+def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: FlatGraph) -> bool:
     name, other = step.eqn.primitive.name, step.operands[position - 1]
     if name in ("add", "sub"):
         sources = upstream([other], graph.histories.__contains__)[1]
@@ -94,7 +94,7 @@ def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: Graph
     return name == "cumsum" or (len(step.operands) == 2 and OTHER in marks[other])
 
 
-def _pivot(graph: Graph, path: list[tuple[Step, int]]) -> Pivot:
+def _pivot(graph: FlatGraph, path: list[tuple[Step, int]]) -> Pivot:
     others = [[x for i, x in enumerate(step.operands) if i != at] for step, at in path]
 
     def undo(value: jax.Array, *arrays: jax.Array) -> tuple:
@@ -177,7 +177,7 @@ class Centred(NamedTuple):
 
 
 def centred(
-    graph: Graph,
+    graph: FlatGraph,
     marks: Dependence,
     latents: Sequence[Latent],
     pivots: Mapping[Latent, Pivot],
@@ -242,4 +242,4 @@ def _is_window(history: Value, source: Value, ends: set[Value]) -> bool:
     """Returns whether the carry is a short window, given the values at the `ends`."""
     marks = Dependence({history: Marks({0})}, upstream([source], ends.__contains__)[0])
     is_short = max(history.shape[1:], default=1) <= _LONGEST_WINDOW
-    return is_short and Kind.of(marks[source]) is Kind.WINDOW
+    return is_short and CarryKind.of(marks[source]) is CarryKind.WINDOW

@@ -18,7 +18,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from ..flat.affinity import is_affine
 from ..flat.expressions import Step, Value, upstream
 from ..jaxpr.axes import follow
-from .blocks import Rows
+from .blocks import SparseRows
 from .ordering import Pattern
 from .system import System
 
@@ -62,7 +62,9 @@ class Coupled(NamedTuple):
         is_static = all(one.is_static for one in each)
         return Pattern(whole.swapaxes(1, 2), arrays, is_static, False, self.num_slots)
 
-    def rows(self, terms: Sequence, values: Sequence[jax.Array], total: Callable) -> list[Rows]:
+    def rows(
+        self, terms: Sequence, values: Sequence[jax.Array], total: Callable
+    ) -> list[SparseRows]:
         """Returns rows whose squares are minus the Hessian of `total(values)`.
 
         Those of the second set count against the first. `terms` are those of the predictors.
@@ -79,10 +81,10 @@ class Coupled(NamedTuple):
         ends = np.cumsum([x.shape[1] for x in places])[:-1]
         flat = jnp.concatenate([x.reshape(-1, self.num_members) for x in places])
 
-        def of(root: jax.Array, sign: int) -> Rows:
+        def of(root: jax.Array, sign: int) -> SparseRows:
             parts = (x[:, :, None] * y for x, y in zip(weights, jnp.split(root, ends)))
             whole = jnp.concatenate([x.reshape(-1, *root.shape[1:]) for x in parts])
-            return Rows(flat, whole, jnp.zeros_like(root[0]), sign=sign)
+            return SparseRows(flat, whole, jnp.zeros_like(root[0]), sign=sign)
 
         return list(map(of, _roots(blocks), (1, -1)))
 

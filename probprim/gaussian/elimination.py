@@ -16,7 +16,7 @@ import numpy as np
 
 from ..jaxpr.doubles import in_double
 from . import blocks
-from .blocks import Rows, look_up, take
+from .blocks import SparseRows, look_up, take
 from .chains import Triangle, factor_blocks, factor_chains
 from .stages import Stage
 from .triangular import Slab, cut, joined, pivots, times
@@ -98,7 +98,7 @@ def rounded_away(white: jax.Array, v: jax.Array, diagonal: Any) -> jax.Array:
 
 
 def factor(
-    stages: Sequence[Stage], given: Sequence[Rows], centre: jax.Array | None = None
+    stages: Sequence[Stage], given: Sequence[SparseRows], centre: jax.Array | None = None
 ) -> Factor:
     """Returns the factor of the variables, or of their distances from `centre` if that is given.
 
@@ -134,18 +134,18 @@ class _Laid(NamedTuple):
 
     Attributes:
         passed: For each set that was compressed, what is left of it for the later stages.
-        squares: Parts of the squares that `Factor` reports, each with its `Rows.source`.
+        squares: Parts of the squares that `Factor` reports, each with its `SparseRows.source`.
     """
 
     neighbours: Any
     fits: list
     slabs: list[Slab]
     constraints: list[list]
-    passed: list[list[Rows]]
+    passed: list[list[SparseRows]]
     squares: list[tuple[int | None, Any]]
 
 
-def _lay_out(stage: Stage, pending: list[list[Rows]], centre: jax.Array | None) -> _Laid:
+def _lay_out(stage: Stage, pending: list[list[SparseRows]], centre: jax.Array | None) -> _Laid:
     inputs = [[blocks.located(stage, one, x) for x in pending[one.number]] for one in stage.inputs]
     every = [x for some in inputs for x in some]
     neighbours, is_nested = blocks.neighbours_of(stage, every)
@@ -188,7 +188,7 @@ def _moved_to(centre: jax.Array, stage: Stage, neighbours: Any, pieces: list) ->
     return [*pieces[:-1], in_double(total, pieces, values)]  # The terms nearly cancel.
 
 
-def _passed_on(left: jax.Array, neighbours: Any, groups: Any, like: Rows) -> Rows:
+def _passed_on(left: jax.Array, neighbours: Any, groups: Any, like: SparseRows) -> SparseRows:
     """Returns rows for the later stages, from columns shaped (column, row, member)."""
     if neighbours.shape[1] == 1:
         left = left.reshape(len(left), -1, 1)
@@ -197,7 +197,7 @@ def _passed_on(left: jax.Array, neighbours: Any, groups: Any, like: Rows) -> Row
     return like._replace(places=neighbours, weights=left[:-1], offsets=left[-1])
 
 
-def _all_passed_on(slabs: list[Slab], neighbours: Any) -> list[Rows]:
+def _all_passed_on(slabs: list[Slab], neighbours: Any) -> list[SparseRows]:
     """Returns the slabs that a stage has left, as one set of rows for each sign."""
     passed, widths = [], [len(neighbours), 1]
     for sign in (1, -1):
@@ -205,7 +205,7 @@ def _all_passed_on(slabs: list[Slab], neighbours: Any) -> list[Rows]:
             joined(x.pieces, widths) for x in slabs if x.sign == sign and jax.tree.leaves(x)
         ]:
             left = jnp.concatenate(some, 1).swapaxes(-1, -2)
-            like = Rows(None, left, left, sign=sign)
+            like = SparseRows(None, left, left, sign=sign)
             passed.append(_passed_on(jax.lax.collapse(left, 1, 3), neighbours, None, like))
     return passed
 

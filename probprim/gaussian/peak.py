@@ -23,7 +23,7 @@ _SMALL_GAIN = 0.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Problem:
+class PeakSearch:
     """A log density that is quadratic in the `equations`, plus the `totals` of the other sites."""
 
     system: System
@@ -81,7 +81,7 @@ class _Search(NamedTuple):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def peak(problem: Problem, inputs: list, start: jax.Array) -> jax.Array:
+def peak(problem: PeakSearch, inputs: list, start: jax.Array) -> jax.Array:
     """Returns the variables at the peak, or NaN if none is found."""
     eps = jnp.finfo(start.dtype).eps
 
@@ -113,7 +113,7 @@ def peak(problem: Problem, inputs: list, start: jax.Array) -> jax.Array:
 
 
 @functools.partial(peak.defjvp, symbolic_zeros=True)
-def _peak_jvp(problem: Problem, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _peak_jvp(problem: PeakSearch, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """The slope stays zero at the peak. This rule is itself differentiable, to any order."""
     inputs, v = primals[0], peak(problem, *primals)
     moving = moving_positions(tangents[0])

@@ -15,7 +15,7 @@ from .._util.cache import cached, lookup
 from ..core.staging import Code, Program
 from ..flat.expressions import Value
 from . import choice, families, stand_in, ties
-from .blocks import Rows
+from .blocks import SparseRows
 from .centring import Carries
 from .dependence import NONLINEAR, OTHER
 from .elimination import Factor
@@ -78,7 +78,7 @@ class Plan:
             return self.ordering.text()
         return f"{self.ordering.text()}, tied in {len(self.directions)} directions"
 
-    def rows(self, given: dict[Value, Any], fitted: StandIn, power: Any) -> list[Rows]:
+    def rows(self, given: dict[Value, Any], fitted: StandIn, power: Any) -> list[SparseRows]:
         """Returns the rows of the equations, and then those of the stand-in.
 
         `power`, unless it is None, weighs all the rows but those of the latents' own priors.

@@ -17,7 +17,7 @@ from .._util import compat
 from ..flat.expressions import Value, upstream
 from ..flat.graph import compute
 from ..jaxpr.doubles import in_double
-from .blocks import Rows
+from .blocks import SparseRows
 from .system import Equation, System
 
 # A level this many times the roughness of its observations has cost float32 two of its digits.
@@ -61,7 +61,7 @@ def _is_level(array: Any) -> bool:
 def lost_in_rounding(
     system: System,
     given: dict[Value, Any],
-    priors: Sequence[tuple[Equation, Rows]],
+    priors: Sequence[tuple[Equation, SparseRows]],
     centre: jax.Array,
     distance: jax.Array,
 ) -> jax.Array:

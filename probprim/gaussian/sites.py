@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..core.coordinates import Coordinates
+from ..core.coordinates import SiteMap
 from ..core.inventory import SCORED, Entry
 from ..core.primitives import SiteSpec
 from ..core.site import Key, Named, Site
@@ -17,7 +17,7 @@ from ..data.masked import is_masked, unmasked
 from ..distributions import parts, scoring
 from ..distributions.icar import ICAR
 from ..flat.expressions import Value
-from ..flat.graph import Graph
+from ..flat.graph import FlatGraph
 from ..jaxpr import layout
 from ..jaxpr.dataflow import Marks
 from ..jaxpr.layout import PyTree
@@ -49,7 +49,7 @@ class SiteGraph(NamedTuple):
         observations: The arrays of all the observed values.
     """
 
-    graph: Graph
+    graph: FlatGraph
     data: list[Value]
     latents: dict[str, list[Latent]]
     residuals: dict[str, list[Whitened]]
@@ -97,9 +97,9 @@ def site_graph(
     """Builds the graph. `types` has the shape and dtype of each array of each latent.
 
     With `in_coordinates`, those arrays are unconstrained coordinates, and otherwise values. With
-    `is_scored`, the graph has the sites' log densities too. `scales_tables` is as for `Graph`.
+    `is_scored`, the graph has the sites' log densities too. `scales_tables` is as for `FlatGraph`.
     """
-    sites, graph = code.sites, Graph(scales_tables)
+    sites, graph = code.sites, FlatGraph(scales_tables)
     trees: list[layout.TreeDef] = []
     data = [Value(jax.typeof(x)) for x in data_types]
     latents = {
@@ -156,7 +156,7 @@ def _value(site: Site, entry: Entry, arrays: list, in_coordinates: bool) -> PyTr
         if isinstance(d, ICAR) and d.sums is not None:
             return d.sums.spread(x)
         return jnp.pad(x, [(0, whole - part) for whole, part in zip(like.shape, x.shape)])
-    return Coordinates(site).constrain(arrays)[0]
+    return SiteMap(site).constrain(arrays)[0]
 
 
 def _residuals(site: Site, value: PyTree, coordinates: list | None) -> list[Residual]:

@@ -14,7 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 
 from ..analysis.uses import uses
-from ..core.coordinates import Coordinates
+from ..core.coordinates import SiteMap
 from ..core.site import Key, Named, Site
 from ..core.staging import Code, Program
 from ..core.walker import run_program
@@ -73,7 +73,7 @@ def moved(
     def visit(site: Site, key: Key, given: tuple | None) -> tuple[PyTree, PyTree]:
         if given is None:
             return site.obs, None
-        (arrays, stand_ins), own = given, Coordinates(site)
+        (arrays, stand_ins), own = given, SiteMap(site)
         if stand_ins is None:
             return own.constrain(arrays)[0], None
         each = zip(map(parts.unwrapped, own.parts), arrays, stand_ins)

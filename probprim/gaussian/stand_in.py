@@ -16,7 +16,7 @@ from jax import lax
 from .._util import compat
 from ..flat.expressions import Value, upstream
 from ..flat.graph import compute
-from .blocks import Rows
+from .blocks import SparseRows
 from .dependence import SCALED
 from .system import System, flat, rows_of
 from .terms import Terms
@@ -176,7 +176,7 @@ def rows(
     predictors: Sequence[Value],
     stand_in: StandIn,
     is_diagonal: bool,
-) -> list[Rows]:
+) -> list[SparseRows]:
     """Returns a set for each predictor, or if `is_diagonal`, for each array of variables."""
     whole = Quadratic.of(system, given, predictors, stand_in)
     each = list(zip(whole.terms, stand_in.slopes, stand_in.curvatures))

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..flat.expressions import Value, upstream
-from ..flat.graph import Graph, compute
+from ..flat.graph import FlatGraph, compute
 from ..jaxpr.dataflow import Marks
 from ..native import dispatch
 from . import centring
-from .blocks import Rows
+from .blocks import SparseRows
 from .centring import Carries
 from .dependence import DATA, INDEXED, OTHER, SCALED, Dependence
 from .ordering import Pattern
@@ -88,7 +88,7 @@ class System:
     def linearize(self, given: dict[Value, Any], results: Sequence[Value], **options: bool) -> Any:
         return linearize(self.marks, given, [*self.variables, self.unknown], results, **options)
 
-    def rows(self, given: dict[Value, Any], equations: Sequence[Equation]) -> list[Rows]:
+    def rows(self, given: dict[Value, Any], equations: Sequence[Equation]) -> list[SparseRows]:
         offsets, terms = self.linearize(given, [one.difference for one in equations])
         scales = [x.scale and 1 / compute(given, [x.scale])[0].reshape(()) for x in equations]
         return [rows_of(*flat(one), x.ravel(), s) for one, x, s in zip(terms, offsets, scales)]
@@ -175,9 +175,11 @@ def flat(terms: Terms) -> Terms:
     return Terms(*(x.reshape(len(x), -1) for x in terms))
 
 
-def rows_of(places: jax.Array, weights: jax.Array, offsets: jax.Array, scale: Any = None) -> Rows:
+def rows_of(
+    places: jax.Array, weights: jax.Array, offsets: jax.Array, scale: Any = None
+) -> SparseRows:
     """Returns a row for each entry of flat terms."""
-    return Rows(places, weights[:, None], offsets[None], scale)
+    return SparseRows(places, weights[:, None], offsets[None], scale)
 
 
 def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
@@ -223,7 +225,7 @@ def system_of(
         log_det, is_regular = sum(extras[::2], jnp.zeros(())), jnp.array([True, *extras[1::2]])
         return [log_det, is_regular.all(), *outs, *gaps]
 
-    graph = Graph()
+    graph = FlatGraph()
     log_det, is_regular, *outs = graph.call(whole, unknown, *inputs, *variables)
     kinds = [DATA] * len(sites.data) + [OTHER] * len(others) + list(range(len(variables) + 1))
     marks = Dependence(

@@ -11,7 +11,8 @@ import numpyro
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
-from .._util.errors import usage_error, user_source
+from .._util.errors import usage_error
+from .._util.stack import user_source
 from ..core.language import deterministic
 from ..core.site import Site
 from ..data.arrays import as_array

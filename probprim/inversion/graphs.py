@@ -11,11 +11,11 @@ import numpy as np
 from jax.extend.core import primitives
 from jax.scipy import special
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Equation
 from ..flat.affinity import MOVES
 from ..flat.expressions import Step, Value
-from ..flat.graph import Graph
+from ..flat.graph import FlatGraph
 from .functions import IDENTITIES, INF, MONOTONE, name_of
 
 Interval = tuple[float, float]
@@ -27,7 +27,7 @@ def ndtr(x: jax.Array) -> jax.Array:
     return special.ndtr(x)
 
 
-class WholeFunctions(Graph):
+class WholeFunctions(FlatGraph):
     """It keeps each scan and each monotone function as one step. A `cond` becomes a choice."""
 
     def _apply(self, rewrite: bool, eqn: Equation, operands: list[Value]) -> list[Value]:
@@ -47,7 +47,7 @@ def _argument_of_ndtr(value: Value) -> Value | None:
         if value.operation != name:
             return None
     assert value.step is not None
-    call = compat.library_call(value.step.eqn)
+    call = stack.library_call(value.step.eqn)
     return value.operands[0] if call is None or call.name in ("ndtr", "cdf") else None
 
 

@@ -9,7 +9,8 @@ from jax.interpreters import partial_eval
 from numpyro.distributions import constraints
 
 from .._util import compat
-from .._util.errors import ModelError, listed, user_source
+from .._util.errors import ModelError, listed
+from .._util.stack import user_source
 from ..analysis.influence import causes
 from ..core.site import Key, Named, Site
 from ..core.staging import Program

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._util.compat import Jaxpr
 from .errors import Unsupported
-from .graph.nodes import Argument, Graph
+from .graph.nodes import Argument, NodeGraph
 from .graph.stacks import full, settled
 from .graph.views import whole
 from .llvm import machine
@@ -28,7 +28,7 @@ def assemble(closed: Jaxpr, processor: machine.Machine, most_elements: int) -> A
         raise Unsupported("it has side effects")
     if any(map(is_void, [*closed.in_avals, *closed.out_avals])):
         raise Unsupported("it takes or returns a derivative by an integer")
-    avals, graph = closed.in_avals, Graph(most_elements)
+    avals, graph = closed.in_avals, NodeGraph(most_elements)
     with graph.building():
         arguments = [Argument(element_type(aval), aval.size) for aval in avals]
         views = [

@@ -17,7 +17,7 @@ import numpy as np
 from .._util import compat
 from .._util.compat import Equation
 from .._util.fingerprint import signature
-from ..core import rows
+from ..core import stacking
 from ..flat.expressions import Expressions, Step, Value, upstream
 
 # Elementwise primitives are stackable too. A loop is not: all its lanes would wait for the longest.
@@ -71,7 +71,7 @@ def _terms(total: Value, uses: Mapping[Value, int]) -> list[Value]:
 
 
 def _is_wide(group: list[_Lane]) -> bool:
-    return len(group) >= rows.SMALLEST_GROUP
+    return len(group) >= stacking.SMALLEST_GROUP
 
 
 def _grouped(
@@ -86,13 +86,13 @@ def _grouped(
 
     def kind(x: Value) -> Hashable:
         # A large array may be shared by the lanes, but is not worth stacking.
-        is_small = x.size <= rows.LARGEST_ROW and isinstance(x.aval.dtype, np.dtype)
+        is_small = x.size <= stacking.LARGEST_ROW and isinstance(x.aval.dtype, np.dtype)
         return (kinds.get(x), x.shape, x.aval.dtype) if is_small else x
 
     for lane in (lane for step in steps for lane in _lanes_of(step)):
         eqn, operands = lane.step.eqn, lane.step.operands
         key: Hashable = object()
-        if all(x.size <= rows.LARGEST_ROW for x in lane.results):
+        if all(x.size <= stacking.LARGEST_ROW for x in lane.results):
             if lane.piece:
                 key = (operands[0], lane.results[0].shape)
             elif _is_stackable(eqn):
@@ -107,7 +107,7 @@ def _lanes_of(step: Step) -> Iterator[_Lane]:
     operation, params = step.eqn.primitive.name, step.eqn.params
     if operation == "slice" and set(params["strides"] or ()) <= {1}:
         yield _Lane(step, step.results, (params["start_indices"], params["limit_indices"]))
-    elif operation == "split" and len(step.results) >= rows.SMALLEST_GROUP:
+    elif operation == "split" and len(step.results) >= stacking.SMALLEST_GROUP:
         starts = np.zeros(len(step.operands[0].shape), int)
         for x in step.results:
             yield _Lane(step, [x], (starts.tolist(), (starts + x.shape).tolist()))
@@ -121,7 +121,11 @@ def _is_stackable(eqn: Equation) -> bool:
     is_plain = eqn.primitive.name in _STACKABLE or compat.is_elementwise(eqn)
     # Each lane would have its own copy of a large array inside.
     sizes = (var.aval.size for x in inner for var in (*x.invars, *x.outvars))
-    return is_plain and max(sizes, default=0) <= rows.LARGEST_ROW and all(map(_is_stackable, inner))
+    return (
+        is_plain
+        and max(sizes, default=0) <= stacking.LARGEST_ROW
+        and all(map(_is_stackable, inner))
+    )
 
 
 class _Stacks:
@@ -161,7 +165,7 @@ class _Stacks:
             starts = np.array([lane.piece[0] for lane in group if lane.piece])
             offsets = np.indices(shape).reshape(len(shape), 1, -1)
             places = np.ravel_multi_index(tuple(starts.T[..., None] + offsets), whole.shape)
-            return [rows.take(whole.ravel(), places.ravel()).reshape(len(group), *shape)]
+            return [stacking.take(whole.ravel(), places.ravel()).reshape(len(group), *shape)]
         columns = list(zip(*(lane.step.operands for lane in group)))
         axes = [0 if len(set(column)) > 1 else None for column in columns]
         operands = [self.one(c[0]) if a is None else self._stack(c) for a, c in zip(axes, columns)]
@@ -177,9 +181,9 @@ class _Stacks:
     def _stack(self, values: Sequence[Value]) -> jax.Array:
         if values[0] in self._places:
             stack, _ = self._stacks[self._places[values[0]][0]]
-            return rows.take(stack, np.array([self._places[x][1] for x in values]))
+            return stacking.take(stack, np.array([self._places[x][1] for x in values]))
         if all(x.is_literal for x in values):
             return jnp.asarray(np.array([x.known for x in values], values[0].aval.dtype))
         distinct = {x: i for i, x in enumerate(dict.fromkeys(values))}
         stack = jnp.stack([jnp.asarray(self.one(x), x.aval.dtype) for x in distinct])
-        return rows.take(stack, np.array([distinct[x] for x in values]))
+        return stacking.take(stack, np.array([distinct[x] for x in values]))

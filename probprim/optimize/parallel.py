@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._util import compat
 from .._util.compat import Equation
-from ..flat.carries import Carry, Kind, classify
+from ..flat.carries import Carry, CarryKind, classify
 from ..flat.expressions import Expressions, Value
 from ..jaxpr.evaluation import evaluate_jaxpr
 from . import prefixes
@@ -44,11 +44,11 @@ def _way(eqn: Equation, operands: list[Value], carry: Carry, group: list[int]) -
     """Returns how to find the history of the carries at these positions, if there is a way."""
     if all(operands[i].is_known for i in carry.needs):  # It is computed only once.
         return _in_turn
-    if carry.kind is Kind.FORGETS:
+    if carry.kind is CarryKind.FORGETS:
         return _forgetting
     is_small = prefixes.pays(eqn.params["length"], sum(operands[i].size for i in group))
     is_real = all(jnp.issubdtype(operands[i].aval.dtype, jnp.floating) for i in group)
-    return _affine if is_small and is_real and carry.kind is not Kind.GENERAL else None
+    return _affine if is_small and is_real and carry.kind is not CarryKind.GENERAL else None
 
 
 def _recurrence(eqn: Equation, group: list[int], read: list[int], arrays: tuple) -> tuple:

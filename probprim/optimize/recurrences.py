@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from .._util import compat
 from .._util.fingerprint import signature
-from ..core import rows
+from ..core import stacking
 from ..flat.expressions import Expressions, Step, Value, evaluate, upstream
 
 
@@ -52,10 +52,10 @@ def _chains(steps: list[Step]) -> list[tuple[list[_Link], int]]:
 
     def is_small_step(x: Value) -> bool:
         is_made = x.step is not None and not x.is_known
-        return is_made and x.size <= rows.LARGEST_ROW and compat.is_elementwise(x.step.eqn)  # type: ignore[union-attr]
+        return is_made and x.size <= stacking.LARGEST_ROW and compat.is_elementwise(x.step.eqn)  # type: ignore[union-attr]
 
     nodes = [x for step in steps for x in step.results if uses[x] > 1 and is_small_step(x)]
-    if len(nodes) < rows.SMALLEST_GROUP:
+    if len(nodes) < stacking.SMALLEST_GROUP:
         return []
     chains, by_end = [], {}  # type: ignore[var-annotated]
     for node in nodes:
@@ -71,7 +71,7 @@ def _chains(steps: list[Step]) -> list[tuple[list[_Link], int]]:
                     chains.append((chain := [], place))
                 chain.append(link)
                 by_end[node, place, pattern] = chain
-    return [(chain, place) for chain, place in chains if len(chain) >= rows.SMALLEST_GROUP]
+    return [(chain, place) for chain, place in chains if len(chain) >= stacking.SMALLEST_GROUP]
 
 
 def _downstream(steps: list[Step], source: Value) -> set[Value]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from .._util.errors import ModelError, format_source, usage_error
+from .._util.errors import ModelError, usage_error
+from .._util.stack import format_source
 from ..data.arrays import require_finite
 from ..jaxpr import layout
 from ..jaxpr.calls import Call, bind_call

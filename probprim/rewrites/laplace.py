@@ -23,7 +23,7 @@ from ..gaussian.centring import Carries
 from ..gaussian.curvature import coupled_in
 from ..gaussian.dependence import NONLINEAR
 from ..gaussian.ordering import order
-from ..gaussian.peak import Problem, peak
+from ..gaussian.peak import PeakSearch, peak
 from ..gaussian.sites import classes_of
 from ..gaussian.system import System, system_of
 from ..jaxpr.layout import PyTree
@@ -73,7 +73,7 @@ class Laplace(Rewrite):
             return reason
         sites, graph = dependents(program, names), normal.graph_of_values(program, is_scored=True)
 
-        def attempt(centres: bool, carries: Carries) -> Problem | None:
+        def attempt(centres: bool, carries: Carries) -> PeakSearch | None:
             system = system_of(graph, names, centres=centres, carries=carries)
             return None if system.constraints else _problem(program, system, sites)
 
@@ -89,7 +89,7 @@ class Laplace(Rewrite):
         return verified(program, Match(self, names, sites, problem))
 
     def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
-        problem: Problem = match.details
+        problem: PeakSearch = match.details
         system = problem.system
         arrays = {name: jax.tree.leaves(x) for name, x in values.items()}
         given = system.given(program.data, arrays)
@@ -131,7 +131,7 @@ def _why_not_smooth(program: Program, names: tuple[str, ...]) -> Reason | None:
     return None
 
 
-def _problem(program: Program, system: System, scored: tuple[str, ...]) -> Problem | None:
+def _problem(program: Program, system: System, scored: tuple[str, ...]) -> PeakSearch | None:
     def is_quadratic(name: str) -> bool:
         own = system.equations.get(name, ())
         is_affine = all(NONLINEAR not in system.marks[one.difference] for one in own)
@@ -150,7 +150,7 @@ def _problem(program: Program, system: System, scored: tuple[str, ...]) -> Probl
     for one in coupled:
         patterns += [one.pattern([of_predictor[x] for x in one.predictors])] * 2
     ordering = order([one.shape for one in system.variables], patterns, False)
-    return Problem(system, equations, totals, coupled, ordering)
+    return PeakSearch(system, equations, totals, coupled, ordering)
 
 
 def _prior_modes(program: Program, match: Match, values: Named) -> dict[str, list]:

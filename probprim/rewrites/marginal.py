@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 
-from ..core.coordinates import Coordinates, refuse_point_mass
+from ..core.coordinates import SiteMap, refuse_point_mass
 from ..core.language import deterministic
 from ..core.records import Absorbed, Noise
 from ..core.site import Key, Named, Site, scaled
@@ -84,7 +84,7 @@ def _pseudo_prior(site: Site, value: PyTree) -> jax.Array:
         pairs = zip(parts.all_supports(site.dist), jax.tree.leaves(value))
         is_there = jnp.array([(x == one.feasible_like(x)).all() for one, x in pairs]).all()
         return jnp.where(is_there, 0.0, -jnp.inf)
-    coordinates = Coordinates(site)
+    coordinates = SiteMap(site)
     xs = coordinates.unconstrain(value)
     return scaled(site, sum(norm.logpdf(x).sum() for x in xs) - coordinates.constrain(xs)[1])
 

@@ -21,7 +21,7 @@ from ..jaxpr.layout import PyTree
 from .points import groups, siblings
 from .points.groups import Integral
 from .points.reads import made_in_every_run
-from .points.schedule import MOST_JOINT_VALUES, Plan, Schedule, plan_sums
+from .points.schedule import MOST_JOINT_VALUES, SlotPlan, SlotSchedule, plan_sums
 from .protocol import dependents
 from .ranges import discrete_names, finite_ranges
 
@@ -62,11 +62,11 @@ def pointwise(program: Program, latents: Named, asked: Points | bool = True) -> 
     return _pointwise(program, latents, plan.schedule, grouped, dict(asked.held_out))
 
 
-def _summed_names(plan: Plan) -> tuple[str, ...]:
+def _summed_names(plan: SlotPlan) -> tuple[str, ...]:
     return plan.schedule.latents if plan.schedule else ()
 
 
-def _require_known_indices(program: Program, finite: dict, plan: Plan) -> None:
+def _require_known_indices(program: Program, finite: dict, plan: SlotPlan) -> None:
     """Refuses to keep the draws of a latent only because the data that index it are traced."""
     traced = [
         i for i, x in enumerate(program.data) if not compat.is_readable(x) and x.dtype.kind in "iu"
@@ -86,7 +86,7 @@ def _require_known_indices(program: Program, finite: dict, plan: Plan) -> None:
             )
 
 
-def _warn_of_kept_draws(program: Program, finite: dict, plan: Plan) -> None:
+def _warn_of_kept_draws(program: Program, finite: dict, plan: SlotPlan) -> None:
     """Warns of each discrete latent that stays, if counts or classes may rule out its values."""
     sites = program.sites
     unbounded = [
@@ -106,7 +106,7 @@ def _warn_of_kept_draws(program: Program, finite: dict, plan: Plan) -> None:
             )
 
 
-def _grouped(program: Program, plan: Plan, site: str, codes: np.ndarray) -> _Grouped:
+def _grouped(program: Program, plan: SlotPlan, site: str, codes: np.ndarray) -> _Grouped:
     """Plans the terms of a site whose points belong to the groups with these numbers."""
     own, tied = groups.own_latents(program, site, codes)
     mixed = None if own else groups.mixed_effect(program, site, codes)
@@ -141,7 +141,7 @@ def _grouped(program: Program, plan: Plan, site: str, codes: np.ndarray) -> _Gro
 def _pointwise(
     program: Program,
     latents: Named,
-    schedule: Schedule | None,
+    schedule: SlotSchedule | None,
     grouped: dict[str, _Grouped],
     held_out: Named,
 ) -> Named:

@@ -17,10 +17,10 @@ from jax.typing import ArrayLike
 from .._util import compat, nans
 from .._util.cache import cached
 from .._util.errors import ModelError
-from ..analysis.atoms import require_one_measure
 from ..analysis.derivatives import needs_forward_mode
 from ..analysis.missing import known_gaps, may_mask_nan
-from ..core import rows
+from ..analysis.point_masses import require_one_measure
+from ..core import stacking
 from ..core.inventory import SCORED
 from ..core.sealing import sealed
 from ..core.site import Key, Named, Site, scaled, score
@@ -187,7 +187,7 @@ class ModelDensity:
             if name in self._kept:
                 size = sum(map(math.prod, shapes))
                 part = jnp.zeros(size).at[self._kept[name]].set(part, unique_indices=True)
-            coordinates[name] = rows.split(part, shapes)
+            coordinates[name] = stacking.split(part, shapes)
         return coordinates
 
     def join(self, coordinates: Named, fill: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 
-from ..core.coordinates import Coordinates, Labels
+from ..core.coordinates import ClassNumbers, SiteMap
 from ..core.inventory import Entry
 from ..core.site import Key, Named, Site, scaled
 from ..core.staging import Program
@@ -30,8 +30,8 @@ def weighted(weight: jax.Array, log_density: jax.Array) -> jax.Array:
     return weight * jnp.where((weight == 0) & ~jnp.isfinite(log_density), 0.0, log_density)
 
 
-def coordinates_of(site: Site, discrete: Discrete) -> Labels | Coordinates:
-    return Labels(site) if site.name in discrete else Coordinates(site)
+def coordinates_of(site: Site, discrete: Discrete) -> ClassNumbers | SiteMap:
+    return ClassNumbers(site) if site.name in discrete else SiteMap(site)
 
 
 def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.Array]:
@@ -90,7 +90,7 @@ def _from_prior(
         # Branches that are not taken give zeros, and so leave each latent at its resting point.
         value = dataclasses.replace(site, substitute=None).sample(key)
         starts = resting_points(site.name, coordinates, discrete)
-        return value, [x - start for x, start in zip(Labels(site).unconstrain(value), starts)]
+        return value, [x - start for x, start in zip(ClassNumbers(site).unconstrain(value), starts)]
 
     def log_weight(at: Named) -> jax.Array:
         return sum((x.sum() for x in _terms(program, discrete, at, power, names)), jnp.zeros(()))

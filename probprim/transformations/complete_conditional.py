@@ -12,7 +12,7 @@ from ..core.staging import Model, compiled, require_model, stage
 from ..jaxpr.layout import PyTree
 from ..rewrites.conditionals import conditional, family_of
 from .condition import condition
-from .matching import stage_matched
+from .given_values import stage_matched
 
 _conditional = compiled(conditional)
 

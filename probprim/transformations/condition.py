@@ -14,7 +14,7 @@ from ..data import notes
 from ..data.arrays import as_table, is_table
 from ..inversion.programs import Inverse, Solution, log_prob_of
 from ..jaxpr.layout import PyTree
-from .matching import stage_matched
+from .given_values import stage_matched
 
 
 def condition(model: Model, values: Mapping[str, PyTree]) -> Model:

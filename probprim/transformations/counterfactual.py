@@ -24,10 +24,10 @@ from ..data.masked import is_masked, unmasked
 from ..distributions import noise, parts, scoring
 from ..jaxpr.layout import PyTree
 from .given import stage_given
-from .matching import matched
+from .given_values import matched
 from .predict import with_record
+from .predict_draws import Axes, is_missing_latent
 from .predictions import Predictions
-from .simulation import Axes, is_missing_latent
 
 
 def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:

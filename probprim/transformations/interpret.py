@@ -12,7 +12,7 @@ from ..core.site import Handler, Key, Named
 from ..core.staging import Model, require_model
 from ..core.walker import run_program
 from ..jaxpr.layout import PyTree
-from .matching import stage_matched
+from .given_values import stage_matched
 
 
 def interpret(

@@ -17,7 +17,7 @@ from ..data import notes
 from ..data.masked import is_masked
 from ..distributions.shapes import broadcasts_to
 from ..jaxpr.layout import PyTree
-from .matching import stage_matched
+from .given_values import stage_matched
 
 
 def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:

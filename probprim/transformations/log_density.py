@@ -16,7 +16,7 @@ from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..rewrites.pointwise import pointwise as by_point
-from .matching import stage_matched
+from .given_values import stage_matched
 
 
 def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._util import compat
+from .._util import stack
 from .._util.compat import Equation
 from .._util.errors import ModelError, listed, usage_error
 from ..analysis.missing import stage_whole
@@ -80,7 +80,7 @@ class _Batcher(Walker):
             raise ModelError(
                 f"the model computes with what plate {listed(self._rows)} returned, which in "
                 "a minibatch has only some of the rows.",
-                compat.equation_source(eqn),
+                stack.equation_source(eqn),
                 "Do that inside the plate's function.",
             )
 
@@ -101,7 +101,7 @@ class _Batcher(Walker):
         if name in self._open or (len(self._rows) > 1 and _shortened(eqn, operands)):
             raise ModelError(
                 f"plate {name!r} is inside itself, or takes rows from one of several minibatches.",
-                compat.equation_source(eqn),
+                stack.equation_source(eqn),
                 "Give nested plates their own names, and make one plate of those that share rows.",
             )
         chosen = [

@@ -23,10 +23,10 @@ from ..core.site import Named
 from ..core.staging import Model, Program, require_model, restage
 from ..core.walker import remake
 from .given import stage_given
-from .matching import Given, matched
+from .given_values import Given, matched
+from .predict_draws import Axes, is_missing_latent, is_returned, require_finite_means, simulated
+from .predict_reuse import Roles, leading_axes, reused
 from .predictions import Predictions, Shapes
-from .reuse import Roles, leading_axes, reused
-from .simulation import Axes, is_missing_latent, is_returned, require_finite_means, simulated
 
 
 def predict(

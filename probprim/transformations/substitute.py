@@ -7,7 +7,7 @@ from ..core.staging import Model, require_model
 from ..core.walker import remake
 from ..data import notes
 from ..jaxpr.layout import PyTree
-from .matching import stage_matched
+from .given_values import stage_matched
 
 
 def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:

@@ -10,7 +10,7 @@ import numpy as np
 from .loop_order import loop_order
 from .nodes import Map, current_graph
 from .stacks import by_columns, cuts, full, known_value, segments, stacked
-from .views import View, whole
+from .views import StridedView, whole
 
 BOOL = np.dtype(bool)
 _COMPARISONS = {
@@ -37,16 +37,18 @@ _FOLDS = _COMPARISONS | {
 _MOST_SEGMENTS = 24
 
 
-def apply(operation: str, *operands: Any, dtype: Any = None) -> View:
+def apply(operation: str, *operands: Any, dtype: Any = None) -> StridedView:
     """Applies an elementwise operation. Arrays are broadcast, and numbers take the arrays' type.
 
     The result has the type of the last operand, unless it is a comparison or `dtype` is given.
     """
-    views = [x for x in operands if type(x) is View]
+    views = [x for x in operands if type(x) is StridedView]
     shape, kind = views[0].shape, views[-1].dtype
     if len(views) < len(operands) or any(view.shape != shape for view in views):
         shape = np.broadcast_shapes(*[view.shape for view in views])
-        views = [x.broadcast(shape) if type(x) is View else full(shape, x, kind) for x in operands]
+        views = [
+            x.broadcast(shape) if type(x) is StridedView else full(shape, x, kind) for x in operands
+        ]
     if dtype is None:
         dtype = BOOL if operation in _COMPARISONS else kind
     if 0 in shape:
@@ -54,11 +56,11 @@ def apply(operation: str, *operands: Any, dtype: Any = None) -> View:
     return by_columns(functools.partial(_simplified, operation, np.dtype(dtype)), *views)
 
 
-def convert(view: View, dtype: Any) -> View:
+def convert(view: StridedView, dtype: Any) -> StridedView:
     return view if view.dtype == dtype else apply("copy", view, dtype=dtype)
 
 
-def select(flag: View, if_true: Any, if_false: Any) -> View:
+def select(flag: StridedView, if_true: Any, if_false: Any) -> StridedView:
     return apply("select", flag, if_true, if_false)
 
 
@@ -75,7 +77,7 @@ def neutral(operation: str, dtype: np.dtype) -> Any:
     return np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min
 
 
-def _simplified(operation: str, dtype: np.dtype, *views: View) -> View:
+def _simplified(operation: str, dtype: np.dtype, *views: StridedView) -> StridedView:
     known = [known_value(view) for view in views]
     if all(value is not None for value in known):
         with np.errstate(all="ignore"):
@@ -95,7 +97,7 @@ def _simplified(operation: str, dtype: np.dtype, *views: View) -> View:
     return map_node(operation, dtype, *views)
 
 
-def _sum_in_segments(x: View, y: View) -> View | None:
+def _sum_in_segments(x: StridedView, y: StridedView) -> StridedView | None:
     """Adds two vectors piece by piece if one is padded with zeros, as a slice's derivative is."""
     if not (hasattr(x.node, "starts") or hasattr(y.node, "starts")) or x.size not in x.shape:
         return None
@@ -109,7 +111,7 @@ def _sum_in_segments(x: View, y: View) -> View | None:
     return stacked([apply("add", *pair) for pair in pairs], x.shape)
 
 
-def map_node(operation: str, dtype: np.dtype, *views: View) -> View:
+def map_node(operation: str, dtype: np.dtype, *views: StridedView) -> StridedView:
     """Makes one node, which holds its axes in the order of its loops."""
     graph, shape = current_graph(), views[0].shape
     order = [axis for axis in range(len(shape)) if any(view.strides[axis] for view in views)]
@@ -129,7 +131,7 @@ def map_node(operation: str, dtype: np.dtype, *views: View) -> View:
     return whole(graph.shared(Map, operation, dtype, operands), shape, order)
 
 
-def _in_order(view: View, order: list[int]) -> View:
+def _in_order(view: StridedView, order: list[int]) -> StridedView:
     order = [axis for axis in order if view.strides[axis]]
     node = current_graph().shared(Map, "copy", view.dtype, (view.transpose(order),))
     return whole(node, view.shape, order)

@@ -9,18 +9,18 @@ import numpy as np
 from .arithmetic import apply, convert
 from .indexing import OFFSET, take, update
 from .loop_order import memory_order, short_axes
-from .nodes import Branch, Loop, Node, Parameter, Result, current_graph
+from .nodes import Branch, LoopNode, Node, Parameter, Result, current_graph
 from .stacks import column_indices, full, known_value, laid_out, resolved, stacked
-from .views import Shape, View, whole
+from .views import Shape, StridedView, whole
 
-Step = Callable[[list[View]], list[View]]
+Step = Callable[[list[StridedView]], list[StridedView]]
 
 
 def _is_small(shape: Shape) -> bool:
     return math.prod(shape[axis] for axis in short_axes(shape)) == math.prod(shape)
 
 
-def _split(views: Sequence[View]) -> Iterator[View]:
+def _split(views: Sequence[StridedView]) -> Iterator[StridedView]:
     for view in views:
         if _is_small(view.shape):
             axes = short_axes(view.shape)
@@ -30,11 +30,11 @@ def _split(views: Sequence[View]) -> Iterator[View]:
             yield laid_out(view)
 
 
-def _joined(nodes: Sequence[Node], like: Sequence[View]) -> list[View]:
+def _joined(nodes: Sequence[Node], like: Sequence[StridedView]) -> list[StridedView]:
     """Undoes `_split`, given a node for each of its parts."""
     remaining = iter(nodes)
 
-    def join(view: View) -> View:
+    def join(view: StridedView) -> StridedView:
         if not view.size:
             return view
         if view.size == 1 or not _is_small(view.shape):
@@ -44,7 +44,9 @@ def _joined(nodes: Sequence[Node], like: Sequence[View]) -> list[View]:
     return list(map(join, like))
 
 
-def while_loop(goes_on: Callable[[list[View]], View], step: Step, start: list[View]) -> list[View]:
+def while_loop(
+    goes_on: Callable[[list[StridedView]], StridedView], step: Step, start: list[StridedView]
+) -> list[StridedView]:
     graph = current_graph()
     start = [goes_on(start), *start]
     results = [Result(part.dtype, part.size, part) for part in _split(start)]
@@ -52,14 +54,16 @@ def while_loop(goes_on: Callable[[list[View]], View], step: Step, start: list[Vi
         parameters = [graph.add(Parameter(result), body) for result in results]
         carries = step(_joined(parameters, start)[1:])
         ends = list(_split([goes_on(carries), *carries]))
-    loop = Loop(results, [body], parameters)
+    loop = LoopNode(results, [body], parameters)
     for result, end in zip(results, ends, strict=True):
         result.steps, result.sources = [loop], [end]
         graph.add(result, graph.region)
     return _joined(results, start)[1:]
 
 
-def switch(index: View, branches: Sequence[Callable[[], list[View]]]) -> list[View]:
+def switch(
+    index: StridedView, branches: Sequence[Callable[[], list[StridedView]]]
+) -> list[StridedView]:
     graph, index = current_graph(), resolved(convert(index, OFFSET))
     if (number := known_value(index)) is not None:
         return branches[number if 0 <= number < len(branches) else -1]()
@@ -77,13 +81,15 @@ def switch(index: View, branches: Sequence[Callable[[], list[View]]]) -> list[Vi
 
 
 def scan(
-    step: Callable[[list[View], list[View]], tuple[list[View], list[View]]],
-    start: list[View],
-    inputs: Sequence[View],
+    step: Callable[
+        [list[StridedView], list[StridedView]], tuple[list[StridedView], list[StridedView]]
+    ],
+    start: list[StridedView],
+    inputs: Sequence[StridedView],
     output_types: Sequence[tuple[Shape, Any]],
     length: int,
     reverse: bool = False,
-) -> tuple[list[View], list[View]]:
+) -> tuple[list[StridedView], list[StridedView]]:
     """Does what `lax.scan` does. `output_types` has the shape and dtype of each stacked output."""
     if length == 1:
         carries, rows = step(start, [x.row(0) for x in inputs])
@@ -93,7 +99,7 @@ def scan(
         return start, outputs
     end = 1 + len(start)
 
-    def one_pass(state: list[View]) -> list[View]:
+    def one_pass(state: list[StridedView]) -> list[StridedView]:
         place = state[0]
         carries, rows = step(state[1:end], [take(x, [place]) for x in inputs])
         filled = [update(x, lambda x: x, row, [place]) for x, row in zip(state[end:], rows)]

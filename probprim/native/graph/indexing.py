@@ -14,19 +14,19 @@ from .arithmetic import apply, convert, map_node, neutral
 from .loop_order import memory_order
 from .nodes import Buffer, current_graph
 from .stacks import by_columns, column_indices, full, known_value, laid_out, resolved, stores
-from .views import View, whole
+from .views import StridedView, whole
 
 OFFSET = np.dtype(np.int32)
 # A reduction of this many numbers or fewer is written out, with no loop.
 MOST_UNROLLED = 8
 
 
-def widened(index: View) -> View:
+def widened(index: StridedView) -> StridedView:
     """Returns an index in a type that can hold the length of any axis."""
     return convert(index, OFFSET) if index.dtype.itemsize < OFFSET.itemsize else index
 
 
-def _offsets(indexed: View, indices: Sequence[View]) -> View:
+def _offsets(indexed: StridedView, indices: Sequence[StridedView]) -> StridedView:
     """Returns how many elements from its first choice the indices move each entry of a view."""
     first, last = indexed.extent()
     assert first >= 0 and last < indexed.node.size
@@ -38,7 +38,9 @@ def _offsets(indexed: View, indices: Sequence[View]) -> View:
     return total
 
 
-def _first_choice(indexed: View, offsets: View) -> tuple[View, View | None]:
+def _first_choice(
+    indexed: StridedView, offsets: StridedView
+) -> tuple[StridedView, StridedView | None]:
     """Drops the indexed axes of a view. An offset that is known becomes a part of the view."""
     view = indexed.transpose(range(indexed.ndim - offsets.ndim, indexed.ndim))
     if (shift := known_value(resolved(offsets))) is None:
@@ -46,10 +48,10 @@ def _first_choice(indexed: View, offsets: View) -> tuple[View, View | None]:
     return view._replace(offset=view.offset + int(shift)), None
 
 
-def take(source: View, indices: Sequence[View]) -> View:
+def take(source: StridedView, indices: Sequence[StridedView]) -> StridedView:
     """Returns the array whose entry `p` is `source[indices[0][p], indices[1][p], ..., p]`."""
 
-    def take_column(source: View, *indices: View) -> View:
+    def take_column(source: StridedView, *indices: StridedView) -> StridedView:
         view, offsets = _first_choice(source, _offsets(source, indices))
         return view if offsets is None else map_node("gather", view.dtype, view, resolved(offsets))
 
@@ -60,13 +62,13 @@ def take(source: View, indices: Sequence[View]) -> View:
 
 
 def update(
-    base: View,
-    window: Callable[[View], View],
-    values: View,
-    indices: Sequence[View] = (),
-    mask: View | None = None,
+    base: StridedView,
+    window: Callable[[StridedView], StridedView],
+    values: StridedView,
+    indices: Sequence[StridedView] = (),
+    mask: StridedView | None = None,
     combine: str | None = None,
-) -> View:
+) -> StridedView:
     """Returns a copy of `base` with the values written where `take(window(base), indices)` reads.
 
     See `Store` for `mask` and `combine`.
@@ -83,7 +85,7 @@ def update(
     return result
 
 
-def reduce(operation: str, view: View, axes: Sequence[int]) -> View:
+def reduce(operation: str, view: StridedView, axes: Sequence[int]) -> StridedView:
     kept = [axis for axis in range(view.ndim) if axis not in axes]
     shape, dtype = tuple(view.shape[axis] for axis in kept), view.dtype
     if not view.size:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from .views import Shape, View
+from .views import Shape, StridedView
 
 # An axis is short if it cannot fill the narrowest vector.
 LANES = 4
@@ -31,7 +31,7 @@ def memory_order(shape: Shape) -> list[int]:
     return [*short, *(axis for axis in range(len(shape)) if axis not in short)]
 
 
-def loop_order(axes: list[int], views: Sequence[View]) -> list[int]:
+def loop_order(axes: list[int], views: Sequence[StridedView]) -> list[int]:
     """Orders the loops over these axes from the outermost, so as to read the views quickly."""
     if len(axes) < 2:
         return axes

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import Unsupported
-from .views import Shape, View
+from .views import Shape, StridedView
 
 # LLVM's time grows faster than the length of one function, so XLA is sooner with a longer program.
 _MOST_NODES = 40_000
@@ -37,7 +37,7 @@ class Node:
     dtype: np.dtype
     size: int
     region: Region = OUTSIDE
-    operands: Sequence[View] = ()
+    operands: Sequence[StridedView] = ()
 
     @property
     def writers(self) -> Sequence[Any]:
@@ -61,7 +61,7 @@ class Map(Node):
     on, by as many elements as its second says.
     """
 
-    def __init__(self, operation: str, dtype: np.dtype, operands: tuple[View, ...]):
+    def __init__(self, operation: str, dtype: np.dtype, operands: tuple[StridedView, ...]):
         self.operation, self.dtype, self.operands = operation, dtype, operands
         self.domain = operands[0].shape
         self.size = math.prod(self.domain)
@@ -79,10 +79,10 @@ class Store:
     "add", the value is combined with what is there, so a place with a stride of 0 makes a sum.
     """
 
-    place: View
-    values: View
-    offsets: View | None = None
-    mask: View | None = None
+    place: StridedView
+    values: StridedView
+    offsets: StridedView | None = None
+    mask: StridedView | None = None
     combine: str | None = None
 
     @property
@@ -90,7 +90,7 @@ class Store:
         return self.place.shape
 
     @property
-    def operands(self) -> list[View]:
+    def operands(self) -> list[StridedView]:
         return [view for view in (self.values, self.offsets, self.mask) if view is not None]
 
 
@@ -100,7 +100,7 @@ class Buffer(Node):
     The base is contiguous or uniform. If nothing reads it later, its memory is taken over.
     """
 
-    def __init__(self, dtype: np.dtype, size: int, base: View | None = None):
+    def __init__(self, dtype: np.dtype, size: int, base: StridedView | None = None):
         self.dtype, self.size, self.base = dtype, size, base
         self.steps: list[Any] = []
 
@@ -115,7 +115,7 @@ class Result(Buffer):
     Its `sources` have its value at the end of each region of its writer.
     """
 
-    sources: Sequence[View] = ()
+    sources: Sequence[StridedView] = ()
 
 
 class Parameter(Node):
@@ -126,13 +126,13 @@ class Parameter(Node):
 
 
 @dataclass(eq=False)
-class Loop:
+class LoopNode:
     """Runs its one region while its first result is true."""
 
     results: list[Result]
     regions: list[Region]
     parameters: list[Parameter]
-    operands: Sequence[View] = ()
+    operands: Sequence[StridedView] = ()
 
 
 @dataclass(eq=False)
@@ -141,19 +141,19 @@ class Branch:
 
     results: list[Result]
     regions: list[Region]
-    operands: Sequence[View]
+    operands: Sequence[StridedView]
 
 
 @dataclass(eq=False)
-class Call:
+class LibraryNode:
     """Calls a routine of BLAS or LAPACK, which is given the address of each argument."""
 
     routine: str
-    arguments: list[View | Buffer]
+    arguments: list[StridedView | Buffer]
 
     @property
-    def operands(self) -> list[View]:
-        return [one for one in self.arguments if isinstance(one, View)]
+    def operands(self) -> list[StridedView]:
+        return [one for one in self.arguments if isinstance(one, StridedView)]
 
     @property
     def results(self) -> list[Buffer]:
@@ -161,10 +161,10 @@ class Call:
 
 
 _Node = TypeVar("_Node", bound=Node)
-_graph: contextvars.ContextVar["Graph"] = contextvars.ContextVar("graph")
+_graph: contextvars.ContextVar["NodeGraph"] = contextvars.ContextVar("graph")
 
 
-class Graph:
+class NodeGraph:
     """A program under construction. It merges equal nodes, and lifts each out of what loops it can.
 
     A node never leaves a branch, since it would then cost time when the branch is not taken.
@@ -194,7 +194,7 @@ class Graph:
         self.region.is_open = False
         self.region, self._outermost = before
 
-    def home(self, operands: Iterable[View]) -> Region:
+    def home(self, operands: Iterable[StridedView]) -> Region:
         """Returns the outermost region in which a node with these operands may be computed."""
         region = self._outermost
         for view in operands:

@@ -10,8 +10,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .nodes import Branch, Buffer, Call, Loop, Map, Node, Parameter, Region, Result, Store
-from .views import Shape, View, row_major
+from .nodes import (
+    Branch,
+    Buffer,
+    LibraryNode,
+    LoopNode,
+    Map,
+    Node,
+    Parameter,
+    Region,
+    Result,
+    Store,
+)
+from .views import Shape, StridedView, row_major
 
 
 @dataclass(eq=False)
@@ -23,10 +34,10 @@ class Nest:
     members: list[Map | Store] = field(default_factory=list)
 
 
-Task = Nest | Loop | Branch | Call
+Task = Nest | LoopNode | Branch | LibraryNode
 
 
-class Schedule:
+class FusedSteps:
     """The order of a whole program's work. Whatever its outputs do not need is left out.
 
     Attributes:
@@ -35,7 +46,7 @@ class Schedule:
         in_place: The buffers that take over the memory of their base.
     """
 
-    def __init__(self, root: Region, outputs: list[View], is_serial: Callable[[str], bool]):
+    def __init__(self, root: Region, outputs: list[StridedView], is_serial: Callable[[str], bool]):
         self.tasks: dict[Region, list[tuple[Task, list[Node]]]] = {}
         self.stored: set[Node] = set()
         self.in_place: set[Buffer] = set()
@@ -43,7 +54,7 @@ class Schedule:
         self._is_serial = is_serial
         self._plan(root, outputs)
 
-    def _plan(self, region: Region, outputs: list[View]) -> set[Node]:
+    def _plan(self, region: Region, outputs: list[StridedView]) -> set[Node]:
         """Schedules a region, and returns the nodes that it reads from the regions around it."""
         steps = {step: None for node in region.nodes if node in self.live for step in node.writers}
         uses = _Uses()
@@ -77,7 +88,7 @@ class Schedule:
         self.tasks[region] = planned
         return {node for node in uses.readers if node.region is not region}
 
-    def _reads(self, step: Any) -> list[tuple[Node, View | None]]:
+    def _reads(self, step: Any) -> list[tuple[Node, StridedView | None]]:
         """Returns each node that a step reads, with the view if it reads element by element."""
         reads: list = [(view.node, view) for view in step.operands]
         if type(step) is Map and step.operation == "gather":
@@ -103,7 +114,7 @@ class Schedule:
         return step.domain, is_scattered or not (step.place.strides[-1] or step.combine)
 
 
-def _needed_by(outputs: Iterable[View]) -> set[Node]:
+def _needed_by(outputs: Iterable[StridedView]) -> set[Node]:
     live: set[Node] = set()
     waiting = [view.node for view in outputs]
     while waiting:
@@ -118,8 +129,8 @@ def _needed_by(outputs: Iterable[View]) -> set[Node]:
             waiting += [view.node for view in node.sources]
         for step in node.writers:
             waiting += [view.node for view in step.operands]
-            if isinstance(step, Loop | Call):
-                waiting += step.results if type(step) is Call else step.results[:1]
+            if isinstance(step, LoopNode | LibraryNode):
+                waiting += step.results if type(step) is LibraryNode else step.results[:1]
     return live
 
 
@@ -134,7 +145,11 @@ class _Uses:
         self.readers: dict[Node, list[tuple[Any, Buffer | None]]] = collections.defaultdict(list)
 
     def record(
-        self, step: Any, reads: list[tuple[Node, View | None]], targets: list[Buffer], kind: Any
+        self,
+        step: Any,
+        reads: list[tuple[Node, StridedView | None]],
+        targets: list[Buffer],
+        kind: Any,
     ) -> None:
         self.kinds[step], self._targets[step] = kind, targets
         self._reads[step] = [(node, self._can_fuse(view, kind)) for node, view in reads]
@@ -145,7 +160,7 @@ class _Uses:
                 self._reads[step].append((target.base.node, False))
                 self.readers[target.base.node].append((step, target))
 
-    def _can_fuse(self, view: View | None, kind: Any) -> bool:
+    def _can_fuse(self, view: StridedView | None, kind: Any) -> bool:
         if kind is None or view is None or self.kinds.get(view.node) != kind:
             return False
         return view.offset == 0 and view.strides == row_major(view.shape)

@@ -14,11 +14,11 @@ import numpy as np
 
 from .loop_order import LANES, loop_order, memory_order, short_axes
 from .nodes import Buffer, Constant, Store, current_graph
-from .views import Shape, View, row_major, whole
+from .views import Shape, StridedView, row_major, whole
 
 
 class Stack(Buffer):
-    def __init__(self, pieces: tuple[View, ...]):
+    def __init__(self, pieces: tuple[StridedView, ...]):
         self.operands = pieces
         self.starts = [0, *itertools.accumulate(piece.size for piece in pieces)]
         super().__init__(pieces[0].dtype, self.starts[-1])
@@ -26,17 +26,17 @@ class Stack(Buffer):
     @functools.cached_property
     def writers(self) -> Sequence[Store]:
         places = (
-            View(self, piece.shape, row_major(piece.shape), start)
+            StridedView(self, piece.shape, row_major(piece.shape), start)
             for piece, start in zip(self.operands, self.starts)
         )
         return [one for pair in zip(places, self.operands) for one in stores(*pair)]
 
 
 def stores(
-    place: View,
-    values: View,
-    offsets: View | None = None,
-    mask: View | None = None,
+    place: StridedView,
+    values: StridedView,
+    offsets: StridedView | None = None,
+    mask: StridedView | None = None,
     combine: str | None = None,
 ) -> Iterator[Store]:
     """Yields a `Store` for each column, with its axes in the order of its loops.
@@ -53,28 +53,30 @@ def stores(
         yield Store(views[3], views[0], views[1], views[2], combine)
 
 
-def constant(values: Any, dtype: Any = None) -> View:
+def constant(values: Any, dtype: Any = None) -> StridedView:
     array = np.array(values, dtype, order="C")
     if array.size > 1:
         return whole(Constant(array.reshape(-1)), array.shape)
     return full(array.shape, array.flat[0] if array.size else 0, array.dtype)
 
 
-def full(shape: Shape, value: Any, dtype: Any) -> View:
-    return View(current_graph().number(np.array(value, dtype)), tuple(shape), (0,) * len(shape))
+def full(shape: Shape, value: Any, dtype: Any) -> StridedView:
+    return StridedView(
+        current_graph().number(np.array(value, dtype)), tuple(shape), (0,) * len(shape)
+    )
 
 
-def iota(length: int, dtype: Any = np.int32) -> View:
+def iota(length: int, dtype: Any = np.int32) -> StridedView:
     return constant(np.arange(length).astype(dtype))
 
 
-def known_value(view: View) -> Any:
+def known_value(view: StridedView) -> Any:
     """Returns the number that fills the array, or None if no such number is known."""
     is_known = type(view.node) is Constant and view.is_uniform
     return view.node.values[view.offset] if is_known else None
 
 
-def resolved(view: View) -> View:
+def resolved(view: StridedView) -> StridedView:
     """Returns the same array as a view of the piece of a stack in which it lies, if it has one."""
     while type(node := view.node) is Stack:
         first, last = view.extent()
@@ -84,13 +86,13 @@ def resolved(view: View) -> View:
             return view
         (step,) = piece.strides
         offset = piece.offset + (view.offset - node.starts[place]) * step
-        view = View(piece.node, view.shape, tuple([s * step for s in view.strides]), offset)
+        view = StridedView(piece.node, view.shape, tuple([s * step for s in view.strides]), offset)
     if type(node) is Constant and node.size > 1 and view.is_uniform:
         return full(view.shape, node.values[view.offset], node.dtype)
     return view
 
 
-def cuts(vector: View) -> list[int]:
+def cuts(vector: StridedView) -> list[int]:
     """Returns the places at which a vector passes from one piece of a stack to the next."""
     if type(vector.node) is not Stack or vector.strides != (1,):
         return []
@@ -98,12 +100,12 @@ def cuts(vector: View) -> list[int]:
     return [place for place in places if 0 < place < vector.size]
 
 
-def segments(vector: View, places: Sequence[int]) -> list[View]:
+def segments(vector: StridedView, places: Sequence[int]) -> list[StridedView]:
     ends = [0, *places, vector.size]
     return [resolved(vector.slice(0, *pair)) for pair in itertools.pairwise(ends)]
 
 
-def _pieces(view: View) -> Iterator[View]:
+def _pieces(view: StridedView) -> Iterator[StridedView]:
     """Yields the array's elements in order, as vectors wherever that takes only a few."""
     view = resolved(view)
     if (vector := view.reshaped((view.size,))) is not None:
@@ -120,35 +122,37 @@ def _pieces(view: View) -> Iterator[View]:
         yield view
 
 
-def stacked(views: Sequence[View], shape: Shape, order: Sequence[int] | None = None) -> View:
+def stacked(
+    views: Sequence[StridedView], shape: Shape, order: Sequence[int] | None = None
+) -> StridedView:
     """Returns the array whose memory is these arrays end to end, with its axes in this order."""
     pieces = tuple([piece for view in views for piece in _pieces(view)])
     return whole(current_graph().shared(Stack, pieces), shape, order)
 
 
-def reshape(view: View, shape: Shape) -> View:
+def reshape(view: StridedView, shape: Shape) -> StridedView:
     return view.reshaped(shape) or resolved(view).reshaped(shape) or stacked([view], shape)
 
 
-def in_memory(view: View) -> View:
+def in_memory(view: StridedView) -> StridedView:
     """Returns the array as a contiguous stretch of memory."""
     view = resolved(view)
     has_memory = view.node.size > 1 or type(view.node) is Constant
     return view if view.is_contiguous and has_memory else stacked([view], view.shape)
 
 
-def settled(view: View) -> View:
+def settled(view: StridedView) -> StridedView:
     """Returns the array in a form that one copy or fill can write: contiguous, or uniform."""
     view = resolved(view)
     return view if view.is_uniform else in_memory(view)
 
 
-def laid_out(view: View) -> View:
+def laid_out(view: StridedView) -> StridedView:
     """Returns the settled array, with its axes in the order in which a buffer holds them."""
     return settled(view.transpose(memory_order(view.shape)))
 
 
-def concatenate(views: Sequence[View], axis: int) -> View:
+def concatenate(views: Sequence[StridedView], axis: int) -> StridedView:
     shape = list(views[0].shape)
     shape[axis] = sum(view.shape[axis] for view in views)
     views = [view for view in views if view.size]
@@ -165,7 +169,7 @@ def concatenate(views: Sequence[View], axis: int) -> View:
     return stacked(columns, tuple(shape), order)
 
 
-def stack(rows: Sequence[View], axis: int = 0) -> View:
+def stack(rows: Sequence[StridedView], axis: int = 0) -> StridedView:
     return concatenate([row.broadcast((1, *row.shape)).move_axis(0, axis) for row in rows], axis)
 
 
@@ -173,7 +177,7 @@ def column_indices(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[
     return itertools.product(*[range(shape[axis]) for axis in axes])
 
 
-def by_columns(fun: Callable[..., View], *views: View) -> View:
+def by_columns(fun: Callable[..., StridedView], *views: StridedView) -> StridedView:
     """Applies an elementwise function to each column of the arrays, which have one shape.
 
     An axis along which none of them varies is computed only once. The first array may have further

@@ -9,7 +9,7 @@ import numpy as np
 Shape = tuple[int, ...]
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """Element `i` of the array is element `offset + sum(i * strides)` of the node.
 
     An axis of length 1 always has a stride of 0, so views of the same elements are equal.
@@ -51,50 +51,50 @@ class View(NamedTuple):
                 last += (length - 1) * stride
         return first, last
 
-    def broadcast(self, shape: Shape, axes: Sequence[int] | None = None) -> "View":
+    def broadcast(self, shape: Shape, axes: Sequence[int] | None = None) -> "StridedView":
         """Stretches the array to a shape. Its own axes become `axes`, by default the last ones."""
         if shape == self.shape:
             return self
         strides = [0] * len(shape)
         for axis, stride in zip(range(-self.ndim, 0) if axes is None else axes, self.strides):
             strides[axis] = stride
-        return View(self.node, tuple(shape), tuple(strides), self.offset)
+        return StridedView(self.node, tuple(shape), tuple(strides), self.offset)
 
-    def transpose(self, axes: Sequence[int]) -> "View":
+    def transpose(self, axes: Sequence[int]) -> "StridedView":
         """Keeps these axes, in this order. Of an axis that is left out, it keeps the first row."""
         shape, strides = self.shape, self.strides
-        return View(
+        return StridedView(
             self.node,
             tuple([shape[axis] for axis in axes]),
             tuple([strides[axis] for axis in axes]),
             self.offset,
         )
 
-    def move_axis(self, source: int, destination: int) -> "View":
+    def move_axis(self, source: int, destination: int) -> "StridedView":
         axes = [axis for axis in range(self.ndim) if axis != source % self.ndim]
         axes.insert(destination % self.ndim, source)
         return self.transpose(axes)
 
-    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "View":
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "StridedView":
         length = len(range(start, stop, step))
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step * (length > 1)
         offset = self.offset + start * self.strides[axis]
-        return View(self.node, tuple(shape), tuple(strides), offset)
+        return StridedView(self.node, tuple(shape), tuple(strides), offset)
 
-    def column(self, axes: Iterable[int], index: Iterable[int]) -> "View":
+    def column(self, axes: Iterable[int], index: Iterable[int]) -> "StridedView":
         """Takes one place along each of these axes, and keeps them with a length of 1."""
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for axis, place in zip(axes, index):
             offset += place * strides[axis]
             shape[axis], strides[axis] = 1, 0
-        return View(self.node, tuple(shape), tuple(strides), offset)
+        return StridedView(self.node, tuple(shape), tuple(strides), offset)
 
-    def row(self, place: int) -> "View":
+    def row(self, place: int) -> "StridedView":
         offset = self.offset + place * self.strides[0]
-        return View(self.node, self.shape[1:], self.strides[1:], offset)
+        return StridedView(self.node, self.shape[1:], self.strides[1:], offset)
 
-    def reshaped(self, shape: Shape) -> "View | None":
+    def reshaped(self, shape: Shape) -> "StridedView | None":
         """Returns the same elements in another shape, or None if no strides can give that."""
         runs: list[tuple[int, int]] = []
         for length, stride in zip(self.shape, self.strides):
@@ -111,7 +111,7 @@ class View(NamedTuple):
                 return None
             left //= length
             strides.append(left * step * (length > 1))
-        return View(self.node, tuple(shape), tuple(strides), self.offset)
+        return StridedView(self.node, tuple(shape), tuple(strides), self.offset)
 
 
 def row_major(shape: Shape) -> Shape:
@@ -122,15 +122,15 @@ def row_major(shape: Shape) -> Shape:
     return tuple(strides[::-1])
 
 
-def whole(node: Any, shape: Shape, order: Sequence[int] | None = None) -> View:
+def whole(node: Any, shape: Shape, order: Sequence[int] | None = None) -> StridedView:
     """Views all of a node, whose memory holds these axes in this order, the last varying fastest.
 
     The array is the same all along any other axis.
     """
     if order is None:
-        return View(node, shape, row_major(shape))
+        return StridedView(node, shape, row_major(shape))
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step * (shape[axis] > 1)
         step *= shape[axis]
-    return View(node, shape, tuple(strides))
+    return StridedView(node, shape, tuple(strides))

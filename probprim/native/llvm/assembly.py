@@ -1,4 +1,4 @@
-"""Writes LLVM's assembly as text. A `Value` is a scalar or a vector, with Python's operators."""
+"""Writes LLVM's assembly as text. A `Register` is a scalar or a vector, with Python's operators."""
 
 import contextlib
 import functools
@@ -56,17 +56,17 @@ class Function:
         self.lines.append(f"{name} = {instruction}")
         return name
 
-    def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> "Value":
-        return Value(self, self.assign(instruction), dtype, lanes)
+    def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> "Register":
+        return Register(self, self.assign(instruction), dtype, lanes)
 
-    def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> "Value":
+    def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> "Register":
         text = _literal(number, dtype)
         splat = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"
-        return Value(self, splat, dtype, lanes)
+        return Register(self, splat, dtype, lanes)
 
-    def vector(self, numbers: Sequence[int], dtype: np.dtype) -> "Value":
+    def vector(self, numbers: Sequence[int], dtype: np.dtype) -> "Register":
         entries = ", ".join(f"{type_name(dtype)} {number}" for number in numbers)
-        return Value(self, f"<{entries}>", dtype, len(numbers))
+        return Register(self, f"<{entries}>", dtype, len(numbers))
 
     def new_label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -78,17 +78,17 @@ class Function:
     def jump(self, label: str) -> None:
         self.lines.append(f"br label %{label}")
 
-    def branch(self, flag: "Value", if_true: str, if_false: str) -> None:
+    def branch(self, flag: "Register", if_true: str, if_false: str) -> None:
         self.lines.append(f"br {flag}, label %{if_true}, label %{if_false}")
 
-    def phi(self, incoming: Sequence[tuple["Value", str]]) -> "Value":
+    def phi(self, incoming: Sequence[tuple["Register", str]]) -> "Register":
         """Returns the value that belongs to the block from which control came."""
         first = incoming[0][0]
         cases = ", ".join(f"[{value.name}, %{block}]" for value, block in incoming)
         return self.value(f"phi {first.type} {cases}", first.dtype, first.lanes)
 
     @contextlib.contextmanager
-    def loop(self, *start: "Value") -> Iterator[list["Value"]]:
+    def loop(self, *start: "Register") -> Iterator[list["Register"]]:
         """Begins a loop that carries these values, and yields a list of them as one pass sees them.
 
         The caller replaces each by its next value, and then branches back to the block it began in.
@@ -103,7 +103,7 @@ class Function:
             self.lines[line] += f", [{value.name}, %{self.block}]"
 
     @contextlib.contextmanager
-    def counting(self, stop: int, step: int, *start: "Value") -> Iterator[list["Value"]]:
+    def counting(self, stop: int, step: int, *start: "Register") -> Iterator[list["Register"]]:
         """Does what `loop` does, with a counter from 0 to `stop` as the first value in the list."""
         if stop <= step:
             yield [self.constant(0, INDEX), *start]
@@ -119,13 +119,13 @@ class Function:
             self.branch(carries[0] < stop, head, after := self.new_label())
         self.begin(after)
 
-    def load(self, pointer: str, dtype: np.dtype, lanes: int = 1) -> "Value":
+    def load(self, pointer: str, dtype: np.dtype, lanes: int = 1) -> "Register":
         if dtype == BOOL:
             byte = self.load(pointer, BYTE, lanes)
             return self.value(f"trunc {byte} to {type_name(BOOL, lanes)}", BOOL, lanes)
         return self.value(f"load {type_name(dtype, lanes)}, ptr {pointer}, align 1", dtype, lanes)
 
-    def store(self, value: "Value", pointer: str) -> None:
+    def store(self, value: "Register", pointer: str) -> None:
         value = value.astype(BYTE) if value.dtype == BOOL else value
         self.lines.append(f"store {value}, ptr {pointer}, align 1")
 
@@ -134,7 +134,7 @@ def _operator(floats: str, signed: str, unsigned: str = "", flags: str = "") -> 
     """Returns the method for an operator, given its instruction for each kind of number."""
     names = {"f": floats, "i": signed, "u": unsigned or signed, "b": flags or unsigned or signed}
 
-    def method(x: "Value", y: Any) -> "Value":
+    def method(x: "Register", y: Any) -> "Register":
         name = names[x.dtype.kind]
         dtype = BOOL if "cmp" in name else x.dtype
         return x.function.value(f"{name} {x}, {x.like(y).name}", dtype, x.lanes)
@@ -146,7 +146,7 @@ def _reflected(method: Callable) -> Any:
     return lambda x, y: method(x.like(y), x)
 
 
-class Value:
+class Register:
     """Each operator is one instruction, so an integer must not be divided by 0 or shifted out."""
 
     __slots__ = ("dtype", "function", "lanes", "name")
@@ -165,9 +165,9 @@ class Value:
     def __str__(self) -> str:
         return f"{type_name(self.dtype, self.lanes)} {self.name}"
 
-    def like(self, number: Any) -> "Value":
+    def like(self, number: Any) -> "Register":
         """Returns a number as a constant of this type. A value is returned as it is."""
-        if type(number) is Value:
+        if type(number) is Register:
             return number
         return self.function.constant(number, self.dtype, self.lanes)
 
@@ -190,15 +190,15 @@ class Value:
     __rsub__ = _reflected(__sub__)
     __rtruediv__ = _reflected(__truediv__)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "Register":
         if self.dtype.kind != "f":
             return 0 - self
         return self.function.value(f"fneg {self}", self.dtype, self.lanes)
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> "Register":
         return self ^ -1
 
-    def intrinsic(self, name: str, *others: Any, last: str = "") -> "Value":
+    def intrinsic(self, name: str, *others: Any, last: str = "") -> "Register":
         """Calls one of LLVM's own functions on this value and others of its type."""
         arguments = ", ".join(str(self.like(x)) for x in (self, *others)) + last
         callee = f"@llvm.{name}.{_suffix(self.dtype, self.lanes)}"
@@ -206,12 +206,12 @@ class Value:
             f"call {self.type} {callee}({arguments})", self.dtype, self.lanes
         )
 
-    def astype(self, dtype: Any) -> "Value":
+    def astype(self, dtype: Any) -> "Register":
         """Converts as XLA does: a float beyond an integer's range saturates, and NaN gives 0."""
         dtype, old = np.dtype(dtype), self.dtype
         result = type_name(dtype, self.lanes)
         if result == self.type:
-            return Value(self.function, self.name, dtype, self.lanes)
+            return Register(self.function, self.name, dtype, self.lanes)
         if dtype == BOOL:
             return self != 0
         if old.kind == "f" and dtype.kind != "f":
@@ -228,7 +228,7 @@ class Value:
             name = "sext" if old.kind == "i" else "zext"
         return self.function.value(f"{name} {self} to {result}", dtype, self.lanes)
 
-    def view(self, kind: str) -> "Value":
+    def view(self, kind: str) -> "Register":
         """Returns the same bits as a float ("f"), or a signed ("i") or unsigned ("u") integer."""
         dtype = np.dtype(f"{kind}{self.dtype.itemsize}")
         if (kind == "f") == (self.dtype.kind == "f"):
@@ -236,55 +236,55 @@ class Value:
         result = type_name(dtype, self.lanes)
         return self.function.value(f"bitcast {self} to {result}", dtype, self.lanes)
 
-    def lane(self, place: int) -> "Value":
+    def lane(self, place: int) -> "Register":
         if self.lanes == 1:
             return self
         return self.function.value(f"extractelement {self}, i32 {place}", self.dtype)
 
-    def shuffled(self, places: Sequence[int]) -> "Value":
+    def shuffled(self, places: Sequence[int]) -> "Register":
         if len(places) == 1:
             return self.lane(places[0])
         mask = self.function.vector(places, np.dtype(np.int32))
         instruction = f"shufflevector {self}, {self.type} poison, {mask}"
         return self.function.value(instruction, self.dtype, len(places))
 
-    def repeated(self, lanes: int) -> "Value":
+    def repeated(self, lanes: int) -> "Register":
         """Returns a scalar in each of these lanes."""
         if lanes == 1:
             return self
         if not self.name.startswith("%"):
-            return Value(self.function, f"splat ({self})", self.dtype, lanes)
+            return Register(self.function, f"splat ({self})", self.dtype, lanes)
         return vector_of([self], lanes).shuffled([0] * lanes)
 
 
-def vector_of(scalars: Sequence[Value], lanes: int) -> Value:
+def vector_of(scalars: Sequence[Register], lanes: int) -> Register:
     first = scalars[0]
-    vector = Value(first.function, "poison", first.dtype, lanes)
+    vector = Register(first.function, "poison", first.dtype, lanes)
     for place, scalar in enumerate(scalars):
         instruction = f"insertelement {vector}, {scalar}, i32 {place}"
         vector = first.function.value(instruction, first.dtype, lanes)
     return vector
 
 
-def where(flag: Value, if_true: Any, if_false: Any) -> Value:
-    like = if_true if type(if_true) is Value else if_false
+def where(flag: Register, if_true: Any, if_false: Any) -> Register:
+    like = if_true if type(if_true) is Register else if_false
     instruction = f"select {flag}, {like.like(if_true)}, {like.like(if_false)}"
     return flag.function.value(instruction, like.dtype, like.lanes)
 
 
-def subroutine(formula: Callable[..., Value]) -> Callable[..., Value]:
+def subroutine(formula: Callable[..., Register]) -> Callable[..., Register]:
     """Has a long formula compiled once in each program, and called wherever it is used.
 
     Its operands and its result all have one type.
     """
 
     @functools.wraps(formula)
-    def call(*operands: Value) -> Value:
+    def call(*operands: Register) -> Register:
         x = operands[0]
         name = f"@{formula.__name__}.{_suffix(x.dtype, x.lanes)}"
         if name not in x.function.definitions:
             inner = Function(x.function.definitions)
-            parameters = [Value(inner, inner.new_name(), x.dtype, x.lanes) for _ in operands]
+            parameters = [Register(inner, inner.new_name(), x.dtype, x.lanes) for _ in operands]
             inner.lines.append(f"ret {formula(*parameters)}")
             header = f"internal {x.type} {name}({', '.join(map(str, parameters))})"
             x.function.definitions[name] = inner.text(header)

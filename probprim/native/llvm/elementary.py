@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .assembly import Value, subroutine, where
+from .assembly import Register, subroutine, where
 from .libraries import libm
 
 # The logarithm of 2 is split so that the first part times an exponent is exact.
@@ -61,7 +61,7 @@ _ERF_INV: dict[int, list[tuple[float, float, Sequence[float]]]] = {32: [
 # fmt: on
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     """The constant term comes first. Even and odd powers are summed apart, to halve the wait."""
     square, halves = x * x, []
     for terms in (coefficients[1::2], coefficients[::2]):
@@ -72,7 +72,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return halves[0].intrinsic("fmuladd", x, halves[1])
 
 
-def _exponential(x: Value) -> tuple[Value, Value]:
+def _exponential(x: Register) -> tuple[Register, Register]:
     """Returns exp(x), and exp(r) - 1, where x = k log 2 + r and |r| is at most half of log 2."""
     info = np.finfo(x.dtype)
     bias, reach = info.maxexp - 1, 1.05 * math.log(info.max)
@@ -93,17 +93,17 @@ def _exponential(x: Value) -> tuple[Value, Value]:
 
 
 @subroutine
-def _exp(x: Value) -> Value:
+def _exp(x: Register) -> Register:
     return _exponential(x)[0]
 
 
 @subroutine
-def _expm1(x: Value) -> Value:
+def _expm1(x: Register) -> Register:
     power, excess = _exponential(x)
     return where(x.intrinsic("fabs") < 0.34, excess, power - 1)
 
 
-def _logarithm(x: Value) -> Value:
+def _logarithm(x: Register) -> Register:
     """With x = 2**k (1 + f) and s = f / (2 + f), log(1 + f) is the series of 2 atanh(s)."""
     info = np.finfo(x.dtype)
     one, least = (int(x.dtype.type(y).view(f"u{x.width // 8}")) for y in (1, math.sqrt(0.5)))
@@ -122,41 +122,41 @@ def _logarithm(x: Value) -> Value:
 
 
 @subroutine
-def _log(x: Value) -> Value:
+def _log(x: Register) -> Register:
     return _logarithm(x)
 
 
 @subroutine
-def _log1p(x: Value) -> Value:
+def _log1p(x: Register) -> Register:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return _logarithm(rounded) + where(lost == lost, lost, 0)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Register) -> Register:
     return libm("exp")(x) if x.lanes == 1 else _exp(x)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Register) -> Register:
     return libm("expm1")(x) if x.lanes == 1 else _expm1(x)
 
 
-def log(x: Value) -> Value:
+def log(x: Register) -> Register:
     # The C library would not take a number below the least normal float for 0, as a sum does.
     return libm("log")(x + 0) if x.lanes == 1 else _log(x)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Register) -> Register:
     return libm("log1p")(x) if x.lanes == 1 else _log1p(x)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Register) -> Register:
     excess = expm1(x.intrinsic("fabs") * -2)
     return (excess / (excess + 2)).intrinsic("copysign", x)
 
 
 @subroutine
-def erf_inv(x: Value) -> Value:
+def erf_inv(x: Register) -> Register:
     w = -log((1 - x) * (x + 1))
     (_, centre, coefficients), *tails = _ERF_INV[x.width]
     ratio, root = _polynomial(w - centre, coefficients), w.intrinsic("sqrt")
@@ -165,13 +165,13 @@ def erf_inv(x: Value) -> Value:
     return where(x.intrinsic("fabs") == 1, math.inf, ratio) * x
 
 
-def _sin_pi(x: Value) -> Value:
+def _sin_pi(x: Register) -> Register:
     """Returns sin(pi x) for x from -1/2 to 1/2."""
     terms = [(-1) ** (n // 2) * math.pi**n / math.factorial(n) for n in range(1, 23, 2)]
     return x * _polynomial(x * x, terms)
 
 
-def _raised(z: Value) -> tuple[Value, Value, Value]:
+def _raised(z: Register) -> tuple[Register, Register, Register]:
     """Moves a small z up to where Stirling's series holds.
 
     Returns the new z, the product of the numbers that it passed, and that product's derivative.
@@ -186,7 +186,7 @@ def _raised(z: Value) -> tuple[Value, Value, Value]:
 
 
 @subroutine
-def lgamma(x: Value) -> Value:
+def lgamma(x: Register) -> Register:
     """A negative x is reflected: |Gamma(-z)| Gamma(z) = pi / |z sin(pi z)|."""
     narrow, x = x.dtype, x.astype(np.float64)
     # Just below 0 the reflection would overflow, and there the function is even.
@@ -203,7 +203,7 @@ def lgamma(x: Value) -> Value:
 
 
 @subroutine
-def digamma(x: Value) -> Value:
+def digamma(x: Register) -> Register:
     """A negative x is reflected: psi(1 - x) - psi(x) = pi / tan(pi x)."""
     narrow, x = x.dtype, x.astype(np.float64)
     is_positive = x > 0

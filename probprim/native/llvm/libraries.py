@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..errors import Unsupported
-from .assembly import Value
+from .assembly import Register
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -37,10 +37,10 @@ def linear_algebra(routine: str) -> str:
     return scipy_function(f"linalg.cython_{library}", routine, "void")
 
 
-def special(name: str) -> Callable[..., Value]:
+def special(name: str) -> Callable[..., Register]:
     """Returns a function of scalars from `scipy.special`, which computes in float64."""
 
-    def call(*operands: Value) -> Value:
+    def call(*operands: Register) -> Register:
         arguments = ", ".join(str(x.astype(np.float64)) for x in operands)
         callee = scipy_function("special.cython_special", name, "double")
         # Cython's last argument says whether to skip a Python override, of which there is none.
@@ -51,10 +51,10 @@ def special(name: str) -> Callable[..., Value]:
     return call
 
 
-def libm(name: str) -> Callable[..., Value]:
+def libm(name: str) -> Callable[..., Register]:
     """Returns a function of scalars from the C library."""
 
-    def call(*operands: Value) -> Value:
+    def call(*operands: Register) -> Register:
         x = operands[0]
         callee = f"@{name}{'f' * (x.dtype == np.float32)}"
         types = ", ".join([x.type] * len(operands))

@@ -14,8 +14,8 @@ from ..graph.arithmetic import neutral
 from ..graph.loop_order import LANES
 from ..graph.nodes import Map, Node, Store
 from ..graph.schedule import Nest
-from ..graph.views import View, whole
-from .assembly import INDEX, Value, vector_of, where
+from ..graph.views import StridedView, whole
+from .assembly import INDEX, Register, vector_of, where
 from .operations import LONG, OPERATIONS
 from .storage import Address, Storage
 
@@ -50,12 +50,12 @@ class _Loops:
         lanes = 1 if nest.is_serial else self._best_lanes(views, vector_bytes)
         self.lanes = min(lanes, 1 << (self.lengths[-1].bit_length() - 1))
 
-        self.counters: list[Value] = []
-        self.is_fresh: Value | None = None  # It is false in the lanes that come a second time.
-        self.vectors: dict[View, Value] = {}
+        self.counters: list[Register] = []
+        self.is_fresh: Register | None = None  # It is false in the lanes that come a second time.
+        self.vectors: dict[StridedView, Register] = {}
         self.bases: dict[tuple, str] = {}
 
-    def _best_lanes(self, views: list[View], vector_bytes: int) -> int:
+    def _best_lanes(self, views: list[StridedView], vector_bytes: int) -> int:
         """Elements that lie apart are moved one by one, in code that grows with the vector.
 
         So such a loop takes narrow vectors, unless it has enough arithmetic to gain from wide ones.
@@ -97,7 +97,7 @@ class _Loops:
                 self._finish_sum(store, total)
 
     @contextlib.contextmanager
-    def _inner_loop(self, totals: list[Value]) -> Iterator[list[Value]]:
+    def _inner_loop(self, totals: list[Register]) -> Iterator[list[Register]]:
         length, lanes, bases = self.lengths[-1], self.lanes, dict(self.bases)
         with self.function.counting(length, lanes, *totals) as carries:
             counter, *totals = carries
@@ -112,14 +112,14 @@ class _Loops:
         self.counters.pop()
         self.bases = bases
 
-    def _step_of(self, view: View) -> int:
+    def _step_of(self, view: StridedView) -> int:
         """Returns the view's stride along the innermost loop."""
         return view.strides[self.axes[-1]] if self.axes else 0
 
     def _varies(self, store: Store) -> bool:
         return any(self._step_of(view) for view in (store.place, store.offsets) if view)
 
-    def _pointer(self, view: View, lane: int = 0, offsets: View | None = None) -> str:
+    def _pointer(self, view: StridedView, lane: int = 0, offsets: StridedView | None = None) -> str:
         """Returns the address of the view's element in this lane of the present pass."""
         base, offset = self.storage.address(view)
         size = view.dtype.itemsize
@@ -135,18 +135,18 @@ class _Loops:
             base = self._moved(base, self._lane(offsets, lane).astype(INDEX), size)
         return self.storage.pointer(Address(base, offset + lane * self._step_of(view) * size))
 
-    def _moved(self, pointer: str, count: Value, stride: int) -> str:
+    def _moved(self, pointer: str, count: Register, stride: int) -> str:
         count = count if stride > 0 else -count
         return self.function.assign(f"getelementptr [{abs(stride)} x i8], ptr {pointer}, {count}")
 
-    def _lane(self, view: View, lane: int) -> Value:
+    def _lane(self, view: StridedView, lane: int) -> Register:
         if view.is_uniform:
             return self.storage.scalar(view)
         if view.node in self.maps:
             return self.vectors[view].lane(lane)
         return self.function.load(self._pointer(view, lane), view.dtype)
 
-    def _read(self, view: View) -> Value:
+    def _read(self, view: StridedView) -> Register:
         if view not in self.vectors:
             if self._step_of(view):
                 self.vectors[view] = self._load(view)
@@ -154,7 +154,7 @@ class _Loops:
                 self.vectors[view] = self._lane(view, 0).repeated(self.lanes)
         return self.vectors[view]
 
-    def _load(self, view: View, offsets: View | None = None) -> Value:
+    def _load(self, view: StridedView, offsets: StridedView | None = None) -> Register:
         is_scattered = offsets is not None and self._step_of(offsets)
         if self.lanes == 1 or (self._step_of(view) == 1 and not is_scattered):
             return self.function.load(self._pointer(view, 0, offsets), view.dtype, self.lanes)
@@ -186,17 +186,17 @@ class _Loops:
             for lane in range(self.lanes):
                 self.function.store(value.lane(lane), self._pointer(place, lane, offsets))
 
-    def _neutral(self, store: Store) -> Value:
+    def _neutral(self, store: Store) -> Register:
         dtype = store.place.dtype
         return self.function.constant(neutral(str(store.combine), dtype), dtype, self.lanes)
 
-    def _combined(self, store: Store, total: Value) -> Value:
+    def _combined(self, store: Store, total: Register) -> Register:
         value = self._read(store.values)
         if self.is_fresh is not None:
             value = where(self.is_fresh, value, self._neutral(store))
         return OPERATIONS[str(store.combine)](total, value)
 
-    def _finish_sum(self, store: Store, total: Value) -> None:
+    def _finish_sum(self, store: Store, total: Register) -> None:
         """Combines the lanes of a total with each other, and then with what is in its place."""
         combine = OPERATIONS[str(store.combine)]
         while half := total.lanes // 2:
@@ -205,14 +205,14 @@ class _Loops:
         self.function.store(combine(self.function.load(pointer, total.dtype), total), pointer)
 
 
-def _elementwise_operands(step: Map | Store) -> list[View]:
+def _elementwise_operands(step: Map | Store) -> list[StridedView]:
     """Returns the operands that are read as vectors, which an offset and its source are not."""
     if isinstance(step, Store):
         return [view for view in (step.values, step.mask) if view]
     return [] if step.operation == "gather" else list(step.operands)
 
 
-def _merged_axes(domain: tuple[int, ...], views: list[View]) -> tuple[list[int], list[int]]:
+def _merged_axes(domain: tuple[int, ...], views: list[StridedView]) -> tuple[list[int], list[int]]:
     """Merges neighbouring axes through which every view runs evenly.
 
     Returns the innermost axis of each loop, and the loop's length.

@@ -10,12 +10,12 @@ from collections.abc import Callable
 import numpy as np
 
 from . import elementary
-from .assembly import BOOL, Value, subroutine, where
+from .assembly import BOOL, Register, subroutine, where
 from .libraries import libm, special
 
 
-def _extreme(for_floats: str, for_integers: str) -> Callable[[Value, Value], Value]:
-    def extreme(x: Value, y: Value) -> Value:
+def _extreme(for_floats: str, for_integers: str) -> Callable[[Register, Register], Register]:
+    def extreme(x: Register, y: Register) -> Register:
         if x.dtype == BOOL:
             return x | y if for_integers == "max" else x & y
         names = {"f": for_floats, "i": f"s{for_integers}", "u": f"u{for_integers}"}
@@ -24,17 +24,17 @@ def _extreme(for_floats: str, for_integers: str) -> Callable[[Value, Value], Val
     return extreme
 
 
-def _abs(x: Value) -> Value:
+def _abs(x: Register) -> Register:
     if x.dtype.kind == "f":
         return x.intrinsic("fabs")
     return x.intrinsic("abs", last=", i1 false") if x.dtype.kind == "i" else x
 
 
-def _sign(x: Value) -> Value:
+def _sign(x: Register) -> Register:
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
-def _safe_divisor(x: Value, y: Value) -> Value:
+def _safe_divisor(x: Register, y: Register) -> Register:
     """Returns 1 in place of the divisors on which a processor would trap."""
     traps = y == 0
     if x.dtype.kind == "i":
@@ -42,30 +42,32 @@ def _safe_divisor(x: Value, y: Value) -> Value:
     return where(traps, 1, y)
 
 
-def _divide(x: Value, y: Value) -> Value:
+def _divide(x: Register, y: Register) -> Register:
     return x / y if x.dtype.kind == "f" else where(y == 0, -1, x / _safe_divisor(x, y))
 
 
-def _remainder(x: Value, y: Value) -> Value:
+def _remainder(x: Register, y: Register) -> Register:
     return x % y if x.dtype.kind == "f" else where(y == 0, x, x % _safe_divisor(x, y))
 
 
-def _logical_shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _logical_shift(
+    shift: Callable[[Register, Register], Register],
+) -> Callable[[Register, Register], Register]:
     return lambda x, y: where(y.view("u") < x.width, shift(x.view("u"), y), 0)
 
 
-def _shift_right_arithmetic(x: Value, y: Value) -> Value:
+def _shift_right_arithmetic(x: Register, y: Register) -> Register:
     return x.view("i") >> y.view("u").intrinsic("umin", x.width - 1)
 
 
-def _total_order(x: Value) -> Value:
+def _total_order(x: Register) -> Register:
     """Returns integers in the order of these floats, from -NaN by -0 and 0 to NaN."""
     bits = x.view("i")
     return where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 @subroutine
-def _threefry(key: Value, counter: Value) -> Value:
+def _threefry(key: Register, counter: Register) -> Register:
     """Is Threefry-2x32 with 20 rounds (Salmon et al., 2011). Each pair of words is one number."""
     (k0, k1), (x0, x1) = ([(x >> n).astype(np.uint32) for n in (0, 32)] for x in (key, counter))
     keys = [k0, k1, k0 ^ k1 ^ 0x1BD11BDA]
@@ -79,7 +81,7 @@ def _threefry(key: Value, counter: Value) -> Value:
 
 
 # These take one number at a time, so a nest that holds one is serial.
-SERIAL: dict[str, Callable[..., Value]] = {
+SERIAL: dict[str, Callable[..., Register]] = {
     "sin": libm("sin"),
     "cos": libm("cos"),
     "tan": libm("tan"),
@@ -105,7 +107,7 @@ SERIAL: dict[str, Callable[..., Value]] = {
 }
 
 # These take vectors, and some tens of instructions.
-LONG: dict[str, Callable[..., Value]] = {
+LONG: dict[str, Callable[..., Register]] = {
     "exp": elementary.exp,
     "exp2": lambda x: elementary.exp(x * math.log(2)),
     "expm1": elementary.expm1,
@@ -121,7 +123,7 @@ LONG: dict[str, Callable[..., Value]] = {
 }
 
 # A result is converted to its node's type afterwards, which is all that a conversion needs.
-OPERATIONS: dict[str, Callable[..., Value]] = {
+OPERATIONS: dict[str, Callable[..., Register]] = {
     **SERIAL,
     **LONG,
     "copy": lambda x: x,

@@ -6,9 +6,19 @@ The table has the arena, then each argument, and then each output.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..graph.nodes import Argument, Branch, Buffer, Call, Constant, Loop, Region, Result, Store
-from ..graph.schedule import Nest, Schedule
-from ..graph.views import View, whole
+from ..graph.nodes import (
+    Argument,
+    Branch,
+    Buffer,
+    Constant,
+    LibraryNode,
+    LoopNode,
+    Region,
+    Result,
+    Store,
+)
+from ..graph.schedule import FusedSteps, Nest
+from ..graph.views import StridedView, whole
 from .assembly import Function
 from .libraries import linear_algebra
 from .machine import Machine
@@ -26,7 +36,7 @@ class Assembly(NamedTuple):
 
 
 def write_program(
-    root: Region, arguments: Sequence[Argument], outputs: list[View], machine: Machine
+    root: Region, arguments: Sequence[Argument], outputs: list[StridedView], machine: Machine
 ) -> Assembly:
     function = Function({})
     table = Storage(function, "")
@@ -37,7 +47,7 @@ def write_program(
     storage = Storage(function, arena)
     storage.addresses.update(zip(arguments, map(Address, pointers)))
     function.lines.append(machine.flush_denormals)
-    _Writer(Schedule(root, outputs, SERIAL.__contains__), storage, machine).region(root)
+    _Writer(FusedSteps(root, outputs, SERIAL.__contains__), storage, machine).region(root)
     for output, pointer in zip(outputs, pointers[len(arguments) :]):
         storage.write(output, Address(pointer))
     function.lines += [machine.restore_denormals, "ret void"]
@@ -46,7 +56,7 @@ def write_program(
 
 
 class _Writer:
-    def __init__(self, schedule: Schedule, storage: Storage, machine: Machine):
+    def __init__(self, schedule: FusedSteps, storage: Storage, machine: Machine):
         self.schedule, self.storage, self.machine = schedule, storage, machine
         self.function = storage.function
 
@@ -58,11 +68,11 @@ class _Writer:
                         if isinstance(step, Store):
                             self._open(step.place.node)
                     write_nest(task, self.storage, self.schedule.stored, self.machine.vector_bytes)
-                case Loop():
+                case LoopNode():
                     self._loop(task)
                 case Branch():
                     self._branch(task)
-                case Call():
+                case LibraryNode():
                     self._call(task)
             for node in last_reads:
                 self.storage.release(node)
@@ -78,7 +88,7 @@ class _Writer:
         if buffer.base:
             self.storage.write(buffer.base, address)
 
-    def _results(self, step: Loop | Branch) -> tuple[list[Result], list[Result]]:
+    def _results(self, step: LoopNode | Branch) -> tuple[list[Result], list[Result]]:
         """Returns the live results that are scalars, and those that are in memory, opened."""
         live = [result for result in step.results if result in self.schedule.live]
         arrays = [result for result in live if result.size > 1]
@@ -86,7 +96,7 @@ class _Writer:
             self._open(result)
         return [result for result in live if result.size == 1], arrays
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: LoopNode) -> None:
         function, storage = self.function, self.storage
         scalars, arrays = self._results(loop)
         start = [storage.scalar(result.base) for result in scalars if result.base]
@@ -143,9 +153,9 @@ class _Writer:
         function.begin(after)
         storage.registers.update(zip(scalars, map(function.phi, zip(*ends))))
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: LibraryNode) -> None:
         for buffer in call.results:
             self._open(buffer)
-        views = (x if isinstance(x, View) else whole(x, ()) for x in call.arguments)
+        views = (x if isinstance(x, StridedView) else whole(x, ()) for x in call.arguments)
         pointers = ", ".join(f"ptr {self.storage.pointer(self.storage.address(x))}" for x in views)
         self.function.lines.append(f"call void {linear_algebra(call.routine)}({pointers})")

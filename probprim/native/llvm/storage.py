@@ -4,8 +4,8 @@ import collections
 from typing import NamedTuple
 
 from ..graph.nodes import Constant, Node
-from ..graph.views import View
-from .assembly import Function, Value
+from ..graph.views import StridedView
+from .assembly import Function, Register
 
 # Each block begins on a line of the cache.
 ALIGNMENT = 64
@@ -21,7 +21,7 @@ class Storage:
 
     def __init__(self, function: Function, arena: str):
         self.function, self._arena = function, arena
-        self.registers: dict[Node, Value] = {}
+        self.registers: dict[Node, Register] = {}
         self.addresses: dict[Node, Address] = {}
         self.constants: list[Constant] = []
         self.arena_size = 0
@@ -47,7 +47,7 @@ class Storage:
         if node in self._owned:
             self._free[_block_size(node)].append(self._owned.pop(node))
 
-    def address(self, view: View) -> Address:
+    def address(self, view: StridedView) -> Address:
         """Returns the address of the view's first element."""
         node = view.node
         if type(node) is Constant and node not in self.addresses:
@@ -61,7 +61,7 @@ class Storage:
             return address.base
         return self.function.assign(f"getelementptr i8, ptr {address.base}, i64 {address.offset}")
 
-    def scalar(self, view: View) -> Value:
+    def scalar(self, view: StridedView) -> Register:
         """Returns the one element of a uniform view."""
         node = view.node
         if node in self.registers:
@@ -70,7 +70,7 @@ class Storage:
             return self.function.constant(node.values[view.offset], node.dtype)
         return self.function.load(self.pointer(self.address(view)), node.dtype)
 
-    def write(self, view: View, address: Address) -> None:
+    def write(self, view: StridedView, address: Address) -> None:
         """Writes an array, which is contiguous or uniform, from this address on."""
         function, size = self.function, view.size * view.dtype.itemsize
         if not view.is_uniform:
@@ -93,5 +93,5 @@ def _block_size(node: Node) -> int:
     return -(-node.size * node.dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 
-def _bytes_of(uniform: View) -> bytes:
+def _bytes_of(uniform: StridedView) -> bytes:
     return uniform.node.values[uniform.offset].tobytes()

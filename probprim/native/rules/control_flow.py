@@ -9,19 +9,19 @@ from ..graph import control
 from ..graph.arithmetic import select
 from ..graph.indexing import OFFSET, reduce
 from ..graph.stacks import full
-from ..graph.views import View
+from ..graph.views import StridedView
 from .translation import element_type, rule, translate
 
 
 @rule("while")
-def _while(eqn: Equation, *operands: View) -> list[View]:
+def _while(eqn: Equation, *operands: StridedView) -> list[StridedView]:
     """Under `vmap` the condition is an array, and a lane that has ended keeps its values."""
     condition_constants, constants, start = calls.split_while_operands(eqn, list(operands))
 
-    def flags(carries: list[View]) -> View:
+    def flags(carries: list[StridedView]) -> StridedView:
         return translate(eqn.params["cond_jaxpr"], condition_constants + carries)[0]
 
-    def step(state: list[View]) -> list[View]:
+    def step(state: list[StridedView]) -> list[StridedView]:
         running, *old = state
         new = translate(eqn.params["body_jaxpr"], constants + old)
         if running.ndim:
@@ -29,17 +29,19 @@ def _while(eqn: Equation, *operands: View) -> list[View]:
             new = [select(running.broadcast(x.shape, lanes), x, y) for x, y in zip(new, old)]
         return [flags(new), *new]
 
-    def goes_on(state: list[View]) -> View:
+    def goes_on(state: list[StridedView]) -> StridedView:
         return reduce("or", state[0], range(state[0].ndim))
 
     return control.while_loop(goes_on, step, [flags(start), *start])[1:]
 
 
 @rule("scan")
-def _scan(eqn: Equation, *operands: View) -> list[View]:
+def _scan(eqn: Equation, *operands: StridedView) -> list[StridedView]:
     constants, start, inputs = compat.split_scan_operands(eqn, operands)
 
-    def step(carries: list[View], rows: list[View]) -> tuple[list[View], list[View]]:
+    def step(
+        carries: list[StridedView], rows: list[StridedView]
+    ) -> tuple[list[StridedView], list[StridedView]]:
         results = translate(eqn.params["jaxpr"], constants + carries + rows)
         return results[: len(start)], results[len(start) :]
 
@@ -50,20 +52,20 @@ def _scan(eqn: Equation, *operands: View) -> list[View]:
 
 
 @rule("cond")
-def _cond(eqn: Equation, index: View, *operands: View) -> list[View]:
+def _cond(eqn: Equation, index: StridedView, *operands: StridedView) -> list[StridedView]:
     branches = [functools.partial(translate, jaxpr, operands) for jaxpr in eqn.params["branches"]]
     return control.switch(index, branches)
 
 
 @rule("platform_index")
-def _platform_index(eqn: Equation) -> View:
+def _platform_index(eqn: Equation) -> StridedView:
     """The last branch of `lax.platform_dependent` is its default, which names no platform."""
     choices = enumerate(eqn.params["platforms"])
     return full((), next(i for i, names in choices if names is None or "cpu" in names), OFFSET)
 
 
 @rule("custom_linear_solve")
-def _custom_linear_solve(eqn: Equation, *operands: View) -> list[View]:
+def _custom_linear_solve(eqn: Equation, *operands: StridedView) -> list[StridedView]:
     counts = eqn.params["const_lengths"]
     first = counts.matvec + counts.vecmat
     own = operands[first : first + counts.solve] + operands[sum(counts) :]

@@ -13,7 +13,7 @@ from ..._util.compat import Equation
 from ..errors import Unsupported
 from ..graph.arithmetic import BOOL, apply, convert, select
 from ..graph.stacks import full, known_value
-from ..graph.views import View
+from ..graph.views import StridedView
 from ..llvm.elementary import BERNOULLI
 from ..llvm.operations import OPERATIONS
 from .translation import expand, rule
@@ -23,7 +23,7 @@ _TERMS, _HIGHEST_ORDER = 12, 4
 
 
 @rule(*(name for name in OPERATIONS if hasattr(lax, f"{name}_p")))
-def _operation(eqn: Equation, *operands: View) -> View:
+def _operation(eqn: Equation, *operands: StridedView) -> StridedView:
     dtype = eqn.outvars[0].aval.dtype
     if eqn.params.get("out_dtype") is not None:
         operands = tuple(convert(view, dtype) for view in operands)
@@ -31,35 +31,35 @@ def _operation(eqn: Equation, *operands: View) -> View:
 
 
 @rule("add_any")
-def _add_any(eqn: Equation, x: View, y: View) -> View:
+def _add_any(eqn: Equation, x: StridedView, y: StridedView) -> StridedView:
     return apply("add", x, y)
 
 
 @rule("copy", "stop_gradient", "name", "stage", "not_differentiated")
-def _identity(eqn: Equation, x: View) -> View:
+def _identity(eqn: Equation, x: StridedView) -> StridedView:
     return x
 
 
 @rule("optimization_barrier")
-def _barrier(eqn: Equation, *operands: View) -> tuple[View, ...]:
+def _barrier(eqn: Equation, *operands: StridedView) -> tuple[StridedView, ...]:
     """This compiler never regroups arithmetic or repeats it, so a barrier has nothing to stop."""
     return operands
 
 
 @rule("device_put")
-def _device_put(eqn: Equation, *operands: View) -> tuple[View, ...]:
+def _device_put(eqn: Equation, *operands: StridedView) -> tuple[StridedView, ...]:
     if any(device is not None for device in eqn.params["devices"]):
         raise Unsupported("it moves an array to a device")
     return operands
 
 
 @rule("with_value")
-def _with_value(eqn: Equation, plain: View, value: View) -> View:
+def _with_value(eqn: Equation, plain: StridedView, value: StridedView) -> StridedView:
     return value.broadcast(eqn.outvars[0].aval.shape)
 
 
 @rule("log_beta_fraction")
-def _written_in_jax(eqn: Equation, *operands: View) -> View:
+def _written_in_jax(eqn: Equation, *operands: StridedView) -> StridedView:
     static = (eqn.primitive, tuple(eqn.params.items()))
     return expand(_evaluate, static, operands, [atom.aval for atom in eqn.invars])[0]
 
@@ -69,12 +69,12 @@ def _evaluate(primitive: Any, params: tuple, *operands: Any) -> Any:
 
 
 @rule("convert_element_type")
-def _convert(eqn: Equation, x: View) -> View:
+def _convert(eqn: Equation, x: StridedView) -> StridedView:
     return convert(x, eqn.outvars[0].aval.dtype)
 
 
 @rule("bitcast_convert_type")
-def _bitcast(eqn: Equation, x: View) -> View:
+def _bitcast(eqn: Equation, x: StridedView) -> StridedView:
     dtype = eqn.outvars[0].aval.dtype
     if dtype.itemsize != x.dtype.itemsize:
         raise Unsupported("it reinterprets numbers at another width")
@@ -84,7 +84,7 @@ def _bitcast(eqn: Equation, x: View) -> View:
 
 
 @rule("select_n")
-def _select_n(eqn: Equation, which: View, *cases: View) -> View:
+def _select_n(eqn: Equation, which: StridedView, *cases: StridedView) -> StridedView:
     result = cases[0]
     for number, case in enumerate(cases[1:], 1):
         result = select(which if which.dtype == BOOL else apply("ge", which, number), case, result)
@@ -92,23 +92,23 @@ def _select_n(eqn: Equation, which: View, *cases: View) -> View:
 
 
 @rule("clamp")
-def _clamp(eqn: Equation, low: View, x: View, high: View) -> View:
+def _clamp(eqn: Equation, low: StridedView, x: StridedView, high: StridedView) -> StridedView:
     return apply("min", apply("max", x, low), high)
 
 
 @rule("round")
-def _round(eqn: Equation, x: View) -> View:
+def _round(eqn: Equation, x: StridedView) -> StridedView:
     is_away = eqn.params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO
     return apply("round_away" if is_away else "round_even", x)
 
 
 @rule("integer_pow")
-def _integer_pow(eqn: Equation, x: View) -> View:
+def _integer_pow(eqn: Equation, x: StridedView) -> StridedView:
     return _power(x, eqn.params["y"])
 
 
 @rule("polynomial")
-def _polynomial(eqn: Equation, x: View, *coefficients: View) -> View:
+def _polynomial(eqn: Equation, x: StridedView, *coefficients: StridedView) -> StridedView:
     total = coefficients[-1].broadcast(eqn.outvars[0].aval.shape)
     for coefficient in coefficients[-2::-1]:
         total = apply("add", apply("mul", total, x), coefficient)
@@ -116,7 +116,7 @@ def _polynomial(eqn: Equation, x: View, *coefficients: View) -> View:
 
 
 @rule("polygamma")
-def _polygamma(eqn: Equation, order: View, x: View) -> View:
+def _polygamma(eqn: Equation, order: StridedView, x: StridedView) -> StridedView:
     """The second and higher derivatives of `lgamma` have this, each with a constant order."""
     if known_value(order) not in range(1, _HIGHEST_ORDER + 1):
         raise Unsupported("it has polygamma of an order that is high or not constant")
@@ -145,13 +145,13 @@ def _polygamma_of(order: int, x: jax.Array) -> jax.Array:
 
 
 @rule("pow")
-def _pow(eqn: Equation, x: View, y: View) -> View:
+def _pow(eqn: Equation, x: StridedView, y: StridedView) -> StridedView:
     if known_value(y) in (-1, 1, 2):  # These are exact as products, which take vectors.
         return _power(x, int(known_value(y))).broadcast(np.broadcast_shapes(x.shape, y.shape))
     return apply("pow", x, convert(y, x.dtype))
 
 
-def _power(x: View, exponent: int) -> View:
+def _power(x: StridedView, exponent: int) -> StridedView:
     factors = []
     for digit in reversed(f"{abs(exponent):b}"):
         factors += [x] * int(digit)

@@ -16,9 +16,9 @@ from ..graph.arithmetic import apply, convert, select
 from ..graph.control import scan
 from ..graph.indexing import MOST_UNROLLED, reduce, take, update
 from ..graph.loop_order import LANES
-from ..graph.nodes import Buffer, Call, Result, current_graph
+from ..graph.nodes import Buffer, LibraryNode, Result, current_graph
 from ..graph.stacks import column_indices, constant, full, in_memory, iota, reshape, settled
-from ..graph.views import Shape, View, whole
+from ..graph.views import Shape, StridedView, whole
 from .translation import rule
 
 _INTEGER = np.dtype(np.int32)
@@ -31,14 +31,16 @@ _BLOCK = 64
 def _call(routine: str, dtype: np.dtype, *arguments: Any) -> None:
     """Calls a routine. Flags are letters, and `Result`s are the arguments that it writes."""
 
-    def by_address(x: Any) -> View | Buffer:
+    def by_address(x: Any) -> StridedView | Buffer:
         if isinstance(x, str):
             return constant(ord(x), np.uint8)
-        if isinstance(x, View):
+        if isinstance(x, StridedView):
             return in_memory(_transposed(x))
         return x if isinstance(x, Buffer) else constant(x, _INTEGER if type(x) is int else dtype)
 
-    call = Call(("s" if dtype == np.float32 else "d") + routine, list(map(by_address, arguments)))
+    call = LibraryNode(
+        ("s" if dtype == np.float32 else "d") + routine, list(map(by_address, arguments))
+    )
     graph = current_graph()
     home = graph.home([*call.operands, *(result.base for result in call.results if result.base)])
     for result in call.results:
@@ -46,31 +48,34 @@ def _call(routine: str, dtype: np.dtype, *arguments: Any) -> None:
         graph.add(result, home)
 
 
-def _transposed(matrix: View) -> View:
+def _transposed(matrix: StridedView) -> StridedView:
     return matrix.transpose(range(matrix.ndim)[::-1])
 
 
-def _overwritten(matrix: View) -> Result:
+def _overwritten(matrix: StridedView) -> Result:
     return Result(matrix.dtype, matrix.size, settled(_transposed(matrix)))
 
 
-def _matrix(result: Result, rows: int, columns: int) -> View:
+def _matrix(result: Result, rows: int, columns: int) -> StridedView:
     return whole(result, (rows, columns), (1, 0))
 
 
-def _unless_failed(info: Result, *views: View) -> list[View]:
+def _unless_failed(info: Result, *views: StridedView) -> list[StridedView]:
     return [select(apply("eq", whole(info, ()), 0), view, math.nan) for view in views]
 
 
-def _triangle(matrix: View, comparison: str) -> View:
+def _triangle(matrix: StridedView, comparison: str) -> StridedView:
     """Keeps the entries whose row compares so with their column, and sets the others to 0."""
     rows, columns = (iota(n).broadcast(matrix.shape, [a]) for a, n in enumerate(matrix.shape))
     return select(apply(comparison, rows, columns), matrix, 0)
 
 
 def _for_each(
-    fun: Callable[..., Sequence[View]], operands: Sequence[View], batch: Shape, types: Sequence
-) -> list[View]:
+    fun: Callable[..., Sequence[StridedView]],
+    operands: Sequence[StridedView],
+    batch: Shape,
+    types: Sequence,
+) -> list[StridedView]:
     """Maps a function over the leading `batch` axes. `types` has each result's shape and dtype."""
     count, rank = math.prod(batch), len(batch)
     rows = [reshape(x, (count, *x.shape[rank:])) for x in operands]
@@ -84,7 +89,7 @@ def _matrix_rule(name: str) -> Callable[[Callable], Callable]:
 
     def enter(fun: Callable) -> Callable:
         @rule(name)
-        def batched(eqn: Equation, *operands: View) -> Any:
+        def batched(eqn: Equation, *operands: StridedView) -> Any:
             if not all(x.size and x.dtype.kind == "f" for x in operands):
                 raise Unsupported(f"it has {name} of an empty matrix")
             types = [(out.aval.shape, out.aval.dtype) for out in eqn.outvars]
@@ -98,7 +103,7 @@ def _matrix_rule(name: str) -> Callable[[Callable], Callable]:
 
 
 @rule("dot_general")
-def _dot_general(eqn: Equation, x: View, y: View) -> View:
+def _dot_general(eqn: Equation, x: StridedView, y: StridedView) -> StridedView:
     aval = eqn.outvars[0].aval
     summed, batched = eqn.params["dimension_numbers"]
     # Each operand gets its batch axes first, then its own, and last those that are summed.
@@ -128,7 +133,7 @@ def _dot_general(eqn: Equation, x: View, y: View) -> View:
     return functools.reduce(functools.partial(apply, "add"), terms)
 
 
-def _gemm(x: View, y: View) -> list[View]:
+def _gemm(x: StridedView, y: StridedView) -> list[StridedView]:
     """Returns x times the transpose of y. BLAS is asked for the transpose, which it has by rows."""
     (m, k), n = x.shape, y.shape[0]
     (a, flag_a), (b, flag_b) = (
@@ -142,7 +147,7 @@ def _gemm(x: View, y: View) -> list[View]:
 
 
 @_matrix_rule("cholesky")
-def _cholesky(a: View, **_: Any) -> list[View]:
+def _cholesky(a: StridedView, **_: Any) -> list[StridedView]:
     n, factor, info = a.shape[0], _overwritten(a), Result(_INTEGER, 1)
     _call("potrf", a.dtype, "L", n, factor, n, info)
     return _unless_failed(info, _matrix(factor, n, n))
@@ -150,8 +155,14 @@ def _cholesky(a: View, **_: Any) -> list[View]:
 
 @_matrix_rule("triangular_solve")
 def _triangular_solve(
-    a: View, b: View, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool, **_: Any
-) -> list[View]:
+    a: StridedView,
+    b: StridedView,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: Any,
+) -> list[StridedView]:
     flags = "RL"[left_side], "UL"[lower], "NT"[transpose_a], "NU"[unit_diagonal]
     solution = _overwritten(b)
     _call("trsm", a.dtype, *flags, *b.shape, 1.0, a, a.shape[0], solution, b.shape[0])
@@ -159,7 +170,7 @@ def _triangular_solve(
 
 
 @_matrix_rule("qr")
-def _qr(a: View, full_matrices: bool, pivoting: bool, **_: Any) -> list[View]:
+def _qr(a: StridedView, full_matrices: bool, pivoting: bool, **_: Any) -> list[StridedView]:
     if pivoting:
         raise Unsupported("it has a QR factorisation with pivots")
     (m, n), dtype = a.shape, a.dtype
@@ -179,21 +190,23 @@ def _qr(a: View, full_matrices: bool, pivoting: bool, **_: Any) -> list[View]:
     return [_matrix(q, m, columns), _triangle(_matrix(packed, m, n).slice(0, 0, columns), "le")]
 
 
-def _finite(a: View) -> tuple[Result, Callable[..., list[View]]]:
+def _finite(a: StridedView) -> tuple[Result, Callable[..., list[StridedView]]]:
     """LAPACK's iterations may never end on a NaN, so such a matrix is given to it as zeros.
 
     Returns the matrix for LAPACK to overwrite, and a function that then makes the results NaN.
     """
     is_finite = reduce("and", apply("is_finite", a, dtype=bool), (0, 1))
 
-    def checked(info: Result, *views: View) -> list[View]:
+    def checked(info: Result, *views: StridedView) -> list[StridedView]:
         return [select(is_finite, view, math.nan) for view in _unless_failed(info, *views)]
 
     return _overwritten(select(is_finite, a, 0)), checked
 
 
 @_matrix_rule("svd")
-def _svd(a: View, full_matrices: bool, compute_uv: bool, **options: Any) -> list[View]:
+def _svd(
+    a: StridedView, full_matrices: bool, compute_uv: bool, **options: Any
+) -> list[StridedView]:
     (m, n), dtype, k = a.shape, a.dtype, min(a.shape)
     if options["subset_by_index"] not in (None, (0, k)):
         raise Unsupported("it asks for some singular values only")
@@ -208,7 +221,7 @@ def _svd(a: View, full_matrices: bool, compute_uv: bool, **options: Any) -> list
 
 
 @_matrix_rule("eigh")
-def _eigh(a: View, lower: bool, **options: Any) -> list[View]:
+def _eigh(a: StridedView, lower: bool, **options: Any) -> list[StridedView]:
     n, dtype = a.shape[0], a.dtype
     if options["subset_by_index"] not in (None, (0, n)):
         raise Unsupported("it asks for some eigenvalues only")
@@ -220,13 +233,15 @@ def _eigh(a: View, lower: bool, **options: Any) -> list[View]:
 
 
 @_matrix_rule("lu")
-def _lu(a: View, **_: Any) -> list[View]:
+def _lu(a: StridedView, **_: Any) -> list[StridedView]:
     m, n = a.shape
     factors, swaps = _overwritten(a), Result(_INTEGER, min(m, n))
     _call("getrf", a.dtype, m, n, factors, m, swaps, Result(_INTEGER, 1))
     pivots = apply("sub", whole(swaps, (swaps.size,)), 1)
 
-    def swap(state: list[View], pair: list[View]) -> tuple[list[View], list[View]]:
+    def swap(
+        state: list[StridedView], pair: list[StridedView]
+    ) -> tuple[list[StridedView], list[StridedView]]:
         (order,) = state
         for place, value in zip(pair, [take(order, [place]) for place in pair[::-1]]):
             order = update(order, lambda x: x, value, [place])

@@ -10,44 +10,44 @@ from ..._util import compat
 from ..._util.compat import Equation
 from ..graph.arithmetic import apply, convert
 from ..graph.stacks import full, iota, reshape, stack
-from ..graph.views import View
+from ..graph.views import StridedView
 from .translation import KEY, expand, is_key, rule
 
 _WORD = np.dtype(np.uint32)
 
 
-def _joined(first: View, second: View) -> View:
+def _joined(first: StridedView, second: StridedView) -> StridedView:
     return apply("or", convert(first, KEY), apply("shift_left", convert(second, KEY), 32))
 
 
-def _halves(pairs: View) -> list[View]:
+def _halves(pairs: StridedView) -> list[StridedView]:
     return [convert(pairs, _WORD), convert(apply("shift_right_logical", pairs, 32), _WORD)]
 
 
 @rule("random_wrap")
-def _wrap(eqn: Equation, words: View) -> View:
+def _wrap(eqn: Equation, words: StridedView) -> StridedView:
     return _joined(*map(words.move_axis(-1, 0).row, range(2)))
 
 
 @rule("random_unwrap")
-def _unwrap(eqn: Equation, keys: View) -> View:
+def _unwrap(eqn: Equation, keys: StridedView) -> StridedView:
     return stack(_halves(keys), keys.ndim)
 
 
 @rule("threefry2x32")
-def _threefry(eqn: Equation, *words: View) -> list[View]:
+def _threefry(eqn: Equation, *words: StridedView) -> list[StridedView]:
     return _halves(apply("threefry", _joined(*words[:2]), _joined(*words[2:])))
 
 
 @rule("iota_2x32_shape")
-def _counters(eqn: Equation) -> list[View]:
+def _counters(eqn: Equation) -> list[StridedView]:
     """The high word of each counter is 0, since no array here has 2**32 entries."""
     aval = eqn.outvars[0].aval
     return [full(aval.shape, 0, _WORD), reshape(iota(aval.size, _WORD), aval.shape)]
 
 
 @rule("random_seed", "random_split", "random_fold_in")
-def _new_keys(eqn: Equation, *operands: View) -> View:
+def _new_keys(eqn: Equation, *operands: StridedView) -> StridedView:
     arguments = (eqn.params["shape"],) if "shape" in eqn.params else ()
     static = (eqn.primitive.name.removeprefix("random_"), eqn.outvars[0].aval.dtype, arguments)
     return expand(_keys_of, static, operands, [atom.aval for atom in eqn.invars])[0]
@@ -61,7 +61,7 @@ def _keys_of(method: str, dtype: Any, arguments: tuple, *operands: jax.Array) ->
 
 
 @rule("random_bits")
-def _bits(eqn: Equation, keys: View) -> View | list[View]:
+def _bits(eqn: Equation, keys: StridedView) -> StridedView | list[StridedView]:
     static = (eqn.params["bit_width"], eqn.params["shape"], len(eqn.outvars))
     streams = expand(_bits_of, static, [keys], [eqn.invars[0].aval])
     return streams if eqn.primitive.multiple_results else streams[0]

@@ -9,20 +9,20 @@ from ..graph.arithmetic import apply, convert, neutral, select
 from ..graph.control import scan
 from ..graph.indexing import MOST_UNROLLED, accumulator, reduce
 from ..graph.stacks import full, iota, stack
-from ..graph.views import View
+from ..graph.views import StridedView
 from .translation import rule
 
 _OPERATIONS = {"sum": "add", "prod": "mul"}
 
 
 @rule(*(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor")))
-def _reduce(eqn: Equation, x: View) -> View:
+def _reduce(eqn: Equation, x: StridedView) -> StridedView:
     name = eqn.primitive.name.removeprefix("reduce_")
     return reduce(_OPERATIONS.get(name, name), x, eqn.params["axes"])
 
 
 @rule("argmax", "argmin")
-def _position_of_extreme(eqn: Equation, x: View) -> View:
+def _position_of_extreme(eqn: Equation, x: StridedView) -> StridedView:
     """Of equal entries the first wins, and a NaN beats any number."""
     x = x.move_axis(eqn.params["axes"][0], 0)
     extreme = reduce(eqn.primitive.name.removeprefix("arg"), x, [0])
@@ -32,13 +32,15 @@ def _position_of_extreme(eqn: Equation, x: View) -> View:
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-def _cumulative(eqn: Equation, x: View) -> View:
+def _cumulative(eqn: Equation, x: StridedView) -> StridedView:
     name, axis = eqn.primitive.name.removeprefix("cum"), eqn.params["axis"]
     operation, rows = _OPERATIONS.get(name, name), x.move_axis(axis, 0)
     length, order = rows.shape[0], -1 if eqn.params["reverse"] else 1
     dtype = accumulator(operation, x.dtype)
 
-    def step(totals: list[View], row: list[View]) -> tuple[list[View], list[View]]:
+    def step(
+        totals: list[StridedView], row: list[StridedView]
+    ) -> tuple[list[StridedView], list[StridedView]]:
         pair = totals[0], convert(row[0], dtype)
         total = _log_add_exp(*pair) if name == "logsumexp" else apply(operation, *pair)
         return [total], [convert(total, x.dtype)]
@@ -54,7 +56,7 @@ def _cumulative(eqn: Equation, x: View) -> View:
     return stack(results[::order], axis)
 
 
-def _log_add_exp(x: View, y: View) -> View:
+def _log_add_exp(x: StridedView, y: StridedView) -> StridedView:
     gap = apply("sub", x, y)
     total = apply("log1p", apply("exp", apply("neg", apply("abs", gap))))
     is_infinite = apply("eq", x, y), apply("eq", apply("abs", x), np.inf)

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import lax, random
 
 from ..._util.compat import Equation
-from ..graph.views import View
+from ..graph.views import StridedView
 from .translation import expand, rule
 
 
 @rule("random_gamma")
-def _random_gamma(eqn: Equation, keys: View, shapes: View) -> View:
+def _random_gamma(eqn: Equation, keys: StridedView, shapes: StridedView) -> StridedView:
     static = (eqn.params["log_space"],)
     return expand(_gammas, static, [keys, shapes], [atom.aval for atom in eqn.invars])[0]
 
@@ -67,7 +67,7 @@ def _gamma(in_logs: bool, key: jax.Array, shape: jax.Array) -> jax.Array:
 
 
 @rule("random_poisson")
-def _random_poisson(eqn: Equation, keys: View, rates: View) -> View:
+def _random_poisson(eqn: Equation, keys: StridedView, rates: StridedView) -> StridedView:
     static = (eqn.outvars[0].aval.dtype,)
     return expand(_poissons, static, [keys, rates], [atom.aval for atom in eqn.invars])[0]
 

@@ -10,15 +10,15 @@ from ..errors import Unsupported
 from ..graph.arithmetic import BOOL, apply, neutral, select
 from ..graph.indexing import take, update, widened
 from ..graph.stacks import full
-from ..graph.views import Shape, View
+from ..graph.views import Shape, StridedView
 from .translation import rule
 
 _MODE = lax.GatherScatterMode
 
 
 def _windows(
-    x: View, indexed: Sequence[int], shape: Shape, axes: dict[int, int], sizes: Shape
-) -> View:
+    x: StridedView, indexed: Sequence[int], shape: Shape, axes: dict[int, int], sizes: Shape
+) -> StridedView:
     """Returns every place of a window in `x`, with an axis in front for each indexed axis.
 
     The window has `sizes` along the axes of `x`. `axes` maps those to the axes of `shape`.
@@ -30,20 +30,22 @@ def _windows(
     for axis, place in axes.items():
         strides[len(indexed) + place] = x.strides[axis]
     strides = [stride * (length > 1) for stride, length in zip(strides, lengths)]
-    return View(x.node, tuple(lengths), tuple(strides), x.offset)
+    return StridedView(x.node, tuple(lengths), tuple(strides), x.offset)
 
 
-def _slices(x: View, shape: Shape) -> View:
+def _slices(x: StridedView, shape: Shape) -> StridedView:
     return _windows(x, range(x.ndim), shape, {axis: axis for axis in range(x.ndim)}, shape)
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(eqn: Equation, x: View, *starts: View) -> View:
+def _dynamic_slice(eqn: Equation, x: StridedView, *starts: StridedView) -> StridedView:
     return take(_slices(x, eqn.outvars[0].aval.shape), starts)
 
 
 @rule("dynamic_update_slice")
-def _dynamic_update_slice(eqn: Equation, x: View, values: View, *starts: View) -> View:
+def _dynamic_update_slice(
+    eqn: Equation, x: StridedView, values: StridedView, *starts: StridedView
+) -> StridedView:
     if values.shape == x.shape:
         return values
     return update(x, lambda base: _slices(base, values.shape), values, starts)
@@ -55,7 +57,9 @@ class _Indexing:
     `shape` is that of the gather's result, or of the scatter's updates.
     """
 
-    def __init__(self, numbers: Sequence[Sequence[int]], x: View, starts: View, shape: Shape):
+    def __init__(
+        self, numbers: Sequence[Sequence[int]], x: StridedView, starts: StridedView, shape: Shape
+    ):
         window_axes, collapsed, self._indexed, batched, batched_starts = numbers
         batch_axes = [axis for axis in range(len(shape)) if axis not in window_axes]
         kept = [axis for axis in range(x.ndim) if axis not in (*collapsed, *batched)]
@@ -65,10 +69,10 @@ class _Indexing:
         rows = starts.move_axis(-1, 0)
         self.indices = [rows.row(i).broadcast(shape, batch_axes) for i in range(rows.shape[0])]
 
-    def windows(self, x: View) -> View:
+    def windows(self, x: StridedView) -> StridedView:
         return _windows(x, self._indexed, self._shape, self._axes, self._sizes)
 
-    def is_inside(self, x: View) -> View:
+    def is_inside(self, x: StridedView) -> StridedView:
         flags = [full(self._shape, True, BOOL)]
         for index, length in zip(map(widened, self.indices), self.windows(x).shape):
             flags += [apply("ge", index, 0), apply("lt", index, length)]
@@ -76,7 +80,7 @@ class _Indexing:
 
 
 @rule("gather")
-def _gather(eqn: Equation, x: View, starts: View) -> View:
+def _gather(eqn: Equation, x: StridedView, starts: StridedView) -> StridedView:
     indexing = _Indexing(eqn.params["dimension_numbers"], x, starts, eqn.outvars[0].aval.shape)
     taken = take(indexing.windows(x), indexing.indices)
     if eqn.params["mode"] in (_MODE.CLIP, _MODE.PROMISE_IN_BOUNDS):
@@ -87,7 +91,9 @@ def _gather(eqn: Equation, x: View, starts: View) -> View:
 
 
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
-def _scatter(eqn: Equation, x: View, starts: View, values: View) -> View:
+def _scatter(
+    eqn: Equation, x: StridedView, starts: StridedView, values: StridedView
+) -> StridedView:
     """Unless it is asked to clip, XLA drops each window that does not lie wholly inside."""
     combine = eqn.primitive.name.partition("-")[2] or None
     if combine is None and eqn.params["update_jaxpr"] is not None:

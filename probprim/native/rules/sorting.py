@@ -13,29 +13,29 @@ from ..graph.arithmetic import apply, select
 from ..graph.control import scan
 from ..graph.indexing import OFFSET, take
 from ..graph.stacks import constant, iota
-from ..graph.views import View
+from ..graph.views import StridedView
 from .translation import rule
 
 # The network does log(n) times the work of XLA's sort, which outweighs its vectors beyond this.
 _LONGEST = 2**15
 
 
-def _ordered(x: View) -> View:
+def _ordered(x: StridedView) -> StridedView:
     """Returns integers that are in the total order of these numbers."""
     return apply("total_order", x, dtype=f"i{x.dtype.itemsize}") if x.dtype.kind == "f" else x
 
 
 @rule("lt_to", "le_to", "eq_to")
-def _compare_in_total_order(eqn: Equation, x: View, y: View) -> View:
+def _compare_in_total_order(eqn: Equation, x: StridedView, y: StridedView) -> StridedView:
     return apply(eqn.primitive.name.removesuffix("_to"), _ordered(x), _ordered(y))
 
 
-def _take_along_last(x: View, places: View) -> View:
+def _take_along_last(x: StridedView, places: StridedView) -> StridedView:
     rows = x.move_axis(-1, 0)
     return take(rows.broadcast((x.shape[-1], *places.shape), range(x.ndim)), [places])
 
 
-def _sorting_order(keys: Sequence[View]) -> View:
+def _sorting_order(keys: Sequence[StridedView]) -> StridedView:
     """Returns the places that sort the last axis by these integer keys. Ties keep their order."""
     length = keys[0].shape[-1]
     if length > _LONGEST:
@@ -47,7 +47,9 @@ def _sorting_order(keys: Sequence[View]) -> View:
     for level in range((length - 1).bit_length()):
         flips += [2 ** (level + 1) - 1, *(2**lower for lower in reversed(range(level)))]
 
-    def one_pass(columns: list[View], flip: list[View]) -> tuple[list[View], list[View]]:
+    def one_pass(
+        columns: list[StridedView], flip: list[StridedView]
+    ) -> tuple[list[StridedView], list[StridedView]]:
         partners = apply("xor", places, flip[0])
         others = [_take_along_last(column, partners) for column in columns]
         is_less = apply("lt", others[-1], columns[-1])
@@ -61,8 +63,8 @@ def _sorting_order(keys: Sequence[View]) -> View:
 
 
 @rule("sort")
-def _sort(eqn: Equation, *operands: View) -> list[View]:
-    def key_of(x: View) -> View:
+def _sort(eqn: Equation, *operands: StridedView) -> list[StridedView]:
+    def key_of(x: StridedView) -> StridedView:
         """JAX sorts -0 with 0, and every NaN last."""
         if x.dtype.kind == "f":
             x = select(apply("ne", x, x), math.nan, select(apply("eq", x, 0), 0, x))
@@ -75,7 +77,7 @@ def _sort(eqn: Equation, *operands: View) -> list[View]:
 
 
 @rule("top_k")
-def _top_k(eqn: Equation, x: View) -> list[View]:
+def _top_k(eqn: Equation, x: StridedView) -> list[StridedView]:
     axis = eqn.params.get("axis", -1)
     x = x.move_axis(axis, -1)
     order = _sorting_order([apply("not", _ordered(x))]).slice(x.ndim - 1, 0, eqn.params["k"])

@@ -18,7 +18,7 @@ from ...jaxpr import calls
 from ..errors import Unsupported
 from ..graph.nodes import current_graph
 from ..graph.stacks import constant, full
-from ..graph.views import View
+from ..graph.views import StridedView
 
 # The two words of a random key are one element, so that no rule of layout need know of keys.
 KEY = np.dtype(np.uint64)
@@ -65,13 +65,13 @@ def as_numpy(value: Any, aval: Any) -> np.ndarray:
     return np.asarray(value, aval.dtype, order="C")
 
 
-def translate(closed: Jaxpr, operands: Sequence[View]) -> list[View]:
+def translate(closed: Jaxpr, operands: Sequence[StridedView]) -> list[StridedView]:
     jaxpr, constants = compat.open_jaxpr(closed)
     views = dict(zip(jaxpr.invars, operands, strict=True))
     for variable, value in zip(jaxpr.constvars, constants, strict=True):
         views[variable] = _constant(value, variable.aval)
 
-    def read(atom: Any) -> View:
+    def read(atom: Any) -> StridedView:
         return _constant(atom.val, atom.aval) if type(atom) is core.Literal else views[atom]
 
     for eqn in jaxpr.eqns:
@@ -79,7 +79,7 @@ def translate(closed: Jaxpr, operands: Sequence[View]) -> list[View]:
     return list(map(read, jaxpr.outvars))
 
 
-def _constant(value: Any, aval: Any) -> View:
+def _constant(value: Any, aval: Any) -> StridedView:
     dtype = element_type(aval)
     if is_void(aval):
         return full(aval.shape, False, dtype)
@@ -88,7 +88,7 @@ def _constant(value: Any, aval: Any) -> View:
     return constant(as_numpy(value, aval), dtype)
 
 
-def _results(eqn: Equation, operands: list[View]) -> Sequence[View]:
+def _results(eqn: Equation, operands: list[StridedView]) -> Sequence[StridedView]:
     types = [(out.aval.shape, element_type(out.aval)) for out in eqn.outvars]
     if all(not out.aval.size or is_void(out.aval) for out in eqn.outvars):
         return [full(shape, 0, dtype) for shape, dtype in types]
@@ -114,7 +114,9 @@ def _rule_for(primitive: core.Primitive) -> Callable:
     return RULES[primitive.name]
 
 
-def expand(fun: Callable, static: tuple, operands: Sequence[View], avals: Sequence) -> list[View]:
+def expand(
+    fun: Callable, static: tuple, operands: Sequence[StridedView], avals: Sequence
+) -> list[StridedView]:
     """Translates `fun(*static, *operands)`, which is written in JAX, at these types."""
     types = tuple((aval.shape, aval.dtype) for aval in avals)
     return translate(_traced(fun, static, types), operands)

@@ -25,7 +25,7 @@ MOST_JOINT_VALUES = 1024
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class SlotSchedule:
     """How to sum over some latents. A step's number is its place in `new_slots.ravel()`.
 
     Attributes:
@@ -52,10 +52,10 @@ class Schedule:
     steps: np.ndarray
 
 
-class Plan(NamedTuple):
+class SlotPlan(NamedTuple):
     """A schedule, if any latent is summed, and the latents that are too entangled to be."""
 
-    schedule: Schedule | None
+    schedule: SlotSchedule | None
     entangled: tuple[str, ...] = ()
 
 
@@ -66,7 +66,7 @@ class _TooWide(Exception):
         self.entries = entries
 
 
-def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Plan:
+def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> SlotPlan:
     """Plans the sum over as many of these latents as allow it.
 
     Three kinds are left out: a latent that decides whether another exists, one that all the points
@@ -77,7 +77,7 @@ def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Plan
     probes show nothing new, no term reads a second entry in any slot.
     """
     if not ranges:
-        return Plan(None)
+        return SlotPlan(None)
     reads, sites = Reads(program, list(ranges)), program.sites
     leaves = [pair for name in ranges for pair in zip(ranges[name], sites[name].shapes)]
     starts, counts = np.repeat(
@@ -118,12 +118,12 @@ def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Plan
             reading = tuple(x for x, span in reads.terms.items() if is_reading[_cut(span)].any())
             arrays = (starts[entries], slots, *layout, steps[places(reads.terms, reading)])
             sizes = tuple(len(reads.terms[name]) for name in reading)
-            schedule = Schedule(
+            schedule = SlotSchedule(
                 tuple(names), reading, sizes, slot_counts, *(x.astype(np.int32) for x in arrays)
             )
-            return Plan(schedule, tuple(entangled))
+            return SlotPlan(schedule, tuple(entangled))
         found = more
-    return Plan(None, tuple(entangled))
+    return SlotPlan(None, tuple(entangled))
 
 
 def _cut(span: range) -> slice:

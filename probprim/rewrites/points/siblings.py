@@ -1,7 +1,7 @@
 """The density of a point, or of a group of points, given the others that share its finite latents.
 
 It is the ratio of two sums over those latents, one with the point's term and one without. All the
-ratios come from the forward-backward algorithm, run along the lanes of a `Schedule`. Arrays here
+ratios come from the forward-backward algorithm, run along the lanes of a `SlotSchedule`. Arrays here
 have the joint values of the slots on their first axis, unless they are scanned over.
 """
 
@@ -17,7 +17,7 @@ from ...core.site import Named
 from ...core.staging import Program
 from ..sums.elimination import log_sum_exp
 from .reads import flat, flat_terms, with_entries
-from .schedule import Schedule
+from .schedule import SlotSchedule
 
 
 class Rounds(NamedTuple):
@@ -32,7 +32,7 @@ class Rounds(NamedTuple):
     groups: np.ndarray
 
 
-def rounds_for(schedule: Schedule, groups: np.ndarray) -> Rounds:
+def rounds_for(schedule: SlotSchedule, groups: np.ndarray) -> Rounds:
     """Returns the rounds, given the group of each term of the schedule, or -1 where it has none."""
     components = np.append(schedule.components, -1)[schedule.steps]
     is_left_out = (groups >= 0) & (components >= 0)
@@ -47,7 +47,7 @@ def rounds_for(schedule: Schedule, groups: np.ndarray) -> Rounds:
     return Rounds(of_terms, by_component[:, schedule.components])
 
 
-def tabulated(program: Program, latents: Named, schedule: Schedule) -> jax.Array:
+def tabulated(program: Program, latents: Named, schedule: SlotSchedule) -> jax.Array:
     """Returns the terms of all the schedule's sites, at each joint value of the slots."""
 
     def at(joint: jax.Array | np.ndarray) -> jax.Array:
@@ -60,7 +60,9 @@ def tabulated(program: Program, latents: Named, schedule: Schedule) -> jax.Array
     return jnp.where(jnp.isnan(terms), -jnp.inf, terms)  # An impossible value often leads to NaN.
 
 
-def given_siblings(terms: jax.Array, schedule: Schedule, held_out: Named) -> dict[str, jax.Array]:
+def given_siblings(
+    terms: jax.Array, schedule: SlotSchedule, held_out: Named
+) -> dict[str, jax.Array]:
     """Returns the log density of each term given all the others that are not `held_out`."""
     hidden = [held_out.get(x, jnp.zeros(n, bool)) for x, n in zip(schedule.sites, schedule.sizes)]
     counted = jnp.where(flat(hidden), 0.0, terms)
@@ -77,7 +79,9 @@ def given_siblings(terms: jax.Array, schedule: Schedule, held_out: Named) -> dic
     return dict(zip(schedule.sites, lax.split(ratios, schedule.sizes)))
 
 
-def of_groups(terms: jax.Array, schedule: Schedule, rounds: Rounds, num_groups: int) -> jax.Array:
+def of_groups(
+    terms: jax.Array, schedule: SlotSchedule, rounds: Rounds, num_groups: int
+) -> jax.Array:
     """Returns the joint log density of each group's terms that read a latent, given all others."""
 
     def log_sums(terms: jax.Array) -> jax.Array:
@@ -95,16 +99,16 @@ def of_groups(terms: jax.Array, schedule: Schedule, rounds: Rounds, num_groups: 
     return lax.scan(leave_out, jnp.zeros(num_groups, terms.dtype), (numbers, rounds.groups))[0]
 
 
-def _add_by_step(terms: jax.Array, schedule: Schedule) -> jax.Array:
+def _add_by_step(terms: jax.Array, schedule: SlotSchedule) -> jax.Array:
     return jax.ops.segment_sum(terms.T, schedule.steps, schedule.new_slots.size).T
 
 
-def _by_position(totals: jax.Array, schedule: Schedule) -> jax.Array:
+def _by_position(totals: jax.Array, schedule: SlotSchedule) -> jax.Array:
     """Returns the steps' totals shaped (position, joint value, lane)."""
     return jnp.moveaxis(totals.reshape(-1, *schedule.new_slots.shape), 1, 0)
 
 
-def _sums_by_step(terms: jax.Array, schedule: Schedule) -> tuple[jax.Array, jax.Array]:
+def _sums_by_step(terms: jax.Array, schedule: SlotSchedule) -> tuple[jax.Array, jax.Array]:
     """Returns the total of each step's terms, and for each term the total of the others there.
 
     A term that is -inf or nearly so cannot be subtracted from the total again, so the lowest of

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from .tables import At, Read, Table, Variable, num_values
+from .tables import At, Read, Tabulated, Variable, num_values
 
 
 class Placement(NamedTuple):
     """`anchor` holds, for each common axis, where the term's entries lie along it."""
 
-    term: Table
+    term: Tabulated
     anchor: list[At]
     reads: list[Read]
 
@@ -52,7 +52,7 @@ class Group(NamedTuple):
         return self.time is not None, num_values(self.names) * math.prod(first.shape) // first.block
 
 
-def group_around(variable: Variable, terms: list[Table]) -> Group | None:
+def group_around(variable: Variable, terms: list[Tabulated]) -> Group | None:
     """Returns the variable, those in the same chain, and the terms that read them.
 
     Returns None if a term has an axis that the variable lacks, or reads it in no simple order.
@@ -84,7 +84,7 @@ def group_around(variable: Variable, terms: list[Table]) -> Group | None:
         frames[joining[0].variable] = joining[0]
 
 
-def _place(term: Table, frames: dict[Variable, Read]) -> Placement | None:
+def _place(term: Tabulated, frames: dict[Variable, Read]) -> Placement | None:
     own = (read for read in term.reads if read.variable in frames)
     latest = max(own, key=lambda read: [at.shift for at in read.indices])
     variable, frame = latest.variable, frames[latest.variable].indices
@@ -119,7 +119,7 @@ def _in_common_axes(read: Read, anchor: list[At], lengths: list[int]) -> Read | 
     return Read(read.variable, tuple(index))
 
 
-def total(group: Group) -> Table:
+def total(group: Group) -> Tabulated:
     """The sum of the group's terms. A label that lies beyond its variable's ends is held at 0."""
     first, names = group.variables[0], group.names
     spans = [range(first.shape[plate]) for plate in first.plates]
@@ -141,14 +141,14 @@ def total(group: Group) -> Table:
     def from_start(at: At) -> At:
         return at if at.axis is None else at._replace(shift=at.shift + spans[at.axis].start)
 
-    return Table(shape, array, tuple(names)).moved(from_start)
+    return Tabulated(shape, array, tuple(names)).moved(from_start)
 
 
 def _along(vector: jnp.ndarray, from_end: int) -> jnp.ndarray:
     return vector.reshape(-1, *[1] * (from_end - 1))
 
 
-def _spread(placement: Placement, spans: list[range]) -> Table:
+def _spread(placement: Placement, spans: list[range]) -> Tabulated:
     term, anchor, reads = placement
     leading = len(reads)
     order = [leading + at.axis for at in anchor if at.axis is not None]
@@ -166,4 +166,4 @@ def _spread(placement: Placement, spans: list[range]) -> Table:
             ends = (at.shift - span.start, span.stop - at.shift - len(rows))
             rows = jnp.pad(rows, [ends] + [(0, 0)] * (rows.ndim - 1)) if any(ends) else rows
         array = jnp.moveaxis(rows, 0, axis)
-    return Table(tuple(map(len, spans)), array, term.names).renamed(reads)
+    return Tabulated(tuple(map(len, spans)), array, term.names).renamed(reads)

@@ -17,7 +17,7 @@ from ...optimize import prefixes
 from . import alignment
 from .alignment import Group
 from .loops import LoopTabulator
-from .tables import Axes, Table, Variable, is_too_large, num_values
+from .tables import Axes, Tabulated, Variable, is_too_large, num_values
 
 T = TypeVar("T")
 # From labels, one array for each variable, to arrays whose entries add up to a log density.
@@ -52,7 +52,7 @@ def with_joint_axes(attempt: Callable[[list[Variable]], T], variables: list[Vari
             ]
 
 
-def tabulate(jaxpr: Jaxpr, arguments: list[Table]) -> list[Table]:
+def tabulate(jaxpr: Jaxpr, arguments: list[Tabulated]) -> list[Tabulated]:
     terms = [y for x in LoopTabulator().run(jaxpr, arguments) for y in x.parts or (x,)]
     if mixed := frozenset().union(*(term.mixed for term in terms)):
         raise Mixed(mixed)
@@ -71,9 +71,9 @@ def draw(key: jax.Array, terms: Terms, variables: list[Variable]) -> list[jax.Ar
     weight on each label marks the ones that a backward pass would draw.
     """
 
-    def drawn(tables: list[Table], variables: list[Variable]) -> list[jax.Array]:
+    def drawn(tables: list[Tabulated], variables: list[Variable]) -> list[jax.Array]:
         def weighted(weights: list) -> jax.Array:
-            more = (_summed(Table.of(*pair)) for pair in zip(variables, weights))
+            more = (_summed(Tabulated.of(*pair)) for pair in zip(variables, weights))
             return _eliminate([*tables, *more], variables, key)
 
         zeros = [
@@ -89,7 +89,7 @@ def draw(key: jax.Array, terms: Terms, variables: list[Variable]) -> list[jax.Ar
 def independent_logits(terms: Terms, variable: Variable) -> jax.Array | None:
     """Returns each entry's log weights along a last axis, or None if a term ties two entries."""
 
-    def logits(tables: list[Table], variables: list[Variable]) -> jax.Array | None:
+    def logits(tables: list[Tabulated], variables: list[Variable]) -> jax.Array | None:
         group = alignment.group_around(variables[0], tables)
         if variables[0].block > 1 or group is None or group.time is not None:
             return None
@@ -106,9 +106,9 @@ def _solve(use: Callable[..., T], terms: Terms, variables: list[Variable]) -> T:
 
     def attempt(variables: list[Variable]) -> T:
         for one in variables:
-            if is_too_large(Table.of(one).names):
+            if is_too_large(Tabulated.of(one).names):
                 raise TooLarge([one], one.size)
-        tables = tabulate(jaxpr, [Table.of(one, _all_labels(one)) for one in variables])
+        tables = tabulate(jaxpr, [Tabulated.of(one, _all_labels(one)) for one in variables])
         if table := next((table for table in tables if table.array is None), None):
             raise TooLarge([read.variable for read in table.reads], num_values(table.names))
         return use(list(map(_summed, tables)), variables)
@@ -128,17 +128,19 @@ def _as_labels(variable: Variable, numbers: jax.Array) -> jax.Array:
     return jnp.moveaxis(blocks, range(-len(joint), 0), joint)
 
 
-def _summed(term: Table) -> Table:
+def _summed(term: Tabulated) -> Tabulated:
     """Sums the term over the axes along which it reads no variable."""
     kept = sorted({at.axis for read in term.reads for at in read.indices} - {None})
     gone = [axis for axis in range(len(term.shape)) if axis not in kept]
     repeats = math.prod(term.shape[axis] for axis in gone if term.is_constant(axis))
     array = jnp.sum(term.array, [len(term.names) + axis for axis in gone]) * repeats
-    table = Table(tuple(term.shape[axis] for axis in kept), array, term.names)
+    table = Tabulated(tuple(term.shape[axis] for axis in kept), array, term.names)
     return table.moved(lambda at: at if at.axis is None else at._replace(axis=kept.index(at.axis)))
 
 
-def _eliminate(terms: list[Table], variables: list[Variable], key: jax.Array | None) -> jax.Array:
+def _eliminate(
+    terms: list[Tabulated], variables: list[Variable], key: jax.Array | None
+) -> jax.Array:
     left = list(variables)
     while left:
         group = _cheapest(left, terms)
@@ -149,7 +151,7 @@ def _eliminate(terms: list[Table], variables: list[Variable], key: jax.Array | N
     return sum((term.array for term in terms), jnp.zeros(()))
 
 
-def _cheapest(variables: list[Variable], terms: list[Table]) -> Group:
+def _cheapest(variables: list[Variable], terms: list[Tabulated]) -> Group:
     groups = [group for one in variables if (group := alignment.group_around(one, terms))]
     if small := [group for group in groups if not is_too_large(group.names)]:
         return min(small, key=lambda group: group.cost)
@@ -159,19 +161,19 @@ def _cheapest(variables: list[Variable], terms: list[Table]) -> Group:
     raise TooLarge([read.variable for read in names], num_values(names))
 
 
-def _sum_out(group: Group, key: jax.Array | None) -> Table:
+def _sum_out(group: Group, key: jax.Array | None) -> Tabulated:
     total, scale = alignment.total(group), group.variables[0].scale
     # A minibatch's weight goes on each row's sum, not on the terms inside it.
     array = total.filled(total.names) if scale is None else total.filled(total.names) / scale
     count = len(total.names) - len(group.others)
     if group.time is None:
-        summed = Table(total.shape, _reduce(array, key), total.names[count:])
+        summed = Tabulated(total.shape, _reduce(array, key), total.names[count:])
     else:
         lengths = [len(group.window(one)) for one in group.variables]
         array = _forward(jnp.moveaxis(array, len(total.names) + group.time, 0), lengths, key)
         shape = tuple(1 if i == group.time else n for i, n in enumerate(total.shape))
         array = jnp.expand_dims(array, len(group.others) + group.time)
-        summed = Table(shape, array, total.names[count:])
+        summed = Tabulated(shape, array, total.names[count:])
     return summed if scale is None else dataclasses.replace(summed, array=summed.array * scale)
 
 

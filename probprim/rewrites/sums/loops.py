@@ -8,9 +8,9 @@ from jax import lax
 
 from ..._util import compat
 from ..._util.compat import Equation
-from ...flat.carries import Kind, classify
+from ...flat.carries import CarryKind, classify
 from ...jaxpr.evaluation import Atom
-from .tables import At, Loop, Table, all_names, axes_read_along
+from .tables import At, Tabulated, TabulatedScan, all_names, axes_read_along
 from .tabulate import Tabulator, is_symbolic
 
 _MOST_READS = 16
@@ -19,20 +19,20 @@ _MOST_READS = 16
 class LoopTabulator(Tabulator):
     """A `Tabulator` that also follows variables through the steps of a scan."""
 
-    def apply(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+    def apply(self, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
         if eqn.primitive is lax.scan_p and eqn.params["length"] and is_symbolic(operands):
             return _scan(self, eqn, operands)
         return super().apply(eqn, operands)
 
 
-def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Table]:
+def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
     """Computes the steps that depend on the initial carry one by one, and the others at once."""
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body, length, is_reversed = (eqn.params[name] for name in ("jaxpr", "length", "reverse"))
     recurrent, memory = _memory(eqn, len(consts))
     history, last = _recur(eqn, recurrent, consts, init, xs)
 
-    def step(carry: list[Table], number: int, loop: Loop | None) -> list[Table]:
+    def step(carry: list[Tabulated], number: int, loop: TabulatedScan | None) -> list[Tabulated]:
         start = length - number - (loop.size if loop else 1) if is_reversed else number
         carry = [
             _window(history[i], start, loop) if i in history else x for i, x in enumerate(carry)
@@ -46,7 +46,7 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Ta
         carry = outs[: len(init)]
         pieces.append([_stacked(y, None) for y in outs[len(init) :]])
     if singly < length:
-        loop, carry = Loop(length - memory), [Table(x.shape, None) for x in init]
+        loop, carry = TabulatedScan(length - memory), [Tabulated(x.shape, None) for x in init]
         for number in range(memory + 1):
             outs = step(carry, number, loop)
             carry = outs[: len(init)]
@@ -55,7 +55,7 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Table]) -> list[Ta
             _window(_stacked(x, loop), 0 if is_reversed else loop.size - 1, None) for x in carry
         ]
 
-    def joined(column: tuple[Table, ...], var: Atom) -> Table:
+    def joined(column: tuple[Tabulated, ...], var: Atom) -> Tabulated:
         column = column[::-1] if is_reversed else column
         (whole,) = tabulator.call(
             lambda *ys: lax.concatenate(ys, 0), column, [var.aval.dtype] * len(column)
@@ -72,7 +72,7 @@ def _memory(eqn: Equation, num_consts: int) -> tuple[list[int], int]:
     A carry is recurrent if it depends on its own earlier value, or if such a carry depends on it.
     """
     carries = classify(eqn)
-    needs = frozenset().union(*(x.needs for x in carries if x.kind is not Kind.FORGETS))
+    needs = frozenset().union(*(x.needs for x in carries if x.kind is not CarryKind.FORGETS))
     recurrent = {i for i in range(len(carries)) if num_consts + i in needs}
     known, memory = set(recurrent), 0
     while len(known) < len(carries):
@@ -83,26 +83,30 @@ def _memory(eqn: Equation, num_consts: int) -> tuple[list[int], int]:
 
 def _recur(
     eqn: Equation, places: list[int], consts: list, init: list, xs: list
-) -> tuple[dict[int, Table], dict[int, Table]]:
+) -> tuple[dict[int, Tabulated], dict[int, Tabulated]]:
     """Returns the values of the recurrent carries before each step, and those after the last."""
     if not places:
         return {}, {}
-    loop = Loop(eqn.params["length"])
+    loop = TabulatedScan(eqn.params["length"])
     rows = [_window(x, 0, loop) for x in xs]
 
-    def step(consts: list[Table], own: list[Table], rows: list[Table]) -> list[Table]:
-        carry = [dict(zip(places, own)).get(i, Table(x.shape, None)) for i, x in enumerate(init)]
+    def step(
+        consts: list[Tabulated], own: list[Tabulated], rows: list[Tabulated]
+    ) -> list[Tabulated]:
+        carry = [
+            dict(zip(places, own)).get(i, Tabulated(x.shape, None)) for i, x in enumerate(init)
+        ]
         outs = LoopTabulator(allows_lookups=False).run(
             eqn.params["jaxpr"], [*consts, *carry, *rows]
         )
         return [outs[i] for i in places]
 
-    def grown(old: Table, new: Table) -> Table:
+    def grown(old: Tabulated, new: Tabulated) -> Tabulated:
         names = tuple(name for name in all_names([old, new]) if name is not loop)
         mixed = old.mixed | new.mixed | axes_read_along(new, loop)
         if len(names) > _MOST_READS:  # Each step reads further, as a recursion along a row does.
             mixed |= {(read.variable, i) for read in new.reads for i in read.variable.plates}
-        return Table(old.shape, None, old.names if mixed else names, mixed)
+        return Tabulated(old.shape, None, old.names if mixed else names, mixed)
 
     bare = [[x.without_array() for x in some] for some in (consts, rows)]
     types = [init[i].without_array() for i in places]
@@ -111,14 +115,14 @@ def _recur(
         if all((a.names, a.mixed) == (b.names, b.mixed) for a, b in zip(before, types)):
             break
 
-    def typed(arrays: list) -> list[Table]:
+    def typed(arrays: list) -> list[Tabulated]:
         return [dataclasses.replace(x, array=array) for x, array in zip(types, arrays)]
 
-    def filled(tables: list[Table]) -> list:
+    def filled(tables: list[Tabulated]) -> list:
         pairs = zip(tables, types)
         return [None if a.array is None or b.mixed else a.filled(b.names) for a, b in pairs]
 
-    def one_row(row: Table, array: jax.Array | None) -> Table:
+    def one_row(row: Tabulated, array: jax.Array | None) -> Tabulated:
         if array is None:
             return row
         return dataclasses.replace(row, array=array, names=row.names[1:])
@@ -145,7 +149,7 @@ def _recur(
     return dict(zip(places, history)), dict(zip(places, typed(ends)))
 
 
-def _window(x: Table, start: int, loop: Loop | None) -> Table:
+def _window(x: Tabulated, start: int, loop: TabulatedScan | None) -> Tabulated:
     """Takes rows from `start` on the first axis: one for each step of the loop, or just one."""
 
     def move(at: At) -> At:
@@ -160,10 +164,10 @@ def _window(x: Table, start: int, loop: Loop | None) -> Table:
         names = (loop, *names)
     elif array is not None:
         array = lax.index_in_dim(array, 0 if x.is_constant(0) else start, axis, keepdims=False)
-    return Table(x.shape[1:], array, names, x.mixed)
+    return Tabulated(x.shape[1:], array, names, x.mixed)
 
 
-def _stacked(x: Table, loop: Loop | None) -> Table:
+def _stacked(x: Tabulated, loop: TabulatedScan | None) -> Tabulated:
     """Adds a first axis, which holds the steps of the loop, or has length 1 if there is none."""
 
     def move(at: At) -> At:
@@ -173,5 +177,5 @@ def _stacked(x: Table, loop: Loop | None) -> Table:
 
     parts, x = tuple(_stacked(part, loop) for part in x.parts), x.moved(move)
     names = tuple(name for name in x.names if name is not loop)
-    array = None if x.array is None else x.over((*names, loop or Loop(1)))
-    return Table((loop.size if loop else 1, *x.shape), array, names, x.mixed, parts)
+    array = None if x.array is None else x.over((*names, loop or TabulatedScan(1)))
+    return Tabulated((loop.size if loop else 1, *x.shape), array, names, x.mixed, parts)

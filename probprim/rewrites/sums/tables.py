@@ -1,4 +1,4 @@
-"""`Table`: an array's value for every value of the few variables that each of its entries reads."""
+"""`Tabulated`: an array's value for every value of the few variables that each of its entries reads."""
 
 import dataclasses
 import math
@@ -40,7 +40,7 @@ class Variable:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Loop:
+class TabulatedScan:
     """The steps of a scan, computed side by side."""
 
     size: int
@@ -49,7 +49,7 @@ class Loop:
 class Lookup(NamedTuple):
     """Indices that a column of another table holds, as in `z[group]`."""
 
-    table: "Table"
+    table: "Tabulated"
     column: int
     length: int
     offset: int
@@ -65,7 +65,7 @@ class At(NamedTuple):
     Where it is out of range, the table does not depend on the variable.
     """
 
-    axis: Any  # A number, a `Loop` or None.
+    axis: Any  # A number, a `TabulatedScan` or None.
     shift: int = 0
     lookup: Lookup | None = None
 
@@ -84,12 +84,12 @@ class Read(NamedTuple):
         return Read(self.variable, tuple(map(move, self.indices)))
 
 
-Name = Read | Loop
+Name = Read | TabulatedScan
 Axes = frozenset[tuple[Variable, int]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table:
+class Tabulated:
     """`array` has a leading axis for each name. Its own axes have length 1 where it is constant.
 
     It is None if it is too large, or if an entry reads a whole axis of some variable. That axis
@@ -101,11 +101,11 @@ class Table:
     array: Any
     names: tuple[Name, ...] = ()
     mixed: Axes = frozenset()
-    parts: tuple["Table", ...] = ()
+    parts: tuple["Tabulated", ...] = ()
 
     @staticmethod
-    def of(variable: Variable, array: Any = None) -> "Table":
-        return Table(variable.shape, array, (Read(variable, tuple(map(At, variable.plates))),))
+    def of(variable: Variable, array: Any = None) -> "Tabulated":
+        return Tabulated(variable.shape, array, (Read(variable, tuple(map(At, variable.plates))),))
 
     @property
     def reads(self) -> list[Read]:
@@ -118,22 +118,22 @@ class Table:
         leading = self.array.shape[: len(self.names)]
         return jnp.broadcast_to(self.array, (*leading, *(self.shape if shape is None else shape)))
 
-    def without_array(self) -> "Table":
-        return Table(self.shape, None, self.names, self.mixed)
+    def without_array(self) -> "Tabulated":
+        return Tabulated(self.shape, None, self.names, self.mixed)
 
-    def moved(self, move: Callable[[At], At]) -> "Table":
+    def moved(self, move: Callable[[At], At]) -> "Tabulated":
         """Applies `move` to every index. Reads that become equal then share an axis."""
         names = [name.moved(move) if isinstance(name, Read) else name for name in self.names]
         return self.renamed(names)
 
-    def renamed(self, names: Sequence[Name]) -> "Table":
+    def renamed(self, names: Sequence[Name]) -> "Tabulated":
         array, names = self.array, list(names)
         for i in reversed(range(len(names))):
             if (first := names.index(names[i])) < i:
                 del names[i]
                 if array is not None:
                     array = jnp.moveaxis(jnp.diagonal(array, 0, first, i), -1, first)
-        return Table(self.shape, array, tuple(names), self.mixed)
+        return Tabulated(self.shape, array, tuple(names), self.mixed)
 
     def over(self, names: Sequence[Name]) -> jax.Array:
         """The array, with a leading axis for each of these names, of length 1 for new ones."""
@@ -145,7 +145,7 @@ class Table:
         return jnp.broadcast_to(self.over(names), (*(name.size for name in names), *self.shape))
 
 
-def all_names(tables: Iterable[Table]) -> tuple[Name, ...]:
+def all_names(tables: Iterable[Tabulated]) -> tuple[Name, ...]:
     return tuple(dict.fromkeys(name for table in tables for name in table.names))
 
 
@@ -157,7 +157,7 @@ def is_too_large(names: Iterable[Name]) -> bool:
     return num_values(names) > MOST_VALUES
 
 
-def axes_read_along(table: Table, axis: int | Loop) -> Axes:
+def axes_read_along(table: Tabulated, axis: int | TabulatedScan) -> Axes:
     return frozenset(
         (read.variable, plate)
         for read in table.reads

@@ -18,7 +18,7 @@ from ...core.walker import every_branch
 from ...distributions.special import needs_exact_form
 from ...jaxpr import axes, calls
 from ...jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
-from .tables import At, Lookup, Read, Table, all_names, axes_read_along, is_too_large
+from .tables import At, Lookup, Read, Tabulated, all_names, axes_read_along, is_too_large
 
 # These work on an axis of any length, so a constant one need not be filled in.
 _RESIZABLE = {*axes.REMOVE_AXES, *axes.ALONG_AXES}
@@ -32,34 +32,34 @@ class Tabulator:
 
     def __init__(self, allows_lookups: bool = True):
         self._allows_lookups = allows_lookups
-        self._seen: dict[Hashable, list[Table]] = {}
+        self._seen: dict[Hashable, list[Tabulated]] = {}
 
-    def run(self, closed: Jaxpr, args: Sequence[Table]) -> list[Table]:
+    def run(self, closed: Jaxpr, args: Sequence[Tabulated]) -> list[Tabulated]:
         return evaluate_jaxpr(closed, args, self._once, self._constant)
 
     def call(
-        self, fun: Callable, tables: Sequence[Table], dtypes: Sequence[np.dtype]
-    ) -> list[Table]:
+        self, fun: Callable, tables: Sequence[Tabulated], dtypes: Sequence[np.dtype]
+    ) -> list[Tabulated]:
         types = (jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(tables, dtypes))
         return self.run(jax.make_jaxpr(fun)(*types), tables)
 
-    def _constant(self, atom: Atom, array: ArrayLike) -> Table:
+    def _constant(self, atom: Atom, array: ArrayLike) -> Tabulated:
         if not isinstance(atom, core.Literal):
-            return Table(atom.aval.shape, jnp.asarray(array))
+            return Tabulated(atom.aval.shape, jnp.asarray(array))
         value = np.asarray(array, atom.aval.dtype)  # type: ignore[attr-defined]
         key = (value.dtype, value.shape, value.tobytes())
-        return self._seen.setdefault(key, [Table(value.shape, value)])[0]
+        return self._seen.setdefault(key, [Tabulated(value.shape, value)])[0]
 
-    def _once(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+    def _once(self, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
         if (key := equation_key(eqn, operands)) not in self._seen:
             self._seen[key] = self.apply(eqn, operands)
         return self._seen[key]
 
-    def apply(self, eqn: Equation, operands: list[Table]) -> list[Table]:
+    def apply(self, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
         name = eqn.primitive.name
         if is_choice_of_form(eqn):
             shape = eqn.outvars[0].aval.shape  # Under `vmap` it has axes.
-            return [Table(shape, np.ones((1,) * len(shape), bool))]
+            return [Tabulated(shape, np.ones((1,) * len(shape), bool))]
         if calls.can_inline(eqn):
             return self.run(calls.body_of(eqn), operands)
         if eqn.primitive is cond_p and calls.is_control_flow(eqn) and is_symbolic(operands):
@@ -76,10 +76,11 @@ class Tabulator:
         else:
             arrays = _compute(eqn, operands, names)
         return [
-            Table(x.aval.shape, array, names, mixed, parts) for x, array in zip(eqn.outvars, arrays)
+            Tabulated(x.aval.shape, array, names, mixed, parts)
+            for x, array in zip(eqn.outvars, arrays)
         ]
 
-    def _carried(self, eqn: Equation, position: int, operands: list[Table]) -> Table:
+    def _carried(self, eqn: Equation, position: int, operands: list[Tabulated]) -> Tabulated:
         """An operand, with its reads in terms of the axes of the results."""
         table = operands[position]
         lost: set = set()
@@ -106,7 +107,7 @@ def is_choice_of_form(eqn: Equation) -> bool:
     return eqn.primitive is jit_p and eqn.params["name"] == _CHOICE_OF_FORM
 
 
-def is_symbolic(tables: Sequence[Table]) -> bool:
+def is_symbolic(tables: Sequence[Tabulated]) -> bool:
     """Whether some table is more than a plain array, so that control flow must be opened."""
     return any(x.reads or x.array is None for x in tables)
 
@@ -124,7 +125,7 @@ def _sliced(eqn: Equation, at: At) -> At | None:
     return At(None if length == 1 else at.axis, shift, at.lookup)
 
 
-def _looked_up(eqn: Equation, indices: Table, at: At) -> At | None:
+def _looked_up(eqn: Equation, indices: Tabulated, at: At) -> At | None:
     dims = eqn.params["dimension_numbers"]
     long = [axis for axis, size in enumerate(indices.shape[:-1]) if size != 1]
     if at.lookup or indices.names or indices.mixed or len(long) > 1:
@@ -136,7 +137,7 @@ def _looked_up(eqn: Equation, indices: Table, at: At) -> At | None:
     return At(axes.follow(eqn, 1, long[0]) if long else None, 0, lookup)
 
 
-def _joined(eqn: Equation, pieces: list[Table]) -> list[Table]:
+def _joined(eqn: Equation, pieces: list[Tabulated]) -> list[Tabulated]:
     """The pieces of a concatenation, with their reads in terms of the whole."""
     axis, start, renamed = eqn.params["dimension"], 0, []
     along = frozenset().union(*(axes_read_along(piece, axis) for piece in pieces))
@@ -159,7 +160,7 @@ def _joined(eqn: Equation, pieces: list[Table]) -> list[Table]:
     return renamed
 
 
-def _compute(eqn: Equation, operands: list[Table], names: tuple) -> list:
+def _compute(eqn: Equation, operands: list[Tabulated], names: tuple) -> list:
     if eqn.primitive in (lax.broadcast_in_dim_p, lax.slice_p):
         return [_rearranged(eqn, operands[0])]
     constant = _constant_axes(eqn, operands)
@@ -169,7 +170,7 @@ def _compute(eqn: Equation, operands: list[Table], names: tuple) -> list:
             bool(constant) and axes.follow(eqn, i, a) in constant for a in range(len(x.shape))
         ]
         own = tuple(name for name in names if name in x.names)
-        arrays.append(Table(x.shape, x.over(own), own).whole(_shortened(x.shape, is_short)))
+        arrays.append(Tabulated(x.shape, x.over(own), own).whole(_shortened(x.shape, is_short)))
     if eqn.primitive is lax.reshape_p:
         sizes = _shortened(
             eqn.params["new_sizes"], [i in constant for i in range(eqn.outvars[0].aval.ndim)]
@@ -188,7 +189,7 @@ def _shortened(shape: Sequence[int], flags: Sequence[bool]) -> tuple[int, ...]:
     return tuple(1 if flag else size for size, flag in zip(shape, flags))
 
 
-def _constant_axes(eqn: Equation, operands: list[Table]) -> set[int]:
+def _constant_axes(eqn: Equation, operands: list[Tabulated]) -> set[int]:
     """The axes of the results along which no operand varies."""
     if not (eqn.primitive.name in _RESIZABLE or compat.is_elementwise(eqn)):
         return set()
@@ -201,7 +202,7 @@ def _constant_axes(eqn: Equation, operands: list[Table]) -> set[int]:
     return {axis for axis, flag in is_constant.items() if flag and axis is not None} - set(fixed)
 
 
-def _rearranged(eqn: Equation, x: Table) -> jax.Array:
+def _rearranged(eqn: Equation, x: Tabulated) -> jax.Array:
     leading, params = len(x.names), eqn.params
     if eqn.primitive is lax.broadcast_in_dim_p:
         new = set(range(len(params["shape"]))) - set(params["broadcast_dimensions"])

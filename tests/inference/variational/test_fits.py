@@ -21,7 +21,7 @@ from scipy import stats
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.initialization import gaussians
+from probprim.inference.initialization import approximations
 from probprim.inference.results import psis
 from probprim.inference.variational.batch_and_match import match
 
@@ -173,7 +173,7 @@ def test_one_strong_update_of_batch_and_match_is_exact(x64):
 
 def test_a_low_rank_density():
     rng = np.random.default_rng(0)
-    q = gaussians.LowRank(np.ones(4), np.arange(1.0, 5), rng.normal(size=(4, 2)))
+    q = approximations.LowRank(np.ones(4), np.arange(1.0, 5), rng.normal(size=(4, 2)))
     x, log_q = q.draw(rng.normal(size=(3, 6)))
     covariance = np.diag(q.scale**2) + q.factor @ q.factor.T
     close(log_q, stats.multivariate_normal(q.loc, covariance).logpdf(x))

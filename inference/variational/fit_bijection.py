@@ -12,7 +12,7 @@ import probprim as pp
 from probprim._util.errors import usage_error
 from probprim._util.tables import is_concrete
 
-from ..initialization.gaussians import FullRank, LowRank, MeanField, log_standard_normal
+from ..initialization.approximations import FullRank, LowRank, MeanField, log_standard_normal
 from ..initialization.modes import DENSE_LIMIT, triangular
 from ..results.fitted import Fitted
 

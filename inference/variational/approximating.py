@@ -14,7 +14,7 @@ from probprim._util.keys import as_key
 from probprim._util.shards import on_each_shard
 
 from ..initialization import modes, units
-from ..initialization.gaussians import Approximation
+from ..initialization.approximations import Approximation
 from ..initialization.modes import Mode
 from ..initialization.starts import Attempts, Origins, best_attempt, explain_failure, finite_points
 from ..results import psis
@@ -25,7 +25,7 @@ from ..runtime.arrays import read
 from ..runtime.derivatives import held, refuse_derivative
 from ..runtime.point import Point
 from ..runtime.precompute import precomputed
-from . import implicit, rivals
+from . import implicit, missed_modes
 from .fitted import OnTarget, call, log_weights
 
 NUM_WEIGHTS = 4000
@@ -53,7 +53,7 @@ def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
 
 def with_other_mode(target: pp.Target, outcome: Outcome, mode: Mode, seed: jax.Array) -> Outcome:
     """The outcome must have been assessed."""
-    other = rivals.other_mode(target, mode, outcome.approximation, outcome.quality.elbo, seed)
+    other = missed_modes.other_mode(target, mode, outcome.approximation, outcome.quality.elbo, seed)
     return outcome._replace(other_mode=other)
 
 

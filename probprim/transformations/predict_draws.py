@@ -20,9 +20,9 @@ from ..core.walker import run_program
 from ..data.masked import is_masked
 from ..distributions import means, parts, scoring, supports
 from ..jaxpr.layout import PyTree
-from .extension import completed
-from .matching import Given
-from .reuse import Roles
+from .given_values import Given
+from .predict_extension import completed
+from .predict_reuse import Roles
 
 # So few draws go side by side, and only their repeats are batched. One draw with all its repeats
 # would be too large a part of the result to hold twice.

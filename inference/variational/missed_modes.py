@@ -10,12 +10,12 @@ from jax import lax
 from probprim import Target
 
 from ..initialization import modes
-from ..initialization.gaussians import Approximation, log_determinant
+from ..initialization.approximations import Approximation, log_determinant
 from ..initialization.modes import Mode
 from ..initialization.other_modes import (
     LEAST_LOG_SHARE,
     LEAST_SEPARATION,
-    Kind,
+    ModeKind,
     OtherMode,
     unlabelled,
     worst_of,
@@ -60,7 +60,9 @@ def _kinds(
         is_covered = q.log_prob(end.position[None])[0] > end.log_density - elbo - _MOST_SHORTFALL
         is_heavy = _log_mass(mode) - _log_mass(best) > LEAST_LOG_SHARE
         is_copy = target.has_mixture and ~around(mode).is_apart(around(best))
-        kind = jnp.select([is_copy, is_heavy], [Kind.RELABELLING, Kind.COMPARABLE], Kind.NEGLIGIBLE)
+        kind = jnp.select(
+            [is_copy, is_heavy], [ModeKind.RELABELLING, ModeKind.COMPARABLE], ModeKind.NEGLIGIBLE
+        )
         return jnp.where(mode.is_peak & has_valley & ~is_covered, kind, 0).astype(jnp.int32)
 
     def kind_if_far(row: tuple[jax.Array, Point]) -> jax.Array:

@@ -13,7 +13,7 @@ from .._util.errors import ModelError
 from ..core.site import Key, Site
 from ..distributions import parts
 from ..jaxpr.layout import PyTree
-from .matching import Gap, Given
+from .given_values import Gap, Given
 
 _GAUSSIANS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
