@@ -1,1 +1,1 @@
-"""Exact rewrites of a model: non-centring, and sums and integrals over its latents."""
+"""Rewrites a model's latents: sums, integrals, complete conditionals, angles and bounds."""

@@ -1,4 +1,8 @@
-"""Finds the latents that may be angles, and gives them coordinates in the plane."""
+"""Finds the latents that may be angles, and gives them coordinates in the plane.
+
+An interval's coordinate has two ends, so a sampler cannot cross from one end of a turn to the
+other. The direction of a point in the plane has no such cut.
+"""
 
 from collections.abc import Collection
 
@@ -15,10 +19,13 @@ from ..distributions import angles, parts
 from ..jaxpr.dataflow import NO_MARKS, Marks
 from ..jaxpr.layout import PyTree
 
+# The primitives whose result repeats as their operand grows.
 _PERIODIC = {"sin", "cos", "tan", "rem"}
 
 
 def in_plane(program: Program, names: Collection[str]) -> Program:
+    """Returns the program in which each named latent is the angle of a point in the plane."""
+
     def make(site: Site, _: None) -> PyTree:
         return site.emit(dist=parts.map_parts(angles.joined, site.dist))
 
@@ -26,14 +33,14 @@ def in_plane(program: Program, names: Collection[str]) -> Program:
 
 
 def angle_names(code: Code) -> tuple[str, ...]:
-    """The latents that `in_plane` has rewritten."""
+    """Returns the latents that `in_plane` has rewritten."""
     sites = code.sites
     return tuple(x for x in sites.names("latent") if angles.Angle in sites[x].spec.fields.classes())
 
 
 @cached
 def candidates(code: Code) -> tuple[list[str], list[str]]:
-    """The latents with a circular prior, and the uniform ones that reach a periodic function."""
+    """Returns the latents with a circular prior, and the uniform ones that are used as angles."""
     specs = {name: code.sites[name].spec for name in code.sites.names("latent")}
     specs = {name: spec for name, spec in specs.items() if name not in angle_names(code)}
     flow = _Periodic({name for name, x in specs.items() if dist.Uniform in x.fields.classes()})
@@ -47,6 +54,8 @@ def _is_circular(spec: SiteSpec) -> bool:
 
 
 class _Periodic(SiteFlow):
+    """Finds which `uniform` latents have `reached` a periodic function or a circular site."""
+
     def __init__(self, uniform: set[str]):
         self.uniform, self.reached = uniform, NO_MARKS
 

@@ -1,4 +1,4 @@
-"""Finds the latents that observations bound, as the least of them bounds a Pareto's minimum.
+"""Finds the latents that observations bound, as the least observation bounds a Pareto's minimum.
 
 An observation must lie in its site's support. Its distance from each end of the support is its
 slack, and the condition that no slack is negative is solved for each latent in turn.
@@ -36,7 +36,7 @@ def with_bounds(program: Program) -> Program:
     if any(program.sites[name].is_scaled for name in observed):
         return program
     earlier = bounded_names(program.code)
-    if earlier:  # They were found for other observations.
+    if earlier:  # Those bounds were found for other observations.
         program = _unbounded(program, earlier)
     is_bounded = bool(observed) and _has_bounds(program.code, program.data_types)
     return _bounded(program) if is_bounded else program
@@ -49,6 +49,8 @@ def bounded_names(code: Code) -> tuple[str, ...]:
 
 
 def _unbounded(program: Program, names: Collection[str]) -> Program:
+    """Returns the program in which each named latent has its original prior again."""
+
     def make(site: Site, _: None) -> PyTree:
         return site.emit(dist=site.dist.base_dist if isinstance(site.dist, Bounded) else site.dist)
 
@@ -77,6 +79,10 @@ def _has_own_support(cls: type) -> bool:
 
 
 def _slacks(site: Site) -> list[jax.Array]:
+    """Returns the distances of continuous observations from the ends of their support.
+
+    A missing observation has infinite slack.
+    """
     slacks = []
     for part, value in parts.paired(site.dist, site.obs):
         if not isinstance(part, dist.Distribution) or supports.is_discrete(part):
@@ -105,7 +111,7 @@ class _Solver:
         self._jaxpr: Jaxpr = jax.make_jaxpr(slacks)(self._types)
 
     def interval(self, name: str, known: Named) -> Interval | None:
-        """Returns the ends of a latent, whatever values the latents that are not `known` have."""
+        """Returns bounds on a latent that hold whatever the latents that are not `known` are."""
         latents = jax.tree.map(Unknown, self._types) | known
         require_nonnegative(self._jaxpr, jax.tree.leaves(latents))
         return latents[name].interval
@@ -127,7 +133,11 @@ def _candidates(program: Program) -> list[str]:
 
 
 def _bounded(program: Program) -> Program:
-    """Bounds each latent at the top level given those before it, and any other by the data."""
+    """Returns the program with a `Bounded` prior for each candidate that has a bound.
+
+    A latent outside all control flow is bounded given the continuous latents of that level that
+    come before it. Any other is bounded by the data alone.
+    """
     names, equations = _candidates(program), program.code.jaxpr.eqns
     top = {x.params["site"].name for x in equations if x.primitive is SITE_PRIMITIVES["sample"]}
     top = top.intersection(program.sites.names("latent")) - set(discrete_names(program))

@@ -1,4 +1,4 @@
-"""The distribution of one latent given all else, where that lies in the family of its prior.
+"""Finds the distribution of one latent given all else, if that is in the family of its prior.
 
 The sites that depend on the latent are its Markov blanket. A proof on the program's structure shows
 that each is conjugate. The natural parameters are then sums over those sites' rows. A gradient by
@@ -35,17 +35,22 @@ from .ranges import finite_ranges
 from .sums import elimination
 from .terms import all_terms, score_sites
 
-# A Normal conditional whose entries are correlated has a dense matrix of at most this many rows.
+# A Normal conditional whose entries are correlated factors a dense matrix of at most this many
+# rows. It is a round choice: a lower limit refuses more latents, and the cost grows as its cube.
 _LARGEST_MATRIX = 4000
-# A finite conditional is a Categorical if that needs no more impossible classes than this.
+# A Categorical's classes begin at 0, so a range that begins higher is padded with impossible
+# classes. Beyond this many, a round choice, the conditional is one joint event instead, which needs
+# no padding but is not a named distribution.
 _HIGHEST_START = 4000
 
 
 def _squares(d: Any, x: jax.Array) -> tuple:
+    """Returns the coefficients (a, b) of `_POSITIVE` for the scale of a Normal child."""
     return -1.0, 0.5 * (x - getattr(d, "loc", 0.0)) ** 2
 
 
-# A child's log density is `a log(p) - b p**m` in a parameter p. These are its name, m, and (a, b).
+# The children of a Gamma or InverseGamma latent. A child's log density is `a log(p) - b p**m` in a
+# parameter p. Each row holds the name of p, then m, then a function that returns (a, b).
 _POSITIVE: dict[type, tuple[str, int, Callable]] = {
     dist.Normal: ("scale", -2, _squares),
     dist.HalfNormal: ("scale", -2, _squares),
@@ -56,17 +61,19 @@ _POSITIVE: dict[type, tuple[str, int, Callable]] = {
     dist.Gamma: ("rate", 1, lambda d, x: (d.concentration, x)),
     dist.InverseGamma: ("rate", 1, lambda d, x: (d.concentration, 1 / x)),
 }
-# The successes and the failures that a child's value stands for.
+# The children of a Beta latent, with the successes and failures that a value stands for.
 _TRIALS: dict[type, Callable] = {
     dist.BernoulliProbs: lambda d, x: (x, 1 - x),
     dist.BinomialProbs: lambda d, x: (x, d.total_count - x),
     dist.GeometricProbs: lambda d, x: (1, x),
 }
-# The probabilities of a child's classes, each times its count, added up.
+# The children of a Dirichlet latent, with the sum of each class's probability times its count. The
+# gradient of that sum by the probabilities is the counts.
 _CLASSES: dict[type, Callable] = {
     dist.CategoricalProbs: lambda d, x: (jax.nn.one_hot(x, d.probs.shape[-1]) * d.probs).sum(-1),
     dist.MultinomialProbs: lambda d, x: (x * d.probs).sum(-1),
 }
+# The `Family.kind` of the conditional, for each class of prior.
 _PRIORS = {dist.Normal: "normal", dist.MultivariateNormal: "normal", dist.Dirichlet: "dirichlet"}
 _PRIORS |= {dist.Gamma: "gamma", dist.Exponential: "gamma", dist.Chi2: "gamma"}
 _PRIORS |= {dist.InverseGamma: "inverse gamma", dist.Beta: "beta"}
@@ -78,6 +85,8 @@ class Family:
     """What was proved of a latent's conditional.
 
     Attributes:
+        name: The name of the latent.
+        kind: "finite", or one of the values of `_PRIORS`.
         blanket: The latent and the sites that depend on it.
         is_diagonal: For a Normal, whether its entries are independent.
         ranges: For a finite latent, the values of each leaf.
@@ -120,10 +129,8 @@ def family_of(program: Program, name: str) -> Family:
         raise refusal(*misfit)
     is_diagonal = classes_of(entry) == {dist.Normal}
     for spec, forms in powers(program.code.jaxpr, name):
-        fits = (
-            all(_fits(kind, type(d), form) for d in innermost(spec) for form in forms)
-            if forms
-            else True
+        fits = not forms or all(
+            _fits(kind, type(d), form) for d in innermost(spec) for form in forms
         )
         if kind == "normal":
             is_diagonal &= fits and not (forms and spec.name == name)
@@ -165,18 +172,18 @@ def conditional(program: Program, family: Family, values: Named, power: Any = No
         counts = blanket.gathered(lambda d, x: _CLASSES[type(d)](d, x))
         return dist.Dirichlet(blanket.prior(lambda d: d.concentration) + counts)
     if family.kind == "beta":
-        successes, failures = (
-            blanket.gathered(lambda d, x, i=i: _TRIALS[type(d)](d, x)[i] * d.probs) for i in (0, 1)
-        )
-        first, second = (
-            blanket.prior(lambda d, i=i: getattr(d, f"concentration{i}")) for i in (1, 0)
-        )
+        successes = blanket.gathered(lambda d, x: _TRIALS[type(d)](d, x)[0] * d.probs)
+        failures = blanket.gathered(lambda d, x: _TRIALS[type(d)](d, x)[1] * d.probs)
+        first = blanket.prior(lambda d: d.concentration1)
+        second = blanket.prior(lambda d: d.concentration0)
         return dist.Beta(first + successes, second + failures)
     return _positive(blanket)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Blanket:
+    """A latent's Markov blanket at the other latents' `values`, tempered by `power` if given."""
+
     program: Program
     family: Family
     values: Named
@@ -187,11 +194,13 @@ class _Blanket:
         return self.program.sites[self.family.name].shapes[0]
 
     def weight(self, name: str) -> Any:
+        """Returns the power to which a site's density is raised. A latent's is never tempered."""
         return (
             1.0 if self.power is None or self.program.sites[name].role == "latent" else self.power
         )
 
     def terms(self, latent: Named) -> list[jax.Array]:
+        """Returns the weighted terms of the blanket's log density, at a value of the latent."""
         scored = score_sites(self.program, self.values | latent, self.family.blanket, latent)
         return [self.weight(x) * term for x in scored for term in all_terms({x: scored[x]})]
 
@@ -199,17 +208,17 @@ class _Blanket:
         """Returns a parameter of the prior, for each entry of the latent."""
 
         def read(site: Site, _: PyTree) -> jax.Array | None:
-            is_own = site.name == self.family.name
-            return (
-                jnp.broadcast_to(parameter(parts.unwrapped(site.dist)), site.dist.shape())
-                if is_own
-                else None
-            )
+            if site.name != self.family.name:
+                return None
+            return jnp.broadcast_to(parameter(parts.unwrapped(site.dist)), site.dist.shape())
 
         return self._each(read, jnp.full(self.shape, 0.5))[self.family.name]
 
     def gathered(self, statistic: Callable, at: float = 0.5) -> jax.Array:
-        """Returns the gradient of `statistic(distribution, value)`, summed over the children."""
+        """Returns the gradient of `statistic(distribution, value)`, summed over the children.
+
+        The gradient is by the latent, at the point where each of its entries equals `at`.
+        """
 
         def read(site: Site, value: PyTree) -> jax.Array | None:
             if site.name == self.family.name:
@@ -230,6 +239,8 @@ class _Blanket:
         return jax.grad(total)(jnp.full(self.shape, at))
 
     def _each(self, read: Callable, latent: jax.Array) -> Named:
+        """Returns `read(site, value)` for each site of the blanket, at this value of the latent."""
+
         def visit(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
             value = site.obs if value is None else value
             return value, read(site, value) if site.name in self.family.blanket else None
@@ -238,7 +249,11 @@ class _Blanket:
 
 
 def _positive(blanket: _Blanket) -> dist.Distribution:
-    """A child adds the slopes of `a log(p)` and `b p**m`, at a latent of 1, to shape and rate."""
+    """Returns the conditional of a Gamma or InverseGamma latent.
+
+    Each child adds the slopes of `a log(p)` and `b p**m`, at a latent of 1, to the shape and the
+    rate. For an InverseGamma it subtracts them.
+    """
     sign = 1 if blanket.family.kind == "gamma" else -1
 
     def part(which: int) -> Callable:
@@ -256,7 +271,11 @@ def _positive(blanket: _Blanket) -> dist.Distribution:
 
 
 def _normal(blanket: _Blanket) -> dist.Distribution:
-    """The log density is quadratic, so Newton's method needs one step, and one for rounding."""
+    """Returns the conditional of a Normal latent.
+
+    The log density is quadratic, so one step of Newton's method finds the mean. A second step
+    corrects its rounding.
+    """
     shape, name = blanket.shape, blanket.family.name
 
     def log_density(x: jax.Array) -> jax.Array:
@@ -281,9 +300,13 @@ def _normal(blanket: _Blanket) -> dist.Distribution:
 
 
 def _finite(blanket: _Blanket) -> Any:
-    """Independent entries make a Bernoulli or a Categorical, and others one joint event."""
+    """Returns the conditional of a finite latent.
+
+    Independent entries make a Bernoulli or a Categorical, and any others make one joint event.
+    """
     program, family = blanket.program, blanket.family
-    finite, entry = Finite(program, {family.name: family.ranges}), program.sites[family.name]
+    finite = Finite(program, {family.name: family.ranges})
+    entry = program.sites[family.name]
 
     def terms(latent: Named) -> list[jax.Array]:
         if not entry.may_be_inactive:

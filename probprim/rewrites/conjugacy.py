@@ -9,6 +9,7 @@ from ..flat.affinity import Degree
 from ..gaussian.sites import innermost
 from .protocol import Reason
 
+# How an error describes each form that a parameter may be required to have.
 _WANTED = {
     Degree.COPY: "an entry of",
     Degree.MULTIPLE: "a multiple of an entry of",
@@ -19,7 +20,11 @@ _WANTED = {
 def why_not_conjugate(
     code: Code, names: Collection[str], parameters: Mapping[type, str], degree: Degree
 ) -> Reason | None:
-    """`parameters` names, for each class of child, the one that may depend on the latents."""
+    """Returns the reason why some site is not conjugate to the named latents, or None.
+
+    `parameters` names, for each class of child, the one parameter that may depend on the latents.
+    `degree` is the most general form that this dependence may have.
+    """
     if (misfit := first_misfit(code, names, parameters, degree)) is None:
         return None
     remedy = "Leave it out of pp.marginalize, and try pp.noncenter or a sampler on it."
@@ -29,7 +34,10 @@ def why_not_conjugate(
 def first_misfit(
     code: Code, names: Collection[str], parameters: Mapping[type, str], degree: Degree
 ) -> tuple[str, str] | None:
-    """Returns what is wrong with the first site that is not conjugate, and the user's line."""
+    """Returns what is wrong with the first site that is not conjugate, and the user's line.
+
+    Returns None if all are conjugate. The arguments are those of `why_not_conjugate`.
+    """
     kinds = dict.fromkeys(f"a {cls.__name__}'s {name}" for cls, name in parameters.items())
     through = " or ".join(kinds)
     for spec, forms, is_decided in uses(code.jaxpr, names):

@@ -1,4 +1,9 @@
-"""Integrals over a Beta latent with Binomial children, or a Gamma one with Poisson children."""
+"""Integrals over a Beta latent with Binomial children, or a Gamma one with Poisson children.
+
+Bernoulli and Exponential children are conjugate in the same way. The latent's conditional is in the
+family of its prior, with the children's counts added to its parameters. By Bayes' rule, the
+integral is the joint density over that conditional density, at any value of the latent.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +27,7 @@ _CHILDREN = {
     dist.Beta: ({dist.BinomialProbs: "probs", dist.BernoulliProbs: "probs"}, Degree.COPY),
     dist.Gamma: ({dist.Poisson: "rate", dist.Exponential: "rate"}, Degree.MULTIPLE),
 }
+# The parameters of each prior, in the order of its constructor's arguments.
 _PARAMETERS = {
     dist.Beta: ("concentration1", "concentration0"),
     dist.Gamma: ("concentration", "rate"),
@@ -29,6 +35,8 @@ _PARAMETERS = {
 
 
 class Counts(Rewrite):
+    """The integral over one Beta or Gamma latent. A match's `details` is the prior's class."""
+
     def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
         spec = program.sites[name].spec
         family = jax.tree_util.treedef_is_leaf(spec.tree) and type(innermost(spec)[0])
@@ -42,10 +50,11 @@ class Counts(Rewrite):
         return verified(program, Match(self, (name,), dependents(program, [name]), family))
 
     def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
-        (name,), given_all = match.names, conditional(program, match, values)
+        (name,) = match.names
+        given_all = conditional(program, match, values)
 
         def log_density() -> jax.Array:
-            # It is the joint density over the conditional one. Both are large at the mean.
+            # Any point gives the same ratio. At the mean, neither density is tiny.
             point = central_point(given_all)
             terms = all_terms(score_sites(program, values | {name: point}, match.sites))
             return sum(x.sum() for x in terms) - scoring.score(given_all, point).sum()
@@ -60,11 +69,13 @@ def central_point(d: dist.Distribution) -> jax.Array:
 
 
 def conditional(program: Program, match: Match, values: Named) -> dist.Distribution:
-    """Each parameter of the conditional is the slope, at a latent of 1, of a sum over the sites.
+    """Returns the Beta or Gamma distribution of the match's latent, given the match's sites.
 
-    The derivative sends each child's counts back to the entry of the latent that the child reads.
+    Each parameter is the slope, at a latent of 1, of a sum over the sites. The derivative sends
+    each child's counts back to the entry of the latent that the child reads.
     """
-    (name,), family = match.names, match.details
+    (name,) = match.names
+    family = match.details
 
     def statistics(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         value = site.obs if value is None else value

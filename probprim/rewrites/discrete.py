@@ -1,4 +1,11 @@
-"""Sums over finite discrete latents."""
+"""Sums over finite discrete latents.
+
+The sites that depend on those latents become a function from their values to unsummed terms, and
+`sums/` eliminates the latents from that function. All the branches that such a latent chooses among
+are scored. A latent in a branch that is not taken must add a factor of 1 to the sum, so a finite
+one is held at its first value, and one that stays in the model gets a pseudo-prior (Carlin and Chib
+1995).
+"""
 
 import itertools
 import math
@@ -21,7 +28,7 @@ from .terms import Scored, all_terms, score_sites, where_inactive
 
 
 class Discrete(Rewrite):
-    """Sums over all the finite latents together. A match's `details` has the ranges of each."""
+    """The sum over all the finite latents together. A match's `details` holds their ranges."""
 
     def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
         if latents[name] is None:
@@ -60,8 +67,8 @@ class Discrete(Rewrite):
 class Finite:
     """Some finite latents, with the `ranges` of their leaves, as the variables of an elimination.
 
-    Its methods take a function from their values to the terms of a log density. `scales` has the
-    weight of each latent that is in a minibatch.
+    An argument called `terms` is a function from the latents' values to the terms of a log density.
+    `scales` holds the weight of each latent that is in a minibatch.
     """
 
     def __init__(
@@ -75,11 +82,12 @@ class Finite:
         ]
 
     def values(self, labels: list[jax.Array]) -> Named:
+        """Returns the latents' values, given each variable's labels, which count from 0."""
         starts = (one.start for each in self._ranges.values() for one in each)
         return self._sites.unflatten(self._ranges, map(jnp.add, labels, starts))
 
     def resting_terms(self, latents: Named, scored: Mapping[str, Scored]) -> list[jax.Array]:
-        """Holds an inactive latent at its first value, so that a sum counts it once."""
+        """Returns terms that hold an inactive latent at its first value, to count it once."""
         return [
             where_inactive(scored[name].active, jnp.where(x == one.start, 0.0, -jnp.inf))
             for name, each in self._ranges.items()
@@ -112,7 +120,10 @@ def too_large(program: Program, error: elimination.TooLarge, otherwise: str) -> 
 
 
 def _why_biased(program: Program, finite: Collection[str]) -> Reason | None:
-    """A minibatch only estimates a density, and the log of a sum of estimates is biased."""
+    """Returns a reason if a site is in a minibatch, and reads a finite latent from outside it.
+
+    A minibatch only estimates a density, and the log of a sum of estimates is biased.
+    """
     batched = {name: entry for name, entry in program.sites.items() if entry.in_minibatch}
     causes_of = causes(program.code.jaxpr) if batched else {}
     for (name, entry), latent in itertools.product(batched.items(), finite):
@@ -129,7 +140,8 @@ def _why_biased(program: Program, finite: Collection[str]) -> Reason | None:
 
 def _scales(program: Program, match: Match, values: Named) -> Named:
     """Returns the weights of the latents that are in a minibatch."""
-    if not (names := [name for name in match.names if program.sites[name].in_minibatch]):
+    names = [name for name in match.names if program.sites[name].in_minibatch]
+    if not names:
         return {}
 
     def note(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:

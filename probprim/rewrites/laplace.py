@@ -41,7 +41,9 @@ from .protocol import (
 )
 from .terms import all_terms, score_sites
 
-# Each slot takes a Hessian-vector product, and a member's block has their square.
+# The most numbers that may meet in one term of the likelihood. Each takes a Hessian-vector product,
+# and the term's block of the Hessian has their square. It is a round choice: a lower limit refuses
+# more models, and a higher one admits very slow gradients.
 _MOST_SLOTS = 256
 
 
@@ -63,7 +65,7 @@ def _random_effects(code: Code, data_types: tuple) -> list[str]:
 
 
 class Laplace(Rewrite):
-    """Integrates all the Normal latents out together, unless that can be done exactly."""
+    """The approximate integral over all the Normal latents, where there is no exact one."""
 
     def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
         names = normal.normal_latents(program, latents)
@@ -71,7 +73,8 @@ class Laplace(Rewrite):
             return OTHER_KIND
         if reason := _why_not_smooth(program, names):
             return reason
-        sites, graph = dependents(program, names), normal.graph_of_values(program, is_scored=True)
+        sites = dependents(program, names)
+        graph = normal.graph_of_values(program, is_scored=True)
 
         def attempt(centres: bool, carries: Carries) -> PeakSearch | None:
             system = system_of(graph, names, centres=centres, carries=carries)
@@ -111,6 +114,10 @@ class Laplace(Rewrite):
 
 
 def _why_not_smooth(program: Program, names: tuple[str, ...]) -> Reason | None:
+    """Returns the reason why the density is no smooth function of the named latents, or None.
+
+    A site that is in a minibatch is refused too.
+    """
     remedy = "Leave it out of pp.marginalize, and use a sampler on it."
     start = f"Laplace's approximation cannot integrate out {listed(names)}"
     for spec, _, is_decided in uses(program.code.jaxpr, names):
@@ -132,6 +139,12 @@ def _why_not_smooth(program: Program, names: tuple[str, ...]) -> Reason | None:
 
 
 def _problem(program: Program, system: System, scored: tuple[str, ...]) -> PeakSearch | None:
+    """Plans the search for the density's peak, or returns None if too many entries are tied.
+
+    The `scored` sites that are Gaussian, with affine residuals, give rows directly. The others give
+    rows through their Hessian.
+    """
+
     def is_quadratic(name: str) -> bool:
         own = system.equations.get(name, ())
         is_affine = all(NONLINEAR not in system.marks[one.difference] for one in own)
@@ -144,9 +157,11 @@ def _problem(program: Program, system: System, scored: tuple[str, ...]) -> PeakS
     if any(one.num_slots > _MOST_SLOTS for one in coupled):
         return None
     predictors = [x for one in coupled for x in one.predictors]
-    if (each := normal.patterns_of(system, [x.difference for x in equations] + predictors)) is None:
+    each = normal.patterns_of(system, [x.difference for x in equations] + predictors)
+    if each is None:
         return None
-    of_predictor, patterns = dict(zip(predictors, each[len(equations) :])), each[: len(equations)]
+    patterns = each[: len(equations)]
+    of_predictor = dict(zip(predictors, each[len(equations) :]))
     for one in coupled:
         patterns += [one.pattern([of_predictor[x] for x in one.predictors])] * 2
     ordering = order([one.shape for one in system.variables], patterns, False)
@@ -154,12 +169,13 @@ def _problem(program: Program, system: System, scored: tuple[str, ...]) -> PeakS
 
 
 def _prior_modes(program: Program, match: Match, values: Named) -> dict[str, list]:
-    """Returns the arrays of the match's latents, with each at the mode of its prior in turn."""
+    """Returns the leaves of the match's latents, each at its prior's mode given earlier ones."""
 
     def choose(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         if site.name not in match.names:
             return site.obs if value is None else value, None
-        return (mode := parts.map_parts(families.mode, site.dist)), mode
+        mode = parts.map_parts(families.mode, site.dist)
+        return mode, mode
 
     modes = run_program(program, choose, None, values)[1]
     return {name: jax.tree.leaves(modes[name]) for name in match.names}

@@ -1,4 +1,10 @@
-"""Makes the sites of a marginal model: those that stay, then one factor, then the redraws."""
+"""Makes the sites of a marginal model: those that stay, then one factor, then the redraws.
+
+The factor holds the whole density of the sites that depended on the latents that were taken out. A
+latent among those sites still has to be drawn by an algorithm, so it stays with a flat prior, and
+its density is counted only in the factor. The latents that were taken out are then drawn from their
+conditional, and recorded as deterministic sites.
+"""
 
 import collections
 from collections.abc import Sequence
@@ -22,11 +28,12 @@ from .selection import choose
 
 
 def without(program: Program, names: Sequence[str] | None, may_approximate: bool = False) -> PyTree:
-    """Makes the sites of the model without these latents, and returns the model's output."""
+    """Makes the sites of the model without the named latents, and returns the model's output."""
     sites = program.sites
     sites.require_fixed_size()
     sites.check_names(dict.fromkeys(names or ()), "marginalize", ("latent",))
-    if not (matches := choose(program, names, may_approximate)):
+    matches = choose(program, names, may_approximate)
+    if not matches:
         return run_program(program, unchanged)[0]
     values, pseudo = _make_staying_sites(program, matches)
     # One match's latents reach no site of another, so any value can stand in for them there.
@@ -40,19 +47,24 @@ def without(program: Program, names: Sequence[str] | None, may_approximate: bool
 
 
 def _inputs(match: Match, values: Named, pseudo: Named) -> tuple[Named, Named]:
+    """Returns the `values` and `pseudo` arguments for one match's `apply`."""
     others = {name: x for name, x in values.items() if name not in match.names}
     return others, {name: pseudo[name] for name in match.opened}
 
 
 def _make_staying_sites(program: Program, matches: Sequence[Match]) -> tuple[Named, Named]:
-    """Returns the latents that stay, and the log pseudo-priors of those whose branch is unknown."""
+    """Makes the `sample` and `factor` sites that stay in the model.
+
+    Returns the values of the latents that stay, and the log pseudo-priors of those whose branch is
+    unknown.
+    """
     names = {name for match in matches for name in match.names}
     absorbed = {name for match in matches for name in match.sites}
     opened = {name for match in matches for name in match.opened}
 
     def make(site: Site, key: Key, earlier: PyTree) -> tuple[PyTree, PyTree]:
         entry = program.sites[site.name]
-        if earlier is not None:
+        if earlier is not None:  # Another branch has made this site already.
             return earlier[0], earlier
         if site.name in names:  # No site that is made here depends on it.
             return entry.zeros(), None
@@ -72,6 +84,7 @@ def _make_staying_sites(program: Program, matches: Sequence[Match]) -> tuple[Nam
 
 
 def _flat_prior(part: parts.Part) -> PyTree:
+    """Returns an improper uniform distribution with the part's support and shape."""
     if isinstance(part, dist.Distribution):
         return dist.ImproperUniform(supports.support_of(part), part.batch_shape, part.event_shape)
     leaves, tree = parts.value_leaves(part)
@@ -79,7 +92,11 @@ def _flat_prior(part: parts.Part) -> PyTree:
 
 
 def _pseudo_prior(site: Site, value: PyTree) -> jax.Array:
-    """Scores an inactive latent: by a point mass if discrete, else as normal in its coordinates."""
+    """Returns the log density that a latent has while it is inactive.
+
+    That is a point mass for a discrete latent, and otherwise a standard normal in the latent's
+    unconstrained coordinates.
+    """
     if all(one.is_discrete for one in parts.all_supports(site.dist)):
         pairs = zip(parts.all_supports(site.dist), jax.tree.leaves(value))
         is_there = jnp.array([(x == one.feasible_like(x)).all() for one, x in pairs]).all()
@@ -93,7 +110,7 @@ def _pseudo_prior(site: Site, value: PyTree) -> jax.Array:
 def _redraw(
     words: jax.Array, program: Program, matches: Sequence[Match], values: Named, pseudo: Named
 ) -> Named:
-    """Draws the latents from their conditional, as a differentiable function of its inputs."""
+    """Draws the matches' latents from their conditional, differentiably. `words` is the key."""
     keys = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"), len(matches))
     draws: Named = {}
     for match, key in zip(matches, keys):

@@ -31,14 +31,21 @@ from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
 from .terms import site_terms
 
+# For each class of child, the one parameter through which it may depend on a Normal latent.
 MEANS = dict.fromkeys(
     (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.LogNormal), "loc"
 )
-LARGEST_MATRIX, _MOST_NUMBERS = 1000, 2**27
-# With a block no wider than this, no other way to write the same integral is looked for.
+# The most rows of a dense block, which each gradient factors at a cubic cost, and the most numbers
+# in the written-out patterns of the rows. Both are round choices: lower limits refuse more models,
+# and higher ones admit integrals that are very slow or exhaust the memory.
+LARGEST_MATRIX = 1000
+_MOST_NUMBERS = 2**27
+# Once the widest block has at most this many rows, no other way to write the same integral is
+# tried. It is a round choice: a lower one analyses the model more often, and a higher one may miss
+# a cheaper way.
 _NARROW = 32
-# Whether to centre, and how to write carries. Centring divides by coefficients that may be zero, so
-# it is tried last.
+# The ways to write an integral, in the order in which they are tried: whether to centre, and how to
+# write a scan's carries. Centring divides by coefficients that may be zero, so it is tried last.
 _WAYS = (
     *((False, x) for x in (Carries.WINDOWS, Carries.SUMS, Carries.STATES)),
     (True, Carries.WINDOWS),
@@ -46,6 +53,8 @@ _WAYS = (
 
 
 class _Integral(NamedTuple):
+    """One way to write the integral: its variables, its residuals and an order of elimination."""
+
     system: System
     equations: tuple[Equation, ...]
     ordering: Ordering
@@ -57,10 +66,11 @@ def why_not_integrable(code: Code, names: tuple[str, ...]) -> Reason | None:
 
 
 class Gaussian(Rewrite):
-    """Integrates all the Normal latents out together."""
+    """The exact integral over all the Normal latents together."""
 
     def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
-        if name not in (names := normal_latents(program, latents)):
+        names = normal_latents(program, latents)
+        if name not in names:
             return OTHER_KIND
         if reason := why_not_integrable(program.code, names):
             return reason
@@ -123,6 +133,7 @@ def _terms_at(program: Program, match: Match, values: Named) -> list[jax.Array]:
 
 
 def normal_latents(program: Program, names: Iterable[str]) -> tuple[str, ...]:
+    """Returns the named latents whose distributions are all of a Gaussian family."""
     return tuple(x for x in names if classes_of(program.sites[x]) <= {*families.GAUSSIAN})
 
 
@@ -137,7 +148,10 @@ def graph_of_values(program: Program, is_scored: bool = False) -> SiteGraph:
 
 
 def cheapest(attempt: Callable[[bool, Carries], Any]) -> Any:
-    """Returns the attempt whose `.ordering` costs least, or None if none succeeds."""
+    """Calls `attempt(centres, carries)` for the `_WAYS` in turn, and returns the cheapest result.
+
+    A result has an `.ordering`, or is None if that way fails. Returns None if all of them fail.
+    """
     best = None
     for way in _WAYS:
         one = attempt(*way)
@@ -157,7 +171,11 @@ def patterns_of(system: System, values: list[Value]) -> list[Pattern] | None:
 def latents_at(
     program: Program, system: System, given: dict[Value, Any], triangle: Factor, v: jax.Array
 ) -> tuple[Named, jax.Array]:
-    """Returns the latents, and the log determinant of their Jacobian by the whitened variables."""
+    """Returns the latents at the variables `v`, and the log determinant of their Jacobian.
+
+    The Jacobian is by the whitened variables. The log determinant is NaN if the map is singular or
+    the factorisation's `fits` is false.
+    """
     latents, log_det, is_regular = system.to_latents(given, v)
     leaves = (x for name in system.names for x in latents[name])
     log_det = jnp.where(is_regular & triangle.fits, log_det - triangle.log_det(), jnp.nan)
@@ -167,6 +185,7 @@ def latents_at(
 def _integral(
     sites: SiteGraph, names: tuple, scored: tuple[str, ...], centres: bool, carries: Carries
 ) -> _Integral | None:
+    """Writes the integral in one way, or returns None if its rows cannot be written out."""
     system = system_of(sites, names, centres=centres, carries=carries)
     every = (one for name in scored for one in system.equations[name])
     equations = (*(x for x in every if system.marks.variables(x.difference)), *system.constraints)

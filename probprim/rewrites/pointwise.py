@@ -1,7 +1,9 @@
-"""Each observation's log density given the others, with the latents that few share taken out.
+"""Scores each observation given the others, after taking out the latents that few of them share.
 
-A draw of such a latent has seen the observation. If the observation rules out some of its values,
-as a detection rules out an empty site, then no weighting of the draws can undo that.
+Leave-one-out estimates reweight the posterior's draws, and a draw of such a latent has seen the
+observation. If the observation rules out some of the latent's values, as a detection rules out an
+empty site, then no weighting can bring those values back. So the latent is summed or integrated
+out, by the steps in `points/`.
 """
 
 from dataclasses import dataclass, field
@@ -29,7 +31,10 @@ from .ranges import discrete_names, finite_ranges
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class _Grouped:
-    """A site that gets a term for each group, by `integrals`, by sums in `rounds`, or by neither.
+    """The plan for a site that gets one term for each group of its points.
+
+    The group's own latents are taken out by `integrals`, or by sums in `rounds`. With neither, the
+    points' terms are only added up.
 
     Attributes:
         groups: The group of each point, or -1 for a point whose term the sums include.
@@ -44,10 +49,12 @@ class _Grouped:
 def pointwise(program: Program, latents: Named, asked: Points | bool = True) -> Named:
     """Returns, by site, the log density of each point or of each group.
 
-    A latent's terms are those of its given value. So are an observation's, but for the finite
-    latents that `plan_sums` takes out, and the latents that are a group's own.
+    A latent is scored at the given `latents`. So is an observation, except that the finite latents
+    that `plan_sums` chooses, and the latents that are a group's own, are taken out. `asked` may
+    give the groups of some sites, and the points that are held out.
     """
-    sites, asked = program.sites, asked if isinstance(asked, Points) else Points()
+    sites = program.sites
+    asked = asked if isinstance(asked, Points) else Points()
     certain = made_in_every_run(program.code.jaxpr)
     finite = {
         name: ranges
@@ -67,7 +74,10 @@ def _summed_names(plan: SlotPlan) -> tuple[str, ...]:
 
 
 def _require_known_indices(program: Program, finite: dict, plan: SlotPlan) -> None:
-    """Refuses to keep the draws of a latent only because the data that index it are traced."""
+    """Raises if a latent cannot be summed out only because the data that index it are traced.
+
+    It finds that out by planning again, with distinct made-up indices in place of the traced ones.
+    """
     traced = [
         i for i, x in enumerate(program.data) if not compat.is_readable(x) and x.dtype.kind in "iu"
     ]
@@ -87,7 +97,7 @@ def _require_known_indices(program: Program, finite: dict, plan: SlotPlan) -> No
 
 
 def _warn_of_kept_draws(program: Program, finite: dict, plan: SlotPlan) -> None:
-    """Warns of each discrete latent that stays, if counts or classes may rule out its values."""
+    """Warns of each discrete latent that is not summed out and has a discrete observed child."""
     sites = program.sites
     unbounded = [
         name
@@ -107,12 +117,14 @@ def _warn_of_kept_draws(program: Program, finite: dict, plan: SlotPlan) -> None:
 
 
 def _grouped(program: Program, plan: SlotPlan, site: str, codes: np.ndarray) -> _Grouped:
-    """Plans the terms of a site whose points belong to the groups with these numbers."""
+    """Plans the terms of a site, given in `codes` the number of each point's group."""
     own, tied = groups.own_latents(program, site, codes)
     mixed = None if own else groups.mixed_effect(program, site, codes)
     if mixed and mixed not in _summed_names(plan):
         raise groups.refusal(program, site, mixed, "the model mixes those of several groups.")
-    codes, count, schedule = codes.ravel().astype(np.int32), int(codes.max()) + 1, plan.schedule
+    count = int(codes.max()) + 1
+    codes = codes.ravel().astype(np.int32)
+    schedule = plan.schedule
     discrete = [name for name in discrete_names(program) if name in own]
     continuous = [name for name in own if name not in discrete]
     for name in discrete:
@@ -145,11 +157,14 @@ def _pointwise(
     grouped: dict[str, _Grouped],
     held_out: Named,
 ) -> Named:
+    """Computes the terms that `pointwise` has planned."""
+
     def score(site: Site, key: Key, value: PyTree) -> tuple[PyTree, jax.Array]:
         value = site.obs if value is None else value
         return value, site.log_prob(value)
 
-    sites, as_drawn = program.sites, run_program(program, score, None, latents)[1]
+    sites = program.sites
+    as_drawn = run_program(program, score, None, latents)[1]
     terms = {name: as_drawn[name] for name in sites.names(*SCORED)}
     if schedule is not None:
         table = siblings.tabulated(program, latents, schedule)

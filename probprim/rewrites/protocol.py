@@ -1,4 +1,10 @@
-"""What a rewrite is: a way to take some latents out of a model exactly, and to draw them again."""
+"""Defines a rewrite: a way to take some latents out of a model, and to draw them again.
+
+A rewrite first proves, from the program's structure alone, that it can sum or integrate over the
+latents. The sites that depend on those latents then become one factor, and the latents are drawn
+afterwards from their conditional. The joint distribution is therefore unchanged, except under
+Laplace's approximation.
+"""
 
 import abc
 import dataclasses
@@ -18,7 +24,8 @@ from ..distributions import parts, supports
 from ..jaxpr import costs
 from ..jaxpr.layout import PyTree
 
-# The latents that are to be taken out. A finite one has the range of each leaf of its value.
+# The latents that are to be taken out. A finite latent maps to the range of each leaf of its value,
+# and any other maps to None.
 Latents = Mapping[str, tuple[range, ...] | None]
 
 
@@ -40,7 +47,7 @@ class Match:
     """The part of a model that a rewrite can replace.
 
     Attributes:
-        names: The latents that it takes out.
+        names: The latents that the rewrite takes out.
         sites: The sites whose densities become one factor, those latents included.
         details: Whatever else the rewrite's `apply` needs to know. It must be hashable.
         opened: Latents among `sites` that stay, but whose branch is no longer known.
@@ -63,11 +70,16 @@ class Marginal(NamedTuple):
 
 
 class Rewrite(abc.ABC):
-    """To add a rewrite, put a subclass in its own file and list it in `selection.REWRITES`."""
+    """A way to sum or integrate over one kind of latent.
+
+    To add a rewrite, put a subclass in its own file and list it in `selection.REWRITES`.
+    """
 
     @abc.abstractmethod
     def match(self, program: Program, name: str, latents: Latents) -> Match | Reason:
-        """Says whether `name` can be taken out, along with any others of `latents`. Never raises.
+        """Returns a match that takes out `name`, or the reason why there is none.
+
+        The match may take out others of the `latents` too. This method never raises.
 
         The program's data are abstract, so the answer holds for all data of these shapes. A
         rewrite tests its own conditions, and then returns `verified(program, Match(self, ...))`.
@@ -75,17 +87,21 @@ class Rewrite(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, program: Program, match: Match, values: Named, pseudo: Named) -> Marginal:
-        """`values` has all other latents, and `pseudo` the log pseudo-priors of `match.opened`."""
+        """Returns the marginal log density of the match's sites, and a sampler of its latents.
+
+        `values` holds all the other latents, and `pseudo` the log pseudo-priors of `match.opened`.
+        """
 
 
 def dependents(program: Program, names: Collection[str]) -> tuple[str, ...]:
-    """Returns these latents and the sites whose densities depend on them, in program order."""
+    """Returns the named latents and the sites whose densities depend on them, in program order."""
     causes_of, scored = causes(program.code.jaxpr), program.sites.names(*SCORED)
     return tuple(x for x in scored if x in names or not causes_of[x].isdisjoint(names))
 
 
 @compiled
 def log_marginal(program: Program, match: Match, values: Named, pseudo: Named) -> jax.Array:
+    """Returns the log density of the match's sites, summed or integrated over its latents."""
     return match.rewrite.apply(program, match, values, pseudo).log_density()
 
 
@@ -116,15 +132,20 @@ def verified(program: Program, match: Match) -> Match | Reason:
 
 
 def _with_unfixed_support(program: Program, match: Match) -> list[str]:
-    """A latent that stays gets a flat prior on its support, which must be known without the sum."""
+    """Returns the latents that stay in the model, but whose support is unknown without the sum.
+
+    Each latent of `match.sites` that stays gets a flat prior on its support. That support must not
+    depend on the latents that are taken out, nor on a branch that they choose.
+    """
     sites = program.sites
     staying = [x for x in match.sites if sites[x].role == "latent" and x not in match.names]
 
     def depends_on_branch(name: str) -> bool:
         if len(sites.specs[name]) == 1:
             return sites[name].spec.is_partial
-        first, *others = each = site_supports(program, [name])[name]
-        is_same = supports.is_static(each) and all(one == first for one in others)
+        by_branch = site_supports(program, [name])[name]
+        first, *others = by_branch
+        is_same = supports.is_static(by_branch) and all(one == first for one in others)
         return sites[name].spec.is_partial or not is_same
 
     moving = with_moving_support(program, staying, match.names, match.opened)
@@ -134,7 +155,7 @@ def _with_unfixed_support(program: Program, match: Match) -> list[str]:
 def with_moving_support(
     program: Program, sites: Collection[str], latents: Collection[str], opened: Collection[str] = ()
 ) -> list[str]:
-    """Returns those of the sites whose support depends on these latents."""
+    """Returns the `sites` whose support depends on any of the `latents`."""
 
     def bounds(site: Site, _: PyTree) -> list | None:
         leaves = jax.tree.leaves(parts.all_supports(site.dist)) if site.name in sites else None

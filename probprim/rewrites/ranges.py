@@ -1,4 +1,4 @@
-"""Which latents are discrete, and what values the finite ones can take."""
+"""Finds which latents are discrete, and what values the finite ones can take."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ def discrete_names(program: Program) -> list[str]:
 
 
 def has_mixture(code: Code) -> bool:
-    """Whether some data have a mixture distribution, or some discrete latent has many entries."""
+    """Returns whether an observed site is a mixture, or some discrete latent is an array."""
     observed = (code.sites[name].spec.fields.classes() for name in code.sites.names("observed"))
     latents = (code.sites[name] for name in discrete_names(Program([], code)))
     mixtures = {dist.MixtureSameFamily, dist.MixtureGeneral}
@@ -48,6 +48,7 @@ def finite_ranges(program: Program) -> dict[str, tuple[range, ...]]:
 
 
 def _as_ranges(ends: list) -> tuple[range, ...]:
+    """Returns, for each leaf's (lower bounds, upper bounds), the range that covers them all."""
     return tuple(range(int(np.min(low)), int(np.max(high)) + 1) for low, high in ends)
 
 
@@ -65,7 +66,10 @@ def _static_ranges(code: Code, data_types: tuple) -> dict[str, tuple[range, ...]
 
 @compiled
 def _bounds_from_data(program: Program, traced: dict[int, None]) -> Named:
-    """The keys of `traced` are the positions of the data whose values are not known."""
+    """Returns the widest (low, high) of each leaf, for the latents whose bounds known data decide.
+
+    The keys of `traced` are the positions of the data whose values are not known.
+    """
     names = _static_ranges(program.code, program.data_types)
 
     def widest(site: Site, earlier: list | None) -> list | None:

@@ -23,7 +23,11 @@ _LAPLACE = Laplace()
 def choose(
     program: Program, names: Sequence[str] | None, may_approximate: bool = False
 ) -> tuple[Match, ...]:
-    """Returns matches that share no site and take out these latents, or else all finite ones."""
+    """Returns matches that share no site, and that together take out the named latents.
+
+    If `names` is None, all the finite latents are taken out. `may_approximate` allows Laplace's
+    approximation.
+    """
     ranges = finite_ranges(program)
     wanted = ranges if names is None else names
     latents = tuple((name, ranges.get(name)) for name in program.sites if name in wanted)
@@ -36,12 +40,14 @@ def _choose(
     rewrites: tuple[Rewrite, ...], code: Code, data_types: tuple, latents: tuple
 ) -> tuple[Match, ...]:
     # Reasons are raised, and so never cached: they name lines, which equal `Code`s do not share.
-    program, remaining, matches = Program(list(data_types), code), dict(latents), []
+    program = Program(list(data_types), code)
+    remaining, matches = dict(latents), []
     while remaining:
         # Finite latents go last, since an error about another latent may explain theirs.
         name = min(remaining, key=lambda name: remaining[name] is not None)
         answers = [rewrite.match(program, name, remaining) for rewrite in rewrites]
-        if not (offers := [x for x in answers if isinstance(x, Match)]):
+        offers = [x for x in answers if isinstance(x, Match)]
+        if not offers:
             reasons = (x for x in answers if isinstance(x, Reason) and x is not OTHER_KIND)
             raise ModelError(*next(reasons, _no_rewrite(program, name)))
         matches.append(min(offers, key=lambda match: match.cost))
@@ -59,6 +65,7 @@ def _choose(
 
 
 def _no_rewrite(program: Program, name: str) -> Reason:
+    """Returns the reason to give for a latent that no rewrite was written for."""
     if name in discrete_names(program):
         problem = "it has too many values, or no bound that is known before the model runs"
         remedy = "Bound it by a Python integer, or use inference.mcmc(model, inference.gibbs())."

@@ -1,4 +1,8 @@
-"""A program's log density as unsummed terms, so that each reads as few latents as possible."""
+"""Writes a program's log density as unsummed terms, each of which reads few latents.
+
+A total would read every entry of every latent, and so hide the structure that makes a sum over
+those latents cheap.
+"""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -18,13 +22,17 @@ from ..jaxpr.layout import PyTree
 
 
 class Scored(NamedTuple):
-    """A site's terms, and which of its draws count."""
+    """The terms of a site's log density, and flags for which of its draws are active."""
 
     terms: list[jax.Array]
     active: jax.Array
 
 
 def site_terms(entry: Entry, site: Site, value: PyTree, *, trusted: bool = False) -> Scored:
+    """Returns the site's log density at `value`, split as finely as its distribution allows.
+
+    `trusted` is passed on to `scoring.score`.
+    """
     if site.kind == "factor":
         terms = [scaled(site, jnp.asarray(x, float)) for x in jax.tree.leaves(site.obs)]
     elif entry.spec.is_partial:
@@ -39,6 +47,7 @@ def site_terms(entry: Entry, site: Site, value: PyTree, *, trusted: bool = False
 
 
 def _of_part(part: parts.Part, value: PyTree, keeps_events: bool, trusted: bool) -> jax.Array:
+    """Returns the terms of one part of a distribution, one for each event if `keeps_events`."""
     if not isinstance(part, dist.Distribution):
         return scoring.score(part, value, trusted=trusted)
     base, value = scoring.without_masks(part, value)
@@ -47,7 +56,10 @@ def _of_part(part: parts.Part, value: PyTree, keeps_events: bool, trusted: bool)
 
 
 def _without_gradient_at_edges(d: dist.Distribution) -> dist.Distribution:
-    """An impossible value, as in Bernoulli(z * p), has no weight but an infinite gradient."""
+    """Stops the gradient by each probability of a discrete distribution that is exactly 0 or 1.
+
+    An impossible value, as in `Bernoulli(z * p)`, has no weight but an infinite gradient.
+    """
     if not supports.support_of(d).is_discrete:
         return d
     d = copy.copy(d)
@@ -62,7 +74,11 @@ def _without_gradient_at_edges(d: dist.Distribution) -> dist.Distribution:
 def score_sites(
     program: Program, values: Named, names: Collection[str], clipped: Collection[str] = ()
 ) -> dict[str, Scored]:
-    """Scores the named sites. After a `clipped` latent, the model goes on within its support."""
+    """Returns the terms of the named sites, given the `values` of all the latents.
+
+    A `clipped` latent is scored at its given value, but later sites see that value clipped to its
+    support.
+    """
 
     def score(site: Site, key: Key, value: PyTree) -> tuple[PyTree, Scored | None]:
         value = site.obs if value is None else value
@@ -78,7 +94,7 @@ def all_terms(by_site: Mapping[str, Scored]) -> list[jax.Array]:
 
 
 def within_support(site: Site, value: PyTree) -> PyTree:
-    """Clips a discrete value, so that one which is impossible for its row makes no NaN later."""
+    """Clips a discrete value to its support, so that an impossible one makes no NaN later."""
     leaves, tree = jax.tree.flatten(value)
     for i, support in enumerate(parts.all_supports(site.dist)):
         ends = supports.integer_bounds(support) or (getattr(support, "lower_bound", None), None)

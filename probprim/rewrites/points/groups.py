@@ -31,7 +31,8 @@ from ..selection import choose
 from ..terms import all_terms, score_sites
 from .reads import Reads, flat, flat_terms, places, with_entries
 
-# Each draw factors a dense matrix with a row for each of a group's own entries.
+# The most entries that one group may own, since each draw factors a dense matrix with a row for
+# each. It is a round choice: a lower limit refuses more models, and the cost grows as its cube.
 _MOST_OWN_ENTRIES = 256
 
 
@@ -58,12 +59,12 @@ def refusal(program: Program, site: str, latent: str, reason: str) -> ModelError
 
 
 def own_latents(program: Program, site: str, groups: np.ndarray) -> tuple[dict, str | None]:
-    """Returns the groups' own latents, and the name of one of them that ties groups together.
+    """Returns the groups' own latents, and the name of one that ties groups together, or None.
 
-    A latent is their own if no entry of it is read by the terms of two groups. Its value here has
-    the group of each entry, or -1. A term that reads a group's entry joins that group, so that the
-    effect of a school is found through the priors of its classes. An imputed value belongs to the
-    data, and so to no group.
+    A latent is the groups' own if no entry of it is read by the terms of two groups. The first
+    result maps each such latent to the group of each of its entries, or -1. A term that reads a
+    group's entry joins that group, so that the effect of a school is found through the priors of
+    its classes. An imputed value belongs to the data, and so to no group.
     """
     sites = program.sites
     candidates = [name for name in sites.names("latent") if not sites[name].spec.is_partial]
@@ -81,19 +82,25 @@ def own_latents(program: Program, site: str, groups: np.ndarray) -> tuple[dict, 
             elif (owners >= 0).any():
                 own[name] = of_entries[span] = owners
         highest = reads.extremes(of_entries)[1]
-        if not (is_joining := (of_terms < 0) & (highest >= 0)).any():
+        is_joining = (of_terms < 0) & (highest >= 0)
+        if not is_joining.any():
             return own, tied
         of_terms[is_joining] = highest[is_joining]
 
 
 def _owners(reads: Reads, span: np.ndarray, of_terms: np.ndarray) -> np.ndarray | None:
-    """Returns the one group whose terms read each of these entries, or None if two read one."""
+    """Returns the group whose terms read each entry in `span`, or -1 where no group's do.
+
+    Returns None if two groups read one entry. `of_terms` has the group of each term, or -1.
+    """
     owners, unseen = np.full((2, reads.num_entries), -1)
-    unseen[span], is_grouped = span, of_terms >= 0
+    unseen[span] = span
+    is_grouped = of_terms >= 0
     groups = of_terms[is_grouped]
     while (found := np.stack(reads.extremes(unseen))[:, is_grouped]).max(initial=-1) >= 0:
         entries = found[found >= 0]
-        owners[entries], unseen[entries] = np.broadcast_to(groups, found.shape)[found >= 0], -1
+        owners[entries] = np.broadcast_to(groups, found.shape)[found >= 0]
+        unseen[entries] = -1
         read = np.stack(reads.extremes(owners))[:, is_grouped]
         if ((read >= 0) & (read != groups)).any():
             return None
@@ -158,12 +165,18 @@ def integrated(
 
 
 def _by_group(x: jax.Array, members: np.ndarray) -> jax.Array:
+    """Returns the entries of `x` with a row for each group, padded with zeros."""
     return x.take(members, 0, mode="fill", fill_value=0)
 
 
 def _count_ratios(
     program: Program, latents: Named, whole: Match, without: Match, members: np.ndarray
 ) -> tuple[Named, jax.Array]:
+    """Returns a value u of a Beta or Gamma latent, and each group's log ratio of conditionals.
+
+    The ratio is p(u | rest) / p(u | y, rest). The match `whole` has the site of y, and `without`
+    lacks it.
+    """
     after, before = (counts.conditional(program, one, latents) for one in (whole, without))
     point = counts.central_point(after)
     ratios = scoring.score(before, point) - scoring.score(after, point)
@@ -173,10 +186,14 @@ def _count_ratios(
 def _normal_ratios(
     program: Program, latents: Named, whole: Match, without: Match, members: np.ndarray
 ) -> tuple[Named, jax.Array]:
+    """Returns what `_count_ratios` does, for Normal latents."""
     start = flat([latents[name] for name in whole.names]).astype(float)
 
     def conditional(match: Match) -> Callable:
-        """Returns a function of the entries: by group, the step to the mean and the log density."""
+        """Returns a function from u to each group's step to the mean, and its log density at u.
+
+        The log density omits a constant, which cancels in the ratio.
+        """
 
         def log_joint(program: Program, latents: Named, u: jax.Array) -> jax.Array:
             values = latents | with_entries(program, match.names, u)

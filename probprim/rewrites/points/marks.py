@@ -26,7 +26,9 @@ _MOVED = dict.fromkeys(("broadcast_in_dim", "concatenate", "pad", "reshape", "re
 _MOVED |= dict.fromkeys(("slice", "split", "stack", "tile", "unstack"), slice(None))
 _MOVED |= {"gather": slice(1), "dynamic_slice": slice(1), "dynamic_update_slice": slice(2)}
 _MOVED |= {"select_n": slice(1, None)}
-# A matrix product with more multiplications than this is not searched for zeros.
+# A matrix product is not searched for zeros if it has more multiplications than this, and more than
+# an operand has entries. It is a round choice: a lower limit makes more products mix their rows,
+# and a higher one costs time and memory, since the search forms every product.
 _LARGEST_PRODUCT = 2**27
 
 
@@ -48,6 +50,7 @@ def marks_of(cell: Cell, atom: Atom) -> jax.Array:
 
 
 def _apply(eqn: Equation, cells: list[Cell]) -> list[Cell]:
+    """Returns the cells of an equation's results: their values if known, and else their marks."""
     name = eqn.primitive.name
     if all(x.value is not None for x in cells) and not eqn.effects:
         return list(map(Cell, compat.rebind(eqn, [x.value for x in cells])))
@@ -109,7 +112,7 @@ def _highest_product(eqn: Equation, left: jax.Array, right: jax.Array) -> list |
 
 
 def _along_axes(eqn: Equation, cells: list[Cell]) -> list[jax.Array]:
-    """Returns the results' marks, where each entry reads all along the axes that are not kept."""
+    """Returns the results' marks, if each entry reads the whole of every axis that is not kept."""
     results = [marks_of(Cell(), var) for var in eqn.outvars]
     for position, (_, marks) in enumerate(cells):
         if marks is None:
@@ -125,6 +128,10 @@ def _along_axes(eqn: Equation, cells: list[Cell]) -> list[jax.Array]:
 
 
 def _cond(eqn: Equation, cells: list[Cell]) -> list[Cell]:
+    """Returns the marks of the branch that is taken.
+
+    If that is not known, it returns the highest marks among all the branches and the index.
+    """
     index, *operands = cells
     each = [carry_marks(branch, operands) for branch in eqn.params["branches"]]
     by_result = [[marks_of(x, var) for x in some] for var, *some in zip(eqn.outvars, *each)]
@@ -135,6 +142,11 @@ def _cond(eqn: Equation, cells: list[Cell]) -> list[Cell]:
 
 
 def _scan(eqn: Equation, cells: list[Cell]) -> list[Cell]:
+    """Carries the marks through every step of a scan.
+
+    A carry must keep one structure, so this first finds which carries stay known, and which ever
+    get marks.
+    """
     consts, init, xs = compat.split_scan_operands(eqn, cells)
 
     def step(carry: list[Cell], row: list[Cell]) -> tuple[list[Cell], list[Cell]]:
@@ -142,7 +154,7 @@ def _scan(eqn: Equation, cells: list[Cell]) -> list[Cell]:
         return joined(outs[: len(init)], carry), outs[len(init) :]
 
     def joined(carry: list[Cell], other: list[Cell]) -> list[Cell]:
-        """Returns `carry`, as unknown wherever `other` is, and with marks wherever that has any."""
+        """Returns `carry`, unknown wherever `other` is, and with marks wherever `other` has any."""
         return [
             Cell(
                 None if b.value is None else a.value,

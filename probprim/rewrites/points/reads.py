@@ -1,4 +1,9 @@
-"""Numbers the terms of a log density and the entries of its latents, and asks which read which."""
+"""Finds which entries of some latents each term of a log density reads.
+
+The terms and the entries are each numbered end to end. A probe gives every entry a mark, and
+`marks.py` carries the highest mark to each term. A second probe, with the marks in reverse order,
+finds the lowest.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -27,7 +32,7 @@ def flat(tree: PyTree) -> jax.Array:
 
 
 def with_entries(program: Program, names: Sequence[str], entries: jax.Array) -> Named:
-    """Returns the values of these latents, given all their entries end to end."""
+    """Returns the values of the named latents, given all their entries end to end."""
     shapes = [shape for name in names for shape in program.sites[name].shapes]
     pieces = jax.lax.split(entries, list(map(math.prod, shapes)))
     return program.sites.unflatten(names, map(jnp.reshape, pieces, shapes))
@@ -91,7 +96,7 @@ class Reads:
         return np.where(flipped > 0, top - flipped, -1), self._carried(labels + 1)[0] - 1
 
     def deciding_entry(self, flags: np.ndarray) -> int | None:
-        """Returns one of the flagged entries on which it depends whether some latent exists."""
+        """Returns a flagged entry that helps to decide whether some latent exists, or None."""
         mark = self._carried(np.where(flags, np.arange(len(flags)) + 1, 0))[1]
         return int(mark) - 1 if mark else None
 
@@ -100,17 +105,19 @@ class Reads:
         return next(name for name, span in self.entries.items() if int(entry) in span)
 
     def _carried(self, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each term's mark, and the highest mark that reaches any latent's activity."""
         with jax.core.eval_context():
             return jax.device_get(self._probe(self._data, marks.astype(np.int32)))
 
 
 def places(spans: Mapping[str, range], names: Iterable[str]) -> np.ndarray:
-    """Returns the numbers in the spans of these names, end to end."""
+    """Returns the numbers in the `spans` of the `names`, end to end."""
     each = [np.arange(spans[name].start, spans[name].stop) for name in names]
     return np.concatenate([np.zeros(0, int), *each])
 
 
 def _spans(sizes: Mapping[str, int]) -> dict[str, range]:
+    """Lays runs of these sizes end to end, and returns the range of each."""
     ends = np.cumsum(list(sizes.values()))
     return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends)}
 

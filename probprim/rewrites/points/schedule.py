@@ -20,6 +20,9 @@ from scipy.sparse import csgraph
 from ...core.staging import Program
 from .reads import Reads, places
 
+# The most joint values of the slots. The model runs once for each, at every draw. It is a round
+# choice: a higher limit costs time and memory, and a lower one leaves more latents as they were
+# drawn.
 MOST_JOINT_VALUES = 1024
 
 
@@ -29,8 +32,8 @@ class SlotSchedule:
     """How to sum over some latents. A step's number is its place in `new_slots.ravel()`.
 
     Attributes:
-        latents: Their names.
-        sites: The sites that have a term which reads them.
+        latents: The names of the latents that are summed over.
+        sites: The sites that have a term which reads those latents.
         sizes: The number of terms of each of those sites.
         counts: The number of values of each slot.
         starts: The lowest value of each entry.
@@ -67,7 +70,7 @@ class _TooWide(Exception):
 
 
 def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> SlotPlan:
-    """Plans the sum over as many of these latents as allow it.
+    """Plans the sum over as many as possible of the latents in `ranges`.
 
     Three kinds are left out: a latent that decides whether another exists, one that all the points
     read alike, as they do a parameter, and one that is tied to too many others.
@@ -84,7 +87,8 @@ def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Slot
         [(one.start, len(one)) for one, _ in leaves], [math.prod(x) for _, x in leaves], 0
     ).T
     points = places(reads.terms, sites.names("observed", "factor"))
-    names, entangled, is_summed = list(ranges), [], np.ones(reads.num_entries, bool)
+    names, entangled = list(ranges), []
+    is_summed = np.ones(reads.num_entries, bool)
 
     def leave_out(name: str) -> None:
         names.remove(name)
@@ -102,7 +106,7 @@ def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Slot
             found = None
             continue
         try:
-            slot_counts, slots, *layout, steps = _arranged(known, counts[entries])
+            slot_counts, slots, new_slots, components, steps = _arranged(known, counts[entries])
         except _TooWide as error:
             owners = list(map(reads.owner_of, entries[error.entries]))
             weights = np.log(counts[entries[error.entries]])
@@ -116,7 +120,8 @@ def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> Slot
         if more.nnz == found.nnz:
             is_reading = np.diff(known.indptr) > 0
             reading = tuple(x for x, span in reads.terms.items() if is_reading[_cut(span)].any())
-            arrays = (starts[entries], slots, *layout, steps[places(reads.terms, reading)])
+            steps = steps[places(reads.terms, reading)]
+            arrays = (starts[entries], slots, new_slots, components, steps)
             sizes = tuple(len(reads.terms[name]) for name in reading)
             schedule = SlotSchedule(
                 tuple(names), reading, sizes, slot_counts, *(x.astype(np.int32) for x in arrays)
@@ -131,7 +136,7 @@ def _cut(span: range) -> slice:
 
 
 def _probed(reads: Reads, slots: np.ndarray) -> sparse.csr_array:
-    """Returns flags, by term and entry, for the first and the last that it reads in each slot."""
+    """Returns flags, by term and entry, for each term's first and last read in each slot."""
     found = sparse.csr_array((reads.num_terms, reads.num_entries), dtype=bool)
     for slot in range(slots.max(initial=-1) + 1):
         for entries in reads.extremes(np.where(slots == slot, np.arange(len(slots)), -1)):
@@ -153,7 +158,10 @@ def _read_by_all(
 
 
 def _arranged(known: sparse.csr_array, counts: np.ndarray) -> tuple:
-    """Returns the `counts`, `slots`, `new_slots`, `components` and `steps` of a schedule."""
+    """Returns the `counts`, `slots`, `new_slots`, `components` and `steps` of a schedule.
+
+    `known` flags the entries that each term reads, and `counts` has each entry's number of values.
+    """
     ties = sparse.csr_matrix(known.T @ known)
     components = csgraph.connected_components(ties, directed=False)[1]
     # A breadth-first order follows a chain, and takes a hub before the entries that hang on it.
@@ -171,14 +179,19 @@ def _arranged(known: sparse.csr_array, counts: np.ndarray) -> tuple:
     np.maximum.at(steps, terms, (positions.astype(int) * grid.shape[1] + lanes)[entries])
     np.maximum.at(last_read, entries, steps[terms] // grid.shape[1])
     slot_counts, slots = _dealt_slots(grid, last_read, counts)
-    layout = np.where(grid < 0, 0, slots[grid]), np.where(grid < 0, -1, components[grid]).ravel()
-    return slot_counts, slots, *layout, np.where(steps < 0, grid.size, steps)
+    new_slots = np.where(grid < 0, 0, slots[grid])
+    step_components = np.where(grid < 0, -1, components[grid]).ravel()
+    return slot_counts, slots, new_slots, step_components, np.where(steps < 0, grid.size, steps)
 
 
 def _dealt_slots(
     grid: np.ndarray, last_read: np.ndarray, counts: np.ndarray
 ) -> tuple[tuple[int, ...], np.ndarray]:
-    """Gives each entry of the grid the first free slot of its lane that has as many values."""
+    """Gives each entry the first free slot of its lane that has as many values as the entry.
+
+    `grid` has the entry at each position and lane, or -1. `last_read` has the last position at
+    which each entry is read. Returns the number of values of each slot, and the slot of each entry.
+    """
     slot_counts: list[int] = []
     slots, holders = np.empty_like(counts), np.zeros((grid.shape[1], 0), int)
     for position, row in enumerate(grid):

@@ -1,8 +1,8 @@
-"""The density of a point, or of a group of points, given the others that share its finite latents.
+"""Scores a point, or a group of points, given the others that share its finite latents.
 
-It is the ratio of two sums over those latents, one with the point's term and one without. All the
-ratios come from the forward-backward algorithm, run along the lanes of a `SlotSchedule`. Arrays here
-have the joint values of the slots on their first axis, unless they are scanned over.
+That density is the ratio of two sums over those latents, one with the point's term and one without.
+All the ratios come from the forward-backward algorithm, run along the lanes of a `SlotSchedule`.
+Arrays here have the joint values of the slots on their first axis, unless they are scanned over.
 """
 
 import itertools
@@ -100,6 +100,7 @@ def of_groups(
 
 
 def _add_by_step(terms: jax.Array, schedule: SlotSchedule) -> jax.Array:
+    """Returns the total of each step's terms, shaped (joint value, step)."""
     return jax.ops.segment_sum(terms.T, schedule.steps, schedule.new_slots.size).T
 
 

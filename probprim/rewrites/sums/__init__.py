@@ -1,1 +1,1 @@
-"""Exact sums over the integer arguments of a function, at a cost that its jaxpr shows to be low."""
+"""Exact sums over the integer arguments of a function, where its jaxpr shows them to be cheap."""

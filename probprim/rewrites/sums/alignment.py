@@ -1,4 +1,10 @@
-"""Aligns the terms that read a group of variables, with an axis for each plate of the first."""
+"""Aligns the terms that read a group of variables, so that they can be added into one table.
+
+That table has a *common axis* for each plate of the group's first variable. Each term is
+transposed, shifted or scattered onto the common axes, so that the entries which read the same block
+lie at the same position. Each position can then be summed out apart from the others, except along
+the axis of a chain.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,7 +15,12 @@ from .tables import At, Read, Tabulated, Variable, num_values
 
 
 class Placement(NamedTuple):
-    """`anchor` holds, for each common axis, where the term's entries lie along it."""
+    """A term, and where it lies on the common axes.
+
+    Attributes:
+        anchor: For each common axis, where the term's entries lie along it.
+        reads: The term's reads, restated in the common axes.
+    """
 
     term: Tabulated
     anchor: list[At]
@@ -40,24 +51,28 @@ class Group(NamedTuple):
 
     @property
     def others(self) -> list[Read]:
+        """Returns the terms' reads of variables outside the group."""
         return [read for read in self.reads if read.variable not in self.variables]
 
     @property
     def names(self) -> list[Read]:
+        """Returns the leading axes of the group's total: its own windows, then the other reads."""
         return [*(read for one in self.variables for read in self.window(one)), *self.others]
 
     @property
     def cost(self) -> tuple[bool, int]:
+        """Returns a key for sorting: whether the group is a chain, then the size of its total."""
         first = self.variables[0]
         return self.time is not None, num_values(self.names) * math.prod(first.shape) // first.block
 
 
 def group_around(variable: Variable, terms: list[Tabulated]) -> Group | None:
-    """Returns the variable, those in the same chain, and the terms that read them.
+    """Returns a group of the variable, any others in its chain, and the terms that read them.
 
     Returns None if a term has an axis that the variable lacks, or reads it in no simple order.
     """
-    frames, time = {variable: Read(variable, tuple(map(At, range(len(variable.plates)))))}, None
+    frames = {variable: Read(variable, tuple(map(At, range(len(variable.plates)))))}
+    time = None
     while True:
         placements = [
             _place(term, frames)
@@ -85,6 +100,10 @@ def group_around(variable: Variable, terms: list[Tabulated]) -> Group | None:
 
 
 def _place(term: Tabulated, frames: dict[Variable, Read]) -> Placement | None:
+    """Places a term on the common axes by its latest read of the group, or returns None.
+
+    `frames` has, for each variable of the group, the read that relates its plates to those axes.
+    """
     own = (read for read in term.reads if read.variable in frames)
     latest = max(own, key=lambda read: [at.shift for at in read.indices])
     variable, frame = latest.variable, frames[latest.variable].indices
@@ -102,6 +121,7 @@ def _place(term: Tabulated, frames: dict[Variable, Read]) -> Placement | None:
 
 
 def _in_common_axes(read: Read, anchor: list[At], lengths: list[int]) -> Read | None:
+    """Returns a read restated in the common axes, which have these `lengths`, or else None."""
     index: list[At] = []
     for at, plate in zip(read.indices, read.variable.plates):
         matches = [axis for axis, base in enumerate(anchor) if base.axis == at.axis]
@@ -110,7 +130,9 @@ def _in_common_axes(read: Read, anchor: list[At], lengths: list[int]) -> Read | 
             matches = [axis for axis in free if lengths[axis] == read.variable.shape[plate]]
         if not matches:
             index.append(at)
-        elif (base := anchor[matches[0]]).lookup is None:
+            continue
+        base = anchor[matches[0]]
+        if base.lookup is None:
             index.append(At(matches[0], at.shift - base.shift, at.lookup))
         elif at == base or at.axis is None:
             index.append(At(matches[0]) if at == base else at)
@@ -120,7 +142,7 @@ def _in_common_axes(read: Read, anchor: list[At], lengths: list[int]) -> Read | 
 
 
 def total(group: Group) -> Tabulated:
-    """The sum of the group's terms. A label that lies beyond its variable's ends is held at 0."""
+    """Returns the sum of the group's terms. A label beyond its variable's ends is held at 0."""
     first, names = group.variables[0], group.names
     spans = [range(first.shape[plate]) for plate in first.plates]
     for term, anchor, _ in group.placements:
@@ -145,10 +167,12 @@ def total(group: Group) -> Tabulated:
 
 
 def _along(vector: jnp.ndarray, from_end: int) -> jnp.ndarray:
+    """Reshapes a vector so that it broadcasts along the axis `-from_end`."""
     return vector.reshape(-1, *[1] * (from_end - 1))
 
 
 def _spread(placement: Placement, spans: list[range]) -> Tabulated:
+    """Returns a term laid out over the `spans` of the common axes, and padded with zeros."""
     term, anchor, reads = placement
     leading = len(reads)
     order = [leading + at.axis for at in anchor if at.axis is not None]

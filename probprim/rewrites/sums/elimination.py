@@ -1,4 +1,11 @@
-"""Variable elimination, with plates and chains (Obermeyer et al. 2019), and joint draws."""
+"""Variable elimination, with plates and chains (Obermeyer et al. 2019), and joint draws.
+
+A sum over one variable distributes over the terms that do not read it. So the terms that do read it
+are added up, the variable is summed out of their total, and the result takes their place. All the
+entries along a plate are summed out at once. A variable that is read at shifted positions forms a
+chain, and is summed out by the forward algorithm. The cheapest variable goes first. If none can go,
+an axis is made joint, and the work starts again.
+"""
 
 import dataclasses
 import functools
@@ -20,21 +27,23 @@ from .loops import LoopTabulator
 from .tables import Axes, Tabulated, Variable, is_too_large, num_values
 
 T = TypeVar("T")
-# From labels, one array for each variable, to arrays whose entries add up to a log density.
+# A function from labels, one array for each variable, to arrays whose entries add up to a log
+# density.
 Terms = Callable[[list[jax.Array]], list[jax.Array]]
-# XLA is quicker over a few slices than over a short axis.
+# A sum along an axis of at most this length is written out, since XLA is quicker over a few slices
+# than over a short axis. The length is a judgement: a longer one makes the program larger.
 _MOST_UNROLLED = 4
 
 
 class TooLarge(Exception):
-    """The sum would run over `size` joint values of these variables."""
+    """Raised when a sum would run over too many joint values, `size`, of some variables."""
 
     def __init__(self, variables: Sequence[Variable], size: int):
         self.names, self.size = list(dict.fromkeys(one.name for one in variables)), size
 
 
 class Mixed(Exception):
-    """These axes of variables cannot be taken an entry at a time."""
+    """Raised when some `axes` of the variables cannot be taken one entry at a time."""
 
     def __init__(self, axes: Axes):
         self.axes = axes
@@ -53,6 +62,7 @@ def with_joint_axes(attempt: Callable[[list[Variable]], T], variables: list[Vari
 
 
 def tabulate(jaxpr: Jaxpr, arguments: list[Tabulated]) -> list[Tabulated]:
+    """Returns the tables of a jaxpr's outputs, split into their parts, or raises `Mixed`."""
     terms = [y for x in LoopTabulator().run(jaxpr, arguments) for y in x.parts or (x,)]
     if mixed := frozenset().union(*(term.mixed for term in terms)):
         raise Mixed(mixed)
@@ -102,6 +112,7 @@ def independent_logits(terms: Terms, variable: Variable) -> jax.Array | None:
 
 
 def _solve(use: Callable[..., T], terms: Terms, variables: list[Variable]) -> T:
+    """Tabulates the terms, and returns `use(tables, variables)`, with joint axes where needed."""
     jaxpr = jax.make_jaxpr(terms)([jnp.zeros(one.shape, int) for one in variables])
 
     def attempt(variables: list[Variable]) -> T:
@@ -117,11 +128,13 @@ def _solve(use: Callable[..., T], terms: Terms, variables: list[Variable]) -> T:
 
 
 def _all_labels(variable: Variable) -> jax.Array:
+    """Returns every joint value of the variable's block, along a new first axis."""
     shape = [n if i in variable.joint else 1 for i, n in enumerate(variable.shape)]
     return variable.labels(jnp.arange(variable.size)).reshape(variable.size, *shape)
 
 
 def _as_labels(variable: Variable, numbers: jax.Array) -> jax.Array:
+    """Returns the variable's labels, given the number of the joint value of each block."""
     joint = sorted(variable.joint)
     blocks = variable.labels(numbers.squeeze(joint))
     blocks = blocks.reshape(*blocks.shape[:-1], *(variable.shape[i] for i in joint))
@@ -141,6 +154,7 @@ def _summed(term: Tabulated) -> Tabulated:
 def _eliminate(
     terms: list[Tabulated], variables: list[Variable], key: jax.Array | None
 ) -> jax.Array:
+    """Sums all the variables out of the terms, and returns the log sum. For `key`, see `draw`."""
     left = list(variables)
     while left:
         group = _cheapest(left, terms)
@@ -152,6 +166,11 @@ def _eliminate(
 
 
 def _cheapest(variables: list[Variable], terms: list[Tabulated]) -> Group:
+    """Returns the group to sum out next.
+
+    If no group is small enough, it raises `Mixed` for the plate with the fewest joint values, or
+    `TooLarge` if no plate is left.
+    """
     groups = [group for one in variables if (group := alignment.group_around(one, terms))]
     if small := [group for group in groups if not is_too_large(group.names)]:
         return min(small, key=lambda group: group.cost)
@@ -162,6 +181,7 @@ def _cheapest(variables: list[Variable], terms: list[Tabulated]) -> Group:
 
 
 def _sum_out(group: Group, key: jax.Array | None) -> Tabulated:
+    """Returns the total of the group's terms, with the group's variables summed out."""
     total, scale = alignment.total(group), group.variables[0].scale
     # A minibatch's weight goes on each row's sum, not on the terms inside it.
     array = total.filled(total.names) if scale is None else total.filled(total.names) / scale
@@ -178,7 +198,11 @@ def _sum_out(group: Group, key: jax.Array | None) -> Tabulated:
 
 
 def _forward(steps: jax.Array, lengths: list[int], key: jax.Array | None) -> jax.Array:
-    """The forward algorithm. A step's first axes are each variable's window, of these lengths."""
+    """Returns the log sum over a chain, by the forward algorithm.
+
+    The first axis of `steps` is time. Then come the axes of each variable's window, from the oldest
+    label to the newest, and `lengths` has their number for each variable.
+    """
     ends = [sum(lengths[: i + 1]) for i in range(len(lengths))]
     oldest = [end - length for end, length in zip(ends, lengths)]
     newest = [end - 1 for end in ends]
@@ -204,7 +228,10 @@ def _forward(steps: jax.Array, lengths: list[int], key: jax.Array | None) -> jax
 
 
 def _at_once(advance: Callable, first: jax.Array, steps: jax.Array, num_axes: int) -> jax.Array:
-    """The last message, by a product of the steps' matrices. Its first axes are the state's."""
+    """Returns the forward algorithm's last message, by a parallel product of the steps' matrices.
+
+    The first `num_axes` axes of a message hold the chain's state.
+    """
     count = math.prod(first.shape[:num_axes])
     certain = jnp.log(jnp.eye(count, dtype=first.dtype)).reshape(
         count, *first.shape[:num_axes], *[1] * (first.ndim - num_axes)
@@ -222,7 +249,10 @@ def _at_once(advance: Callable, first: jax.Array, steps: jax.Array, num_axes: in
 
 
 def _reduce(table: jax.Array, key: jax.Array | None) -> jax.Array:
-    """The log of the sum of exponentials along the first axis. With a key, see `draw`."""
+    """Returns the log of the sum of exponentials along the first axis.
+
+    With a key, the whole gradient goes to one term, which is drawn in proportion to its weight.
+    """
     if key is not None:
         fixed = lax.stop_gradient(table)
         chosen = jax.random.categorical(key, jnp.where(jnp.isnan(fixed), -jnp.inf, fixed), axis=0)

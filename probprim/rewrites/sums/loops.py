@@ -1,4 +1,11 @@
-"""A scan over tables. A carry that depends on only the last few steps needs no loop."""
+"""Evaluates a scan on tables.
+
+A carry that depends on only the last few steps needs no loop. If the body runs for that many steps
+from an unknown carry, its results no longer depend on that carry. So all the later steps are
+computed side by side, and each reads a short window of the variables. A *recurrent* carry, which
+never forgets, is computed first by a real scan. If such a carry reads a variable at each step, then
+that axis of the variable is mixed.
+"""
 
 import dataclasses
 
@@ -13,6 +20,9 @@ from ...jaxpr.evaluation import Atom
 from .tables import At, Tabulated, TabulatedScan, all_names, axes_read_along
 from .tabulate import Tabulator, is_symbolic
 
+# A recurrent carry that comes to have more reads than this is taken to read whole axes, which ends
+# the search for its reads. Every read of two or more values at least doubles a table, so more would
+# exceed `MOST_VALUES`. A lower limit would mix axes needlessly.
 _MOST_READS = 16
 
 
@@ -26,7 +36,10 @@ class LoopTabulator(Tabulator):
 
 
 def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
-    """Computes the steps that depend on the initial carry one by one, and the others at once."""
+    """Returns the tables of a scan's results.
+
+    The steps that depend on the initial carry are computed one by one, and the others at once.
+    """
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body, length, is_reversed = (eqn.params[name] for name in ("jaxpr", "length", "reverse"))
     recurrent, memory = _memory(eqn, len(consts))
@@ -46,7 +59,8 @@ def _scan(tabulator: Tabulator, eqn: Equation, operands: list[Tabulated]) -> lis
         carry = outs[: len(init)]
         pieces.append([_stacked(y, None) for y in outs[len(init) :]])
     if singly < length:
-        loop, carry = TabulatedScan(length - memory), [Tabulated(x.shape, None) for x in init]
+        loop = TabulatedScan(length - memory)
+        carry = [Tabulated(x.shape, None) for x in init]  # It is forgotten after `memory` steps.
         for number in range(memory + 1):
             outs = step(carry, number, loop)
             carry = outs[: len(init)]
@@ -84,7 +98,10 @@ def _memory(eqn: Equation, num_consts: int) -> tuple[list[int], int]:
 def _recur(
     eqn: Equation, places: list[int], consts: list, init: list, xs: list
 ) -> tuple[dict[int, Tabulated], dict[int, Tabulated]]:
-    """Returns the values of the recurrent carries before each step, and those after the last."""
+    """Returns the values of the recurrent carries before each step, and those after the last.
+
+    `places` has the positions of those carries, which are also the keys of both results.
+    """
     if not places:
         return {}, {}
     loop = TabulatedScan(eqn.params["length"])
@@ -108,10 +125,13 @@ def _recur(
             mixed |= {(read.variable, i) for read in new.reads for i in read.variable.plates}
         return Tabulated(old.shape, None, old.names if mixed else names, mixed)
 
-    bare = [[x.without_array() for x in some] for some in (consts, rows)]
+    # Find all that the carries read, by stepping without arrays until nothing is added.
+    bare_consts = [x.without_array() for x in consts]
+    bare_rows = [x.without_array() for x in rows]
     types = [init[i].without_array() for i in places]
     while True:
-        before, types = types, list(map(grown, types, step(bare[0], types, bare[1])))
+        before = types
+        types = list(map(grown, before, step(bare_consts, before, bare_rows)))
         if all((a.names, a.mixed) == (b.names, b.mixed) for a, b in zip(before, types)):
             break
 
@@ -150,7 +170,7 @@ def _recur(
 
 
 def _window(x: Tabulated, start: int, loop: TabulatedScan | None) -> Tabulated:
-    """Takes rows from `start` on the first axis: one for each step of the loop, or just one."""
+    """Takes rows of the first axis from `start`: one for each step of `loop`, or else just one."""
 
     def move(at: At) -> At:
         if at.axis == 0:
@@ -175,7 +195,8 @@ def _stacked(x: Tabulated, loop: TabulatedScan | None) -> Tabulated:
             return at._replace(axis=at.axis + 1)
         return at._replace(axis=0) if loop and at.axis is loop else at
 
-    parts, x = tuple(_stacked(part, loop) for part in x.parts), x.moved(move)
+    parts = tuple(_stacked(part, loop) for part in x.parts)
+    x = x.moved(move)
     names = tuple(name for name in x.names if name is not loop)
     array = None if x.array is None else x.over((*names, loop or TabulatedScan(1)))
     return Tabulated((loop.size if loop else 1, *x.shape), array, names, x.mixed, parts)

@@ -1,4 +1,10 @@
-"""Evaluates a jaxpr on tables, and so proves which entries of its arguments each result reads."""
+"""Evaluates a jaxpr on tables, and so proves which entries of its arguments each result reads.
+
+Each equation is mapped over the leading axes of its operands, and their reads are restated in the
+axes of its results. Where an operand's axis cannot be followed to a result, the variables' axes
+that were read along it become `mixed`. That may overstate what an entry reads, but never
+understates it, so an unknown primitive costs only speed.
+"""
 
 import dataclasses
 import functools
@@ -20,15 +26,20 @@ from ...jaxpr import axes, calls
 from ...jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
 from .tables import At, Lookup, Read, Tabulated, all_names, axes_read_along, is_too_large
 
-# These work on an axis of any length, so a constant one need not be filled in.
+# These primitives work on an axis of any length, so a constant axis need not be filled in.
 _RESIZABLE = {*axes.REMOVE_AXES, *axes.ALONG_AXES}
 _RESIZABLE |= {"transpose", "stack", "reshape", "gather", "dot_general"}
 _CHOICE_OF_FORM = needs_exact_form.__name__  # type: ignore[attr-defined]
+# These primitives leave an array's total as it is, so its `parts` still hold.
 _KEEPS_THE_SUM = {"transpose", "reshape", "squeeze"}
 
 
 class Tabulator:
-    """Equal computations share one table, so that two uses of `z[group]` are known to be equal."""
+    """Evaluates jaxprs on tables.
+
+    Equal computations share one table, so that two uses of `z[group]` are known to be equal.
+    Without `allows_lookups`, such an index mixes the axis that it reads.
+    """
 
     def __init__(self, allows_lookups: bool = True):
         self._allows_lookups = allows_lookups
@@ -40,6 +51,7 @@ class Tabulator:
     def call(
         self, fun: Callable, tables: Sequence[Tabulated], dtypes: Sequence[np.dtype]
     ) -> list[Tabulated]:
+        """Traces `fun` at the tables' shapes and these `dtypes`, and evaluates it on the tables."""
         types = (jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(tables, dtypes))
         return self.run(jax.make_jaxpr(fun)(*types), tables)
 
@@ -51,11 +63,13 @@ class Tabulator:
         return self._seen.setdefault(key, [Tabulated(value.shape, value)])[0]
 
     def _once(self, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
+        """Applies the equation, unless an equal one has been applied to the same tables."""
         if (key := equation_key(eqn, operands)) not in self._seen:
             self._seen[key] = self.apply(eqn, operands)
         return self._seen[key]
 
     def apply(self, eqn: Equation, operands: list[Tabulated]) -> list[Tabulated]:
+        """Returns the tables of one equation's results."""
         name = eqn.primitive.name
         if is_choice_of_form(eqn):
             shape = eqn.outvars[0].aval.shape  # Under `vmap` it has axes.
@@ -81,7 +95,7 @@ class Tabulator:
         ]
 
     def _carried(self, eqn: Equation, position: int, operands: list[Tabulated]) -> Tabulated:
-        """An operand, with its reads in terms of the axes of the results."""
+        """Returns the operand at `position`, with its reads restated in the axes of the results."""
         table = operands[position]
         lost: set = set()
 
@@ -103,21 +117,26 @@ class Tabulator:
 
 
 def is_choice_of_form(eqn: Equation) -> bool:
-    """Whether it picks one of two formulas for a density. Both are right, so it joins no rows."""
+    """Returns whether the equation picks one of two formulas for a density.
+
+    Both formulas are right, so the choice ties no rows together, though it may read them all.
+    """
     return eqn.primitive is jit_p and eqn.params["name"] == _CHOICE_OF_FORM
 
 
 def is_symbolic(tables: Sequence[Tabulated]) -> bool:
-    """Whether some table is more than a plain array, so that control flow must be opened."""
+    """Returns whether some table is more than a plain array, so control flow must be opened."""
     return any(x.reads or x.array is None for x in tables)
 
 
 def _select_branch(eqn: Equation, index: jax.Array, *operands: jax.Array) -> list:
+    """Evaluates every branch of a `cond`, and selects the results of the one at `index`."""
     branches = list(map(core.jaxpr_as_fun, eqn.params["branches"]))
     return every_branch(index, list(operands), lambda i, xs: branches[i](*xs), len(branches))
 
 
 def _sliced(eqn: Equation, at: At) -> At | None:
+    """Returns an index restated in the result of a slice, or None if the slice has a stride."""
     length = eqn.outvars[0].aval.shape[at.axis]
     if length > 1 and eqn.params["strides"] and eqn.params["strides"][at.axis] != 1:
         return None
@@ -126,6 +145,7 @@ def _sliced(eqn: Equation, at: At) -> At | None:
 
 
 def _looked_up(eqn: Equation, indices: Tabulated, at: At) -> At | None:
+    """Returns an index restated in the result of a gather, or None if no `Lookup` can state it."""
     dims = eqn.params["dimension_numbers"]
     long = [axis for axis, size in enumerate(indices.shape[:-1]) if size != 1]
     if at.lookup or indices.names or indices.mixed or len(long) > 1:
@@ -138,8 +158,9 @@ def _looked_up(eqn: Equation, indices: Tabulated, at: At) -> At | None:
 
 
 def _joined(eqn: Equation, pieces: list[Tabulated]) -> list[Tabulated]:
-    """The pieces of a concatenation, with their reads in terms of the whole."""
-    axis, start, renamed = eqn.params["dimension"], 0, []
+    """Returns the pieces of a concatenation, with their reads restated in the axes of the whole."""
+    axis = eqn.params["dimension"]
+    start, renamed = 0, []
     along = frozenset().union(*(axes_read_along(piece, axis) for piece in pieces))
 
     def moved(read: Read, is_single: bool) -> Read:
@@ -161,6 +182,7 @@ def _joined(eqn: Equation, pieces: list[Tabulated]) -> list[Tabulated]:
 
 
 def _compute(eqn: Equation, operands: list[Tabulated], names: tuple) -> list:
+    """Returns the arrays of an equation's results, with a leading axis for each of `names`."""
     if eqn.primitive in (lax.broadcast_in_dim_p, lax.slice_p):
         return [_rearranged(eqn, operands[0])]
     constant = _constant_axes(eqn, operands)
@@ -186,11 +208,12 @@ def _compute(eqn: Equation, operands: list[Tabulated], names: tuple) -> list:
 
 
 def _shortened(shape: Sequence[int], flags: Sequence[bool]) -> tuple[int, ...]:
+    """Returns the shape with a length of 1 on each flagged axis."""
     return tuple(1 if flag else size for size, flag in zip(shape, flags))
 
 
 def _constant_axes(eqn: Equation, operands: list[Tabulated]) -> set[int]:
-    """The axes of the results along which no operand varies."""
+    """Returns the axes of the results along which no operand varies."""
     if not (eqn.primitive.name in _RESIZABLE or compat.is_elementwise(eqn)):
         return set()
     is_constant: dict[int | None, bool] = {}
@@ -203,6 +226,7 @@ def _constant_axes(eqn: Equation, operands: list[Tabulated]) -> set[int]:
 
 
 def _rearranged(eqn: Equation, x: Tabulated) -> jax.Array:
+    """Returns a table's array after a broadcast or a slice, with its constant axes kept short."""
     leading, params = len(x.names), eqn.params
     if eqn.primitive is lax.broadcast_in_dim_p:
         new = set(range(len(params["shape"]))) - set(params["broadcast_dimensions"])
