@@ -36,10 +36,12 @@ from .rules import Draw, Estimator
 from .spans import Spans, spans_of, total_over
 from .terms import is_term, with_terms
 
-# A sum of up to this many runs is written out, so that XLA fuses it with what reads it.
+# A sum of up to this many runs is written out, so that XLA fuses it with what reads it. The number
+# is a judgement: a higher one makes the program larger.
 _MOST_UNROLLED = 8
-# A sum in logarithms loses the derivative by a chance of 0, and keeps it for a chance of this size.
-# Its square is still a number in float32, as a second derivative needs.
+# The chance that an impossible class is given. A sum in logarithms loses the derivative by a chance
+# of 0, and keeps it for this one. A larger chance would bias the mean. The square of a much smaller
+# one, which a second derivative needs, would underflow in float32.
 _LEAST_CHANCE = 1e-18
 
 
@@ -65,7 +67,10 @@ def estimate(
     ranges: Mapping[str, tuple[range, ...]],
     num_samples: int,
 ) -> list[jax.Array]:
-    """Returns the mean of each output of a `guarded` program. `ranges` are to be enumerated."""
+    """Returns an estimate of the mean of each output of a `guarded` program.
+
+    `ranges` holds the latents that are to be enumerated, with the range of each leaf.
+    """
     keys = jax.random.split(key, num_samples)
     varying = {name for name, one in estimators.items() if one != "pathwise"}
     if not varying:
@@ -90,7 +95,9 @@ def _simulated(site: Site, key: Key, _: PyTree) -> tuple[PyTree, None]:
 
 
 def _with_descendants(program: Program, names: set[str]) -> set[str]:
-    parents, latents = causes(program.code.jaxpr), program.sites.names("latent")
+    """Returns the named latents, and all the latents that depend on them however indirectly."""
+    parents = causes(program.code.jaxpr)
+    latents = program.sites.names("latent")
     while more := {x for x in latents if not names.isdisjoint(parents[x])} - names:
         names = names | more
     return names
@@ -105,7 +112,11 @@ class _Work:
     ranges: Mapping[str, tuple[range, ...]]
 
     def run(self, key: jax.Array, given: Named | None = None) -> Simulation:
-        """`given` has a value for each enumerated latent, or a `_Swap`, or nothing."""
+        """Runs the program once.
+
+        `given` maps an enumerated latent to the value at which to score it, or a measure-valued one
+        to a `_Swap`. Any other latent is drawn by its estimator.
+        """
 
         def visit(site: Site, key: Any, given: Any) -> tuple[PyTree, PyTree]:
             if site.kind != "sample":
@@ -128,6 +139,7 @@ class _Work:
         return Simulation(terms, draws, scored)
 
     def outputs(self, key: jax.Array, run: Simulation, baselines: Named) -> list[jax.Array]:
+        """Returns the program's outputs in one run, with each term replaced by its estimate."""
         shapes = {x: y.log_weight.shape for x, y in run.draws.items() if y.log_weight is not None}
         spans = spans_of(self.program, shapes) if shapes else {}
         if self.ranges:
@@ -163,11 +175,12 @@ class _Work:
         except TooLarge as error:
             raise too_large(self.program, error, 'give them the estimator "score"') from None
         signs = lax.stop_gradient(signs)
+        # An infinite value counts only if its chance is well above that of an impossible class.
         least = 1000 * _LEAST_CHANCE
         return jax.tree.map(lambda x, y: jnp.where(abs(y) < least, x, y * jnp.inf), means, signs)
 
     def _by_swaps(self, key: jax.Array, run: Simulation, spans: Spans, name: str) -> Named:
-        """Returns zeros, with the measure-valued derivative of each term through one site.
+        """Returns zeros that have the measure-valued derivative of each term through one site.
 
         Entries that no term reads together have one colour, and are all swapped in the same run.
         """
@@ -202,7 +215,7 @@ def _replayed(site: Site, key: Key, given: PyTree) -> tuple[PyTree, None]:
 
 
 def _as_enumerated(distribution: PyTree) -> PyTree:
-    """Takes off any mask, and gives each impossible class the `_LEAST_CHANCE`."""
+    """Returns the distribution unmasked, and with `_LEAST_CHANCE` for each impossible class."""
 
     def log_of(chance: jax.Array) -> jax.Array:
         chance = jnp.asarray(chance, float)
@@ -222,7 +235,7 @@ def _as_enumerated(distribution: PyTree) -> PyTree:
 
 
 def _weighted(run: Simulation, spans: Spans, baselines: Named) -> Named:
-    """Returns the terms, each times the weights of the draws that it depends on.
+    """Returns each term times the weights of the draws that the term depends on.
 
     A weight has a mean of 1, so a baseline changes only the variance. It lowers that where the
     weight is always 1, as a score's is. It would raise it for a weight of the user's.

@@ -1,4 +1,9 @@
-"""How each estimator draws one site, and which estimator a site gets by default."""
+"""Draws one site for each kind of estimator, and chooses each site's default estimator.
+
+A pathwise draw is a smooth function of its parameters, so its derivative is right if the program is
+smooth in the draw. The other built-in estimators stop that derivative, and carry the derivative of
+the draw's probability instead. `estimate.py` applies that to the terms.
+"""
 
 import dataclasses
 import math
@@ -36,7 +41,7 @@ class Draw:
     """A site's value, with what its estimator needs in order to correct the terms that read it.
 
     Attributes:
-        log_weight: Those terms are multiplied by its exponential.
+        log_weight: The log of the weight by which those terms are multiplied.
         alternatives: Other values for each entry, along a last axis.
         changes: For each alternative, a zero with the derivative of the mass that moves to it.
         is_score: Whether the log weight is 0, and only has derivatives.
@@ -50,13 +55,14 @@ class Draw:
 
 
 def log_chance(site: Site, value: PyTree) -> jax.Array:
-    """Returns the log density with which a draw is made. No mask or minibatch affects that."""
+    """Returns the log density with which `value` is drawn, which no mask or minibatch affects."""
     if isinstance(site.dist, dist.Distribution):
         return scoring.score(parts.unwrapped(site.dist), value, trusted=True)
     return dataclasses.replace(site, scale=None).log_prob(value)
 
 
 def draw(estimator: Estimator, site: Site, key: jax.Array) -> Draw:
+    """Draws the site's value, with the weight or the alternatives that its estimator needs."""
     if callable(estimator):
         return _by_user(estimator, site, key)
     value = site.sample(key)
@@ -94,7 +100,11 @@ def _likelihood_ratio(site: Site, value: PyTree) -> jax.Array:
 
 
 def _alternatives(site: Site, key: jax.Array, x: jax.Array) -> list[tuple[Any, Any]]:
-    """Returns the parts of the measure-valued derivative (Mohamed et al. 2020, section 6)."""
+    """Returns the parts of the measure-valued derivative (Mohamed et al. 2020, section 6).
+
+    Each part is another value for the draw `x`, and a zero that has the derivative of the mass
+    which moves to that value.
+    """
     d = parts.unwrapped(site.dist)
     if isinstance(d, dist.BernoulliLogits | dist.BernoulliProbs):
         return [(1 - x, (1 - 2 * x) * _change(d.probs))]
@@ -120,12 +130,15 @@ def _alternatives(site: Site, key: jax.Array, x: jax.Array) -> list[tuple[Any, A
 
 
 def _by_user(estimator: Callable, site: Site, key: jax.Array) -> Draw:
-    wanted, made = parts.value_types(site.dist), estimator(site, key)
+    """Draws by the user's estimator, which returns a value, or a value and a log weight."""
+    wanted = parts.value_types(site.dist)
+    made = estimator(site, key)
     is_pair = isinstance(made, tuple) and len(made) == 2
     tree: Any = jax.tree.structure(wanted)
     has_weight = is_pair and tree != jax.tree.structure(made)
     value, log_weight = made if has_weight else (made, None)
-    shapes, own = (jax.tree.map(jnp.shape, x) for x in (value, wanted))
+    shapes = jax.tree.map(jnp.shape, value)
+    own = jax.tree.map(jnp.shape, wanted)
     rows = () if log_weight is None else jnp.shape(log_weight)
     if shapes != own or any(x.shape[: len(rows)] != rows for x in jax.tree.leaves(wanted)):
         raise ModelError(
@@ -140,28 +153,35 @@ def _by_user(estimator: Callable, site: Site, key: jax.Array) -> Draw:
 def choose(
     program: Program, asked: Mapping[str, Estimator], check: bool
 ) -> tuple[dict[str, Estimator], dict[int, Refusal]]:
-    """Returns each site's estimator, and by the `id` of an equation, the derivative that it spoils.
+    """Returns each latent's estimator, and the derivatives that must be refused.
 
-    A draw that the program compares or rounds gets the score function, since a pathwise gradient
-    would miss the jump.
+    `asked` holds the user's choices. By default, a draw that the program compares or rounds gets
+    the score function, since a pathwise gradient would miss the jump. The refusals are keyed by the
+    `id` of the equation that would bias the derivative. Without `check`, no jump or kink is looked
+    for.
     """
-    sites, jaxpr, refusals, jumping = program.sites, program.code.jaxpr, {}, set()
-    natures = {
+    sites, jaxpr = program.sites, program.code.jaxpr
+    refusals, jumping = {}, set()
+    parts_of = {
         x: [y for spec in sites.specs[x] for y in parts.split(spec.outline)[0]]
         for x in sites.names("latent")
     }
-    is_real = {x: any(y.dtype.kind == "f" for y in sites[x].spec.leaves) for x in natures}
-    for order, test in ((2, is_kink), (1, _may_jump)) if check else ():
-        for eqn, names in steps_on_draws(jaxpr, test):
-            if names := {name for name in names if is_real[name]}:
-                refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), order)
-                jumping |= names if order == 1 else set()
+    is_real = {x: any(y.dtype.kind == "f" for y in sites[x].spec.leaves) for x in parts_of}
+    if check:
+        # Jumps come second, so that an equation which is both refuses even a first derivative.
+        for order, test in ((2, is_kink), (1, _may_jump)):
+            for eqn, names in steps_on_draws(jaxpr, test):
+                if names := {name for name in names if is_real[name]}:
+                    refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), order)
+                    if order == 1:
+                        jumping |= names
     relaxed = notes.current().relaxed
-    for eqn, names in steps_on_draws(jaxpr, _is_test) if check and relaxed else ():
-        if names := names & relaxed:
-            refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), 1)
+    if check and relaxed:
+        for eqn, names in steps_on_draws(jaxpr, _is_test):
+            if names := names & relaxed:
+                refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), 1)
     chosen: dict[str, Estimator] = {}
-    for name, each in natures.items():
+    for name, each in parts_of.items():
         has_path = all(map(has_pathwise_gradient, each))
         is_fixed = any(map(parts.has_point_mass, each))
         is_smooth = has_path and (is_fixed or name not in jumping)
@@ -176,7 +196,10 @@ def choose(
 
 
 def _may_jump(eqn: Equation, result: Atom) -> bool:
-    """The score function is safe, so this also counts functions that jump only in some places."""
+    """Returns whether the equation's result may jump as its operands change.
+
+    The score function is always safe, so this also counts functions that jump only in some places.
+    """
     if eqn.primitive.name == "atan2":
         return stack.is_users_own_operation(eqn)
     is_comparison = eqn.primitive.name in ("lt", "le", "gt", "ge")
@@ -190,6 +213,7 @@ def _is_test(eqn: Equation, result: Atom) -> bool:
 
 
 def _refusal(names: list[str], source: str | None, order: int) -> Refusal:
+    """Returns the refusal of a first derivative at a jump, or of a second derivative at a kink."""
     if order == 1:
         return Refusal(
             f"the program compares or rounds a value that depends both on {listed(names)} and on "

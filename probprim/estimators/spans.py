@@ -37,18 +37,18 @@ class Span(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The most draws that an entry spans. It is known only if the span needs no data."""
+        """Returns the most draws that an entry spans. The span must not depend on traced data."""
         return int(np.max(self.stop - self.start, initial=0))
 
 
-# By term, and then by each site that it depends on, a span for each axis.
+# By term, and then by each site that the term depends on, a span for each axis of that site.
 Spans = dict[str, dict[str, list[Span]]]
 
 
 def spans_of(program: Program, shapes: Mapping[str, Shape], with_data: bool = True) -> Spans:
-    """Returns the spans over some sites, whose log weights have these shapes.
+    """Returns every term's spans over the sites in `shapes`, which has their log weights' shapes.
 
-    With `with_data`, they follow the indices among the data, as in `z[group]`.
+    With `with_data`, the spans follow the indices among the data, as in `z[group]`.
     """
     shapes = {name: shape or (1,) for name, shape in shapes.items()}
     probe, blind, trial = _survey(program.code, program.data_types, tuple(shapes.items()))
@@ -58,7 +58,11 @@ def spans_of(program: Program, shapes: Mapping[str, Shape], with_data: bool = Tr
 
 
 def total_over(spans: list[Span], log_weights: jax.Array) -> jax.Array:
-    """Returns the sum of the log weights within the spans of each entry of a term."""
+    """Returns the sum of the log weights within the spans of each entry of a term.
+
+    In general that is a signed sum of cumulative sums at the corners of the spans. An axis needs no
+    cumulative sum if its span is the same for all entries, or is at most one draw wide.
+    """
     table, corners = jnp.atleast_1d(log_weights), []
     for axis, span in enumerate(spans):
         is_known = isinstance(span.start, np.ndarray)
@@ -86,11 +90,16 @@ def _at(table: jax.Array, places: tuple) -> jax.Array:
 
 
 def _is_index(x: Any) -> bool:
+    """Returns whether some data may be indices, which means any vector of integers."""
     return len(x.shape) == 1 and jnp.issubdtype(x.dtype, jnp.integer)
 
 
 def _as_spans(marks: Named, like: Named, shapes: Mapping[str, Shape]) -> Spans:
-    """Merges the spans along each axis of a term on which the known marks `like` are constant."""
+    """Turns a probe's marks into spans.
+
+    `like` holds marks that are known on the host. Along any axis of a term on which those are
+    constant, the spans are merged into one.
+    """
 
     def span(pair: Any, example: np.ndarray, size: int) -> Span:
         axes = tuple(i for i in range(1, example.ndim) if not np.ptp(example, i).any())
@@ -127,13 +136,22 @@ def _survey(code: Code, data_types: tuple, shapes: tuple) -> tuple[Callable, Nam
 
 
 def _prober(code: Code, data_types: tuple, shapes: Mapping[str, Shape]) -> Callable:
-    """A site's marks, shaped (axis, 2, ...), count each axis from its end and from its start."""
+    """Returns a function from the data to the marks that reach each term from each site.
+
+    Those marks are shaped (axis of the site, 2, *term's shape). The first of each pair counts the
+    axis from its end, and so finds the first draw that is read. The second counts from its start,
+    and finds the last. Data that are not known are passed as None.
+    """
     sites = code.sites
     drawn = {name: sites[name].stacked(jax.ShapeDtypeStruct) for name in sites.names("latent")}
     own = {name: jax.ShapeDtypeStruct(shape, bool) for name, shape in shapes.items()}
 
     def terms(data: list, drawn: Named, own: Named) -> Named:
-        own = {x: y.reshape(()) if y.shape == (1,) != sites[x].axes else y for x, y in own.items()}
+        # This undoes the axis that `spans_of` gave to a scalar.
+        own = {
+            name: x.reshape(()) if x.shape == (1,) and sites[name].axes != (1,) else x
+            for name, x in own.items()
+        }
         given = {name: (x, own.get(name)) for name, x in drawn.items()}
         results = run_program(Program(data, code), _tied, None, given)[1]
         return {name: x for name, x in results.items() if is_term(name)}
@@ -158,7 +176,10 @@ def _prober(code: Code, data_types: tuple, shapes: Mapping[str, Shape]) -> Calla
 
 
 def _tied(site: Site, key: Key, given: tuple | None) -> tuple[PyTree, PyTree]:
-    """Passes on a latent's value in such a way that it depends on its parameters and its marks."""
+    """Passes on a latent's value, made to depend on its distribution's parameters and its marks.
+
+    `given` holds the value, and the flags that bear the site's marks or else None.
+    """
     if given is None:
         return site.obs, site.obs
 

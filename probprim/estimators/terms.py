@@ -1,8 +1,9 @@
 """Finds the terms of which a program's output is a sum, so that each can be estimated apart.
 
-The output is an affine function of its *terms*, with coefficients that no charged draw affects. The
-mean of the output is then that function of the terms' means. A term is one array, such as the costs
-of all the rows, and it is marked in the program as a deterministic site. A handler can so read the
+A draw *varies* here if its estimator is not pathwise, or if it depends on such a draw. The output
+is an affine function of its *terms*, with coefficients that no varying draw affects. The mean of
+the output is then that function of the terms' means. A term is one array, such as the costs of all
+the rows, and it is marked in the program as a deterministic site. A handler can therefore read the
 terms of one run, and put their estimates in their place in another.
 """
 
@@ -32,11 +33,14 @@ from ..jaxpr.dataflow import NO_MARKS, Marks
 from ..jaxpr.layout import TreeDef
 from ..rewrites.sums.tabulate import is_choice_of_form
 
+# The name of the deterministic site that marks a term, which takes the term's number.
 _TERM = "<term {}>"
+# The operations on integers that are done again on real numbers, where a real result is needed.
 _INTEGER_SUMS = {"add", "sub", "neg", "mul", "reduce_sum", "cumsum"}
 
 
 def is_term(name: str) -> bool:
+    """Returns whether a site of this name marks a term."""
     return name.startswith(_TERM[:5])
 
 
@@ -60,7 +64,7 @@ def guarded(program: Program, refusals: Mapping[int, Refusal]) -> tuple[Program,
 
 
 def with_terms(program: Program, varying: Collection[str]) -> Program:
-    """Marks the terms of a `guarded` program in which the draws of these sites are charged."""
+    """Returns a `guarded` program with a site for each term, given the sites whose draws vary."""
     terms = NO_MARKS.union(*_Terms(varying).run(program.code.jaxpr, []))
     return restage(lambda: _Marking(program, terms).run()[0])
 
@@ -68,7 +72,7 @@ def with_terms(program: Program, varying: Collection[str]) -> Program:
 class _Unfolding(Walker):
     """Gives each use of a function equations of its own, and makes sums of integers real.
 
-    A count such as `z.sum()` is so an affine function of the rows of `z`, like any real sum.
+    A count such as `z.sum()` thus becomes an affine function of the rows of `z`, like any real sum.
     """
 
     def __init__(self, program: Program, refusals: Mapping[int, Refusal]):
@@ -78,6 +82,7 @@ class _Unfolding(Walker):
         self._sums: dict[int, tuple[Any, Callable[[], jax.Array]]] = {}
 
     def as_real(self, x: Any) -> jax.Array:
+        """Returns `x` in floating point. A sum of integers is computed again from real operands."""
         if id(x) in self._sums:
             return self._sums[id(x)][1]()
         return x if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else jnp.asarray(x, float)
@@ -114,7 +119,7 @@ def _is_test_of_support(eqn: Equation) -> bool:
 
 
 class _Terms(SiteFlow):
-    """Marks each value that varies with the `id` of every variable that it is a sum of."""
+    """Marks each value that varies with the `id` of every term of which that value is a sum."""
 
     def __init__(self, varying: Collection[str]):
         self._varying = varying
@@ -141,6 +146,7 @@ class _Terms(SiteFlow):
         return self._as_terms(eqn, ins)
 
     def _as_terms(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
+        """Makes each result of the equation a term of its own, if the equation varies."""
         varies = any(ins) or any(spec.name in self._varying for spec in sites_in(eqn.params))
         return [Marks({id(var)} if varies else ()) for var in eqn.outvars]
 
