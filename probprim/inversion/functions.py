@@ -1,4 +1,4 @@
-"""The elementwise functions that are one to one, with their inverses and their images."""
+"""Lists the elementwise functions that are one to one, with their inverses and their images."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,8 @@ def _inverse_softplus(y: jax.Array) -> jax.Array:
     return y + jnp.log(-jnp.expm1(-y))
 
 
-# By the name of a primitive, or of a function that JAX calls as one equation.
+# The monotone functions, by the name of a primitive or of a function that JAX calls as one
+# equation.
 MONOTONE = {
     "exp": Monotone(jnp.log, 0),
     "exp2": Monotone(jnp.log2, 0),
@@ -55,6 +56,7 @@ MONOTONE = {
     "ndtr": Monotone(special.ndtri, 0, 1),
     "_ndtri": Monotone(special.ndtr),
 }
+# The primitives that pass on their operand's numbers, perhaps in another type.
 IDENTITIES = ("copy", "stop_gradient", "convert_element_type", "name")
 
 
@@ -66,12 +68,14 @@ def name_of(eqn: Equation) -> str:
 
 
 def inverse_of(eqn: Equation, operands: list, is_positive: bool) -> Callable | None:
-    """Returns the inverse of an equation in the operand that is None, or None if it has none.
+    """Returns the inverse of an equation in its unknown operand, or None if none is known.
 
-    The inverse returns that operand, and whether the result that it was given is possible.
-    `is_positive` says that the operand is never negative.
+    `operands` has None in place of the unknown one. The inverse takes the equation's result, and
+    returns that operand and flags for where the result is possible. `is_positive` says that the
+    operand is never negative.
     """
-    name, place = name_of(eqn), [x is None for x in operands].index(True)
+    name = name_of(eqn)
+    place = [x is None for x in operands].index(True)
     other: Any = operands[1 - place] if len(operands) == 2 else None
     kinds = {x.aval.dtype.kind for x in (eqn.invars[place], *eqn.outvars)}
     linear: dict[str, Callable] = dict.fromkeys(IDENTITIES, lambda y: y)
@@ -79,7 +83,8 @@ def inverse_of(eqn: Equation, operands: list, is_positive: bool) -> Callable | N
     linear["sub"] = lambda y: other - y if place else y + other
     if kinds == {"f"}:
         linear["mul"] = lambda y: y / other
-        linear |= {} if place else {"div": lambda y: y * other}
+        if place == 0:
+            linear["div"] = lambda y: y * other
     if name in linear and len(kinds) == 1:
         return lambda y: (linear[name](y), True)
     if kinds != {"f"}:
@@ -99,13 +104,17 @@ def inverse_of(eqn: Equation, operands: list, is_positive: bool) -> Callable | N
 
 
 def _within(function: Monotone) -> Callable:
+    """Returns the function's inverse, guarded against results that lie outside its image."""
     inverse, low, high = function
-    inside = (max(low, -1) + min(high, 2)) / 2
+    inside = (max(low, -1) + min(high, 2)) / 2  # Any finite point of the image would do.
     return _where(lambda y: (low < y) & (y < high), inverse, inside)
 
 
 def _where(is_possible: Callable, inverse: Callable, inside: float) -> Callable:
-    """A result that is not possible is replaced by one `inside`, so that no gradient is NaN."""
+    """Returns an inverse that also reports where its argument `is_possible`.
+
+    An impossible argument is replaced by the number `inside`, so that no gradient is NaN.
+    """
 
     def safe(y: jax.Array) -> tuple[jax.Array, Any]:
         flags = is_possible(y)

@@ -1,4 +1,8 @@
-"""A function as a flat graph for the solver, and an interval around each of its values."""
+"""Builds the flat graph that the solver works on, and finds an interval around each value.
+
+The intervals show where an operand is never negative, so that a square or an absolute value can be
+inverted. They also give the supports of the results.
+"""
 
 import functools
 import itertools
@@ -24,11 +28,15 @@ ANYTHING = (-INF, INF)
 
 @jax.jit
 def ndtr(x: jax.Array) -> jax.Array:
+    """Computes the normal CDF as one call, which `MONOTONE` knows by this name."""
     return special.ndtr(x)
 
 
 class WholeFunctions(FlatGraph):
-    """It keeps each scan and each monotone function as one step. A `cond` becomes a choice."""
+    """A flat graph that keeps each scan and each monotone function as one step.
+
+    A `cond` becomes a choice among the results of its branches.
+    """
 
     def _apply(self, rewrite: bool, eqn: Equation, operands: list[Value]) -> list[Value]:
         if eqn.primitive is primitives.scan_p or name_of(eqn) in MONOTONE:
@@ -40,7 +48,10 @@ class WholeFunctions(FlatGraph):
 
 
 def _argument_of_ndtr(value: Value) -> Value | None:
-    """JAX writes the normal CDF as half of a choice between `1 + erf` and two uses of `erfc`."""
+    """Returns x if the value is the normal CDF of x, and otherwise None.
+
+    JAX writes that CDF as half of a choice between `1 + erf` and two uses of `erfc`.
+    """
     path = ("select_n", "add", "erf", "mul")
     for name in path:
         value = next((x for x in value.operands if x.operation == name), value)
@@ -53,13 +64,13 @@ def _argument_of_ndtr(value: Value) -> Value | None:
 
 def moved_operands(step: Step) -> list[int]:
     """Returns the positions of the operands whose entries a step moves. The others are indices."""
-    special = {
+    with_indices = {
         "gather": [0],
         "dynamic_slice": [0],
         "dynamic_update_slice": [0, 1],
         "scatter": [0, 2],
     }
-    return special.get(step.eqn.primitive.name, list(range(len(step.operands))))
+    return with_indices.get(step.eqn.primitive.name, list(range(len(step.operands))))
 
 
 class Intervals:
@@ -73,6 +84,7 @@ class Intervals:
         self._found: dict[Value, Interval] = {}
 
     def of(self, value: Value | float) -> Interval:
+        """Returns a lower and an upper bound that hold for every entry of the value."""
         if not isinstance(value, Value):
             return float(value), float(value)
         if value not in self._found:
@@ -90,7 +102,9 @@ class Intervals:
             return _hull(np.ravel(array)) if is_readable else ANYTHING
         step, name = value.step, name_of(value.step.eqn)
         if name in MOVES or name == "select_n":
-            places = moved_operands(step)[name == "select_n" :]
+            places = moved_operands(step)
+            if name == "select_n":  # The first operand only chooses among the others.
+                places = places[1:]
             return _hull([x for i in places for x in self.of(step.operands[i])])
         if name in IDENTITIES and value.aval.dtype.kind in ("f", step.operands[0].aval.dtype.kind):
             return self.of(step.operands[0])
@@ -106,6 +120,7 @@ def _hull(numbers: Any) -> Interval:
 
 
 def _image(step: Step, interval: Interval) -> Interval:
+    """Returns the interval to which a monotone step maps this one."""
     _, low, high = MONOTONE[name_of(step.eqn)]
     if interval == ANYTHING:
         return low, high
@@ -117,6 +132,7 @@ def _image(step: Step, interval: Interval) -> Interval:
 
 
 def _corners(operation: Callable, _: Equation, *intervals: Sequence[float]) -> Interval:
+    """Returns the interval that covers `operation` at every combination of the intervals' ends."""
     # Zero times infinity stands for a product of zero and a finite number.
     results = [operation(*map(np.float64, xs)) for xs in itertools.product(*intervals)]
     return _hull(np.nan_to_num(results, posinf=INF, neginf=-INF))
@@ -129,9 +145,11 @@ def _power(exponent: float, base: Interval) -> Interval:
 
 
 def _sum(_: Equation, terms: Interval) -> Interval:
+    """Bounds a sum of any number of terms, each of which lies in the interval `terms`."""
     return terms[0] if terms[0] >= 0 else -INF, terms[1] if terms[1] <= 0 else INF
 
 
+# By primitive, a function from the equation and its operands' intervals to the result's interval.
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "add": lambda _, a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda _, a, b: (a[0] - b[1], a[1] - b[0]),

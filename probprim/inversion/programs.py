@@ -1,4 +1,9 @@
-"""Solves a program for the latents that some of its results fix, and makes its sites again."""
+"""Solves a program for the latents that some of its results fix, and makes its sites again.
+
+By the change of variables, the density of the results is that of the solved latents times the
+determinant of the inverse map. If the results do not fix all the latents that they read, then some
+are left *free*, and the others are solved for given those.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -23,7 +28,8 @@ from .functions import INF
 from .graphs import Intervals, WholeFunctions
 from .solver import Solver
 
-# From a program's output and its deterministic values to the arrays that are to be given.
+# A function from a program's output and its deterministic values to the arrays that are to be
+# given.
 Results = Callable[[PyTree, Named], list]
 
 
@@ -38,14 +44,14 @@ class Inverse:
     """The map from some `results` of a program to the latents that they fix.
 
     Attributes:
-        solved: The names of those latents.
+        solved: The names of the latents that the results fix.
         free: The latents that the map needs besides.
-        has_matrix: Whether it inverts a matrix. If that is singular, the log determinant is NaN.
+        has_matrix: Whether the map inverts a matrix. A singular one makes the log determinant NaN.
         supports: A constraint that holds for each result.
     """
 
     def __init__(self, program: Program, results: Results, what: str):
-        """`what` names the results in an error."""
+        """Plans the map, or raises if there is none. `what` names the results in an error."""
         program.sites.require_fixed_size()
         self._program, self._what = program, what
         self._data = {Value(jax.typeof(x)): x for x in program.data}
@@ -66,7 +72,10 @@ class Inverse:
         self.supports = list(map(self._support_of, self._outputs))
 
     def solve(self, free: Named, arrays: list) -> tuple[dict[str, Solution], list[jax.Array]]:
-        """Returns the solved latents, and arrays that add up to the log determinant."""
+        """Returns the solved latents, and arrays that add up to the log determinant.
+
+        `free` holds the values of the free latents, and `arrays` those of the results.
+        """
         solver = self._solver(free, arrays).run()
 
         def solution(name: str) -> Solution:
@@ -78,6 +87,7 @@ class Inverse:
         return {name: solution(name) for name in self.solved}, solver.log_dets
 
     def _graph(self, results: Results) -> tuple[list[Value], Intervals]:
+        """Returns the results as values of a flat graph, and that graph's `Intervals`."""
         sites, ends = self._program.sites, {}
 
         def visit(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
@@ -94,9 +104,8 @@ class Inverse:
         def run(data: list, leaves: list) -> tuple[list, Named]:
             latents = sites.unflatten(self._inputs, leaves)
             output, by_site = run_program(Program(data, self._program.code), visit, None, latents)
-            return list(map(jnp.asarray, results(output, by_site))), {
-                x: by_site[x] for x in latents
-            }
+            arrays = list(map(jnp.asarray, results(output, by_site)))
+            return arrays, {x: by_site[x] for x in latents}
 
         graph, inputs = WholeFunctions(), [*self._data, *self._owners]
         types = [[x.aval for x in some] for some in (self._data, self._owners)]
@@ -125,7 +134,10 @@ class Inverse:
         return Solver(known, goals, lambda x: self._intervals.of(x)[0] >= 0)
 
     def _plan(self) -> None:
-        """Frees one latent after another until the results fix the rest. Small ones go first."""
+        """Frees one latent after another until the results fix the rest.
+
+        Discrete latents are freed first, then the smallest, then the earliest.
+        """
         sites = self._program.sites
 
         def order(name: str) -> tuple:
@@ -172,7 +184,12 @@ class Inverse:
         )
 
     def _require_densities(self, solver: Solver) -> None:
-        """A latent must have volume or be returned as it is, and must count where it is read."""
+        """Raises if the results have no density, or if the latents cannot be solved in order.
+
+        A solved latent must have volume or be returned as it is, and must have no point mass. It
+        must be fixed in every branch if another latent reads it, and no free latent may depend on
+        it.
+        """
         sites, parents = self._program.sites, causes(self._program.code.jaxpr)
         for name in self.solved:
             for value, support in zip(self._inputs[name], self._supports[name]):
@@ -201,7 +218,7 @@ class Inverse:
                 )
 
     def ancestors(self, names: Collection[str]) -> set[str]:
-        """Returns the sites on which the distributions of these depend, however indirectly."""
+        """Returns the sites on which the named sites' distributions depend, however indirectly."""
         parents = causes(self._program.code.jaxpr)
         found = set().union(*(parents[name] for name in names))
         while more := set().union(*(parents[name] for name in found)) - found:
@@ -209,6 +226,7 @@ class Inverse:
         return found
 
     def _support_of(self, value: Value) -> Constraint:
+        """Returns a constraint on a result, from its latent's support or else its interval."""
         if value in self._owners:
             name = self._owners[value]
             own = supports.elementwise(self._supports[name][self._inputs[name].index(value)])
@@ -226,10 +244,11 @@ class Inverse:
     def remake(
         self, arrays: list, make: Callable[[Site, PyTree], Any], kept: Collection[str]
     ) -> tuple:
-        """Makes the `kept` sites again, given the results. Returns the output and the log dets.
+        """Makes the `kept` sites again, given the results in `arrays`.
 
         `make(site, solution)` is called for each solved latent. The latents that do not depend on
-        those are made first, since the solution may need them.
+        the solved ones are made first, since the solution may need them. Returns the program's
+        output, and arrays that add up to the log determinant.
         """
         sites = self._program.sites
         early = {x for x in kept if x in self._inputs and x not in self.solved}
@@ -237,7 +256,8 @@ class Inverse:
 
         def first(site: Site, key: Key, _: PyTree) -> tuple[PyTree, PyTree]:
             if site.name in early:
-                return (site.emit(),) * 2
+                value = site.emit()
+                return value, value
             return sites[site.name].zeros() if site.name in self._inputs else site.obs, None
 
         def second(site: Site, key: Key, given: PyTree) -> tuple[PyTree, None]:
@@ -254,7 +274,7 @@ class Inverse:
 
 
 def log_prob_of(site: Site, solution: Solution) -> jax.Array:
-    """Returns a solved latent's log density. Where it is not fixed, it integrates to 1."""
+    """Returns a solved latent's log density, or 0 where it is not fixed and so integrates to 1."""
     log_prob = site.log_prob(solution.value)
     if (flags := solution.is_fixed) is None:
         return log_prob
@@ -262,12 +282,14 @@ def log_prob_of(site: Site, solution: Solution) -> jax.Array:
 
 
 def _ends_of(support: Constraint) -> tuple:
+    """Returns the lower and the upper bound of a support's entries, which may be infinite."""
     plain = supports.elementwise(support)
     ends = getattr(plain, "lower_bound", -INF), getattr(plain, "upper_bound", INF)
     return supports.integer_bounds(support) or ends
 
 
 def _has_volume(support: Constraint, shape: tuple[int, ...]) -> bool:
+    """Returns whether a support is discrete, or has as many dimensions as a value has entries."""
     if support.is_discrete or not supports.elementwise(support).event_dim:
         return True
     onto = supports.bijection(support)

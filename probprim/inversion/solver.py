@@ -23,7 +23,8 @@ from ..flat.graph import compute
 from .functions import inverse_of
 from .graphs import WholeFunctions, moved_operands
 
-# An affine map that no rule knows is inverted as a dense matrix, of at most this many rows.
+# An affine map that no rule knows is inverted as a dense matrix, of at most this many rows. It is a
+# round choice: a lower limit leaves more programs unsolved, and the cost grows as its cube.
 _LARGEST_MATRIX = 2000
 
 
@@ -32,13 +33,19 @@ class _Unsolved(Exception):
 
 
 class Solver:
-    """Holds what is known of a graph's values, given the arrays in `known` and in `goals`.
+    """What is known of a graph's values, given the arrays in `known` and in `goals`.
+
+    `goals` pairs each output with its array. `is_positive` says whether a value is never negative.
+    Each rule for a kind of step returns whether it inverted that step.
 
     Attributes:
         known: The values whose entries are all known.
         pending: The known values whose own steps have not been inverted.
         log_dets: Arrays that add up to the log determinant of the inverse so far.
-        optional: Inputs that only some branches fix, each with flags for where one of those does.
+        optional: Inputs that only some branches fix, each as its array and flags for where the
+            branch that is taken fixes it.
+        solved: The inputs that the goals have fixed in every branch.
+        has_matrix: Whether a matrix was inverted outside any scan or branch.
     """
 
     def __init__(
@@ -53,20 +60,23 @@ class Solver:
         self.optional: dict[Value, tuple[jax.Array, jax.Array]] = {}
         self.solved: list[Value] = []
         self._steps = upstream([x for x, _ in goals], self._is_known)[0]
+        # The values that are known in part, each as its entries in a row and flags for the known.
         self._partial: dict[Value, tuple[jax.Array, np.ndarray]] = {}
         self._sources: dict[Step, list[np.ndarray] | None] = {}
+        # The number of the goals' entries, less the number of entries that they have fixed.
         self._num_left = sum(x.size for x, _ in goals)
-        self._is_elementwise, self.has_matrix = True, False
+        self._is_elementwise = True
+        self.has_matrix = False
         for value, array in goals:
             self._learn(value, array)
 
     @property
     def is_complete(self) -> bool:
-        """Whether the goals have fixed whole inputs, with as many entries as they have."""
+        """Returns whether the goals have fixed whole inputs, with as many entries as the goals."""
         return self._num_left == 0 and all(x.step for x in self._partial)
 
     def unknown_inputs(self) -> list[Value]:
-        """Returns the inputs that the goals which are left depend on."""
+        """Returns the unknown inputs on which the pending values depend."""
         leaves = upstream([x for one in self.pending for x in one.operands], self._is_known)[1]
         return [x for x in leaves if not self._is_known(x) and x not in self.optional]
 
@@ -87,22 +97,27 @@ class Solver:
         return self.known.get(value, value.known)
 
     def _learn(self, value: Value, array: Any) -> None:
-        """Takes in a value that follows from the goals."""
+        """Records the array of a value that follows from the goals."""
         if self._is_known(value) or value in self.optional:
             return
         self.known[value] = jnp.asarray(array).astype(value.aval.dtype)
         self._partial.pop(value, None)
-        (self.pending if value.step else self.solved).append(value)
-        self._num_left -= 0 if value.step else value.size
+        if value.step:
+            self.pending.append(value)
+        else:
+            self.solved.append(value)
+            self._num_left -= value.size
 
     def _compute(self, step: Step) -> None:
+        """Computes the step's unknown results, if all its operands are known."""
         if all(map(self._is_known, step.operands)) and not all(map(self._is_known, step.results)):
             outs = compat.rebind(step.eqn, list(map(self._array, step.operands)))
             self.known = dict(zip(step.results, outs)) | self.known
 
     def _invert(self, step: Step) -> bool:
-        """Returns whether anything was learnt."""
-        name, unknown = step.eqn.primitive.name, [x for x in step.operands if not self._is_known(x)]
+        """Inverts the step by its primitive's rule, and returns whether anything was learnt."""
+        name = step.eqn.primitive.name
+        unknown = [x for x in step.operands if not self._is_known(x)]
         if name in MOVES and unknown:
             return self._through_move(step)
         if not (unknown and any(x in self.pending for x in step.results)):
@@ -116,7 +131,9 @@ class Solver:
         return is_inverted
 
     def _elementwise(self, step: Step, unknown: list[Value]) -> bool:
-        (x, *others), y = unknown, step.results[0]
+        """Inverts a step that is one to one, entry by entry, in its one unknown operand."""
+        x, *others = unknown
+        y = step.results[0]
         if others or x.shape != y.shape or x in self._partial:
             return False
         operands = list(map(self._array, step.operands))
@@ -132,6 +149,7 @@ class Solver:
         return True
 
     def _cumsum(self, step: Step, unknown: list[Value]) -> bool:
+        """Inverts a cumulative sum by differences, whose log determinant is 0."""
         totals, axis = self.known[step.results[0]], step.eqn.params["axis"]
         if unknown[0] in self._partial:
             return False
@@ -143,12 +161,10 @@ class Solver:
 
     def _product(self, step: Step, unknown: list[Value]) -> bool:
         """Inverts the product of a square matrix with any number of vectors."""
-        (summed, batch), side = (
-            step.eqn.params["dimension_numbers"],
-            step.operands.index(unknown[0]),
-        )
+        summed, batch = step.eqn.params["dimension_numbers"]
+        side = step.operands.index(unknown[0])
         x, matrix = step.operands[side], step.operands[1 - side]
-        is_square = len(matrix.shape) == 2 and len(set(matrix.shape)) == 1 == len(summed[0])
+        is_square = len(matrix.shape) == 2 and len(set(matrix.shape)) == 1 and len(summed[0]) == 1
         if len(unknown) > 1 or batch[0] or not is_square or x in self._partial:
             return False
         columns = jnp.moveaxis(self.known[step.results[0]], 0 if side else -1, 0)
@@ -158,7 +174,10 @@ class Solver:
         return True
 
     def _divided(self, matrix: jax.Array, columns: jax.Array) -> jax.Array:
-        """Solves a system. If it is singular but for rounding, its log determinant is NaN."""
+        """Solves `matrix @ x = columns` for x, and records the log determinant of that solution.
+
+        If the matrix is singular but for rounding, the log determinant is NaN.
+        """
         sizes = lax.stop_gradient(jnp.abs(matrix).max(1, keepdims=True))
         factors = lu_factor(matrix / sizes)
         pivots = jnp.abs(jnp.diagonal(factors[0]))
@@ -169,7 +188,10 @@ class Solver:
         return lu_solve(factors, columns / sizes)
 
     def _invert_affine(self) -> bool:
-        """Inverts all the pending affine values together, if they read as many entries."""
+        """Inverts all the pending affine values together, as one dense matrix.
+
+        That needs them to read exactly as many unknown entries as they have.
+        """
 
         def is_leaf(value: Value) -> bool:
             if value.step is None or (self._is_known(value) and value not in ends):
@@ -177,7 +199,7 @@ class Solver:
             varies = [not self._is_known(x) for x in value.operands]
             return not (any(varies) and is_affine(value.step.eqn, varies))
 
-        ends = list(self.pending)
+        ends = list(self.pending)  # `is_leaf` reads this list while the next line filters it.
         ends = [x for x in ends if not is_leaf(x)]
         unknown = [x for x in upstream(ends, is_leaf)[1] if not self._is_known(x)]
         size = sum(x.size for x in ends)
@@ -192,7 +214,8 @@ class Solver:
         zeros = jnp.zeros(size, ends[0].aval.dtype)
         offsets = _joined([self.known[x] for x in ends]) - apply(zeros)
         entries = self._divided(jax.jacfwd(apply)(zeros), offsets[:, None])[:, 0]
-        self.pending, self._is_elementwise = [x for x in self.pending if x not in ends], False
+        self.pending = [x for x in self.pending if x not in ends]
+        self._is_elementwise = False
         for value, array in zip(unknown, _split(entries, unknown)):
             self._learn(value, array)
         return True
@@ -205,6 +228,7 @@ class Solver:
         return self._partial.get(value, blank)
 
     def _flags(self, value: Value) -> np.ndarray:
+        """Returns flags, in a row, for the entries of a value that are known."""
         whole = np.full(value.size, self._is_known(value))
         return self._partial[value][1] if value in self._partial else whole
 
@@ -215,7 +239,8 @@ class Solver:
             return False
         if step not in self._sources:
             self._sources[step] = self._sources_of(step)
-        starts, has_learnt = np.cumsum([0, *(x.size for x in operands)]), False
+        starts = np.cumsum([0, *(x.size for x in operands)])
+        has_learnt = False
         for result, sources in zip(step.results, self._sources[step] or ()):
             for operand, start in zip(operands, starts):
                 (here,) = np.nonzero((start <= sources) & (sources < start + operand.size))
@@ -230,11 +255,16 @@ class Solver:
     def _copy(
         self, source: Value, places: np.ndarray, target: Value, slots: np.ndarray, keep: Callable
     ) -> bool:
-        """Copies the known entries that the target lacks, and calls `keep` once it has them all."""
+        """Copies the known entries of `source` at `places` to the unknown `slots` of `target`.
+
+        Once the target is whole, it calls `keep(target, array)`. Returns whether it copied
+        anything.
+        """
         is_new = self._flags(source)[places] & ~self._flags(target)[slots]
         if not is_new.any():
             return False
-        (slots, firsts), (array, flags) = np.unique(slots[is_new], True), self._entries(target)
+        slots, firsts = np.unique(slots[is_new], return_index=True)
+        array, flags = self._entries(target)
         array = array.at[slots].set(self._entries(source)[0][places[is_new][firsts]])
         flags = flags.copy()
         flags[slots] = True
@@ -245,8 +275,12 @@ class Solver:
         return True
 
     def _sources_of(self, step: Step) -> list[np.ndarray] | None:
-        """Returns which entry of the operands each entry of a result is, if that is known."""
-        moved, operands, start = moved_operands(step), [], 0
+        """Returns the place of each result's entries among the moved operands, laid end to end.
+
+        Returns None if the step has indices whose values cannot be read.
+        """
+        moved = moved_operands(step)
+        operands, start = [], 0
         with jax.core.eval_context():
             for i, x in enumerate(step.operands):
                 if i in moved:
@@ -265,7 +299,7 @@ class Solver:
             return [np.ravel(x) for x in compat.rebind(eqn, operands)]
 
     def _scan(self, step: Step, unknown: list[Value]) -> bool:
-        """Solves each step for its row of the unknown arrays, given its row of the results."""
+        """Solves each step of a scan for its row of the unknowns, given its row of results."""
         eqn, graph = step.eqn, WholeFunctions()
         consts, init, xs = compat.split_scan_operands(eqn, step.operands)
         inputs = [Value(x) for x in eqn.params["jaxpr"].in_avals]
@@ -337,6 +371,7 @@ class Solver:
 
 
 def _chosen(index: jax.Array, arrays: Sequence[Any], shape: tuple[int, ...]) -> jax.Array:
+    """Selects among the arrays by `index`, after broadcasting each to `shape`."""
     return lax.select_n(index, *(jnp.broadcast_to(x, shape) for x in arrays))
 
 
