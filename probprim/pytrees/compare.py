@@ -15,7 +15,7 @@ def is_numeric(leaf: object) -> bool:
 
 
 def outline(tree: PyTree) -> str:
-    """The tree, with each array shown as its shape."""
+    """Returns the tree as text of at most 400 characters, with each array shown as its shape."""
 
     def shown(leaf: PyTree) -> object:
         return _Text(f"array{list(np.shape(leaf))}") if is_numeric(leaf) else leaf
@@ -28,6 +28,8 @@ def outline(tree: PyTree) -> str:
 
 
 class _Text(str):
+    """A string whose `repr` has no quotes."""
+
     __repr__ = str.__str__
 
 
@@ -38,13 +40,18 @@ def first_difference(
     ignore_static: bool = False,
     is_wildcard: Callable[[PyTree], bool] = lambda _: False,
 ) -> tuple[str, PyTree, PyTree] | None:
-    """The first path at which structure, shape or static data differ, and what each has there."""
+    """Returns the first path at which two trees differ, and each tree's node there, or None.
+
+    Structure, shapes and static data are compared, the last unless `ignore_static`. A node of
+    `given` for which `is_wildcard` is true matches anything.
+    """
     pending: list[tuple[tuple, PyTree, PyTree]] = [((), expected, given)]
     while pending:
         path, a, b = pending.pop()
         if is_wildcard(b):
             continue
-        (a_children, a_node), (b_children, b_node) = _children(a), _children(b)
+        a_children, a_node = _children(a)
+        b_children, b_node = _children(b)
         if is_numeric(a) or is_numeric(b):
             is_alike = is_numeric(a) and is_numeric(b) and np.shape(a) == np.shape(b)
         elif ignore_static:
@@ -59,7 +66,7 @@ def first_difference(
 
 
 def _children(node: PyTree) -> tuple[dict, object]:
-    """The children by key, and all else about the node."""
+    """Returns a node's children by key, and its structure. For a leaf, that is the leaf itself."""
     children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if children and not children[0][0]:
         return {}, node

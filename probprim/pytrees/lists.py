@@ -1,4 +1,4 @@
-"""Between a list of like pytrees and one pytree with a leading axis."""
+"""Converts between a list of like pytrees and one pytree with a leading axis."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from .compare import first_difference, is_numeric, outline
 
 
 def stack(trees: Iterable[PyTree], *, ignore_static: bool = False) -> PyTree:
-    """One pytree whose arrays have a new leading axis, with an entry for each of `trees`.
+    """Returns one pytree whose arrays have a new leading axis, with an entry for each of `trees`.
 
     Args:
         ignore_static: Take the first tree's static parts, such as the function of a
@@ -57,7 +57,7 @@ def _stack_leaves(leaves: Sequence[Any]) -> Any:
 
 
 def unstack(tree: PyTree) -> list[PyTree]:
-    """The inverse of `stack`: a list with one pytree for each entry of the leading axis.
+    """Returns a list with one pytree for each entry of the leading axis. It inverts `stack`.
 
     >>> [int(tree["a"]) for tree in pp.unstack({"a": jnp.arange(3)})]
     [0, 1, 2]
@@ -82,10 +82,13 @@ def unstack(tree: PyTree) -> list[PyTree]:
 def list_map(
     fun: Callable[[PyTree], PyTree], *, devices: Sequence | None = None, ignore_static: bool = False
 ) -> Callable[..., list[PyTree]]:
-    """A function from `*trees` to `[fun(tree) for tree in trees]`, as one vectorised call.
+    """Returns a function that computes `[fun(tree) for tree in trees]` as one vectorised call.
+
+    That function takes the trees as its positional arguments.
 
     Args:
-        devices: Share the trees out over these. `fun` is then compiled, as with `jax.jit`.
+        devices: The devices among which to share the trees. `fun` is then compiled, as with
+            `jax.jit`.
         ignore_static: As for `stack`.
 
     >>> [int(x) for x in pp.list_map(lambda tree: tree["a"] + 1)({"a": 1}, {"a": 5})]

@@ -1,4 +1,4 @@
-"""`primitive`: any function of pytrees as one named equation."""
+"""Defines `primitive`, which makes any function of pytrees one named equation of a jaxpr."""
 
 import functools
 import inspect
@@ -59,7 +59,8 @@ class Primitive:
 
             @functools.wraps(rule)
             def checked(primals: tuple, tangents: tuple) -> PyTree:
-                answer, result = rule(primals, tangents, **kwargs), jax.eval_shape(fun, *primals)
+                answer = rule(primals, tangents, **kwargs)
+                result = jax.eval_shape(fun, *primals)
                 return self._require(rule, (result, result), _as_tuple(answer), "(result, tangent)")
 
             custom = jax.custom_jvp(fun)
@@ -77,7 +78,8 @@ class Primitive:
         """
 
         def attach(args: tuple, kwargs: dict) -> Callable:
-            fun, types = _with_keywords(self._fun, kwargs), jax.eval_shape(lambda: args)
+            fun = _with_keywords(self._fun, kwargs)
+            types = jax.eval_shape(lambda: args)
 
             @functools.wraps(forward)
             def checked_forward(*args: PyTree) -> PyTree:
@@ -106,6 +108,10 @@ class Primitive:
         meaning: str,
         allow_none: bool = False,
     ) -> PyTree:
+        """Returns a rule's `answer`, or raises if its structure or shapes are not as `expected`.
+
+        `meaning` tells the user what to return. With `allow_none`, None may stand for any subtree.
+        """
         difference = first_difference(
             expected, answer, is_wildcard=lambda x: allow_none and x is None
         )
@@ -132,10 +138,11 @@ def _as_tuple(answer: PyTree) -> PyTree:
 
 
 def primitive(fun: Callable, *, name: str | None = None) -> Primitive:
-    """`fun`, from pytrees to pytrees, as one named jaxpr equation.
+    """Wraps `fun`, a function from pytrees to pytrees, so that a call is one named jaxpr equation.
 
-    Its evaluation, shapes, batching and derivatives all come from `fun`, unless `.defjvp` or
-    `.defvjp` gives the derivative. Python integers, flags and strings reach `fun` as they are.
+    The equation's evaluation, shapes, batching and derivatives all come from `fun`, unless
+    `.defjvp` or `.defvjp` gives the derivative. Python integers, flags and strings reach `fun` as
+    they are.
 
     >>> both = pp.primitive(lambda a, b: (a + b, {"product": a * b}), name="both")
     >>> [eqn.primitive.name for eqn in jax.make_jaxpr(both)(2.0, 3.0).eqns]
