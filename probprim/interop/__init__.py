@@ -1,1 +1,1 @@
-"""Models that were written for other libraries."""
+"""Converts models that were written for other libraries."""

@@ -1,4 +1,4 @@
-"""`from_numpyro`: a NumPyro handler that makes each site again as one of ours."""
+"""Defines `from_numpyro`, a NumPyro handler that makes each site again as one of ours."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .numpyro_control_flow import CONTROL_FLOW, Message
 
 
 def from_numpyro(model: Callable) -> Model:
-    """A NumPyro model or guide as a probprim model, with the same sites, shapes and log density.
+    """Converts a NumPyro model or guide to probprim, with the same sites, shapes and log density.
 
     Plates, the model's own handlers (such as `mask`, `scale` and `reparam`) and NumPyro's `scan`
     and `cond` are carried over. `inference.vi` learns each `param`, and subsamples its plates.
@@ -88,7 +88,8 @@ class _Bridge(Messenger):
         msg["stop"] = True
         kind = msg["type"]
         if kind == "sample":
-            msg["value"], msg["is_carried_over"] = self._sample(msg), True
+            msg["value"] = self._sample(msg)
+            msg["is_carried_over"] = True
         elif kind == "deterministic":
             deterministic(msg["name"], msg["value"])
             _note_dims(msg, msg["name"], getattr(msg["value"], "shape", ()), 0)
@@ -106,6 +107,7 @@ class _Bridge(Messenger):
             _refuse(msg)
 
     def _sample(self, msg: Message) -> PyTree:
+        """Makes the site of a `sample` message, notes what `vi` needs, and returns the value."""
         name, d = msg["name"], msg["fn"]
         if declared.supply().is_guide and msg["infer"].get("is_auxiliary"):
             name = declared.AUXILIARY + name
@@ -113,7 +115,8 @@ class _Bridge(Messenger):
             self._noted.enumerated.add(name)
         elif not msg["is_observed"]:
             self._noted.with_latents.update(frame.name for frame in msg["cond_indep_stack"])
-        present, self._present = self._present.get(name), {}
+        present = self._present.get(name)
+        self._present = {}
         mask = numpyro.get_mask() if msg["is_observed"] and name.endswith("_observed") else None
         if mask is not None:
             self._present[name.removesuffix("observed") + "unobserved"] = jnp.asarray(mask, bool)
@@ -122,7 +125,9 @@ class _Bridge(Messenger):
         return value
 
     def _plate(self, msg: Message) -> None:
-        name, (size, batch) = msg["name"], msg["args"]
+        """Gives a plate the rows that were supplied for it, or else all its rows."""
+        name = msg["name"]
+        size, batch = msg["args"]
         if msg["value"] is not None and len(msg["value"]) < size:  # A handler has chosen the rows.
             return
         _, batch = self._noted.plates.setdefault(name, (size, batch or size))
@@ -134,11 +139,13 @@ class _Bridge(Messenger):
 
 
 def _note_dims(msg: Message, name: str, batch_shape: tuple[int, ...], event_dim: int) -> None:
+    """Reports which axes of the site belong to which of the plates around it."""
     for frame in msg.get("cond_indep_stack", ()):
         if len(batch_shape) >= -frame.dim and batch_shape[frame.dim] == frame.size:
             notes.report(notes.Facts(dims=frozenset({(name, frame.dim - event_dim, frame.name)})))
 
 
+# By the type of a message that cannot be carried over, what to call it, and the remedy.
 _REFUSALS = {
     "mutable": (
         "numpyro.primitives.mutable({name!r}), since a model keeps no state",

@@ -1,4 +1,4 @@
-"""NumPyro's `scan` and `cond` as JAX's own, with the sites inside them.
+"""Runs NumPyro's `scan` and `cond` as JAX's own, with the sites inside them.
 
 NumPyro hides a body from the handlers around it, and shows them the stacked sites afterwards. Here
 they see one step's sites, so what they did to a site is read as NumPyro would have meant it.
@@ -35,6 +35,11 @@ class _Exit(NamedTuple):
 
 
 class _Body(Messenger):
+    """A handler around the body of a scan or a branch, which notes each site as it leaves.
+
+    Those notes show later what the handlers outside the body changed.
+    """
+
     def __init__(self, step: jax.Array | None = None, length: int = 0):
         super().__init__()
         self._step, self._length = step, length
@@ -58,6 +63,7 @@ class _Body(Messenger):
 
 
 def _scan(fun: Callable, init: PyTree, xs: PyTree, length: int | None, reverse: bool) -> tuple:
+    """Runs a scan with `lax.scan`, and returns its results as NumPyro's `scan_wrapper` does."""
     size = len(jax.tree.leaves(xs)[0]) if length is None else length
 
     def body(state: tuple[jax.Array, PyTree], x: PyTree) -> tuple[tuple, PyTree]:
@@ -71,6 +77,8 @@ def _scan(fun: Callable, init: PyTree, xs: PyTree, length: int | None, reverse: 
 
 
 def _cond(flag: jax.Array, if_true: Callable, if_false: Callable, operand: PyTree) -> tuple:
+    """Runs a branch with `lax.cond`, and returns its result as NumPyro's `cond_wrapper` does."""
+
     def branch(fun: Callable) -> PyTree:
         with _Body():
             return fun(operand)
@@ -82,9 +90,10 @@ CONTROL_FLOW: dict[Callable, Callable] = {scan_wrapper: _scan, cond_wrapper: _co
 
 
 def value_at_this_step(msg: Message) -> tuple[PyTree, jax.Array | None]:
-    """A `sample` message's value. One that came from outside a scan may hold every step's.
+    """Returns a `sample` message's value at the current step, and whether that step has one.
 
-    If it holds only the first steps', the second result says whether this step is among them.
+    A value that came from outside a scan may hold every step's. If it holds only the first steps',
+    the second result says whether this step is among them. Otherwise that result is None.
     """
     name, value = msg["name"], msg["value"]
     scans = [x for x in msg.get("exits", {}).values() if x.step is not None][::-1]

@@ -1,4 +1,4 @@
-"""NumPyro's `param` statement, and the networks and automatic guides that are built on it."""
+"""Carries over NumPyro's `param`, and the networks and automatic guides that are built on it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,23 +27,31 @@ class Params:
         self._being_made: str | None = None
 
     def key(self) -> jax.Array | None:
-        """For a parameter's first value, if one is being made. It is for no other noise."""
+        """Returns a key for the first value of the parameter being made, or None if none is.
+
+        The key must serve for no other noise.
+        """
         if self._being_made is None:
             return None
         key = declared.supply().key
         return site_key(jax.random.key(0) if key is None else key, self._being_made)
 
     def value(self, msg: Message) -> PyTree:
-        """It is None if a network asks before it has made its weights."""
+        """Returns a parameter's supplied value, or else its first value.
+
+        Returns None if a network asks before it has made its weights.
+        """
         name, supply = msg["name"], declared.supply()
         if name in supply.params:
             return jax.tree.map(lambda x: x, supply.params[name])  # A network may change its dict.
         if name in self._first:
             return self._first[name]
         self._being_made = name
-        if (value := msg["fn"](*msg["args"], **msg["kwargs"])) is None:
+        value = msg["fn"](*msg["args"], **msg["kwargs"])
+        if value is None:
             return None
-        self._first[name], self._being_made = as_arrays(value, f"parameter {name!r}"), None
+        self._first[name] = as_arrays(value, f"parameter {name!r}")
+        self._being_made = None
         if supply.noted is not None:
             record = (self._first[name], msg["kwargs"].get("constraint", constraints.real))
             leaves = jax.tree.leaves(deterministic(declared.FIRST_VALUE + name, record))
@@ -51,7 +59,10 @@ class Params:
         return self._first[name]
 
     def report(self) -> None:
-        """`random_flax_module` and its kin empty a parameter's dict, as they give it a prior."""
+        """Reports the parameters that kept their first values, and forgets any that are now empty.
+
+        `random_flax_module` and its kin empty a parameter's dict, as they give it a prior.
+        """
         real = [name for name, value in self._first.items() if jax.tree.leaves(value)]
         notes.report(notes.Facts(Labels(unlearnt=frozenset(real))))
         if (noted := declared.supply().noted) is not None:
@@ -60,7 +71,10 @@ class Params:
 
 
 def prepare(guide: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
-    """An automatic guide keeps the arrays of its first run, so that one must not be traced."""
+    """Runs an automatic guide once outside any trace, since it keeps the arrays of its first run.
+
+    It refuses `AutoLaplaceApproximation`, and does nothing for any other function.
+    """
     if isinstance(guide, AutoLaplaceApproximation):
         raise usage_error(
             "AutoLaplaceApproximation is a point mass as a guide, and finds its width elsewhere.",

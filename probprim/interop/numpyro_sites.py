@@ -1,4 +1,4 @@
-"""NumPyro's `sample` statement as one of our sites."""
+"""Makes NumPyro's `sample` statement one of our sites."""
 
 import copy
 import math
@@ -20,6 +20,7 @@ from ..distributions import parts, shapes, supports
 from ..jaxpr.layout import PyTree
 from .numpyro_control_flow import Message, value_at_this_step
 
+# The supports that are bounded, though they are no intervals.
 _BOUNDED = (constraints.simplex, constraints.corr_cholesky, constraints.corr_matrix)
 
 
@@ -28,7 +29,10 @@ def refuse(what: str, remedy: str) -> NoReturn:
 
 
 def sample(msg: Message, name: str, is_unused: jax.Array | None) -> PyTree:
-    """`is_unused` flags the draws of a latent that `obs_mask` is going to replace by data."""
+    """Makes the factor, observation or latent that a `sample` message means, and returns its value.
+
+    `is_unused` flags the draws of a latent that `obs_mask` is going to replace by data.
+    """
     d, source = msg["fn"], user_source()
     shapes.check_distribution(d, name, source)
     value, is_known = value_at_this_step(msg)
@@ -46,13 +50,17 @@ def sample(msg: Message, name: str, is_unused: jax.Array | None) -> PyTree:
 
 
 def _forecast(msg: Message, name: str, data: jax.Array, is_known: jax.Array, source: str) -> PyTree:
-    """A step of a scan that may lie past its data. The sites are those that `obs_mask` makes."""
+    """Returns the `data` at a step of a scan where `is_known`, and past their end a new draw.
+
+    It makes the same sites as `obs_mask` does.
+    """
     _observed(msg | {"fn": msg["fn"].mask(is_known)}, f"{name}_observed", data, source)
     drawn = _latent(msg, f"{name}_unobserved", None, source, is_known)
     return deterministic(name, jnp.where(is_known, data, drawn))
 
 
 def _observed(msg: Message, name: str, value: PyTree, source: str) -> PyTree:
+    """Makes an observed site, and returns its value in the shape that the model gave."""
     d = _with_padding(msg["fn"])
     obs = value if value.ndim else jnp.broadcast_to(value, d.shape())
     num_added = len(d.shape()) - obs.ndim
@@ -97,7 +105,10 @@ def _latent(
 
 
 def _runs_away_if_masked(support: constraints.Constraint) -> bool:
-    """On a half-line, a flat density grows exponentially in the unconstrained coordinate."""
+    """Returns whether a latent with this support, and no density, would drift away for ever.
+
+    On a half-line, a flat density grows exponentially in the unconstrained coordinate.
+    """
     entry = supports.elementwise(support)
     is_interval = hasattr(entry, "lower_bound") and hasattr(entry, "upper_bound")
     is_bounded = is_interval or any(entry is one for one in _BOUNDED)
@@ -105,6 +116,7 @@ def _runs_away_if_masked(support: constraints.Constraint) -> bool:
 
 
 def _scale(msg: Message, shape: tuple[int, ...]) -> jax.Array | None:
+    """Returns the message's scale, if any, as an array that must broadcast to `shape`."""
     if msg["scale"] is None:
         return None
     scale = as_array(msg["scale"], f"the scale of site {msg['name']!r}")
@@ -125,6 +137,7 @@ class _Padded(dist.MaskedDistribution):
 
 
 def _with_padding(d: dist.Distribution) -> dist.Distribution:
+    """Returns the distribution with each of its masks as a `_Padded`."""
     if isinstance(d, dist.MaskedDistribution):
         return _Padded(_with_padding(d.base_dist), d._mask)
     if isinstance(d, parts.WRAPPERS):
