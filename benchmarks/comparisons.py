@@ -79,14 +79,10 @@ def of_many_chains() -> Gains:
 
 def of_approximations() -> Gains:
     """In the time to a good fit, on the posteriors where `vi` makes one."""
-
-    def milliseconds(cell: str) -> float | None:
-        return number(cell.rpartition(", ")[2])
-
-    def if_good(row: dict[str, str]) -> float | None:
-        return milliseconds(row["vi"]) if row["vi"].startswith("**") else None
-
-    gains = _ratios("approximations", lambda row: milliseconds(row["NumPyro SVI"]), if_good)
+    rows = read("approximations")
+    theirs = {x["Posterior"]: number(x["ms"]) for x in rows if x["Method"] == "NumPyro SVI"}
+    ours = (x for x in rows if x["Method"] == "vi" and x["Accurate"] == "yes")
+    gains = {x["Posterior"]: theirs[x["Posterior"]] / number(x["ms"]) for x in ours}
     return {"vi over NumPyro's SVI": gains}
 
 

@@ -37,8 +37,9 @@ class Rate(NamedTuple):
     divergences: int
     form: str
 
-    def __str__(self) -> str:
-        return f"{figure(self.speed)} ({self.divergences})"
+    @property
+    def cells(self) -> list[str]:
+        return [figure(self.speed), str(self.divergences)]
 
 
 def rate(model: Callable, sites: list[str], choice: Any) -> Rate:
@@ -55,7 +56,7 @@ def rate(model: Callable, sites: list[str], choice: Any) -> Rate:
     return Rate(statistics.median(speeds), max(divergences), run.state.coordinates.form or "none")
 
 
-def by_hand(posterior: str, root: Path) -> list[str]:
+def by_hand(posterior: str, root: Path) -> list[list[str]]:
     """Runs our own sampler on the forms that an expert would write, with no transport."""
     data = EVERY_PROBLEM[posterior].data(root)
 
@@ -66,9 +67,10 @@ def by_hand(posterior: str, root: Path) -> list[str]:
     ours = rate(model(posterior), sites, True)
     others = [rate(model(name), sites, False) for name in forms_of(posterior, is_peer=True)]
     clean = [x.speed for x in others if not x.divergences]
-    cells = [*map(str, others), ""][:2]
     gain = figure(ours.speed / max(clean)) if clean else ""
-    return [posterior.partition(",")[0], ours.form, str(ours), *cells, gain]
+    name, by_hand = posterior.partition(",")[0], zip(("Non-centred", "Centred"), others)
+    rows = [[name, "Default", ours.form, *ours.cells, gain]]
+    return rows + [[name, label, "", *one.cells, ""] for label, one in by_hand]
 
 
 def on_unseen(name: str) -> list[str]:
@@ -79,7 +81,7 @@ def on_unseen(name: str) -> list[str]:
     clean = [x for x in others if x.divergences <= max(MOST_DIVERGENCES, ours.divergences)]
     best = max([*clean, ours], key=lambda x: x.speed)
     share = 1 if best.form == ours.form else ours.speed / best.speed
-    return [name, ours.form, str(ours), best.form, str(best), f"{share:.2f}"]
+    return [name, ours.form, *ours.cells, best.form, figure(best.speed), f"{share:.2f}"]
 
 
 def main() -> None:
@@ -91,11 +93,13 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     if options.only == "by_hand":
-        header = ["Posterior", "Form", "Default", "Non-centred", "Centred", "Gain"]
-        rows = (by_hand(x, options.posteriordb) for x in options.problems or HARD_POSTERIORS)
-        record("forms_by_hand", header, rows)
+        header = ["Posterior", "Sampled", "Form", "ESS/s", "Divergences", "Gain"]
+        posteriors = options.problems or HARD_POSTERIORS
+        rows = (row for x in posteriors for row in by_hand(x, options.posteriordb))
+        record("forms_by_hand", header, rows, keys=2)
     else:
-        header = ["Model", "Chosen form", "Its ESS/s", "Best form", "Its best ESS/s", "Share"]
+        header = ["Model", "Chosen form", "Its ESS/s", "Divergences"]
+        header += ["Best form", "Its best ESS/s", "Share"]
         record("forms_unseen", header, map(on_unseen, options.problems or unseen.MODELS))
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,12 +18,14 @@ def record(name: str, header: Iterable[str], rows: Iterable[Iterable[str]], keys
     """Prints each row and saves it at once, into the saved row with the same first `keys` cells.
 
     The other rows and columns stay, so a run of one problem or one sampler renews only its cells.
+    Each row that is written gets the commit that is checked out.
     """
     header = list(header)
     print(f"\n{name}: {' | '.join(header)}", flush=True)
     for cells in rows:
         new, table = dict(zip(header, cells, strict=True)), read(name)
         print(" | ".join(new.values()), flush=True)
+        new["Commit"] = _commit()
         same = [row for row in table if all(row[x] == new[x] for x in header[:keys])]
         if same:
             same[0].update(new)
@@ -37,9 +40,19 @@ def note(name: str, measure: str, value: str) -> None:
     record(name, ["Measure", "Value"], [[measure, value]])
 
 
+def _commit() -> str:
+    """Returns the short hash of the checkout. In a copy with no history, `COMMIT` can give it."""
+    command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--short=7", "HEAD"]
+    return (
+        os.environ.get("COMMIT")
+        or subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    )
+
+
 def _write(name: str, table: list[dict[str, str]]) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
-    columns = list(dict.fromkeys(column for row in table for column in row))
+    named = dict.fromkeys(column for row in table for column in row if column != "Commit")
+    columns = [*named, "Commit"]
     unfinished = FOLDER / f"{name}.part"
     with unfinished.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, columns, lineterminator="\n")

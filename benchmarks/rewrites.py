@@ -32,7 +32,7 @@ HIERARCHIES = {
 }
 
 
-def runs(model: Callable, name: str, root: Path, names: list[str], **options: object) -> str:
+def runs(model: Callable, name: str, root: Path, names: list[str], **options: object) -> list[str]:
     """The median of ESS per second once compiled, the most divergences, and runs that agree."""
     data, reference = PROBLEMS[name].data(root), PROBLEMS[name].reference(root)
     fit = inference.mcmc(model, keep=names, reparameterize=False, **options)
@@ -45,35 +45,40 @@ def runs(model: Callable, name: str, root: Path, names: list[str], **options: ob
         speeds.append(found.ess / seconds)
         divergences.append(int(posterior.stats["diverging"].sum()))
         agreeing += agreement.agrees(found, reference) if reference else found.has_converged
-    return f"{np.median(speeds):,.0f}; {max(divergences)}; {agreeing}/{SEEDS}"
+    return [f"{np.median(speeds):,.0f}", str(max(divergences)), f"{agreeing}/{SEEDS}"]
 
 
-def summed(name: str, root: Path) -> list[str]:
+def summed(name: str, root: Path) -> list[list[str]]:
     data, by_hand = PROBLEMS[name].data(root), getattr(models, name)
     targets = [pp.unconstrain(x)(pp, data) for x in (pp.marginalize(UNSUMMED[name]), by_hand)]
     x = np.random.default_rng(0).normal(size=targets[0].size)
     np.testing.assert_allclose(*(jax.grad(one.log_density)(x) for one in targets), rtol=1e-7)
     cost = ratio(*(of_target(target, 1000) for target in targets))
     names = list(posteriordb.load_reference(root, PROBLEMS[name].source))
-    return [name, f"{cost:.2f}", *(runs(x, name, root, names) for x in (by_hand, UNSUMMED[name]))]
+    return [
+        [name, "Summed by hand", "1.00", *runs(by_hand, name, root, names)],
+        [name, "With its latents", f"{cost:.2f}", *runs(UNSUMMED[name], name, root, names)],
+    ]
 
 
-def rewritten(name: str, root: Path) -> list[str]:
+def rewritten(name: str, root: Path) -> list[list[str]]:
     model, lower, conjugate, acceptance = HIERARCHIES[name]
     data = PROBLEMS[name].data(root)
     start = time.perf_counter()
     degrees = inference.learn_centring(model, lower)(jax.random.key(0), pp, data)
     seconds = time.perf_counter() - start
-    versions = [
-        model,
-        pp.noncenter(model, lower),
-        pp.noncenter(model, lower, centring=degrees),
-        pp.marginalize(model, conjugate),
-    ]
+    versions = {
+        "Centred": (model, ""),
+        "`noncenter`": (pp.noncenter(model, lower), ""),
+        "Learnt centring": (pp.noncenter(model, lower, centring=degrees), f"{seconds:.0f}"),
+        "`marginalize`": (pp.marginalize(model, conjugate), ""),
+    }
     names = list(pp.unconstrain(model)(pp, data).slices)
     kernel = inference.nuts(target_acceptance=acceptance)
-    cells = [runs(x, name, root, names, kernel=kernel, num_samples=2000) for x in versions]
-    return [name, *cells, f"{seconds:.0f} s"]
+    return [
+        [name, form, *runs(version, name, root, names, kernel=kernel, num_samples=2000), learning]
+        for form, (version, learning) in versions.items()
+    ]
 
 
 def main() -> None:
@@ -83,23 +88,11 @@ def main() -> None:
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", inference.InferenceWarning)
-    header = [
-        "Posterior",
-        "Gradient, over that summed by hand",
-        "Summed by hand",
-        "With its latents",
-    ]
-    record("sums", header, (summed(x, options.posteriordb) for x in options.names if x in UNSUMMED))
-    header = [
-        "Posterior",
-        "Centred",
-        "`noncenter`",
-        "Learnt centring",
-        "`marginalize`",
-        "Learning it",
-    ]
-    rows = (rewritten(x, options.posteriordb) for x in options.names if x in HIERARCHIES)
-    record("rewrites", header, rows)
+    root, of_runs = options.posteriordb, ["ESS/s", "Divergences", "Agree"]
+    rows = (row for x in options.names if x in UNSUMMED for row in summed(x, root))
+    record("sums", ["Posterior", "Model", "Time of a gradient", *of_runs], rows, keys=2)
+    rows = (row for x in options.names if x in HIERARCHIES for row in rewritten(x, root))
+    record("rewrites", ["Posterior", "Form", *of_runs, "Learning, s"], rows, keys=2)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from results import figure, record
 
 HEADER = [
     *("Posterior", "Sampler", "Seconds to 400 effective draws", "Warm, ESS/s"),
-    *("ESS for 1,000 gradients", "Peak MB", "Agree (divergences)", "Note"),
+    *("ESS for 1,000 gradients", "Peak MB", "Agree", "Divergences", "Note"),
 ]
 # A peer's runs serve as a reference only if none has more divergences than this.
 MOST_DIVERGENCES = 4
@@ -25,6 +25,7 @@ class Score(NamedTuple):
     efficiency: float
     megabytes: float
     verdict: str
+    divergences: str
     note: str
 
 
@@ -65,7 +66,8 @@ def _score(processes: list[dict], reference: Moments | None) -> Score | str:
         speed,
         statistics.median(1000 * _ess(run) / run["gradients"] for run in warm),
         main["megabytes"],
-        f"{good}/{len(runs)}{'' if reference else ' converge'} ({divergences})",
+        f"{good}/{len(runs)}{'' if reference else ' converge'}",
+        str(divergences),
         _note_of_peer(main["problem"]) if main["is_peer"] else "XLA" * main["loop_is_xlas"],
     )
 
@@ -94,7 +96,7 @@ def by_sampler(records: list[dict], reference: Moments | None) -> dict[str, Scor
 def save(posterior: str, scores: dict[str, Score | str]) -> None:
     def cells(score: Score | str) -> list[str]:
         if isinstance(score, str):
-            return [score, *[""] * 5]
-        return [*map(figure, score[:4]), score.verdict, score.note]
+            return [score, *[""] * 6]
+        return [*map(figure, score[:4]), score.verdict, score.divergences, score.note]
 
     record("nuts", HEADER, ([posterior, who, *cells(x)] for who, x in scores.items()), keys=2)

@@ -40,21 +40,21 @@ def error_of(problem: Problem, names: list[str], means: Any) -> Any:
     return ((np.asarray(means) - mean) ** 2 / variance).max(-1)
 
 
-def ours(kernel: Callable, problem: Problem, target: pp.Target) -> str:
-    """Returns the median count, and the largest error with "!" for each run that warned."""
+def ours(kernel: Callable, problem: Problem, target: pp.Target) -> list[str]:
+    """Returns the median count, the largest error, and the number of runs that warned."""
     fit = inference.mcmc(problem.model, kernel(), num_chains=NUM_CHAINS, num_samples=NUM_DRAWS)
-    names, counts, errors, marks = list(target.slices), [], [], ""
+    names, counts, errors, num_warned = list(target.slices), [], [], 0
     for seed in SEEDS:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", inference.InferenceWarning)
             posterior = fit(jax.random.key(seed))
         counts.append(posterior.num_gradients / NUM_CHAINS)
         errors.append(error_of(problem, names, squares(posterior.samples, names, 2).mean((0, 1))))
-        marks += "!" if caught else " WRONG" * bool(errors[-1] > LARGEST_ERROR)
-    return f"{figure(np.median(counts))} ({max(errors):.1g}{marks})"
+        num_warned += bool(caught)
+    return [figure(np.median(counts)), f"{max(errors):.1g}", str(num_warned)]
 
 
-def laps(problem: Problem, target: pp.Target) -> str:
+def laps(problem: Problem, target: pp.Target) -> list[str]:
     """Returns the median count after which the mean of the last ten states stays accurate."""
     from blackjax.adaptation.laps import laps as run
 
@@ -79,7 +79,8 @@ def laps(problem: Problem, target: pp.Target) -> str:
         is_wrong = ~(error_of(problem, names, windows.mean(-1)) < LARGEST_ERROR)
         last = np.flatnonzero(np.r_[True, is_wrong])[-1] + NUM_DRAWS - 1
         counts.append(spent[last] if last < len(spent) else np.inf)
-    return figure(count) if np.isfinite(count := np.median(counts)) else f"over {sum(LAPS_STEPS):,}"
+    count = np.median(counts)
+    return [figure(count) if np.isfinite(count) else f"over {sum(LAPS_STEPS):,}", "", ""]
 
 
 SAMPLERS = {
@@ -94,9 +95,12 @@ if __name__ == "__main__":
     parser.add_argument("--problems", nargs="+", default=inference.problems.names())
     options = parser.parse_args()
 
-    def row(name: str) -> list[str]:
+    def row(name: str, sampler: str) -> list[str]:
         problem = inference.problems.get(name)
         target = pp.unconstrain(problem.model, discrete="sum")()
-        return [name, *(SAMPLERS[one](problem, target) for one in options.samplers)]
+        return [name, sampler, *SAMPLERS[sampler](problem, target)]
 
-    record("short_chains", ["Problem", *options.samplers], map(row, options.problems))
+    rows = (row(name, sampler) for name in options.problems for sampler in options.samplers)
+    record(
+        "short_chains", ["Problem", "Sampler", "Gradients", "Error", "Runs that warned"], rows, 2
+    )

@@ -51,12 +51,12 @@ class Result(NamedTuple):
     def is_good(self) -> bool:
         return self.mean_error <= 0.2 and self.sd_error <= 0.2
 
-    def __str__(self) -> str:
-        errors = (
-            f"{self.mean_error:.2g}, {self.sd_error:.2g}, {self.khat:.1f}" + "!" * self.has_warned
-        )
-        errors = f"**{errors}**" if self.is_good else errors
-        return f"{errors}; {figure(self.gradients / 1000)}k, {figure(1000 * self.seconds)} ms"
+    @property
+    def cells(self) -> list[str]:
+        accuracy = [f"{self.mean_error:.2g}", f"{self.sd_error:.2g}", f"{self.khat:.1f}"]
+        cost = [figure(self.gradients / 1000), figure(1000 * self.seconds)]
+        is_good, has_warned = ("yes" if x else "no" for x in (self.is_good, self.has_warned))
+        return [is_good, *accuracy, has_warned, *cost]
 
 
 def timed(fun: Callable[[], Any]) -> tuple[Any, float]:
@@ -203,14 +203,16 @@ def main() -> None:
     methods = [name for name in options.methods if has_blackjax or "BlackJAX" not in name]
     results: list[dict[str, Result]] = []
 
-    def row(name: str) -> list[str]:
+    def rows(name: str) -> list[list[str]]:
         problem, root = PROBLEMS[name], options.posteriordb
         reference = posteriordb.load_reference(root, problem.source)
         case = (getattr(models, problem.model), problem.data(root), reference)
         results.append({method: METHODS[method](*case) for method in methods})
-        return [name, *map(str, results[-1].values())]
+        return [[name, method, *result.cells] for method, result in results[-1].items()]
 
-    record("approximations", ["Posterior", *methods], map(row, options.problems))
+    header = ["Posterior", "Method", "Accurate", "Error of a mean", "Error of a deviation", "k-hat"]
+    header += ["Warns", "Gradients, thousands", "ms"]
+    record("approximations", header, (x for name in options.problems for x in rows(name)), keys=2)
     print("| Good |", *(f"{sum(x[method].is_good for x in results)} |" for method in methods))
     if results and {"vi", "NumPyro SVI"} <= set(methods):
         gains = [x["NumPyro SVI"].seconds / x["vi"].seconds for x in results if x["vi"].is_good]

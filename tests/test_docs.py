@@ -84,9 +84,12 @@ def test_the_readmes_figures_are_those_of_the_data_files(monkeypatch):
 def test_a_benchmark_renews_only_the_cells_that_it_measured(monkeypatch, tmp_path):
     monkeypatch.setenv("RESULTS", str(tmp_path))
     record = runpy.run_path(f"{ROOT}/benchmarks/results.py")["record"]
+    monkeypatch.setenv("COMMIT", "old")
     record("table", ["Model", "Ours", "Theirs"], [["a", "1", "2"], ["b", "3", "4"]])
+    monkeypatch.setenv("COMMIT", "new")
     record("table", ["Model", "Ours"], [["a", "5,000"], ["c", "6"]])
-    assert (tmp_path / "table.csv").read_text() == 'Model,Ours,Theirs\na,"5,000",2\nb,3,4\nc,6,\n'
+    lines = (tmp_path / "table.csv").read_text().splitlines()
+    assert lines == ["Model,Ours,Theirs,Commit", 'a,"5,000",2,new', "b,3,4,old", "c,6,,new"]
 
 
 def test_eight_schools_prints_its_summary(capsys):

@@ -156,7 +156,8 @@ def test_a_network_with_a_prior_has_latents_and_no_parameters():
 
 @pytest.mark.slow
 def test_latents_that_are_marked_to_enumerate_are_summed_out_for_a_guide():
-    y = np.r_[RNG.normal(-4, 1, 150), RNG.normal(4, 1, 50)]
+    rng = np.random.default_rng(1)
+    y = np.r_[rng.normal(-4, 1, 150), rng.normal(4, 1, 50)]
 
     def model(y):
         share = sample("share", dist.Beta(1.0, 1.0))
@@ -251,7 +252,8 @@ def test_files_with_a_coordinate_for_every_entry_of_obs_mask_open_with_their_mod
 
 @pytest.mark.slow
 def test_a_mixture_on_a_torus_is_summed_out():
-    angles = RNG.uniform(-3, 3, (4, 2))
+    rng = np.random.default_rng(1)
+    angles = rng.uniform(-3, 3, (4, 2))
 
     def component(means, k):
         plain = dist.SineBivariateVonMises(

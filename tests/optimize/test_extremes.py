@@ -8,8 +8,6 @@ import pytest
 
 import probprim as pp
 
-RNG = np.random.default_rng(0)
-
 
 def single(*arrays):
     """Data that float32 holds exactly, so that the two precisions have the same."""
@@ -22,8 +20,9 @@ def groups(group, se, y):
 
 
 def many_rows():
-    group = RNG.integers(2, size=2_000_000)
-    y = RNG.normal(37, 0.3, len(group))
+    rng = np.random.default_rng(1)
+    group = rng.integers(2, size=2_000_000)
+    y = rng.normal(37, 0.3, len(group))
     return (
         groups,
         single(group, np.full(len(y), 0.3), y),
@@ -38,8 +37,9 @@ def slopes(group, x, y, scale, noise):
 
 
 def at_scale(of_x, of_y):
-    group, x = RNG.integers(2, size=1000), RNG.normal(size=1000)
-    y = x + RNG.normal(size=1000)
+    rng = np.random.default_rng(1)
+    group, x = rng.integers(2, size=1000), rng.normal(size=1000)
+    y = x + rng.normal(size=1000)
     return slopes, single(group, of_x * x, of_y * y, of_y / of_x, of_y), [1.0, 1.0], 0.05
 
 
@@ -49,8 +49,9 @@ def line(x, y):
 
 
 def far_from_zero():
-    x = 2015.0 + RNG.integers(10, size=100_000)
-    x, y = single(x, 0.01 * x + RNG.normal(size=len(x)))
+    rng = np.random.default_rng(1)
+    x = 2015.0 + rng.integers(10, size=100_000)
+    x, y = single(x, 0.01 * x + rng.normal(size=len(x)))
     return line, (x, y), np.polyfit(x.astype(float), y, 1)[::-1], [3e-3, 1.5e-6]
 
 
@@ -59,7 +60,8 @@ def fixed_mean(y, unit):
 
 
 def only_a_scale(unit):
-    return fixed_mean, single(unit * RNG.normal(size=1000), unit), [1.0], 0.02
+    rng = np.random.default_rng(1)
+    return fixed_mean, single(unit * rng.normal(size=1000), unit), [1.0], 0.02
 
 
 def curve(x, y, unit):
@@ -67,8 +69,9 @@ def curve(x, y, unit):
 
 
 def kept_rows(unit):
-    x = RNG.normal(size=1000)
-    return curve, single(x, unit * (np.sin(x) + RNG.normal(size=1000)), unit), [1.0], 0.05
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=1000)
+    return curve, single(x, unit * (np.sin(x) + rng.normal(size=1000)), unit), [1.0], 0.05
 
 
 def logistic(x, y):
@@ -76,8 +79,9 @@ def logistic(x, y):
 
 
 def blocks():
-    x = RNG.normal(size=(2_000_000, 2))
-    return logistic, single(x, RNG.logistic(size=len(x)) < x.sum(1)), [1.0, 1.0], 2e-3
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(2_000_000, 2))
+    return logistic, single(x, rng.logistic(size=len(x)) < x.sum(1)), [1.0, 1.0], 2e-3
 
 
 CASES = {

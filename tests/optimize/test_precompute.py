@@ -138,8 +138,9 @@ def test_it_can_be_turned_off_and_is_not_used_where_it_costs_more():
 
 
 def test_float32_keeps_its_digits_far_from_the_origin():
-    x = (2000 + 10 * RNG.normal(size=20_000)).astype(np.float32)
-    y = (3 * x + RNG.normal(size=len(x))).astype(np.float32)
+    rng = np.random.default_rng(1)
+    x = (2000 + 10 * rng.normal(size=20_000)).astype(np.float32)
+    y = (3 * x + rng.normal(size=len(x))).astype(np.float32)
 
     def model():
         b = pp.sample("b", dist.ImproperUniform(dist.constraints.real, (), (2,)))

@@ -142,7 +142,8 @@ def test_a_microcanonical_kick_has_its_closed_form():
 
 
 def test_nested_r_hat():
-    one_draw = RNG.normal(size=(200, 16 * 50, 1))
+    rng = np.random.default_rng(1)
+    one_draw = rng.normal(size=(200, 16 * 50, 1))
     rough = convergence.nested_r_hat(one_draw, 16) ** 2 - 1
     assert 0.9 / 50 < rough.mean() < 1.4 / 50
     assert convergence.nested_r_hat(one_draw + np.arange(800)[:, None] % 16 / 4, 16).min() > 1.3

@@ -16,7 +16,6 @@ from probprim.inference.variational import newton
 
 pytestmark = pytest.mark.slow
 
-RNG = np.random.default_rng(0)
 FLIPS = np.arange(1000) % 10 < 3
 
 
@@ -49,8 +48,9 @@ def test_an_optimiser_that_is_still_crawling_has_not_converged():
 
 
 def test_an_intercept_and_the_slope_of_an_uncentred_column_are_least_squares():
-    x = 50 + RNG.normal(size=500)
-    y = 3 + 0.5 * x + RNG.normal(size=500)
+    rng = np.random.default_rng(1)
+    x = 50 + rng.normal(size=500)
+    y = 3 + 0.5 * x + rng.normal(size=500)
 
     def model(line):
         noise = pp.sample("noise", dist.HalfNormal(3))
