@@ -14,6 +14,8 @@ import jax
 
 from . import devices
 
+# The most values that the cache holds, a round choice. With fewer, a session that alternates
+# between models compiles them again. With more, old executables keep their memory for longer.
 MAX_ENTRIES = 256
 
 _Arguments = ParamSpec("_Arguments")
@@ -23,7 +25,7 @@ _lock = threading.Lock()
 
 
 class Fingerprint:
-    """A large tuple that is hashed only once."""
+    """A large tuple that is hashed only once, for use as a key."""
 
     def __init__(self, *parts: Hashable):
         self.parts, self._hash = parts, hash(parts)
@@ -36,12 +38,17 @@ class Fingerprint:
 
 
 def lookup(key: Hashable, make: Callable[[], _Value]) -> _Value:
-    """The value for `key`, made now if there is none. The least recently used one gives way."""
+    """Returns the value for `key`, and calls `make` for it if the cache has none.
+
+    When the cache is full, the least recently used value is dropped.
+    """
     key = Fingerprint(key, devices.num_lanes(), *jax.config.values.values())
     with _lock:
-        if (entry := _entries.get(key)) is not None:
-            _entries.move_to_end(entry[0])
-            return entry[1]
+        entry = _entries.get(key)
+        if entry is not None:
+            stored_key, value = entry
+            _entries.move_to_end(stored_key)  # That very object is found with no long comparison.
+            return value
     value = make()  # Outside the lock, since making one value looks up others.
     with _lock:
         _entries[key] = (key, value)
@@ -51,7 +58,10 @@ def lookup(key: Hashable, make: Callable[[], _Value]) -> _Value:
 
 
 def cached(fun: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Value]:
-    """Keeps the results of a function that depends on nothing but its hashable arguments."""
+    """Wraps a function so that its results are kept in the cache.
+
+    The function must depend on nothing but its arguments, which must be hashable.
+    """
 
     @functools.wraps(fun)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:

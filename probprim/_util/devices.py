@@ -11,12 +11,12 @@ _CONFIG: Any = jax.config
 # NVIDIA's cards of these compute capabilities do float64 at half the rate of float32. The others,
 # such as the T4, the L4 and all the GeForce cards, do it at 1/32 or 1/64 of that rate.
 _QUICK_AT_DOUBLES = {"6.0", "7.0", "8.0", "9.0", "10.0"}
-# JAX's caches keep programs apart by its value.
+# The value of `num_lanes`. JAX's caches keep programs apart by it.
 _num_lanes = jax.make_user_context(1)
 
 
 def default_device() -> Any:
-    """That of `jax.default_device`, which may also be given a platform's name."""
+    """Returns the device that `jax.default_device` chose, by itself or by its platform's name."""
     chosen = _CONFIG.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
@@ -26,7 +26,7 @@ def platform() -> str:
 
 
 def is_nvidia() -> bool:
-    """JAX calls AMD's platform "gpu" too."""
+    """Returns whether the default device is NVIDIA's. JAX calls AMD's platform "gpu" too."""
     return "cuda" in default_device().client.platform_version.lower()
 
 
@@ -40,12 +40,12 @@ def num_lanes() -> int:
 
 
 def in_lanes(count: int | None) -> contextlib.AbstractContextManager:
-    """Sets `num_lanes`. No program for a CPU depends on it, so there it stays 1."""
+    """Returns a context that sets `num_lanes`, except on a CPU, where no program depends on it."""
     return contextlib.nullcontext() if count is None or platform() == "cpu" else _num_lanes(count)
 
 
 def is_elsewhere(tree: Any) -> bool:
-    """Whether the user has put some array on another device than the default, or on several."""
+    """Returns whether the user has put some array on a device other than the default."""
     placed = (
         x
         for x in jax.tree.leaves(tree)
@@ -55,7 +55,11 @@ def is_elsewhere(tree: Any) -> bool:
 
 
 def exact_products() -> contextlib.AbstractContextManager:
-    """Unless the user has chosen otherwise. A GPU's default, TF32, is too coarse for an energy."""
+    """Returns a context in which matrix products have full precision.
+
+    A GPU's default, TF32, is too coarse for an energy. A precision that the user has chosen is
+    kept.
+    """
     # A CPU has full precision anyway, and asking for it makes XLA emit a loop three times slower.
     wanted = None if platform() == "cpu" and len(backends()) == 1 else "highest"
     return jax.default_matmul_precision(_CONFIG.jax_default_matmul_precision or wanted)

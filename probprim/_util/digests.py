@@ -1,4 +1,4 @@
-"""Short texts by which a record of draws recognises the values that their fit had."""
+"""Short hashes by which a record of draws recognises the values that their fit had."""
 
 import hashlib
 from collections.abc import Sequence

@@ -42,18 +42,19 @@ class InferenceWarning(UserWarning):
 
 
 def usage_error(problem: str, remedy: str) -> ModelError:
-    """A `ModelError` that points at the line of the user's code that is now running."""
+    """Returns a `ModelError` that points at the line of the user's code that is now running."""
     return ModelError(problem, user_source(), remedy)
 
 
 def warn(*messages: str) -> None:
-    """Raises each as an `InferenceWarning` at the line of the user's code that is now running."""
+    """Issues each message as an `InferenceWarning`, at the user's line that is now running."""
     level = depth_of_users_frame()
     for message in messages:
         warnings.warn(message, InferenceWarning, stacklevel=level)
 
 
 def nearest(name: object, names: Iterable[str]) -> str | None:
+    """Returns the one of `names` that is spelt most like `name`, or None if none is close."""
     matches = difflib.get_close_matches(str(name), list(names), n=1, cutoff=0.4)
     return matches[0] if matches else None
 
@@ -69,13 +70,17 @@ def require_among(option: str, name: object, known: Collection[str], what: str) 
 
 
 def listed(names: Iterable[object], most: int = 10) -> str:
+    """Returns the first `most` names, quoted and joined by commas, with a count of the rest."""
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
 
 
 def describe_first(is_bad: np.ndarray, values: np.ndarray) -> str:
-    """Such as "-0.5 at index 1 (2 of 10 values)". `values` may have more axes than `is_bad`."""
+    """Describes the first bad value, as in "-0.5 at index 1 (2 of 10 values)".
+
+    `values` may have more axes than `is_bad`.
+    """
     index = tuple(int(i) for i in np.unravel_index(np.argmax(is_bad), is_bad.shape))
     if not index:
         return f"the value {values!s:.80}"

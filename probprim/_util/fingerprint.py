@@ -1,6 +1,12 @@
 """Tells when two functions compute the same thing, so that they can share compiled code.
 
-Fingerprints are equal only if that is proved. What cannot be compared is equal to nothing.
+A Python function can read globals, so its identity says nothing of what it computes. It is traced
+instead, and its jaxpr is described equation by equation, with the variables numbered in order. Code
+that a jaxpr holds but does not show, such as a custom derivative or a method of the user's
+distribution, is traced too.
+
+Fingerprints are equal only if that is proved. What cannot be compared is described by a new
+`object()`, which is equal to nothing, so doubt costs only a compilation.
 """
 
 import dataclasses
@@ -57,7 +63,7 @@ class Closure:
 
 @uncollected()
 def closure(fun: Callable, *examples: Any) -> Closure:
-    """Traces `fun` now, past JAX's caches, for arguments like the examples.
+    """Traces `fun` now, past JAX's caches, and returns a `Closure` for arguments like the examples.
 
     Two closures have the same tree structure if they differ only in the arrays that they hold.
     A Python or NumPy scalar is not such an array: JAX writes it into the code.
@@ -75,9 +81,10 @@ def closure(fun: Callable, *examples: Any) -> Closure:
 
 @uncollected()
 def fingerprint_of(fun: Callable, *examples: Any) -> Hashable:
-    """A key for what `fun` now computes from such arguments, with closed-over arrays by content.
+    """Returns a key for what `fun` now computes from arguments like the examples.
 
-    If JAX would serve a later trace of `fun` an outdated part, its caches are cleared.
+    Closed-over arrays count by their contents. If JAX would serve a later trace of `fun` an
+    outdated part, its caches are cleared.
     """
     return _of_function(fun, examples, ())
 
@@ -88,7 +95,7 @@ def fingerprint(
     holds_data: Callable[[Equation], bool] = lambda eqn: False,
     enclosing: tuple[Hashable, ...] = (),
 ) -> Fingerprint:
-    """Equal for two jaxprs only if they make the same values and derivatives from the same data.
+    """Returns a key that jaxprs share only if they make the same values and derivatives of data.
 
     Args:
         slots: By `id`, a number for each constant or literal that is data. Others count by value.
@@ -121,7 +128,7 @@ def fingerprint(
 
 
 def signature(eqn: Equation) -> Hashable:
-    """Equal for two equations only if they make the same values and derivatives of operands."""
+    """Returns a key that equations share only if they make the same values and derivatives."""
     return _operation(eqn, fingerprint, ())
 
 
@@ -220,7 +227,7 @@ def _of_function(
 
 
 def _is_outdated(usual: Hashable, fresh: Hashable, again: Hashable) -> bool:
-    """Whether a description differs from two fresh ones in some part on which those agree."""
+    """Returns whether `usual` differs from two fresh descriptions in a part on which they agree."""
     if fresh == again:
         return usual != fresh
     parts: list = [x.parts if isinstance(x, Fingerprint) else x for x in (usual, fresh, again)]
@@ -231,11 +238,13 @@ def _is_outdated(usual: Hashable, fresh: Hashable, again: Hashable) -> bool:
 
 
 def _trace(fun: Callable, examples: Iterable) -> tuple[Jaxpr, Any]:
+    """Returns the jaxpr of `fun` for arguments like the examples, and the types of its results."""
     # The lambda is new to JAX, which remembers the jaxpr of a function that it has seen.
     return jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*examples)
 
 
 def _digest(value: Any) -> Hashable:
+    """Returns a key for an array's type and numbers, or a unique one if they cannot be read."""
     if isinstance(value, jax.core.Tracer):
         return object()
     if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):

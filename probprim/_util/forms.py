@@ -20,13 +20,16 @@ ROUGHNESS = {
     "sitewise": 100.0,
     "noncentred": 150.0,
 }
+# The roughness presumed of a model with no transport. It is a judgement, above that of any form.
 AS_WRITTEN = 200.0
 # A collapsed target lacks some latents, so only a sampler can use it.
 BIJECTIVE = tuple(ROUGHNESS)[1:]
-# What a step of a sampler costs besides the density: a fixed number of operations, and some for
-# each coordinate.
+# The operations that a step of a sampler costs besides the density: a fixed number, and some for
+# each coordinate. Both are rough estimates. Larger ones favour the richer forms, since a dear
+# gradient then matters less, and smaller ones favour the cheap forms.
 _STEP, _STEP_EACH = 1000, 15
-# Below about this many coordinates, trajectories are too short to gain from having fewer.
+# Below about this many coordinates, trajectories are too short to gain from having fewer. It is a
+# judgement. A smaller one overrates collapsing a small model, and a larger one underrates it.
 _FEW = 20
 
 
@@ -54,5 +57,6 @@ def presumed(make: Callable[[str], Any], forms: Iterable[str], emphasis: float =
             break
         if target := make(form):
             amount = work(target.reparameterization.cost, target.size, roughness)
-            best, least = (target, amount) if amount < least else (best, least)
+            if amount < least:
+                best, least = target, amount
     return best

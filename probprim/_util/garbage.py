@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """A trace keeps most of what it makes, so the collector would search all memory in vain."""
+    """Pauses the garbage collector until the block ends.
+
+    A trace keeps most of what it makes, so the collector would search all memory in vain.
+    """
     if not gc.isenabled():  # Whoever turned it off, perhaps another thread, turns it on again.
         yield
         return

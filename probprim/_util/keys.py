@@ -11,6 +11,7 @@ from .errors import usage_error
 
 
 def as_key(key: Any, name: str = "the first argument") -> jax.Array:
+    """Returns `key` as one typed key, or raises an error that calls the argument `name`."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
         return _off_the_mesh(key)
@@ -23,6 +24,7 @@ def as_key(key: Any, name: str = "the first argument") -> jax.Array:
 
 
 def _off_the_mesh(key: jax.Array) -> jax.Array:
+    """Returns a copy of the key that lies on no mesh, if a mesh with explicit axes is active."""
     if not (meshes.is_explicit() and compat.is_eager()):
         return key
     words = np.asarray(jax.random.key_data(key))

@@ -1,8 +1,11 @@
-"""The labels that text and categories give to axes, and the dict of draws that carries them."""
+"""The labels that text and categories give to axes, and the dict of draws that carries them.
+
+A fit's record, `Labels`, must reach `predict` however the user has rearranged the draws. So each
+key of the draws is a `Name`, a string that carries the record into any dict that reuses the key.
+"""
 
 import functools
 import operator
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,13 +13,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from . import stack
+
 Label = str | int
-# A place along an axis that no row of the data reads has no label.
+# The labels along one axis. A place that no row of the data reads has None.
 Row = tuple[Label | None, ...]
 
 
 class LabelledAxis(NamedTuple):
-    """`axis` counts from the end, so that it stays true when draws add leading axes."""
+    """The labels along one axis of a site, and the name of the column that gave them.
+
+    `axis` counts from the end, so that it stays true when draws add leading axes.
+    """
 
     path: str  # A site's name, followed by the path to the array if its value is a pytree.
     axis: int
@@ -30,13 +38,16 @@ class Statistic(NamedTuple):
     function: str  # Its name and options, as in "std(ddof=0)".
     of: str  # The data that it was computed from, as errors name them.
     code: str  # The text of the user's line.
-    occurrence: int  # How many like it that line had computed before.
+    occurrence: int  # How many like statistics that line had computed before this one.
     result: tuple  # Nested tuples of numbers and text, as `data/results.py` encodes them.
 
 
 @dataclass(frozen=True)
 class Labels(Mapping[str, dict[int, Row]]):
-    """By site and then by axis, as in `labels["effect"][-1] == ("north", "south")`.
+    """The record of what a model has learnt from its data.
+
+    As a mapping it gives labels by site and then by axis, as in
+    `labels["effect"][-1] == ("north", "south")`.
 
     Attributes:
         columns: For each named column of text or categories, the label of each of its codes.
@@ -50,7 +61,7 @@ class Labels(Mapping[str, dict[int, Row]]):
             Two records that differ only in these, or in the next two, are equal.
         gaps: Each site whose gaps are inferred, with a digest of their places.
         rows: Each latent that has data for each of its unlabelled entries, with the shape and the
-            digest of each array of those.
+            digest of each array of those data.
     """
 
     axes: tuple[LabelledAxis, ...] = ()
@@ -115,12 +126,14 @@ class Labels(Mapping[str, dict[int, Row]]):
 
 
 def _joined(first: tuple | None, second: tuple | None) -> tuple | None:
+    """Returns the distinct items of both tuples, or None if both are None."""
     if first is None or second is None:
         return second if first is None else first
     return tuple(dict.fromkeys(first + second))
 
 
 def path_text(path: tuple) -> str:
+    """Returns the path to a leaf of a pytree as text, such as ".weights.0"."""
     return "".join("." + jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
@@ -141,12 +154,13 @@ class Learnt:
 
 
 def _are_equal(first: Any, second: Any) -> bool:
+    """Returns whether two arrays are known to be equal. A tracer equals only itself."""
     is_traced = isinstance(first, jax.core.Tracer) or isinstance(second, jax.core.Tracer)
     return first is second or (not is_traced and np.array_equal(first, second))
 
 
 class Name(str):
-    """A site's name as a key of some draws. It takes their record into any dict made from them.
+    """A site's name as a key of some draws, which takes their record into any dict made from them.
 
     A name equals its text, and hashes like it. JAX compares the keys of two dicts with `!=`, so
     that operator also tells two records apart. Otherwise `jit` would run what it had compiled for
@@ -158,7 +172,7 @@ class Name(str):
 
     def __ne__(self, other: object) -> bool:
         has_other_record = isinstance(other, Name) and _record(self) != _record(other)
-        return (has_other_record and not _is_mapping_trees()) or str.__ne__(self, other)
+        return (has_other_record and not stack.is_mapping_trees()) or str.__ne__(self, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +188,7 @@ class _Structure:
             return False
         if _record(self) == _record(other):
             return True
-        return _is_mapping_trees() and dict(self.labels) == dict(other.labels)
+        return stack.is_mapping_trees() and dict(self.labels) == dict(other.labels)
 
     def __hash__(self) -> int:
         return hash(self.names)
@@ -184,12 +198,9 @@ def _record(holder: Name | _Structure) -> tuple[Labels, Learnt | None]:
     return holder.labels, holder.learnt
 
 
-def _is_mapping_trees() -> bool:
-    """Returns whether the running comparison is one by which `jax.tree.map` pairs up its trees."""
-    return sys._getframe(2).f_code.co_qualname.startswith("tree_map")
-
-
 def _with_record(draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None) -> dict[str, Any]:
+    """Returns the draws in a plain dict, with each text key made a `Name` that has this record."""
+
     def as_name(key: str) -> Name:
         name = Name(key)
         name.labels, name.learnt = labels, learnt
@@ -200,9 +211,10 @@ def _with_record(draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None
 
 @jax.tree_util.register_pytree_with_keys_class
 class Samples(dict):
-    """Draws by name, with their axes' `labels` and what was `learnt`, for `predict`.
+    """Draws by name, with the `labels` of their axes and what was `learnt`, for `predict`.
 
-    `jax.tree.map` and `|` keep those two, and so does any other dict that has the same key objects.
+    `jax.tree.map` and `|` keep both attributes, and so does any other dict that has the same key
+    objects.
     """
 
     def __init__(self, draws: Mapping[str, Any], labels: Labels, learnt: Learnt | None = None):
@@ -248,6 +260,7 @@ def _own_axes(labels: Labels, names: set[str]) -> Labels:
 
 
 def _names(samples: object) -> list[Name]:
+    """Returns the keys of `samples` that carry a record."""
     return [x for x in samples if isinstance(x, Name)] if isinstance(samples, Mapping) else []
 
 

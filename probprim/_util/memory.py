@@ -15,12 +15,17 @@ from jax.extend import core
 from . import compat, devices
 from .errors import usage_error
 
-# The most numbers in any one array of a batch. A CPU is faster if they stay in its cache.
+# The most numbers in any one array of a batch, on a CPU and elsewhere. Both are round choices.
+# Smaller batches take more turns of the loop. Larger ones take more memory, and a CPU is faster if
+# they stay in its cache.
 _AT_ONCE_ON_A_CPU, _AT_ONCE = 2**20, 2**24
-# The share of the free memory that a result may take. The rest is for the work on it.
+# The share of the free memory that a result may take, a judgement. The rest is for the work on the
+# result. A larger share risks running out, and a smaller one refuses runs that would fit.
 _USABLE_SHARE = 0.8
-# A request for fewer bytes is granted without the system calls that would find the limits.
+# A request for no more bytes than this round number is granted without the system calls that would
+# find the limits.
 _TRIFLE = 2**20
+# Where the system's files are read from.
 _ROOT = Path("/")
 
 
@@ -72,7 +77,7 @@ def _read(path: str) -> str:
 
 
 def require(num_bytes: float, what: str, remedy: str) -> None:
-    """Raises an error if there is no room for so many bytes."""
+    """Raises an error, which says that `what` would take too much, if `num_bytes` do not fit."""
     if num_bytes <= _TRIFLE:
         return
     room = capacity()
@@ -102,7 +107,10 @@ def _arrays_made_by(eqn: compat.Equation) -> Iterator[Any]:
 
 
 def _largest_array_of_a_row(closed: compat.Jaxpr) -> int:
-    """Returns the size of the largest array that depends on the arguments. Rows share the rest."""
+    """Returns the size of the largest array that depends on the jaxpr's arguments.
+
+    The other arrays do not grow with a batch, since its rows share them.
+    """
     jaxpr, _ = compat.open_jaxpr(closed)
     varying, sizes = set(jaxpr.invars), [1, *(x.aval.size for x in jaxpr.outvars)]
     for eqn in jaxpr.eqns:
@@ -113,7 +121,7 @@ def _largest_array_of_a_row(closed: compat.Jaxpr) -> int:
 
 
 def batch_size(fun: Callable, rows: Any) -> int:
-    """Returns to how many of the rows `fun` may be applied at once, in batches of one size."""
+    """Returns how many rows `fun` may be applied to at once, if all batches have one size."""
     types = [
         x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in jax.tree.leaves(rows)
     ]

@@ -13,12 +13,16 @@ _has_left = contextvars.ContextVar("has_left", default=False)
 
 
 def is_explicit() -> bool:
-    """Whether the user has made such a mesh active. Results must then lie on no other mesh."""
+    """Returns whether the user has made a mesh with explicit axes active.
+
+    Results must then lie on no other mesh. The answer stays true inside `outside_explicit`.
+    """
     return _has_left.get() or AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
 
 
 @contextlib.contextmanager
 def outside_explicit() -> Iterator[None]:
+    """Leaves a mesh with explicit axes until the block ends, unless the call is being traced."""
     with contextlib.ExitStack() as stack:
         if is_explicit() and compat.is_eager():
             stack.callback(_has_left.reset, _has_left.set(True))

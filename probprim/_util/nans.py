@@ -24,7 +24,7 @@ def is_watching() -> bool:
 
 @contextlib.contextmanager
 def unwatched_library() -> Iterator[None]:
-    """Turns JAX's own test off, and remembers whether it was on."""
+    """Turns JAX's own test for NaN off until the block ends, and remembers whether it was on."""
     with contextlib.ExitStack() as stack:
         if is_watching():
             stack.callback(_is_watching.reset, _is_watching.set(True))
@@ -33,7 +33,7 @@ def unwatched_library() -> Iterator[None]:
 
 
 def watched(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
-    """Applies an equation of the model. If it is watched, a NaN is an error at the user's line."""
+    """Applies an equation of the model. While watching, a NaN is an error at the user's line."""
     if not (_is_watching.get() and stack.is_users_own_operation(eqn)):
         return compat.rebind(eqn, operands)
     try:

@@ -15,7 +15,9 @@ from .fingerprint import Closure, closure
 
 
 def packaged(draw: Callable, score: Callable, supports: Any, has_rsample: bool) -> Any:
-    """Returns the distribution of `draw(key)`. It is a pytree, whose leaves are the data.
+    """Returns the distribution of `draw(key)`, whose log density is `score(value)`.
+
+    The result is a pytree, whose leaves are the data.
 
     `supports` has a constraint for each array of a value. NumPyro's class allows only one array,
     so for any other pytree the result has the same methods, and another class.
@@ -42,6 +44,7 @@ class OfTree:
 
     @property
     def _like(self) -> Any:
+        """The shapes and types of one value."""
         return jax.eval_shape(self._draw, jax.random.key(0))
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> Any:
@@ -73,6 +76,7 @@ class OfTree:
 
 @jax.jit(static_argnums=0)
 def _for_each(num_axes: int, fun: Callable, arguments: Any) -> Any:
+    """Maps `fun` over the first `num_axes` axes of its arguments."""
     for _ in range(num_axes):
         fun = jax.vmap(fun)
     return fun(arguments)

@@ -27,6 +27,7 @@ class Patch:
 
     @contextlib.contextmanager
     def applied(self, setting: Any = True) -> Iterator[None]:
+        """Keeps the change installed, with this thread's `setting`, until the block ends."""
         with self._lock:
             if not self._num_users:
                 self._undo.enter_context(self._installed())

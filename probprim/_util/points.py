@@ -13,7 +13,7 @@ class Points:
     Attributes:
         groups: By site, the number of each point's group. Such a site gets a term for each group.
         held_out: By site, flags for the points that the fit did not see. No term is conditioned
-            on those.
+            on those points.
         is_for_loo: Whether to warn of latents whose draws may bias leave-one-out estimates.
     """
 

@@ -17,12 +17,17 @@ import numpy as np
 from .errors import require_among, usage_error
 from .labels import Labels, Row, path_text
 
-# A batch of this many numbers is enough to vectorise, and small enough for a CPU's cache.
+# The numbers in one batch of quantities. It is a round choice, large enough to vectorise and small
+# enough for a CPU's cache.
 ELEMENTS_AT_ONCE = 2**18
 
 
 class Quantity(NamedTuple):
-    """One scalar of a site. `draws` and the flags in `active` are shaped (chain, draw)."""
+    """One scalar of a site. `draws` and the flags in `active` are shaped (chain, draw).
+
+    `title` names the scalar by its labels, as `effect[south]`, and `positional_title` by its
+    position, as `effect[2]`.
+    """
 
     title: str
     positional_title: str
@@ -83,7 +88,7 @@ def describe_active(draws: np.ndarray, active: np.ndarray, interval: Interval) -
 
 
 def chosen(samples: Mapping[str, Any], order: Sequence[str], sites: Any) -> dict[str, Any]:
-    """Returns the samples of these sites, or else of all in program order."""
+    """Returns the samples of the named `sites`, or if that is None, of all those in `order`."""
     if sites is None:
         return {name: samples[name] for name in order if name in samples}
     names = [sites] if isinstance(sites, str) else list(sites)
@@ -93,7 +98,7 @@ def chosen(samples: Mapping[str, Any], order: Sequence[str], sites: Any) -> dict
 
 
 def _arrays(samples: Mapping, active: Mapping) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Yields each array's path and draws, with its flags shaped to broadcast against those."""
+    """Yields each array's path, its draws, and its flags shaped to broadcast against the draws."""
     for name, tree in samples.items():
         flags = np.asarray(active.get(name, True))
         for path, leaf in jax.tree.leaves_with_path(tree):
@@ -119,8 +124,10 @@ def quantities(
         flags = by_quantity(np.broadcast_to(is_active, leaf.shape))
         # What was never drawn, such as an entry that is not missing, has no row.
         is_drawn: Any = np.full(len(flags), flags.size) if is_active.all() else flags.any((1, 2))
-        both = (titles(path, leaf.shape, rows) for rows in (labels.get(path, {}), {}))
-        yield from itertools.compress(map(Quantity, *both, by_quantity(leaf), flags), is_drawn)
+        by_label = titles(path, leaf.shape, labels.get(path, {}))
+        by_position = titles(path, leaf.shape, {})
+        scalars = map(Quantity, by_label, by_position, by_quantity(leaf), flags)
+        yield from itertools.compress(scalars, is_drawn)
 
 
 def _titles(path: str, shape: tuple[int, ...], labels: Mapping[int, Row]) -> Iterator[str]:
@@ -140,6 +147,7 @@ def _titles(path: str, shape: tuple[int, ...], labels: Mapping[int, Row]) -> Ite
 
 
 def in_batches(rows: list[Quantity], num_elements: int) -> list[list[Quantity]]:
+    """Divides the quantities into batches of at most `num_elements` numbers, or of one quantity."""
     step = max(1, num_elements // rows[0].draws.size) if rows else 1
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 

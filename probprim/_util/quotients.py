@@ -1,7 +1,9 @@
 """Keeps the second derivative of a quotient within the range of float32.
 
 JAX differentiates `x / s` twice by way of `s**-3`, which is 0 above 7e12 and infinite below 1e-13.
-The whole derivative is far from those ends, since it has other powers of `s` as factors.
+The whole derivative is far from those ends, since it has other powers of `s` as factors. So
+each `s**-2` in the gradient's jaxpr is replaced by `(1 / s) * (1 / s)`, which is the same number
+up to rounding, and whose derivative forms no cube.
 """
 
 import functools
@@ -22,6 +24,7 @@ def with_safe_quotients(gradient: Callable, x: jax.Array) -> Callable[[jax.Array
 
 
 def _rewritten(jaxpr: Jaxpr) -> Jaxpr:
+    """Returns the jaxpr with `_inverse_square` in place of each power of -2, at any depth."""
     return jaxpr.replace(eqns=list(map(_rewritten_equation, jaxpr.eqns)))
 
 
@@ -46,7 +49,7 @@ def _rewritten_param(value: Any) -> Any:
 
 
 def _is_inverse_square(eqn: Equation) -> bool:
-    """The first derivative of a quotient has this, of its denominator."""
+    """Returns whether the equation is `s**-2`, which the first derivative of `x / s` holds."""
     return eqn.primitive is primitives.integer_pow_p and eqn.params["y"] == -2
 
 

@@ -1,4 +1,9 @@
-"""Makes it an error to take a derivative that JAX would compute wrongly."""
+"""Makes it an error to take a derivative that JAX would compute wrongly.
+
+The guard is a primitive that returns its operand, and whose derivative rule raises the error. To
+refuse only a higher derivative, the rule passes the tangent on, and guards the value again for one
+order less.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +23,7 @@ def may_vary(tree: Any) -> list[jax.Array]:
 
 
 class Refusal(NamedTuple):
-    """A `ModelError` for a derivative of this `order`.
+    """The parts of a `ModelError` that is raised for a derivative of this `order`.
 
     With no `source`, the error names the user's line that takes the derivative.
     """
@@ -29,7 +34,7 @@ class Refusal(NamedTuple):
     order: int = 1
 
     def guard(self, x: Any) -> Any:
-        """Returns the array, which raises the error if that derivative passes through it."""
+        """Returns `x`, made to raise the error if a derivative of that order passes through it."""
         return _guard_p.bind(x, refusal=self) if may_vary(x) else x
 
 
@@ -40,6 +45,7 @@ def refuse_derivative_by(tree: Any, problem: str, source: str | None, remedy: st
 
 
 def _differentiate(primals: list, tangents: list, refusal: Refusal) -> tuple:
+    """Raises the refusal's error, or passes the tangent on and refuses one order less."""
     if refusal.order == 1:
         raise ModelError(refusal.problem, refusal.source or user_source(), refusal.remedy)
     return refusal._replace(order=refusal.order - 1).guard(primals[0]), tangents[0]

@@ -39,7 +39,10 @@ def on_each_shard(fun: Callable) -> Callable:
 
 
 def _differentiable(axes: frozenset, jaxpr: Jaxpr) -> Callable:
-    """A derivative is traced without the types too, since `_run` drops custom derivatives."""
+    """Returns a function of the jaxpr's constants that evaluates it with all arrays varying.
+
+    Its derivative is traced without the types too, since `_run` drops custom derivatives.
+    """
 
     def plain(*arrays: Any) -> list:
         return jax.core.eval_jaxpr(jaxpr, arrays)
@@ -67,11 +70,13 @@ def _differentiable(axes: frozenset, jaxpr: Jaxpr) -> Callable:
 
 
 def _varying(axes: frozenset, arrays: Sequence[Any]) -> list:
+    """Casts each array so that it varies along all of these axes of the mesh."""
     lacking = (tuple(axes - compat.varying_axes(x)) for x in arrays)
     return [lax.pcast(x, some, to="varying") if some else x for x, some in zip(arrays, lacking)]
 
 
 def _run(axes: frozenset, closed: Jaxpr, *args: Any) -> list:
+    """Evaluates a jaxpr with each operand and output cast to vary along `axes`."""
     jaxpr, consts = compat.open_jaxpr(closed)
     arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
 
@@ -84,7 +89,7 @@ def _run(axes: frozenset, closed: Jaxpr, *args: Any) -> list:
 
 
 def _apply(axes: frozenset, eqn: Equation, operands: list) -> list:
-    """Builds an equation that holds jaxprs again, so that those get the new types."""
+    """Applies an equation, and builds any jaxprs inside it again so that they get the new types."""
     run, params = functools.partial(_run, axes), eqn.params
     if eqn.primitive is primitives.scan_p:
         consts, init, xs = compat.split_scan_operands(eqn, operands)

@@ -5,12 +5,14 @@ offers no public way to ask which of its functions made an equation, so this fil
 their names as text. `tests/_util/test_stack.py` fails if a release of JAX changes one.
 """
 
+import inspect
 import linecache
 import os
 import pathlib
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -27,22 +29,32 @@ _LIBRARY_FOLDERS = (
 _INDEXING_FILES = (os.path.join("numpy", "indexing.py"), os.path.join("ops", "scatter.py"))
 OWN_FOLDER = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
 _JAX_FOLDER = f"{pathlib.Path(jax.__file__).parent}{os.sep}"
+# The frames that stand between a jitted function of JAX's and its caller.
 _JIT_WRAPPERS = ("cache_miss", "reraise_with_filtered_traceback")
+# The frames that stand between an array's method or operator and the function that does its work.
 _METHOD_WRAPPERS = ("meth", "op", "deferring_binary_op", "__call__")
+_LAX_MAP = inspect.unwrap(jax.lax.map).__code__
+_ODE_FILE = str(pathlib.Path(jax.__file__).parent / "experimental" / "ode.py")
+# The files of JAX's whose functions take only arrays, and so call nothing of the user's.
+_FIRST_ORDER = re.compile(
+    r"jax._src.(numpy.(?!ufunc_api|vectorize)|nn|ops|random|scipy.(special|stats|linalg))"
+)
 
 
 def is_library(filename: str) -> bool:
-    """Whether a file is part of probprim, JAX or NumPyro, and so not the user's."""
+    """Returns whether a file is part of probprim, JAX or NumPyro, and so not the user's."""
     return filename.startswith(_LIBRARY_FOLDERS)
 
 
 def format_source(filename: str, line: int, function: str) -> str:
+    """Returns a place as errors name it, such as "model.py:14 in regression: y = f(x)"."""
     code = linecache.getline(filename, line).strip()
     place = f"{os.path.basename(filename)}:{line} in {function}"
     return f"{place}: {code}" if code else place
 
 
 def calling_frames() -> Iterator[FrameType]:
+    """Yields the frames on the call stack, outwards from the one that asks for the first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -57,7 +69,7 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def user_source() -> str:
-    """The innermost line of the user's code that is now running."""
+    """Returns the innermost line of the user's code that is now running."""
     for frame in filter(_is_users, calling_frames()):
         return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     return "an unknown line"
@@ -69,13 +81,62 @@ def caller() -> FrameType:
 
 
 def depth_of_users_frame() -> int:
-    """Returns the `stacklevel` at which a warning of this function's caller names the user's line."""
+    """Returns the `stacklevel` with which the caller's warning names the user's line."""
     frames = list(calling_frames())[1:]
     return next((level for level, x in enumerate(frames, 1) if _is_users(x)), len(frames) + 1)
 
 
+def is_under_probprim(besides: str) -> bool:
+    """Returns whether a module of probprim's, other than `besides`, is on the call stack."""
+    ignored = (besides, __name__)  # This function's own frame is on the stack too.
+    modules = (str(frame.f_globals.get("__name__")) for frame in calling_frames())
+    return any(name.startswith("probprim.") and name not in ignored for name in modules)
+
+
+def is_under_batched_map(boundary: str) -> bool:
+    """Returns whether `lax.map(..., batch_size=n)` is running.
+
+    The search goes outwards, and stops at the first frame whose function is named `boundary`.
+    """
+    for frame in calling_frames():
+        if frame.f_code.co_name == boundary:
+            break
+        if frame.f_code is _LAX_MAP and frame.f_locals.get("batch_size") is not None:
+            return True
+    return False
+
+
+def is_mapping_trees() -> bool:
+    """Returns whether the running comparison is one by which `jax.tree.map` pairs up its trees.
+
+    Call it directly from `__eq__` or `__ne__`, since it reads the frame that called that method.
+    """
+    return sys._getframe(2).f_code.co_qualname.startswith("tree_map")
+
+
+def is_in_odeint(source: str) -> bool:
+    """Returns whether a function, given by its file and line, is part of JAX's `odeint`."""
+    return source.startswith(_ODE_FILE)
+
+
+def is_first_order(source: str) -> bool:
+    """Returns whether a function, given by its file and line, is JAX's and takes no function."""
+    return _FIRST_ORDER.search(source) is not None
+
+
+def is_piecewise(eqn: Equation) -> bool:
+    """Returns whether a `jit` equation is the one that `jnp.piecewise` makes."""
+    return eqn.params["name"] == "_piecewise"
+
+
+def files_behind(eqns: Iterable[Equation]) -> set[str]:
+    """Returns the file of each frame in the equations' tracebacks."""
+    tracebacks = filter(None, (eqn.source_info.traceback for eqn in eqns))
+    return {code.co_filename for one in tracebacks for code in one.raw_frames()[0]}
+
+
 def equation_source(eqn: Equation) -> str | None:
-    """The line of the user's code that made an equation."""
+    """Returns the line of the user's code that made an equation, or None if none did."""
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         if not is_library(frame.file_name):
@@ -92,7 +153,7 @@ class LibraryCall(NamedTuple):
 
 
 def library_call(eqn: Equation) -> LibraryCall | None:
-    """The call that made an equation, or None if it was made for another library."""
+    """Returns the user's call that made an equation, or None if another library called JAX."""
     traceback, name = eqn.source_info.traceback, None
     for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
         if not is_library(code.co_filename):
@@ -107,7 +168,7 @@ def library_call(eqn: Equation) -> LibraryCall | None:
 
 
 def is_part_of_indexing(eqn: Equation) -> bool:
-    """Whether plain `x[i]` made the equation, or one that `vmap` turned into it."""
+    """Returns whether plain `x[i]` made the equation, or one that `vmap` turned into it."""
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         if frame.function_name == "_getitem":
@@ -118,7 +179,7 @@ def is_part_of_indexing(eqn: Equation) -> bool:
 
 
 def is_normalising_an_index(eqn: Equation) -> bool:
-    """Whether it is one of the steps by which JAX turns `x[i]` and its kin into a gather."""
+    """Returns whether the equation is a step by which JAX turns `x[i]` or its kin into a gather."""
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         if frame.file_name.endswith(_INDEXING_FILES):
@@ -129,19 +190,19 @@ def is_normalising_an_index(eqn: Equation) -> bool:
 
 
 def is_parsing_an_index(frame: types.FrameType) -> bool:
-    """Whether this is where JAX asks if an index is an array. It flattens the index afterwards."""
+    """Returns whether JAX asks in this frame if an index is an array, before flattening it."""
     return frame.f_code.co_name == "from_index" and frame.f_code.co_filename.endswith(
         _INDEXING_FILES
     )
 
 
 def is_finding_a_type(frame: types.FrameType) -> bool:
-    """Whether this is where JAX refuses any object that has `__jax_array__`, an index too."""
+    """Returns whether JAX refuses in this frame any object with `__jax_array__`, an index too."""
     return frame.f_code.co_name in ("typeof", "get_aval") and is_library(frame.f_code.co_filename)
 
 
 def is_users_own_operation(eqn: Equation) -> bool:
-    """Whether the user wrote it, and did not call a density or an activation that did."""
+    """Returns whether the user wrote the operation, and not a library's density or activation."""
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         if not is_library(frame.file_name):

@@ -10,7 +10,10 @@ import numpy as np
 from . import tables
 from .quantities import Quantity
 
+# A long table prints this many rows, and among them this many of the worst by each diagnostic. Both
+# are round choices, and affect only what is printed.
 _SHOWN_ROWS, _WORST_ROWS = 60, 3
+# For each diagnostic, 1 if a larger value is better, and -1 if a smaller one is.
 _SIGN_OF_BETTER = {"r_hat": -1, "r_hat_nested": -1, "ess_bulk": 1, "ess_tail": 1}
 
 
@@ -44,18 +47,18 @@ class Summary(Mapping[str, dict[str, float]]):
         return len(self._rows)
 
     def column(self, name: str) -> np.ndarray:
-        """One statistic, for all rows in order."""
+        """Returns one statistic, for all rows in order."""
         return self._columns[name]
 
     def to_dataframe(self) -> Any:
-        """The table as a pandas DataFrame, with the rows' names as its index."""
+        """Returns the table as a pandas DataFrame, with the rows' names as its index."""
         import pandas as pd  # type: ignore[import-untyped]
 
         rows = list(self._rows.values())
         return pd.DataFrame({name: x[rows] for name, x in self._columns.items()}, list(self))
 
     def to_string(self) -> str:
-        """The whole table as text. Printing a long one shows only some of its rows."""
+        """Returns the whole table as text. Printing a long table shows only some of its rows."""
         return tables.as_text(self._cells(list(self)))
 
     def __repr__(self) -> str:
@@ -68,7 +71,11 @@ class Summary(Mapping[str, dict[str, float]]):
         return [["", *self._columns], *([label, *_cells(self[label])] for label in labels)]
 
     def _shown(self) -> list[str]:
-        """In order: the rows with the worst diagnostics, and the first of each site."""
+        """Returns the names of the rows to print, in the table's order.
+
+        A long table keeps the rows with the worst diagnostics, and then the first rows of each
+        site.
+        """
         labels = list(self)
         if len(labels) <= _SHOWN_ROWS:
             return labels
@@ -83,13 +90,16 @@ class Summary(Mapping[str, dict[str, float]]):
         return [labels[i] for i in np.sort(np.argsort(ranks, stable=True)[:_SHOWN_ROWS])]
 
     def _notes(self) -> list[str]:
-        if (hidden := len(self) - _SHOWN_ROWS) <= 0:
+        """Returns the line that says how many rows are not printed, if any are not."""
+        hidden = len(self) - _SHOWN_ROWS
+        if hidden <= 0:
             return []
-        worst = ", none with a worse R-hat or ESS" * ("r_hat" in self._columns)
+        worst = ", none with a worse R-hat or ESS" if "r_hat" in self._columns else ""
         return [f"... and {hidden} more rows{worst}. .to_string() and .to_dataframe() have all."]
 
 
 def _cells(row: dict[str, float]) -> list[str]:
+    """Returns the statistics of one row as text."""
     # Three figures of the standard deviation set the precision of the whole row.
     sd = row.get("sd", 0.0)
     decimals = max(0, 2 - math.floor(math.log10(sd))) if 0 < sd < math.inf else 3

@@ -19,7 +19,7 @@ def with_value(plain: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _stretched(x: jax.Array, *others: jax.Array) -> jax.Array:
-    """Broadcasts x against the others, as is needed if `vmap` has batched only one operand."""
+    """Broadcasts `x` against the others, as is needed if `vmap` has batched only one operand."""
     return jnp.broadcast_to(x, jnp.broadcast_shapes(*map(jnp.shape, (x, *others))))
 
 

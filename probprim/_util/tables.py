@@ -9,16 +9,18 @@ import numpy as np
 
 Cells = Sequence[Sequence[str]]
 Alignment = Literal["left", "right"]  # Of all columns but the first.
+# How many names `abridged` shows, a round choice that keeps the list to about a line.
 _MOST_NAMES = 10
 
 
 def is_concrete(value: Any) -> bool:
-    """Whether it has numbers to show. A pytree may hold tracers, shapes or anything else."""
+    """Returns whether a leaf has numbers to show, and is not a tracer, a shape or anything else."""
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
     return is_array and not isinstance(value, jax.core.Tracer)
 
 
 def abridged(names: Sequence[str]) -> str:
+    """Returns the first few names, joined by commas, with a count of the rest."""
     hidden = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {hidden} more" if hidden > 0 else "")
 
@@ -35,7 +37,10 @@ def as_text(rows: Cells, align: Alignment = "right") -> str:
 def as_html(
     rows: Cells, caption: str = "", notes: Sequence[str] = (), align: Alignment = "right"
 ) -> str:
-    """All is escaped, so that a user's names stay text. The classes turn MathJax off."""
+    """Returns the rows as an HTML table, with a caption above and notes below.
+
+    All text is escaped, so that a user's names stay text. The classes turn MathJax off.
+    """
 
     def line(tag: str, row: Sequence[str]) -> str:
         cells = [f'<th style="text-align:left">{html.escape(row[0])}</th>']

@@ -1,6 +1,10 @@
-"""How keys and values enter `vmap`, `scan`, `cond` and the rest, and how results leave them.
+"""The walker's rules for `vmap`, `scan`, `cond` and the other equations that hold jaxprs.
 
-Each rule builds its construct again through JAX's public functions, around a walk of its body.
+Each rule builds its construct again through JAX's public functions, around a walk of its body. It
+takes the walker, the equation, its operands, a key, and the values given for the sites inside. It
+returns the equation's outputs, and the handler's results for those sites. Each lane or step gets
+its own key and its own row of the values. The results are stacked along that axis, or added up if
+the walker is `summed`.
 """
 
 import functools
@@ -43,6 +47,7 @@ class Walker(Protocol):
 
 
 def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+    """Walks a call of a `pp.primitive`, or applies the walker's rule for it if there is one."""
     call, body = eqn.params["call"], eqn.params["jaxpr"]
     if call.origin in walker.rules:
         return _overridden(walker.rules[call.origin], eqn, operands), {}
@@ -55,6 +60,11 @@ def _call(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
 
 
 def _overridden(rule: Callable, eqn: Equation, operands: list) -> list:
+    """Returns the outputs of the user's `rule` for a primitive, in place of the call's own.
+
+    The rule runs under each `vmap` that was applied to the call. It must hold no site, and return
+    the structure and shapes that the primitive does.
+    """
     call = eqn.params["call"]
 
     def flat(*arrays: jax.Array) -> list:
@@ -128,6 +138,7 @@ def walk_plate(
 
 
 def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+    """Walks a scan. A summed walk carries its totals, so that no step's results are stored."""
     body = eqn.params["jaxpr"]
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
@@ -155,6 +166,7 @@ def _scan(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
 
 
 def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+    """Walks each branch of a `cond`. A site whose branch is not taken has zeros as its result."""
     index, *args = operands
     branches = []
     result_types: Named = {}
@@ -180,6 +192,10 @@ def _cond(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named
 
 
 def _while(walker: Walker, eqn: Equation, operands: list, key: Key, values: Named) -> Walked:
+    """Walks a `while_loop`, with each step's key folded from its number.
+
+    The number of steps is not fixed, so results can be summed but not stacked.
+    """
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     test_consts, body_consts, init = calls.split_while_operands(eqn, operands)
     if spec := next(sites_in({"jaxpr": test}), None):
@@ -219,6 +235,7 @@ _RULES = {
 
 
 def find_rule(primitive: core.Primitive) -> Callable[..., Walked] | None:
+    """Returns the rule that walks an equation of this primitive, or None if there is none."""
     return _call if isinstance(primitive, calls.CallPrimitive) else _RULES.get(primitive)
 
 
@@ -231,12 +248,16 @@ def _zeros(types: PyTree) -> PyTree:
 
 
 def _outline(types: PyTree) -> tuple:
+    """Returns a pytree's structure and the type of each leaf as text, to compare and to show."""
     leaves, tree = jax.tree.flatten(types)
     return tree, [f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves]
 
 
 def _trace_once(fun: Callable, *examples: PyTree) -> tuple[Callable, PyTree]:
-    """Returns `fun` and its result types. Tracing it twice would be exponential in the nesting."""
+    """Traces `fun`, and returns a function that replays the trace, with the types of its results.
+
+    Tracing a body twice, for its types and then to run it, would be exponential in the nesting.
+    """
     jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(*examples)
     evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
     return lambda *args: jax.tree.unflatten(tree, evaluate(*jax.tree.leaves(args))), types

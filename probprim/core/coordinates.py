@@ -24,10 +24,11 @@ class SiteMap:
         refuse_point_mass(site)
 
     def zeros(self) -> list[jax.Array]:
+        """Returns coordinates of zero, one array for each leaf of the value."""
         return [jnp.zeros(f.inverse_shape(like.shape)) for f, like in zip(self._maps, self._types)]
 
     def constrain(self, coordinates: list[jax.Array]) -> tuple[PyTree, jax.Array]:
-        """Returns the value, and the log determinant of the Jacobian."""
+        """Returns the value at these coordinates, and the log determinant of the Jacobian."""
         leaves = map_alike(lambda f, x: f(x), list(zip(self._maps, coordinates)))
         log_jacobian = sum_alike(
             lambda f, x, y: jnp.sum(f.log_abs_det_jacobian(x, y)),
@@ -36,7 +37,10 @@ class SiteMap:
         return jax.tree.unflatten(self._tree, leaves), log_jacobian
 
     def unconstrain(self, value: PyTree) -> list[jax.Array]:
-        """Returns NaN outside the support, where an inverse might give a finite, wrong point."""
+        """Returns the coordinates of a value.
+
+        They are NaN outside the support, where an inverse might give a finite, wrong point.
+        """
         leaves = [jnp.asarray(leaf, float) for leaf in jax.tree.leaves(value)]
         return map_alike(
             lambda f, support, y: jnp.where(supports.contains(support, y).all(), f.inv(y), jnp.nan),
@@ -44,9 +48,10 @@ class SiteMap:
         )
 
     def completed(self, coordinates: list[jax.Array], fill: list[jax.Array], key: Key) -> list:
-        """With what no value fixes, which is an angle's distance from its centre.
+        """Fills in the radius of each angle's point in the plane, which the angle leaves open.
 
-        That is drawn from its prior if there is a key, and is otherwise as in `fill`.
+        The radius is drawn from its prior if there is a key, and is otherwise that of the point in
+        `fill`. Other coordinates are returned as they are.
         """
 
         def complete(i: int, x: jax.Array, old: jax.Array) -> jax.Array:
@@ -61,7 +66,10 @@ class SiteMap:
 
 
 class ClassNumbers:
-    """The coordinates of a discrete latent, which are its own values as floats."""
+    """The coordinates of a discrete latent, which are its own values as floats.
+
+    It has the methods of `SiteMap`.
+    """
 
     def __init__(self, site: Site):
         self._leaves, self._tree = parts.value_leaves(site.dist)
@@ -97,6 +105,7 @@ def refuse_point_mass(site: Site) -> None:
 
 
 def _bijection(site: Site, part: parts.Part, support: supports.Constraint) -> Transform:
+    """Returns the map from real numbers onto a support, or raises an error if there is none."""
     if support.is_discrete and site._needed is not None:
         raise ModelError(
             f"site {site.name!r} stands for missing discrete values on which later sites depend.",

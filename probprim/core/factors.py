@@ -1,4 +1,10 @@
-"""Gives each large Cholesky factor in a program the means to compute its matrix in 64 bits."""
+"""Gives each large Cholesky factor in a program the means to compute its matrix in 64 bits.
+
+`jaxpr/cholesky.py` says why that is needed. A walk over the program records each equation that
+makes float32 arrays. At a factor, it follows those records back from the matrix to the sites and
+the data. The equations on that path become a function that `careful_factor` calls only if the
+float32 factor has lost its digits.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -57,7 +63,10 @@ class _Factoring(Walker):
         return outs
 
     def _widened(self, matrix: jax.Array) -> Partial:
-        """Returns a function that makes the matrix again in 64 bits, and holds its sources."""
+        """Returns a function that makes the matrix again in 64 bits.
+
+        The function is a pytree, whose leaves are the arrays from which the matrix was computed.
+        """
         sources = {id(matrix): matrix}
         steps = list(self._steps_behind(sources))[::-1]
         names = list(sources)
@@ -76,7 +85,11 @@ class _Factoring(Walker):
         return Partial(compute, arrays, list(map(_remainder, sources.values())))
 
     def _steps_behind(self, wanted: dict[int, Any]) -> Iterator[_Step]:
-        """Yields the steps that made `wanted`, last first, and leaves in it what no step made."""
+        """Yields the steps that made the arrays in `wanted`, last first.
+
+        `wanted` holds arrays by their `id`, and is changed in place. At the end it holds the
+        sources: the arrays that those steps read and that no step made.
+        """
         for step in reversed(self._steps):
             made = wanted.keys() & map(id, step.results)
             for name in made:
@@ -87,7 +100,10 @@ class _Factoring(Walker):
 
 
 def _remainder(array: Any) -> np.ndarray | None:
-    """Returns what rounding took from a matrix of data, such as distances that NumPy computed."""
+    """Returns what rounding to float32 took from a matrix of data, or None if that is not known.
+
+    Such a matrix may hold distances that NumPy computed in 64 bits.
+    """
     if not compat.is_readable(array):
         return None
     for exact in notes.current().squares.values():

@@ -26,7 +26,10 @@ SCORED = ("latent", "observed", "factor")
 
 
 class Frame(NamedTuple):
-    """A "plate", "vmap" or "scan" around a site. A scan goes by the name of its first site."""
+    """A "plate", "vmap" or "scan" around a site, which gives the site an axis of this `size`.
+
+    A scan goes by the name of its first site.
+    """
 
     kind: str
     name: str
@@ -50,18 +53,22 @@ class Entry:
 
     @property
     def axes(self) -> tuple[int, ...]:
+        """The lengths of the leading axes that the frames give to the site, outermost first."""
         return tuple(frame.size for frame in self.frames)
 
     @property
     def plates(self) -> list[tuple[str, int]]:
+        """The name and size of each plate around the site."""
         return [(frame.name, frame.size) for frame in self.frames if frame.kind == "plate"]
 
     @property
     def is_scaled(self) -> bool:
+        """Whether the site has a `scale`, which is the last of its fields."""
         return self.spec.fields.tree.children()[-1].num_leaves > 0
 
     @property
     def role(self) -> str:
+        """The site's role, which is one of the keys of `ROLES`."""
         if self.spec.kind != "sample":
             return "hidden" if record_type(self.spec.tree) else self.spec.kind
         return "observed" if self.spec.observed else "latent"
@@ -80,9 +87,11 @@ class Entry:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each leaf of the site's value, with the axes of the frames."""
         return [self.axes + leaf.shape for leaf in self.spec.leaves]
 
     def arrays(self, value: PyTree) -> list[Any]:
+        """Returns the leaves of a value that was given for the site, as arrays."""
         return shapes.as_value(value, self.spec.tree, self.spec.name, self.spec.source)
 
     def stacked(self, make: Callable) -> PyTree:
@@ -97,7 +106,10 @@ class Entry:
         return self.spec.tree.unflatten(leaves)
 
     def conform(self, value: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
-        """Returns the value as arrays, which must have exactly the site's structure and shapes."""
+        """Returns the value as arrays, which must have exactly the site's structure and shapes.
+
+        `leading` is the shape of any further axes before the site's own.
+        """
         name, source = self.spec.name, self.spec.source
         value = self.spec.tree.unflatten(self.arrays(value))
         leaves = jax.tree.leaves_with_path(value, is_leaf=is_masked)
@@ -114,7 +126,7 @@ class Entry:
         return value
 
     def sliceable(self, value: PyTree) -> PyTree:
-        """Checks that a handler's value has an axis for each enclosing `vmap` and `scan`."""
+        """Returns a handler's value, which must have an axis for each enclosing vmap and scan."""
         name = self.spec.name
         if jax.tree_util.treedef_is_leaf(self.spec.tree):
             value = as_arrays(value, f"the value of site {name!r}")
@@ -139,7 +151,7 @@ class Entry:
 
 
 class Inventory(dict[str, Entry]):
-    """The sites by name, in program order."""
+    """The `Entry` of each site in a jaxpr, by name and in program order."""
 
     def __init__(self, jaxpr: Jaxpr):
         self._inside: dict[int, dict[str, Entry]] = {}
@@ -148,6 +160,7 @@ class Inventory(dict[str, Entry]):
         super().__init__(self._of_jaxpr(jaxpr))
 
     def inside(self, eqn: Equation) -> dict[str, Entry]:
+        """Returns the entries of the sites in an equation, without the frames outside it."""
         return self._inside.get(id(eqn), {})
 
     def names(self, *roles: str) -> list[str]:
@@ -155,7 +168,8 @@ class Inventory(dict[str, Entry]):
 
     def unflatten(self, names: Iterable[str], leaves: Iterable[jax.Array]) -> dict[str, PyTree]:
         """Returns the values of these sites, from the leaves of all of them in order."""
-        remaining, specs = iter(leaves), (self[name].spec for name in names)
+        remaining = iter(leaves)
+        specs = (self[name].spec for name in names)
         return {
             spec.name: spec.tree.unflatten([next(remaining).astype(x.dtype) for x in spec.leaves])
             for spec in specs
@@ -175,6 +189,7 @@ class Inventory(dict[str, Entry]):
         return sizes
 
     def require_fixed_size(self) -> None:
+        """Raises an error if any site is inside a `while_loop`."""
         for entry in self.values():
             entry.refuse_in_while()
 
@@ -197,7 +212,10 @@ class Inventory(dict[str, Entry]):
                     )
 
     def check_names(self, values: object, caller: str, roles: Iterable[str]) -> None:
-        """Each name in `values` must be that of a site in one of these roles."""
+        """Raises an error unless each name in `values` is that of a site in one of these roles.
+
+        `caller` is the name of the public function, for the message.
+        """
         if not isinstance(values, Mapping):
             raise usage_error(
                 f"{caller} takes a dict of values by site name, not {values!r:.80}.",
@@ -223,10 +241,14 @@ class Inventory(dict[str, Entry]):
     def latent_values(
         self, values: Mapping, caller: str, *, complete: bool = True
     ) -> dict[str, PyTree]:
-        """Returns the latents' values as arrays, and drops any deterministic values."""
+        """Returns the latents' values as arrays, and drops any deterministic values.
+
+        If `complete`, a latent that has no value is an error.
+        """
         self.check_names(values, caller, ("latent", "deterministic"))
         latents = self.names("latent")
-        if complete and (absent := [name for name in latents if name not in values]):
+        absent = [name for name in latents if name not in values]
+        if complete and absent:
             raise ModelError(
                 f"{caller} was given no value for {listed(absent)}.",
                 self[absent[0]].spec.source,
@@ -265,6 +287,7 @@ class Inventory(dict[str, Entry]):
         return {name: _enclosed(entry, eqn, next(iter(entries))) for name, entry in entries.items()}
 
 
+# Each role that a site can have, with the words that an error uses for it.
 ROLES = {
     "latent": "a latent",
     "observed": "observed",
@@ -275,6 +298,7 @@ ROLES = {
 
 
 def _enclosed(entry: Entry, eqn: Equation, first: str) -> Entry:
+    """Returns the entry as it is seen from outside `eqn`, whose first site is named `first`."""
     if eqn.primitive is cond_p:
         return dataclasses.replace(entry, cond=first)
     if eqn.primitive is while_p:
@@ -290,6 +314,8 @@ def _enclosed(entry: Entry, eqn: Equation, first: str) -> Entry:
 
 
 def _require_alike(first: Entry, second: Entry) -> None:
+    """Raises an error if two branches have sites of one name that differ in role or type."""
+
     def outline(entry: Entry) -> tuple:
         dtypes = [str(leaf.dtype) for leaf in entry.spec.leaves]
         return entry.role, entry.shapes, dtypes, entry.spec.tree, entry.in_while

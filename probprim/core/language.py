@@ -20,7 +20,7 @@ def sample(
     mask: Any = None,
     sample_shape: int | Sequence[int] = (),
 ) -> PyTree:
-    """A random choice.
+    """Makes a random choice, and returns its value.
 
     Args:
         name: Unique in the model, except that branches of one `cond` or `switch` may share it.
@@ -67,6 +67,7 @@ def deterministic(name: str, value: PyTree) -> PyTree:
 
 
 def _checked_source(name: str) -> str:
+    """Returns the user's line that is making a site, after checking the site's name."""
     source = user_source()
     if not isinstance(name, str) or not name:
         raise ModelError(

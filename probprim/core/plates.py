@@ -16,16 +16,19 @@ from .primitives import site_effect, vmapped_p
 
 @dataclasses.dataclass(frozen=True)
 class PlateAxis:
+    """The `axis_name` that marks a `vmap` as a plate."""
+
     name: str
 
 
 def plate_name(eqn: Equation) -> str | None:
+    """Returns the name of the plate that an equation is, or None if it is no plate."""
     axis = eqn.params["axis_name"] if eqn.primitive is vmapped_p else None
     return axis.name if isinstance(axis, PlateAxis) else None
 
 
 def plate(name: str, fun: Callable) -> Callable:
-    """`jax.vmap(fun)`, with a name for the axis, by which an algorithm can draw minibatches.
+    """Returns `jax.vmap(fun)` with a name for the axis, by which an algorithm can draw minibatches.
 
     Pass the rows of data as arguments, and let `fun` close over all that they share.
 
@@ -55,6 +58,7 @@ def plate(name: str, fun: Callable) -> Callable:
 
 
 def bind_plate(name: str, fun: Callable, rows: tuple, size: int) -> PyTree:
+    """Maps `fun` over `size` rows, as one named equation if it makes sites, or else by `vmap`."""
     arrays, tree = jax.tree.flatten(rows)
     one_row = [core.mapped_aval(size, 0, jax.typeof(x)) for x in arrays]
     trace = jax.make_jaxpr(lambda *xs: fun(*jax.tree.unflatten(tree, xs)), return_shape=True)

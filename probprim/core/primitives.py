@@ -16,7 +16,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._util import callbacks, compat
+from .._util import callbacks, compat, stack
 from .._util.compat import Jaxpr
 from .._util.errors import ModelError
 from ..jaxpr.calls import batched_outputs
@@ -25,7 +25,15 @@ from ..jaxpr.layout import Layout, PyTree, TreeDef
 
 @dataclass(frozen=True, repr=False)
 class SiteSpec:
-    """All that is static about a site. `tree` and `leaves` describe its value."""
+    """All that is static about a site, which its equation holds as a parameter.
+
+    Attributes:
+        is_partial: Whether it is a latent of which only some draws stand for missing values.
+        fields: How the equation's operands make up the distribution, the observation and the
+            other arrays of a `Site`.
+        tree: The structure of the site's value.
+        leaves: The shape and type of each leaf of the value.
+    """
 
     name: str
     kind: Literal["sample", "factor", "deterministic"]
@@ -56,7 +64,7 @@ class SiteSpec:
 
 
 class SiteEffect(core.Effect):
-    """Saves a site from removal as dead code, and marks every equation that holds one."""
+    """The effect that saves a site from removal as dead code, and marks what holds a site."""
 
     def __repr__(self) -> str:
         return "Site"
@@ -78,7 +86,7 @@ _bound: contextvars.ContextVar[dict[str, SiteSpec] | None] = contextvars.Context
 
 @contextlib.contextmanager
 def recording_sites() -> Iterator[dict[str, SiteSpec]]:
-    """Notes each site that is made, so that staging can tell if JAX has dropped one."""
+    """Yields a dict of the sites that are made, so that staging can tell if JAX drops one."""
     bound: dict[str, SiteSpec] = {}
     token = _bound.set(bound)
     try:
@@ -88,7 +96,8 @@ def recording_sites() -> Iterator[dict[str, SiteSpec]]:
 
 
 def bind_site(spec: SiteSpec, operands: Sequence[Any]) -> list[Any]:
-    if compat.is_under_batched_map(STAGING_FRAME):
+    """Adds a site's equation to the jaxpr that is being traced, and returns its value's leaves."""
+    if stack.is_under_batched_map(STAGING_FRAME):
         raise spec.error(
             "is inside lax.map with a batch_size, which splits its axis.",
             "Use jax.vmap, or lax.map without batch_size.",
@@ -130,7 +139,10 @@ def _defer_vmap(
     /,  # The parameters of an inner `vmapped_p` have some of these names.
     **params: Any,
 ) -> tuple[list[Any], list[int | None]]:
-    """Binds `vmapped_p` around the equation. By default all outputs vary, as a site's do."""
+    """Batches an equation by binding `vmapped_p` around it, and returns the outputs and their axes.
+
+    `is_batched` says which outputs vary between lanes. By default all do, as a site's do.
+    """
     lanes = [core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, in_axes)]
     body = jax.make_jaxpr(lambda *xs: primitive.bind(*xs, **params))(*lanes)
     out_axes = [0 if b else None for b in is_batched or [True] * len(body.out_avals)]
@@ -146,6 +158,10 @@ def _defer_vmap(
 
 
 def _batch_vmapped(axis: Any, operands: Sequence, dims: Sequence, **params: Any) -> tuple:
+    """Batches a `vmapped_p` equation by wrapping it in another.
+
+    The batching rule of the equation inside says which outputs vary along the new axis.
+    """
     outer = (core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(operands, dims))
     lanes = [core.mapped_aval(params["size"], *pair) for pair in zip(params["in_axes"], outer)]
     (inner,) = params["body"].eqns
@@ -160,9 +176,10 @@ def _batch_vmapped(axis: Any, operands: Sequence, dims: Sequence, **params: Any)
 
 
 def _defer_when_holding_sites(primitive: core.Primitive) -> None:
-    """Wraps JAX's own batching rule, which stays in charge of every program without sites.
+    """Makes `vmap` wrap a loop or branch that holds sites, and leave any other to JAX's own rule.
 
-    With sites it would put a scan's axis before the vmap's, and run both branches of a cond.
+    With sites, JAX's rule would put a scan's axis before the vmap's, and run both branches of a
+    cond.
     """
     original = batching.fancy_primitive_batchers[primitive]
 
@@ -185,6 +202,7 @@ def _vmapped_outputs(*_: Any, body: Jaxpr, size: int, out_axes: tuple, **__: Any
 
 
 def _define(primitive: core.Primitive, outputs: Callable, batch: Callable) -> None:
+    """Registers a primitive that can be traced and batched, but not run or differentiated."""
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(outputs)
     primitive.def_impl(refuse_bare_call)

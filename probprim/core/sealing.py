@@ -1,7 +1,8 @@
 """Traces the methods of the user's own distributions, so that a program keeps its meaning.
 
 A site holds its distribution as a Python object, whose `log_prob` runs only when a density is
-traced. For a target or a frozen model that may be much later, after a global has changed.
+traced. For a target or a frozen model that may be much later, after a global has changed. So the
+distribution is replaced by a copy that replays traces of `log_prob` and `sample`, taken now.
 """
 
 import dataclasses
@@ -38,11 +39,16 @@ def sealed(program: Program) -> Program:
 
 
 def _is_unsealed(fields: layout.Layout) -> bool:
+    """Returns whether a layout holds a class that may run the user's code, and no trace of it."""
     classes = set(fields.classes())
     return _Trace not in classes and any(map(may_run_users_code, classes))
 
 
 def _sealed_part(part: Part, value: PyTree) -> Part:
+    """Returns one distribution of a site, made to replay traces if it may run the user's code.
+
+    `value` gives the shape and type of what the distribution will score.
+    """
     if not _is_unsealed(layout.flatten(part)[1]):
         return part
     if isinstance(part, parts.Repeated):
@@ -69,6 +75,7 @@ def _key_type() -> jax.ShapeDtypeStruct:
 
 
 def _copy_as(cls: type, attributes: dict[str, Any]) -> Any:
+    """Returns an instance of `cls` with these attributes, without calling its constructor."""
     copy: Any = object.__new__(cls)
     vars(copy).update(attributes)
     return copy
@@ -84,6 +91,7 @@ class _Trace:
 
     @classmethod
     def of(cls, method: Callable, part: Part, example: PyTree) -> "_Trace | None":
+        """Traces `method(part, example)`, or returns None if the distribution lacks that method."""
         arrays, form = layout.flatten(part)
         try:
             fun = closure(lambda arrays, x: method(form.build(arrays), x), arrays, example)
@@ -93,7 +101,7 @@ class _Trace:
 
 
 def _replay(trace: _Trace | None, method: Callable, part: Part, argument: PyTree) -> Any:
-    """Calls the trace of a method, or for inputs of other types, the method itself."""
+    """Returns `method(part, argument)`, from the trace if its inputs had these types."""
     inputs = layout.flatten(part)[0], argument
     is_traced = trace is not None and trace.types == _types_of(inputs)
     return trace.fun(*inputs) if trace and is_traced else method(part, argument)
@@ -128,7 +136,7 @@ def _sealed_class(cls: type) -> type:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _SealedOwn:
-    """Stands for a distribution that is not NumPyro's, and replays its density and its draws."""
+    """A stand-in for a distribution that is not NumPyro's, which replays its density and draws."""
 
     _own: Part
     _density: _Trace | None

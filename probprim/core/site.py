@@ -58,7 +58,7 @@ class Site:
     scale: Any = None
 
     def sample(self, key: jax.Array | None) -> PyTree:
-        """A fresh draw, or the substituted value. For the other kinds, `obs`."""
+        """Returns a fresh draw, or the substituted value. For the other kinds, it returns `obs`."""
         if self.kind != "sample":
             return self.obs
         if self.substitute is not None:
@@ -82,7 +82,7 @@ class Site:
         return tree.unflatten(map_alike(draw, list(enumerate(leaves)), as_outputs=True))
 
     def log_prob(self, value: PyTree) -> jax.Array:
-        """The log density of each draw in `value`: -inf outside the support, 0 where masked.
+        """Returns the log density of each draw in `value`: -inf outside the support, 0 if masked.
 
         It is the log weight for a factor, and 0 for a recorded value.
         """
@@ -122,6 +122,7 @@ class Site:
         return jax.tree.unflatten(tree, bind_site(spec, operands))
 
     def _draw(self, part: parts.Part, key: jax.Array) -> PyTree:
+        """Draws from one of the site's distributions, and casts the draw to its declared type."""
         try:
             draw = samplers.sample(part, key)
         except (NotImplementedError, ImportError) as error:
@@ -142,22 +143,24 @@ Handler = Callable[[Site, Key, PyTree], tuple[PyTree, PyTree]]
 
 
 def rebuild(spec: SiteSpec, operands: Sequence[Any]) -> Site:
+    """Returns the `Site` that an equation with this spec and these operands stands for."""
     dist, obs, mask, substitute, needed, scale = stacking.unflatten(spec.fields, operands)
     fields = (dist, obs, mask, substitute, spec.sample_shape, needed, scale)
     return Site(spec.name, spec.kind, spec.source, *fields)
 
 
 def scaled(site: Site, log_prob: jax.Array) -> jax.Array:
+    """Multiplies a log density by the site's `scale`, if it has one."""
     return log_prob if site.scale is None else site.scale * log_prob
 
 
 def activity(site: Site) -> jax.Array:
-    """Which of the site's draws count, given that its branch is taken."""
+    """Returns flags for the site's draws that count, given that its branch is taken."""
     return jnp.array(True) if site._needed is None else site._needed
 
 
 def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
-    """`Site.log_prob` of a random choice. A `trusted` value skips the test of its support."""
+    """Returns `Site.log_prob` of a random choice. The support of a `trusted` value is untested."""
     if site._needed is not None and not is_masked(value):
         needed = jnp.expand_dims(site._needed, tuple(range(site._needed.ndim, jnp.ndim(value))))
         value = Masked(value, jnp.broadcast_to(needed, jnp.shape(value)))
@@ -185,6 +188,10 @@ def score(site: Site, value: PyTree, *, trusted: bool) -> jax.Array:
 
 
 def _checked_choice(site: Site) -> Site:
+    """Checks a random choice, and returns it with its distribution fitted to any observation.
+
+    The mask is applied to the observation, and an observed site loses any substituted value.
+    """
     name, source, mask = site.name, site.source, site.mask
     shapes.check_distribution(site.dist, name, source)
     for part in parts.split(site.dist)[0]:
@@ -204,7 +211,10 @@ def _checked_choice(site: Site) -> Site:
 
 
 def _grown_sample_shape(site: Site, enlarged: PyTree) -> Shape:
-    """Axes that an observation adds to every part count as further draws of the whole tree."""
+    """Returns the site's sample shape, once an observation has `enlarged` its distribution.
+
+    Axes that the observation adds to every part count as further draws of the whole tree.
+    """
     before, after = (map(parts.batch_shape, parts.split(d)[0]) for d in (site.dist, enlarged))
     added = len(site._sample_shape)
     shared = {new[: len(new) - len(old) + added] for old, new in zip(before, after)}
@@ -212,6 +222,7 @@ def _grown_sample_shape(site: Site, enlarged: PyTree) -> Shape:
 
 
 def _checked_record(site: Site) -> Site:
+    """Checks a factor or a deterministic site, and returns it with arrays as its value."""
     what = f"the value of {site.kind} {site.name!r}"
     require_finite(site.obs, what, site.source)
     leaves, tree = jax.tree.flatten(site.obs, is_leaf=is_masked)
@@ -219,5 +230,6 @@ def _checked_record(site: Site) -> Site:
     if any(map(is_masked, arrays)):
         remedy = "Only an observation can have a mask."
         raise ModelError(f"{what} is a masked array.", site.source, remedy)
-    obs, scale = jax.tree.unflatten(tree, arrays), site.scale if site.kind == "factor" else None
+    obs = jax.tree.unflatten(tree, arrays)
+    scale = site.scale if site.kind == "factor" else None
     return Site(site.name, site.kind, site.source, obs=obs, scale=scale)

@@ -20,12 +20,17 @@ import numpy as np
 from ..jaxpr import layout
 from ..jaxpr.layout import Layout, PyTree
 
+# The fewest like arrays that are stacked, a round choice. Stacking fewer would add copies to
+# programs that compile quickly anyway. Waiting for more would leave XLA more separate arrays.
 SMALLEST_GROUP = 16
-# Larger arrays are not worth a copy.
+# The most numbers in an array that is stacked, a round choice. Larger arrays are not worth a copy,
+# and a smaller limit would leave XLA more separate arrays.
 LARGEST_ROW = 256
 
 
 class _Origin(NamedTuple):
+    """The stack from which a row was taken, and the row's place in it."""
+
     stacked: jax.Array
     place: int
     row: weakref.ref  # It removes this entry when the row goes, before its id can be reused.
@@ -46,6 +51,7 @@ def remembered() -> Iterator[None]:
 
 
 def stack(column: Sequence[Any]) -> jax.Array:
+    """Stacks like arrays. Rows that all came from one stack are taken from it, and not joined."""
     known = _origins.get({})
     origins = [known[id(x)] for x in column if id(x) in known]
     if len(origins) == len(column) and len({id(one.stacked) for one in origins}) == 1:
@@ -58,7 +64,10 @@ def stack(column: Sequence[Any]) -> jax.Array:
 
 
 def unstack(stacked: jax.Array, *, as_outputs: bool = False) -> Sequence[jax.Array]:
-    """Returns the rows. `as_outputs` compiles faster if they are outputs of a compiled program."""
+    """Returns the rows of a stack, and remembers where each came from.
+
+    `as_outputs` compiles faster if the rows are outputs of a compiled program.
+    """
     if _is_known(stacked):
         with jax.core.eval_context():
             rows = jax.device_put(list(np.asarray(stacked)))
@@ -92,7 +101,11 @@ def split(vector: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Arra
 
 @dataclass(frozen=True)
 class _StackedLayout(Layout):
-    """For each array of the tree, `places` has its operand, and its row if that is a stack."""
+    """The layout of a tree, some of whose arrays are rows of stacked operands.
+
+    For each array of the tree, `places` has the number of its operand, and its row if that operand
+    is a stack.
+    """
 
     places: tuple[tuple[int, int | None], ...]
 
@@ -101,7 +114,10 @@ class _StackedLayout(Layout):
 
 
 def flatten(tree: PyTree) -> tuple[list[Any], Layout]:
-    """`layout.flatten`, with stacks in place of their rows and of small like constants."""
+    """Flattens a tree as `layout.flatten` does, but passes many like arrays as one stack.
+
+    Those are the remembered rows of a stack, and small constants of one shape and type.
+    """
     arrays, plain = layout.flatten(tree)
     if len(arrays) < SMALLEST_GROUP:
         return arrays, plain
@@ -132,7 +148,7 @@ def flatten(tree: PyTree) -> tuple[list[Any], Layout]:
 
 
 def unflatten(form: Layout, arrays: Sequence[Any]) -> PyTree:
-    """The inverse of `flatten`, with JAX arrays for leaves."""
+    """Returns the tree that `flatten` took apart, with JAX arrays for leaves."""
     if not isinstance(form, _StackedLayout):
         return form.build(map(jnp.asarray, arrays))
     rows = {i: unstack(arrays[i]) for i in {i for i, row in form.places if row is not None}}
@@ -155,6 +171,7 @@ def _groups(kinds: Iterable[Hashable]) -> list[list[int]]:
 
 
 def take(array: jax.Array, indices: np.ndarray) -> jax.Array:
+    """Returns the rows of `array` at these indices, as a slice if they rise in equal steps."""
     steps = np.unique(np.diff(indices))
     if len(steps) == 1 and steps[0] > 0:  # A slice has a far quicker gradient than a gather.
         return jax.lax.slice_in_dim(array, int(indices[0]), int(indices[-1]) + 1, int(steps[0]))
@@ -162,6 +179,7 @@ def take(array: jax.Array, indices: np.ndarray) -> jax.Array:
 
 
 def _is_known(x: Any) -> bool:
+    """Returns whether `x` has numbers that NumPy can hold: it is no tracer and no random key."""
     return not isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x).dtype, np.dtype)
 
 
@@ -186,7 +204,10 @@ def in_groups(fun: Callable, items: Sequence[tuple]) -> Iterator[tuple[list[int]
 
 
 def map_alike(fun: Callable, items: Sequence[tuple], *, as_outputs: bool = False) -> list[PyTree]:
-    """`[fun(*item) for item in items]`. For `as_outputs`, see `unstack`."""
+    """Returns `[fun(*item) for item in items]`, with one `vmap` for each group of like items.
+
+    For `as_outputs`, see `unstack`.
+    """
     results: list[PyTree] = [None] * len(items)
     for places, result in in_groups(fun, items):
         leaves, tree = jax.tree.flatten(result)
@@ -197,6 +218,6 @@ def map_alike(fun: Callable, items: Sequence[tuple], *, as_outputs: bool = False
 
 
 def sum_alike(fun: Callable, items: Sequence[tuple]) -> jax.Array:
-    """`sum(fun(*item) for item in items)`."""
+    """Returns `sum(fun(*item) for item in items)`, with one `vmap` for each group of like items."""
     terms = (x.sum(0) if len(places) > 1 else x for places, x in in_groups(fun, items))
     return sum(terms)  # type: ignore[return-value]

@@ -1,4 +1,9 @@
-"""`stage` turns a model and its arguments into a `Program`; `compiled` caches on its structure."""
+"""`stage` turns a model and its arguments into a `Program`; `compiled` caches on its structure.
+
+Staging traces the model to a jaxpr whose sites are primitives, and takes out each constant that is
+data. What remains is the program's `Code`. Two stagings that differ only in their data have equal
+`Code`, so they share what was compiled for it.
+"""
 
 import contextlib
 import contextvars
@@ -14,10 +19,7 @@ import jax
 from .._util import compat, devices, meshes, nans
 from .._util.cache import Fingerprint, cached
 from .._util.compat import Jaxpr
-from .._util.errors import (
-    ModelError,
-    usage_error,
-)
+from .._util.errors import ModelError, usage_error
 from .._util.fingerprint import fingerprint
 from .._util.garbage import uncollected
 from ..data import notes
@@ -34,16 +36,25 @@ from .inventory import Inventory
 from .primitives import STAGING_FRAME, recording_sites
 
 Model = Callable[..., Any]
-# XLA takes minutes over thousands of separate arrays. Such a model runs one operation at a time.
+# XLA takes minutes over thousands of separate arrays. A model whose sites have more leaves than
+# this round number runs one operation at a time, which starts at once but is slow at every call.
 _MOST_LEAVES_COMPILED = 200
+# Each transformation that is nested deeper than the first number raises Python's recursion limit by
+# the third, to pay for the frames of probprim and JAX. At the second, the model is taken to call
+# itself without end. All are round choices. Too few frames end in a `RecursionError`, and too low a
+# limit refuses a deep but finite recursion.
 _ORDINARY_NESTING, _DEEPEST_NESTING, _FRAMES_PER_LEVEL = 10, 120, 40
 _depth = contextvars.ContextVar("depth", default=0)
 _recursion_lock = threading.Lock()
+# False while `_trace_current` traces a model again, so that stagings inside it do not do so too.
 _tests_freshness = contextvars.ContextVar("tests_freshness", default=True)
 
 
 class Code:
-    """The static half of a program. Two are equal if they differ only in their data."""
+    """The static half of a program: its jaxpr, its sites and the layout of its output.
+
+    The `Code`s of two programs are equal if the programs differ only in their data.
+    """
 
     def __init__(self, jaxpr: Jaxpr, output: layout.Layout, slots: dict[int, int]):
         self.jaxpr = compat.without_constants(jaxpr)
@@ -96,7 +107,10 @@ def require_model(model: object) -> None:
 
 
 def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program:
-    """Runs the model's Python code, on every call, so that it sees today's globals."""
+    """Traces the model on these arguments, and returns its `Program`.
+
+    The model's Python code runs on every call, so that it sees the present values of its globals.
+    """
     require_model(model)
     while type(model) is functools.partial:  # What it has bound are arguments too.
         bound: Any = model
@@ -120,8 +134,13 @@ def stage(model: Model, args: tuple = (), kwargs: dict | None = None) -> Program
 
 
 def _is_left_to_check(invalid: Any) -> bool:
-    """A bad parameter from the data may be in a row that is masked, which only `check` knows."""
-    if is_from_data := any(isinstance(x, Proxy) for x in invalid.get_args().values()):
+    """Returns whether a distribution that NumPyro finds invalid has a parameter from the data.
+
+    The bad value may then be in a row that is masked, which only `check` knows. The program is
+    tagged as invalid.
+    """
+    is_from_data = any(isinstance(x, Proxy) for x in invalid.get_args().values())
+    if is_from_data:
         notes.tag("invalid")
     return is_from_data
 
@@ -148,13 +167,17 @@ def _trace_current(call: Callable[[], PyTree]) -> Program:
 
 
 def restage(walk: Callable[[], PyTree]) -> Program:
-    """`stage`, for a walk over a program. That reads no globals, so once is enough."""
+    """Stages a walk over a program. A walk reads no globals, so one trace is enough."""
     return _trace(walk)[0]
 
 
 @uncollected()
 def _trace(call: Callable[[], PyTree]) -> tuple[Program, list[object]]:
-    """Also returns, for each inner function, an object that is new whenever that is traced."""
+    """Traces `call` once, and returns its program and the identities of its inner traces.
+
+    The identity of an inner function's trace is an object that is new whenever JAX traces that
+    function.
+    """
     layouts = []
 
     def run() -> list:
@@ -188,14 +211,18 @@ def _trace(call: Callable[[], PyTree]) -> tuple[Program, list[object]]:
 
 @contextlib.contextmanager
 def _one_level_deeper() -> Iterator[None]:
-    """Lets a model call itself under a transformation, without our frames using up its stack."""
+    """Counts one more nested staging, and raises the recursion limit if the nesting is deep.
+
+    A model can then call itself under a transformation, without our frames using up its stack.
+    """
     depth = _depth.get()
     if depth >= _DEEPEST_NESTING:
         raise usage_error(
             f"transformations are nested {depth} deep: the model calls itself without end.",
             "End the recursion on a Python value, such as a depth or the shape of a tree.",
         )
-    token, extra_frames = _depth.set(depth + 1), _FRAMES_PER_LEVEL * (depth >= _ORDINARY_NESTING)
+    token = _depth.set(depth + 1)
+    extra_frames = _FRAMES_PER_LEVEL if depth >= _ORDINARY_NESTING else 0
     _add_to_recursion_limit(extra_frames)
     try:
         yield
@@ -210,7 +237,7 @@ def _add_to_recursion_limit(frames: int) -> None:
 
 
 def compiled(fun: Callable) -> Callable:
-    """Like `jax.jit`, but with a bounded cache, and results that need not all be arrays."""
+    """Wraps `fun` as `jax.jit` does, but with a bounded cache, and results of any kind."""
 
     @functools.wraps(fun)
     @uncollected()
@@ -232,6 +259,8 @@ def compiled(fun: Callable) -> Callable:
 
 @cached
 def _jitted(fun: Callable, *_structure: Hashable) -> Callable:
+    """Returns the jitted form of `fun`. The other arguments serve only as the cache's key."""
+
     # JAX's own caches hold this closure weakly, so they forget it when this one does.
     def run(*args: Any) -> layout.Packed:
         with stacking.remembered():

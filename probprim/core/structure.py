@@ -20,6 +20,9 @@ from . import site
 from .plates import plate_name
 from .primitives import SITE_PRIMITIVES, site_effect
 
+# An index is compared with at most this many earlier ones of its kind, a round choice. More would
+# make staging quadratic in the number of indices. With fewer, equal indices may get separate
+# places, which hides from an analysis that they are the same.
 _MOST_COMPARED = 32
 _CONTROL_FLOW = (
     jax_primitives.scan_p,
@@ -30,7 +33,7 @@ _CONTROL_FLOW = (
 
 
 def may_hold_data(eqn: Equation) -> bool:
-    """Whether the jaxprs inside an equation may have closed over the user's data."""
+    """Returns whether the jaxprs inside an equation may have closed over the user's data."""
     if eqn.primitive is jax_primitives.jit_p and compat.is_users_function(eqn.params["jaxpr"]):
         return True
     is_control_flow = eqn.primitive in _CONTROL_FLOW and not eqn.params.get("branches_platforms")
@@ -38,7 +41,7 @@ def may_hold_data(eqn: Equation) -> bool:
 
 
 def user_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
-    """The jaxpr, and those inside it that may hold data."""
+    """Yields the jaxpr, and each jaxpr inside it that may hold data."""
     yield jaxpr
     for eqn in jaxpr.eqns:
         if may_hold_data(eqn):
@@ -47,7 +50,7 @@ def user_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
 
 
 def inner_functions(jaxpr: Jaxpr, in_plate: bool = False) -> Iterator[Jaxpr]:
-    """The inner jaxprs that may hold data, without the two wrappers that `plate` always makes."""
+    """Yields the inner jaxprs that may hold data, without the two wrappers that `plate` makes."""
     for eqn in filter(may_hold_data, jaxpr.eqns):
         is_plate = plate_name(eqn) is not None
         for inner in compat.inner_jaxprs(eqn):
@@ -57,7 +60,11 @@ def inner_functions(jaxpr: Jaxpr, in_plate: bool = False) -> Iterator[Jaxpr]:
 
 
 def find_data(closed: Jaxpr) -> dict[int, Any]:
-    """Constants, float literals and the literal operands of sites, by the `id` of their atom."""
+    """Returns a jaxpr's data, by the `id` of their atoms.
+
+    The data are its constants, its float literals other than exponents, and the literal operands of
+    sites and of casts.
+    """
     data: dict[int, Any] = {}
     for inner in user_jaxprs(closed):
         jaxpr, consts = compat.open_jaxpr(inner)
@@ -76,10 +83,11 @@ def find_data(closed: Jaxpr) -> dict[int, Any]:
 
 
 def in_slots(data: dict[int, Any], columns: Mapping[int, tuple]) -> tuple[list, dict[int, int]]:
-    """Returns the distinct arrays, and the place among them of each of `data`.
+    """Returns the distinct arrays of `data`, and for each key of `data` its array's place.
 
     Each mention of a column, as in `a[d.g] + b[d.g]`, makes a new array. Equal indices share one
-    place, so that an analysis can see that they are the same. `columns` is as in the notes.
+    place, so that an analysis can see that they are the same. `columns` has the coded columns by
+    `id`, as `data/notes.py` records them.
     """
     arrays: list = []
     slots: dict[int, int] = {}
@@ -93,7 +101,8 @@ def in_slots(data: dict[int, Any], columns: Mapping[int, tuple]) -> tuple[list, 
         slots[atom] = next((i for i in others if np.array_equal(arrays[i], x)), len(arrays))
         if slots[atom] == len(arrays):
             arrays.append(x)
-            others += [slots[atom]] * (len(others) < _MOST_COMPARED)
+            if len(others) < _MOST_COMPARED:
+                others.append(slots[atom])
     return arrays, slots
 
 
@@ -105,13 +114,13 @@ def _may_be_an_index(x: Any) -> bool:
 
 
 def hides_users_code(jaxpr: Jaxpr) -> bool:
-    """Whether the user's code ran inside an equation that the walker does not enter."""
+    """Returns whether the user's code ran inside an equation that the walker does not enter."""
     eqns = (eqn for inner in user_jaxprs(jaxpr) for eqn in inner.eqns)
     return any(compat.hides_users_code(eqn) and not may_hold_data(eqn) for eqn in eqns)
 
 
 def _distribution_probes(eqn: Equation) -> list[Callable]:
-    """Functions that score and draw a site, if its distribution may run the user's code."""
+    """Returns functions that score and draw a site, if its distribution may run the user's code."""
     spec = eqn.params["site"]
 
     def density(*operands: jax.Array) -> jax.Array:
@@ -125,7 +134,11 @@ def _distribution_probes(eqn: Equation) -> list[Callable]:
 
 
 def may_run_users_code(cls: type) -> bool:
-    """Whether it is a class of functions, or the user's distribution, transform or constraint."""
+    """Returns whether instances of `cls` can be called or have a `log_prob`, and are the user's.
+
+    Any class outside NumPyro and probprim counts, such as that of functions, or the user's own
+    distribution, transform or constraint.
+    """
     has_code = issubclass(cls, Callable) or hasattr(cls, "log_prob")  # type: ignore[arg-type]
     return has_code and not cls.__module__.startswith(("numpyro.", "probprim."))
 

@@ -16,6 +16,7 @@ from .site import Key, Named, Site, activity
 from .staging import Program
 from .walker import run_program
 
+# A printed trace shows this many sites, and this many numbers of each. Both are round choices.
 _SHOWN_SITES, _SHOWN_NUMBERS = 30, 4
 
 
@@ -64,7 +65,10 @@ class Trace:
 
 
 def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace:
-    """Returns a trace in which `choose(site, key, value)` gives each latent and its log density."""
+    """Runs the program, and returns its `Trace`.
+
+    `choose(site, key, value)` returns each latent's value and its log density.
+    """
     sites = program.sites
 
     def note(site: Site, key: Key, given: PyTree) -> tuple[PyTree, PyTree]:
@@ -86,7 +90,8 @@ def record(program: Program, choose: Callable, key: Key, values: Named) -> Trace
     # A latent that was moved out of its branch by `marginalize` is active if that was taken.
     taken: Named = {}
     for record_name, flags in column(2, "hidden").items():
-        if (name := Absorbed.site(record_name)) in log_probs and not sites[name].may_be_inactive:
+        name = Absorbed.site(record_name)
+        if name in log_probs and not sites[name].may_be_inactive:
             taken[name] = taken.get(name, False) | flags
     return Trace(
         values=column(0, "latent"),
@@ -107,7 +112,10 @@ def tally(log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def sum_tallies(tallies: Iterable[tuple[jax.Array, jax.Array]]) -> jax.Array:
-    """The sum is -inf if any term is, though an impossible value often makes later terms NaN."""
+    """Returns the total log density, given the `tally` of each site.
+
+    The total is -inf if any term is, though an impossible value often makes later terms NaN.
+    """
     log_prob, num_impossible = jnp.zeros(()), jnp.zeros((), int)
     for term, impossible in tallies:
         log_prob, num_impossible = log_prob + term, num_impossible + impossible
@@ -120,7 +128,7 @@ def unless_impossible(num_impossible: jax.Array, log_prob: jax.Array) -> jax.Arr
 
 
 def _table(run: Trace) -> tuple[str, Cells]:
-    """Returns the caption and the rows."""
+    """Returns the caption and the rows of a printed trace."""
     # A site is in `log_probs` and at most one of the others, which then takes precedence.
     roles = ("factor", "latent", "deterministic", "observed")
     columns = zip(roles, (run.log_probs, run.values, run.deterministic, run.observed))
@@ -128,7 +136,8 @@ def _table(run: Trace) -> tuple[str, Cells]:
     sites = {name: by_name[name] for name in run._order if name in by_name}
     rows = [["site", "role", "shape", "value", "log density"]]
     for name, (role, value) in list(sites.items())[:_SHOWN_SITES]:
-        is_inactive = _is_concrete(flags := run.active[name]) and not np.any(flags)
+        flags = run.active[name]
+        is_inactive = _is_concrete(flags) and not np.any(flags)
         terms = run.log_probs.get(name)
         score = _preview(np.asarray(terms).sum()) if _is_concrete(terms) else ""
         shape = str(getattr(value, "shape", ""))
@@ -145,6 +154,7 @@ def _is_concrete(value: Any) -> bool:
 
 
 def _preview(value: PyTree) -> str:
+    """Returns the first few numbers of an array as text, or a few words on any other value."""
     if not jax.tree_util.all_leaves([value]):
         return f"{type(value).__name__} of {len(jax.tree.leaves(value))} arrays"
     if not _is_concrete(value):

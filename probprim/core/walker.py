@@ -1,4 +1,10 @@
-"""The one walker over a model's jaxpr."""
+"""The one walker over a model's jaxpr, on which every transformation is written.
+
+The walker evaluates the equations in order, with the program's data in place of the constants. At a
+site it calls the handler, which returns the site's value and any result. An equation that may hold
+sites or data goes to its rule in `control_flow.py`. Any other is applied as it stands. A site's key
+is folded from its name, so its draw does not depend on the order of the sites.
+"""
 
 import dataclasses
 import hashlib
@@ -39,7 +45,10 @@ def run_program(
     summed: bool = False,
     rules: Mapping[Callable, Callable] | None = None,
 ) -> tuple[PyTree, Named]:
-    """Does what `pp.interpret` does, for a staged model and names that have been checked."""
+    """Runs a program under a handler, and returns its output and the handler's results by site.
+
+    It does what `pp.interpret` does, for a staged model and names that have been checked.
+    """
     sites = program.sites
     given = {name: sites[name].sliceable(x) for name, x in (values or {}).items() if x is not None}
     output, results = Walker(program, handler, summed, rules).run(key, given)
@@ -59,7 +68,7 @@ def remake(program: Program, values: Named, make: Callable[[Site, PyTree], PyTre
 
 
 def unchanged(site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
-    """The handler that makes each site again as it is."""
+    """Makes the site again as it is. This is the handler that changes nothing."""
     return site.emit(), None
 
 
@@ -74,7 +83,7 @@ class Frozen:
 
     @property
     def labels(self) -> Labels:
-        """Those that its data give to the axes of its sites."""
+        """The labels that the model's data give to the axes of its sites."""
         return self._facts.labels
 
     @property
@@ -89,7 +98,7 @@ class Frozen:
 
     @property
     def has_derived_data(self) -> bool:
-        """Whether some of its arrays were computed from the user's, before they met JAX."""
+        """Whether some of the model's arrays were computed from the user's, before they met JAX."""
         return "derived" in self._facts.tags
 
     @property
@@ -102,11 +111,15 @@ class Frozen:
 
 
 def thawed(model: Frozen) -> Program:
+    """Returns the program of a frozen model, with the facts that were noted when it was staged."""
     return dataclasses.replace(model._program, facts=model._facts)
 
 
 def site_key(key: jax.Array, name: str) -> jax.Array:
-    """Folds in 64 bits of the name's hash. With 32, two of 10,000 names could well collide."""
+    """Returns the key of the site with this name.
+
+    It folds in 64 bits of the name's hash. With 32, two of 10,000 names could well collide.
+    """
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     for word in np.frombuffer(digest, "<u4"):
         key = jax.random.fold_in(key, word)
@@ -114,7 +127,11 @@ def site_key(key: jax.Array, name: str) -> jax.Array:
 
 
 class Walker:
-    """Evaluates jaxprs: sites go to the handler, and what encloses them to `control_flow`."""
+    """An evaluator of jaxprs, which gives sites to a handler and control flow to its rules.
+
+    If `summed`, each site's results are added up over lanes and steps, and not stacked. `rules`
+    maps a `pp.primitive` to the function that replaces it.
+    """
 
     # Whether equations other than sites have results too.
     has_own_results = False
@@ -138,6 +155,7 @@ class Walker:
         return self.code.output.build(outs), results
 
     def walk(self, closed: Jaxpr, args: Sequence, key: Key, values: Named) -> Walked:
+        """Evaluates one jaxpr, and returns its outputs and the results of the sites inside it."""
         results: Named = {}
 
         def dispatch(eqn: Equation, operands: list) -> list:
@@ -154,7 +172,7 @@ class Walker:
         return outs, results
 
     def apply(self, eqn: Equation, operands: list, results: Named) -> list:
-        """Evaluates an equation that is not entered."""
+        """Evaluates an equation that holds no site or data. A subclass may add to `results`."""
         for primitive in self.rules:
             if calls.hides_call(eqn, primitive):
                 raise ModelError(
@@ -166,7 +184,10 @@ class Walker:
         return nans.watched(eqn, operands)
 
     def require_own_size(self, atoms: Sequence[Atom]) -> None:
-        """A value larger than the one that the model was staged with may only be returned."""
+        """Raises an error if a site has made one of these variables larger than it was staged.
+
+        The model may return such a value, but not compute with it.
+        """
         for atom in atoms if self._enlarged else ():
             if spec := self._enlarged.get(id(atom)):
                 shapes = ", ".join(str(leaf.shape) for leaf in spec.leaves)
@@ -194,7 +215,7 @@ class Walker:
         return outs, results
 
     def visit(self, eqn: Equation, operands: list, key: Key, values: Named, results: Named) -> list:
-        """Evaluates a site by calling the handler."""
+        """Evaluates a site by calling the handler, and puts the handler's result in `results`."""
         spec: SiteSpec = eqn.params["site"]
         key = None if key is None else site_key(key, spec.name)
         if key is not None and record_type(spec.tree) is Noise:
@@ -228,7 +249,11 @@ class Walker:
 def every_branch(
     index: jax.Array, operands: list, run: Callable[[int, list], list], count: int
 ) -> list:
-    """Runs all `count` branches and selects one's outputs. The others add nothing to a gradient."""
+    """Runs all `count` branches, and returns the outputs of the one numbered `index`.
+
+    `run(number, operands)` evaluates a branch. Those not taken add nothing to the operands'
+    gradient.
+    """
 
     def guarded(number: int, x: jax.Array) -> jax.Array:
         is_real = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)

@@ -52,7 +52,10 @@ def _sites_in_use(code: Code) -> Marks:
 
 
 class _Uses(Flow):
-    """Marks each value with the names of the sites that it was computed from."""
+    """A flow that marks each value with the names of the sites that it was computed from.
+
+    `used` gathers the marks that reach any site.
+    """
 
     def __init__(self) -> None:
         self.used = NO_MARKS

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax.experimental import ode
 
-from probprim._util import stack
+from probprim._util import cache, compat, stack
 
 
 def equations(fun, *args):
@@ -67,3 +68,50 @@ def test_a_distribution_of_scipy_is_known_by_its_file():
     made = equations(lambda x: jax.scipy.stats.uniform.pdf(x), 1.0)
     assert all(stack.is_in_scipy_stats(x, {"uniform"}) for x in made)
     assert not any(stack.is_in_scipy_stats(x, {"expon"}) for x in made)
+
+
+def test_a_comparison_knows_whether_it_pairs_up_trees():
+    seen = []
+
+    class Key(str):
+        def __ne__(self, other):
+            seen.append(stack.is_mapping_trees())
+            return str.__ne__(self, other)
+
+    first, second = {Key("a"): 1}, {Key("a"): 2}
+    jax.tree.map(max, first, second)
+    assert seen and all(seen)
+    assert Key("a") != Key("b") and not seen[-1]
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_batched_map_is_seen_as_far_as_the_boundary(batch_size):
+    seen = set()
+
+    def row(x):
+        seen.add((stack.is_under_batched_map("absent"), stack.is_under_batched_map("row")))
+        return x
+
+    jax.eval_shape(lambda xs: jax.lax.map(row, xs, batch_size=batch_size), np.ones(4))
+    assert seen == {(batch_size is not None, False)}
+
+
+def test_only_other_modules_of_probprim_count_as_callers():
+    assert not stack.is_under_probprim(besides="absent")
+    assert cache.lookup(object(), lambda: stack.is_under_probprim(besides="absent"))
+    assert not cache.lookup(object(), lambda: stack.is_under_probprim(besides=cache.__name__))
+
+
+def test_jaxs_functions_are_known_by_their_sources():
+    def only_equation(fun):
+        (eqn,) = jax.make_jaxpr(fun)(1.0).eqns
+        return eqn
+
+    softplus = only_equation(jax.nn.softplus).params["jaxpr"]
+    assert stack.is_first_order(compat.function_source(softplus))
+    assert not stack.is_first_order(__file__)
+    assert stack.is_in_odeint(ode.odeint.__code__.co_filename)
+    assert not stack.is_in_odeint(__file__)
+    pieces = jax.make_jaxpr(lambda x: jnp.piecewise(x, [x < 0], [0.0, 1.0]))(1.0)
+    assert any(stack.is_piecewise(x) for x in pieces.eqns if x.primitive.name == "jit")
+    assert __file__ in stack.files_behind([only_equation(lambda x: jnp.sin(x))])
