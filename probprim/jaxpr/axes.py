@@ -1,4 +1,10 @@
-"""Finds the axes that an equation keeps: entry i along one affects only entry i of its results."""
+"""Finds the axes that an equation keeps: entry i along one affects only entry i of its results.
+
+Each known primitive has a rule for where an operand's axis goes. The axis counts as kept only if
+every result has the same length there. A primitive with no rule is taken to mix every axis, which
+is always safe. Throughout, `position` is the number of the operand, and None stands for an axis
+whose entries are mixed.
+"""
 
 import math
 from collections.abc import Sequence, Set
@@ -18,23 +24,26 @@ _ON_MATRICES = {"cholesky", "lu", "eigh", "qr", "svd"}
 
 def follow(eqn: Equation, position: int, axis: int) -> int | None:
     """Returns the axis of the results that an operand's axis becomes, or None if it is mixed."""
-    size, kept = eqn.invars[position].aval.shape[axis], _follow(eqn, position, axis)
+    size = eqn.invars[position].aval.shape[axis]
+    kept = _follow(eqn, position, axis)
     if kept is None or any(x.aval.shape[kept : kept + 1] != (size,) for x in eqn.outvars):
         return None
     return int(kept)
 
 
 def follow_all(eqn: Equation, axes: Sequence[Set]) -> list[Set]:
-    """Follows one axis of some earlier array from all the operands to the results.
+    """Follows one axis of some earlier array from all the operands, and returns a set per result.
 
-    A value's set holds its own axis that this has become, or None if its entries have been mixed.
-    The set is empty if the earlier array does not affect the value.
+    `axes` has a set for each operand. A value's set holds the axis of that value which the earlier
+    axis has become, or None if the entries have been mixed. The set is empty if the earlier array
+    does not affect the value.
     """
     kept = {x if x is None else follow(eqn, i, x) for i, some in enumerate(axes) for x in some}
     return [kept if len(kept) < 2 else {None}] * len(eqn.outvars)
 
 
 def _follow(eqn: Equation, position: int, axis: int) -> int | None:
+    """Returns where the primitive's rule puts an axis, without checking its length."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[position].aval.shape
     if compat.is_elementwise(eqn) or name in ("slice", "tile"):
         return axis
@@ -76,8 +85,10 @@ def _as_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def _reshaped(shape: tuple[int, ...], params: dict, axis: int) -> int | None:
+    """Returns the axis of a reshape's result that has this axis's length and entries before it."""
     order = list(params["dimensions"] or range(len(shape)))
-    before, new = math.prod(shape[i] for i in order[: order.index(axis)]), params["new_sizes"]
+    before = math.prod(shape[i] for i in order[: order.index(axis)])
+    new = params["new_sizes"]
     matches = (
         i for i, size in enumerate(new) if (math.prod(new[:i]), size) == (before, shape[axis])
     )
@@ -85,6 +96,7 @@ def _reshaped(shape: tuple[int, ...], params: dict, axis: int) -> int | None:
 
 
 def _multiplied(eqn: Equation, position: int, axis: int) -> int | None:
+    """Follows an axis through `dot_general`, whose result has batch axes and then free ones."""
     summed, batch = eqn.params["dimension_numbers"]
     if axis in batch[position]:
         return list(batch[position]).index(axis)
@@ -98,7 +110,9 @@ def _multiplied(eqn: Equation, position: int, axis: int) -> int | None:
 
 
 def _gathered(eqn: Equation, position: int, axis: int) -> int | None:
-    dims, (operand, _) = eqn.params["dimension_numbers"], eqn.invars
+    """Follows an axis of a gather's array (position 0) or of its indices (position 1)."""
+    dims = eqn.params["dimension_numbers"]
+    operand, _ = eqn.invars
     batch = [i for i in range(eqn.outvars[0].aval.ndim) if i not in dims.offset_dims]
     if position == 1:
         return batch[axis] if axis < len(batch) else None
@@ -110,7 +124,9 @@ def _gathered(eqn: Equation, position: int, axis: int) -> int | None:
 
 
 def _scattered(eqn: Equation, position: int, axis: int) -> int | None:
-    dims, (operand, _, updates) = eqn.params["dimension_numbers"], eqn.invars
+    """Follows an axis of a scatter's array (position 0), its indices (1) or its updates (2)."""
+    dims = eqn.params["dimension_numbers"]
+    operand, _, updates = eqn.invars
     if position == 0:
         return axis
     if position == 2 and axis in dims.update_window_dims:
@@ -123,6 +139,7 @@ def _scattered(eqn: Equation, position: int, axis: int) -> int | None:
 
 
 def _through_call(eqn: Equation, position: int, axis: int) -> int | None:
+    """Follows an axis through the body of a call, whose results must all agree on it."""
     args: list[Set] = [{axis} if i == position else set() for i in range(len(eqn.invars))]
     outs = evaluate_jaxpr(body_of(eqn), args, follow_all, lambda *_: set())
     # If the operand affects no result, then any axis of the right length will do.

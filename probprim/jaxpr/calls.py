@@ -22,16 +22,18 @@ _CALLS = {"jit", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "
 
 
 class CallPrimitive(core.Primitive):
+    """A primitive that `pp.primitive` binds. There is one for each name."""
+
     multiple_results = True
 
 
 def is_call(eqn: Equation) -> bool:
-    """Whether the equation runs one inner jaxpr, once, on all of its operands."""
+    """Returns whether the equation runs one inner jaxpr, once, on all of its operands."""
     return eqn.primitive.name in _CALLS or isinstance(eqn.primitive, CallPrimitive)
 
 
 def can_inline(eqn: Equation) -> bool:
-    """Whether the equation is a call whose body has the same derivatives as the call itself."""
+    """Returns whether the equation is a call whose body has the same derivatives as the call."""
     return is_call(eqn) and not compat.derivative_rules(eqn)
 
 
@@ -40,7 +42,7 @@ def body_of(eqn: Equation) -> Jaxpr:
 
 
 def is_control_flow(eqn: Equation) -> bool:
-    """Whether it is a loop or a branch. The `cond` by which JAX picks a platform is neither."""
+    """Returns whether the equation is a loop or a branch, other than JAX's choice of platform."""
     return eqn.primitive in (scan_p, cond_p, while_p) and not eqn.params.get("branches_platforms")
 
 
@@ -80,7 +82,7 @@ class Call:
         return f"{self.num_arguments} arrays"
 
     def own(self, operands: Sequence) -> list:
-        """Returns the operands that are arguments. Those before them are closed over."""
+        """Returns the operands that are the call's arguments. Any earlier ones were closed over."""
         return list(operands[len(operands) - self.num_arguments :])
 
 
@@ -93,11 +95,12 @@ def bind_call(call: Call, closed: Jaxpr, operands: Sequence) -> list:
 
 
 def trace_call(call: Call, fun: Callable, operands: Sequence) -> list:
+    """Traces `fun` on the operands, and binds its jaxpr as one equation."""
     return bind_call(call, jax.make_jaxpr(fun)(*operands), operands)
 
 
 def hides_call(eqn: Equation, origin: Callable) -> bool:
-    """Whether the equation holds a call of this primitive, or what `grad` made of one."""
+    """Returns whether the equation holds a call of `origin`, or what `grad` made of one."""
     if isinstance(eqn.primitive, CallPrimitive) and eqn.params["call"].origin is origin:
         return True
     if eqn.primitive is jit_p and _jit_name(origin) in eqn.params["name"]:
@@ -122,7 +125,10 @@ def _as_jit(jaxpr: Jaxpr, call: Call) -> dict[str, Any]:
 def batched_outputs(
     rule: Callable, axis: Any, avals: Iterable, dims: Sequence[int | None], params: dict
 ) -> list[bool]:
-    """Asks a batching rule which outputs vary between lanes, so that `out_axes=None` works."""
+    """Returns, for each output, whether a batching rule makes it vary between lanes.
+
+    An output that does not vary must stay unbatched, so that `out_axes=None` works.
+    """
     batched: list[bool] = []
 
     def ask(*xs: jax.Array) -> None:
@@ -156,6 +162,7 @@ def _transpose(cotangents: Sequence, *operands: jax.Array, jaxpr: Jaxpr, call: C
 
 
 def _batch(axis: Any, operands: Sequence, dims: Sequence, *, jaxpr: Jaxpr, call: Call) -> tuple:
+    """Batches a call as another call, which records the `vmap` so that a rule can repeat it."""
     rule, avals = batching.fancy_primitive_batchers[jit_p], map(jax.typeof, operands)
     batched = batched_outputs(rule, axis, avals, dims, _as_jit(jaxpr, call))
     vmap = Vmap(axis.size, axis.name, tuple(dims), tuple(0 if b else None for b in batched))

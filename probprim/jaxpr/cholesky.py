@@ -13,9 +13,12 @@ from .._util import compat
 from .._util.compat import Equation
 from . import calls
 
-# A smaller matrix is usually one of covariances, whose factor loses few digits.
+# The fewest rows of a matrix that is treated with care, a judgement. A smaller matrix is usually
+# one of covariances, whose factor loses few digits, and the care would only add to its program.
 _SMALLEST_SIZE = 6
 # With a pivot under this share of its diagonal entry, a float32 factor may have only two digits.
+# The value is a round choice. A larger one repeats more factors in 64 bits, and a smaller one
+# accepts factors with fewer digits.
 _SMALLEST_PIVOT = 1e-3
 
 
@@ -40,6 +43,7 @@ def careful_factor(matrix: jax.Array, compute_wide: Partial) -> jax.Array:
     rounding = 2 * matrix.shape[-1] ** 0.5 * float(jnp.finfo(matrix.dtype).eps)
 
     def has_failed(attempt: jax.Array, factor: jax.Array) -> jax.Array:
+        """Returns, for each matrix, whether a pivot is NaN or too small for this attempt."""
         least = jnp.where(attempt == 0, _SMALLEST_PIVOT, 0) * _diagonal(matrix)
         return ~(_diagonal(factor) ** 2 > least).all(-1)
 
@@ -58,7 +62,10 @@ def careful_factor(matrix: jax.Array, compute_wide: Partial) -> jax.Array:
 
 @careful_factor.defjvp
 def _careful_factor_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """The tangent is L Φ(L⁻¹ dA L⁻ᵀ), where Φ keeps the lower half (Murray 2016)."""
+    """Returns the factor L and its tangent, L Φ(L⁻¹ dA L⁻ᵀ).
+
+    Φ keeps the lower triangle, and halves the diagonal (Murray 2016).
+    """
     factor = careful_factor(*primals)
     white = lax.linalg.triangular_solve(factor, tangents[0], lower=True, transpose_a=True)
     white = lax.linalg.triangular_solve(factor, white, lower=True, left_side=True)

@@ -13,7 +13,7 @@ def elements(eqn: Equation) -> int:
 
 
 def operations(eqn: Equation) -> int:
-    """Returns the elements of an equation, times the terms in each if it is linear algebra."""
+    """Returns an equation's `elements`, times the terms in each if it is linear algebra."""
     name = eqn.primitive.name
     if name == "dot_general":
         (summed, _), _ = eqn.params["dimension_numbers"]
@@ -23,7 +23,7 @@ def operations(eqn: Equation) -> int:
 
 
 def total(closed: Jaxpr, count: Callable[[Equation], int]) -> int:
-    """Adds up a count over the equations, with those of a scan's body once for each step."""
+    """Adds up `count(eqn)` over a jaxpr and those inside it, with a scan's body once a step."""
     return sum(
         eqn.params.get("length", 1) * sum(total(x, count) for x in compat.inner_jaxprs(eqn))
         or count(eqn)

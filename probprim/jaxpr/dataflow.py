@@ -1,4 +1,9 @@
-"""The one analysis of what depends on what. It carries sets of marks forward through a jaxpr."""
+"""The one analysis of what depends on what. It carries sets of marks forward through a jaxpr.
+
+A result gets the marks of the operands that reach it, and those of any value that decides its
+branch or its number of steps. A loop's body is run until the marks of its carry stop changing. That
+ends, since the sets only grow and the marks are finitely many.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -15,10 +20,10 @@ NO_MARKS: Marks = frozenset()
 
 
 class Flow:
-    """Gives each result the marks of all the operands that reach it. Subclasses refine that."""
+    """The analysis that gives each result the marks of all its operands. Subclasses refine it."""
 
     def enters(self, eqn: Equation) -> bool:
-        """Whether to follow the marks through the equation's inner jaxprs."""
+        """Returns whether to follow the marks through the equation's inner jaxprs."""
         return calls.can_inline(eqn) or calls.is_control_flow(eqn)
 
     def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
@@ -30,11 +35,15 @@ class Flow:
         return NO_MARKS.union(*options)
 
     def run(self, closed: Jaxpr, args: Sequence[Marks], control: Marks = NO_MARKS) -> list[Marks]:
-        """`control` has the marks of the values that decide whether this jaxpr runs at all."""
+        """Returns the marks of a jaxpr's outputs, given those of its arguments.
+
+        `control` has the marks of the values that decide whether this jaxpr runs at all.
+        """
         apply = functools.partial(self.through, control)
         return evaluate_jaxpr(closed, args, apply, lambda *_: NO_MARKS)
 
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
+        """Returns the marks of one equation's results, given those of its operands, `ins`."""
         if not self.enters(eqn):
             return self.apply(eqn, ins)
         if eqn.primitive is primitives.cond_p:
@@ -44,7 +53,8 @@ class Flow:
             consts, carry, xs = compat.split_scan_operands(eqn, ins)
             while True:
                 outs = self.run(eqn.params["jaxpr"], [*consts, *carry, *xs], control)
-                if (grown := list(map(self.either, carry, outs))) == carry:
+                grown = list(map(self.either, carry, outs))
+                if grown == carry:
                     return [*carry, *outs[len(carry) :]]
                 carry = grown
         if eqn.primitive is primitives.while_p:
@@ -52,7 +62,8 @@ class Flow:
             while True:
                 (test,) = self.run(eqn.params["cond_jaxpr"], test_consts + carry, control)
                 outs = self.run(eqn.params["body_jaxpr"], body_consts + carry, control | test)
-                if (grown := [self.either(*pair) | test for pair in zip(carry, outs)]) == carry:
+                grown = [self.either(*pair) | test for pair in zip(carry, outs)]
+                if grown == carry:
                     return carry
                 carry = grown
         return self.run(calls.body_of(eqn), ins, control)

@@ -17,6 +17,8 @@ from . import calls
 from .evaluation import evaluate_jaxpr
 from .layout import PyTree
 
+# A sum is widened if an operand has at least this many entries, a round choice. A shorter sum loses
+# too little to be worth the casts, and a higher limit would let longer ones lose digits.
 _FEWEST_TERMS = 256
 # The parameters of these primitives fix the types of their operands.
 _OF_FIXED_WIDTH = {"bitcast_convert_type", "conv_general_dilated", "fft", "pure_callback"}
@@ -34,8 +36,8 @@ _SUMS: dict[str, Callable[[dict, list], jax.Array]] = {
 def in_double(fun: Callable, *args: PyTree) -> PyTree:
     """Returns `fun(*args)`, with floats widened on the way in and rounded on the way out.
 
-    A later `vmap` binds its operations again in 32 bits. They survive that only if they hold no
-    constant and no matrix product.
+    A later `vmap` binds the operations of `fun` again in 32 bits. They survive that only if they
+    hold no constant and no matrix product.
     """
     if jnp.result_type(float) == jnp.float64:
         return fun(*args)
@@ -54,7 +56,7 @@ def in_double(fun: Callable, *args: PyTree) -> PyTree:
 
 
 def rebind_in_double(eqn: Equation, operands: list) -> list:
-    """`compat.rebind`, which accumulates any long sum in 64 bits."""
+    """Applies an equation as `compat.rebind` does, but adds up a long float32 sum in 64 bits."""
     is_long = any(x.aval.size >= _FEWEST_TERMS for x in eqn.invars)
     is_sum = is_long and eqn.primitive.name in _SUMS
     if not (is_sum and eqn.outvars[0].aval.dtype == jnp.result_type(float) == jnp.float32):
@@ -64,7 +66,7 @@ def rebind_in_double(eqn: Equation, operands: list) -> list:
 
 
 def rebind_widened(eqn: Equation, operands: list) -> list:
-    """Applies a float32 equation in 64 bits, which must be turned on.
+    """Applies a float32 equation in 64 bits. The caller must have turned on `jax.enable_x64`.
 
     An equation that holds a jaxpr and is neither a call nor a sum, such as a loop, stays narrow.
     """

@@ -1,4 +1,9 @@
-"""Gradients for a function that JAX can differentiate only forwards, as one with a `while_loop`."""
+"""Gradients for a function that JAX can differentiate only forwards, as one with a `while_loop`.
+
+A custom rule computes the whole Jacobian by forward passes, and multiplies the tangents by it.
+Reverse mode then has only that product to transpose. The Jacobian is wrapped in the same way, so
+higher derivatives work too.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +16,10 @@ from .tangents import moving_positions, varying_only
 
 
 def by_forward_mode(fun: Callable, *args: PyTree) -> PyTree:
-    """`fun(*args)`. Its derivatives of any order take a forward pass for each number that moves."""
+    """Returns `fun(*args)`, whose derivatives take a forward pass for each number that moves.
+
+    That holds for derivatives of any order.
+    """
     leaves, tree = jax.tree.flatten(args)
 
     def flat(*leaves: Any) -> PyTree:

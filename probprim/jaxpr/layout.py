@@ -28,6 +28,11 @@ class _Static:
 
 @dataclass(frozen=True)
 class _Fields:
+    """A distribution without its arrays: its class, and the layouts of its attributes.
+
+    `parameters` are the attributes that NumPyro declares as data, and `settings` are the rest.
+    """
+
     cls: type
     parameters: "Layout"
     settings: "Layout"
@@ -35,19 +40,22 @@ class _Fields:
 
 @dataclass(frozen=True)
 class Layout:
+    """All of a pytree but its arrays, in a form that can be hashed and compared."""
+
     tree: TreeDef
     leaves: tuple[_Static | _Fields | None, ...]  # None stands for an array.
 
     def build(self, arrays: Iterable[Any]) -> PyTree:
+        """Returns the pytree, with the next items of `arrays` in the places of its arrays."""
         remaining = iter(arrays)
         return self.tree.unflatten([_build_leaf(leaf, remaining) for leaf in self.leaves])
 
     def spread(self, operands: Sequence[Any]) -> list[Any]:
-        """Given a fact about each operand of a site, returns one for each array of the tree."""
+        """Returns a fact for each array of the tree, given one for each operand of a site."""
         return list(operands)
 
     def classes(self) -> Iterator[type]:
-        """The classes of all custom nodes, distributions and static values inside."""
+        """Yields the classes of all the nodes, distributions and static values in the tree."""
         nodes = [self.tree]
         while nodes:
             node = nodes.pop()
@@ -67,7 +75,10 @@ class Layout:
 def flatten(
     tree: PyTree, *, numbers: tuple[type, ...] = (int, float, complex)
 ) -> tuple[list[Any], Layout]:
-    """Python numbers of the types in `numbers` count as arrays. Flags never do."""
+    """Returns the arrays of a pytree, and the `Layout` that builds the tree from them.
+
+    Python numbers of the types in `numbers` count as arrays. A `bool` never does.
+    """
     leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Distribution))
     arrays: list[Any] = []
     kinds: list[_Static | _Fields | None] = []
@@ -85,6 +96,7 @@ def flatten(
 
 
 def _flatten_distribution(distribution: Distribution, arrays: list[Any]) -> _Fields:
+    """Appends a distribution's arrays to `arrays`, and returns the rest of it."""
     # Sites apply supports themselves, and the same way on every NumPyro.
     settings = {**vars(distribution), "_validate_args": False}
     names = distribution.gather_pytree_data_fields()
@@ -96,7 +108,7 @@ def _flatten_distribution(distribution: Distribution, arrays: list[Any]) -> _Fie
 
 
 def _sizes(setting: Any) -> Any:
-    """A NumPy integer in a shape or a dimension is a size, and no array."""
+    """Returns a setting with its NumPy integers as Python's, since they are sizes, not arrays."""
     if type(setting) is tuple:
         return tuple(map(_sizes, setting))
     if type(setting) in (dict, OrderedDict):

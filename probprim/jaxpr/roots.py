@@ -1,4 +1,9 @@
-"""Roots of equations, entry by entry, with derivatives from the implicit function theorem."""
+"""Roots of equations, entry by entry, with derivatives from the implicit function theorem.
+
+If r(x, a) = 0 at the root, then dx = -(∂r/∂a) da / (∂r/∂x). A custom rule applies that formula at
+the root, so the derivative does not depend on how the guess was found. Each entry of the residual
+must depend only on the same entry of x, so that one forward pass gives all the slopes.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,8 +41,10 @@ def root_near(guess: jax.Array, residual: Callable[..., jax.Array], *args: PyTre
         return x
 
     def rule(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-        at_root, moving = (root(*primals), *primals[1:]), moving_positions(tangents)
-        inputs, changes = ([each[i] for i in moving] for each in (at_root, tangents))
+        at_root = (root(*primals), *primals[1:])
+        moving = moving_positions(tangents)
+        inputs = [at_root[i] for i in moving]
+        changes = [tangents[i] for i in moving]
         _, change = jax.jvp(varying_only(flat, at_root, moving), inputs, changes)
         return at_root[0], change * error_and_gain(*at_root)[1]
 

@@ -12,9 +12,13 @@ def is_real(x: Any) -> bool:
 
 
 def moving_positions(tangents: Sequence) -> list[int]:
+    """Returns the positions of the tangents that are floats, and not known to be zero."""
     return [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and is_real(x)]
 
 
 def varying_only(fun: Callable, args: Sequence, moving: list[int]) -> Callable:
-    """`fun` as a function of the arguments at these positions."""
+    """Returns `fun` as a function of the arguments at the positions in `moving`.
+
+    The other arguments keep their values in `args`.
+    """
     return lambda *xs: fun(*(dict(enumerate(args)) | dict(zip(moving, xs))).values())

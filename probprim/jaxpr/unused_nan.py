@@ -15,7 +15,7 @@ from .tangents import is_real, moving_positions, varying_only
 
 
 def ignoring_unused_nan(fun: Callable[..., jax.Array], *args: PyTree) -> jax.Array:
-    """`fun(*args)`, a scalar, whose first and second derivatives ignore such a NaN."""
+    """Returns the scalar `fun(*args)`, whose first two derivatives ignore any unused NaN."""
     leaves, tree = jax.tree.flatten(args)
 
     def flat(*leaves: Any) -> jax.Array:
@@ -40,6 +40,8 @@ def ignoring_unused_nan(fun: Callable[..., jax.Array], *args: PyTree) -> jax.Arr
 
 
 def _with_clean_tangents(fun: Callable) -> Callable:
+    """Returns `fun`, with a derivative rule that replaces each NaN that its forward pass saved."""
+
     def rule(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
         moving = moving_positions(tangents)
         out, linear = jax.linearize(
@@ -53,5 +55,8 @@ def _with_clean_tangents(fun: Callable) -> Callable:
 
 
 def without_nan(linear: Callable) -> Callable:
-    """JAX's linear functions are pytrees, whose leaves are what the forward pass saved."""
+    """Returns a linear function from `jax.vjp` or `jax.linearize`, with 1 for each NaN it holds.
+
+    Such a function is a pytree, whose leaves are what the forward pass saved.
+    """
     return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x) if is_real(x) else x, linear)
