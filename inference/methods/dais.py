@@ -1,4 +1,12 @@
-"""Differentiable annealed importance sampling, as a weighted guide."""
+"""Differentiable annealed importance sampling, as a weighted guide.
+
+A draw starts from a Gaussian, with a standard normal momentum. It takes one leapfrog step on each
+of a sequence of densities that lead from the Gaussian to the posterior, and part of its momentum is
+refreshed after each. No step is accepted or rejected, so the draw is differentiable in the step
+sizes and the schedule. Each step keeps volume, and the refreshment keeps the momentum's
+distribution. So the log weight is the posterior's log density at the end, less the Gaussian's at
+the start, plus the kinetic energy that the steps lost (Geffner and Domke 2021; Zhang et al. 2021).
+"""
 
 import functools
 import warnings
@@ -12,16 +20,19 @@ from jax.scipy.stats import norm
 import probprim as pp
 from probprim import inference
 
+# The most coordinates for which the first Gaussian has a full covariance, a round choice. Its cost
+# grows with the square of the size. A diagonal one leaves the correlations to the annealing.
 _LARGEST_DENSE = 300
-# Any kick keeps the weights unbiased. A bounded one keeps a rare draw in a steep tail from running
-# away, which would swamp the mean of the log weights.
+# The most that a step may change an entry of the momentum, whose standard deviation is 1. The value
+# is a judgement, and any bound keeps the weights unbiased. A looser one lets a rare draw in a steep
+# tail run away, which would swamp the mean of the log weights. A tighter one clips useful steps.
 _HARDEST_KICK = 3.0
 
 
 def dais(num_steps: int) -> Any:
-    """A guide of unadjusted Hamiltonian steps (Geffner and Domke 2021; Zhang et al. 2021).
+    """Returns a guide of unadjusted Hamiltonian steps (Geffner and Domke 2021; Zhang et al. 2021).
 
-    They anneal from a Gaussian, which `vi` fits first, to the posterior. The exponential of a
+    The steps anneal from a Gaussian, which `vi` fits first, to the posterior. The exponential of a
     draw's weight is an unbiased estimate of the evidence, whatever has been learnt.
 
     >>> model = lambda: pp.sample("y", dist.Normal(pp.sample("x", dist.Normal())), obs=2.0)
@@ -35,7 +46,13 @@ def dais(num_steps: int) -> Any:
 
 
 def _first_params(num_steps: int, key: jax.Array, target: pp.Target) -> dict[str, Any]:
-    is_dense, zeros = target.size <= _LARGEST_DENSE, jnp.zeros(target.size)
+    """Fits the first Gaussian, and returns the parameters with which learning starts.
+
+    `frame` holds that Gaussian's mean and its scale, a matrix or a vector, and is not learnt
+    further.
+    """
+    is_dense = target.size <= _LARGEST_DENSE
+    zeros = jnp.zeros(target.size)
     guide = inference.full_rank() if is_dense else inference.mean_field()
     # The annealing is there to mend what the Gaussian would be warned about.
     with warnings.catch_warnings(action="ignore", category=pp.InferenceWarning):
@@ -52,7 +69,10 @@ def _first_params(num_steps: int, key: jax.Array, target: pp.Target) -> dict[str
 
 
 def _anneal(params: dict, key: jax.Array, target: pp.Target) -> tuple[jax.Array, jax.Array]:
-    """It works on z, in which the first Gaussian is standard."""
+    """Returns one annealed draw of the target's coordinates, and its log weight.
+
+    The steps move z, the coordinates in which the first Gaussian is standard.
+    """
     origin, root = lax.stop_gradient(params["frame"])
     loc, scale = params["loc"], jnp.exp(params["log_scale"])
     steps = jax.nn.sigmoid(params["step_logits"])[:, None] * jnp.exp(params["log_speeds"])
@@ -67,7 +87,8 @@ def _anneal(params: dict, key: jax.Array, target: pp.Target) -> tuple[jax.Array,
         return power * target.log_density(to_x(z)) + (1 - power) * log_base
 
     def transition(state: tuple, setting: tuple) -> tuple[tuple, jax.Array]:
-        (z, v), (step, power, fresh) = state, setting
+        z, v = state
+        step, power, fresh = setting
         z += step / 2 * v
         kicked = v + jnp.clip(step * jax.grad(bridge)(z, power), -_HARDEST_KICK, _HARDEST_KICK)
         z += step / 2 * kicked

@@ -1,4 +1,13 @@
-"""Involutive MCMC, of which reversible jump is the best-known case."""
+"""Involutive MCMC, of which reversible jump is the best-known case.
+
+A step draws auxiliary values u from a proposal q(u | x), and applies a map (x', u') = f(x, u) that
+is its own inverse. It accepts with probability min(1, p(x') q(u' | x') |det J| / (p(x) q(u | x))),
+where J is the Jacobian of f. That leaves p invariant (Neklyudov et al. 2020). The Jacobian covers
+only the continuous entries whose branches are taken, so a move may change the model's dimension.
+The step also applies f a second time, and rejects a move that does not lead back.
+
+Below, a "pair" is a dict of the latents' values and a dict of the proposal's draws.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,6 +23,7 @@ import probprim as pp
 from probprim import inference
 
 Values = dict[str, Any]
+# The supports whose values have fewer free numbers than entries.
 _THIN = (
     constraints.simplex,
     constraints.corr_cholesky,
@@ -26,7 +36,7 @@ _THIN = (
 def involutive(
     proposal: Callable[[Values], Any], involution: Callable[[Values, Values], tuple[Values, Values]]
 ) -> "inference.Kernel":
-    """A kernel from auxiliary draws and a map that is its own inverse (Neklyudov et al. 2020).
+    """Returns a kernel from auxiliary draws and a self-inverse map (Neklyudov et al. 2020).
 
     The Jacobian is found for you, over the continuous entries whose branches are taken. A move that
     does not lead back is rejected, with a warning.
@@ -66,7 +76,7 @@ class _State(NamedTuple):
 
 
 def _init(key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
-    return _State(inference.gibbs().init(key, target, x).position)  # It finds possible integers.
+    return _State(inference.gibbs().init(key, target, x).position)  # Gibbs finds possible integers.
 
 
 def _step(
@@ -77,23 +87,27 @@ def _step(
     state: _State,
     tuning: Any,
 ) -> tuple[_State, dict]:
+    """Proposes one move by the involution, and accepts or rejects it.
+
+    `old` and `new` are the model's traces before and after the move. `there` and `back` are the
+    proposal's traces for the move and for its reverse.
+    """
     draw_key, fill_key, accept_key = jax.random.split(key, 3)
     old = target.trace(state.position)
     there = pp.trace(proposal)(draw_key, old.values)
     changed, returning = _checked(target, there, involution(old.values, there.values))
 
     # A latent that becomes inactive gets a draw from its pseudo-prior, a standard normal.
-    fill, noise = state.position, jax.random.normal(fill_key, state.position.shape)
+    fill = state.position
+    noise = jax.random.normal(fill_key, state.position.shape)
     for name in changed.keys() - set(target.angles):
         fill = fill.at[target.slices[name]].set(noise[target.slices[name]])
     x = jax.jit(lambda values: target.unconstrain(values, fill=fill))(changed)
     new = target.trace(x)
     back = pp.trace(pp.substitute(proposal, returning))(draw_key, new.values)
 
-    before, after = (
-        ({name: a.values[name] for name in changed}, b.values)
-        for a, b in ((old, there), (new, back))
-    )
+    before = ({name: old.values[name] for name in changed}, there.values)
+    after = ({name: new.values[name] for name in changed}, back.values)
     charts = (_charts(pp.graph(target.model)()), _charts(pp.graph(proposal)(old.values)))
     free_before, free_after = _mapped(charts, before, True), _mapped(charts, after, True)
 
@@ -108,10 +122,12 @@ def _step(
     log_ratio = new.log_density + back.log_density - old.log_density - there.log_density + log_det
     is_possible = jnp.isfinite(x).all() & jnp.isfinite(new.log_density + back.log_density)
 
+    # The tolerances are round choices, which allow for rounding in float32.
     start, again = (ravel_pytree(one)[0] for one in (before, involution(new.values, back.values)))
     leads_back = (
         jnp.isclose(again, start, 1e-3, 1e-4) | ~ravel_pytree(_activity(before, old, there))[0]
     ).all()
+    # A latent that the involution did not return must stay as active as it was.
     others = [
         (new.active[name] == old.active[name]).all() for name in old.values.keys() - changed.keys()
     ]
@@ -126,6 +142,7 @@ def _step(
 
 
 def _checked(target: pp.Target, there: pp.Trace, result: Any) -> tuple[Values, Values]:
+    """Returns the involution's result, or raises an error if it is not the right two dicts."""
     is_pair = isinstance(result, tuple) and [type(x) for x in result] == [dict, dict]
     if not (
         is_pair
@@ -140,7 +157,10 @@ def _checked(target: pp.Target, there: pp.Trace, result: Any) -> tuple[Values, V
 
 
 def _charts(graph: pp.Graph) -> dict[str, Transform]:
-    """For each site with fewer free numbers than entries, as on a simplex, a map from those."""
+    """Returns, for each site whose support is thin, a map from its free numbers onto that support.
+
+    A thin support, such as a simplex, has fewer free numbers than entries.
+    """
     charts = {}
     for name, site in graph.sites.items():
         base = getattr(site.support, "base_constraint", site.support)
@@ -150,8 +170,15 @@ def _charts(graph: pp.Graph) -> dict[str, Transform]:
 
 
 def _mapped(charts: tuple, pair: tuple, is_to_free: bool) -> tuple[Values, ...]:
+    """Maps a pair's values to their free numbers if `is_to_free`, and otherwise back.
+
+    `charts` has the model's maps and the proposal's. A value that has no map is left as it is.
+    """
+
     def one(chart: Transform | None, x: Any) -> Any:
-        return x if chart is None else chart.inv(x) if is_to_free else chart(x)
+        if chart is None:
+            return x
+        return chart.inv(x) if is_to_free else chart(x)
 
     return tuple(
         {name: one(own.get(name), x) for name, x in values.items()}
@@ -160,6 +187,7 @@ def _mapped(charts: tuple, pair: tuple, is_to_free: bool) -> tuple[Values, ...]:
 
 
 def _log_volume(charts: tuple, free: tuple, *runs: pp.Trace) -> jax.Array:
+    """Returns the charts' log Jacobian at a pair of free numbers, summed over the active sites."""
     terms = [
         jnp.where(run.active[name], own[name].log_abs_det_jacobian(z, run.values[name]), 0).sum()
         for own, values, run in zip(charts, free, runs)
@@ -170,7 +198,7 @@ def _log_volume(charts: tuple, free: tuple, *runs: pp.Trace) -> jax.Array:
 
 
 def _activity(pair: tuple, *runs: pp.Trace) -> tuple[Values, ...]:
-    """For each entry of the values, whether its branch was taken."""
+    """Returns flags shaped like a pair, which say for each entry whether its branch was taken."""
 
     def spread(flags: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim)), x.shape)
@@ -185,7 +213,11 @@ def _activity(pair: tuple, *runs: pp.Trace) -> tuple[Values, ...]:
 
 
 def _log_jacobian(fun: Callable, point: Any, was_active: Any, is_active: Any) -> jax.Array:
-    """Over the active continuous entries. It is NaN if there are more on one side."""
+    """Returns the log determinant of `fun`'s Jacobian at `point`, over active continuous entries.
+
+    `was_active` flags the inputs, and `is_active` the outputs. The result is NaN if their counts
+    differ.
+    """
     leaves, tree = jax.tree.flatten(point)
     real = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
     if not real:

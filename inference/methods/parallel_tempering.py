@@ -1,4 +1,12 @@
-"""Non-reversible parallel tempering, as a kernel whose state is a whole ladder of chains."""
+"""Non-reversible parallel tempering, as a kernel whose state is a whole ladder of chains.
+
+Each rung samples the prior times a power of the likelihood, from 0 to 1. An iteration draws the
+lowest rung afresh from the prior, moves the others by a kernel, and proposes swaps between
+neighbours. Each swap is a Metropolis move on the product of the rungs' densities, so the top rung
+samples the posterior. Even and odd pairs take turns, which carries states along the ladder far
+faster than a random walk would. Warm-up spaces the powers so that all swaps are rejected as often
+(Syed, Bouchard-Côté, Deligiannidis and Doucet 2022).
+"""
 
 import dataclasses
 import functools
@@ -14,6 +22,8 @@ from numpyro import distributions as dist
 import probprim as pp
 from probprim import inference
 
+# The most leapfrog steps in a rung's move, which is a NUTS tree of depth 4. It is a judgement. The
+# rungs are vectorised, so all wait for the longest move, but shorter moves explore less.
 _MOST_STEPS = 15
 
 
@@ -25,7 +35,9 @@ def parallel_tempering(
     num_warmup: int = 1024,
     **options: Any,
 ) -> "Callable[..., inference.Posterior]":
-    """Parallel tempering (Syed, Bouchard-Côté, Deligiannidis and Doucet 2022), as `(key, *args)`.
+    """Returns a function of `(key, *args)` that samples the model by parallel tempering.
+
+    The method is that of Syed, Bouchard-Côté, Deligiannidis and Doucet (2022).
 
     Each chain is a ladder, from the prior, which must be proper, to the posterior. Warm-up spaces
     its rungs so that all swaps are as likely. The `Posterior` has a `.log_evidence`, and warns if
@@ -55,7 +67,7 @@ def parallel_tempering(
 def ladder(
     kernel: "inference.Kernel | None" = None, *, num_temperatures: int = 24, num_warmup: int = 1024
 ) -> "inference.Kernel":
-    """The kernel that `parallel_tempering` runs. It tunes itself in its first `num_warmup` steps.
+    """Returns the kernel of `parallel_tempering`, which tunes itself for `num_warmup` steps.
 
     >>> inference.ladder(num_temperatures=8).discrete
     'keep'
@@ -95,6 +107,7 @@ def _diagnose(stats: dict[str, Any]) -> Iterator[str]:
 
 
 def _draw_if_proper(site: pp.Site, key: Any, _: None) -> tuple[Any, None]:
+    """Draws a site as a handler does, and raises an error if its prior cannot be drawn exactly."""
     if site.obs is not None:
         return site.obs, None
     if isinstance(site.dist, dist.MaskedDistribution) or site.scale is not None:
@@ -104,7 +117,11 @@ def _draw_if_proper(site: pp.Site, key: Any, _: None) -> tuple[Any, None]:
 
 
 class _Ladder(NamedTuple):
-    """Each array but the first two has a row for each rung, from the prior up."""
+    """The state of one chain, whose `position` is that of the top rung.
+
+    Each array but the first two has a row for each rung, from the prior up. `rejections` has one
+    for each pair of neighbours.
+    """
 
     position: jax.Array
     iteration: jax.Array
@@ -121,12 +138,16 @@ class _Ladder(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Scan:
+    """The step of a ladder of `count` rungs, which moves every rung and then proposes swaps."""
+
     kernel: Any
     count: int
     num_warmup: int
 
     def init(self, key: jax.Array, target: pp.Target, x: jax.Array) -> _Ladder:
-        x, count = self._explorer(target).init(key, target, x).position, self.count
+        """Returns a ladder with all rungs at one start, and powers crowded towards the prior."""
+        x = self._explorer(target).init(key, target, x).position
+        count = self.count
         powers, zeros = jnp.linspace(0, 1, count) ** 3, jnp.zeros((count, target.size))
         tuned = (zeros[:, 0], zeros + 1, zeros[1:, 0], zeros)
         return _Ladder(x, jnp.int32(0), zeros + x, powers, jnp.zeros(count, jnp.int32), *tuned)
@@ -174,26 +195,41 @@ class _Scan:
         }
 
     def _explorer(self, target: pp.Target) -> Any:
-        """Gibbs moves the discrete latents too."""
+        """Returns the kernel that moves a rung. Gibbs moves discrete latents if need be."""
         continuous = tuple(name for name in target.slices if name not in target.discrete)
         if self.kernel.discrete == "keep" or not continuous:
             return self.kernel if continuous else inference.gibbs()
         return inference.gibbs({continuous: self.kernel})
 
     def _explore(
-        self, target: pp.Target, key: jax.Array, x: jax.Array, *setting: jax.Array
+        self,
+        target: pp.Target,
+        key: jax.Array,
+        x: jax.Array,
+        power: jax.Array,
+        log_step: jax.Array,
+        scales: jax.Array,
     ) -> tuple:
-        (power, log_step, scales), explorer = setting, self._explorer(target)
+        """Moves one rung, and returns its new position and the kernel's report."""
+        explorer = self._explorer(target)
         tuning = inference.Tuning(jnp.exp(log_step), inference.Metric(scales), _MOST_STEPS)
-        (init_key, step_key), tempered = jax.random.split(key), target.temper(power)
+        init_key, step_key = jax.random.split(key)
+        tempered = target.temper(power)
         state, info = explorer.step(
             step_key, tempered, explorer.init(init_key, tempered, x), tuning
         )
         return state.position, info
 
     def _tuned(self, target: pp.Target, ladder: _Ladder, chances: jax.Array, info: dict) -> _Ladder:
-        """Rounds double in length. The last leaves time for the step sizes to settle."""
+        """Returns the ladder after one iteration of tuning.
+
+        The step sizes adapt at every iteration. The powers and the scales change at the end of each
+        round, and rounds double in length. The last one ends within two thirds of warm-up, which
+        leaves time for the step sizes to settle. `chances` has each swap's probability of
+        acceptance.
+        """
         n, powers = ladder.iteration, ladder.powers
+        # A round begins at each power of 2, and this many of its iterations are done.
         done = n - (1 << (31 - lax.clz(n))) + 1
         if self.kernel.target_acceptance is not None and "acceptance_rate" in info:
             error = jnp.nan_to_num(info["acceptance_rate"]) - self.kernel.target_acceptance
@@ -201,6 +237,7 @@ class _Scan:
         slopes = jax.vmap(lambda x, power: jax.grad(target.temper(power).log_density)(x))
         squares = ladder.squares + jnp.nan_to_num(slopes(ladder.positions, powers) ** 2, posinf=0)
         rejections = ladder.rejections + 1 - chances
+        # The new powers divide the cumulative rate of rejection into equal parts.
         barrier = jnp.pad(jnp.cumsum(rejections / done + 1e-6), (1, 0))
         spaced = jnp.interp(jnp.linspace(0, barrier[-1], self.count), barrier, powers).at[-1].set(1)
         # The size of the gradient gives a mode's own width, however far apart the modes lie.
@@ -210,5 +247,6 @@ class _Scan:
             powers=spaced, scales=scales, rejections=0 * rejections, squares=0 * squares
         )
         going = ladder._replace(rejections=rejections, squares=squares)
+        # `n & (n + 1)` is 0 just before a power of 2.
         has_ended = (n & (n + 1) == 0) & (n >= 3) & (3 * n < 2 * self.num_warmup)
         return jax.tree.map(functools.partial(jnp.where, has_ended), ended, going)

@@ -1,4 +1,12 @@
-"""Particle Gibbs: a particle filter that keeps the present path as one of its particles."""
+"""Particle Gibbs: a particle filter that keeps the present path as one of its particles.
+
+The other particles are resampled and drawn from the prior, step by step, and weighted by the
+likelihood. At each step the present path draws a new ancestor, in proportion to that particle's
+weight times the density of the path's next step from it. At the end, one particle's lineage is
+drawn as the new path. This leaves the posterior invariant for any number of particles (Lindsten,
+Jordan and Schön 2014). Only ancestors that lead to the same carry, and have the same inputs, are
+allowed, so the terms of all later steps cancel.
+"""
 
 import numbers
 from dataclasses import dataclass
@@ -13,7 +21,7 @@ from probprim import inference
 
 
 def particle_gibbs(num_particles: int) -> "inference.Kernel":
-    """Conditional SMC with ancestor sampling (Lindsten, Jordan and Schön 2014).
+    """Returns conditional SMC with ancestor sampling (Lindsten, Jordan and Schön 2014).
 
     It is a kernel for a block of `gibbs` that holds the latents of a scan, discrete ones too, and
     any initial state that is drawn before it.
@@ -39,7 +47,7 @@ class _State(NamedTuple):
 
 
 def _init(key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
-    return _State(inference.gibbs().init(key, target, x).position)  # It finds possible integers.
+    return _State(inference.gibbs().init(key, target, x).position)  # Gibbs finds possible integers.
 
 
 def _take(tree: Any, index: Any) -> Any:
@@ -47,15 +55,18 @@ def _take(tree: Any, index: Any) -> Any:
 
 
 def _pinned(rows: Any, first: Any) -> Any:
+    """Returns the particles in `rows`, with `first` in place of particle 0."""
     return jax.tree.map(lambda x, row: x.at[0].set(row), rows, first)
 
 
 def _like_the_first(rows: Any, count: int) -> jax.Array:
+    """Returns whether each of `count` particles equals particle 0. A NaN counts as equal."""
     each = [((x == x[0]) | (x != x)).reshape(count, -1).all(1) for x in jax.tree.leaves(rows)]
     return jnp.stack([jnp.ones(count, bool), *each]).all(0)
 
 
 def _log_likelihood(run: pp.Trace) -> jax.Array:
+    """Returns the sum of a trace's terms other than the latents', with -inf in place of NaN."""
     total = sum(
         (x.sum() for name, x in run.log_probs.items() if name not in run.values), jnp.zeros(())
     )
@@ -64,7 +75,7 @@ def _log_likelihood(run: pp.Trace) -> jax.Array:
 
 @dataclass(frozen=True)
 class _Sweep:
-    """Particle 0 is the present path."""
+    """One pass of a filter of `count` particles, in which particle 0 is the present path."""
 
     count: int
 
@@ -80,9 +91,11 @@ class _Sweep:
         has_same_inputs = _like_the_first(inputs, count)
 
         def advance(particles: tuple, t: jax.Array) -> tuple[tuple, tuple]:
+            """Takes step `t`. A particle's origin is the row of `first` that it descends from."""
             carry, origins, log_weights = particles
             parent_key, own_key, draw_key = jax.random.split(jax.random.fold_in(step_key, t), 3)
-            keys, rows = jax.random.split(draw_key, count), _take(inputs, (origins, t))
+            keys = jax.random.split(draw_key, count)
+            rows = _take(inputs, (origins, t))
 
             # The path may take any ancestor from which all its later terms would be the same.
             follow = pp.trace(pp.substitute(steps.step, _take(path, t)))
@@ -120,13 +133,17 @@ class _Sweep:
 
 
 def _latents_of_a_step(target: pp.Target, steps: pp.Steps, first: pp.Trace) -> list[str]:
-    """Refuses a site after the scan whose density a new path would change."""
+    """Returns the names of the block's latents that the scan's step draws.
+
+    It raises an error for a site after the scan whose density a new path would change.
+    """
     carry, inputs, _ = _take(first.output, 0)
     earlier = {*first.log_probs, *pp.graph(steps.step)(carry, _take(inputs, 0), 0).sites}
     graph, reached = pp.graph(target.model)(), set(target.slices)
     for name, site in graph.sites.items():
         if site.kind == "deterministic":
-            reached |= {name} if graph.parents[name] & reached else set()
+            if graph.parents[name] & reached:
+                reached.add(name)
         elif name not in earlier and (name in reached or graph.parents[name] & reached):
             raise pp.ModelError(
                 f"site {name!r} follows the scan, and is in particle_gibbs's block or reads it.",

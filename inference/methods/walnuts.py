@@ -1,4 +1,11 @@
-"""WALNUTS: the No-U-Turn sampler, with a step size that adapts within each orbit."""
+"""WALNUTS: the No-U-Turn sampler, with a step size that adapts within each orbit.
+
+An orbit doubles in a random direction until it turns back, as in NUTS, and one of its leaves is
+drawn by weight. Each leaf is a macro step of fixed duration, taken as 1, 2, 4 or more leapfrog
+steps: the fewest that keep the energy within a tolerance. A leaf is valid only if the way back
+needs the same number, which makes the macro step reversible. So the sampler is exact, and takes
+short steps only where the posterior is narrow (Bou-Rabee, Carpenter, Kleppe and Liu 2025).
+"""
 
 import functools
 from dataclasses import dataclass
@@ -11,6 +18,7 @@ from jax import lax
 import probprim as pp
 from probprim import inference
 
+# The gain of energy above which a step diverges early in warm-up. It is NUTS's usual threshold.
 _DIVERGENCE = 1000.0
 
 
@@ -21,9 +29,10 @@ def walnuts(
     max_halvings: int = 10,
     max_tree_depth: int = 10,
 ) -> "inference.Kernel":
-    """WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu 2025), for scales that vary with the position.
+    """Returns the WALNUTS kernel (Bou-Rabee, Carpenter, Kleppe and Liu 2025).
 
-    Each leaf of NUTS's tree is a macro step, which is halved until it keeps the energy.
+    It suits scales that vary with the position. Each leaf of NUTS's tree is a macro step, which is
+    halved until it keeps the energy.
 
     Args:
         target_acceptance: Warm-up sets the macro step so that, taken whole, it averages this.
@@ -54,6 +63,8 @@ class _Point(NamedTuple):
 
 
 class _Phase(NamedTuple):
+    """A point and its momentum."""
+
     point: _Point
     momentum: jax.Array  # In the metric's whitened coordinates.
 
@@ -63,7 +74,7 @@ class _Phase(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    """Sums over macro steps."""
+    """Sums over macro steps. `acceptance` is that of each step if it were taken whole."""
 
     count: Any = 0
     gradients: Any = 0
@@ -91,9 +102,10 @@ def _where(flag: jax.Array, a: Any, b: Any) -> Any:
 
 
 def _turns(left: tuple, right: tuple) -> jax.Array:
-    """Whether two adjacent spans make a U-turn. Each is its first and last momentum, and their sum.
+    """Returns whether two adjacent spans of leaves make a U-turn.
 
-    It also tests each span with one leaf of the other, since a whole period looks like no turn.
+    A span is given as its first momentum, its last, and the sum of all its momenta. Each span is
+    also tested with one leaf of the other, since a whole period looks like no turn.
     """
     (a, b, left_sum), (c, d, right_sum) = left, right
     spans = ((a, d, left_sum + right_sum), (a, c, left_sum + c), (b, d, b + right_sum))
@@ -103,6 +115,8 @@ def _turns(left: tuple, right: tuple) -> jax.Array:
 
 @dataclass(frozen=True)
 class _Walnuts:
+    """The step of WALNUTS, which builds one orbit and returns a draw from it."""
+
     max_error: float
     max_steps: int  # Leapfrog steps in one macro step.
     max_depth: int
@@ -110,8 +124,10 @@ class _Walnuts:
     def __call__(self, key: jax.Array, target: pp.Target, point: _Point, tuning: Any) -> tuple:
         momentum_key, key = jax.random.split(key)
         start = _Phase(point, jax.random.normal(momentum_key, point.position.shape))
-        jitter, *_ = choices = jax.random.uniform(key, (1 + self.max_depth, 2))
-        # A fixed duration can resonate with the density's period.
+        # Row 0 jitters the duration. Each later row picks a doubling's direction, and its draw.
+        choices = jax.random.uniform(key, (1 + self.max_depth, 2))
+        jitter, *_ = choices
+        # A fixed duration can resonate with the density's period, so it varies by up to a fifth.
         duration = tuning.step_size * (0.8 + 0.4 * jitter[0])
         macro_step = functools.partial(self._macro_step, target, tuning)
 
@@ -156,9 +172,9 @@ class _Walnuts:
     def _subtree(
         self, key: jax.Array, macro_step: Any, start: _Phase, step: Any, depth: Any, tally: _Tally
     ) -> tuple[_Orbit, jax.Array]:
-        """2**depth more leaves, and the momentum of the first.
+        """Returns an orbit of 2**depth leaves that follow `start`, and the momentum of the first.
 
-        They are invalid if one is, or if a balanced span of them turns.
+        The orbit is invalid if a leaf is, or if a balanced span of its leaves turns.
         """
         lengths = 2 ** jnp.arange(self.max_depth + 1)
 
@@ -172,7 +188,8 @@ class _Walnuts:
             # the sum of all before it.
             mark = (leaf.momentum, old.end.momentum, old.momentum_sum)
             firsts, lasts, sums = marks = _where((count % lengths == 0)[:, None], mark, marks)
-            momentum_sum, ends = old.momentum_sum + leaf.momentum, (count + 1) % lengths[1:] == 0
+            momentum_sum = old.momentum_sum + leaf.momentum
+            ends = (count + 1) % lengths[1:] == 0  # Which spans end at this leaf.
             left = (firsts[1:], lasts[:-1], sums[:-1] - sums[1:])
             right = (firsts[:-1], leaf.momentum, momentum_sum - sums[:-1])
             is_valid &= ~(ends & _turns(left, right)).any()
@@ -190,14 +207,18 @@ class _Walnuts:
         return orbit, firsts[-1]
 
     def _macro_step(self, target: pp.Target, tuning: Any, start: _Phase, step: Any) -> tuple:
-        """Returns its end, whether it is valid, and its tally."""
+        """Takes one macro step, and returns its end, whether it is valid, and its tally."""
         # Far from the posterior, good steps lose much energy, and halving them stalls the chain.
         # So early in warm-up each macro step is one leapfrog step, judged as NUTS judges it.
         metric, may_fall = tuning.metric, tuning.is_early
         tolerance = jnp.where(may_fall, _DIVERGENCE, self.max_error)
 
         def refine(start: _Phase, step: Any, most: Any) -> tuple:
-            """Tries 1, 2, 4 and up to `most` leapfrog steps, until they keep the energy."""
+            """Tries 1, 2, 4 and up to `most` leapfrog steps, until they keep the energy.
+
+            It returns the last number tried, where those steps end, whether they kept the energy,
+            and the error of the first attempt.
+            """
 
             def attempt(state: tuple) -> tuple:
                 tried, _, _, first_error = state
@@ -216,7 +237,7 @@ class _Walnuts:
         count, end, is_kept, first_error = refine(
             start, step, jnp.where(may_fall, 1, self.max_steps)
         )
-        # If fewer steps would do for the way back, that would not end here.
+        # If fewer steps would do for the way back, the reversed step would not end at `start`.
         back, _, has_shortcut, _ = refine(end, -step, jnp.where(is_kept, count // 2, 0))
         gradients = 2 * count - 1 + jnp.maximum(2 * back - 1, 0)
         tally = _Tally(1, gradients, jnp.exp(-first_error), 1 - is_kept)
