@@ -1,7 +1,14 @@
 """R-hat, effective sample sizes and Monte Carlo errors (Vehtari et al. 2021).
 
-Each function takes draws shaped (quantity, chain, draw) and returns one number for each quantity.
-They take NumPy's arrays, since a small summary should not wait for a compiler, or JAX's.
+Chains that have mixed have one distribution, and so do their halves. R-hat therefore compares the
+variance between half-chains with that within them. The effective sample size (ESS) divides the
+number of draws by their autocorrelation time. Both are computed from the normal scores of the
+draws' ranks, which have a variance even if the posterior has none.
+
+Each public function takes draws shaped (quantity, chain, draw) and returns one number for each
+quantity. Each diagnostic is written once, for NumPy's arrays, since a small summary should not wait
+for a compiler, and for JAX's. Only the ranking, and the choice of lags in `_ess`, differ between
+the two. `is_plainly_mixed` is no diagnostic, but a cheaper test of which quantities need one.
 """
 
 import functools
@@ -14,21 +21,31 @@ from scipy import fft, special
 
 from ..runtime.arrays import namespace
 
+# The shortest chain that has diagnostics: each half needs two draws for a variance.
 MIN_DRAWS = 4
-# Correlations that end within this many lags need a shorter transform.
+# The lags that `_ess` tries first, since correlations that end within them need a shorter
+# transform. It is a judgement that changes only the speed: with too few, `_ess` often starts again
+# with every lag.
 _USUAL_LAGS = 76
-# Twice the ESS that earns a warning, and under half of the variance between chains that does.
+# For `is_plainly_mixed`: the fewest batches, the least ESS, and the largest share of the variance
+# that may lie between half-chains. The ESS is twice that which earns a warning, and the share under
+# half of that which does. The margins are judgements, which allow for the noise of so few batches.
+# Narrower ones could hide a warning, and wider ones would spare fewer quantities the exact
+# diagnostics.
 _SCREEN_BATCHES, _SCREEN_ESS, _SCREEN_BETWEEN = 80, 800, 0.008
 
 
 def r_hat_and_bulk_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rank-normalised split R-hat, the worse of bulk and tails, and the ESS of the same ranks."""
+    """Returns rank-normalised split R-hat, the worse of bulk and tails, and the bulk ESS."""
     bulk, tails = _normal_scores(_split(draws))
     return namespace(draws).fmax(_r_hat(bulk), _r_hat(tails)), _ess(bulk)
 
 
 def nested_r_hat(draws: np.ndarray, num_superchains: int) -> np.ndarray:
-    """For many short chains (Margossian et al. 2024), on ranks, the worse of bulk and tails."""
+    """Returns nested R-hat, which suits many short chains (Margossian et al. 2024).
+
+    It compares groups of chains, called superchains, on ranks, and is the worse of bulk and tails.
+    """
 
     def of(values: np.ndarray) -> np.ndarray:
         scores = _by_superchain(values, num_superchains)
@@ -40,22 +57,33 @@ def nested_r_hat(draws: np.ndarray, num_superchains: int) -> np.ndarray:
 
 
 def _by_superchain(draws: np.ndarray, count: int) -> np.ndarray:
-    """Chain i belongs to superchain i % count. Those left over are dropped."""
+    """Returns the draws shaped (quantity, superchain, chain, draw).
+
+    Chain i belongs to superchain i % count. The chains that are left over are dropped.
+    """
     size = draws.shape[1] // count
     return draws[:, : size * count].reshape(len(draws), size, count, -1).swapaxes(1, 2)
 
 
 def is_plainly_mixed(draws: np.ndarray, num_superchains: int) -> np.ndarray:
-    """A quick test, from the means of batches, that passes only well clear of any warning."""
+    """Returns whether each quantity is so well mixed that no diagnostic would warn about it.
+
+    The chains are cut into batches, and each batch gives its share of draws below five quantiles.
+    The variance of those shares estimates an ESS, and the disagreement between half-chains, with no
+    ranks and no Fourier transform. False says only that the exact diagnostics are needed. The draws
+    must be NumPy's.
+    """
     if num_superchains:
         draws = _by_superchain(draws, num_superchains).reshape(len(draws), num_superchains, -1)
     count, num_chains, length = draws.shape
     per_half = -(-_SCREEN_BATCHES // (2 * num_chains))
     batch = length // (2 * per_half)
+    # The test declines if its batches would be short, or would leave out over 2% of the draws.
     if batch < 20 or length % (2 * per_half) > length // 50:
         return np.zeros(count, bool)
-    is_mixed = np.isfinite(draws.sum((1, 2)))
+    is_finite = np.isfinite(draws.sum((1, 2)))
     used = draws[..., : 2 * per_half * batch]
+    # float32 is quicker to sort, and keeps enough digits once the first draw is taken out.
     flat = np.subtract(used, draws[:, :1, :1], out=np.empty(used.shape, "f")).reshape(count, -1)
     places = (np.array([0.05, 0.2, 0.5, 0.8, 0.95]) * flat.shape[1]).astype(int)
     cuts = np.sort(flat)[:, places]
@@ -67,11 +95,11 @@ def is_plainly_mixed(draws: np.ndarray, num_superchains: int) -> np.ndarray:
     variance = shares.mean(2) * (1 - shares.mean(2))
     ess = shares.shape[2] * variance / shares.var(2, ddof=1)
     between = shares.reshape(*variance.shape, -1, per_half).mean(3).var(2, ddof=1) / variance
-    return is_mixed & (ess > _SCREEN_ESS).all(1) & (between < _SCREEN_BETWEEN).all(1)
+    return is_finite & (ess > _SCREEN_ESS).all(1) & (between < _SCREEN_BETWEEN).all(1)
 
 
 def tail_ess(draws: np.ndarray) -> np.ndarray:
-    """The smaller effective sample size, of the 5% and the 95% quantile."""
+    """Returns the smaller of the effective sample sizes of the 5% and the 95% quantile."""
     # NumPy sorts far sooner than it finds a quantile.
     xp = namespace(draws)
     ordered = xp.sort(draws.reshape(len(draws), -1)).T[..., None, None]
@@ -80,17 +108,22 @@ def tail_ess(draws: np.ndarray) -> np.ndarray:
 
 
 def mcse_mean(draws: np.ndarray) -> np.ndarray:
+    """Returns the Monte Carlo standard error of the mean."""
     return draws.std((1, 2), ddof=1) / _ess(_split(draws)) ** 0.5
 
 
 def mcse_sd(draws: np.ndarray) -> np.ndarray:
-    """By the delta method, from the error of the mean squared deviation."""
+    """Returns the Monte Carlo standard error of the standard deviation.
+
+    It follows from the error of the mean squared deviation, by the delta method.
+    """
     squares = (draws - draws.mean((1, 2), keepdims=True)) ** 2
     variance = squares.mean((1, 2))
     return (squares.var((1, 2)) / _ess(_split(squares)) / (4 * variance)) ** 0.5
 
 
 def _split(draws: np.ndarray) -> np.ndarray:
+    """Returns the halves of each chain as chains. An odd length loses its middle draw."""
     half = draws.shape[2] // 2
     return namespace(draws).concatenate(
         [draws[..., :half], draws[..., -half:]], axis=1, dtype=float
@@ -98,11 +131,18 @@ def _split(draws: np.ndarray) -> np.ndarray:
 
 
 def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the ranks of the draws, and from those of their distances to the median."""
+    """Returns the normal scores of the draws' ranks, and those of their distances to the median.
+
+    The first show a difference of location, and the second one of scale. NumPy's path sorts in full
+    only once, and reads its scores from a table. Its ties have shapes that depend on the values, so
+    a trace cannot take that path.
+    """
     flat = draws.reshape(len(draws), -1)
     if isinstance(flat, jax.Array):
         folded = jnp.abs(flat - jnp.median(flat, 1, keepdims=True))
-        return _scores(flat).reshape(draws.shape), _scores(folded).reshape(draws.shape)
+        return _scores_in_jax(flat).reshape(draws.shape), _scores_in_jax(folded).reshape(
+            draws.shape
+        )
     size = flat.shape[1]
     offsets = size * np.arange(len(flat))[:, None]
     order = np.argsort(flat) + offsets
@@ -115,16 +155,18 @@ def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return bulk.reshape(draws.shape), tails.reshape(draws.shape)
 
 
-def _scores(rows: jax.Array) -> Any:
-    """By symmetry, from the nearer end, since float32 has few numbers just below 1."""
+def _scores_in_jax(rows: jax.Array) -> Any:
+    """Returns the normal scores of the ranks within each row.
+
+    By symmetry each is computed from the nearer end, since float32 has few numbers just below 1.
+    """
     ranks, size = jax.vmap(jax.scipy.stats.rankdata)(rows), rows.shape[1]
     nearer = jnp.minimum(ranks, size + 1 - ranks)
-    return jnp.sign(size + 1 - 2 * ranks) * jax.scipy.special.ndtri(
-        (nearer - 3 / 8) / (size + 1 / 4)
-    )
+    return jnp.sign(size + 1 - 2 * ranks) * jax.scipy.special.ndtri(_level(nearer, size))
 
 
 def _scores_in_order(ordered: np.ndarray) -> np.ndarray:
+    """Returns the normal scores of rows that are already sorted."""
     size = ordered.shape[1]
     table = _score_table(size)
     scores = np.tile(table[::2], len(ordered))
@@ -139,20 +181,35 @@ def _scores_in_order(ordered: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4)
 def _score_table(size: int) -> np.ndarray:
+    """Returns the normal scores of the ranks 1, 1.5, 2, ..., `size`. Ties need the halves."""
     ranks = 1 + np.arange(2 * size - 1) / 2
-    return special.ndtri((ranks - 3 / 8) / (size + 1 / 4))
+    return special.ndtri(_level(ranks, size))
+
+
+def _level(ranks: Any, size: int) -> Any:
+    """Returns the probability whose normal quantile is the score of a rank (Blom 1958)."""
+    return (ranks - 3 / 8) / (size + 1 / 4)
 
 
 def _r_hat(draws: np.ndarray) -> np.ndarray:
+    """Returns the classic R-hat of the chains as given, without splitting or ranking them."""
     length = draws.shape[2]
     within = draws.var(2, ddof=1).mean(1)
     return ((length - 1) / length + draws.mean(2).var(1, ddof=1) / within) ** 0.5
 
 
 def _ess(draws: np.ndarray, num_lags: int = _USUAL_LAGS) -> np.ndarray:
-    xp, (_, num_chains, length) = namespace(draws), draws.shape
-    size, num_lags = num_chains * length, min(num_lags, length) if xp is np else length
-    means, transforms = draws.mean(2, keepdims=True), fft if xp is np else jnp.fft
+    """Returns the effective sample size of the chains as given (Geyer 1992).
+
+    NumPy tries `num_lags` lags, and starts again with all if some correlation outlasts them. A
+    trace cannot start again, so JAX always takes all. The result is at most n log10(n) for n draws.
+    """
+    xp = namespace(draws)
+    _, num_chains, length = draws.shape
+    size = num_chains * length
+    num_lags = min(num_lags, length) if xp is np else length
+    transforms = fft if xp is np else jnp.fft
+    means = draws.mean(2, keepdims=True)
     padded = fft.next_fast_len(length + num_lags, real=True)
     spectrum = transforms.rfft(draws - means, padded)
     power = (spectrum.real**2 + spectrum.imag**2).mean(1)

@@ -18,7 +18,10 @@ DRAW_AXES = ("chain", "draw")
 
 
 def variables(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    """Each array, named by its path. Neither a DataTree nor netCDF allows a slash in a name."""
+    """Yields each array with its path as a name, in which slashes become dots.
+
+    Neither a DataTree nor netCDF allows a slash in a name.
+    """
     for path, leaf in jax.tree.leaves_with_path(tree):
         yield (name + path_text(path)).replace("/", "."), leaf
 
@@ -29,9 +32,10 @@ def blanked(active: Any, array: np.ndarray) -> np.ndarray:
 
 
 class Datasets:
-    """Makes groups with the user's `dims` and `coords`, and else with the data's own `labels`.
+    """A maker of ArviZ's groups, which gives an axis the same name and labels in each of them.
 
-    `plates` has the names that the model gives to axes, by site and axis.
+    The user's `dims` and `coords` come first, and then the data's own `labels`. `plates` has the
+    names that the model gives to axes, by site and axis.
     """
 
     def __init__(
@@ -50,10 +54,10 @@ class Datasets:
         self._sites = {*sites, *DRAW_AXES}
         self._own = {(one.path.replace("/", "."), one.axis): one for one in labels.axes}
         self._taken = {*self._sites, *(x for axes in self._dims.values() for x in axes)}
-        self._rows: dict[str, Row] = {}
-        self._seen: dict[str, tuple[str, ...]] = {}
-        self._sizes: dict[str, int] = {}
-        self._ranks: dict[str, int] = {}
+        self._rows: dict[str, Row] = {}  # By axis, the data's own labels.
+        self._seen: dict[str, tuple[str, ...]] = {}  # By array, the names of its axes.
+        self._sizes: dict[str, int] = {}  # By axis.
+        self._ranks: dict[str, int] = {}  # By site or array, its largest number of axes.
 
     def dataset(
         self,
@@ -63,9 +67,11 @@ class Datasets:
         counts: Mapping[str, Any] | None = None,
         is_terms: bool = False,
     ) -> Any:
-        """What is not `active` becomes NaN. With `counts`, values have only the points that count.
+        """Returns one group as a Dataset, from values by site whose first axes are named `leading`.
 
-        The terms of a log density have the leading axes of their site, which has been seen before.
+        A draw that is not `active` becomes NaN. If `counts` has flags by site, the values hold only
+        the flagged points. With `is_terms` they are terms of a log density, and take the leading
+        axes of their site, which an earlier group has shown.
         """
         import xarray  # It comes with ArviZ.
 
@@ -108,7 +114,10 @@ class Datasets:
         return dataset.assign({name: xarray.DataArray(terms, coords | {axis: groups.labels}, axes)})
 
     def require_all_used(self, sites: Sequence[str]) -> None:
-        """`sites` are the model's, some of which may be in no group."""
+        """Raises if `dims` or `coords` has an unknown name, or `dims` gives a site too many axes.
+
+        `sites` are the model's, some of which may be in no group.
+        """
         for name in self._dims:
             arguments.require_among("dims", name, dict.fromkeys([*self._ranks, *sites]), "site")
         for name, rank in self._ranks.items():
@@ -122,6 +131,7 @@ class Datasets:
             arguments.require_among("coords", name, named, "axis")
 
     def _axes(self, site: str, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+        """Returns the names of an array's axes, and records their sizes and labels."""
         for one in (site, name):
             self._ranks[one] = max(self._ranks.get(one, 0), len(shape))
         given = self._dims.get(name, self._dims.get(site, ()))[: len(shape)]
@@ -148,12 +158,13 @@ class Datasets:
         return axes
 
     def _plate_of(self, site: str, axis: int, size: int, earlier: tuple[str, ...]) -> str | None:
+        """Returns the name of an axis's plate, unless that already names something else."""
         name = self._plates.get((site, axis), "").replace("/", ".")
         is_free = name not in {*self._sites, *earlier} and self._sizes.get(name, size) == size
         return name if name and is_free else None
 
     def _column_of(self, own: LabelledAxis | None, earlier: tuple[str, ...]) -> str | None:
-        """The name of the column that labels an axis, unless that already names something else."""
+        """Returns the name of the column that labels an axis, unless that name is taken."""
         if (
             own is None
             or own.column is None
@@ -164,6 +175,7 @@ class Datasets:
         return own.column if self._rows.get(own.column, own.labels) == own.labels else None
 
     def _labels(self, axis: str, size: int) -> Any:
+        """Returns an axis's labels: the user's, or else the data's, or else 0, 1, 2 and so on."""
         if axis not in self._coords:
             if axis not in self._rows:
                 return np.arange(size)

@@ -11,19 +11,26 @@ from ..runtime.arrays import read
 from . import divergences
 from .summary import Summary
 
+# The limits that Vehtari et al. (2021) recommend. Stricter ones would warn about sound runs, and
+# looser ones would pass estimates that cannot be trusted.
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400
 # With this effective sample size, the R-hat of four chains reaches 1.01 once in a hundred runs.
+# Above it, a high R-hat is no reason to prolong a run.
 _AMPLE_ESS = 1000
-# Chains that disagree have a low ESS, which must not excuse them.
+# The least ESS that is assumed of half a chain, in allowing for chance in R-hat. Chains that
+# disagree have a low ESS, which must not excuse them. It equals `_MIN_ESS` over the eight halves of
+# four chains.
 _LEAST_OF_A_HALF = 50
-# Rounding of this size, in the energy or in standard deviations, biases the draws noticeably.
+# Rounding of this size, in the energy or in standard deviations, biases the draws noticeably. It is
+# a round choice: a lower one would send harmless runs to float64.
 _MAX_ROUNDING = 0.1
+# The latest draws, from which a latent's spread is estimated. A rough figure is enough.
 _ENOUGH_DRAWS = 100
 
 
 class Ends(NamedTuple):
-    """Where the chains stopped, and how many superchains they form, or 0."""
+    """The state in which the chains stopped, and the number of superchains that they form, or 0."""
 
     is_started: jax.Array
     position: jax.Array
@@ -33,7 +40,7 @@ class Ends(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """How a run was made.
+    """The facts about how a run was made that its warnings depend on.
 
     `of_kernel(stats, latents, places)` gives the warnings about its transitions, where `places`
     describe the values of the latents at which any divergences gather.
@@ -47,6 +54,7 @@ class Settings(NamedTuple):
 def warnings_about(
     summary: Summary, stats: dict[str, Any], samples: dict[str, Any], ends: Ends, settings: Settings
 ) -> Iterator[str]:
+    """Yields every warning about a run: of its transitions, its mixing and its rounding."""
     if not np.all(ends.is_started):
         yield (
             "The chains did not run, and their draws are NaN: no point of finite density was "
@@ -60,10 +68,15 @@ def warnings_about(
 
 
 def about_mixing(summary: Summary, shape: tuple[int, ...], num_superchains: int) -> Iterator[str]:
+    """Yields the warnings about R-hat and the ESS, for draws whose `shape` is (chain, draw).
+
+    The limit on R-hat is raised by what chance alone would give one of so many quantities.
+    """
     num_chains, length = shape
-    if count := num_superchains:
+    if num_superchains:
         # Even independent draws leave the means of small superchains apart.
-        excess = max(4, _by_chance(count, len(summary))) * count / (num_chains * length)
+        allowance = max(4, _by_chance(num_superchains, len(summary)))
+        excess = allowance * num_superchains / (num_chains * length)
         yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + excess) ** 0.5)
     else:
         ess = np.minimum(summary.column("ess_bulk"), summary.column("ess_tail"))
@@ -90,6 +103,7 @@ def would_mix_within(factor: float, summary: Summary, stats: dict[str, Any]) -> 
 def about_transitions(
     stats: dict[str, Any], samples: dict[str, Any], settings: Settings
 ) -> Iterable[str]:
+    """Returns the kernel's own warnings, after telling it where any divergences gather."""
     latents = {name: samples[name] for name in settings.latents if name in samples}
     flags = np.asarray(stats.get("diverging", False), bool)
     return settings.of_kernel(
@@ -98,15 +112,16 @@ def about_transitions(
 
 
 def _by_chance(num_means: int, num_quantities: int) -> float:
-    """How many times its expectation the variance of some means can be, in one of many quantities.
+    """Returns a bound on the variance of `num_means` means, as a multiple of its expectation.
 
-    All stay under that but with a chance of 1 in `num_quantities`.
+    The chance that any of the quantities exceeds the bound is at most 1 in `num_quantities`.
     """
     level = 1 / max(num_quantities**2, 2)
     return special.chdtri(num_means - 1, level) / (num_means - 1)
 
 
 def _about_agreement(summary: Summary, column: str, limits: Any) -> Iterator[str]:
+    """Yields a warning if the R-hat in `column` reaches its limit for any quantity."""
     labels, r_hat = list(summary), summary.column(column)
     if (high := r_hat >= limits).any():
         worst = np.where(high, r_hat, 0).argmax()
@@ -135,16 +150,21 @@ def _about_sample_size(summary: Summary) -> Iterator[str]:
         )
 
 
-def _about_rounding(ends: Ends, moved: list, axis: int) -> Iterator[str]:
-    """`moved` has draws along `axis`, of latents whose rounding the positions do not show."""
+def _about_rounding(ends: Ends, transported: list, axis: int) -> Iterator[str]:
+    """Yields a warning if a precision below float64 rounds the energy or a latent too coarsely.
+
+    `transported` has draws along `axis`, of latents whose rounding the positions do not show.
+    """
     position, log_density, scales = read((ends.position, ends.log_density, ends.scales))
+    if position.dtype == np.float64:
+        return
     in_energy = np.spacing(np.abs(log_density)).max()
     in_position = (np.spacing(np.abs(position)) / scales).max()
-    for draws in map(np.asarray, moved if position.dtype != np.float64 else ()):
+    for draws in map(np.asarray, transported):
         latest = np.moveaxis(draws, axis, 0)[-_ENOUGH_DRAWS:]
         spread = np.where(np.ptp(latest, 0) > 0, latest.std(0, float), np.inf)
         in_position = max(in_position, (np.spacing(np.abs(latest[-1])) / spread).max(initial=0))
-    if position.dtype == np.float64 or max(in_energy, in_position) < _MAX_ROUNDING:
+    if max(in_energy, in_position) < _MAX_ROUNDING:
         return
     seen = (
         f"the log density, of size {np.abs(log_density).max():.2g}, to steps of {in_energy:.2g}"

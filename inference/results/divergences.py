@@ -1,4 +1,9 @@
-"""Finds the latents at whose extremes a run's divergences gather."""
+"""Finds the latents at whose extremes a run's divergences gather.
+
+If divergences have nothing to do with a latent, the divergent draws have random ranks among its
+draws. The sum of their normal scores is then about normal, which gives a test for each entry.
+Bonferroni's correction allows for the number of entries.
+"""
 
 from typing import Any
 
@@ -8,14 +13,18 @@ from scipy import special
 
 from probprim._util.labels import path_text
 
+# The most arrays that a warning names, and the entries of each that are tested. They are round
+# choices, which keep the warning short and the search quick. Later entries are never named.
 _MOST_PLACES, _MOST_ENTRIES = 2, 1000
-# The chance of naming a latent, if the divergences are independent of all of them.
+# The chance of naming a latent, if the divergences are independent of all of them. It is a round
+# choice: a lower one would need more divergences before it named the true cause.
 _FALSE_ALARMS = 0.01
 
 
 def places(latents: dict[str, Any], is_divergent: np.ndarray) -> list[str]:
-    """Such as "tau is low, near 0.02", for the arrays with the clearest evidence."""
-    flags, scored, num_tests = is_divergent.ravel(), [], 0
+    """Returns phrases like "tau is low, near 0.02", for the arrays with the clearest evidence."""
+    flags = is_divergent.ravel()
+    scored, num_tests = [], 0
     for name, tree in latents.items():
         for path, leaf in jax.tree.leaves_with_path(tree):
             draws = np.asarray(leaf).reshape(flags.size, -1)[:, :_MOST_ENTRIES]
@@ -24,7 +33,8 @@ def places(latents: dict[str, Any], is_divergent: np.ndarray) -> list[str]:
             scores = _scores(draws, flags)
             worst, shape = np.abs(scores).argmax(), np.shape(leaf)[is_divergent.ndim :]
             index = str(list(map(int, np.unravel_index(worst, shape)))) if shape else ""
-            side, centre = "low" if scores[worst] < 0 else "high", np.median(draws[flags, worst])
+            side = "low" if scores[worst] < 0 else "high"
+            centre = np.median(draws[flags, worst])
             text = f"{name}{path_text(path)}{index} is {side}, near {centre:.2g}"
             scored.append((abs(scores[worst]), text))
             num_tests += len(scores)

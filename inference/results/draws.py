@@ -18,12 +18,16 @@ from .diagnostics import about_mixing
 from .inference_data import to_arviz
 from .summary import summarize
 
+# Weights that leave fewer effective draws earn a warning. It is a round choice, at which a mean is
+# uncertain by a tenth of a standard deviation.
 _FEWEST_EFFECTIVE = 100
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class ForeignDraws:
+    """Draws from any algorithm, as `draws` returns them."""
+
     samples: dict[str, Any]
     log_weights: Any
     chains: bool = field(metadata={"static": True})
@@ -40,7 +44,7 @@ class ForeignDraws:
         prob: float = 0.9,
         interval: str = "central",
     ) -> Summary:
-        """As `Posterior.summary` if there are chains, and otherwise without their diagnostics."""
+        """Returns the table of `Posterior.summary`, with diagnostics only if there are chains."""
         samples, active = self._evened()
         ordered, labels = chosen(samples, list(samples), sites), labels_of(self.samples)
         shown = Interval(prob, interval)
@@ -52,7 +56,7 @@ class ForeignDraws:
         return summary
 
     def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
-        """As `Posterior.to_dataframe`. Weighted draws are resampled first."""
+        """Returns the table of `Posterior.to_dataframe`. Weighted draws are resampled first."""
         samples, active = self._evened()
         axes = dict(zip(("chain", "draw"), jax.tree.leaves(active)[0].shape))
         ordered = chosen(samples, list(samples), sites)
@@ -65,12 +69,12 @@ class ForeignDraws:
         dims: Mapping[str, Sequence[str]] | None = None,
         coords: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The posterior group. Weighted draws are resampled first."""
+        """Returns ArviZ's posterior group. Weighted draws are resampled first."""
         samples, active = self._evened()
         return to_arviz(None, labelled(samples, labels_of(self.samples)), active, {}, dims, coords)
 
     def _evened(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Equally weighted draws shaped (chain, draw, ...), and flags that all are active."""
+        """Returns equally weighted draws shaped (chain, draw, ...), and their flags, all active."""
         rows: Any = slice(None) if self.chains else None
         if self.log_weights is not None:
             weights = special.softmax(np.asarray(self.log_weights, float))
@@ -88,7 +92,7 @@ class ForeignDraws:
 def draws(
     samples: Mapping[str, Any], *, log_weights: Any = None, chains: bool = False
 ) -> ForeignDraws:
-    """Draws from any algorithm, with `.summary()` and `.to_arviz()`, and fit for `compare`.
+    """Wraps any algorithm's draws, for `.summary()`, `.to_arviz()` and `compare`.
 
     Args:
         samples: By name, arrays or pytrees of them, shaped (draw, ...).

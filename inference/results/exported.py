@@ -34,7 +34,7 @@ class _Program:
 
 @dataclass(frozen=True)
 class _Refusal:
-    """Stands for a method that could not be exported, and raises the error that says why."""
+    """A stand-in for a method that could not be exported. A call raises the reason."""
 
     message: str
 
@@ -44,6 +44,7 @@ class _Refusal:
 
 @functools.lru_cache(maxsize=16)
 def _runnable(serialised: bytes) -> Callable:
+    """Returns a serialised program as a function of a list of arrays."""
     call = jax.export.deserialize(bytearray(serialised)).call
     # JAX cannot vectorise an exported program, so under `vmap` it runs once for each lane.
     return jax.jit(jax.custom_batching.sequential_vmap(call))

@@ -34,7 +34,11 @@ from .fitted import Draws, Fitted, detached
 from .inference_data import to_arviz
 from .summary import summarize
 
+# The draws behind a summary: as many as `mcmc` makes by default. The docstring of `Fit.summary`
+# states the number.
 _SUMMARY_DRAWS = 4000
+# The fewest draws that `resample` chooses from. It is a round choice: with far fewer, the tail of
+# the weights would be fitted poorly.
 _FEWEST_PROPOSALS = 4000
 
 
@@ -116,6 +120,7 @@ class Fit:
         return self._fitted.labels if isinstance(self._fitted, Exported) else self._model.labels
 
     def _notes(self) -> Iterable[str]:
+        """Returns the remarks about another mode, for a caption."""
         return self._other_mode.notes(self._fitted.names) if self._other_mode else ()
 
     @property
@@ -130,7 +135,7 @@ class Fit:
 
     @property
     def params(self) -> Any:
-        """Those of a custom guide. Otherwise the approximation's own, over a `Target`'s `x`."""
+        """A custom guide's parameters, or else the approximation's own, over a `Target`'s `x`."""
         return self._fitted.params
 
     @property
@@ -139,21 +144,24 @@ class Fit:
         return self._fitted.model_params
 
     def sample(self, key: jax.Array, n: int) -> dict[str, Any]:
-        """Independent draws of the latents and deterministic values, by name, shaped (n, ...)."""
+        """Returns independent draws of the latents and deterministic values, shaped (n, ...).
+
+        They are in a dict, by name.
+        """
         draws = self._fitted.sample(as_key(key), arguments.count("n", n))
         return labelled(draws.samples, self._labels, self._learnt)
 
     @functools.cached_property
     def _learnt(self) -> Learnt | None:
-        """One object, so that all the draws of this fit have one structure."""
+        """The declared parameters as one object, so that all a fit's draws have one structure."""
         return Learnt(self.model_params) if self._are_declared else None
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array:
-        """The approximation's log density at one value of each latent."""
+        """Returns the approximation's log density at one value of each latent."""
         return self._fitted.log_prob(values)
 
     def as_distribution(self) -> Any:
-        """The approximation as a distribution of a dict of its latents, to be the next prior.
+        """Returns the fit as a distribution of a dict of its latents, to be the next prior.
 
         It has `sample`, `log_prob` and `support`. It leaves out the latents that were summed out.
         """
@@ -178,10 +186,10 @@ class Fit:
         return packaged(draw, score, supports, has_rsample=target is not None)
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`(x, log_det)`: a bijection from standard normal noise to the fit, for `Target.warp`.
+        """Maps standard normal noise to the fit, and returns `(x, log_det)`, for `Target.warp`.
 
-        `x` is that of `pp.unconstrain(model, discrete="sum")`. For a mixture or a custom guide,
-        it is the bijection of the Gaussian that has the moments of its draws.
+        The map is a bijection, and `x` is that of `pp.unconstrain(model, discrete="sum")`. For a
+        mixture or a custom guide, it is that of the Gaussian with the moments of the fit's draws.
         """
         if self._coordinates.version != PRESENT and self._model is not None:
             raise usage_error(
@@ -192,7 +200,7 @@ class Fit:
         return self._fitted.transport(jax.numpy.asarray(z, float))
 
     def resample(self, key: jax.Array, n: int) -> dict[str, Any]:
-        """Like `sample`, but corrected by Pareto-smoothed importance resampling.
+        """Returns draws as `sample` does, corrected by Pareto-smoothed importance resampling.
 
         The draws are chosen, with repeats, from ten times as many. It helps if `khat` is under 0.7.
         """
@@ -210,7 +218,7 @@ class Fit:
         prob: float = 0.9,
         interval: str = "central",
     ) -> Summary:
-        """The means, standard deviations and quantiles of 4,000 draws, for all or these sites.
+        """Returns means, standard deviations and quantiles of 4,000 draws, of `sites` or of all.
 
         It has the options of `Posterior.summary`, and raises an `InferenceWarning` for each reason
         not to trust the fit.
@@ -229,7 +237,7 @@ class Fit:
         )
 
     def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
-        """A pandas DataFrame with a row for each of the draws of `summary`."""
+        """Returns a pandas DataFrame with a row for each of the draws of `summary`."""
         archive.require_untraced(self.elbo, "to_dataframe")
         samples, active = self._summary_draws()
         axes = dict(zip(draw_axes(self.elbo.ndim, "draw"), (*self.elbo.shape, _SUMMARY_DRAWS)))
@@ -257,10 +265,10 @@ class Fit:
         prior: jax.Array | None = None,
         groups: Mapping[str, Any] | None = None,
     ) -> Any:
-        """`sample(key, n)` as one chain, with the groups and options of `Posterior.to_arviz`.
+        """Returns `sample(key, n)` as one chain, in the form of `Posterior.to_arviz`.
 
-        By default the draws are those of `summary`. Their one statistic is `log_weight`: the
-        model's log density less the approximation's.
+        It has that method's groups and options. By default the draws are those of `summary`. Their
+        one statistic is `log_weight`: the model's log density less the approximation's.
         """
         if not is_concrete(self.elbo) or self.elbo.ndim:
             raise usage_error(
@@ -322,11 +330,13 @@ def _supports(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _choose(count: int, key: jax.Array, log_weights: jax.Array) -> jax.Array:
+    """Returns the places of `count` draws, chosen with repeats by their smoothed weights."""
     weights = jax.nn.softmax(psis.smooth(log_weights)[0])
     return jax.random.choice(key, len(weights), (count,), p=weights)
 
 
 def warnings_of(fit: Fit) -> Iterator[str]:
+    """Yields each reason not to trust a fit, with its remedy."""
     if not np.asarray(fit.converged).all():
         yield f"The fit has not converged. {fit._if_unconverged}"
     if not np.isfinite(fit.elbo).all():

@@ -15,6 +15,8 @@ from ..storage.identity import Digests, digests_of, terms_of
 
 
 class Draws(NamedTuple):
+    """The values of the latents and deterministic sites by name, and whether each is active."""
+
     samples: dict[str, Any]
     active: dict[str, jax.Array]
 
@@ -46,7 +48,7 @@ class Fitted(Protocol):
     def sample(self, key: jax.Array, count: int) -> Draws: ...
 
     def log_weights(self, key: jax.Array, count: int) -> jax.Array:
-        """log p - log q, for the draws that `sample` makes from the same key."""
+        """Returns log p - log q, for the draws that `sample` makes from the same key."""
 
     def log_prob(self, values: Mapping[str, Any]) -> jax.Array: ...
 
@@ -57,7 +59,11 @@ class Fitted(Protocol):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Detached:
-    """A fit's parameters without its model. The `probe` is a draw, and the densities there."""
+    """A fit's parameters without its model.
+
+    `probe` has a draw and the densities there, and `digests` identify the data. Together they tell
+    whether a model that is given later is the one that was fitted.
+    """
 
     params: Any
     model_params: Any
@@ -76,6 +82,7 @@ class Detached:
 
 
 def detached(fitted: Fitted, model: Callable, is_one_fit: bool) -> Detached:
+    """Returns what a file holds of a fit. Several fits that `vmap` made get no probe."""
     if isinstance(fitted, Detached):
         return fitted
     probe = None
@@ -94,13 +101,14 @@ def latents_of(model: Callable, draws: dict[str, Any]) -> dict[str, Any]:
 
 
 def densities_at(fitted: Fitted, model: Callable, values: dict[str, Any]) -> dict[str, Any]:
-    """Those of the model, whole and in single terms, and that of a custom guide."""
+    """Returns the model's log density and terms at `values`, and a custom guide's `probe`."""
     with machine.settings():
         of_guide = {"log_prob": fitted.probe(values)} if fitted.is_custom else {}  # type: ignore[attr-defined]
     return read(of_model_at(model, values) | of_guide)
 
 
 def of_model_at(model: Callable, values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the model's log density at `values`, whole and in single terms."""
     with machine.settings():
         return executors.current(vectorised=True).call(_of_model, (), model, values)
 

@@ -60,7 +60,8 @@ def groups_of(given: Any, site: str, points: Pointwise, model: Any) -> Groups:
         labels, places = np.unique(cells[is_used], return_inverse=True)
     except TypeError:  # Labels of several types have no order.
         labels, places = np.unique(cells[is_used].astype(str), return_inverse=True)
-    if hasattr(categories := getattr(getattr(given, "dtype", None), "categories", None), "isin"):
+    categories = getattr(getattr(given, "dtype", None), "categories", None)
+    if hasattr(categories, "isin"):  # A pandas Categorical has an order of its own.
         order = np.argsort(categories.get_indexer(labels))  # type: ignore[union-attr]
         labels, places = labels[order], np.argsort(order)[places]
     if len(labels) < 2:
@@ -73,6 +74,7 @@ def groups_of(given: Any, site: str, points: Pointwise, model: Any) -> Groups:
 
 
 def _is_absent(given: Any, cells: np.ndarray) -> np.ndarray:
+    """Returns flags for the labels that are missing, such as NaN and None."""
     if hasattr(given, "isna"):
         return np.asarray(given.isna())
     nothing: Any = None
@@ -114,6 +116,7 @@ def _in_site_order(given: Any, site: str, points: Pointwise, model: Any) -> Any:
 
 
 def _names(frame: Any) -> list:
+    """Returns the names of a table's columns, or an empty list for a lone column."""
     return list(frame.columns) if hasattr(type(frame), "columns") else []
 
 
@@ -142,6 +145,7 @@ def _holding(columns: Sequence[_Column], array: Any, present: Any) -> list[_Colu
 
 
 def _is_permuted(first: np.ndarray, second: np.ndarray) -> bool:
+    """Returns whether two arrays have the same numbers in a different order."""
     if first.shape != second.shape:
         return False
     first, second = first.astype(np.float32), second.astype(np.float32)
@@ -150,7 +154,7 @@ def _is_permuted(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _same_column(given: Any, frames: Sequence, table: Any) -> Any:
-    """If the labels are a column of some table, returns that column of the site's own table."""
+    """Returns the column of the site's `table` that `given` is in one of `frames`, or None."""
     cells = np.asarray(given).astype(str)
     for frame in (x for x in frames if len(x) == len(cells)):
         if (
@@ -159,8 +163,8 @@ def _same_column(given: Any, frames: Sequence, table: Any) -> Any:
             and not frame.index.equals(given.index)
         ):
             continue
-        for name in (x for x in _names(frame) if x in _names(table)):
-            if getattr(given, "name", name) != name:
+        for name in _names(frame):
+            if name not in _names(table) or getattr(given, "name", name) != name:
                 continue
             theirs, own = (np.asarray(x[name]).astype(str) for x in (frame, table))
             if np.array_equal(theirs, cells) and np.isin(own, cells).all():

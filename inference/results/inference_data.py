@@ -20,7 +20,8 @@ from .datasets import DRAW_AXES, Datasets, blanked
 from .grouping import groups_of
 from .pointwise import Pointwise, batches, pointwise, thin
 
-# The most numbers that one call of `predict` makes for ArviZ, which keeps only some of them.
+# The most numbers that one call of `predict` makes for ArviZ, which keeps only some of them. It is
+# a round choice, 16 MiB in float32: more would need more memory, and fewer more calls.
 _PREDICTED_AT_ONCE = 2**22
 
 
@@ -36,7 +37,11 @@ def to_arviz(
     prior: jax.Array | None = None,
     groups: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The draws are shaped (chain, draw, ...). `model` is frozen, or None if it is not at hand."""
+    """Returns ArviZ's groups for draws shaped (chain, draw, ...), as `Posterior.to_arviz`
+    describes.
+
+    `model` is frozen, or None if it is not at hand.
+    """
     try:
         import arviz
         import xarray
@@ -88,7 +93,10 @@ class _Sites:
         self.factors = [name for name, x in self.nodes.items() if x.kind == "factor"]
 
     def scored(self, choice: bool | Sequence[str], groups: Any) -> tuple[str, ...]:
-        """A factor is taken for data only if it is named, or if nothing is observed."""
+        """Returns the sites to score, from the user's `log_likelihood` (the `choice`) and `groups`.
+
+        A factor is taken for data only if it is named, or if nothing is observed.
+        """
         if not isinstance(groups, Mapping | None):
             raise usage_error(
                 f"groups is a {type(groups).__name__}, which does not say whose groups it has.",
@@ -120,7 +128,10 @@ def _about_data(
     predictive: Any,
     prior: Any,
 ) -> dict[str, Any]:
-    """Returns the parts that need the model. `labels` has those of the groups, by site."""
+    """Returns the ArviZ groups that need the model and the draws of all its latents.
+
+    `labels` is the user's `groups`: by site, the label of each observation's group.
+    """
     if not sites.latents:  # As in a fit of parameters alone.
         return {}
     if lacking := [name for name in sites.latents if name not in samples]:
@@ -131,7 +142,8 @@ def _about_data(
         if scored:
             warn(f"ArviZ gets no data: {problem} scored. Name every latent in keep=.")
         return {}
-    latents, groups = {name: read(samples[name]) for name in sites.latents}, {}
+    latents = {name: read(samples[name]) for name in sites.latents}
+    groups = {}
     if labels:
         unscored = pointwise(sites.model, latents, (), Points())
         groups = {name: groups_of(x, name, unscored, sites.model) for name, x in labels.items()}
@@ -194,6 +206,7 @@ def _written(length: int, span: slice, part: np.ndarray, whole: np.ndarray) -> n
 
 
 def _from_prior(sites: _Sites, datasets: Datasets, key: Any, count: int) -> dict[str, Any]:
+    """Returns the groups `prior` and `prior_predictive`, each as one chain of `count` draws."""
     with machine.settings():
         drawn = pp.predict(sites.model, num_samples=count, check=False)(key, {})
     as_chain = take(read(drawn), None)

@@ -30,7 +30,10 @@ _SAVED = ("samples", "log_weights", "log_evidence", "active", "stats", "num_grad
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class DeferredWarning:
-    """A warning that a traced run can carry out with it. `figure` goes in the text's braces."""
+    """A warning that a traced run returns with its result, to be raised later if it `holds`.
+
+    `figure` goes in the braces of the `text`.
+    """
 
     holds: ArrayLike
     figure: ArrayLike
@@ -75,7 +78,7 @@ class Particles:
         return tables.as_html([["Particles", ""], *self._facts()], notes=notes)
 
     def resample(self, key: jax.Array, n: int) -> dict[str, Any]:
-        """Equally weighted draws by name, shaped (n, ...), in random order and with repeats."""
+        """Returns equally weighted draws by name, shaped (n, ...), shuffled and with repeats."""
         if np.ndim(self.log_evidence):
             raise usage_error(
                 "these are the particles of several runs.", "Call resample inside the vmap."
@@ -95,7 +98,7 @@ class Particles:
         prob: float = 0.9,
         interval: str = "central",
     ) -> Summary:
-        """The weighted means, standard deviations and quantiles, for all or these sites.
+        """Returns the weighted means, standard deviations and quantiles, of `sites` or of all.
 
         It has the options of `Posterior.summary`, and raises an `InferenceWarning` for each reason
         not to trust the particles.
@@ -114,7 +117,7 @@ class Particles:
         )
 
     def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
-        """A pandas DataFrame of the draws of `summary`, which are resampled to equal weights."""
+        """Returns a pandas DataFrame of the draws of `summary`, resampled to equal weights."""
         archive.require_untraced(self.log_evidence, "to_dataframe")
         (samples, active), shape = self._evened(), self.log_weights.shape
         axes = dict(zip(draw_axes(len(shape) - 1, "draw"), shape))
@@ -148,6 +151,7 @@ class Particles:
         return [name for name in self._site_order if name in self.samples]
 
     def _facts(self) -> list[list[str]]:
+        """Returns pairs of texts, which say what the particles are."""
         shape = " x ".join(map(str, self.log_weights.shape))
         facts = [[shape, f"of {', '.join(self._names()) or 'nothing'}"]]
         if is_concrete(self.log_evidence) and not np.ndim(self.log_evidence):
@@ -167,6 +171,7 @@ def with_labels(particles: Particles, labels: Labels) -> Particles:
 
 
 def warnings_of(particles: Particles, in_summary: bool) -> Iterator[str]:
+    """Yields the warnings that hold. Those that wait for a summary need `in_summary`."""
     for warning in particles._warnings:
         holds, figures = np.ravel(warning.holds), np.ravel(warning.figure)
         if holds.any() and (in_summary or not warning.waits_for_summary):
@@ -174,6 +179,7 @@ def warnings_of(particles: Particles, in_summary: bool) -> Iterator[str]:
 
 
 def from_fields(fields: dict[str, Any]) -> Particles:
+    """Returns the particles that a file's fields describe, after checking their shapes."""
     shape, sites = fields["log_weights"].shape, archive.texts(fields["sites"])
     archive.require_draws(fields["samples"], fields["active"], shape)
     counts = (fields["log_evidence"], fields["num_gradients"], dict(fields["stats"]))
@@ -186,7 +192,7 @@ def from_fields(fields: dict[str, Any]) -> Particles:
 
 
 def attached(particles: Particles, like: Any) -> Particles:
-    """With the classes that `like` has."""
+    """Returns loaded particles with their samples in the pytree classes that `like` has."""
     examples = like.samples if isinstance(like, Particles) else like
     if callable(like):
         examples = templates.of_model(like)

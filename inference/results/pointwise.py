@@ -20,7 +20,7 @@ from ..runtime.arrays import along, read, take
 
 
 class Pointwise(NamedTuple):
-    """Each dict is by site. A point is one of a site's independent draws."""
+    """The observations and their terms, by site. A point is one of a site's independent draws."""
 
     log_likelihood: dict[str, Any]  # NaN where an observed site's branch was not taken.
     observed: dict[str, Any]
@@ -29,7 +29,7 @@ class Pointwise(NamedTuple):
     present: dict[str, Any]  # For each number that is observed. A point may be partly masked.
 
     def data(self, name: str) -> Any:
-        """A site's observations, with NaN for what is masked within the points that count."""
+        """Returns a site's observations, with NaN for what is masked within points that count."""
 
         def marked(x: np.ndarray, present: np.ndarray) -> np.ndarray:
             is_gap = ~present & along(self.counts[name], x)
@@ -93,7 +93,10 @@ def pointwise(
 
 
 def _traced_once(fun: Callable, example: Any) -> tuple[Callable, Any]:
-    """Returns `fun` and the types of its results. Each trace would plan its sums again."""
+    """Returns a function that evaluates one trace of `fun`, and the types of its results.
+
+    Each new trace of `fun` would plan its sums again.
+    """
     jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(example)
     evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
     return lambda x: jax.tree.unflatten(tree, evaluate(*jax.tree.leaves(x))), types
@@ -112,7 +115,10 @@ def thin(tree: Any, counts: np.ndarray, num_leading: int) -> Any:
 
 
 def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """`seen` has the last three fields of a `Pointwise`, from all the draws so far."""
+    """Scores a batch of draws with `at`. Returns `seen` brought up to date, and the batch's terms.
+
+    `seen` has the last three fields of a `Pointwise`, from all the draws so far.
+    """
     each = jax.vmap(at)(rows)
 
     def merged(name: str) -> Any:
@@ -130,6 +136,8 @@ def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple,
 def _at(
     names: tuple[str, ...], model: Callable, asked: Points, values: dict[str, Any]
 ) -> Pointwise:
+    """Returns the `Pointwise` of one draw of the latents, with terms for the sites in `names`."""
+
     def counted(site: pp.Site, key: Any, value: Any) -> tuple[Any, Any]:
         if value is not None or site.kind == "deterministic":
             return site.obs if value is None else value, None
@@ -154,4 +162,5 @@ def _at(
 
 
 def _presence(leaf: Any) -> jax.Array:
+    """Returns flags for the numbers of an observation that are not masked."""
     return jnp.broadcast_to(getattr(leaf, "present", True), leaf.shape)

@@ -23,6 +23,7 @@ from .diagnostics import Ends, Settings, about_transitions, warnings_about
 from .inference_data import to_arviz
 from .summary import summarize
 
+# The most rows that a notebook's display computes and shows. It is a round choice, to fit a screen.
 _SHOWN_ROWS = 20
 
 
@@ -85,7 +86,7 @@ class Posterior:
 
     @property
     def log_evidence(self) -> jax.Array:
-        """After `parallel_tempering`, the stepping-stone estimate (Xie et al. 2011)."""
+        """The stepping-stone estimate (Xie et al. 2011), for a run of `parallel_tempering`."""
         if (terms := self.stats.get("stepping_stones")) is None:
             raise AttributeError(
                 "only parallel_tempering has a log_evidence. See inference.evidence."
@@ -121,10 +122,10 @@ class Posterior:
         prob: float = 0.9,
         interval: str = "central",
     ) -> Summary:
-        """A table of means, quantiles and diagnostics, over the draws that were active.
+        """Returns a table of means, quantiles and diagnostics, over the draws that were active.
 
-        It raises an `InferenceWarning` for each reason not to trust them. After `vmap`, each run
-        has its own rows.
+        It raises an `InferenceWarning` for each reason not to trust the draws. After `vmap`, each
+        run has its own rows.
 
         Args:
             sites: Those whose rows are wanted. By default it has all.
@@ -137,9 +138,9 @@ class Posterior:
         return summary
 
     def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
-        """A pandas DataFrame with a row for each chain and draw, and the summary's rows as columns.
+        """Returns a pandas DataFrame with a row for each chain and draw.
 
-        A draw that was not active is NaN.
+        Its columns are the summary's rows. A draw that was not active is NaN.
         """
         _require_draws(self, "to_dataframe")
         shape = self.stats["step_size"].shape
@@ -157,7 +158,7 @@ class Posterior:
         prior: jax.Array | None = None,
         groups: Mapping[str, Any] | None = None,
     ) -> Any:
-        """An `InferenceData` for ArviZ 0.23, or a `DataTree` for 1.x.
+        """Returns an `InferenceData` for ArviZ 0.23, or a `DataTree` for 1.x.
 
         It has the posterior, the sampler's statistics, the observed data, their pointwise log
         likelihood and the log prior. The last three need the model, which a loaded run has only
@@ -200,6 +201,7 @@ def brief_summary(posterior: Posterior) -> Summary:
 
 
 def warnings_of(posterior: Posterior, summary: Summary) -> Iterator[str]:
+    """Yields each reason not to trust a posterior, given its whole or its brief summary."""
     state = posterior.state
     yield from warnings_about(
         summary, posterior.stats, posterior.samples, state.ends, state.settings

@@ -27,7 +27,9 @@ from . import convergence
 _DIAGNOSTICS = ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat")
 _USUAL_INTERVAL = Interval()
 COLUMNS = (*_USUAL_INTERVAL.columns, *_DIAGNOSTICS)
-# An accelerator takes batches of this many numbers, if there are enough draws to fill one.
+# An accelerator takes batches of this many numbers, if there are enough draws to fill one. It is a
+# round choice, 32 MiB in float32. A much smaller summary would not repay its compilation, and a
+# much larger batch would take more of the device's memory.
 _ELEMENTS_ON_A_DEVICE = 2**23
 
 
@@ -45,8 +47,8 @@ def summarize(
 ) -> Summary:
     """Returns the table for arrays that are shaped (runs..., chain, draw, ...).
 
-    A `brief` table has only ESS and R-hat, and takes them as perfect where they are plainly fine.
-    For `independent` draws it has neither.
+    A `brief` table has only ESS and R-hat, and may take them as perfect where they are plainly
+    fine. A table of `independent` draws has no diagnostics.
     """
     rows = list(itertools.islice(quantities(samples, active, num_run_axes, labels), most_rows))
     checks: tuple[str, ...] = _DIAGNOSTICS[-3:] if brief else _DIAGNOSTICS
@@ -84,49 +86,58 @@ def _on_cores(fun: Callable, batches: list) -> list:
 
 
 def _is_ordinary(row: Quantity) -> bool:
-    """Whether all its draws count, and JAX's present precision holds them."""
+    """Returns whether all of a quantity's draws are active, and JAX's precision holds them."""
     is_held = np.can_cast(row.draws.dtype, jax.dtypes.canonicalize_dtype(float))
     return bool(row.active.all()) and is_held
 
 
-def _on_device(interval: Interval | None, checks: tuple[str, ...], groups: int, draws: Any) -> Any:
+def _on_device(
+    interval: Interval | None, checks: tuple[str, ...], num_superchains: int, draws: Any
+) -> Any:
+    """Returns the table of a batch, shaped (column, quantity), as one program of JAX's."""
     draws = draws.astype(float)
     tables = [describe(draws.reshape(len(draws), -1), interval)] if interval else []
-    tables += [_diagnostics(draws, checks, groups)] if checks else []
+    tables += [_diagnostics(draws, checks, num_superchains)] if checks else []
     return jax.numpy.concatenate(tables)
 
 
 def _brief_table(
-    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
+    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], num_superchains: int
 ) -> np.ndarray:
+    """Returns ESS and R-hat: infinity and 1 where a quantity is plainly mixed, else exact."""
     table = np.array([[np.inf if "ess" in name else 1.0] * len(draws) for name in names])
-    is_unclear = ~(convergence.is_plainly_mixed(draws, groups) & active.all((1, 2)))
+    is_unclear = ~(convergence.is_plainly_mixed(draws, num_superchains) & active.all((1, 2)))
     if is_unclear.any():
         table[:, is_unclear] = _of_active_draws(
-            draws[is_unclear], active[is_unclear], names, groups
+            draws[is_unclear], active[is_unclear], names, num_superchains
         )
     return table
 
 
 def _of_active_draws(
-    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], groups: int
+    draws: np.ndarray, active: np.ndarray, names: tuple[str, ...], num_superchains: int
 ) -> np.ndarray:
-    table = _diagnostics(draws, names, groups)
+    """Returns the table of `_diagnostics`, from only the draws that are active."""
+    table = _diagnostics(draws, names, num_superchains)
     for i in np.flatnonzero(~active.all((1, 2))):
         # Diagnostics need chains of one length, so each gives as many draws as the shortest has.
         chains = [chain[flags] for chain, flags in zip(draws[i], active[i])]
         even = np.array([chain[: min(map(len, chains))] for chain in chains])
-        table[:, i] = _diagnostics(even[None], names, groups)[:, 0]
+        table[:, i] = _diagnostics(even[None], names, num_superchains)[:, 0]
     return table
 
 
-def _diagnostics(chains: np.ndarray, names: tuple[str, ...], groups: int) -> np.ndarray:
+def _diagnostics(chains: np.ndarray, names: tuple[str, ...], num_superchains: int) -> np.ndarray:
+    """Returns the diagnostics in `names`, shaped (name, quantity), from NumPy's or JAX's arrays.
+
+    A diagnostic is NaN if some draw is not finite, or if the chains are too short for it.
+    """
     columns: dict[str, np.ndarray] = {}
     xp = namespace(chains)
     is_finite = xp.isfinite(chains).all((1, 2))
-    if groups and chains.size:
+    if num_superchains and chains.size:
         columns["r_hat_nested"] = xp.where(
-            is_finite, convergence.nested_r_hat(chains, groups), np.nan
+            is_finite, convergence.nested_r_hat(chains, num_superchains), np.nan
         )
         # Chains too short for an estimate are worth at least a draw each.
         columns["ess_bulk"] = columns["ess_tail"] = xp.where(is_finite, chains.shape[1], np.nan)

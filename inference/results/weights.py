@@ -6,21 +6,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+# `systematic` rounds each weight to a whole number of units, with this many in all. It is the
+# largest power of two that int32 holds. With fewer, more small weights would round to nothing.
 _UNITS = 2**30
+# The bracket and the halvings of `temperature_step`. The step is near the smallest normal float32,
+# and the halvings narrow the 83 units of its log to about float32's resolution.
 _SMALLEST_STEP, _BISECTIONS = 1e-36, 28
 
 
 def equal(count: int) -> jax.Array:
+    """Returns the log weights of `count` particles that all weigh the same."""
     return jnp.full(count, -math.log(count), float)
 
 
 def usable(log_likelihoods: jax.Array) -> jax.Array:
-    """A particle whose likelihood is NaN or infinite gets no weight."""
+    """Returns the log likelihoods with -inf, and so no weight, for any NaN or infinity."""
     return jnp.where(jnp.isfinite(log_likelihoods), log_likelihoods, -jnp.inf)
 
 
 def reweigh(log_weights: jax.Array, log_factors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The new weights, and the log of the factors' weighted mean. If that is -inf, none change."""
+    """Returns the weights times the factors, normalised, and the factors' weighted mean, in logs.
+
+    If the log of that mean is -inf, the weights stay as they were.
+    """
     # Taking the largest factor out first keeps the weights exact when all the factors are tiny.
     top = jnp.where(log_weights > -jnp.inf, log_factors, -jnp.inf).max()
     products = log_weights + (log_factors - top)
@@ -29,7 +37,7 @@ def reweigh(log_weights: jax.Array, log_factors: jax.Array) -> tuple[jax.Array, 
 
 
 def bridge(before: jax.Array, after: jax.Array) -> jax.Array:
-    """The log of a factor's mean, from its logs at draws before and after it weights them.
+    """Returns the log of a factor's mean, from its logs at draws before and after it is applied.
 
     Each set of draws has to reach only halfway to the other (Meng and Wong 1996).
     """
@@ -42,7 +50,10 @@ def effective_size(log_weights: jax.Array) -> jax.Array:
 
 
 def systematic(uniform: Any, log_weights: jax.Array, count: int) -> jax.Array:
-    """The particles at the quantiles (i + uniform) / count, in order. It takes linear time."""
+    """Returns the places of the particles at the quantiles (i + uniform) / count, in order.
+
+    This is systematic resampling, in linear time.
+    """
     # Sums of integers are exact, so rounding cannot choose a particle that has no weight.
     sums = jnp.cumsum(jnp.round(jax.nn.softmax(log_weights) * _UNITS).astype(jnp.int32))
     ends = jnp.ceil(sums / sums[-1] * count - uniform).astype(jnp.int32)
@@ -51,7 +62,7 @@ def systematic(uniform: Any, log_weights: jax.Array, count: int) -> jax.Array:
 
 
 def temperature_step(log_likelihoods: jax.Array, largest: jax.Array, wanted: Any) -> jax.Array:
-    """The power of the likelihoods, up to `largest`, whose effective sample size is `wanted`."""
+    """Returns the power of the likelihoods, up to `largest`, that leaves an ESS of `wanted`."""
     centred = log_likelihoods - log_likelihoods.max()
 
     def halve(_: Any, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
