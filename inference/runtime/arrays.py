@@ -8,6 +8,7 @@ import numpy as np
 
 
 def select(flag: jax.Array, if_true: Any, if_false: Any) -> Any:
+    """Returns one of two pytrees of the same structure, by a flag that may be traced."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
 
 
@@ -16,38 +17,39 @@ def get_row(rows: jax.Array, place: Any) -> jax.Array:
 
 
 def put_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
-    """`row` may be a block of rows. XLA aborts if it shards an unsigned place unevenly."""
-    place = jnp.asarray(place, jnp.int32)
+    """Returns `rows` with `row`, which may be a block of rows, written at `place`."""
+    place = jnp.asarray(place, jnp.int32)  # XLA aborts if it shards an unsigned place unevenly.
     return jax.lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
 
 
 def take(tree: Any, places: Any) -> Any:
-    """The same rows of every leaf."""
+    """Returns every leaf indexed by `places`. None adds a leading axis."""
     return jax.tree.map(lambda x: x[places], tree)
 
 
 def keep_rows(flags: Any, kept: Any, others: Any) -> Any:
-    """In every leaf, the rows of `kept` that are flagged, and those of `others` elsewhere."""
+    """Returns, in every leaf, the flagged rows of `kept`, and the rows of `others` elsewhere."""
     return jax.tree.map(lambda a, b: namespace(b).where(along(flags, b), a, b), kept, others)
 
 
 def along(flags: Any, array: Any) -> Any:
-    """Flags for the leading axes of an array, shaped to broadcast against it."""
+    """Returns flags for the leading axes of an array, shaped to broadcast against that array."""
     flags = read(flags)
     return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
 
 
 def barrier(tree: Any) -> Any:
-    """Stops XLA from compiling and running its computation again in each kernel that uses it."""
+    """Stops XLA from compiling and computing the tree again in each kernel that reads it."""
     return jax.lax.optimization_barrier(tree)
 
 
 def namespace(array: Any) -> Any:
+    """Returns `jax.numpy` for an array or a tracer of JAX's, and otherwise NumPy."""
     return jnp if isinstance(array, jax.Array) else np
 
 
 def read(tree: Any) -> Any:
-    """The leaves as NumPy arrays, since each eager JAX operation on them would compile.
+    """Returns the leaves as NumPy arrays, since each eager JAX operation on them would compile.
 
     Tracers and random keys stay as they are.
     """
@@ -62,7 +64,7 @@ def read(tree: Any) -> Any:
 
 
 def types_of(tree: Any) -> Any:
-    """Each leaf as its shape and dtype in JAX's present precision."""
+    """Returns each leaf as its shape and dtype, in JAX's present precision."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(*shape_and_dtype(leaf)), tree)
 
 

@@ -1,4 +1,7 @@
-"""Many arrays as one of each type. Each result of a program slows its compilation and its calls."""
+"""Packs many arrays into one of each dtype.
+
+Each result of a program slows its compilation and its calls.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -18,6 +21,7 @@ class Bundle:
     leaves: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
 
     def open(self) -> Any:
+        """Returns the pytree, with any axes that the vectors have gained in front of each leaf."""
         starts, leaves = dict.fromkeys(self.vectors, 0), []
         for kind, shape in self.leaves:
             start, vector = starts[kind], self.vectors[kind]

@@ -11,14 +11,20 @@ from probprim._util.errors import usage_error, warn
 
 from . import arguments, executors
 
+# The least time between writes, and the largest share of a run that writing may take. They are
+# round choices, between the work that a crash loses and the time that writing costs.
 _SECONDS_BETWEEN_WRITES = 30.0
 _LARGEST_SHARE_OF_TIME = 0.05
-# Processes must all write at the same iterations, so their clocks have no say.
+# The iterations between writes in a run of several processes, which is a round choice too. They
+# must all write at the same iterations, so their clocks have no say.
 _ITERATIONS_OF_PROCESSES = 500
 
 
 class Checkpoints:
-    """Without a path, nothing is ever due."""
+    """The schedule on which a run is saved: each `every` iterations, or else by the clock.
+
+    Without a path, nothing is ever due.
+    """
 
     def __init__(self, path: Any, every: int | None):
         self._path = None if path is None else arguments.path("checkpoint", path)
@@ -42,14 +48,17 @@ class Checkpoints:
             self._every = _ITERATIONS_OF_PROCESSES
 
     def next_stop(self, done: int) -> int:
+        """Returns the first iteration after `done` at which the run must stop for a write."""
         return (done // self._every + 1) * self._every if self._every else sys.maxsize
 
     def is_due(self, start: int, stop: int) -> bool:
+        """Returns whether to write now, after the iterations from `start` to `stop`."""
         if self._every:
             return stop >= self.next_stop(start)
         return self._path is not None and time.monotonic() >= self._due
 
     def write(self, result: Any) -> None:
+        """Saves the result, if there is a path and this is the first process."""
         if self._path is None or jax.process_index():
             return
         start = time.monotonic()

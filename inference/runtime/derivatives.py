@@ -10,12 +10,12 @@ __all__ = ["held", "may_vary", "refuse_derivative"]
 
 
 def held(tree: Any) -> Any:
-    """`stop_gradient`, which leaves what is not traced as it is."""
+    """Returns the tree under `stop_gradient`, but leaves what is not traced as it is."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if may_vary(x) else x, tree)
 
 
 def refuse_derivative(tree: Any, who: str) -> None:
-    """Makes it an error to differentiate by anything that these arrays depend on."""
+    """Makes it an error to differentiate by anything that the tree's arrays depend on."""
     refuse_derivative_by(
         tree,
         f"{who} cannot be differentiated: the derivative of its steps is not that of its answer.",

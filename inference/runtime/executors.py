@@ -24,6 +24,8 @@ from . import interrupts, machine
 from .arrays import namespace, read, types_of
 from .programs import CompiledProgram, compile_ahead, jit_sharded
 
+# The most rows of results that one call has room for. It is a round choice, and the default length
+# of a chain. More would need larger buffers, and fewer more calls from the host.
 _MOST_ROWS = 1000
 
 
@@ -31,9 +33,10 @@ class Executor:
     """Calls programs from the host. Between calls their state stays on the devices of `mesh`."""
 
     is_host = True
-    # The most numbers that a call should return.
+    # The most numbers that a call should return: a round choice, between memory and calls.
     _most_elements = 2**24
-    # An interrupt can wait for a call as quick as this.
+    # An interrupt can wait for a call as quick as this, which then needs no spare state. It is a
+    # judgement of a user's patience.
     _quick_seconds = 2.0
 
     def __init__(self, mesh: Mesh | None = None):
@@ -47,19 +50,20 @@ class Executor:
         hot: bool = False,
         state: int | None = None,
     ) -> CompiledProgram:
-        """`fun(*static, *args)`, for `args` like the examples. A `hot` one is worth optimising.
+        """Returns the program `fun(*static, *args)`, for `args` like the examples.
 
-        The argument at the place `state` may be donated, so call such a program `interruptibly`.
+        A `hot` program is worth optimising. The argument at the place `state` may be donated, so
+        call such a program `interruptibly`.
         """
         if self._mesh is not None:
             dispatch.leave_to_xla(fun.__name__, "it runs on several devices")
         return CompiledProgram(jit_sharded(fun, static, self._mesh, self.is_host, state), examples)
 
     def compile_closure(self, fun: Callable, *examples: Any, has_state: bool = False) -> Callable:
-        """`fun`, which closes over the user's code and data, and so is traced again every time.
+        """Compiles a `fun` that closes over the user's code and data, and so is traced every time.
 
-        Its arrays become operands, so new data of the same shapes compile nothing. If it
-        `has_state`, that is its last argument.
+        The arrays that it closes over become operands, so new data of the same shapes compile
+        nothing. With `has_state`, its last argument is a state that may be donated.
         """
         tree, out_trees = jax.tree.structure(examples), []
 
@@ -72,17 +76,22 @@ class Executor:
             return results
 
         groups = list(map(jax.tree.leaves, types_of(examples)))
-        closed, state = closure(flat, *groups), len(groups) if has_state else None
+        closed = closure(flat, *groups)
+        state = len(groups) if has_state else None
         program = self.compile(operator.call, (), (closed, *groups), True, state)
         return lambda *xs: jax.tree.unflatten(
             out_trees[0], program(closed, *map(jax.tree.leaves, xs))
         )
 
     def call(self, fun: Callable, static: tuple, *args: Any, hot: bool = False) -> Any:
+        """Returns `fun(*static, *args)`, from a compiled program."""
         return self.compile(fun, static, args, hot)(*args)
 
     def apply(self, fun: Callable, static: tuple, *args: Any) -> Any:
-        """A few operations on the state, made where it lies. `fun` must take NumPy's arrays too."""
+        """Returns `fun(*static, *args)`, for a few operations that are made where the state lies.
+
+        `fun` must take NumPy's arrays too.
+        """
         return self.call(fun, static, *args)
 
     def place(self, state: Any) -> Any:
@@ -90,7 +99,7 @@ class Executor:
         return jax.device_put(state, self._mesh and NamedSharding(self._mesh, PartitionSpec()))
 
     def publish(self, result: Any) -> Any:
-        """The result with JAX's arrays in place of NumPy's."""
+        """Returns the result with JAX's arrays in place of NumPy's."""
         leaves, tree = jax.tree.flatten(result)
         # One call is far quicker than one for each. An array that spans processes may not be put.
         moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)]))
@@ -99,9 +108,10 @@ class Executor:
         )
 
     def interruptibly(self, program: Callable, state: Any) -> Any:
-        """`program(state)`, as a step of a `Loop`. An interrupt does not wait for a slow one.
+        """Returns `program(state)`, as a step of a `Loop` that an interrupt can end.
 
-        So a call that may be slow, such as the first, is given a spare state to use up.
+        An interrupt waits for a quick call, but not for a slow one. So a call that may be slow,
+        such as the first, is given a spare state to use up.
         """
 
         def call(state: Any) -> Any:
@@ -117,6 +127,7 @@ class Executor:
         return state
 
     def _spare(self, state: Any) -> Any:
+        """Returns a copy of the state that a program may use up."""
         places = [
             x.sharding if getattr(x, "committed", 0) else None for x in jax.tree.leaves(state)
         ]
@@ -124,11 +135,11 @@ class Executor:
         return jax.tree.unflatten(jax.tree.structure(state), copies)
 
     def rows_per_call(self, num_rows: int, row_size: int) -> int:
-        """How many rows of results, out of `num_rows` in all, one call should have room for."""
+        """Returns how many rows of results, out of `num_rows`, one call should have room for."""
         return max(1, min(_MOST_ROWS, self._most_elements // row_size))
 
     def map(self, fun: Callable, rows: Any) -> Any:
-        """`fun(row)` for each row along the leading axis, stacked. Each core takes a row."""
+        """Returns `fun(row)` for each row of the leading axis, stacked. Each core takes a row."""
         leaves, tree = jax.tree.flatten(read(rows))
         split = [jax.tree.unflatten(tree, [x[i] for x in leaves]) for i in range(len(leaves[0]))]
         results = machine.on_all_cores(lambda row: read(fun(row)), split)
@@ -140,7 +151,7 @@ class Executor:
         return state
 
     def cond(self, flag: Any, if_true: Callable, if_false: Callable) -> Any:
-        """On the host, the branch that is not taken is never compiled."""
+        """Returns the result of one branch. On the host, the other is never compiled."""
         return if_true() if flag else if_false()
 
     def require(self, is_sound: Any, error: Callable[[], Exception]) -> None:
@@ -159,6 +170,7 @@ class PerCore(Executor):
     On a CPU that costs no copy, each core can take a row of it, and `apply` compiles nothing.
     """
 
+    # Both are lower than on a device, since a call moves no data and a spare state costs nothing.
     _most_elements, _quick_seconds = 2**20, 0.1
 
     def compile(
@@ -221,11 +233,13 @@ class Traced(Executor):
 
 
 def current(*, vectorised: bool = False, mesh: Mesh | None = None) -> Executor:
+    """Returns the executor that suits the caller's trace, if any, and the devices."""
     if not compat.is_eager():
         return Traced()
     return Executor(mesh) if vectorised or mesh or not machine.is_cpu() else PerCore()
 
 
 def require_host(problem: str, remedy: str) -> None:
+    """Raises a usage error if the caller is being traced."""
     if not current().is_host:
         raise usage_error(problem, remedy)

@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass
 class _Held:
+    """A handler of SIGINT that only notes the signal, and keeps the `usual` one for later."""
+
     usual: Callable
     has_come: bool = False
 
@@ -18,13 +20,14 @@ class _Held:
 
 
 def hold() -> None:
-    """Until the `stretch` that this is called in ends."""
+    """Holds back any interrupt until the `stretch` that this is called in ends."""
     if callable(usual := _handler()) and not isinstance(usual, _Held):
         signal.signal(signal.SIGINT, _Held(usual))
 
 
 @contextlib.contextmanager
 def stretch() -> Iterator[None]:
+    """Marks some work at whose end the usual handler returns, and gets any held interrupt."""
     try:
         yield
     finally:
@@ -35,6 +38,9 @@ def stretch() -> Iterator[None]:
 
 
 def _handler() -> Any:
-    """Only the main thread is ever interrupted."""
+    """Returns the handler of SIGINT, or None in other threads than the main one.
+
+    Only the main thread is ever interrupted.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     return signal.getsignal(signal.SIGINT) if is_main else None

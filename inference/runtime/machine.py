@@ -21,6 +21,7 @@ from probprim.native import dispatch
 
 from . import gpus
 
+# In bytes. XLA copies an array that is not aligned as its own buffers are on a CPU.
 _ALIGNMENT = 64
 
 
@@ -34,14 +35,14 @@ def num_cores() -> int:
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """A NumPy array that is aligned so that JAX can take it over on a CPU without a copy."""
+    """Returns NumPy zeros, aligned so that JAX can take them over on a CPU without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def mesh_of_data(tree: Any) -> Mesh | None:
-    """The devices over which the user has sharded some array of the data, if any."""
+    """Returns the devices over which the user has sharded some array of the data, or None."""
     for leaf in jax.tree.leaves(tree):
         if is_concrete(leaf) and isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
             return mesh_of(leaf.sharding.mesh.devices.flat)  # type: ignore[attr-defined]
@@ -61,7 +62,7 @@ def divide(mesh: Mesh | None, tree: Any) -> Any:
 
 @contextlib.contextmanager
 def settings(num_lanes: int | None = None) -> Iterator[None]:
-    """JAX's settings for an algorithm: no explicit mesh, exact products, and no test for NaN.
+    """Sets JAX up for an algorithm: no explicit mesh, exact products, and no test for NaN.
 
     `num_lanes` is the number of chains or particles whose densities it computes side by side.
     """
@@ -76,12 +77,16 @@ def settings(num_lanes: int | None = None) -> Iterator[None]:
 
 
 def on_all_cores(fun: Callable, arguments: list) -> list:
-    """`fun` of each argument, each in a thread. An interrupt does not wait for them to end."""
+    """Returns `in_threads(fun, arguments)`, with BLAS held to one thread."""
     with one_blas_thread():
         return in_threads(fun, arguments)
 
 
 def in_threads(fun: Callable, arguments: list) -> list:
+    """Returns `fun` of each argument, computed in threads that have the caller's settings.
+
+    An interrupt does not wait for the threads to end.
+    """
     config: Any = jax.config
     has_x64, precision = config.jax_enable_x64, config.jax_default_matmul_precision
     device, compiler = config.jax_default_device, dispatch.chosen()
@@ -105,12 +110,18 @@ def in_threads(fun: Callable, arguments: list) -> list:
 
 @functools.lru_cache(maxsize=8)
 def _threads(process: int, caller: int, count: int) -> ThreadPoolExecutor:
-    """Each caller keeps its own, since new threads cost a small fit a tenth of its time."""
+    """Returns the pool of one calling thread in one process.
+
+    Pools are kept, since new threads cost a small fit a tenth of its time.
+    """
     return ThreadPoolExecutor(count)
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager:
-    """After each call BLAS's own threads would spin, on cores that a CPU's programs need."""
+    """Returns a context that holds BLAS to one thread, if programs run on the CPU.
+
+    After each call BLAS's own threads would spin, on cores that those programs need.
+    """
     return _blas().limit(limits=1) if is_cpu() else contextlib.nullcontext()
 
 

@@ -16,12 +16,14 @@ Batches = tuple[tuple[str, int, int], ...]
 
 
 def sizes(batch_size: Any) -> tuple[tuple[str, int], ...]:
+    """Returns the user's `batch_size` as checked pairs of a plate's name and a number of rows."""
     if not isinstance(batch_size, Mapping):
         raise usage_error(f"batch_size is {batch_size!r:.80}.", _REMEDY)
     return tuple((x, arguments.count(f"batch_size[{x!r}]", n)) for x, n in batch_size.items())
 
 
 def of_plates(wanted: tuple[tuple[str, int], ...], plates: dict[str, int]) -> Batches:
+    """Returns the batches that are `wanted`, but for any that would hold its whole plate."""
     if not dict(wanted).keys() <= plates.keys():
         problem = f"batch_size is {dict(wanted)}, and the model's plates are {list(plates)}."
         raise usage_error(problem, _REMEDY)
@@ -29,7 +31,10 @@ def of_plates(wanted: tuple[tuple[str, int], ...], plates: dict[str, int]) -> Ba
 
 
 def rows(batches: Batches, seed: jax.Array) -> dict[str, jax.Array]:
-    """Drawn with replacement, which takes no time for the rows that are not drawn."""
+    """Returns the rows of one batch, by plate.
+
+    They are drawn with replacement, which takes no time for the rows that are not drawn.
+    """
     return {
         name: noise.below(noise.derive(seed, 2 + i), count, size)
         for i, (name, size, count) in enumerate(batches)
@@ -37,9 +42,10 @@ def rows(batches: Batches, seed: jax.Array) -> dict[str, jax.Array]:
 
 
 def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable:
-    """An unbiased estimate of `whole.log_density`, from a `pp.minibatch` of no arguments.
+    """Returns a function that estimates `whole.log_density` without bias, from one batch.
 
-    What a batch gets wrong at the `anchor` it gets wrong nearby too, so that is taken out.
+    `batch` is a `pp.minibatch` of no arguments. What a batch gets wrong at the `anchor` it gets
+    wrong nearby too, so its errors in the value and the gradient there are taken out.
     """
     target = pp.unconstrain(batch, discrete="sum", angles=whole.angles)()
     if local := [name for name in whole.slices if whole.slices[name] != target.slices[name]]:
@@ -49,7 +55,8 @@ def density(batch: Callable, whole: pp.Target, anchor: Point | None) -> Callable
             whole.sources[local[0]],
             "Use vi with a custom_guide that computes each row's parameters from its data.",
         )
-    for name in sorted(set(whole.bounded) - set(target.bounded)):
+    if unbounded := set(whole.bounded) - set(target.bounded):
+        name = min(unbounded)
         raise pp.ModelError(
             f"site {name!r} is bounded by the observations, and a batch has only some of them.",
             whole.sources[name],

@@ -15,48 +15,51 @@ from jax.extend.random import define_prng_impl
 
 from .arrays import barrier
 
-# Counters from here up belong to `normal`, and from twice this up to `derive`.
+# Counters from here up belong to `normal`, and from twice this up to `derive`. The ranges must not
+# overlap, or different draws from one seed would share their bits.
 _RESERVED = np.uint32(2**30)
 
 
 def seed_of(key: jax.Array) -> jax.Array:
-    """Two words that stand for a key of any kind."""
+    """Returns a seed: two 32-bit words that stand for a key of any kind."""
     words = jax.random.key_data(key)
     return words if len(words) == 2 else words[:2] ^ _mix(words[-2:])
 
 
 def derive(seed: jax.Array, number: Any) -> jax.Array:
-    """An independent seed for each number below 2**31."""
+    """Returns an independent seed for each number below 2**31."""
     halves = _bits(seed, 2 * _RESERVED + jnp.asarray(number).astype(jnp.uint32))
     return _bits(seed[::-1], halves + np.arange(2, dtype=np.uint32))
 
 
 def derive_many(seed: jax.Array, count: int) -> jax.Array:
+    """Returns the seeds that `derive` makes from the numbers below `count`, stacked."""
     return jax.vmap(derive, (None, 0))(seed, jnp.arange(count))
 
 
 def nth(seed: jax.Array, number: jax.Array) -> jax.Array:
-    """Like `derive` and cheaper, for a seed that is itself random."""
+    """Returns a seed for each number, more cheaply than `derive`. `seed` must itself be random."""
     return seed + number.astype(jnp.uint32) * np.array([0x7F4A7C15, 0xBB67AE85], np.uint32)
 
 
 def key_of(seed: jax.Array) -> jax.Array:
+    """Returns a Threefry key of JAX's that has the seed's words."""
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def cheap_key(seed: jax.Array) -> jax.Array:
-    """A key of JAX's that uses this hash. A model's draws from it compile ten times sooner."""
+    """Returns a JAX key that uses this hash. A model's draws from it compile ten times sooner."""
     return jax.random.wrap_key_data(seed, impl=_HASH)
 
 
 def uniform(seed: jax.Array, counter: Any) -> jax.Array:
-    """A number strictly between 0 and 1 for each counter below 2**30, in float32."""
+    """Returns a float32 strictly between 0 and 1 for each counter below 2**30."""
     bits = _bits(seed, jnp.asarray(counter).astype(jnp.uint32))
     return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
 def normal(seed: jax.Array, size: int) -> jax.Array:
-    """A standard normal vector, independent of every `uniform` of the same seed."""
+    """Returns a standard normal vector, independent of every `uniform` of the same seed."""
     centred = 2 * uniform(seed, _RESERVED + jnp.arange(size, dtype=jnp.uint32)) - 1
     return (2**0.5 * jax.lax.erf_inv(centred)).astype(float)
 
@@ -66,7 +69,10 @@ def normal_rows(seed: jax.Array, count: int, size: int) -> jax.Array:
 
 
 def below(seed: jax.Array, count: int, bound: int) -> jax.Array:
-    """Integers from 0 up to `bound`. A float32 `uniform` has too few digits for a large one."""
+    """Returns `count` random integers, from 0 up to but not including `bound`.
+
+    A float32 `uniform` has too few digits for a large bound.
+    """
     bits = _bits(barrier(seed), jnp.arange(2 * count, dtype=jnp.uint32))
     # One remainder is uneven by up to bound / 2**32, and the sum of two by the square of that.
     first, second = jax.lax.rem(bits, np.uint32(bound)).reshape(2, count)
@@ -81,10 +87,12 @@ def _random_bits(seed: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Arr
 
 @functools.partial(jax.jit, inline=True)  # It is traced once for each shape, and then copied.
 def _bits(seed: jax.Array, counter: jax.Array) -> jax.Array:
+    """Returns 32 random bits for each counter. The multiplier is 2**32 over the golden ratio."""
     return _mix(_mix(counter * np.uint32(0x9E3779B9) ^ seed[0]) ^ seed[1])
 
 
 def _mix(bits: jax.Array) -> jax.Array:
+    """Applies MurmurHash3's 32-bit finaliser, whose shifts and multipliers these are."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)

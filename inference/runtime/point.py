@@ -27,14 +27,20 @@ def evaluate(target: Target, x: jax.Array) -> Point:
 
 
 def first_order_density(target: Target, x: jax.Array) -> jax.Array:
-    """The log density, for code that differentiates it just once. It shares `evaluate`'s trace."""
+    """Returns the log density, in a form that is right in its value and first derivative only.
+
+    It shares the trace of `evaluate`, so the model is not traced again.
+    """
     fixed, value, gradient = evaluate(target, jax.lax.stop_gradient(x))
     return value + (gradient * (x - fixed)).sum()
 
 
 @cached
 def _evaluator(structure: Hashable) -> Callable[[Target, jax.Array], Point]:
-    """All of a run's programs share one trace, which JAX forgets when the cache does."""
+    """Returns the jitted `evaluate` for targets of one structure.
+
+    All of a run's programs share its one trace, which JAX forgets when the cache does.
+    """
 
     def evaluate(target: Target, x: jax.Array) -> Point:
         return Point(x, *jax.value_and_grad(target.log_density)(x))

@@ -20,7 +20,7 @@ def precomputed(
     vectorised: bool = False,
     anchors: Any = None,
 ) -> tuple[Target, Callable[[], Target]]:
-    """An example of the precomputed target, and a function that waits for the real one.
+    """Returns an example of the precomputed target, and a function that waits for the real one.
 
     The example serves to trace the next programs while this one compiles. A reparameterized target
     is first given the `anchors`, if any.
@@ -35,7 +35,7 @@ def precomputed(
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Unchanged:
-    """Stands for a leaf of the program's argument, which the program would copy to return it."""
+    """A marker for a leaf of the program's argument, which the program would copy to return."""
 
     place: int
 
@@ -48,6 +48,8 @@ def _precompute(sufficient_statistics: bool, target: Target, anchors: Any) -> Ta
 
 
 def _filled(target: Target, leaves: list) -> Target:
+    """Returns the target with each `_Unchanged` marker replaced by its leaf among `leaves`."""
+
     def is_marker(x: Any) -> bool:
         return isinstance(x, _Unchanged)
 

@@ -27,7 +27,9 @@ from probprim.native import dispatch
 from . import gpus, machine
 from .arrays import shape_and_dtype, types_of
 
-# Native code has one core. Where one program is all that runs, XLA divides larger arrays than this.
+# The largest array, in numbers, for which a program that runs alone is compiled to native code.
+# That code has one core, whereas XLA divides a larger array between the idle ones. It is a round
+# choice: with a lower one, more programs would wait for XLA's slower compiler.
 _MOST_FOR_ONE_CORE = 2**18
 
 
@@ -42,16 +44,20 @@ class CompiledProgram:
     rate: float | None = None
     # A call ends when its slowest chain does, so one of fewer steps than this mostly waits.
     fewest_steps: int = 1
-    # If it may not run on every core at once, the right to run.
+    # If the program may not run on every core at once, each call must first take this.
     turns: threading.Semaphore | None = None
 
     @functools.cached_property
     def types(self) -> Any:
-        """The shapes and dtypes of its results."""
+        """The shapes and dtypes of the program's results."""
         return types_of(self._traced.out_info)
 
     def require_memory(self, what: str, remedy: str) -> None:
-        """XLA never stores most of the arrays, so it is asked if all of them would be too many."""
+        """Raises if the program would not fit in memory.
+
+        XLA never stores most of the arrays. So it is asked for the true figure, which takes a
+        compilation, only if all of them together would be too many.
+        """
         if memory.size_of(list(memory.arrays_of(self._traced.jaxpr))) > memory.capacity():
             used = self._traced.lower().compile().memory_analysis()
             new = used.output_size_in_bytes - used.alias_size_in_bytes + used.temp_size_in_bytes
@@ -62,6 +68,7 @@ class CompiledProgram:
         return self.jitted.trace(*self.examples)  # type: ignore[attr-defined]
 
     def is_compiled_within(self, seconds: float) -> bool:
+        """Waits up to `seconds`, and returns whether no compilation is still under way."""
         executable = self.executable
         return executable is None or executable.done() or bool(wait([executable], seconds).done)
 
@@ -102,6 +109,7 @@ def _compile_ahead(
     is_alone: bool,
     _compiler: str,
 ) -> CompiledProgram:
+    """Does the work of `compile_ahead`. `_compiler` serves only as part of the cache's key."""
     options = gpus.compiler_options()
     if machine.is_cpu():
         # Higher levels take far longer to compile, and the result is no faster.
@@ -113,11 +121,12 @@ def _compile_ahead(
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter,dot-library-rewriter"
     jitted = jax.jit(functools.partial(fun, *static), compiler_options=options or None)
     examples = tree.unflatten([jax.ShapeDtypeStruct(*one) for one in leaves])
-    traced, compiler = jitted.trace(*examples), ThreadPoolExecutor(1)
+    traced = jitted.trace(*examples)
+    background = ThreadPoolExecutor(1)
     native = dispatch.lower(traced, _MOST_FOR_ONE_CORE if is_alone else dispatch.MOST_ELEMENTS)
     compile = functools.partial(native.compile, hot) if native else traced.lower().compile
-    program = CompiledProgram(jitted, examples, compiler.submit(compile))
-    compiler.shutdown(wait=False)
+    program = CompiledProgram(jitted, examples, background.submit(compile))
+    background.shutdown(wait=False)
     program.types = types_of(traced.out_info)
     if not native and machine.is_cpu() and compat.waits_for_threads(traced.jaxpr):
         program.turns = threading.Semaphore(max(1, machine.num_cores() - 1))
@@ -128,7 +137,7 @@ def _compile_ahead(
 def jit_sharded(
     fun: Callable, static: tuple, mesh: Mesh | None, is_whole: bool, donated: int | None
 ) -> Callable:
-    """`jax.jit`, for arguments that may lie on several devices.
+    """Returns `fun` jitted with its `static` arguments, for others that may lie on several devices.
 
     Each device and process of the mesh, if one is given, gets the whole of the results. Only a
     program that `is_whole`, and no part of another's trace, has options and a `donated` argument.
@@ -152,7 +161,7 @@ def jit_sharded(
 
 
 def is_library_code(value: Any) -> bool:
-    """Whether it holds only numbers, text and probprim's own functions.
+    """Returns whether a value holds only numbers, text and probprim's own functions.
 
     Equality then proves that two such values compute the same. A user's function may read a
     global that has since been rebound, so it must enter a key by its fingerprint too.

@@ -7,15 +7,23 @@ from typing import ClassVar
 import jax
 from tqdm import tqdm
 
+# All these numbers are round choices. More frequent reports would cost more calls from the host,
+# and rarer ones would make the bar jerky.
 _SECONDS_BETWEEN_REPORTS = 0.5
+# The steps between reports before their speed is known, and in a run of several processes.
 _FIRST_STRIDE, _STRIDE_OF_PROCESSES = 10, 100
+# The seconds before a bar appears.
 _DELAY = 0.5
+# The width of the bar in a notebook, which has no terminal to ask.
 _NOTEBOOK_COLUMNS = 90
 _FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}] {desc}"
 
 
 class Progress:
-    """Its `stride` is the number of steps to run next, for about two reports a second."""
+    """A progress bar that also sets the pace of a run.
+
+    Its `stride` is the number of steps to run next, for about two reports a second.
+    """
 
     # A fit inside `compare`, say, shows no bar of its own. A notebook cannot draw two.
     _open: ClassVar[set["Progress"]] = set()
@@ -47,6 +55,7 @@ class Progress:
         self._bar.close()
 
     def report(self, done: int, phase: str) -> None:
+        """Shows that `done` steps are made, and sets `stride` from the speed of the latest."""
         now = time.perf_counter()
         if done > self.done:
             self.stride = _stride((done - self.done) / max(now - self._time, 1e-6))
@@ -56,6 +65,7 @@ class Progress:
 
 
 def _stride(rate: float | None) -> int:
+    """Returns the steps between reports, at a `rate` in steps a second, which may be unknown."""
     # Processes must all stop at the same iterations, so their clocks have no say.
     if jax.process_count() > 1:
         return _STRIDE_OF_PROCESSES

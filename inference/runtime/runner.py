@@ -11,7 +11,10 @@ from .checkpoints import Checkpoints
 from .programs import CompiledProgram
 from .progress import Progress
 
+# How often the bar is redrawn while a program compiles. It is a round choice, and delays nothing.
 _SECONDS_BETWEEN_LOOKS = 0.25
+# The most strides of the bar that one call may take, for a program that wastes time in short calls.
+# It is a round choice, which leaves about five seconds between reports.
 _MOST_STRIDES = 10
 
 
@@ -19,22 +22,25 @@ class Loop(Protocol):
     """An algorithm, or one phase of it. Its state is a pytree, which `advance` may use up."""
 
     def init(self, start: Any) -> Any:
-        """The first state, from the caller's `start` or from the last state of the phase before."""
+        """Returns the first state, from the caller's `start` or the previous phase's last state."""
 
     def advance(self, state: Any, num_steps: int | None) -> Any:
-        """The state about `num_steps` later, or as much later as suits the loop if that is None."""
+        """Returns the state about `num_steps` later. With None, the loop chooses how many."""
 
     def is_done(self, state: Any) -> Any: ...
 
     def result(self, state: Any) -> Any:
-        """What the user gets if the run ends here, whether or not it is done."""
+        """Returns what the user gets if the run ends here, whether or not it is done."""
 
     def status(self, state: Any) -> tuple[int, str]:
-        """The steps made so far, and a few words for the bar. Only the host asks."""
+        """Returns the steps made so far, and a few words for the bar. Only the host asks."""
 
 
 class Runner:
-    """Takes the options that `mcmc`, `vi` and `smc` share, and refuses bad ones at once."""
+    """The driver of an algorithm's loops.
+
+    It takes the options that `mcmc`, `vi` and `smc` share, and refuses bad ones at once.
+    """
 
     def __init__(self, progress: bool | None, checkpoint: Any = None, every: int | None = None):
         self.progress, self.executor = progress, executors.current()
@@ -94,7 +100,7 @@ class Runner:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For work after the loops. An interrupt skips it, and the caller keeps what they made."""
+        """Guards work after the loops: an interrupt skips it, and the loops' result is kept."""
         try:
             yield
         except KeyboardInterrupt:
@@ -110,5 +116,5 @@ class Runner:
 
 
 def _stride(bar: Progress, program: CompiledProgram | None) -> int:
-    """As many steps as suit the bar, or some times more if the program would waste its time."""
+    """Returns the steps of the next call: the bar's stride, or more if short calls waste time."""
     return max(bar.stride, min(program.fewest_steps if program else 1, _MOST_STRIDES * bar.stride))
