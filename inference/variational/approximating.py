@@ -28,12 +28,20 @@ from ..runtime.precompute import precomputed
 from . import implicit, missed_modes
 from .fitted import OnTarget, call, log_weights
 
+# The draws whose weights give a fit's ELBO and k-hat. It is a round choice, and each costs an
+# evaluation of the model. Under about 2,200, the limit on k-hat would fall below 0.7.
 NUM_WEIGHTS = 4000
-_BYTES_OF_AN_ENTRY = 16  # At the least: the Hessian, its factors and a copy.
+# The least memory for each entry of a dense covariance: the Hessian, its factors and a copy, which
+# make four numbers in float32.
+_BYTES_OF_AN_ENTRY = 16
+# The searches for a mode. It is a round choice: fewer would miss more modes, and each costs a run
+# of L-BFGS. The docstring of `laplace` states the number.
 _NUM_STARTS = 8
 
 
 class Outcome(NamedTuple):
+    """What a method found, before it becomes a `Fit`. The last two fields are filled in later."""
+
     approximation: Any
     losses: jax.Array
     converged: jax.Array
@@ -47,17 +55,19 @@ def _assess(target: pp.Target, q: Approximation, seed: jax.Array) -> psis.Qualit
 
 
 def assessed(target: pp.Target, outcome: Outcome, seed: jax.Array) -> Outcome:
+    """Returns the outcome with its `quality`, from the importance weights of new draws."""
     quality = call(_assess, (), target, outcome.approximation, seed)
     return outcome._replace(quality=read(quality))
 
 
 def with_other_mode(target: pp.Target, outcome: Outcome, mode: Mode, seed: jax.Array) -> Outcome:
-    """The outcome must have been assessed."""
+    """Returns an assessed outcome with its `other_mode`: any peak that it has left out."""
     other = missed_modes.other_mode(target, mode, outcome.approximation, outcome.quality.elbo, seed)
     return outcome._replace(other_mode=other)
 
 
 def target_of(model: Callable, angles: Sequence[str] | None = None) -> pp.Target:
+    """Returns a frozen model's target, with its discrete latents summed out."""
     target = pp.unconstrain(model, discrete="sum", angles=angles)()
     arguments.require_latents(target)
     return target
@@ -66,6 +76,12 @@ def target_of(model: Callable, angles: Sequence[str] | None = None) -> pp.Target
 def find_mode(
     target: pp.Target, seed: jax.Array, is_dense: bool, plain: pp.Target | None = None
 ) -> Mode:
+    """Returns the best mode that several searches find, or raises if no point is finite.
+
+    If the searches end at no peak, and the scales there show that their units were mistaken, they
+    start again in new units. With `is_dense`, the mode has a dense covariance too. `plain` is the
+    target before any transport, for `finite_points`.
+    """
     remedy = "Use inference.vi with its default guide, or with mean_field() or low_rank(rank)."
     memory.require(is_dense * _BYTES_OF_AN_ENTRY * target.size**2, "a dense covariance", remedy)
     executor = executors.current()
@@ -74,8 +90,10 @@ def find_mode(
     locate = executor.compile(modes.locate, (is_dense,), examples, hot=True)
 
     def search(state: Attempts) -> Attempts:
-        new, is_first = read(locate(target, state.origins, seed)), state.number == 0
-        scales, used = new.diagonal.scale, state.origins.units[new.ends.log_density.argmax()]
+        new = read(locate(target, state.origins, seed))
+        is_first = state.number == 0
+        scales = new.diagonal.scale
+        used = state.origins.units[new.ends.log_density.argmax()]
         goes_on = new.point.is_finite & ~new.is_peak & units.are_mistaken(used, scales)
         # A funnel has no peak in any units, and is best left where the first search stopped.
         best = executor.cond(is_first | new.is_peak, lambda: new, lambda: state.best)
@@ -98,8 +116,12 @@ def require_finite(target: pp.Target, point: Point) -> None:
 def from_either_start(
     fit_from: Callable[[Mode], Outcome], target: pp.Target, mode: Mode, seed: jax.Array
 ) -> Outcome:
-    """The fit from the mode or, if that is poor and this is better, from the origin."""
-    executor, first = executors.current(), assessed(target, fit_from(mode), seed)
+    """Returns the fit from the mode or, if that is poor or unconverged, the better of two.
+
+    The second fit starts from the origin. The result has been assessed and checked for other modes.
+    """
+    executor = executors.current()
+    first = assessed(target, fit_from(mode), seed)
 
     def better() -> Outcome:
         second = assessed(target, fit_from(executor.call(modes.at_origin, (), mode)), seed)
@@ -120,12 +142,14 @@ def as_fit(
     if_unconverged: str,
     are_declared: bool = False,
 ) -> Fit:
+    """Returns the outcome as a `Fit`. `if_unconverged` is the remedy that its warning gives."""
     angles = fitted.target.angles if hasattr(fitted, "target") else ()
     fit = Fit(*outcome[1:5], fitted, if_unconverged, _angles=angles, _other_mode=outcome.other_mode)
     return replace(executors.current().publish(fit), _model=model, _are_declared=are_declared)
 
 
 def reviewed(fit: Fit) -> Fit:
+    """Raises the fit's warnings, unless it is being traced, and returns the fit."""
     executors.current().warn(lambda: warnings_of(fit))
     return fit
 
@@ -137,9 +161,9 @@ def method(
     if_unconverged: str,
     follow: implicit.Follow | None = None,
 ) -> Callable[..., Fit]:
-    """The function `(key, *args)` of a method that is given a target and a seed.
+    """Returns the function `(key, *args)` that freezes the model and calls `fit(target, seed)`.
 
-    It can be differentiated only if there is a way to `follow` its optimum.
+    The function can be differentiated only if there is a way to `follow` the optimum.
     """
     freeze = pp.freeze(model)
 

@@ -1,4 +1,10 @@
-"""Variational inference with an automatic guide, over a `Target`'s flat vector."""
+"""Variational inference with an automatic guide, over a `Target`'s flat vector.
+
+A fit first finds a mode, and the curvature there. The guide's parameters are measured from that
+first guess and in its units, so one learning rate suits every model. Stochastic gradients then
+maximise the ELBO (Kucukelbir et al. 2017), or the user's objective. A poor fit is tried again from
+the origin, and a flow starts from a fitted Gaussian.
+"""
 
 import dataclasses
 import functools
@@ -35,16 +41,21 @@ from .guides import AutomaticGuide
 from .objectives import Elbo
 from .task import Arrays, Task
 
+# The rank of the default guide where a dense one is too large. It is a round choice: a higher one
+# can follow more correlations, and has more parameters to learn. The docstring of `vi` states it.
 _RANK_WHEN_LARGE = 8
 
 
 class Recipe(NamedTuple):
+    """The guide, objective and schedule of one descent. An objective of None is the ELBO."""
+
     guide: AutomaticGuide
     objective: Callable | None
     schedule: Schedule
 
     @property
     def num_draws(self) -> Any:
+        """The draws in each step, or NaN if the objective does not say."""
         counted = self.guide if self.objective is None else self.objective
         return getattr(counted, "num_draws", np.nan)
 
@@ -59,6 +70,7 @@ class Recipe(NamedTuple):
         return params if self.schedule.optimizer is None else self.guide.named(params)
 
     def loss(self, log_density: Callable, start: Mode, params: Any, seed: jax.Array) -> jax.Array:
+        """Returns an estimate of minus the objective, for a guide that is measured from `start`."""
         q, seed = self.guide.build(params, start), noise.derive(seed, 0)
         if isinstance(self.objective, Elbo | None):
             return -antithetic_elbo(log_density, q, seed, self.num_draws)
@@ -68,11 +80,14 @@ class Recipe(NamedTuple):
 def recipe(
     size: int, guide: Any, objective: Any = None, optimizer: Any = None, num_steps: Any = None
 ) -> Recipe:
+    """Returns the recipe for a target of `size` coordinates, with the default guide for None."""
     if guide is None:
         guide = (
             guides.full_rank() if size <= modes.DENSE_LIMIT else guides.low_rank(_RANK_WHEN_LARGE)
         )
-    steps, patience = num_steps or guide.num_steps, 1 if size <= modes.DENSE_LIMIT else 3
+    steps = num_steps or guide.num_steps
+    # A dense start makes the loss about round, so the search for Newton's step can stop sooner.
+    patience = 1 if size <= modes.DENSE_LIMIT else 3
     return Recipe(
         guide,
         objective,
@@ -89,7 +104,10 @@ def fit(
     check: bool,
     reparameterize: bool,
 ) -> Fit:
-    """`options` are the guide, the objective, the optimiser and the number of steps."""
+    """Fits an automatic guide, and the model's parameters if it has any.
+
+    `options` are the guide, the objective, the optimiser and the number of steps.
+    """
     model = task.frozen(task.model_with(model_params))
     target = approximating.target_of(model)
     if check:
@@ -146,7 +164,7 @@ def fit(
 
 
 def _shown(recipe: Recipe, task: Task, model_params: Arrays, target: pp.Target) -> Any:
-    """The structure in which the user's optimiser sees the parameters."""
+    """Returns the structure in which the user's optimiser sees the parameters."""
     own = jax.eval_shape(
         lambda seed: recipe.first_params(seed, target.size), np.zeros(2, np.uint32)
     )
@@ -154,6 +172,7 @@ def _shown(recipe: Recipe, task: Task, model_params: Arrays, target: pp.Target) 
 
 
 def _ready_at(target: pp.Target, anchors: Any) -> pp.Target:
+    """Returns the precomputed target, with its transport at the `anchors` if there are any."""
     return precomputed(target, anchors=anchors)[1]()
 
 
@@ -172,6 +191,7 @@ def _anchored(
 
 
 def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:
+    """Returns the points at which to anchor a transport, from opposite pairs of draws of `q`."""
     half = noise.normal_rows(noise.derive(seed, 3), NUM_ANCHORS // 2, q.noise_size)
     return transported(target, q.draw(jnp.concatenate([half, -half]))[0])
 
@@ -179,6 +199,10 @@ def _around(target: pp.Target, q: MeanField, seed: jax.Array) -> jax.Array:
 def _best(
     chosen: Recipe, run: Callable, target: pp.Target, mode: Mode, seed: jax.Array
 ) -> approximating.Outcome:
+    """Returns the assessed fit of the `chosen` recipe, where `run(recipe, start)` is one descent.
+
+    A flow starts from a Gaussian that is fitted first.
+    """
     if not isinstance(chosen.guide, FlowGuide):
         return approximating.from_either_start(functools.partial(run, chosen), target, mode, seed)
     gaussian = recipe(target.size, guides.mean_field() if mode.dense is None else None)
@@ -203,7 +227,8 @@ def _descend(
     seed: jax.Array,
 ) -> approximating.Outcome:
     """Makes one descent. `mode` anchors minibatches, and `start` scales the guide."""
-    executor, leaves = executors.current(), model_params.leaves
+    executor = executors.current()
+    leaves = model_params.leaves
     first = executor.call(_first_params, (recipe, target.size), seed), leaves
 
     def approximation(params: tuple[Any, list]) -> Any:
@@ -242,13 +267,18 @@ def _finish(guide: AutomaticGuide, params: Any, start: Mode) -> Any:
 
 
 def antithetic_elbo(log_density: Callable, q: Any, seed: jax.Array, count: int) -> jax.Array:
-    """Sticking the landing, with draws in opposite pairs."""
+    """Returns an estimate of the ELBO, from `count` draws in opposite pairs.
+
+    Its gradient passes only through the draws, which is "sticking the landing" (Roeder et al.
+    2017).
+    """
     half = noise.normal_rows(seed, count - count // 2, q.noise_size)
     x, _ = q.draw(jnp.concatenate([half, -half[: count // 2]]))
     return (jax.vmap(log_density)(x) - stop_gradient(q).log_prob(x)).mean()
 
 
 def _density(task: Task, whole: pp.Target, params: Arrays, mode: Mode, seed: jax.Array) -> Callable:
+    """Returns the log density for one step, with these model parameters and this seed's rows."""
     if not (task.has_params or task.batches):
         return whole.log_density
     args, kwargs = task.given.whole()
@@ -259,6 +289,8 @@ def _density(task: Task, whole: pp.Target, params: Arrays, mode: Mode, seed: jax
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _AsDistribution:
+    """An approximation with the methods that a site needs of its distribution."""
+
     q: Any
 
     support = constraints.real_vector
@@ -272,7 +304,7 @@ class _AsDistribution:
 
 
 def _as_models(log_density: Callable, q: Any, start: Mode) -> tuple[Callable, Callable]:
-    """A model and a guide with the one latent `x`, for any objective."""
+    """Returns a model and a guide with the one latent `x`, which any objective can take."""
 
     def model() -> None:
         everywhere = dist.ImproperUniform(constraints.real_vector, (), start.diagonal.loc.shape)

@@ -1,4 +1,10 @@
-"""Batch and match: a Gaussian fitted to the density's gradients, with updates in closed form."""
+"""Batch and match: a Gaussian fitted to the density's gradients (Cai et al. 2024).
+
+Each step draws a batch from the present Gaussian. It then moves to the Gaussian whose gradients
+best match the density's at those draws, with a penalty for moving far. That Gaussian has a closed
+form, so there is no learning rate. The penalty grows from step to step, which averages out the
+batches' noise. A Gaussian posterior matches at every point, and so is a fixed point.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,16 +24,19 @@ from ..runtime.arrays import select
 from . import approximating
 from .fitted import call
 
-# It has converged if its second half moved no mean, and changed no scale, by more than this.
+# A run has converged if its second half moved no mean by this many standard deviations, and changed
+# no log scale by this much. It is a judgement: a lower one would take the batches' noise for drift,
+# and a higher one would pass a fit that is still moving.
 _TOLERANCE = 0.15
 
 
 def batch_and_match(
     model: Callable, *, num_steps: int = 200, num_draws: int = 32, check: bool = True
 ) -> Callable[..., Fit]:
-    """Batch and match (Cai et al. 2024), from Laplace's fit, as a function `(key, *args)`.
+    """Returns a function `(key, *args)` that runs batch and match (Cai et al. 2024).
 
-    It minimises a divergence between gradients, not the ELBO. A step costs the dimension cubed.
+    It starts from Laplace's fit, and minimises a divergence between gradients, not the ELBO. A step
+    costs the dimension cubed.
 
     >>> model = lambda: pp.sample("x", dist.LogNormal(3, 2))
     >>> round(float(inference.batch_and_match(model)(jax.random.key(0)).params.loc[0]), 2)
@@ -50,7 +59,10 @@ def batch_and_match(
 
 
 def match(z: jax.Array, gradients: jax.Array, strength: Any) -> FullRank:
-    """The update of N(0, I), from draws and their gradients."""
+    """Returns the Gaussian that follows N(0, I), from its draws `z` and the gradients there.
+
+    Both are shaped (draw, coordinate). The higher the `strength`, the further the Gaussian moves.
+    """
     share = strength / (1 + strength)
     z_mean, g_mean = z.mean(0), gradients.mean(0)
 
@@ -68,6 +80,8 @@ def match(z: jax.Array, gradients: jax.Array, strength: Any) -> FullRank:
 def _run(
     num_steps: int, num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode
 ) -> approximating.Outcome:
+    """Makes all the steps, from the mode's dense Gaussian."""
+
     def step(carry: tuple[FullRank, FullRank], number: jax.Array) -> Any:
         q, halfway = carry
         z = noise.normal_rows(noise.nth(noise.derive(seed, 1), number), num_draws, target.size)

@@ -1,4 +1,9 @@
-"""`learn_centring`: variationally inferred parameterisation."""
+"""`learn_centring`: variationally inferred parameterisation (Gorinova, Moore and Hoffman 2020).
+
+Every degree of centring gives the same model, and so the same evidence. The ELBO of a mean-field
+guide is therefore highest at the degrees that bring the posterior nearest to independent normals.
+The degrees are learnt as logits, together with that guide.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,17 +22,19 @@ from .automatic import antithetic_elbo
 from .descent import Schedule
 from .driver import Driver
 
+# Adam's rate, the draws in a step, and the guide's first standard deviation. They are round
+# choices. Any degrees leave the model exact, so a poor choice costs only speed.
 _LEARNING_RATE, _NUM_DRAWS, _FIRST_SCALE = 0.1, 8, 0.1
 
 
 def learn_centring(
     model: Callable, names: str | Sequence[str] | None = None, *, num_steps: int = 3000
 ) -> Callable[..., dict[str, Any]]:
-    """Degrees of centring for `pp.noncenter`, as a function `(key, *args)` that returns a dict.
+    """Returns a function `(key, *args)` that learns a dict of degrees for `pp.noncenter`.
 
-    They are fitted together with a mean-field guide (VIP; Gorinova, Moore and Hoffman 2020), so
-    they make the posterior as near to independent normals as they can. Any degrees leave the model
-    exact. Strong data give degrees near 1, and weak data near 0.
+    The degrees of centring are fitted together with a mean-field guide (VIP; Gorinova, Moore and
+    Hoffman 2020), so they make the posterior as near to independent normals as they can. Any
+    degrees leave the model exact. Strong data give degrees near 1, and weak data near 0.
 
     >>> def model():
     ...     x = pp.sample("x", dist.Normal(pp.sample("m", dist.Normal()), 1), sample_shape=2)
@@ -59,7 +66,8 @@ def learn_centring(
         target = target_of(logits)
         refuse_derivative(target, "learn_centring")
         origin = jnp.zeros(target.size)
-        schedule, first = Schedule(None, _LEARNING_RATE, num_steps), (logits, origin, origin)
+        schedule = Schedule(None, _LEARNING_RATE, num_steps)
+        first = (logits, origin, origin)
         with machine.settings():
             driver = Driver(Runner(progress=False), seed)
             return driver.descend(schedule, loss, first, _degrees, _NUM_DRAWS).approximation

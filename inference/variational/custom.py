@@ -23,12 +23,15 @@ from .driver import Driver
 from .objectives import Elbo
 from .task import Arrays, Task, learnable
 
-# Each weight takes a pass over all the rows.
+# The draws that assess a fit made with minibatches. They are few, since each weight takes a pass
+# over all the rows. It is a round choice, which leaves k-hat rough.
 _WEIGHTS_WITH_BATCHES = 200
 
 
 @dataclass(frozen=True, eq=False)
 class CustomGuide:
+    """The user's guide, `fun(params, *args)`, with its first parameters."""
+
     fun: Callable
     params: Any
 
@@ -48,12 +51,12 @@ class CustomGuide:
 
 
 def as_custom(guide: Callable) -> CustomGuide:
-    """A guide that takes no parameters as an argument, since it declares its own."""
+    """Wraps a guide that takes no parameters as an argument, since it declares its own."""
     return CustomGuide(lambda _, *args, **kwargs: guide(*args, **kwargs), None)
 
 
 def custom_guide(fun: Callable, params: Any) -> CustomGuide:
-    """A guide of your own: `fun(params, *args)` is a model over the same latents.
+    """Returns a guide of your own: `fun(params, *args)` is a model over the same latents.
 
     `params` is any pytree, such as an Equinox module or Flax's parameters. Its floats are learnt.
 
@@ -77,6 +80,11 @@ def custom_guide(fun: Callable, params: Any) -> CustomGuide:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Guided:
+    """A custom guide with its model, as a `Fit` holds it.
+
+    `learnt` has the guide's parameters, and then the model's.
+    """
+
     task: Task
     learnt: tuple[Arrays, Arrays]
     fun: Callable = field(metadata={"static": True})
@@ -95,14 +103,17 @@ class Guided:
         return self.learnt[1].whole()
 
     def pair(self) -> tuple[Callable, Callable]:
+        """Returns the model and the guide with their parameters, as functions of the arguments."""
         own, shared = self.learnt
         guide = self.task.guide_with(functools.partial(self.fun, own.whole()), shared)
         return self.task.model_with(shared), guide
 
     def finished(self) -> "Guided":
+        """Returns a copy in which the model and the guide are frozen, so that it can draw."""
         return replace(self, frozen=tuple(map(self.task.frozen, self.pair())))
 
     def _for_draws(self, use: Callable, key: jax.Array, count: int) -> Any:
+        """Returns `use(trace of the model, log q)` for each of `count` draws of the guide."""
         model, guide = self.frozen
 
         def one(key: jax.Array) -> Any:
@@ -136,6 +147,7 @@ class Guided:
         return pp.log_density(guide)({k: x for k, x in values.items() if k not in recorded})
 
     def probe(self, values: Mapping[str, Any]) -> jax.Array:
+        """Returns a number by which a file tells this guide from others."""
         if not self._has_point_masses():
             return self.log_prob(values)
         return guide_runs.log_prob_at_a_fixed_point(self.frozen[1])
@@ -158,6 +170,7 @@ def fit(
     seed: jax.Array,
     runner: Runner,
 ) -> Fit:
+    """Fits a custom guide, and the model's parameters if it has any."""
     first = (learnable(guide.params), model_params)
     if not jax.tree.leaves(first):
         raise usage_error(

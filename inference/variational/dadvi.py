@@ -1,4 +1,9 @@
-"""Deterministic ADVI: a mean-field ELBO on fixed draws, with covariances by linear response."""
+"""Deterministic ADVI, with covariances by linear response (Giordano, Ingram and Broderick 2024).
+
+With its draws fixed, the ELBO of a mean-field guide is an ordinary function, which L-BFGS can
+maximise. That guide understates the spread. But a posterior's covariance is also the derivative of
+its mean under a linear tilt of the log density, and the ELBO's Hessian gives that derivative.
+"""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +24,7 @@ from .fitted import call
 
 
 def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callable[..., Fit]:
-    """DADVI (Giordano, Ingram and Broderick 2024), as a function `(key, *args)`.
+    """Returns a function `(key, *args)` that runs DADVI (Giordano, Ingram and Broderick 2024).
 
     The `Fit` is the Gaussian with its means and linear-response covariance, which is exact for a
     Gaussian posterior. It warns if the fixed draws leave a mean uncertain by half its sd.
@@ -42,6 +47,7 @@ def dadvi(model: Callable, *, num_draws: int = 30, check: bool = True) -> Callab
 def _run(
     num_draws: int, target: Target, seed: jax.Array, mode: modes.Mode
 ) -> approximating.Outcome:
+    """Maximises the ELBO on fixed draws. The parameters are the means, then the log scales."""
     size = target.size
     fixed = noise.normal_rows(noise.derive(seed, 1), num_draws, size)
 
@@ -65,6 +71,7 @@ def _run(
     slopes = map_in_batches(functools.partial(jax.grad(term), params), fixed)
     shifts = root @ solve_triangular(tril, slopes.T, lower=True)  # Each draw's pull on each mean.
     sds = jnp.linalg.norm(root, axis=1)
+    # The draws must fix each mean to half its sd, and the optimum lie within a tenth of one.
     is_sure = shifts.std(1) / num_draws**0.5 < 0.5 * sds
     converged = (is_sure & (jnp.abs(shifts.mean(1)) < 0.1 * sds)).all()
     plain = jnp.diag(mode.diagonal.scale * jnp.exp(params[size:]))

@@ -13,6 +13,8 @@ from ..runtime import executors
 
 
 class Declared(NamedTuple):
+    """What a model and its guide declare. The dicts are by the name of a parameter."""
+
     params: dict[str, Any]  # Their first values.
     constraints: dict[str, Any]
     noted: Declarations
@@ -20,9 +22,13 @@ class Declared(NamedTuple):
 
 
 def declared_by(model: Callable, guide: Callable | None, given: tuple, key: jax.Array) -> Declared:
-    """The guide runs first, as in NumPyro, so its first values and batch sizes prevail."""
+    """Returns what the model and the guide declare, when `given` their arguments and keywords.
+
+    The guide runs first, as in NumPyro, so its first values and batch sizes prevail.
+    """
     params: dict[str, Any] = {}
-    constraints, noted, sites = {}, Declarations(), []
+    constraints, sites = {}, []
+    noted = Declarations()
     for fun in filter(None, (guide, model)):
         noted.ranks.clear()
         asked = supplied(fun, params=dict(params), noted=noted, is_guide=fun is guide)
@@ -35,6 +41,8 @@ def declared_by(model: Callable, guide: Callable | None, given: tuple, key: jax.
 
 
 def _first_values(model: Callable, given: tuple, key: jax.Array, noted: Declarations) -> dict:
+    """Returns the first value and the constraint of each declared parameter, by name."""
+
     def visit(site: pp.Site, key: Any, _: Any) -> tuple[Any, Any]:
         if site.kind != "sample" or site.obs is not None:
             return site.obs, site.obs if FIRST_VALUE in site.name else None
@@ -52,6 +60,10 @@ def _first_values(model: Callable, given: tuple, key: jax.Array, noted: Declarat
 
 
 def _of_one_step(record: Any, ranks: list[int]) -> Any:
-    """A parameter that is declared in a scan is recorded at every step."""
+    """Returns a parameter's record without the leading axes that any scans have added.
+
+    A parameter that is declared in a scan is recorded at every step. `ranks` has each leaf's own
+    number of axes.
+    """
     leaves, tree = jax.tree.flatten(record)
     return jax.tree.unflatten(tree, [x[(0,) * (x.ndim - n)] for x, n in zip(leaves, ranks)])

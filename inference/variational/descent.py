@@ -17,13 +17,20 @@ from jax.flatten_util import ravel_pytree
 from ..runtime import noise
 from ..runtime.arrays import select
 
+# The most steps of descent in one call of the program. It is a round choice: fewer would cost more
+# calls from the host, and more would make the bar and an interrupt wait.
 BLOCK = 250
+# The steps after which a fit without `num_steps` gives up, and warns. It is a round choice.
 _MOST_STEPS = 20_000
-# The rate at the end of a round, as a share of that at its start.
+# The rate at the end of a round, as a share of that at its start. It is a round choice: a higher
+# one leaves more noise in the last steps, and at zero they would not move.
 _LAST_RATE = 0.01
 # Adam remembers the squares of this many gradients, so that it soon forgets those of a bad start.
+# It is a round choice, a tenth of Adam's usual memory. A shorter one makes the steps' sizes noisy.
 _SHORT_MEMORY = 100
-# As a multiple of their root mean square. One huge gradient would stall Adam for a long time.
+# The norm at which a gradient is clipped, as a multiple of the root mean square of recent ones. One
+# huge gradient would stall Adam for a long time. It is a judgement: near 1, ordinary gradients
+# would be clipped too.
 _LARGEST_GRADIENT = 2
 
 # From the parameters and a seed to an estimate of the loss.
@@ -31,10 +38,13 @@ Loss = Callable[[Any, jax.Array], jax.Array]
 
 
 class Schedule(NamedTuple):
-    """With `num_steps`, those are the one round. Without an `optimizer`, it is Adam.
+    """The optimiser of a descent, and the lengths of its rounds.
+
+    With `num_steps`, there is one round of that length. Without an `optimizer`, Adam is used.
 
     Attributes:
-        first_round: Its length. An automatic guide starts near its optimum, and needs fewer.
+        first_round: The steps of the first round. An automatic guide starts near its optimum, and
+            needs fewer.
         patience: For `newton.Budget`. Parameters in which the loss is about round need less.
         tree: The structure in which the user's optimiser sees the parameters' arrays.
     """
@@ -48,13 +58,19 @@ class Schedule(NamedTuple):
 
     @property
     def limit(self) -> int:
+        """The most steps that a descent may take."""
         return self.num_steps or _MOST_STEPS
 
     def shown(self, params: Any) -> Any:
+        """Returns the parameters in the structure that the user's optimiser sees."""
         return params if self.tree is None else self.tree.unflatten(jax.tree.leaves(params))
 
     def num_averaged(self, length: Any) -> Any:
-        """A run of fixed length may still be travelling at its middle, so it averages less."""
+        """Returns how many of the last steps are averaged, in a round of this `length`.
+
+        That is half. A run of fixed length may still be travelling at its middle, so it averages a
+        fifth.
+        """
         return (length + 4) // 5 if self.num_steps else length // 2
 
 
@@ -79,6 +95,8 @@ class Walk(NamedTuple):
 
     Attributes:
         average: The mean of the parameters over the part of the round that is averaged, so far.
+        gradient: The sum of the gradients, as `loss` is of the losses.
+        square: The sum of the squared slopes along the order's `direction`.
         num_finite: The steps whose loss and gradient were finite. The others are skipped.
         losses: Those of the latest block.
     """
@@ -94,6 +112,7 @@ class Walk(NamedTuple):
 
 
 def begin(schedule: Schedule, params: Any) -> Walk:
+    """Returns the walk before its first step."""
     params = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), params)
     memory = (schedule.optimizer or optax.adam(1.0)).init(schedule.shown(params))
     memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), memory)
@@ -109,20 +128,22 @@ def update(
     def own(shown: Any) -> Any:
         return jax.tree.unflatten(jax.tree.structure(walk.params), jax.tree.leaves(shown))
 
-    optimizer, slope = schedule.optimizer, schedule.shown(gradient)
+    optimizer = schedule.optimizer
+    slope = schedule.shown(gradient)
     share = _LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(jnp.pi * order.place / order.length)) / 2
     if optimizer is None:
         # Clipping moves the optimum if the noise is skewed. So does Adam's division by a mean that
         # includes the gradient's own square. The steps that are averaged are therefore not clipped,
         # and have a long memory.
-        window, adam = schedule.num_averaged(order.length), walk.memory[0]
+        window = schedule.num_averaged(order.length)
+        adam = walk.memory[0]
         is_travelling = order.length - order.place > window
-        memory = jnp.where(is_travelling, _SHORT_MEMORY, jnp.maximum(2 * window, _SHORT_MEMORY))
+        span = jnp.where(is_travelling, _SHORT_MEMORY, jnp.maximum(2 * window, _SHORT_MEMORY))
         usual = jnp.sqrt(optax.tree.sum(adam.nu) / (1 - (1 - 1 / _SHORT_MEMORY) ** adam.count))
         excess = optax.tree.norm(slope) / (_LARGEST_GRADIENT * usual)
         is_clipped = is_travelling & (excess > 1) & (usual > 0)
         slope = jax.tree.map(lambda x: jnp.where(is_clipped, x / excess, x).astype(x.dtype), slope)
-        optimizer = optax.adam(schedule.learning_rate, b2=1 - 1 / memory)
+        optimizer = optax.adam(schedule.learning_rate, b2=1 - 1 / span)
     elif schedule.num_steps:
         share = jnp.ones(())
     updates, memory = optax.with_extra_args_support(optimizer).update(
@@ -138,12 +159,15 @@ def update(
 
 
 def run_block(schedule: Schedule, loss: Loss, seed: jax.Array, order: Order, walk: Walk) -> Walk:
+    """Returns the walk after the steps of an order. A step that is not finite is skipped."""
+
     def step(number: jax.Array, walk: Walk) -> Walk:
         def now(params: Any) -> jax.Array:
             return loss(params, noise.nth(noise.derive(seed, 1), order.first + number))
 
         value, gradient = jax.value_and_grad(now)(walk.params)
-        flat, place = ravel_pytree(gradient)[0], order.place + number
+        flat = ravel_pytree(gradient)[0]
+        place = order.place + number
         updates, memory = update(schedule, order._replace(place=place), now, walk, value, gradient)
         is_finite = jnp.isfinite(value + flat @ flat)
         moves = is_finite & (order.length > 0) & jnp.isfinite(optax.tree.norm(updates))

@@ -24,21 +24,29 @@ from .approximating import NUM_WEIGHTS, Outcome, reviewed
 from .descent import BLOCK, Order, Schedule, Walk
 from .fitted import call
 
-# Newton's steps go on while each leaves less than this share of the distance. A round costs about
-# as much as the most of them.
+# Newton's steps go on while each leaves less than this share of the distance, up to about this
+# many. A round costs about as much as the most of them. Both are judgements: higher ones spend
+# examinations on small gains, and lower ones leave a valley to the slower optimiser.
 _LEAST_GAIN, _MOST_NEWTON_STEPS = 0.7, 5
-# An examination fails if fewer than this share of its draws have a finite gradient.
+# An examination fails if fewer than this share of its draws have a finite gradient. It is a round
+# choice: at 1 a single bad draw would fail it, and a low one would trust a biased mean.
 _LEAST_FINITE = 0.9
 _REMEDY = (
     "Give it more steps with num_steps=, or less noise with a larger batch_size= or more draws in "
     "its objective=, and look at Fit.losses."
 )
 _UNFINISHED = "It was interrupted, so .elbo is the mean of its last steps, and .khat is unknown."
+# The losses whose mean is the ELBO of the bar, and of an interrupted fit. It is a round choice:
+# fewer would be noisy, and more would lag.
 _LAST_LOSSES = 100
 
 
 class Descent(NamedTuple):
-    """The steps so far, `place` of them in a round that has this `length` and `start`."""
+    """The state of a descent after `num_steps` steps.
+
+    The present round has `length` steps, of which `place` are made, and began at the vector
+    `start`.
+    """
 
     walk: Walk
     losses: Any
@@ -51,6 +59,8 @@ class Descent(NamedTuple):
 
 
 class _Polish(NamedTuple):
+    """The state of the examinations and Newton's steps that follow one round."""
+
     count: Any
     point: Any
     distance: Any
@@ -75,7 +85,7 @@ class _Loop:
         length = np.int32(self.schedule.num_steps or self.schedule.first_round)
         losses = np.full(self.schedule.limit + BLOCK, np.nan, self.first.losses.dtype)
         losses = namespace(self.first.losses).asarray(losses)
-        zero, no = 0 * length, length < 0
+        zero, no = 0 * length, length < 0  # These have the types that the later states will have.
         return Descent(self.first, losses, zero, zero, length, self.first.average, no, zero)
 
     def advance(self, state: Descent, num_steps: int | None) -> Descent:
@@ -85,7 +95,8 @@ class _Loop:
         walk = self.executor.interruptibly(functools.partial(self.block, order), state.walk)
         new = xp.where(xp.arange(BLOCK) < count, read(walk.losses), np.nan)
         if self.executor.is_host:
-            (losses := state.losses)[state.num_steps :][:BLOCK] = new
+            losses = state.losses
+            losses[state.num_steps :][:BLOCK] = new
         else:
             losses = jax.lax.dynamic_update_slice(state.losses, new, [state.num_steps])
         state = Descent(walk, losses, state.num_steps + count, state.place + count, *state[4:])
@@ -94,7 +105,11 @@ class _Loop:
             return self.executor.cond(has_ended, lambda: self._after_round(state), lambda: state)
 
     def _after_round(self, state: Descent) -> Descent:
-        schedule, walk, xp = self.schedule, read(state.walk), namespace(state.losses)
+        """Examines the round's average, takes any of Newton's steps, and sets up the next round."""
+        schedule = self.schedule
+        walk = read(state.walk)
+        xp = namespace(state.losses)
+        # The draws for one gradient, and the `few` for one difference of gradients.
         count = xp.maximum(schedule.num_averaged(state.length) // newton.SHARE_OF_DRAWS, 8)
         few = xp.maximum(count // 32, 2)
         budget = newton.Budget(count, few, xp.maximum(2 * count // few, 10), schedule.patience)
@@ -129,6 +144,7 @@ class _Loop:
         )
         end = self.executor.while_loop(lambda x: x.goes_on, examine, start)
         memory = self.first.memory if schedule.optimizer is None else walk.memory
+        # Each round adds two thirds to the steps so far. The last takes all that are left.
         left = schedule.limit - state.num_steps
         length = xp.maximum(2 * state.num_steps // 3, schedule.first_round)
         return state._replace(
@@ -145,6 +161,7 @@ class _Loop:
     def _measure(
         self, walk: Walk, point: Any, first: Any, count: Any, direction: Any
     ) -> newton.Sums:
+        """Returns the means over `count` draws at a fixed point, as a `newton.Measure` does."""
         still = self.first._replace(params=self._params(point), memory=walk.memory)
         direction = direction.astype(walk.average.dtype)
         sums = read(self.block(Order(first, count, 0 * count, 0 * count, direction), still))
@@ -153,6 +170,7 @@ class _Loop:
         return newton.Sums(share * sums.loss, share * sums.gradient, share * sums.square)
 
     def _params(self, vector: Any) -> Any:
+        """Returns a flat vector in the structure and dtypes of the parameters."""
         leaves, tree = jax.tree.flatten(self.first.params)
         pieces = namespace(vector).split(vector, np.cumsum([x.size for x in leaves])[:-1])
         arrays = [x.reshape(y.shape).astype(y.dtype) for x, y in zip(pieces, leaves)]
@@ -232,7 +250,10 @@ class Driver:
         return outcome
 
     def fit(self, work: Callable[[], Outcome]) -> Fit:
-        """`work` calls `descend` once or more, and returns the outcome that it has assessed."""
+        """Returns the `Fit` that `work` makes, or the best so far if it is interrupted.
+
+        `work` calls `descend` once or more, and returns the outcome that it has assessed.
+        """
         with self._runner.interruptible():
             fit = self._as_fit(work(), _REMEDY)
         if self._runner.was_interrupted:
@@ -253,6 +274,8 @@ class Driver:
         return self.fit(work)
 
     def _so_far(self, *latest: Outcome) -> Fit:
+        """Returns the descent with the best recent losses, as a `Fit` that has not converged."""
+
         def elbo(outcome: Outcome) -> Any:
             return -np.nanmean(outcome.losses[-_LAST_LOSSES:])
 

@@ -16,10 +16,13 @@ from ..initialization.approximations import FullRank, LowRank, MeanField, log_st
 from ..initialization.modes import DENSE_LIMIT, triangular
 from ..results.fitted import Fitted
 
+# The draws whose moments `matched_gaussian` takes. It is a round choice, and must be well above
+# `DENSE_LIMIT`, or the dense covariance would be nearly singular.
 _NUM_DRAWS = 4000
 
 
 def as_noise(z: jax.Array, size: int) -> jax.Array:
+    """Returns `z`, or raises unless it is one vector of this size."""
     if z.shape != (size,):
         remedy = f"Give one vector of shape ({size},). For several, use jax.vmap."
         raise usage_error(f"Fit.transport was given the shape {z.shape}.", remedy)
@@ -27,13 +30,13 @@ def as_noise(z: jax.Array, size: int) -> jax.Array:
 
 
 def bijection(q: Any, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`(x, log_det)`, for an approximation that takes a number of noise for each coordinate."""
+    """Returns `(x, log_det)`, for an approximation with one number of noise for each coordinate."""
     x, log_q = q.draw(as_noise(z, q.noise_size)[None])
     return x[0], log_standard_normal(z) - log_q[0]
 
 
 def of_low_rank(q: LowRank) -> Callable:
-    """The symmetric root of its covariance, in units of its scales."""
+    """Returns the bijection that applies the symmetric root of the covariance, in `q`'s scales."""
     with at_once(q):
         basis, values, _ = jnp.linalg.svd(q.factor / q.scale[:, None], full_matrices=False)
         stretches = jnp.sqrt(1 + values**2)
@@ -42,15 +45,13 @@ def of_low_rank(q: LowRank) -> Callable:
 
 
 def matched_gaussian(fitted: Fitted, target: pp.Target) -> Callable:
-    """For a fit that is no bijection: that of the Gaussian with the moments of its draws."""
+    """Returns the bijection of the Gaussian with a fit's moments, for a fit that has none."""
     with at_once(fitted):
         samples = fitted.sample(jax.random.key(0), _NUM_DRAWS).samples
         fills = jax.random.normal(jax.random.key(1), (_NUM_DRAWS, target.size))
-        fills = (
-            jax.vmap(target.sample_prior)(jax.random.split(jax.random.key(2), _NUM_DRAWS), fills)
-            if target.angles
-            else fills
-        )
+        if target.angles:
+            keys = jax.random.split(jax.random.key(2), _NUM_DRAWS)
+            fills = jax.vmap(target.sample_prior)(keys, fills)
         latents = {name: samples[name] for name in target.slices}
         x = jax.vmap(lambda values, fill: target.unconstrain(values, fill=fill))(latents, fills)
         loc = x.mean(0)
@@ -62,6 +63,6 @@ def matched_gaussian(fitted: Fitted, target: pp.Target) -> Callable:
 
 
 def at_once(tree: Any) -> contextlib.AbstractContextManager:
-    """Keeps one-time work out of the function that is being traced, which would repeat it."""
+    """Returns a context that keeps one-time work on `tree` out of a trace, which repeats it."""
     is_known = all(map(is_concrete, jax.tree.leaves(tree)))
     return jax.core.eval_context() if is_known else contextlib.nullcontext()

@@ -19,6 +19,8 @@ from . import fit_bijection
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OnTarget:
+    """A target, and the approximation over its flat vector, which is `params`."""
+
     target: pp.Target
     params: Any
     model_params: Any = None
@@ -49,7 +51,8 @@ class OnTarget:
 
     @functools.cached_property
     def transport(self) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
-        if isinstance(q := self.params, Mixture):
+        q = self.params
+        if isinstance(q, Mixture):
             return fit_bijection.matched_gaussian(self, self.target)
         own = (
             fit_bijection.of_low_rank(q)
@@ -66,7 +69,7 @@ class OnTarget:
 
 
 def call(fun: Callable, static: tuple, *args: Any) -> Any:
-    """`fun(*static, *args)`, compiled."""
+    """Returns `fun(*static, *args)`, from an optimised program under an algorithm's settings."""
     with machine.settings():
         return executors.current().call(fun, static, *args, hot=True)
 
@@ -80,10 +83,12 @@ def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> 
 
 
 def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
+    """Returns log p - log q at the `count` draws that `_sample` makes from the same key."""
     x, log_q = _draw(count, q, key)
     return map_in_batches(target.log_density, x) - log_q
 
 
 def _log_prob(target: pp.Target, q: Approximation, x: jax.Array) -> jax.Array:
+    """Returns the approximation's log density of the constrained values that `x` stands for."""
     log_jacobian = target.log_density(x) - target.trace(x).log_density
     return q.log_prob(x[None])[0] - log_jacobian

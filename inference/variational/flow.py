@@ -1,4 +1,9 @@
-"""RealNVP: layers that each rescale and shift half of the coordinates, given the other half."""
+"""RealNVP: layers that each rescale and shift half of the coordinates, given the other half.
+
+Such a step has a triangular Jacobian, so its inverse and its determinant are as cheap as the step
+itself (Dinh et al. 2017). The halves are the even and the odd coordinates. Each network's last
+matrix starts near zero, so the flow starts near the Gaussian in whose coordinates it works.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +22,7 @@ from .guides import AutomaticGuide, Within
 
 
 def flow(*, num_layers: int = 10, width: int = 32) -> AutomaticGuide:
-    """A RealNVP flow (Dinh et al. 2017), set up as by Agrawal, Sheldon and Domke (2020).
+    """Returns a RealNVP guide (Dinh et al. 2017), set up as by Agrawal, Sheldon and Domke (2020).
 
     It starts from the Gaussian that `vi` fits by default, and takes 3,000 steps of 100 draws.
 
@@ -69,7 +74,7 @@ class Couplings(NamedTuple):
 
 
 def _network(weights: list[jax.Array], x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each matrix has its biases as its last row."""
+    """Returns a log scale within (-1, 1), and a shift. Each matrix's last row has its biases."""
     for matrix in weights[:-1]:
         x = jax.nn.leaky_relu(x @ matrix[:-1] + matrix[-1])
     log_scale, shift = jnp.split(x @ weights[-1][:-1] + weights[-1][-1], 2, axis=1)
@@ -78,6 +83,8 @@ def _network(weights: list[jax.Array], x: jax.Array) -> tuple[jax.Array, jax.Arr
 
 @dataclass(frozen=True)
 class FlowGuide(AutomaticGuide):
+    """The guide that `flow` returns. It takes a fixed number of steps."""
+
     num_layers: int
     width: int
 
@@ -110,7 +117,7 @@ class FlowGuide(AutomaticGuide):
         return Couplings(network(0, even, odd), network(1, odd, even))
 
     def means(self, params: Couplings) -> Any:
-        """Any weight may set the mean."""
+        """Returns flags that are all true, since any weight may set the mean."""
         return jax.tree.map(lambda x: np.ones(x.shape, bool), params)
 
     def build(self, params: Couplings, start: Mode) -> Within:

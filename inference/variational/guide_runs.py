@@ -22,7 +22,7 @@ Named = dict[str, Any]
 
 
 class GuideRun(NamedTuple):
-    """Each dict is by site, and no term is summed.
+    """One run of a guide. Each dict is by site, and no term is summed.
 
     Attributes:
         draws: What was drawn: a value, or what that was transformed from.
@@ -44,10 +44,12 @@ class GuideRun(NamedTuple):
 
 
 def parts_of(site: pp.Site) -> list[Any]:
+    """Returns the distributions of a site, which may have a pytree of them."""
     return jax.tree.leaves(site.dist, is_leaf=lambda node: hasattr(node, "log_prob"))
 
 
 def unwrapped(d: Any) -> Any:
+    """Returns a distribution without any `expand` or `to_event` around it."""
     wrappers = dist.ExpandedDistribution | dist.Independent
     return unwrapped(d.base_dist) if isinstance(d, wrappers) else d
 
@@ -90,7 +92,8 @@ def run(
         if drawn is None or is_point_mass(site):
             drawn = own.sample(key) if has_key or is_point_mass(site) else own.emit()
         # A draw is scored as it is made, since a saturated transform cannot be inverted.
-        value, log_q = drawn, [of_draws := own.log_prob(drawn)]
+        of_draws = own.log_prob(drawn)
+        value, log_q = drawn, [of_draws]
         for transform in transforms:
             before, value = value, transform(value)
             log_det = transform.log_abs_det_jacobian(before, value)
@@ -105,6 +108,7 @@ def run(
 
 
 def total(tree: Any) -> jax.Array:
+    """Returns the sum of all the numbers in a pytree."""
     return sum((x.sum() for x in jax.tree.leaves(tree)), jnp.zeros(()))
 
 
@@ -137,6 +141,7 @@ def score(
 
 
 def has_point_masses(guide: Callable) -> bool:
+    """Returns whether any site of a frozen guide has a `Delta` distribution."""
     found = []
 
     def note(site: pp.Site, key: Any, _: Any) -> tuple[Any, None]:

@@ -14,7 +14,12 @@ from ..storage.records import record
 
 
 class AutomaticGuide:
-    """`build` makes an approximation from parameters that `init` starts near zero."""
+    """A family of approximations, with the settings of the descent that fits one.
+
+    `build` makes an approximation from parameters that `init` starts near zero. They are in the
+    units of a first guess at the posterior, so the settings, which are judgements, need not vary by
+    model.
+    """
 
     learning_rate = 0.05
     num_draws = 16
@@ -23,10 +28,11 @@ class AutomaticGuide:
     needs_dense_start = False
 
     def init(self, seed: jax.Array, size: int) -> Any:
+        """Returns the first parameters, for a target of `size` coordinates."""
         raise NotImplementedError
 
     def named(self, params: Any) -> Any:
-        """What `init` made, with the fields of `Fit.params`, for a user's optimiser to see.
+        """Returns what `init` made with the fields of `Fit.params`, for a user's optimiser to see.
 
         The default optimiser skips this, since it is faster on one packed array.
         """
@@ -40,14 +46,19 @@ class AutomaticGuide:
         return jax.tree.unflatten(tree, flags)
 
     def build(self, params: Any, start: Mode) -> Any:
+        """Returns the approximation that the parameters describe, relative to `start`."""
         raise NotImplementedError
 
     def finish(self, params: Any, start: Mode) -> Any:
+        """Returns the approximation of `build`, in the form that a `Fit` keeps."""
         return self.build(params, start)
 
 
 def _shifted(shift: jax.Array, start: Mode) -> jax.Array:
-    """Along the posterior's own axes if they are known, since a ridge is slow to follow."""
+    """Returns the start's mean, moved by `shift` in the start's own units.
+
+    It moves along the posterior's own axes if they are known, since a ridge is slow to follow.
+    """
     if start.dense is None:
         return start.diagonal.loc + start.diagonal.scale * shift
     return start.dense.loc + start.dense.scale_tril @ shift
@@ -55,6 +66,8 @@ def _shifted(shift: jax.Array, start: Mode) -> jax.Array:
 
 @dataclass(frozen=True)
 class _MeanField(AutomaticGuide):
+    """Independent normals. The parameters are a row of shifts and a row of log scales."""
+
     def init(self, seed: jax.Array, size: int) -> Any:
         return jnp.zeros((2, size))
 
@@ -78,7 +91,8 @@ class _LowRank(AutomaticGuide):
 
     def build(self, params: Any, start: Mode) -> LowRank:
         shift, log_scale, factor = params
-        scale, factor = start.diagonal.scale, factor / len(shift) ** 0.25
+        scale = start.diagonal.scale
+        factor = factor / len(shift) ** 0.25
         factor = scale[:, None] * factor if start.dense is None else start.dense.scale_tril @ factor
         return LowRank(_shifted(shift, start), scale * jnp.exp(log_scale), factor)
 
@@ -111,6 +125,11 @@ class Within:
 
 @dataclass(frozen=True)
 class _FullRank(AutomaticGuide):
+    """A dense Gaussian. The parameters' rows are the shifts, the log scales, and then a square.
+
+    Only the part of the square below its diagonal is used.
+    """
+
     needs_dense_start = True
 
     def init(self, seed: jax.Array, size: int) -> Any:
@@ -131,7 +150,7 @@ class _FullRank(AutomaticGuide):
 
 
 def mean_field() -> AutomaticGuide:
-    """Independent normals on the unconstrained scale (Kucukelbir et al. 2017).
+    """Returns a guide of independent normals on the unconstrained scale (Kucukelbir et al. 2017).
 
     It understates the spread of latents that are correlated.
 
@@ -143,7 +162,7 @@ def mean_field() -> AutomaticGuide:
 
 
 def full_rank() -> AutomaticGuide:
-    """A multivariate normal on the unconstrained scale (Kucukelbir et al. 2017).
+    """Returns a multivariate normal guide on the unconstrained scale (Kucukelbir et al. 2017).
 
     >>> model = lambda: pp.sample("x", dist.Normal(3, 2))
     >>> inference.vi(model, inference.full_rank())(jax.random.key(0)).params.scale_tril.shape
@@ -153,7 +172,7 @@ def full_rank() -> AutomaticGuide:
 
 
 def low_rank(rank: int) -> AutomaticGuide:
-    """Independent normals, plus `rank` shared factors (Ong, Nott and Smith 2018).
+    """Returns a guide of independent normals plus `rank` factors (Ong, Nott and Smith 2018).
 
     >>> model = lambda: pp.sample("x", dist.Normal(), sample_shape=5)
     >>> inference.vi(model, inference.low_rank(2))(jax.random.key(0)).params.factor.shape

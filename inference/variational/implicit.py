@@ -23,6 +23,8 @@ from ..runtime import noise
 from ..runtime.derivatives import held, may_vary, refuse_derivative
 from .fitted import OnTarget
 
+# The fewest opposite pairs of draws in the ELBO that is differentiated. It is a round choice: fewer
+# give a noisier derivative where the posterior is not Gaussian, and each costs gradients.
 _NUM_PAIRS = 1000
 # From a target and the fit at its present inputs, to the fit as a function of those inputs.
 Follow = Callable[[Target, Any, jax.Array], Any]
@@ -76,7 +78,7 @@ def differentiable(
 
 
 def follow_peak(target: Target, q: FullRank, seed: jax.Array) -> FullRank:
-    """For Laplace's approximation."""
+    """Returns Laplace's approximation, as a function of the target's inputs."""
     root = q.scale_tril
     loc = q.loc + root @ (_change(jax.grad(target.log_density)(q.loc)) @ root)
     whitened = -modes.hessian(lambda z: target.log_density(loc + root @ z), jnp.zeros_like(loc))
@@ -105,12 +107,15 @@ def follow_elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> Ful
 
 
 def _change(x: jax.Array) -> jax.Array:
-    """Zero, with the derivatives of x."""
+    """Returns zero, with the derivatives of `x`."""
     return x - jax.lax.stop_gradient(x)
 
 
 def _elbo(target: Target, q: FullRank | MeanField, seed: jax.Array) -> jax.Array:
-    """Its noise has exactly the right mean and covariance, so it is exact for a Gaussian."""
+    """Returns an estimate of the ELBO that is exact for a Gaussian target.
+
+    Its noise is made to have exactly the right mean and covariance.
+    """
     half = noise.normal_rows(noise.derive(seed, 4), max(_NUM_PAIRS, target.size), target.size)
     half = jnp.linalg.qr(half)[0] * len(half) ** 0.5
     x, log_q = q.draw(jnp.concatenate([half, -half]))

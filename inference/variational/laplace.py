@@ -1,4 +1,8 @@
-"""Laplace's approximation: the Gaussian that matches the peak of the density."""
+"""Laplace's approximation: the Gaussian that matches the peak of the density.
+
+Around its peak, the log density is a quadratic to second order. The Gaussian with that mean and
+curvature is exact for a Gaussian posterior, and close where the data fix every latent well.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +17,10 @@ from . import approximating, implicit
 
 
 def laplace(model: Callable, *, check: bool = True) -> Callable[..., Fit]:
-    """Laplace's approximation on the unconstrained scale, as a function `(key, *args)`.
+    """Returns a function `(key, *args)` that fits Laplace's approximation.
 
-    The peak is the best of eight runs of L-BFGS. The result is exact for a Gaussian posterior
-    (Tierney and Kadane 1986).
+    It lies on the unconstrained scale, at the best peak of eight runs of L-BFGS. The result is
+    exact for a Gaussian posterior (Tierney and Kadane 1986).
 
     >>> fit = inference.laplace(lambda: pp.sample("x", dist.Normal(3, 2)))(jax.random.key(0))
     >>> round(float(fit.params.loc[0]), 3), round(float(fit.params.scale_tril[0, 0]), 3)

@@ -29,13 +29,18 @@ from .fitted import OnTarget
 from .weighted import Weighted, WeightedGuide
 
 _FAMILIES = ("mean_field", "full_rank", "low_rank", "mixture", "within")
-# This many draws of a fit show whether its release gave it the right supports.
+# This many draws of a fit show whether its release gave it the right supports. It is a round
+# choice: a fault in far fewer than one draw in a thousand is likely to be missed.
 _CHECKED_DRAWS = 1000
 
 
 def from_fields(fields: dict[str, Any]) -> Fit:
-    quality, described = records.built(fields["quality"], "quality"), fields["approximation"]
-    is_custom, runs, probe = described is None, quality.elbo.shape, fields["probe"]
+    """Returns the fit that a file's fields describe, without its model, after checking them."""
+    quality = records.built(fields["quality"], "quality")
+    described = fields["approximation"]
+    is_custom = described is None
+    runs = quality.elbo.shape
+    probe = fields["probe"]
     params = fields["guide_params"] if is_custom else records.built(described, *_FAMILIES)
     losses, converged, num_gradients = (fields[x] for x in ("losses", "converged", "num_gradients"))
     scalars = (*quality, converged, num_gradients)
@@ -62,7 +67,11 @@ def from_fields(fields: dict[str, Any]) -> Fit:
 
 
 def attached(fit: Fit, like: Any) -> Fit:
-    """With the classes and the model that `like` has."""
+    """Returns a loaded fit with the pytree classes and the model that `like` has.
+
+    It raises unless the model has the sites, the data and the densities that were saved. A dict
+    gives only the classes.
+    """
     held: Any = fit._fitted
     if isinstance(like, Mapping):
         templates.require_names(like, ["params"] * held.is_custom + ["model_params"])
@@ -86,7 +95,8 @@ def attached(fit: Fit, like: Any) -> Fit:
     fitted: Any
     version, saved = coordinates.PRESENT, fit._coordinates.version
     if isinstance(guide, WeightedGuide) and held.is_custom:
-        (target, version), example = _target_of(fit, model), guide.params
+        target, version = _target_of(fit, model)
+        example = guide.params
         if guide.makes_params:
             example = jax.eval_shape(lambda: guide.first_params(jax.random.key(0), target))
         params = tasks.learnable(restore(example, held.params, "the guide's parameters"))
@@ -116,7 +126,7 @@ def attached(fit: Fit, like: Any) -> Fit:
 
 
 def _as_declared(task: tasks.Task, guide: Any, saved: dict[str, Any]) -> tuple[tasks.Task, Any]:
-    """The task with its enumerated latents summed, and the parameters in their own classes."""
+    """Returns the task with its enumerated latents summed, and the parameters in their classes."""
     own = guide and guide.at_start
     bare = replace(task, has_params=False, are_declared=False)
     task, first = tasks.with_declarations(bare, tasks.learnable(None), own, jax.random.key(0))
@@ -144,7 +154,7 @@ def _target_of(fit: Fit, model: Callable) -> tuple[pp.Target, int]:
 
 
 def _parts(like: Any, held: Detached, are_declared: bool) -> tuple[tasks.Task, Any, Any]:
-    """The model with its arguments, the guide if it is the user's, and the model's parameters."""
+    """Returns the task of `like`, any guide of the user's, and the model's parameters."""
     guide: Any = None
     model_params = held.model_params
 
@@ -187,6 +197,7 @@ def _with_guide_of(version: int, fitted: Any) -> Any:
 
 
 def _has_densities(fitted: Any, model: Callable, probe: dict, values: dict[str, Any]) -> bool:
+    """Returns whether the model and the guide have the probe's densities at its `values`."""
     try:
         return has_same_probe(probe, lambda x: densities_at(fitted, model, x), values)
     except pp.ModelError:  # The draw has other names or shapes than the model's latents.

@@ -1,4 +1,9 @@
-"""Looks among the peaks that the search for a start met, for one that a fit has left out."""
+"""Looks among the peaks that the search for a start met, for one that a fit has left out.
+
+Importance weights cannot show a mode that the fit never draws from. So each search that ended far
+from the best is examined. Its end counts if it is a peak, a valley lies between the two, and the
+fit has too little density there. Its mass is then compared by Laplace's approximation.
+"""
 
 from typing import Any
 
@@ -24,16 +29,19 @@ from ..runtime import executors, noise
 from ..runtime.arrays import read
 from ..runtime.point import Point
 
-# A fit covers a peak if its log density there falls short by less than this.
+# A fit covers a peak if its log density there falls short of the posterior's by less than this,
+# with the ELBO for the log evidence. It is a judgement, a factor of 20: a lower one would report
+# peaks that the fit only underweights.
 _MOST_SHORTFALL = 3.0
+# The draws around each of two peaks that tell whether one is a relabelling of the other. It is a
+# round choice, since rough means and spreads are enough.
 _NUM_DRAWS = 16
 
 
 def other_mode(target: Target, mode: Mode, q: Approximation, elbo: Any, seed: Any) -> OtherMode:
-    executor, (ends, best, scales) = (
-        executors.current(),
-        read((mode.ends, mode.point, mode.diagonal.scale)),
-    )
+    """Returns the most serious peak among `mode.ends` that `q` leaves out, if there is one."""
+    executor = executors.current()
+    ends, best, scales = read((mode.ends, mode.point, mode.diagonal.scale))
     separations = abs(ends.position - best.position) / (2 * scales)
     is_far = (separations > LEAST_SEPARATION).any(1)
 
@@ -47,6 +55,8 @@ def other_mode(target: Target, mode: Mode, q: Approximation, elbo: Any, seed: An
 def _kinds(
     target: Target, best: Mode, is_far: jax.Array, q: Approximation, elbo: Any, seed: jax.Array
 ) -> jax.Array:
+    """Returns the `ModeKind` of each search's end, or 0 where it is no missed peak."""
+
     def around(mode: Mode) -> Any:
         gaussian = mode.diagonal if mode.dense is None else mode.dense
         return unlabelled(
@@ -72,6 +82,7 @@ def _kinds(
 
 
 def _log_mass(mode: Mode) -> jax.Array:
+    """Returns Laplace's estimate of the log of a mode's mass, up to a constant."""
     if mode.dense is None:
         return mode.point.log_density + jnp.log(mode.diagonal.scale).sum()
     return mode.point.log_density + log_determinant(mode.dense.scale_tril)

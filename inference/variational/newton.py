@@ -16,17 +16,24 @@ from typing import Any, NamedTuple
 from ..runtime.arrays import namespace
 from ..runtime.executors import Executor
 
-# In posterior standard deviations.
+# A fit has converged if the error of a mean is at most this, in posterior standard deviations. It
+# is a round choice, the error of 100 independent draws. Half of it would need about four times the
+# steps.
 TOLERANCE = 0.1
 # The largest change of a parameter in a difference of gradients. It is about one step of Adam. A
 # smaller one would be lost to rounding in float32, and a larger one would leave the quadratic.
 _NUDGE = 0.01
-# An iteration of conjugate gradients counts as progress if it adds this share to the gain.
+# An iteration of conjugate gradients counts as progress if it adds this share to the gain. It is a
+# judgement: a lower one lets the search follow noise, and a higher one ends it early in a valley.
 _PROGRESS = 0.05
+# The lengths that `stepped` tries, down to 1/32 of Newton's step. It is a judgement: a shorter step
+# would gain too little to be worth its draws.
 _MOST_HALVINGS = 6
-# The point is an average over this many times more draws than a gradient here has.
+# The point is an average over this many times more draws than a gradient here has. It is a
+# judgement: a lower one makes examinations dearer, and a higher one noisier.
 SHARE_OF_DRAWS = 4
-# So a step of fewer standard errors than this would add more noise than it removes bias.
+# The point is thus less noisy than the gradient, so a step of fewer standard errors than this would
+# add more noise than it removes bias.
 _SIGNIFICANT = 2.5
 
 
@@ -106,8 +113,11 @@ def examine(
 
     `earlier` is where the last round began, or `point` itself after the first round.
     """
-    xp, (count, few, *_), is_free = namespace(point), budget, kinds.is_free
+    xp = namespace(point)
+    count, few = budget.for_gradient, budget.for_difference
+    is_free = kinds.is_free
     gradient = is_free * measure(point, first, count, point).gradient
+    # Two sets of draws for the Hessian: the search's own, and those that are held out.
     numbers = [first + 2 * count + i * few for i in range(2)]
 
     def times_hessian(number: Any, vector: Any) -> Any:
@@ -145,12 +155,15 @@ def examine(
     fresh = measure(point, first + count, count, unit)
     claimed, confirmed = -gradient @ unit, -fresh.gradient @ unit
     error = xp.sqrt(xp.maximum(fresh.square - confirmed**2, 0) / count)
+    # Each parameter's share of the squared distance.
     shares = xp.nan_to_num(abs(step * curved) / abs(step * curved).sum())
     of_means = shares * kinds.may_be_mean
-    number, excess = _effective_number(shares), xp.maximum(claimed - confirmed, 0)
+    number = _effective_number(shares)
+    excess = xp.maximum(claimed - confirmed, 0)  # The slope that fresh draws do not confirm.
     bias = xp.maximum(confirmed - excess / 2 - error * (1 - number**-0.5), 0)
     # All of the bias may lie in one mean. Of the other parameters only the typical one matters.
-    square, of_others = bias**2 * of_means.sum(), 1 - of_means.sum()
+    square = bias**2 * of_means.sum()
+    of_others = 1 - of_means.sum()
     # The search is too noisy to follow a long valley among those. The last round's gain shows one.
     has_past = (earlier != point).any() & ~kinds.may_be_mean.all()
     gain = executor.cond(
@@ -178,9 +191,11 @@ def stepped(
     executor: Executor, measure: Measure, point: Any, verdict: Examination, first: Any, count: Any
 ) -> tuple[Any, Any]:
     """Returns the point after as much of the step as stays quadratic, and the draws that took."""
-    xp, here = namespace(point), measure(point, first, count, point)
+    xp = namespace(point)
+    here = measure(point, first, count, point)
 
     def halve(state: tuple) -> tuple:
+        """Tries the next length. The state is the number tried, whether one held, and the point."""
         share = 0.5 ** state[0].astype(point.dtype)
         step = share * verdict.step
         rise = measure(point + step, first, count, point).loss - here.loss - here.gradient @ step

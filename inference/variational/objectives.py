@@ -32,7 +32,7 @@ def elbo(
     score: Sequence[str] = (),
     check: bool = True,
 ) -> Callable[..., jax.Array]:
-    """The evidence lower bound, as a function `(key, model, guide, *args)`.
+    """Returns the evidence lower bound, as a function `(key, model, guide, *args)`.
 
     The estimate is unbiased, and so are its derivatives by whatever the two functions close over.
     Gradients flow through continuous draws, "sticking the landing" (Roeder et al. 2017). Other
@@ -60,7 +60,7 @@ def elbo(
 def iw_elbo(
     num_draws: int, *, check: bool = True, per: str | None = None
 ) -> Callable[..., jax.Array]:
-    """The importance-weighted bound (Burda et al. 2016), as a function like `elbo`'s.
+    """Returns the importance-weighted bound (Burda et al. 2016), as a function like `elbo`'s.
 
     Its gradient is the doubly reparameterised one (Tucker et al. 2019), or VIMCO (Mnih and Rezende
     2016) if the guide has discrete sites. A guide fitted to it is meant for `Fit.resample`.
@@ -80,6 +80,8 @@ def iw_elbo(
 
 @dataclass(frozen=True)
 class Elbo:
+    """The function that `elbo` returns. `asked` pairs sites with the user's estimators."""
+
     num_draws: int
     asked: tuple[tuple[str, str], ...]
     check: bool
@@ -90,6 +92,7 @@ class Elbo:
         return self._num_samples(pair) * pair.num_enumerated
 
     def _num_samples(self, pair: Pair) -> int:
+        """Returns the draws of one estimate. A leave-one-out baseline needs at least two."""
         return max(self.num_draws, 2 * bool(pair.scored))
 
     @on_each_shard
@@ -118,6 +121,8 @@ def _mean_of(program: Callable, key: jax.Array, pair: Pair, num_samples: int) ->
 
 @dataclass(frozen=True)
 class _ImportanceWeighted:
+    """The function that `iw_elbo` returns."""
+
     num_draws: int
     per: str | None
     check: bool
@@ -131,6 +136,7 @@ class _ImportanceWeighted:
         return _mean_of(functools.partial(self._bound, rows), key, pair, 1)
 
     def _bound(self, rows: "_Rows") -> jax.Array:
+        """Returns one draw of the bound with its control variates, as a program of sites."""
         pair, count = rows.pair, self.num_draws
         shared = guide_runs.run(pair.guide, skipped=rows.of_guide)
 
@@ -216,7 +222,7 @@ class _Rows:
 
 
 def _by_row(terms: Named, axes: dict[str, int | None]) -> jax.Array:
-    """Returns the sum of these sites' terms for each row."""
+    """Returns, for each row, the sum of the terms of the sites in `axes`."""
     sums = (
         x.sum([i for i in range(x.ndim) if i != axis])
         for name, axis in axes.items()

@@ -1,4 +1,4 @@
-"""Holds a guide against its model, and chooses the gradient estimator of each of its sites."""
+"""Checks that a guide matches its model, and chooses the gradient estimator of each site."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -42,12 +42,15 @@ class Pair(NamedTuple):
 def paired(
     model: Callable, guide: Callable, given: tuple, asked: Mapping[str, str], check: bool
 ) -> Pair:
-    """`given` has the arguments and the keywords, and `asked` the user's choice of estimators."""
+    """Returns the model and the guide as a `Pair`, or raises if they do not match.
+
+    `given` has the arguments and the keywords, and `asked` the user's choice of estimators by site.
+    """
     model, guide = (pp.freeze(fun)(*given[0], **given[1]) for fun in (model, guide))
     names = _matched_names(model, guide)
-    for name in asked.keys() - set(names):
+    if unknown := asked.keys() - set(names):
         raise usage_error(
-            f"the objective names {name!r}, but the guide has no such latent.",
+            f"the objective names {min(unknown)!r}, but the guide has no such latent.",
             f"It has: {', '.join(names)}.",
         )
     estimators, with_score, counts, smooth = {}, set(), {}, {}
@@ -57,7 +60,8 @@ def paired(
             has_path = all(map(has_pathwise_gradient, parts_of(site)))
             estimator = asked.get(site.name, "pathwise" if has_path else "score")
             smooth[site.name] = estimator == "pathwise"
-            estimators.update({} if is_point_mass(site) else {site.name: estimator})
+            if not is_point_mass(site):
+                estimators[site.name] = estimator
             if estimator == "enumerate":
                 counts[site.name] = _num_values(site)
             elif not (is_point_mass(site) or _has_moving_support(site, estimator)):
@@ -73,7 +77,11 @@ def paired(
 
 
 def _has_moving_support(site: pp.Site, estimator: str) -> bool:
-    """Where a support has parameters, the score's mean is not zero."""
+    """Returns whether a continuous site's support has parameters.
+
+    The score's mean is then not zero, so this raises if the site needs the score-function
+    estimator.
+    """
     supports = [getattr(part, "support", None) for part in parts_of(site)]
     is_discrete = all(getattr(one, "is_discrete", False) for one in supports)
     moves = any(isinstance(x, jax.Array) for x in jax.tree.leaves(supports))
@@ -88,7 +96,7 @@ def _has_moving_support(site: pp.Site, estimator: str) -> bool:
 
 
 def _num_values(site: pp.Site) -> int:
-    """Returns that of one entry of a Bernoulli or a Categorical. Any other counts as 2."""
+    """Returns the number of values of one entry of a Categorical. Any other site counts as 2."""
     d = unwrapped(site.dist)
     return d.probs.shape[-1] if type(d).__name__.startswith("Categorical") else 2
 
@@ -152,6 +160,7 @@ def _check_and_find_kink(fun: Callable, names: list[str]) -> str | None:
 
 
 def _matched_names(model: Callable, guide: Callable) -> list[str]:
+    """Returns the names of the guide's latents, or raises if they are not the model's."""
     wanted, offered = (pp.graph(fun)().sites for fun in (model, guide))
     wanted = {name: x for name, x in wanted.items() if x.kind == "sample" and not x.observed}
     offered = {name: x for name, x in offered.items() if x.kind != "deterministic"}

@@ -1,4 +1,11 @@
-"""Pathfinder: the best of the Gaussians that L-BFGS passes on its way to a peak."""
+"""Pathfinder: the best of the Gaussians that L-BFGS passes on its way to a peak.
+
+At each point of its path, L-BFGS has an estimate of the inverse Hessian, and so a Gaussian (Zhang
+et al. 2022). A path from the tails to a peak crosses the bulk of the posterior, so the Gaussian
+with the highest ELBO is kept, even where the peak is a poor guide. Several paths make a mixture,
+weighted by importance sampling. If that is poor and its units were mistaken, the paths start again
+in better ones.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,15 +31,18 @@ from ..storage.records import record
 from . import approximating
 from .fitted import call
 
+# The draws that score each Gaussian on a path, and those from each path that weigh the mixture.
+# They are round choices: fewer choose more by luck, and each costs an evaluation of the model.
 _ELBO_DRAWS, _DRAWS_FOR_WEIGHTS = 25, 250
-# A path learns the curvature as it goes, so one that starts again keeps this far from the peak.
+# A path learns the curvature as it goes, so one that starts again is drawn with this many times the
+# scales at the peak. It is a judgement: a nearer start would end before it had learnt much.
 _DEVIATIONS_AWAY = 4
 
 
 def pathfinder(
     model: Callable, *, num_paths: int = 4, history: int = 10, check: bool = True
 ) -> Callable[..., Fit]:
-    """Multi-path Pathfinder (Zhang et al. 2022), as a function `(key, *args)`.
+    """Returns a function `(key, *args)` that runs multi-path Pathfinder (Zhang et al. 2022).
 
     The `Fit` is a mixture of each path's best Gaussian, weighted by the mass that it finds. Its
     `resample` gives the paper's draws. The cost is linear in the dimension.
@@ -41,13 +51,12 @@ def pathfinder(
     >>> abs(float(inference.pathfinder(model)(jax.random.key(0)).elbo)) < 0.01
     True
     """
-    num_paths, history = (
-        arguments.count("num_paths", num_paths),
-        arguments.count("history", history),
-    )
+    num_paths = arguments.count("num_paths", num_paths)
+    history = arguments.count("history", history)
 
     def fit(target: Target, seed: jax.Array) -> approximating.Outcome:
-        executor, starts = executors.current(), finite_points(target, seed, num_paths)
+        executor = executors.current()
+        starts = finite_points(target, seed, num_paths)
         run = executor.compile(_run, (history,), (target, starts, seed), hot=True)
 
         def attempt(state: Attempts) -> Attempts:
@@ -114,6 +123,7 @@ class _History(NamedTuple):
     diagonal: jax.Array
 
     def extended(self, old: Point, new: Point, unit: jax.Array) -> "_History":
+        """Returns the history with the move from `old` to `new`, if its curvature is usable."""
         s, y, alpha = new.position - old.position, old.gradient - new.gradient, self.diagonal
         a, b, c = (alpha * y**2).sum(), s @ y, (s**2 / alpha).sum()
         diagonal = b / (a / alpha + y**2 - a / c * (s / alpha) ** 2)
@@ -122,7 +132,10 @@ class _History(NamedTuple):
         return select(is_usable & (diagonal > 0).all(), grown, self)
 
     def gaussian(self, point: Point) -> Stretched:
-        """Its covariance is the inverse Hessian that BFGS makes from the diagonal and the pairs."""
+        """Returns the Gaussian whose mean is a quasi-Newton step from `point`.
+
+        Its covariance is the inverse Hessian that BFGS makes from the diagonal and the pairs.
+        """
         scale = jnp.sqrt(self.diagonal)
         moves, falls = self.moves / scale, self.falls * scale
         basis, _ = jnp.linalg.qr(jnp.vstack([falls[::-1], moves[::-1]]).T)
@@ -142,6 +155,7 @@ class _History(NamedTuple):
 
 
 def _one_path(length: int, target: Target, origin: Origins, seed: jax.Array) -> tuple:
+    """Returns a path's highest ELBO, the Gaussian that had it, its end, and the gradients used."""
     z = noise.normal_rows(noise.derive(seed, 1), _ELBO_DRAWS, target.size)
 
     def step(state: Any) -> Any:
@@ -176,6 +190,7 @@ def _around(
 def _run(
     length: int, target: Target, starts: Origins, seed: jax.Array
 ) -> tuple[approximating.Outcome, Point]:
+    """Returns the mixture of all the paths, and the highest end. `length` is that of a history."""
     num_paths = len(starts.positions)
     seeds = jax.vmap(noise.derive, (None, 0))(seed, jnp.arange(num_paths) + 2)
     elbos, paths, ends, counts = lax.map(

@@ -37,6 +37,7 @@ class Arrays:
     bijections: _Same | None = field(default=None, metadata={"static": True})
 
     def whole(self) -> Any:
+        """Returns the user's own tree, with all its parts, and constrained if it has bijections."""
         tree, others = self.rest.value
         whole = tree.unflatten([b if a is None else a for a, b in zip(self.leaves, others)])
         if self.bijections is None:
@@ -44,7 +45,7 @@ class Arrays:
         return {name: jax.tree.map(f, whole[name]) for name, f in self.bijections.value.items()}
 
     def visible(self) -> Any:
-        """The user's own tree, with None in place of all that is not a leaf here."""
+        """Returns the user's own tree, with None in place of all that is not a leaf here."""
         return self.rest.value[0].unflatten(self.leaves)
 
 
@@ -55,7 +56,7 @@ def _split(tree: Any, is_leaf: Callable[[Any], bool]) -> Arrays:
 
 
 def learnable(params: Any) -> Arrays:
-    """Its floats and arrays of floats."""
+    """Returns the parameters with only their floats and arrays of floats as leaves."""
 
     def is_real(x: Any) -> bool:
         is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
@@ -65,6 +66,7 @@ def learnable(params: Any) -> Arrays:
 
 
 def _unconstrained(declared: Declared) -> Arrays:
+    """Returns the declared parameters' first values, on the unconstrained scale."""
     bijections = {name: biject_to(x) for name, x in declared.constraints.items()}
 
     def inverse(name: str, x: jax.Array) -> jax.Array:
@@ -83,7 +85,10 @@ def _unconstrained(declared: Declared) -> Arrays:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Task:
-    """Parameters that `are_declared`, by NumPyro's `param`, serve the model and the guide."""
+    """A model with the arguments and keywords that it is `given`, and the plates to subsample.
+
+    Parameters that `are_declared`, by NumPyro's `param`, serve the model and the guide.
+    """
 
     given: Arrays
     model: Callable = field(metadata={"static": True})
@@ -92,25 +97,28 @@ class Task:
     are_declared: bool = field(default=False, metadata={"static": True})
 
     def model_with(self, params: Arrays) -> Callable:
+        """Returns the model with these parameters, as a function of its arguments alone."""
         if self.are_declared:
             return supplied(self.model, params=params.whole())
         return functools.partial(self.model, params.whole()) if self.has_params else self.model
 
     def guide_with(self, guide: Callable, model_params: Arrays) -> Callable:
+        """Returns the guide with any declared parameters supplied."""
         return supplied(
             guide, is_guide=True, params=model_params.whole() if self.are_declared else {}
         )
 
     def frozen(self, fun: Callable) -> Callable:
-        """`fun` with the arguments, and with any globals as they are now."""
+        """Returns `fun` frozen with the arguments, and with any globals as they are now."""
         args, kwargs = self.given.whole()
         return pp.freeze(fun)(*args, **kwargs)
 
     def on_batch(self, fun: Callable, seed: jax.Array) -> Callable:
-        """The model or the guide on this step's rows, of its own plates and of NumPyro's."""
+        """Returns the model or the guide on this step's rows, of its own plates and NumPyro's."""
         if not (rows := minibatches.rows(self.batches, seed)):
             return fun
-        fun, (args, kwargs) = supplied(fun, rows=rows), self.given.whole()
+        fun = supplied(fun, rows=rows)
+        args, kwargs = self.given.whole()
         plates = pp.graph(fun)(*args, **kwargs).plates
         return pp.minibatch(fun, {name: x for name, x in rows.items() if name in plates})
 
@@ -121,6 +129,7 @@ def make(model: Callable, has_params: bool, args: tuple = (), kwargs: dict | Non
 
 
 def with_batches(task: Task, params: Arrays, batch_size: Any) -> Task:
+    """Returns the task with the minibatches that the user's `batch_size` asks for."""
     if batch_size is None:
         return task
     args, kwargs = task.given.whole()
@@ -131,7 +140,10 @@ def with_batches(task: Task, params: Arrays, batch_size: Any) -> Task:
 def with_declarations(
     task: Task, params: Arrays, guide: Callable | None, key: jax.Array
 ) -> tuple[Task, Arrays]:
-    """Adds what NumPyro's statements ask for. Without a `guide`, it is an automatic one."""
+    """Returns the task and the model's parameters, with what NumPyro's statements ask for.
+
+    A `guide` of None stands for an automatic one.
+    """
     found = declared_by(task.model_with(params), guide, task.given.whole(), key)
     if found.params and task.has_params:
         raise usage_error(

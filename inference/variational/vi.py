@@ -22,7 +22,9 @@ from .guides import AutomaticGuide
 from .objectives import elbo
 from .weighted import WeightedGuide
 
-# Nothing is known of the units of a custom guide's parameters, so it goes slowly.
+# Adam's rate and the draws in a step, for a guide of the user's. Nothing is known of the units of
+# its parameters, so it goes slowly. They are round choices: a higher rate can overshoot, and fewer
+# draws give noisier gradients.
 _CUSTOM_RATE, _CUSTOM_DRAWS = 0.01, 4
 
 
@@ -40,7 +42,7 @@ def vi(
     checkpoint: str | os.PathLike | None = None,
     reparameterize: bool = True,
 ) -> Callable[..., Fit]:
-    """Variational inference, as a pure function `(key, *args)` that returns a `Fit`.
+    """Returns a pure function `(key, *args)` that makes a `Fit` by variational inference.
 
     It raises an `InferenceWarning` if the fit has not converged, or is poor by Pareto k-hat. Under
     `jit` or `vmap` that waits for `Fit.summary()`. An interrupt returns the fit so far.
@@ -66,7 +68,7 @@ def vi(
     >>> round(inference.vi(model)(jax.random.key(0), [2.5, 3.0, 3.5]).summary()["m"]["mean"], 1)
     3.0
     """
-    pp.unconstrain(model)
+    pp.unconstrain(model)  # This refuses at once what is not a model.
     if _is_transformed_model(guide):
         guide = custom.as_custom(guide)  # type: ignore[arg-type]
     _require(
@@ -117,7 +119,10 @@ def vi(
 
 
 def _is_transformed_model(guide: Any) -> bool:
-    """Such as `from_numpyro` returns. Any other function here has been passed by mistake."""
+    """Returns whether the guide came from one of our transformations, such as `from_numpyro`.
+
+    Any other plain function has been passed as a guide by mistake.
+    """
     if isinstance(guide, functools.partial):
         return _is_transformed_model(guide.func)
     module = getattr(guide, "__module__", "") if callable(guide) else ""
@@ -125,6 +130,7 @@ def _is_transformed_model(guide: Any) -> bool:
 
 
 def _require(value: Any, is_sound: bool, name: str, example: str) -> None:
+    """Raises unless the option called `name` is None or sound."""
     if value is not None and not is_sound:
         raise usage_error(
             f"the {name} is {value!r:.80}.",

@@ -1,4 +1,8 @@
-"""Variational inference with a guide that gives each draw a weight, and has no density."""
+"""Variational inference with a guide that gives each draw a weight, and has no density.
+
+If the weights make the draws a sample of the target, their mean is the evidence. By Jensen's
+inequality the mean log weight is then a lower bound on the log evidence, which the fit maximises.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -27,12 +31,15 @@ from .task import Arrays, learnable
 
 @dataclass(frozen=True, eq=False)
 class WeightedGuide:
+    """The guide that `weighted_guide` returns."""
+
     fun: Callable
     params: Any
     num_draws: int
 
     @property
     def makes_params(self) -> bool:
+        """Whether `params` is a function that makes the parameters, and not a callable pytree."""
         return callable(self.params) and jax.tree_util.all_leaves([self.params])
 
     def first_params(self, key: jax.Array, target: pp.Target) -> Any:
@@ -40,7 +47,7 @@ class WeightedGuide:
 
 
 def weighted_guide(fun: Callable, params: Any, *, num_draws: int = 4) -> WeightedGuide:
-    """A guide that has no density: `fun(params, key, target)` returns `(x, log_weight)`.
+    """Returns a guide with no density: `fun(params, key, target)` gives `(x, log_weight)`.
 
     The weights must make the draws a sample of `exp(target.log_density)`, as `log p - log q` does.
     `vi` maximises the mean log weight, by its gradient through `fun`.
@@ -84,6 +91,7 @@ class Weighted:
         return list(self.target.sources)
 
     def draw(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns one `(x, log_weight)` from the user's function, after checking its shapes."""
         pair = self.fun(self.params, key, self.target)
         shapes = jax.tree.map(jnp.shape, pair)
         if not isinstance(pair, tuple) or shapes != ((self.target.size,), ()):
@@ -94,6 +102,8 @@ class Weighted:
         return pair
 
     def _for_draws(self, use: Callable, key: jax.Array, count: int) -> Any:
+        """Returns `use(x, log_weight)` for each of `count` draws."""
+
         def all_draws(key: jax.Array) -> Any:
             return map_in_batches(lambda key: use(*self.draw(key)), jax.random.split(key, count))
 
@@ -120,7 +130,7 @@ class Weighted:
 def fit(
     model: Callable, guide: WeightedGuide, schedule: Schedule, seed: jax.Array, runner: Runner
 ) -> Fit:
-    """The model is frozen."""
+    """Fits a weighted guide to a frozen model."""
     refuse_derivative((model, guide.params), "this fit")
     target, key = approximating.target_of(model), noise.key_of(jnp.asarray(seed))
     first = learnable(guide.first_params(key, target))
