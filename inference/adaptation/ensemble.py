@@ -23,12 +23,17 @@ from .step_size import DualAveraging
 from .tuning import NEVER, Tuning
 from .windows import Adaptation, Warmup
 
+# The name of the `vmap` axis along which an ensemble's chains lie.
 CHAINS = "probprim_chains"
+# The most draws to which a dense shared metric is fitted, a round choice of eight for each
+# coordinate at `metric.DENSE_LIMIT`. Fewer give a noisier metric, and more a slower fit.
 _DENSE_ROWS = 1024
 
 
 @record("ensemble")
 class EnsembleState(NamedTuple):
+    """What all the chains share: a metric, and whether it has been fitted to them yet."""
+
     metric: Metric
     is_fitted: jax.Array
     own: Any = None  # A record that a subclass adds.
@@ -36,8 +41,10 @@ class EnsembleState(NamedTuple):
 
 @dataclass(frozen=True)
 class EnsembleAdaptation(Adaptation):
+    """An adaptation whose chains tune themselves early in warm-up, and then share a metric."""
+
     is_ensemble = True
-    memory = 32
+    memory = 32  # Many chains supply the draws for a fit, so each keeps few.
 
     def init(
         self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
@@ -48,7 +55,11 @@ class EnsembleAdaptation(Adaptation):
         return warmup._replace(next_fit=next_fit, shared=shared)
 
     def refit(self, warmup: Warmup) -> Warmup:
-        """The last is due when warm-up ends, and gives every chain the mean of their step sizes."""
+        """Fits each chain's own scales early in warm-up, and the shared metric after that.
+
+        The last call is due when warm-up ends. It fits nothing, and gives every chain the geometric
+        mean of their step sizes.
+        """
         is_last = warmup.next_fit == warmup.length
         alone = super().refit(warmup)
         alone = alone._replace(
@@ -82,7 +93,10 @@ def fit_to_chains(
 
 
 def _share_metric(before: Warmup, alone: Warmup) -> Warmup:
-    """Fits one metric to all the chains' latest draws. `alone` is `before` after its own fit."""
+    """Returns `alone` with one metric that is fitted to all the chains' latest draws.
+
+    `before` is a chain's warm-up before its own fit, and `alone` is the same after that fit.
+    """
     count, shared = lax.axis_size(CHAINS), before.shared
     typical = jnp.exp(lax.pmean(jnp.log(before.metric.scales), CHAINS))
     previous = shared.metric._replace(scales=typical)

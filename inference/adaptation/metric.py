@@ -16,17 +16,28 @@ from jax import lax
 from ..runtime.arrays import barrier
 from ..storage.records import record
 
-# Up to this size any number of directions may be corrected, at d² a step. Above it, _MAX_RANK.
+# Up to this many coordinates any number of directions may be corrected, at d² operations a step. It
+# is a round choice: if higher, the product outweighs a cheap gradient, and if lower, more models
+# keep correlations that a low rank cannot remove.
 DENSE_LIMIT = 128
+# The most directions that are corrected above `DENSE_LIMIT`, and the most that a cheaper branch of
+# the product handles. Both are round choices. Each direction costs every step some time, and each
+# one that is left out lengthens trajectories.
 _MAX_RANK, _SMALL_RANK = 32, 4
-# The relative cost of a step at rank 0, _SMALL_RANK and _MAX_RANK, unless gradients are very cheap.
+# The rough relative cost of a step at rank 0, `_SMALL_RANK` and `_MAX_RANK`, unless gradients are
+# very cheap. Higher figures forgo corrections that would pay, and lower ones make some that do not.
 _STEP_COSTS = (1.0, 1.4, 2.5)
-# Up to this size, a product with a matrix costs less than asking whether it is needed.
+# Up to about this size, a product with a matrix costs less than the branch that could skip it.
 _ALWAYS_MULTIPLY = 32
-# Fewer draws than these fit only the scales.
+# With fewer draws than these, only the scales are fitted, though d + 2 suffice for a dense
+# correction. Both are judgements. With fewer a correction is mostly noise, and with more the chain
+# runs for longer without one.
 _DENSE_DRAWS = 40
 _LOW_RANK_DRAWS = 60
+# What is added to the diagonal of the whitened sums of products, a round choice. Without it they
+# are singular if there are fewer draws than coordinates. A larger one hides narrow directions.
 _RIDGE = 1e-5
+# XLA splits a longer sum into blocks in float32, which makes it slower than a matrix product.
 _LONGEST_PLAIN_SUM = 32
 
 
@@ -51,21 +62,21 @@ class Metric(NamedTuple):
     directions: jax.Array | None = None
 
     def scale(self, z: jax.Array) -> jax.Array:
-        """The displacement of `x` for a displacement `z` in whitened coordinates."""
+        """Returns the displacement of `x` for a displacement `z` in whitened coordinates."""
         return self._correct(z, self.scales)
 
     def scale_gradient(self, gradient: jax.Array) -> jax.Array:
-        """A gradient with respect to `x`, in whitened coordinates: the transpose of `scale`."""
+        """Returns a gradient by `x` in whitened coordinates. This is the transpose of `scale`."""
         return self._correct(self.scales * gradient, 1)
 
     def among(self, places: np.ndarray) -> "Metric":
-        """The part of the map that acts within these coordinates."""
+        """Returns the part of the map that acts within the coordinates numbered `places`."""
         matrix = None if self.matrix is None else self.matrix[np.ix_(places, places)]
         directions = None if self.directions is None else self.directions[:, places]
         return Metric(self.scales[places], self.rank, matrix, self.excess, directions)
 
     def whiten(self, rows: jax.Array) -> jax.Array:
-        """The inverse of `scale`, for each row."""
+        """Returns each row in whitened coordinates. This is the inverse of `scale`."""
         z = rows / self.scales
         if self.matrix is not None:
             return z @ jnp.linalg.inv(jnp.eye(len(self.scales)) + self.matrix)
@@ -77,6 +88,7 @@ class Metric(NamedTuple):
         return matrix @ z
 
     def _correct_in_full(self, z: jax.Array, factor: jax.Array | int) -> jax.Array:
+        """Returns `factor * (z + C z)`, whatever the rank of the correction C."""
         if self.matrix is not None:
             return factor * (z + self._product(self.matrix, z))
         if self.directions is None or self.excess is None:
@@ -85,6 +97,7 @@ class Metric(NamedTuple):
         return factor * (z + amounts @ self.directions)
 
     def _correct(self, z: jax.Array, factor: jax.Array | int) -> jax.Array:
+        """Returns `factor * (z + C z)`, by the cheapest branch that the rank allows."""
         in_full = functools.partial(self._correct_in_full, z, factor)
         if self.directions is None or self.excess is None or self.rank is None:
             return in_full()
@@ -101,7 +114,10 @@ class Metric(NamedTuple):
 
 
 class OnOneCore(Metric):
-    """For one vector, XLA's sums beat its matrix product, unless it splits them into blocks."""
+    """A metric for one chain on a CPU, which multiplies by its matrix with sums.
+
+    For one vector, XLA's sums beat its matrix product, unless it splits the sums into blocks.
+    """
 
     def _product(self, matrix: jax.Array, z: jax.Array) -> jax.Array:
         is_plain_sum = len(z) <= _LONGEST_PLAIN_SUM or z.dtype == np.float64
@@ -109,25 +125,34 @@ class OnOneCore(Metric):
 
 
 class Unbranched(Metric):
-    """On an accelerator a branch waits for the host, and under `vmap` all branches are taken."""
+    """A metric that always applies its whole correction, whatever the rank.
+
+    On an accelerator a branch waits for the host, and under `vmap` all branches are taken.
+    """
 
     _correct = Metric._correct_in_full
 
 
 class Fused(Unbranched):
-    """A GPU does a sum in the kernel that is around it, while a matrix product is a launch."""
+    """An unbranched metric for a GPU, which multiplies by its matrix with sums.
+
+    A GPU fuses a sum into the kernel around it, while a matrix product is a launch of its own.
+    """
 
     def _product(self, matrix: jax.Array, z: jax.Array) -> jax.Array:
         return (matrix * z).sum(-1)
 
 
 def most_rows(size: int, dense: int) -> int:
-    """How many draws to fit to. The low-rank form costs their number cubed, so it takes fewer."""
+    """Returns the most draws to fit to, which is `dense` if a metric of this `size` is dense.
+
+    A low-rank fit costs the cube of the number of draws, so it takes fewer.
+    """
     return dense if size <= DENSE_LIMIT else 256
 
 
 def diagonal(scales: jax.Array) -> Metric:
-    """A diagonal metric, with room for the correction that `fit` may add."""
+    """Returns a diagonal metric, with room for the correction that `fit` may add."""
     size, rank = scales.size, jnp.zeros((), jnp.int32)
     matrix = jnp.zeros((size, size)) if size <= DENSE_LIMIT else None
     if size <= _ALWAYS_MULTIPLY:
@@ -149,9 +174,10 @@ def _assembled(scales: jax.Array, excess: jax.Array, directions: jax.Array) -> M
 
 
 def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
-    """The metric for the first `count` draws, `rows[0]`, and their gradients, `rows[1]`.
+    """Returns the metric for the first `count` draws, `rows[0]`, and their gradients, `rows[1]`.
 
-    It has a correction only if `previous` has room for one.
+    The result has a correction only if `previous` has room for one. A coordinate about which the
+    draws say nothing keeps its `previous` scale.
     """
     size = rows.shape[2]
     used = (jnp.arange(rows.shape[1]) < count)[:, None]
@@ -177,6 +203,11 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
 
 
 def _corrected(scales: jax.Array, rows: jax.Array, count: jax.Array, reach: jax.Array) -> Metric:
+    """Returns the metric with these `scales`, and a correction fitted to the centred `rows`.
+
+    No direction is widened beyond `reach` times the spread of the draws along it. If the fit fails,
+    the correction is zero.
+    """
     white = rows * jnp.stack([1 / scales, scales])[:, None]
     if scales.size <= DENSE_LIMIT:
         white = compress(white)
@@ -192,14 +223,14 @@ def _corrected(scales: jax.Array, rows: jax.Array, count: jax.Array, reach: jax.
 
 
 def _all_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Leaves alone the directions whose stretch could be noise."""
+    """Returns every direction and its stretch, which is set to 1 where it could be noise."""
     directions, stretches = solve_fisher(rows)
     noise = jnp.minimum(0.5 * jnp.log(2.0), jnp.sqrt(rows.shape[2] / count))
     return directions, jnp.where(jnp.abs(jnp.log(stretches)) > noise, stretches, 1.0)
 
 
 def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
-    """The most stretched directions, their stretches, and the stretch common to all the rest.
+    """Returns the most stretched directions, their stretches, and the stretch of all the rest.
 
     With fewer draws than dimensions, noise alone makes directions look stretched. So half of the
     draws propose directions, and the other half measure them.
@@ -221,9 +252,11 @@ def _strongest_directions(rows: jax.Array, count: jax.Array) -> tuple[jax.Array,
 
 
 def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
-    """Where many directions are stretched alike, correcting some of them costs more than it saves.
+    """Returns the rank at which a trajectory costs least, given log stretches from the strongest
+    on.
 
-    A trajectory takes steps in proportion to the widest scale, times (Σ scale⁻⁴)^¼.
+    Where many directions are stretched alike, correcting some of them costs more than it saves. A
+    trajectory takes steps in proportion to the widest scale, times (Σ scale⁻⁴)^¼.
     """
     ranks = jnp.array([0, _SMALL_RANK, _MAX_RANK])
     left = jnp.where(jnp.arange(len(log_stretches)) < ranks[:, None], 0.0, log_stretches)
@@ -233,14 +266,17 @@ def _rank_that_pays(log_stretches: jax.Array, size: int) -> jax.Array:
 
 
 def compress(rows: jax.Array) -> jax.Array:
-    """As few rows as there are coordinates, with the same sums of products but for a ridge."""
+    """Returns a square triangular factor for each matrix in `rows`, the draws and the gradients.
+
+    Each factor has the same sums of products of columns as its matrix, but for a small ridge.
+    """
     ridge = _RIDGE**0.5 * jnp.eye(rows.shape[2])
     # One at a time, since a batch would keep a core free: see `compat.waits_for_threads`.
     return jnp.stack([jnp.linalg.qr(jnp.concatenate([x, ridge]), mode="r") for x in rows])
 
 
 def solve_fisher(compressed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The eigenvectors of Σ, as rows, and the square roots of its eigenvalues.
+    """Returns the eigenvectors of Σ, as rows, and the square roots of its eigenvalues.
 
     With C = AᵀA, G = BᵀB and ABᵀ = USVᵀ, Σ is LLᵀ for L = AᵀU/√S. No covariance is formed, so
     Σ is positive definite in float32 too.

@@ -8,6 +8,7 @@ from probprim._util.errors import usage_error
 
 from .metric import Metric
 
+# The largest int32. It stands for an iteration that never comes, or for no limit on steps.
 NEVER = 2**31 - 1
 # The iteration to which an ensemble skips if it gives up its warm-up. That ends every loop.
 GAVE_UP = NEVER - 1
@@ -58,7 +59,7 @@ class Transition(NamedTuple):
 
     @property
     def report(self) -> Any:
-        """What the kernel told its own adaptation."""
+        """Returns what the kernel put in its info for its own adaptation."""
         if FOR_ADAPTATION not in self.info:
             raise usage_error(
                 f"the kernel's adaptation needs info[{FOR_ADAPTATION!r}], but `step` left it out.",

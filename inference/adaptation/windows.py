@@ -1,7 +1,9 @@
 """The protocol of an adaptation, and the default one, which others extend.
 
-It tunes the step size by dual averaging. It fits the metric again whenever the run has grown by
-60%, each time to the later part of the draws so far. The last stretch tunes only the step size.
+The default tunes the step size by dual averaging. It fits the metric again whenever the run has
+grown by 60%, each time to the later part of the draws so far. A better metric gives better draws
+for the next fit, and the earliest draws, from far outside the posterior, are soon forgotten. The
+last sixth of warm-up tunes only the step size, so that the step suits the final metric.
 """
 
 from dataclasses import dataclass
@@ -21,14 +23,23 @@ from .metric import Metric
 from .step_size import DualAveraging, acceptance_error, first_step_size, more_cautious
 from .tuning import NEVER, Transition, Tuning
 
+# The fewest iterations between fits, and the fewest draws that a fit uses if there are so many. It
+# is a round choice. Fewer give noisy scales, and more are slow to correct a bad start.
 _SHORTEST_WINDOW = 5
+# The most steps of a trajectory early in warm-up, which is a tree of depth 5. It is a judgement.
+# More waste gradients on a poor metric, and with fewer a chain is slow to reach the posterior.
 _EARLY_MAX_STEPS = 31
-# The remembered draws are most of a chain's state, so a model of more coordinates keeps fewer.
+# The remembered draws are most of a chain's state, so a model of more than `_LARGE` coordinates
+# keeps only `_SHORT_MEMORY`. Both are round choices, which trade memory for noise in the metric. At
+# `_LARGE`, 256 draws and their gradients take 512 MiB in float32.
 _LARGE, _SHORT_MEMORY = 2**18, 64
 
 
 def early_length(length: Any) -> Any:
-    """For this many iterations a chain is finding its way, and takes short trajectories."""
+    """Returns the length of the early part of a warm-up, which is its first quarter.
+
+    During that part a chain is finding its way, and takes short trajectories.
+    """
     return length >> 2
 
 
@@ -55,17 +66,18 @@ class Warmup(NamedTuple):
 
     @property
     def is_fit_early(self) -> jax.Array:
+        """Returns whether the next fit is due within the early part of warm-up."""
         return self.next_fit <= early_length(self.length)
 
     def newest_first(self, count: int) -> jax.Array:
-        """The latest draws and their gradients, stacked."""
+        """Returns the latest draws and their gradients, in the shape (2, count, size)."""
         places = (self.num_stored - 1 - jnp.arange(count)) & (self.memory - 1)
         return jnp.stack([self.draws, self.gradients]).take(places, axis=1, mode="clip")
 
 
 @dataclass(frozen=True)
 class Adaptation:
-    """`init`, `update`, `refit` and `tuning`: pure functions of one chain's `Warmup`."""
+    """The default warm-up, as pure functions of one chain's `Warmup`."""
 
     # Whether the chains must be vectorised, so as to learn from each other. See `ensemble.py`.
     is_ensemble: ClassVar[bool] = False
@@ -79,6 +91,7 @@ class Adaptation:
     def init(
         self, target: Target, start: Point, length: jax.Array, target_acceptance: float | None
     ) -> Warmup:
+        """Returns the state for a warm-up of `length` iterations from the point `start`."""
         x, _, gradient = start
         first = metric.diagonal(jnp.where(length > 0, first_scales(x, gradient), 1.0))
         # A correction needs gradients, and an ensemble keeps one for all its chains.
@@ -98,12 +111,16 @@ class Adaptation:
         )
 
     def update(self, warmup: Warmup, transition: Transition) -> Warmup:
-        """Takes in every transition, and learns from those of warm-up. It must be cheap."""
+        """Returns the state after a transition, from which it learns only during warm-up.
+
+        This runs in the inner loop after every transition, so it must be cheap.
+        """
         is_warming, step = transition.iteration < warmup.length, warmup.step
         wanted: Any = transition.target_acceptance
         num_diverged = warmup.num_diverged
         if wanted is not None and "diverging" in transition.info:
-            num_late = transition.iteration - (3 * early_length(warmup.length) >> 1)
+            # Divergences count only in the last five eighths of warm-up.
+            num_late = transition.iteration - ((3 * early_length(warmup.length)) >> 1)
             num_diverged += is_warming & (num_late >= 0) & transition.info["diverging"]
             wanted = more_cautious(wanted, num_diverged, num_late)
         if (error := acceptance_error(wanted, transition.info)) is not None:
@@ -120,7 +137,7 @@ class Adaptation:
         )
 
     def refit(self, warmup: Warmup) -> Warmup:
-        """Does the expensive work, such as linear algebra, and sets when it is next due."""
+        """Fits the metric, or does other expensive work, and sets when the next fit is due."""
         next_fit = _fit_after(warmup.next_fit, warmup.length)
         share = jnp.where(warmup.is_fit_early, 1 / 3, jnp.where(next_fit == NEVER, 2 / 3, 1 / 2))
         shortest = jnp.minimum(warmup.num_stored, _SHORTEST_WINDOW)
@@ -141,6 +158,7 @@ class Adaptation:
         return iteration
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
+        """Returns the settings for the transition of this `iteration`."""
         is_early = iteration < early_length(warmup.length)
         max_steps = jnp.where(is_early, _EARLY_MAX_STEPS, NEVER)
         step_size = warmup.step.step_size(iteration < warmup.length)
@@ -148,6 +166,7 @@ class Adaptation:
 
 
 def _fit_after(iteration: jax.Array, length: jax.Array) -> jax.Array:
+    """Returns when the fit after the one at `iteration` is due, or `NEVER` if that was the last."""
     div = jax.lax.div
     last = length - jnp.maximum(div(length, jnp.int32(6)), 10)
     following = iteration + jnp.maximum(div(3 * iteration, jnp.int32(5)), _SHORTEST_WINDOW)
