@@ -10,14 +10,16 @@ from ..storage.records import record
 
 
 class Approximation(Protocol):
+    """A distribution over a flat vector, each of whose draws takes `noise_size` normal numbers."""
+
     @property
     def noise_size(self) -> int: ...
 
     def draw(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A draw for each row, and its log density."""
+        """Returns a draw for each row of `noise`, and the log density of each draw."""
 
     def log_prob(self, x: jax.Array) -> jax.Array:
-        """For each row."""
+        """Returns the log density of each row of `x`."""
 
 
 def log_standard_normal(z: jax.Array) -> jax.Array:
@@ -30,6 +32,8 @@ def log_determinant(tril: jax.Array) -> jax.Array:
 
 @record("full_rank")
 class FullRank(NamedTuple):
+    """A Gaussian whose covariance is `scale_tril @ scale_tril.T`."""
+
     loc: jax.Array
     scale_tril: jax.Array
 
@@ -48,12 +52,14 @@ class FullRank(NamedTuple):
         return log_standard_normal(self.whiten(x)) - log_determinant(self.scale_tril)
 
     def after(self, inner: "FullRank") -> "FullRank":
-        """The distribution of this map applied to draws of `inner`."""
+        """Returns the distribution of this Gaussian's draws if its noise comes from `inner`."""
         return FullRank(self.loc + self.scale_tril @ inner.loc, self.scale_tril @ inner.scale_tril)
 
 
 @record("mean_field")
 class MeanField(NamedTuple):
+    """A Gaussian with independent coordinates."""
+
     loc: jax.Array
     scale: jax.Array
 
@@ -73,7 +79,7 @@ class MeanField(NamedTuple):
 
 @record("low_rank")
 class LowRank(NamedTuple):
-    """Its covariance is `diag(scale**2) + factor @ factor.T`."""
+    """A Gaussian whose covariance is `diag(scale**2) + factor @ factor.T`."""
 
     loc: jax.Array
     scale: jax.Array
@@ -99,6 +105,8 @@ class LowRank(NamedTuple):
 
 @record("mixture")
 class Mixture(NamedTuple):
+    """A mixture of like approximations. The last column of the noise chooses the component."""
+
     components: Any  # An approximation whose arrays have a leading axis.
     log_weights: jax.Array
 

@@ -24,13 +24,17 @@ from ..storage import coordinates as saved
 from ..storage.archive import require, texts
 from .anchors import GRADIENTS_OF_A_FIT, NUM_ANCHORS, first_anchors
 
-# The draws at which roughness is measured. They are about all the distinct ones that pilots leave.
+# The number of draws at which roughness is measured, which is about all the distinct ones that
+# pilots leave. With fewer, the fourth moments that it rests on are noisier.
 NUM_PROBES = 128
-# The measure of roughness is itself uncertain by about this factor.
+# Another form must divide the work by this, since the measure of roughness is itself uncertain by
+# about this factor. A lower one changes form on noise, and a higher one forgoes real gains.
 _LEAST_GAIN = 2
-# A form may turn out this many times rounder than is presumed.
+# A form may turn out this many times less rough than is presumed. It is a judgement: a higher one
+# compiles and measures more forms in vain, and a lower one overlooks some that would win.
 _LUCK = 4
-# With less work than this for a draw, a whole run takes less time than compiling another form.
+# With less `forms.work` than about this, a whole run takes less time than compiling another form,
+# so none is tried.
 _LEAST_WORK = 100_000
 # On fewer coordinates, trajectories are so short that a default run often lacks effective draws.
 _FEWEST_COLLAPSED = 3
@@ -54,10 +58,11 @@ class Coordinates:
 
     Attributes:
         anchors: Rows of the model's own `x`, or None if the form needs none.
-        form: Its name, or None for the model's own coordinates.
+        form: The name of the form, or None for the model's own coordinates.
         line: What the form does to this model, in words.
-        latents: Those that it transports.
-        version: That of the model's own coordinates. See `storage/coordinates.py`.
+        latents: The names of the latents that are transported.
+        is_refined: Whether the transport factors twice, to keep the digits of latents far from 0.
+        version: The version of the model's own coordinates. See `storage/coordinates.py`.
     """
 
     anchors: Any = None
@@ -69,15 +74,19 @@ class Coordinates:
 
     @staticmethod
     def of(target: Target) -> "Coordinates":
-        """Returns those of a target, with zeros for its anchors, so that programs can compile."""
+        """Returns a target's coordinates, with zeros for anchors so that programs can compile."""
         if (done := target.reparameterization) is None:
             return Coordinates()
         blank = np.zeros((NUM_ANCHORS, target.size), jax.dtypes.canonicalize_dtype(float))
-        facts = (done.form, saved.description(target), done.latents, done.is_refined)
-        return Coordinates(blank if done.needs_anchors else None, *facts)
+        anchors = blank if done.needs_anchors else None
+        line = saved.description(target)
+        return Coordinates(anchors, done.form, line, done.latents, done.is_refined)
 
     def unanchored(self, plain: Target) -> Target:
-        """Returns the model's own target in this form. It lacks the form if it is another model."""
+        """Returns the model's own target, `plain`, in this form but without the anchors.
+
+        If `plain` is of another model, the result may lack the form.
+        """
         if self.form == saved.UNNAMED_FORM:
             return saved.transported_as(self.line, self.anchors, plain, self.is_refined)
         return plain.reparameterize(form=self.form, refine=self.is_refined) if self.form else plain
@@ -88,14 +97,14 @@ class Coordinates:
     def at_mode(
         self, executor: Executor, target: Target, ready_at: ReadyAt, given: dict
     ) -> tuple["Coordinates", Any]:
-        """Returns these anchored at a conditional mode, and the gradients that finding it took."""
+        """Returns the coordinates anchored at a conditional mode, and the gradients spent."""
         if self.anchors is None:
             return self, 0
         anchors, spent = first_anchors(executor, target, lambda x: ready_at(target, x), given)
         return dataclasses.replace(self, anchors=anchors), spent
 
     def at_draws(self, points: Any) -> "Coordinates":
-        """Returns these anchored at the first of some rows of the model's own `x`."""
+        """Returns the coordinates anchored at the first `points`, rows of the model's own `x`."""
         anchors = None if self.anchors is None else points[:NUM_ANCHORS]
         return dataclasses.replace(self, anchors=anchors)
 
@@ -104,7 +113,7 @@ class Coordinates:
         return 0 if self.anchors is None else GRADIENTS_OF_A_FIT
 
     def fields(self) -> dict[str, Any]:
-        """Returns them as a file holds them."""
+        """Returns the fields under which a file holds the coordinates."""
         own: dict[str, Any] = {"kind": self.form or saved.NO_FORM, "version": self.version}
         own |= {"latents": list(self.latents)} if self.latents else {}
         fields = {"coordinates": own, "reparameterization": self.line, "anchors": self.anchors}
@@ -112,8 +121,12 @@ class Coordinates:
 
     @staticmethod
     def from_fields(fields: dict[str, Any], runs: tuple, size: int | None) -> "Coordinates":
-        """`runs` is the shape of the axes that `vmap` added, and `size` that of a point."""
-        line, anchors, own = (fields[x] for x in ("reparameterization", "anchors", "coordinates"))
+        """Returns the coordinates that a file's fields hold, after checking them.
+
+        `runs` is the shape of the axes that `vmap` added, and `size` is the length of a point, if
+        known.
+        """
+        line, anchors, own = fields["reparameterization"], fields["anchors"], fields["coordinates"]
         version = saved.version_from(fields)
         require(line is None or texts([line]), "the reparameterization is no text")
         if anchors is not None:
@@ -183,8 +196,10 @@ def rivals(target: Target, choice: Choice, probes: Probes) -> Iterator[Target]:
         return
     measured = roughness(target, probes, own.latents)
     amount = forms.work(own.cost, target.size, measured)
+    if not amount > _LEAST_WORK:
+        return
     others: dict[Any, float] = {**forms.ROUGHNESS, None: forms.AS_WRITTEN}
-    for form, usual in others.items() if amount > _LEAST_WORK else ():
+    for form, usual in others.items():
         # The draws tell nothing about the choice between the two forms that keep all the curvature.
         is_alike = form == own.form or {form, own.form} == {"collapsed", "full"}
         if is_alike or (form is None and choice == "always"):
@@ -217,12 +232,16 @@ def best_at(
     return targets[best if _LEAST_GAIN * amounts[best] < amounts[0] else 0], spent
 
 
-def _cost(target: Target, like: Any) -> int:
-    return target.reparameterization.cost if target.reparameterization else like.plain_cost
+def _cost(target: Target, present: Any) -> int:
+    """Returns the cost of a target's gradient. The `present` transport knows the plain one's."""
+    return target.reparameterization.cost if target.reparameterization else present.plain_cost
 
 
 def _probes(target: Target, points: jax.Array) -> Probes:
+    """Returns `points` of the model's own `x` in the target's coordinates, with their gradients."""
+
     def at(x: jax.Array) -> Any:
-        return Probes(z := target.locate(x), jax.grad(target.log_density)(z))
+        z = target.locate(x)
+        return Probes(z, jax.grad(target.log_density)(z))
 
     return lax.map(at, points)

@@ -1,4 +1,10 @@
-"""Finds the posterior's location and scales, before anything is fitted to it."""
+"""Finds the posterior's location and scales, before anything is fitted to it.
+
+L-BFGS (Liu and Nocedal 1989) climbs from each start. The shape of the density at the highest end is
+then measured, by the Hessian if that is affordable and otherwise by the spread of nearby gradients.
+An optimiser can stall short of a peak, so the end counts as one only if, by that shape, the peak is
+within a standard deviation.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,20 +25,37 @@ from .approximations import FullRank, MeanField
 from .starts import Origins
 from .units import widest_unit
 
-# Up to this many coordinates, a covariance matrix is affordable.
+# Up to this many coordinates, a covariance matrix is affordable. It is a round choice. A Hessian
+# costs gradients in proportion to the size, and without one the correlations are unknown.
 DENSE_LIMIT = 300
+# The most iterations of one search, a round choice. Fewer cut short an ill-conditioned search, and
+# more waste time on a density that has no peak.
 MAX_ITERATIONS = 1000
+# Without a Hessian, the scales are found in this many rounds of this many gradients. Both are round
+# choices. A round changes a scale tenfold at most, so fewer rounds reach fewer units, and fewer
+# draws give noisier scales.
 _SCALE_ROUNDS, _SCALE_DRAWS = 12, 16
+# The gains in log density at which a full search and a rough one end, both judgements. A larger one
+# stops a search on a ridge, and a smaller one spends gradients on digits that nothing needs.
+# `_TINY_GAIN` is also the squared residual at which conjugate gradients end.
 _TINY_GAIN, _SMALL_GAIN = 1e-11, 0.01
+# The most searches that `approach` makes, and the most conjugate gradients in a Newton step between
+# two. They are round choices, which bound the work on a density that has no peak.
 _MAX_RESTARTS, _MOST_CONJUGATE_STEPS = 4, 100
-# A larger Hessian is made a row at a time, to spare memory.
+# A Hessian with more rows than this round choice is made a row at a time, which is slower but
+# spares memory.
 _ROWS_AT_ONCE = 16
-# L-BFGS squares its gradients, so a steeper density is scaled down to this slope.
+# L-BFGS squares its gradients, so a steeper density is scaled down to this slope. Its square, 2⁸⁸,
+# leaves room for sums below 2¹²⁸, where float32 overflows.
 _STEEPEST = 2.0**44
 
 
 class LBFGSState(NamedTuple):
-    """The optimiser's `memory` is of the density times `weight`, over `x` divided by `units`."""
+    """The state of a search by L-BFGS.
+
+    `point` is in the density's own terms. The optimiser's `memory` is of the density times
+    `weight`, over `x` divided by `units`.
+    """
 
     point: Point
     memory: optax.OptState
@@ -56,7 +79,9 @@ def lbfgs_init(density: Callable, x: jax.Array, units: Any = 1.0) -> LBFGSState:
 
 
 def lbfgs_step(density: Callable, state: LBFGSState, least_gain: Any = _TINY_GAIN) -> LBFGSState:
-    (x, height, slope), units, weight = state.point, state.units, state.weight
+    """Takes one step uphill, and marks the search as stalled unless it gains over `least_gain`."""
+    x, height, slope = state.point
+    units, weight = state.units, state.weight
 
     def loss(z: jax.Array) -> jax.Array:
         value = -weight * density(units * z)
@@ -83,6 +108,7 @@ def lbfgs_step(density: Callable, state: LBFGSState, least_gain: Any = _TINY_GAI
 def maximize(
     density: Callable, x: jax.Array, least_gain: Any = _TINY_GAIN, units: Any = 1.0
 ) -> LBFGSState:
+    """Runs L-BFGS from `x` until it stalls or has made `MAX_ITERATIONS` iterations."""
     start = lbfgs_init(density, x, units)
     return lax.while_loop(
         lambda c: c.is_running, lambda c: lbfgs_step(density, c, least_gain), start
@@ -101,7 +127,7 @@ class Mode(NamedTuple):
 
 
 def locate(is_dense: bool, target: Target, starts: Origins, seed: jax.Array) -> Mode:
-    """The highest of the points that L-BFGS reaches from the rows of `starts`."""
+    """Returns the highest of the points that L-BFGS reaches from the rows of `starts`."""
 
     def optimise(start: Origins) -> tuple[Point, jax.Array]:
         end = maximize(partial(first_order_density, target), start.positions, units=start.units)
@@ -117,7 +143,7 @@ def locate(is_dense: bool, target: Target, starts: Origins, seed: jax.Array) -> 
 
 
 def approach(target: Target, x: jax.Array, seed: jax.Array, is_dense: bool) -> Mode:
-    """A point within a standard deviation of the peak above `x`, if the curvature can show that.
+    """Returns a point within a standard deviation of the peak above `x`, if the search finds one.
 
     L-BFGS can stall on a narrow ridge, above all in float32. Newton's step then carries it on.
     """
@@ -125,7 +151,8 @@ def approach(target: Target, x: jax.Array, seed: jax.Array, is_dense: bool) -> M
     def restart(state: tuple[Any, jax.Array, Mode]) -> tuple[Any, jax.Array, Mode]:
         count, start, before = state
         end = maximize(target.log_density, start, jnp.where(count == 0, _SMALL_GAIN, _TINY_GAIN))
-        (x, height, slope), mode = end.point, describe(is_dense, target, end.point, seed)
+        x, height, slope = end.point
+        mode = describe(is_dense, target, end.point, seed)
         if is_dense:
             step, spent = mode.dense.scale_tril @ (slope @ mode.dense.scale_tril), jnp.int32(0)
         else:
@@ -137,14 +164,22 @@ def approach(target: Target, x: jax.Array, seed: jax.Array, is_dense: bool) -> M
         start = jnp.where(target.log_density(x + step) > height, x + step, x)
         return count, start, mode._replace(num_gradients=spent)
 
+    def goes_on(state: tuple[Any, jax.Array, Mode]) -> jax.Array:
+        count, _, mode = state
+        return ~mode.is_peak & (count < _MAX_RESTARTS)
+
     dense = FullRank(x, jnp.diag(x)) if is_dense else None
     blank = Mode(Point(x, x[0], x), MeanField(x, x), dense, jnp.array(False), jnp.int32(0))
-    first = (jnp.int32(0), x, blank)
-    return lax.while_loop(lambda s: ~s[2].is_peak & (s[0] < _MAX_RESTARTS), restart, first)[2]
+    _, _, mode = lax.while_loop(goes_on, restart, (jnp.int32(0), x, blank))
+    return mode
 
 
 def _newton_step(density: Callable, point: Point, scales: jax.Array) -> tuple[jax.Array, Any]:
-    """By conjugate gradients, until the density curves upwards. Also returns their number."""
+    """Returns Newton's step from a point, and the gradients that finding it took.
+
+    The step is solved for by conjugate gradients in units of `scales`, which stop early if the
+    density curves upwards.
+    """
     _, times_hessian = jax.vjp(jax.grad(density), point.position)
 
     def improve(state: tuple) -> tuple:
@@ -169,6 +204,7 @@ def _newton_step(density: Callable, point: Point, scales: jax.Array) -> tuple[ja
 
 
 def describe(is_dense: bool, target: Target, point: Point, seed: jax.Array) -> Mode:
+    """Measures the shape of the density at a point, by its Hessian if `is_dense`."""
     if not is_dense:
         diagonal = _scales_from_gradients(target, point.position, seed)
         count = jnp.int32(_SCALE_ROUNDS * _SCALE_DRAWS)
@@ -202,7 +238,7 @@ def _jacobian(gradient: Callable, x: jax.Array) -> jax.Array:
 
 
 def triangular(root: jax.Array) -> jax.Array:
-    """The Cholesky factor of `root @ root.T`, without forming it."""
+    """Returns the Cholesky factor of `root @ root.T`, without forming that product."""
     upper = jnp.linalg.qr(root.T, mode="r")
     return upper.T * jnp.where(jnp.diagonal(upper) < 0, -1, 1)
 
@@ -220,7 +256,7 @@ def _scales_from_gradients(target: Target, x: jax.Array, seed: jax.Array) -> Mea
 
 
 def at_origin(mode: Mode) -> Mode:
-    """A start at the origin, for a density such as a funnel, whose peak says nothing."""
+    """Returns the mode with a standard normal shape, for a useless peak such as a funnel's."""
     zeros, ones = jnp.zeros_like(mode.point.position), jnp.ones_like(mode.point.position)
     dense = None if mode.dense is None else FullRank(zeros, jnp.diag(ones))
     return mode._replace(diagonal=MeanField(zeros, ones), dense=dense)

@@ -15,13 +15,19 @@ from ..runtime.arrays import namespace, read
 from ..storage.archive import require
 from ..storage.records import built, record
 
-# Two modes lie this many times the sum of their standard deviations apart, in some coordinate.
+# Two modes are distinct if, in some coordinate, they lie more than this many times the sum of their
+# standard deviations apart. It is a judgement: a lower one splits a single mode, and a higher one
+# merges neighbours.
 LEAST_SEPARATION = 3.0
-# A mode is negligible if the log of its share of the best mode's mass is under this.
+# A mode is negligible if the log of its share of the best mode's mass is under this, which is 0.7%.
+# It is a judgement: a lower one warns of modes that do not matter, and a higher one drops some that
+# do.
 LEAST_LOG_SHARE = -5.0
 
 
 class ModeKind(enum.IntEnum):
+    """What it means to leave a mode out, from the least serious to the most."""
+
     NONE = 0
     NEGLIGIBLE = 1
     RELABELLING = 2
@@ -30,13 +36,13 @@ class ModeKind(enum.IntEnum):
 
 @record("other_mode")
 class OtherMode(NamedTuple):
-    """The `ModeKind` of a mode that a result lacks, and the number of a site in which it differs."""
+    """The `ModeKind` of a mode that a result lacks, and the number of a site that differs."""
 
     kind: jax.Array
     site: jax.Array
 
     def notes(self, sites: Sequence[str]) -> Iterator[str]:
-        """For a caption, since the result is right without these modes."""
+        """Yields a note for a caption if the result is right without the mode that it lacks."""
         kind, name = self._worst(sites)
         if kind == ModeKind.RELABELLING:
             yield f"one of several labellings of {name}"
@@ -44,6 +50,7 @@ class OtherMode(NamedTuple):
             yield f"without a mode of negligible mass in {name}"
 
     def warnings(self, sites: Sequence[str], remedy: str) -> Iterator[str]:
+        """Yields a warning if the result lacks a mode of comparable mass."""
         kind, name = self._worst(sites)
         if kind == ModeKind.COMPARABLE:
             yield (
@@ -52,6 +59,7 @@ class OtherMode(NamedTuple):
             )
 
     def _worst(self, sites: Sequence[str]) -> tuple[int, str]:
+        """Returns the most serious kind among the runs of a `vmap`, and the name of its site."""
         if not all(map(is_concrete, self)):
             return ModeKind.NONE, ""
         kinds, numbers = map(np.ravel, read(self))
@@ -59,7 +67,7 @@ class OtherMode(NamedTuple):
 
 
 def other_mode_from(fields: dict[str, Any]) -> OtherMode | None:
-    """From the fields of a file."""
+    """Returns the `OtherMode` that a file's fields hold, or None if they hold none."""
     if fields["other_mode"] is None:
         return None
     kind, site = mode = built(fields["other_mode"], "other_mode")
@@ -68,7 +76,11 @@ def other_mode_from(fields: dict[str, Any]) -> OtherMode | None:
 
 
 def worst_of(target: Target, kinds: Any, separations: Any) -> OtherMode:
-    """From the kind of each of several modes, and its separation in each coordinate."""
+    """Returns the most serious of several modes, with the site in which it differs most.
+
+    `kinds` has a `ModeKind` for each mode. `separations` has a row for each, with its distance from
+    the result's mode in each coordinate.
+    """
     numbers, xp = np.zeros(target.size, np.int32), namespace(separations)
     for number, name in enumerate(target.sources):
         numbers[target.slices.get(name, slice(0))] = number
@@ -86,11 +98,11 @@ class Cloud(NamedTuple):
 
     @staticmethod
     def of(draws: Any) -> "Cloud":
-        """The draws lie along the last axis but one."""
+        """Returns the cloud of `draws`, which lie along the last axis but one."""
         return Cloud(draws.mean(-2), draws.std(-2))
 
     def separation(self, other: "Cloud") -> Any:
-        """In each coordinate."""
+        """Returns the distance between the centres in each coordinate, over the summed spreads."""
         rounding = 1e-6 * abs(self.centre) + 1e-30
         return abs(self.centre - other.centre) / (self.spread + other.spread + rounding)
 
@@ -99,9 +111,11 @@ class Cloud(NamedTuple):
 
 
 def unlabelled(target: Target, draws: jax.Array) -> Cloud:
-    """What is left of draws of `x` when the components of a mixture have no names.
+    """Returns a cloud for draws of `x` that does not depend on the labels of a mixture's
+    components.
 
-    That is the latents' values in order of size. A weight counts the same as 1 less that weight.
+    Each draw becomes the sorted distances of the latents' values from 1/2. Sorting undoes any
+    relabelling, and the distance makes a weight count the same as 1 less that weight.
     """
 
     def in_order(x: jax.Array) -> jax.Array:

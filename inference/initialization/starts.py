@@ -1,4 +1,8 @@
-"""The search for starting points of finite density, and the site to blame if it fails."""
+"""Searches for starting points of finite density, and finds the site to blame if there is none.
+
+The first tries are in the box (-2, 2) or spread over the prior. A row that fails tries again in
+that box, and then in turn from the prior and in ever wider boxes. Rows that have started are kept.
+"""
 
 import collections
 from collections.abc import Callable, Iterable
@@ -17,17 +21,30 @@ from ..runtime.arrays import keep_rows, namespace, read
 from ..runtime.executors import Executor
 from .units import LEARNABLE, power_of_two, unit_near
 
-# The first attempts are in the box (-2, 2). Later ones alternate between the prior and wider boxes.
+# The attempts in the box (-2, 2), and the attempts in all. The later ones alternate between the
+# prior and wider boxes. Both are round choices: fewer miss a small support, and more delay the
+# error for a model that cannot start.
 _BOX_ATTEMPTS, MAX_ATTEMPTS = 10, 200
-_MOST_FROM_PRIOR, _DRAWS_EACH, _OF_PRIOR = 4, 8, 2**30
-# A prior excludes the box if its centre is this many of its widths away.
+# The most starts that are spread over the prior, and the draws from which each is a quantile. Both
+# are round choices. More starts leave fewer in the box, which suits a vague prior better, and fewer
+# draws let a start fall in a far tail.
+_MOST_FROM_PRIOR, _DRAWS_EACH = 4, 8
+# The number from which the seed of those draws is derived. Any that nothing else uses would do.
+_PRIOR_STREAM = 2**30
+# A prior excludes the box if its centre is this many of its widths away. It is a judgement: a lower
+# one gives up the box for ordinary priors, and a higher one starts chains far in a tail.
 _MOST_WIDTHS = 10
+# The most times that an optimiser runs, each in newly measured units. It is a round choice, which
+# bounds the work where no units help.
 _MOST_SEARCHES = 4
 _USE_INIT = " If only a small region is allowed, give a point in it as init=."
 
 
 def candidate(target: Target, seed: jax.Array, attempt: jax.Array, from_prior: bool) -> jax.Array:
-    """A point to try. In the widest boxes each coordinate has its own width, from 1e-3 to 1e7."""
+    """Returns a point to try, from the prior or from a box that widens with the `attempt`.
+
+    In the widest boxes each coordinate has its own width, from 1e-3 to 1e7.
+    """
     place, exponent = noise.uniform(seed, jnp.arange(2 * target.size)).reshape(2, -1).astype(float)
     if not from_prior:
         reach = jnp.clip((attempt - _BOX_ATTEMPTS) / 100, 0, 1)
@@ -44,7 +61,7 @@ def _draw_from_prior(count: int, target: Target, seed: jax.Array) -> tuple[jax.A
         key = noise.key_of(seed) if target.discrete else noise.cheap_key(seed)
         return target.sample_prior(key, jnp.zeros(target.size))
 
-    draws = lax.map(draw, noise.derive_many(noise.derive(seed, _OF_PRIOR), _DRAWS_EACH * count))
+    draws = lax.map(draw, noise.derive_many(noise.derive(seed, _PRIOR_STREAM), _DRAWS_EACH * count))
     return draws, noise.below(seed, target.size, count)
 
 
@@ -62,10 +79,11 @@ def _latin_hypercube(count: int, draws: Any, shifts: Any) -> Any:
 def prior_starts(
     executor: Executor, plain: Target, seed: Any, count: int, but: Iterable[str]
 ) -> Any:
-    """`count` rows, of which the last few are spread over the prior, and the others are NaN.
+    """Returns `count` starts, of which the last few are spread over the prior and the rest are NaN.
 
-    So are the coordinates of the latents in `but`. Where the prior all but excludes the usual box,
-    as one near 1e-12 or 101,325 does, no row is left to that box.
+    NaN leaves a coordinate to the usual box, and the latents named in `but` are NaN in every row.
+    Where the prior all but excludes that box, as one near 1e-12 or 101,325 does, every row is
+    filled from within the prior.
     """
     num_drawn, is_left = min(count // 2, _MOST_FROM_PRIOR), np.zeros(plain.size, bool)
     for name in but:
@@ -84,14 +102,15 @@ def prior_starts(
 
 
 def search(executor: Executor, attempt: Callable[[bool, Any], Any], merge: Callable) -> Any:
-    """Makes attempts until every row has started.
+    """Makes attempts until every row has started or none are left, and returns the rows.
 
     `attempt(from_prior, number)` returns rows that have `.is_started`, each made from a
     `candidate`. `merge(flags, old, new)` keeps the old rows that are flagged.
     """
 
     def is_running(state: tuple[Any, Any]) -> Any:
-        return ~read(state[1].is_started).all() & (state[0] <= MAX_ATTEMPTS)
+        count, rows = state
+        return ~read(rows.is_started).all() & (count <= MAX_ATTEMPTS)
 
     def retry(state: tuple[Any, Any]) -> tuple[Any, Any]:
         count, rows = state
@@ -123,7 +142,7 @@ def finite_points(
 ) -> Origins:
     """Returns rows at which the density is finite, as far as `search` can find them.
 
-    Those from the prior have its width as their unit. The others have 1, in case it is vague.
+    Rows from the prior have its width as their unit. The others have 1, in case the prior is vague.
     `plain` is the target before it was reparameterized, if it was.
     """
     executor, moved = executors.current(), target.reparameterization
@@ -140,7 +159,7 @@ def finite_points(
 
 
 class Attempts(NamedTuple):
-    """The `best` result of a `number` of searches, and where the next begins if one `goes_on`."""
+    """The `best` result of a `number` of searches, whether another follows, and its `origins`."""
 
     number: Any
     best: Any
@@ -148,6 +167,7 @@ class Attempts(NamedTuple):
     goes_on: Any
 
     def followed_by(self, best: Any, positions: Any, scales: Any, goes_on: Any) -> "Attempts":
+        """Counts one more search. The next begins at `positions`, in units near `scales`."""
         units = namespace(scales).broadcast_to(power_of_two(scales), positions.shape)
         return Attempts(self.number + np.int32(1), best, Origins(positions, units), goes_on)
 
@@ -160,16 +180,18 @@ def best_attempt(attempt: Callable[[Attempts], Attempts], origins: Origins, type
     """
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
     first = Attempts(np.int32(0), blank, origins, np.True_)
-    return (
-        executors.current()
-        .while_loop(lambda state: state.goes_on & (state.number < _MOST_SEARCHES), attempt, first)
-        .best
-    )
+
+    def goes_on(state: Attempts) -> Any:
+        return state.goes_on & (state.number < _MOST_SEARCHES)
+
+    return executors.current().while_loop(goes_on, attempt, first).best
 
 
 def _try_points(
     from_prior: bool, target: Target, seed: jax.Array, attempt: jax.Array, first: jax.Array
 ) -> _Points:
+    """Makes one attempt for each row. Attempt 0 uses the entries of `first` that are not NaN."""
+
     def try_one(row: tuple[jax.Array, jax.Array]) -> _Points:
         x = candidate(target, noise.derive(row[0], attempt), attempt, from_prior)
         x = jnp.where((attempt > 0) | jnp.isnan(row[1]), x, row[1])
@@ -181,6 +203,7 @@ def _try_points(
 def explain_failure(
     target: Target, points: np.ndarray, is_given: bool, who: str = "MCMC"
 ) -> ModelError:
+    """Returns an error that names the site most often at fault among the first failed `points`."""
     faults = collections.Counter(_first_fault(target, x) for x in points[:4])
     name, what = faults.most_common(1)[0][0]
     where = "at the values in init" if is_given else "at any point that was tried"
@@ -195,7 +218,7 @@ def explain_failure(
     return ModelError(
         f"{who} cannot start: the {what} of site {name!r} is not finite {where}.",
         target.sources[name],
-        f"{remedies[what]}." + _USE_INIT * (who == "MCMC"),
+        f"{remedies[what]}." + (_USE_INIT if who == "MCMC" else ""),
     )
 
 
@@ -210,6 +233,10 @@ def _gradient_of_site(target: Target, name: str, x: np.ndarray) -> jax.Array:
 
 
 def _first_fault(target: Target, x: np.ndarray) -> tuple[str | None, str]:
+    """Returns the first site that is not finite at `x`, and whether its density or gradient is not.
+
+    The name is None if no single site is at fault.
+    """
     log_probs = target.trace(x).log_probs
     names = [name for name in target.sources if name in log_probs]
     for name in names:

@@ -11,14 +11,21 @@ import jax.numpy as jnp
 
 from ..runtime.arrays import namespace
 
+# The factor by which a unit may be wrong, and still be learnt. One fit of a metric changes a scale
+# by about this much at most. With a higher one searches stall in wrong units, and with a lower one
+# ordinary models are rescaled for nothing.
 LEARNABLE = 100.0
+# A scale that one fit changes by more than this factor is still on its way. It is a judgement: a
+# lower one mistakes noise for a trend, and a higher one misses a slow approach.
 _QUICK_CHANGE = 3.0
-# A prior such as N(0, 1000) is more often vague than in units of its own.
+# A prior narrower than this, such as N(0, 1000), is more often vague than in units of its own. The
+# value keeps clear of the widths of such common priors, which would otherwise fall on either side
+# by chance and get uneven units. A higher one ignores more priors that do have units.
 _WIDEST_VAGUE = 4000.0
 
 
 def unit_near(lengths: Any) -> Any:
-    """Returns units for a prior's widths, with 1 for those that are near 1 or are no guide."""
+    """Returns units for a prior's widths, with 1 for a width that is ordinary or is no guide."""
     xp = namespace(lengths)
     is_usual = (lengths < _WIDEST_VAGUE) & (lengths > 1 / LEARNABLE)
     is_useful = xp.isfinite(lengths) & (lengths > 0) & ~is_usual
@@ -26,7 +33,7 @@ def unit_near(lengths: Any) -> Any:
 
 
 def power_of_two(lengths: Any) -> Any:
-    """Rounds up to units by which scaling is exact."""
+    """Rounds lengths up to powers of two, by which scaling is exact."""
     xp = namespace(lengths)
     return xp.ldexp(xp.ones_like(lengths), xp.frexp(lengths)[1])
 
