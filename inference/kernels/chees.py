@@ -1,4 +1,9 @@
-"""Hamiltonian Monte Carlo for many chains, which learn the length of a trajectory together."""
+"""Hamiltonian Monte Carlo for many chains, which learn the length of a trajectory together.
+
+The transition is that of `hmc.py`. Its number of steps comes from `adaptation/duration.py`
+(Hoffman, Radul and Sountsov 2021), and after warm-up depends on the iteration alone, so the kernel
+is exact.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +20,7 @@ from .kernel import Kernel, built_in, init_point
 
 @built_in
 def chees(*, target_acceptance: float = 0.651) -> Kernel:
-    """ChEES-HMC (Hoffman, Radul and Sountsov 2021), for hundreds to thousands of chains.
+    """Returns ChEES-HMC (Hoffman, Radul and Sountsov 2021), for hundreds to thousands of chains.
 
     All chains take the same number of steps, so on an accelerator none waits for another. The
     acceptance rate that is tuned is their harmonic mean, which heeds the chain that does worst.
@@ -37,6 +42,7 @@ def chees(*, target_acceptance: float = 0.651) -> Kernel:
 
 
 def chees_step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
+    """Makes one transition of HMC, and reports where its proposal ended to the adaptation."""
     key, num_steps = trajectory_length(key, tuning)
     is_unadjusted = isinstance(tuning.own, WarmupPhase) and tuning.own.is_unadjusted
     seed = noise.seed_of(key)
@@ -45,7 +51,10 @@ def chees_step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> 
 
 
 def trajectory_length(key: jax.Array, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
-    """The number of steps that all chains share or, for a chain on its own, a random one."""
+    """Returns a key that is still unused, and the number of steps to take.
+
+    That is the number that all chains share or, for a chain on its own, a random one.
+    """
     if tuning.num_steps is not None:
         return key, tuning.num_steps
     key, length_key = jax.random.split(key)

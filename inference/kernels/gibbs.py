@@ -1,4 +1,10 @@
-"""Gibbs sampling: each block of latents moves in turn, with the others held still."""
+"""Gibbs sampling: each block of latents moves in turn, with the others held still.
+
+A move that leaves a block's conditional distribution invariant leaves the posterior invariant, and
+so does a sequence of such moves. A block is either drawn again by the target, or moved by a kernel
+of its own. Its conditional changes whenever another block moves, so that kernel's state is renewed
+before each step.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +29,7 @@ from .kernel import Kernel, built_in, diagnosed, init_state, refreshed
 from .nuts import nuts
 
 Blocks = tuple[tuple[tuple[str, ...], Kernel | None], ...]
+# How the blocks' statistics of each name become one for the whole sweep.
 _HOW_TO_JOIN: dict[str, Callable] = {
     "acceptance_rate": jnp.mean,
     "diverging": jnp.any,
@@ -30,12 +37,13 @@ _HOW_TO_JOIN: dict[str, Callable] = {
     "update_rate": jnp.mean,
     "reached_max_treedepth": jnp.any,
 }
-_LARGEST_START = 24  # As a power of two.
+# The search for a start tries counts below 2 to this power. Above that, float32 skips integers.
+_LARGEST_START = 24
 
 
 @built_in
 def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -> Kernel:
-    """Metropolis within Gibbs (Geman and Geman 1984), which keeps discrete latents in the chain.
+    """Returns Metropolis within Gibbs (Geman and Geman 1984), which moves discrete latents too.
 
     Finite discrete latents are drawn from their exact conditional, and others, such as a Poisson
     one, take a Metropolis step. Each block has its own step size.
@@ -71,7 +79,8 @@ def gibbs(blocks: Mapping[str | tuple[str, ...], Kernel | None] | None = None) -
             "a block's kernel must be exact, so sgld and sghmc cannot move a block.",
             "Use nuts(), say.",
         )
-    longest, by_block = max([400, *(x.num_warmup for x in kernels)]), _StepSizeOfEachBlock(given)
+    longest = max([400, *(x.num_warmup for x in kernels)])
+    by_block = _StepSizeOfEachBlock(given)
     step = _Step(given)
     kernel = Kernel(_init, step, num_warmup=longest, discrete="keep", adaptation=by_block)
     if any(one.diagnose for one in kernels):
@@ -101,14 +110,17 @@ def acceptance_of_blocks(kernel: Kernel) -> float | None:
 
 
 def _places(target: Target, names: Sequence[str]) -> np.ndarray:
-    """Their coordinates in `x`, in order. The empty name stands for those of no latent."""
+    """Returns the sorted coordinates in `x` of the latents with these `names`.
+
+    The empty name stands for the coordinates that belong to no latent.
+    """
     end = max([0, *(part.stop for part in target.slices.values())])
     slices = target.slices | {"": slice(end, target.size)}
     return np.sort(np.concatenate([np.arange(target.size)[slices[name]] for name in names]))
 
 
 def _complete(blocks: Blocks, target: Target) -> Blocks:
-    """The user's blocks, and one each for the discrete and the continuous latents that are left."""
+    """Returns the user's blocks, then one each for the discrete and continuous latents left."""
     for names, kernel in blocks:
         for name in names:
             arguments.require_among("blocks", name, target.slices, "latent")
@@ -121,7 +133,11 @@ def _complete(blocks: Blocks, target: Target) -> Blocks:
     left = [x for x in (*target.slices, "") if all(x not in names for names, _ in blocks)]
     discrete = tuple(name for name in left if name in target.discrete)
     rest = tuple(x for x in left if x not in discrete and len(_places(target, [x])))
-    return (*blocks, *((names, x) for names, x in ((discrete, None), (rest, nuts())) if names))
+    if discrete:
+        blocks = (*blocks, (discrete, None))
+    if rest:
+        blocks = (*blocks, (rest, nuts()))
+    return blocks
 
 
 class _State(NamedTuple):
@@ -129,7 +145,10 @@ class _State(NamedTuple):
 
 
 def _init(key: jax.Array, target: Target, x: jax.Array) -> _State:
-    """A point that has no density gets other discrete values, with ever larger counts."""
+    """Returns the first state, with the discrete latents rounded.
+
+    If that point has no density, they are drawn again from ever larger counts.
+    """
     if not target.discrete:
         return _State(x)
     places = _places(target, target.discrete)
@@ -171,6 +190,7 @@ class _Memory:
         return self._each(renew, target, state.position)
 
     def _each(self, make: Callable, target: Target, x: jax.Array) -> _StateWithBlocks:
+        """Returns the state at `x`, with `make(i, kernel, block, part)` for each kept block."""
         states: list[Any] = [None] * len(self.blocks)
         for i, (names, kernel) in enumerate(_complete(self.blocks, target)):
             if kernel and kernel.refresh:
@@ -193,7 +213,7 @@ def _first_step_sizes(blocks: Blocks, target: Target) -> jax.Array:
 
 @dataclass(frozen=True)
 class _Step:
-    """`tuning.own` has a factor on the step size for each block."""
+    """One sweep over the blocks. `tuning.own` has a factor on the step size for each block."""
 
     blocks: Blocks
 
@@ -201,9 +221,13 @@ class _Step:
         self, key: jax.Array, target: Target, state: Any, tuning: Tuning
     ) -> tuple[Any, Info]:
         factors = _first_step_sizes(self.blocks, target) if tuning.own is None else tuning.own
-        x, reports, errors, kept = state.position, [], [], list(getattr(state, "blocks", ()))
-        for i, (names, kernel) in enumerate(_complete(self.blocks, target)):
-            seed, error = noise.derive(noise.seed_of(key), i), None
+        x = state.position
+        kept = list(getattr(state, "blocks", ()))
+        reports, errors = [], []
+        blocks = _complete(self.blocks, target)
+        for i, (names, kernel) in enumerate(blocks):
+            seed = noise.derive(noise.seed_of(key), i)
+            error = None
             first_key, second_key = (noise.key_of(noise.derive(seed, j)) for j in (0, 1))
             if kernel is None:
                 x = target.redraw(
@@ -228,14 +252,14 @@ class _Step:
             for name, join in _HOW_TO_JOIN.items()
             if (values := [report[name] for report in reports if name in report])
         }
-        # A statistic with no rule for joining is kept if just one block reports it.
-        own = [
+        # A statistic with no rule for joining is kept if just one block reports it, and that
+        # block's kernel has a `diagnose` to read it.
+        unjoined = [
             x for report in reports for x in report if x not in (*info, "n_steps", FOR_ADAPTATION)
         ]
-        for report, kernel in zip(
-            reports, filter(None, (x for _, x in _complete(self.blocks, target)))
-        ):
-            info |= {x: report[x] for x in report if own.count(x) == 1 and kernel.diagnose}
+        kernels = [kernel for _, kernel in blocks if kernel]
+        for report, kernel in zip(reports, kernels):
+            info |= {x: report[x] for x in report if unjoined.count(x) == 1 and kernel.diagnose}
         if all("n_steps" in report for report in reports):
             info["n_steps"] = sum(report["n_steps"] for report in reports)
         info |= {"lp": target.log_density(x), FOR_ADAPTATION: jnp.array(errors, x.dtype)}
@@ -244,7 +268,10 @@ class _Step:
 
 @dataclass(frozen=True)
 class _StepSizeOfEachBlock(Adaptation):
-    """`warmup.own` is the dual averaging of all the blocks, as one array in each field."""
+    """The default adaptation, with a step size for each block.
+
+    `warmup.own` is the dual averaging of all the blocks, as one array in each field.
+    """
 
     blocks: Blocks
 

@@ -1,4 +1,9 @@
-"""Hamiltonian Monte Carlo."""
+"""Hamiltonian Monte Carlo (Duane et al. 1987; Neal 2011).
+
+A transition draws a momentum, and follows Hamilton's equations with the leapfrog integrator. That
+map is reversible and preserves volume, so accepting its end with probability min(1, exp(-energy
+error)) leaves the target invariant. Only a quick warm-up skips the accept step.
+"""
 
 from dataclasses import dataclass
 
@@ -14,16 +19,19 @@ from ..runtime.point import Point
 from .integrators import MAX_ENERGY_ERROR, Phase, draw_momentum, integrate
 from .kernel import Kernel, built_in, finite_or_impossible, init_point, metropolis
 
-# The variance of the energy error that unadjusted dynamics may have. It biases a Gaussian's
-# variance by about a tenth, which the first exact transitions remove.
+# The variance of the energy error that unadjusted dynamics may have, for each coordinate. It biases
+# a Gaussian's variance by about a tenth, which the first exact transitions remove. A larger one
+# leaves them more bias, and a smaller one shortens the steps.
 _ERROR_OF_A_COORDINATE = 0.05
-# Below this, an unadjusted trajectory has blown up, and gets the accept step after all.
+# Below this, an unadjusted trajectory has blown up, and gets the accept step after all. It is a
+# round choice, at an energy error of about three times the allowed one. A higher one rejects useful
+# moves, and a lower one lets a chain be thrown far away.
 _LEAST_SOUNDNESS = 1e-4
 
 
 @built_in
 def hmc(*, num_steps: int = 8, target_acceptance: float = 0.8) -> Kernel:
-    """Hamiltonian Monte Carlo (Neal 2011).
+    """Returns a kernel of Hamiltonian Monte Carlo (Neal 2011).
 
     Each trajectory takes from 1 to `2 * num_steps - 1` leapfrog steps, uniformly at random, since
     a fixed length can come back to where it began.
@@ -67,7 +75,11 @@ def trajectory(
     num_steps: jax.Array,
     is_unadjusted: jax.Array | bool = False,
 ) -> tuple[Point, Info, Phase]:
-    """One transition of this many steps, and where its proposal ended."""
+    """Makes one transition of `num_steps` leapfrog steps.
+
+    Returns the next point, the statistics, and the phase in which the proposal ended. If
+    `is_unadjusted`, the proposal is taken without an accept step unless it has blown up.
+    """
     start = draw_momentum(seed, point, tuning.metric)
     end = jax.lax.fori_loop(
         0,

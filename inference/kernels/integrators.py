@@ -15,13 +15,17 @@ from ..runtime import noise
 from ..runtime.arrays import barrier
 from ..runtime.point import Point, evaluate
 
-# An energy error above this is a divergence, as in Stan.
+# An energy error above this is a divergence, as in Stan. An unstable trajectory soon passes any
+# limit, so the value matters little, but a far lower one would flag steps that are only too long.
 MAX_ENERGY_ERROR = 1000.0
-# `integrator(kick, drift, phase, step_size) -> phase`, where each of the two is `(phase, time)`.
+# An integrator is called as `integrator(kick, drift, phase, step_size)`. It returns the next phase,
+# and so do `kick(phase, time)` and `drift(phase, time)`.
 Integrator = Callable[[Callable, Callable, Any, Any], Any]
 
 
 class Phase(NamedTuple):
+    """A point of a trajectory, with its momentum in whitened coordinates."""
+
     point: Point
     momentum: jax.Array
     force: jax.Array  # The gradient, whitened.
@@ -32,19 +36,23 @@ class Phase(NamedTuple):
 
 
 def draw_momentum(seed: jax.Array, point: Point, metric: Metric) -> Phase:
+    """Returns the phase at `point` with a new standard normal momentum."""
     momentum = barrier(noise.normal(seed, point.position.size))
     return Phase(point, momentum, metric.scale_gradient(point.gradient))
 
 
 def leapfrog(kick: Callable, drift: Callable, phase: Any, step_size: Any) -> Any:
-    """An `Integrator`. A kick moves the momentum by the force, and a drift moves the position."""
+    """Makes one step of the leapfrog `Integrator`: half a kick, a drift, and half a kick.
+
+    A kick moves the momentum by the force, and a drift moves the position by the momentum.
+    """
     return kick(drift(kick(phase, 0.5 * step_size), step_size), 0.5 * step_size)
 
 
 def integrate(
     target: Target, metric: Metric, phase: Phase, step_size: Any, integrator: Integrator = leapfrog
 ) -> Phase:
-    """One step of the integrator."""
+    """Returns the phase after one step of the integrator."""
 
     def kick(phase: Phase, time: jax.Array) -> Phase:
         return phase._replace(momentum=phase.momentum + time * phase.force)
@@ -57,12 +65,18 @@ def integrate(
 
 
 def gradients_per_step(integrator: Integrator) -> int:
-    """Each drift takes one, so the integrator is run on a counter in place of a phase."""
+    """Returns the number of gradients in one step, which is the number of drifts.
+
+    To count those, the integrator is run on a counter in place of a phase.
+    """
     return integrator(lambda count, time: count, lambda count, time: count + 1, 0, 1.0)
 
 
 def require_reversible(integrator: Integrator) -> None:
-    """A sampler is exact only if a step with time reversed undoes a step. A pendulum tests that."""
+    """Raises an error unless a step with time reversed undoes a step, as tested on a pendulum.
+
+    A sampler is exact only with such an integrator.
+    """
     remedy = "Give a function (kick, drift, phase, step_size) whose calls read the same backwards."
     if not callable(integrator):
         raise usage_error(f"the integrator is {integrator!r:.80}.", remedy)

@@ -103,17 +103,20 @@ class Kernel:
 class Stepwise(Protocol):
     """A `step` that can also run a few gradients at a time, so that no vectorised chain waits.
 
-    It is asked of the step itself, and is no field of the kernel, since it would bypass a wrapper.
+    These are methods of the step itself. As fields of the kernel, they would bypass a wrapper.
     """
 
     def init_trajectory(self, key: jax.Array, state: Any, tuning: Tuning, spent: Any = None) -> Any:
-        """`spent` is an earlier trajectory, whose memory may be used again."""
+        """Begins a transition. `spent` is an earlier trajectory, whose memory may be used again."""
 
-    def extend(self, target: Target, trajectory: Any, tuning: Tuning) -> Any: ...
+    def extend(self, target: Target, trajectory: Any, tuning: Tuning) -> Any:
+        """Returns the trajectory after a few more gradients."""
 
-    def is_running(self, trajectory: Any, tuning: Tuning) -> jax.Array: ...
+    def is_running(self, trajectory: Any, tuning: Tuning) -> jax.Array:
+        """Returns whether the trajectory must be extended again."""
 
-    def finalize(self, trajectory: Any) -> tuple[Any, Info]: ...
+    def finalize(self, trajectory: Any) -> tuple[Any, Info]:
+        """Returns the next state and its statistics, as the whole `step` would."""
 
 
 @runtime_checkable
@@ -121,7 +124,7 @@ class SharedInit(Protocol):
     """An `init` so expensive that chains which run in turn should share its work."""
 
     def all_chains(self, seeds: jax.Array, target: Target, xs: jax.Array) -> Any:
-        """Their stacked states, or None if there is nothing to share."""
+        """Returns the stacked states for the rows of `xs`, or None if there is nothing to share."""
 
 
 # The only functions that a saved run can ask for.
@@ -148,6 +151,7 @@ def built_in(make: Callable[_Options, Kernel]) -> Callable[_Options, Kernel]:
 
 
 def recipe_of(kernel: Kernel) -> dict[str, Any] | None:
+    """Returns the name and options from which `built_in` can make a kernel again, or None."""
     return vars(kernel).get("_recipe")
 
 
@@ -176,17 +180,18 @@ def init_point(key: jax.Array, target: Target, x: jax.Array) -> Point:
 def metropolis(
     seed: jax.Array, log_ratio: jax.Array, proposed: Any, current: Any
 ) -> tuple[Any, Any]:
-    """The next state, and the probability with which the proposal was accepted."""
+    """Returns `proposed` or `current` by Metropolis's rule, and the probability of accepting."""
     probability = jnp.exp(jnp.minimum(finite_or_impossible(log_ratio), 0.0))
     return select(barrier(noise.uniform(seed, 0) < probability), proposed, current), probability
 
 
 def finite_or_impossible(log_ratio: jax.Array) -> jax.Array:
-    """A point whose density is NaN or infinite is never moved to."""
+    """Replaces a log ratio that is NaN or infinite by -inf, so that the move is never made."""
     return jnp.where(jnp.isfinite(log_ratio), log_ratio, -jnp.inf)
 
 
 def init_state(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array) -> Any:
+    """Calls the kernel's `init`, and checks that the state has a position."""
     state = kernel.init(key, target, x)
     if not hasattr(state, "position"):
         raise usage_error(
@@ -197,7 +202,7 @@ def init_state(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array) -> 
 
 
 def has_random_state(kernel: Kernel, target: Target) -> bool:
-    """Whether `init` draws something, which may be part of the chain as much as its position is."""
+    """Returns whether `init` draws something, which may be as much part of the chain as `x` is."""
     if is_library_code(kernel.init):
         return False
     key = jax.eval_shape(noise.key_of, np.zeros(2, np.uint32))
@@ -205,7 +210,7 @@ def has_random_state(kernel: Kernel, target: Target) -> bool:
 
 
 def refreshed(kernel: Kernel, key: jax.Array, target: Target, x: jax.Array, state: Any) -> Any:
-    """The state at `x` on a changed target. Only a kernel's `refresh` reads the old one."""
+    """Returns the state at `x` on a changed target. Only a kernel's `refresh` reads `state`."""
     if kernel.refresh is not None:
         renewed = kernel.refresh(key, target, state)
         if len({jax.tree.structure(x) for x in (renewed, state)}) > 1:
@@ -230,7 +235,10 @@ def log_density_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
 
 
 def gradient_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
-    """For the metric. It is zero if the model has none, and the fit then uses the draws alone."""
+    """Returns the gradient at a state's position, for fitting the metric.
+
+    The gradient is zero if the model has none, and the fit then uses the draws alone.
+    """
     if (point := kernel.cached(state)) is not None:
         return point[2]
     try:
@@ -240,7 +248,10 @@ def gradient_at(kernel: Kernel, target: Target, state: Any) -> jax.Array:
 
 
 def fingerprint(kernel: Kernel, target: Target) -> Hashable:
-    """What the kernel computes today without its adaptation, so that a rebound global is seen."""
+    """Returns a fingerprint of what the kernel computes now, so that a rebound global is seen.
+
+    The adaptation is not covered. The library's own kernels need no fingerprint, and get None.
+    """
     if is_library_code(kernel):
         return None
 

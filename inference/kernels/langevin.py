@@ -1,4 +1,11 @@
-"""Stochastic-gradient samplers. They never reject, so their draws are biased by the step size."""
+"""Stochastic-gradient samplers, which follow Langevin dynamics on minibatches of the rows.
+
+The dynamics leave the posterior invariant only as the step size goes to zero, and nothing is ever
+rejected, so the draws are biased (Welling and Teh 2011; Chen, Fox and Guestrin 2014). The noise of
+a batch's gradient adds to the noise that is injected, and so inflates the variances. By default a
+chain therefore starts at a peak, subtracts each batch's error there, measures the noise that is
+left, and chooses a step at which that noise does little harm.
+"""
 
 import dataclasses
 import numbers
@@ -20,17 +27,24 @@ from ..runtime.point import Point
 from .kernel import Kernel
 
 StepSize = float | Callable[[jax.Array], Any] | None
-# A chosen step inflates the variances of a Gaussian posterior by at most about this share.
+# A chosen step inflates the variances of a Gaussian posterior by at most about this share. It is a
+# judgement. The step is in proportion to it, so a lower one mixes more slowly.
 _BIAS = 0.05
+# The longest step that is chosen, in whitened units, however little noise the batches have. It is a
+# judgement. A longer one is biased or unstable away from a Gaussian, and a shorter mixes slowly.
 _LONGEST_STEP = 0.25
+# The pairs of batches from which the gradient's noise is measured. It is a round choice, which
+# trades the cost of a start for noise in the step size.
 _TRIAL_BATCHES = 16
+# The rows on which chains first compare their peaks, if a plate has 20 times as many. It is a round
+# choice. On fewer the peak is far from the true one, and more save less work.
 _ROUGH_ROWS = 1000
 
 
 def sgld(
     batch_size: Mapping[str, int], step_size: StepSize = None, *, control_variates: bool = True
 ) -> Kernel:
-    """Stochastic-gradient Langevin dynamics (Welling and Teh 2011): x += εg + √(2ε) ξ.
+    """Returns stochastic-gradient Langevin dynamics (Welling and Teh 2011): x += εg + √(2ε) ξ.
 
     Unless it has a `step_size` and no control variates, each chain first finds a peak on all
     the rows, and starts there. Chains that are bound for the same peak share that work.
@@ -60,7 +74,7 @@ def sghmc(
     friction: float = 1.0,
     control_variates: bool = True,
 ) -> Kernel:
-    """Stochastic-gradient HMC (Chen, Fox and Guestrin 2014), with the options of `sgld`.
+    """Returns stochastic-gradient HMC (Chen, Fox and Guestrin 2014), with the options of `sgld`.
 
     With a the friction, a step is x += εp and then p += εg - aεp + √(2aε) ξ.
 
@@ -84,6 +98,7 @@ def _positive(name: str, value: Any) -> float:
 def _kernel(
     batch_size: Mapping[str, int], step_size: StepSize, controlled: bool, friction: float | None
 ) -> Kernel:
+    """Returns the kernel of `sghmc`, or of `sgld` if `friction` is None."""
     if step_size is not None and not callable(step_size):
         step_size = _positive("step_size", step_size)
     step = _Step(minibatches.sizes(batch_size), step_size, bool(controlled), friction)
@@ -94,7 +109,7 @@ def _kernel(
 
 @dataclasses.dataclass(frozen=True)
 class _FromDraws(Adaptation):
-    """A gradient of the whole density would cost a pass over all the rows."""
+    """An adaptation without gradients, since each would cost a pass over all the rows."""
 
     uses_gradients = False
 
@@ -104,7 +119,7 @@ class _State(NamedTuple):
     momentum: jax.Array  # Without friction, the last step's noise.
     num_steps: jax.Array
     step_size: jax.Array
-    anchor: Point | None
+    anchor: Point | None  # The peak at which control variates are taken, if they are used.
     # The square root of the covariance by which `x` is whitened, or a vector if that is diagonal.
     root: jax.Array
     num_spent: jax.Array  # The gradients that the start took, until a step has reported them.
@@ -115,6 +130,8 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
+    """One step of `sghmc`, or of `sgld` if `friction` is None."""
+
     batch_size: tuple[tuple[str, int], ...]
     step_size: StepSize
     is_controlled: bool
@@ -128,7 +145,7 @@ class _Step:
         return minibatches.of_plates(self.batch_size, pp.graph(target.model)().plates)
 
     def force(self, seed: jax.Array, target: pp.Target, state: _State) -> jax.Array:
-        """A batch's estimate of the gradient, whitened."""
+        """Returns a random batch's estimate of the gradient, whitened."""
         batch = pp.minibatch(target.model, minibatches.rows(self.plates(target), seed))
         density = minibatches.density(batch, target, state.anchor)
         gradient = jax.grad(density)(state.position)
@@ -159,13 +176,15 @@ class _Step:
 
 @dataclasses.dataclass(frozen=True)
 class _Init:
+    """The `init` of both kernels, which finds a peak and a step size if `step` needs them."""
+
     step: _Step
 
     def __call__(self, key: jax.Array, target: pp.Target, x: jax.Array) -> _State:
         return self._begin(noise.seed_of(key), target, x)[0]
 
     def _begin(self, seed: jax.Array, target: pp.Target, x: jax.Array) -> tuple[_State, Any]:
-        """Also returns whether it is at a peak."""
+        """Returns one chain's first state, and whether that state is at a peak."""
         step, zero = self.step, jnp.int32(0)
         size = jnp.asarray(step.step_size if isinstance(step.step_size, float) else 0, x.dtype)
         state = _State(x, noise.normal(seed, len(x)), zero, size, None, jnp.ones_like(x), zero)
@@ -173,7 +192,8 @@ class _Init:
             return state, False
         is_whitened = step.step_size is None
         mode = modes.approach(target, x, seed, is_whitened and len(x) <= modes.DENSE_LIMIT)
-        peak, anchor = mode.point, mode.point if step.is_controlled else None
+        peak = mode.point
+        anchor = peak if step.is_controlled else None
         state = state._replace(position=peak.position, anchor=anchor, num_spent=mode.num_gradients)
         if not is_whitened:
             return state, mode.is_peak
@@ -200,9 +220,11 @@ class _Init:
         return state._replace(step_size=size), mode.is_peak
 
     def all_chains(self, seeds: jax.Array, target: pp.Target, xs: jax.Array) -> _State | None:
-        """Each chain first maximises on a few rows. Two that end alike there share one peak.
+        """Returns the first states of all the chains, or None if they have no long search to share.
 
-        A search that stalled is not shared, so that the chains' disagreement can show it.
+        Each chain first maximises on a few rows. If it ends where the chain before it did, the two
+        share one peak. A search that stalled is not shared, so that the chains' disagreement can
+        show the stall.
         """
         plates = self.step.plates(target)
         if not (self.step.finds_peak and any(n >= 20 * _ROUGH_ROWS for _, n, _ in plates)):
@@ -218,7 +240,9 @@ class _Init:
             return alone(seed, jnp.where(jnp.isfinite(target.log_density(end)), end, x))
 
         def begin(last: tuple[Point, tuple], row: Any) -> Any:
-            (before, shared), (seed, x) = last, row
+            # `shared` is what `_begin` returned for the previous chain.
+            before, shared = last
+            seed, x = row
             search = modes.maximize(rough, x)
             end = search.point
             # A ridge fails the first test, and two narrow peaks the second.

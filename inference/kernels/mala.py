@@ -1,4 +1,8 @@
-"""The Metropolis-adjusted Langevin algorithm."""
+"""The Metropolis-adjusted Langevin algorithm (Roberts and Tweedie 1996).
+
+The proposal is a step of Langevin diffusion, which drifts up the gradient and adds noise. An accept
+step removes the bias of taking that step in finite time.
+"""
 
 import jax
 
@@ -13,7 +17,7 @@ from .kernel import Kernel, built_in, init_point, metropolis
 
 @built_in
 def mala(*, target_acceptance: float = 0.574) -> Kernel:
-    """The Metropolis-adjusted Langevin algorithm (Roberts and Tweedie 1996).
+    """Returns the Metropolis-adjusted Langevin algorithm (Roberts and Tweedie 1996).
 
     In whitened coordinates it proposes x + ε²∇log π(x)/2 + εξ, with ξ standard normal.
 

@@ -1,4 +1,9 @@
-"""The Metropolis-adjusted microcanonical sampler: dynamics at a constant speed."""
+"""The Metropolis-adjusted microcanonical sampler (Robnik, Cohn-Gordon and Seljak 2025).
+
+A trajectory moves at a constant speed in a random direction, which the gradient only turns. The
+turns do not preserve volume, and the log of their Jacobian plays the part of kinetic energy. With
+that in the accept step, the transition leaves the target invariant.
+"""
 
 import functools
 from typing import NamedTuple
@@ -17,13 +22,14 @@ from .chees import chees_step, trajectory_length
 from .integrators import MAX_ENERGY_ERROR
 from .kernel import Kernel, built_in, finite_or_impossible, init_point, metropolis
 
-# The share of a step that each outer kick takes, in the integrator of least error.
+# The share of a step that each outer kick takes, in the two-stage integrator of least error
+# (McLachlan 1995). Any other share is exact too, but needs shorter steps.
 _OUTER_KICK = 0.1931833275
 
 
 @built_in
 def mams(*, target_acceptance: float = 0.9) -> Kernel:
-    """MAMS (Robnik, Cohn-Gordon and Seljak 2025), for hundreds to thousands of chains.
+    """Returns MAMS (Robnik, Cohn-Gordon and Seljak 2025), for hundreds to thousands of chains.
 
     It needs at least two coordinates. The chains learn the length of a trajectory together, by
     the criterion of `chees`. The first quarter of warm-up is by HMC.
@@ -57,7 +63,7 @@ class _Phase(NamedTuple):
 
 
 def kick(direction: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Turns a unit vector towards the force. Also returns the change in kinetic energy."""
+    """Returns the unit vector `direction` turned towards the force, and the kinetic change."""
     size, freedom = jnp.linalg.norm(force), force.size - 1
     unit = force / jnp.where(size > 0, size, 1.0)
     along, delta = unit @ direction, time * size / freedom
@@ -70,10 +76,10 @@ def kick(direction: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.A
 
 
 def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
-    """Until the chains share a step size, they are on their way from distant starts."""
+    """Makes one transition, by HMC until the chains share a step size and by MAMS after that."""
 
     def by_hmc() -> tuple[Point, Info]:
-        # HMC gathers speed on that way, which dynamics at a constant speed cannot.
+        # HMC gathers speed on the way from a distant start, as constant-speed dynamics cannot.
         moved, info = chees_step(key, target, point, tuning)
         del info["energy"]
         return moved, info
@@ -83,6 +89,7 @@ def _step(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple
 
 
 def _transition(key: jax.Array, target: Target, point: Point, tuning: Tuning) -> tuple[Point, Info]:
+    """Makes one transition of MAMS, each of whose steps takes two gradients."""
     key, num_steps = trajectory_length(key, tuning)
     seed, metric = noise.seed_of(key), tuning.metric
     # At this speed, a step size means about what it does in HMC.

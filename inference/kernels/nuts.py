@@ -1,7 +1,11 @@
 """The No-U-Turn sampler, as in Stan, with loops in place of recursion.
 
-A trajectory doubles, in a random direction each time, until it turns back on itself or diverges.
-The next state is drawn from all its points, each weighted by exp(-energy).
+A trajectory doubles, in a random direction each time, until it turns back on itself or diverges
+(Hoffman and Gelman 2014). A new half that turns within itself or diverges is thrown away, so every
+point that is kept would have built the same trajectory with the same probability. Drawing the next
+state from those points, each weighted by exp(-energy), therefore leaves the target invariant
+(Betancourt 2017). The draw is updated as points are added, so only a few are ever stored.
+`spans.py` finds the U-turns.
 """
 
 import functools
@@ -33,6 +37,8 @@ from .integrators import (
 )
 from .kernel import Kernel, built_in, finite_or_impossible, init_point
 
+# The largest `max_tree_depth` that is allowed, a round choice. It means a million gradients for one
+# draw.
 _DEEPEST = 20
 
 
@@ -43,7 +49,7 @@ def nuts(
     max_tree_depth: int = 10,
     integrator: Integrator | None = None,
 ) -> Kernel:
-    """The No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017).
+    """Returns the No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017).
 
     Args:
         target_acceptance: Raise it towards 1 for smaller steps, which may cure divergences.
@@ -66,6 +72,8 @@ def nuts(
 
 
 class _Ends(NamedTuple):
+    """The two ends of a trajectory."""
+
     step_size: jax.Array  # Its sign is the direction.
     growing: Phase  # Where the integrator now is.
     other: Phase
@@ -86,8 +94,8 @@ class _Tally(NamedTuple):
     start_energy: jax.Array
     log_unit: jax.Array  # Weights are in units of the largest so far, so none overflows.
     old: _Draw
-    new: _Draw  # From the half that is being added.
-    top: jax.Array  # Of the stack of spans. It is 0 when the last doubling is complete.
+    new: _Draw  # The draw from the half that is being added.
+    top: jax.Array  # The top of the stack of spans. It is 0 when the last doubling is complete.
     num_steps: jax.Array
     acceptance_sum: jax.Array
     turned: jax.Array
@@ -102,6 +110,11 @@ class _Tally(NamedTuple):
         return (self.top > 0) & ~self.has_stopped
 
     def uniform(self, purpose: int) -> jax.Array:
+        """Returns this step's random number for a `purpose`.
+
+        Purpose 0 draws within the new half, 1 chooses a direction, and 2 chooses between the
+        halves.
+        """
         return noise.uniform(self.seed, 3 * self.num_steps + purpose)
 
     def with_points(self, old: Any, new: Any) -> "_Tally":
@@ -109,6 +122,8 @@ class _Tally(NamedTuple):
 
 
 class Trajectory(NamedTuple):
+    """A transition in progress. `stack` holds the starts of its finished subtrees."""
+
     ends: _Ends
     tally: _Tally
     momentum_sum: jax.Array
@@ -117,7 +132,7 @@ class Trajectory(NamedTuple):
 
 @dataclass(frozen=True)
 class NutsStep:
-    """A transition, whole or four points at a time. The two use the same random numbers."""
+    """A transition, made whole or four points at a time, with the same random numbers."""
 
     max_depth: int
     integrator: Integrator
@@ -165,7 +180,7 @@ class NutsStep:
         So vectorised chains keep their books once for four gradients. The start is point 0, and a
         whole tree has a power of two of points, so few are wasted.
         """
-        first = (path.tally.num_steps + 1) >> 2 << 2
+        first = (path.tally.num_steps + 1) >> 2 << 2  # Rounded down to a multiple of four.
         numbers = first + jnp.arange(4, dtype=first.dtype)
         coins = noise.uniform(path.tally.seed, 3 * (numbers - 1) + 1) < 0.5
         step: Any = functools.partial(self._look_ahead, target, tuning, path.tally.start_energy)
@@ -219,7 +234,12 @@ class NutsStep:
     def _look_ahead(
         self, target: Target, tuning: Tuning, start_energy: jax.Array, ends: _Ends, plan: tuple
     ) -> tuple[_Ends, tuple[Phase, jax.Array, jax.Array]]:
-        """One step. Also returns the new point, its energy, and the momentum before it."""
+        """Takes one step, and returns the ends with the new phase, its energy and the last
+        momentum.
+
+        `plan` says whether to change ends first, and whether to move at all, which point 0 does
+        not.
+        """
         turns_back, moves = plan
         ends = _either_way(ends, turns_back)
         last = ends.growing
@@ -230,15 +250,17 @@ class NutsStep:
 
 
 def _either_way(ends: _Ends, turns_back: jax.Array) -> _Ends:
+    """Swaps the ends and reverses the direction of time, if `turns_back`."""
     return select(turns_back, _Ends(-ends.step_size, ends.other, ends.growing), ends)
 
 
 def _as_it_is(flag: jax.Array) -> jax.Array:
-    """In place of a barrier, for a flag that chooses only between numbers."""
+    """Returns the flag unchanged. One that chooses only between numbers needs no barrier."""
     return flag
 
 
 def _open_half(tally: _Tally) -> _Tally:
+    """Begins a doubling, whose new half has no weight yet."""
     empty = tally.new._replace(weight=jnp.zeros_like(tally.new.weight))
     return tally._replace(new=empty, top=jnp.uint32(1))
 
@@ -251,7 +273,11 @@ def _weighed(
     turned: jax.Array,
     once: Callable = barrier,
 ) -> _Tally:
-    """One more point, which replaces the new half's draw in proportion to its weight."""
+    """Adds a point, which replaces the new half's draw in proportion to its weight.
+
+    `top` and `turned` are what `spans` returned for the point. `once` is applied to the flag that
+    chooses the draw, so that XLA computes the flag only once.
+    """
     log_weight = finite_or_impossible(tally.start_energy - energy)
     ratio = jnp.exp(-jnp.abs(log_weight - tally.log_unit))
     weight, shrinkage = select(log_weight > tally.log_unit, (1.0, ratio), (ratio, 1.0))
@@ -270,8 +296,11 @@ def _weighed(
 
 
 def _close_half(tally: _Tally, once: Callable = barrier) -> _Tally:
-    # A half that turned within itself, or diverged, is thrown away. A sound one is favoured over
-    # the old half, which moves further and is still reversible.
+    """Ends a doubling, and chooses between the draws of the old half and the new.
+
+    A new half that turned within itself, or diverged, is thrown away. A sound one is favoured over
+    the old half, which moves the chain further and is still reversible.
+    """
     old, new = tally.old, tally.new
     is_sound = (tally.top == 0) & ~tally.diverged
     is_taken = once(is_sound & (tally.uniform(2) * old.weight < new.weight))

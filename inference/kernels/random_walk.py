@@ -1,4 +1,8 @@
-"""Random-walk Metropolis."""
+"""Random-walk Metropolis (Metropolis et al. 1953).
+
+The Gaussian proposal is symmetric, so accepting it by the ratio of the densities alone leaves the
+target invariant.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +22,7 @@ class _State(NamedTuple):
 
 @built_in
 def random_walk(*, target_acceptance: float = 0.234) -> Kernel:
-    """Metropolis with Gaussian proposals shaped by the metric (Metropolis et al. 1953).
+    """Returns Metropolis with Gaussian proposals shaped by the metric (Metropolis et al. 1953).
 
     It needs no gradient. Warm-up uses one if the model has it.
 

@@ -25,11 +25,12 @@ class Start(NamedTuple):
 
 
 def empty(depth: int, like: jax.Array) -> Start:
+    """Returns a stack for a tree of this `depth`, with rows of the size and type of `like`."""
     return Start(*[jnp.zeros_like(like, shape=(depth + 1, len(like)))] * 3)
 
 
 def with_far_end(stack: Start, momentum: jax.Array) -> Start:
-    """The lowest span is the whole old half, which starts at the end that is not growing."""
+    """Makes the lowest span, the whole old half, start at the end that is not growing."""
     return stack._replace(first=put_row(stack.first, 0, momentum))
 
 
@@ -43,15 +44,18 @@ def push(stack: Start, index: jax.Array, point: Start) -> tuple[Start, jax.Array
         earlier, later = (Start(*(get_row(rows, i) for rows in stack)) for i in (top - 1, top))
         return bits >> 1, top - 1, _turns(earlier, later, point)
 
-    state = (index, height, jnp.array(False))
-    _, top, turned = lax.while_loop(lambda s: (s[0] & 1 == 1) & ~s[2], merge, state)
+    def goes_on(state: Any) -> Any:
+        bits, _, turned = state
+        return ((bits & 1) == 1) & ~turned
+
+    _, top, turned = lax.while_loop(goes_on, merge, (index, height, jnp.array(False)))
     return stack, top, turned
 
 
 def push_four(
     stack: Start, index: jax.Array, points: Start, far_end: jax.Array
 ) -> tuple[Start, list[jax.Array], list[Any]]:
-    """`push` for four points, from an index that 4 divides, with no loop (Dance et al. 2025).
+    """Adds four points from an `index` that 4 divides, with no loop (Dance et al. 2025).
 
     Returns the stack, and for each point the place of the top and whether it turned.
     """
@@ -70,7 +74,7 @@ def push_four(
 
 
 def _turns(a: Start, b: Start, last: Start) -> jax.Array:
-    """Whether the span made of `a` and then `b`, up to the point `last`, has turned back.
+    """Returns whether the span made of `a` and then `b`, up to the point `last`, has turned back.
 
     The last two tests reach one point across the join. They catch the turns that the first
     misses on nearly isotropic Gaussians.
