@@ -26,7 +26,10 @@ from ..storage.records import record
 
 @record("chains")
 class Chain(NamedTuple):
-    """Stacked chains have a leading axis on every array, except those in `warmup.shared`."""
+    """The whole state of one chain: its kernel's `state`, its `warmup`, and its counts.
+
+    Stacked chains have a leading axis on every array, except the arrays in `warmup.shared`.
+    """
 
     seed: jax.Array
     iteration: jax.Array
@@ -38,10 +41,15 @@ class Chain(NamedTuple):
 
     @property
     def key(self) -> jax.Array:
-        """It depends on the iteration alone, so stopping and going on changes no draw."""
+        """Returns the key of the next transition.
+
+        The key depends only on the seed and the iteration, so stopping and going on changes no
+        draw.
+        """
         return noise.key_of(noise.nth(self.seed, self.iteration))
 
     def sharing(self, shared: Any) -> "Chain":
+        """Returns the chain with this `warmup.shared`. With None, all arrays have a chain axis."""
         return self._replace(warmup=self.warmup._replace(shared=shared))
 
 
@@ -68,7 +76,7 @@ class AdaptiveKernel(NamedTuple):
     def begin(
         self, target: Target, seed: jax.Array, x: jax.Array, num_warmup: Any, state: Any = None
     ) -> Chain:
-        """`state` is the kernel's first, if that has been made already."""
+        """Returns a new chain at `x`. `state` is the kernel's first, if that is already made."""
         kernel, length = self.kernel, jnp.asarray(num_warmup, jnp.int32)
         if state is None:
             state = init_state(kernel, noise.key_of(noise.derive(seed, 0)), target, x)
@@ -84,7 +92,10 @@ class AdaptiveKernel(NamedTuple):
         )
 
     def tuning(self, chain: Chain, form: type[Metric]) -> Tuning:
-        """`form` is the subclass of `Metric` whose products are fastest in the caller's loop."""
+        """Returns the settings of the chain's next transition.
+
+        `form` is the subclass of `Metric` whose products are fastest in the caller's loop.
+        """
         tuning = self.adaptation.tuning(chain.warmup, chain.iteration)
         return tuning._replace(metric=form(*tuning.metric))
 
@@ -100,7 +111,7 @@ class AdaptiveKernel(NamedTuple):
     def after_step(
         self, target: Target, chain: Chain, tuning: Tuning, state: Any, info: Info
     ) -> tuple[Chain, RawDraws]:
-        """The chain after the kernel has returned `state` and `info`, and the draw that makes."""
+        """Returns the chain after the kernel has given `state` and `info`, and the new draw."""
         num_gradients = chain.num_gradients + jnp.asarray(info.get("n_steps", 0), int)
         if self.adaptation.uses_gradients and self.kernel.cached(state) is None:
             is_warming, zeros = chain.iteration < chain.warmup.length, jnp.zeros(target.size)
@@ -108,8 +119,15 @@ class AdaptiveKernel(NamedTuple):
             num_gradients += is_warming
         else:
             gradient = self._gradient(target, state)
-        move = (chain.state.position, state.position, gradient)
-        transition = Transition(chain.iteration, *move, tuning, info, self.kernel.target_acceptance)
+        transition = Transition(
+            iteration=chain.iteration,
+            before=chain.state.position,
+            after=state.position,
+            gradient=gradient,
+            tuning=tuning,
+            info=info,
+            target_acceptance=self.kernel.target_acceptance,
+        )
         chain = chain._replace(
             iteration=chain.iteration + 1,
             state=state,
@@ -120,7 +138,7 @@ class AdaptiveKernel(NamedTuple):
         return chain, RawDraws(state.position, bundle({"step_size": tuning.step_size} | stats))
 
     def as_of_now(self, target: Target) -> "AdaptiveKernel":
-        """With a fingerprint of the user's code, so that a rebound global makes it compile."""
+        """Adds a fingerprint of the user's code, so that a rebound global compiles anew."""
         if is_library_code(self.kernel):
             return self
 
@@ -138,6 +156,7 @@ class AdaptiveKernel(NamedTuple):
         return self._replace(fingerprint=fingerprint_of(alone, *examples))
 
     def with_log_density(self, target: Target, chain: Chain) -> Chain:
+        """Brings the chain's `log_density` up to date, which a transition does not."""
         return chain._replace(log_density=log_density_at(self.kernel, target, chain.state))
 
     def _gradient(self, target: Target, state: Any) -> jax.Array:
@@ -147,7 +166,10 @@ class AdaptiveKernel(NamedTuple):
 
 
 def store(thin: int, rows: RawDraws, row: RawDraws, number: jax.Array) -> RawDraws:
-    """Writes the transition of this `number`, counted from the first row's first."""
+    """Writes a transition's `row` into `rows`, each of which covers `thin` transitions.
+
+    `number` counts transitions from the first that the first row covers.
+    """
     number = jnp.maximum(number, 0)  # Warm-up reuses the first row.
     place = number if thin == 1 else number // thin
 

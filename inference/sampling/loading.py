@@ -1,4 +1,4 @@
-"""From the fields of a file to a `Posterior`, and from its state to one that can run again."""
+"""Makes a `Posterior` from the fields of a file, and makes its state ready to run again."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -36,6 +36,7 @@ from .state import Pilots, State, Stored
 
 
 def from_fields(fields: dict[str, Any]) -> Posterior:
+    """Returns the posterior that a file's fields hold, after checking that they agree."""
     samples, stats, active = (dict(fields[name]) for name in ("samples", "stats", "active"))
     shape, num_gradients = stats["step_size"].shape, fields["num_gradients"]
     state = _state(fields, shape[:-2])
@@ -48,8 +49,9 @@ def from_fields(fields: dict[str, Any]) -> Posterior:
 
 
 def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
-    """`runs` is the shape of the axes that `vmap` added."""
+    """Returns the `State` in a file's fields. `runs` is the shape of the axes that `vmap` added."""
     mesh = _mesh(fields["devices"])
+    choice = fields["reparameterize"]
     options = RunOptions(
         kernel=_kernel(fields["kernel"], fields["target_acceptance"]),
         num_chains=count(fields["num_chains"], 1),
@@ -61,7 +63,7 @@ def _state(fields: dict[str, Any], runs: tuple[int, ...]) -> State:
         mesh=mesh,
         has_sharded_data=bool(fields["sharded_data"]) and mesh is not None,
         num_superchains=count(fields["num_superchains"]),
-        reparameterize=x if isinstance(x := fields["reparameterize"], str) else bool(x),
+        reparameterize=choice if isinstance(choice, str) else bool(choice),
     )
     latents = tuple((texts([name])[0], count(size)) for name, size in fields["latents"])
     own = Stored(fields["position"], fields["kernel_state"])
@@ -102,29 +104,37 @@ def _pilots(saved: dict[str, Any], num_chains: int) -> Pilots:
 
 
 def _mesh(ids: list[int] | None) -> Mesh | None:
-    """Without the same devices the chains run vectorised on one."""
+    """Returns the mesh of these devices, or None if any is absent. The chains then use one."""
     here = {} if ids is None else {device.id: device for device in jax.devices()}
     return machine.mesh_of(here[i] for i in ids) if ids and here.keys() >= set(ids) else None
 
 
 def _absent(*_: Any) -> NoReturn:
+    """Stands for the `init` and `step` of a kernel that a file could not hold."""
     raise AssertionError("`revived` replaces this kernel before it can run.")
 
 
 def _kernel(recipe: dict[str, Any] | None, target_acceptance: float | None) -> Kernel:
+    """Returns the built-in kernel that a `recipe` names, or else one without its functions."""
     if recipe is not None and recipe["name"] in BUILT_IN:
         return BUILT_IN[recipe["name"]](**recipe["options"])
     return Kernel(_absent, _absent, target_acceptance)
 
 
 def attached(posterior: Posterior, like: Any) -> Posterior:
-    """With the classes that `like` has, and with its model if it has that of the run."""
+    """Returns a loaded posterior with the classes of `like`, and with its model if that is the
+    run's.
+
+    `like` is a dict of example values, another `Posterior`, or the model with its data.
+    """
     state, stats = state_of(posterior), posterior.stats
     if isinstance(like, Mapping):
         templates.require_names(like, state.site_order)
         examples = like
     elif isinstance(like, Posterior):
-        examples, stats, other = like.samples, templates.by_name(like.stats, stats), state_of(like)
+        examples = like.samples
+        stats = templates.by_name(like.stats, stats)
+        other = state_of(like)
         own, kernel = state.options.kernel, other.options.kernel
         if own.step is _absent and _could_be(kernel, own):
             state = replace(state, options=state.options._replace(kernel=kernel))
@@ -136,7 +146,8 @@ def attached(posterior: Posterior, like: Any) -> Posterior:
         model, labels = pp.freeze(like)(), labels_of(posterior.samples)
         if not _ran_on(posterior, model) or _disagree(labels, model.labels):
             raise templates.another_model()
-        examples, state = templates.of_model(model), replace(state, model=model)
+        examples = templates.of_model(model)
+        state = replace(state, model=model)
         if not set(model.labels.axes) <= set(labels.axes):
             named = labelled(posterior.samples, Labels(model.labels.axes) | labels)
             posterior = replace(posterior, samples=named)
@@ -176,7 +187,7 @@ def options_with(state: State, kernel: Kernel | None) -> RunOptions:
 
 
 def revived(state: State, target: Target, kernel: Kernel | None) -> State:
-    """The state with its kernel, and with the classes that a file leaves out."""
+    """Returns the state with its kernel, and with the classes that a file leaves out."""
     options = options_with(state, kernel)
     chains, pilots = state.chains, state.pilots
     if not state.is_loaded and options.kernel is state.options.kernel:
@@ -211,6 +222,7 @@ def _types(tree: Any) -> list[tuple]:
 
 
 def _chosen(own: Kernel, given: Kernel | None) -> Kernel:
+    """Returns the `given` kernel, checked against the run's `own`, or else the run's own."""
     if given is None and own.step is _absent:
         raise usage_error(
             "the run's kernel has functions of its own, which a file does not hold.",
@@ -224,7 +236,10 @@ def _chosen(own: Kernel, given: Kernel | None) -> Kernel:
 
 
 def _could_be(kernel: Kernel, own: Kernel) -> bool:
-    """A file holds no functions, so of a user's kernel only the target acceptance is compared."""
+    """Returns whether `kernel` could be the run's `own`, as far as a file can tell.
+
+    A file holds no functions, so of a user's kernel only the target acceptance is compared.
+    """
     return recipe_of(kernel) == recipe_of(own) and kernel.target_acceptance == own.target_acceptance
 
 

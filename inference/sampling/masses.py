@@ -19,12 +19,17 @@ from ..initialization.coordinates import Coordinates
 from ..runtime.arrays import read
 from .runs import Run
 
-# The curvature takes gradients in proportion to the size. At this size, weighing eight modes takes
-# about a quarter of those of a whole run.
+# The most coordinates for which modes are weighed. The curvature takes gradients in proportion to
+# the size, and at this size eight modes take about a quarter of those of a whole run. Above it,
+# modes are judged only by the rougher estimate in `selection.py`.
 LARGEST_WEIGHED = 128
-# It is the mean over this many draws, of differences across this share of the draws' spread.
+# The curvature is the mean over this many draws, of differences across this share of the draws'
+# spread. Both are round choices. Fewer draws or a shorter step see only local bumps, more draws
+# cost gradients, and a longer step leaves the mode.
 _NUM_POINTS, _STEP = 8, 0.3
-# No direction is taken to be wider than this many times the spread of the draws.
+# No direction is taken to be wider than this many times the spread of the draws. It is a judgement.
+# A higher one lets a flat direction inflate the mass, and a lower one understates a mode that the
+# chain has not yet crossed.
 _WIDEST = 3
 
 
@@ -51,7 +56,11 @@ def log_mass(run: Run, draws: Any) -> float:
 
 
 def _local_shape(target: Target, points: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns the log density and its slope at each point, and the slope's mean change by step."""
+    """Returns the heights and slopes of the log density at `points`, its Hessian, and the steps.
+
+    The Hessian is a mean of differences across one step in each coordinate, and is in units of
+    those steps.
+    """
     positions = lax.map(target.locate, points)
     steps = _STEP * positions.std(0)
     moves = jnp.concatenate([jnp.diag(steps), -jnp.diag(steps)])

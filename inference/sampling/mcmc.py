@@ -1,4 +1,9 @@
-"""`mcmc` and `resume`: from a model to a `Posterior`."""
+"""`mcmc` and `resume`: from a model to a `Posterior`.
+
+A run is two loops. `PilotLoop` runs the early part of warm-up and chooses the chains that go on,
+and `SamplingLoop` ends warm-up and makes the draws. `resume` enters the loop in which a run
+stopped, or starts a new warm-up if the coordinates have changed since.
+"""
 
 import contextlib
 import dataclasses
@@ -55,7 +60,7 @@ def mcmc(
     reparameterize: bool | str = True,
     **unknown: NoReturn,
 ) -> Callable[..., Posterior]:
-    """Markov chain Monte Carlo, as a pure function `(key, *args)` that returns a `Posterior`.
+    """Returns Markov chain Monte Carlo as a pure function from `(key, *args)` to a `Posterior`.
 
     Each reason not to trust the draws is an `InferenceWarning`. Under `jit` or `vmap` they wait
     for `Posterior.summary()`. An interrupt returns the draws so far, with a warning.
@@ -118,10 +123,10 @@ def mcmc(
             options = options._replace(is_quick=num_warmup is None and options.may_be_quick)
             if check:
                 plain.check()
-            is_open = thin is None and may_prolong(options)
+            can_prolong = thin is None and may_prolong(options)
             rest = (frozen, plain, key, given, num_warmup)
             try:
-                return _start(runner, options, *rest, is_open=is_open)
+                return _start(runner, options, *rest, can_prolong=can_prolong)
             except GaveUp as failure:
                 (spent,) = failure.args
             return _start(runner, options._replace(is_quick=False), *rest, num_spent=spent)
@@ -138,9 +143,9 @@ def resume(
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
 ) -> Callable[..., Posterior]:
-    """More draws, as a function `(state, *args)` of an earlier `Posterior.state`.
+    """Returns a function `(state, *args)` that makes more draws from an earlier `Posterior.state`.
 
-    They are the draws that would have come next, after what is left of warm-up. Given the whole
+    These are the draws that would have come next, after what is left of warm-up. Given the whole
     `Posterior` in place of its state, it returns the old draws and the new together. The model
     and data must be the same. The options that are not listed are those of `mcmc`.
 
@@ -162,7 +167,8 @@ def resume(
 
     def run(state: State | Posterior, /, *args: Any, **kwargs: Any) -> Posterior:
         runner = Runner(progress, checkpoint, checkpoint_every)
-        earlier, state = state if isinstance(state, Posterior) else None, state_of(state)
+        earlier = state if isinstance(state, Posterior) else None
+        state = state_of(state)
         _require_resumable(state, count, earlier)
         if earlier is None and state.is_loaded and checkpoint and os.path.exists(checkpoint):
             raise usage_error(
@@ -202,12 +208,11 @@ def resume(
             else:
                 key, number, given = state.pilots
                 pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))
-                loops, start = (
-                    [pilots, SamplingLoop(whole, pilots.chosen)],
-                    Round(np.int32(number), start),
-                )
+                loops = [pilots, SamplingLoop(whole, pilots.chosen)]
+                start = Round(np.int32(number), start)
             with contextlib.suppress(GaveUp):
                 return _finish(runner, whole, loops, start, done, length)
+            # A quick warm-up has given up, so the run starts again with the usual one.
             afresh = Restart(given, options.num_samples, earlier)
             return _start_again(runner, options, frozen, state, afresh)
 
@@ -225,13 +230,14 @@ def _start(
     *,
     earlier: Posterior | None = None,
     other_mode: OtherMode | None = None,
-    is_open: bool = False,
+    can_prolong: bool = False,
     num_spent: Any = 0,
 ) -> Posterior:
     """Runs new chains from the `given` values, through a warm-up of this `length`, to the end.
 
     `plain` is the frozen model's target before any transport. The draws follow those of `earlier`.
-    A run that `is_open` goes on for longer if its chains have nearly mixed.
+    A run that `can_prolong` goes on for longer if its chains have nearly mixed. `num_spent` counts
+    the gradients of a quick warm-up that gave up.
     """
     target = options.moved(plain)
     length = _warmup_length(options, target) if length is None else length
@@ -248,7 +254,7 @@ def _start(
     )
     pilots = PilotLoop(whole, starts)
     loops = [pilots, SamplingLoop(whole, pilots.chosen)]
-    return _finish(runner, whole, loops, None, 0, length, is_open)
+    return _finish(runner, whole, loops, None, 0, length, can_prolong)
 
 
 def _start_again(
@@ -258,7 +264,8 @@ def _start_again(
     plain = pp.unconstrain(model, discrete=options.kernel.discrete)()
     first = take(read(state.chains.sharing(None)._replace(state=None)), 0)
     length = max(int(first.warmup.length), _warmup_length(options, plain))
-    given, options = usable_starts(plain, restart.values), options._replace(is_quick=False)
+    given = usable_starts(plain, restart.values)
+    options = options._replace(is_quick=False)
     kept: dict[str, Any] = {"earlier": restart.earlier, "other_mode": restart.other_mode}
     return _start(runner, options, model, plain, first.key, given, length, **kept)
 
@@ -268,6 +275,7 @@ def _adaptive(options: RunOptions, target: pp.Target) -> AdaptiveKernel:
 
 
 def _warmup_length(options: RunOptions, target: pp.Target) -> int:
+    """Returns the default length of warm-up: the kernel's own, or more if the metric needs more."""
     for_metric = min(500, 350 + 2 * target.size) if options.adaptation.uses_gradients else 0
     return max(options.kernel.num_warmup, for_metric)
 
@@ -279,7 +287,7 @@ def _finish(
     start: Any,
     done: Any,
     num_warmup: Any,
-    is_open: bool = False,
+    can_prolong: bool = False,
 ) -> Posterior:
     """Runs the loops and checks their draws. `done` iterations were made before this call."""
     num_samples = run.options.num_samples
@@ -289,7 +297,7 @@ def _finish(
         with runner.interruptible():
             runner.checkpoints.write(posterior)
             summary = brief_summary(posterior)
-            if is_open:
+            if can_prolong:
                 posterior, summary = prolonged(runner, loops[-1].run, posterior, summary)
             if not runner.was_interrupted:
                 warn(*warnings_of(posterior, summary))
@@ -322,13 +330,17 @@ def _require_resumable(state: State, count: int | None, earlier: Posterior | Non
 
 
 def _require_known(keep: tuple[str, ...] | None, target: pp.Target) -> None:
+    """Raises an error if `keep` names anything but a latent or a deterministic value."""
     if keep is None:
         return
-    run = jax.eval_shape(
-        lambda x: (r := target.trace(x)).values | r.deterministic, np.zeros(target.size)
-    )
+
+    def values_at(x: jax.Array) -> dict[str, Any]:
+        trace = target.trace(x)
+        return trace.values | trace.deterministic
+
+    known = jax.eval_shape(values_at, np.zeros(target.size))
     for name in keep:
-        arguments.require_among("keep", name, run, "latent or deterministic value")
+        arguments.require_among("keep", name, known, "latent or deterministic value")
 
 
 def _another_run() -> pp.ModelError:

@@ -20,9 +20,13 @@ from ..runtime import executors, machine
 from ..runtime.executors import Executor
 from ..runtime.precompute import precomputed
 
+# This many vectorised chains learn one metric together, whatever their kernel. It is a round
+# choice. Fewer supply too few draws for a shared fit, and with a higher one more chains each pay
+# for a fit of their own.
 _SMALLEST_ENSEMBLE = 64
-# With fewer chains, the tests that end a quick warm-up would miss too much. With more transitions
-# to come, the finer tuning of the usual warm-up repays its cost.
+# A quick warm-up needs this many chains, and at most this many transitions to come. Both are
+# judgements. With fewer chains, the tests that end it would miss too much. With more transitions,
+# the finer tuning of the usual warm-up repays its cost.
 _FEWEST_QUICK, _LONGEST_QUICK = 256, 200
 # What NumPyro, PyMC and Stan call the options of a kernel.
 _SYNONYMS = dict.fromkeys(
@@ -52,13 +56,14 @@ class RunOptions(NamedTuple):
 
     @property
     def adaptation(self) -> Adaptation:
+        """Returns the kernel's own adaptation or the default one, made quick if the run is."""
         is_many = self.vectorised and self.num_chains >= _SMALLEST_ENSEMBLE
         usual = self.kernel.adaptation or (EnsembleAdaptation() if is_many else Adaptation())
         return quickened(usual) if self.is_quick else usual
 
     @property
     def may_be_quick(self) -> bool:
-        """Whether it has many short chains in superchains, and a kernel that reports on them."""
+        """Returns whether the run has many short chains, and a kernel fit for a quick warm-up."""
         own, is_nuts = self.kernel.adaptation, isinstance(self.kernel.step, NutsStep)
         is_ours = type(own) is DurationAdaptation or (is_nuts and own is None)
         is_short = self.num_samples * self.thin <= _LONGEST_QUICK
@@ -75,15 +80,20 @@ class RunOptions(NamedTuple):
         return executors.current(vectorised=self.vectorised, mesh=self.mesh)
 
     def precomputed(self, target: Target, anchors: Any) -> tuple[Target, Callable[[], Target]]:
+        """Returns an example of the precomputed target, and a function that waits for it."""
         # Sufficient statistics would bring all the rows to one device.
         is_allowed = self.sufficient_statistics and not self.has_sharded_data
         return precomputed(target, is_allowed, vectorised=self.vectorised, anchors=anchors)
 
     def ready_at(self, target: Target, anchors: Any) -> Target:
+        """Returns the target precomputed at these anchors, and waits for that work."""
         return self.precomputed(target, anchors)[1]()
 
     def laid_out(self, target: Target, has_given_start: bool) -> "RunOptions":
-        """A CPU is fastest with a chain on each core, and all else with vectorised chains."""
+        """Returns the options with the chains' layout chosen: their devices and their superchains.
+
+        A CPU is fastest with a chain on each core, and all else with vectorised chains.
+        """
         of_data = machine.mesh_of_data(target)
         if self.mesh and of_data:
             raise usage_error(

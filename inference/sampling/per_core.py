@@ -16,7 +16,8 @@ from ..runtime.executors import Executor
 from ..runtime.programs import CompiledProgram
 from .chain import AdaptiveKernel, Chain, RawDraws, store
 
-_LARGE = ("metric", "draws", "gradients")
+# The fields of a `Warmup` that are too large to copy into a bundle.
+_LARGE_FIELDS = ("metric", "draws", "gradients")
 
 
 def advance(
@@ -46,8 +47,9 @@ def advance(
         return adaptive.after_step(target, chain, tuning, state, info)
 
     def step(carry: tuple[Chain, RawDraws]) -> tuple[Chain, RawDraws]:
-        chain, row = transition(carry[0])
-        return chain, store(thin, carry[1], row, carry[0].iteration - first_kept)
+        before, rows = carry
+        chain, row = transition(before)
+        return chain, store(thin, rows, row, before.iteration - first_kept)
 
     def to_next_fit(carry: tuple[Chain, RawDraws]) -> tuple[Chain, RawDraws]:
         end = jnp.minimum(stop, carry[0].warmup.next_fit)
@@ -61,12 +63,13 @@ def advance(
     row_types = transition.eval_shape(chain)[1]
     empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), row_types)
     chain, rows = lax.while_loop(lambda c: c[0].iteration < stop, to_next_fit, (chain, empty))
-    small = chain._replace(warmup=chain.warmup._replace(**dict.fromkeys(_LARGE)))  # type: ignore[arg-type]
+    left_out: dict[str, Any] = dict.fromkeys(_LARGE_FIELDS)
+    small = chain._replace(warmup=chain.warmup._replace(**left_out))
     return bundle(adaptive.with_log_density(target, small)), _large(chain), rows
 
 
 def _large(chain: Chain) -> dict[str, Any]:
-    return {name: getattr(chain.warmup, name) for name in _LARGE}
+    return {name: getattr(chain.warmup, name) for name in _LARGE_FIELDS}
 
 
 def advance_all(

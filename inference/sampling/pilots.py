@@ -22,6 +22,8 @@ from .state import Pilots
 
 
 class Round(NamedTuple):
+    """The state of a `PilotLoop`: the number of the round, from 0, and its pilot chains."""
+
     number: Any
     chains: Chain
 
@@ -44,19 +46,17 @@ class PilotLoop:
 
         has_ended = self._iteration(state.chains) >= self._stop
         number, chains = self._executor.cond(has_ended, next_round, lambda: state)
-        stop = (
-            self._stop
-            if num_steps is None
-            else min(self._stop, self._iteration(chains) + num_steps)
-        )
-        return Round(
-            number, self._run.sampler.advance(self._run.ready(), chains, self._stop, stop)[0]
-        )
+        stop = self._stop
+        if num_steps is not None:
+            stop = min(stop, self._iteration(chains) + num_steps)
+        chains, _ = self._run.sampler.advance(self._run.ready(), chains, self._stop, stop)
+        return Round(number, chains)
 
     def is_done(self, state: Round) -> Any:
         if not self._stop:
             return True
-        options, (number, chains) = self._run.options, state
+        options = self._run.options
+        number, chains = state
         # An ensemble has enough good chains to copy.
         has_enough = (
             options.adaptation.is_ensemble or self._is_good(chains).sum() >= options.num_chains
@@ -72,7 +72,7 @@ class PilotLoop:
         return int(self._iteration(state.chains)), "pilot chains"
 
     def chosen(self, state: Round) -> tuple[Run, Chain]:
-        """The run and the chains that go on. If they could not start, it raises the reason."""
+        """Returns the run and the chains that go on, or raises an error if they cannot start."""
         chains, run, is_given = state.chains, self._run, self._starts.is_given
         if not is_given:
             count = run.options.num_chains
@@ -95,6 +95,7 @@ class PilotLoop:
         return settled(run, self._starts, chains)
 
     def _iteration(self, chains: Chain) -> Any:
+        """Returns the iteration of the slowest chain. One that did not start counts as finished."""
         iteration, is_started = read((chains.iteration, chains.is_started))
         return namespace(is_started).where(is_started, iteration, self._stop).min()
 
@@ -107,14 +108,14 @@ class PilotLoop:
 
 
 def _started_first(is_started: Any) -> Any:
-    """Those that did not start give way to repeats of those that did."""
+    """Returns the numbers of the chains that started, repeated to make up for the others."""
     xp, count = namespace(is_started), len(is_started)
     num_good = xp.where(is_started.any(), is_started.sum(), count)
     return xp.argsort(~is_started, stable=True)[xp.arange(count) % num_good]
 
 
 def _taken(chains: Chain, best: Any) -> Chain:
-    """A chain that is repeated has a key of its own each time."""
+    """Returns the chains numbered `best`. A chain that is repeated gets its own seed each time."""
     count = len(best)
     chosen = take(chains.sharing(None), best).sharing(chains.warmup.shared)
     # The work of the chains that are dropped still counts.

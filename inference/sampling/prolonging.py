@@ -24,9 +24,11 @@ from .options import RunOptions
 from .runs import Run, SamplingLoop
 from .state import State
 
-# A run that needs more than this many times its length has a fault that the user should hear of.
+# A run grows to at most this many times its length. It is a judgement: a run that needs more has a
+# fault that the user should hear of, and a lower one warns where waiting would have done.
 _MOST_ROUNDS = 4
-# Whoever asks for fewer draws than the default wants a quick look.
+# Only a run of at least the default number of draws is prolonged. Whoever asks for fewer wants a
+# quick look.
 _FEWEST_DRAWS = 1000
 
 
@@ -44,7 +46,8 @@ def prolonged(
     `summary` is that of `posterior`. An interrupt drops the round that is running, and only whole
     rounds are written to a checkpoint, so the result always has the number of draws asked for.
     """
-    whole, unsaved = posterior, Runner(runner.progress)
+    whole = posterior
+    unsaved = Runner(runner.progress)  # It writes no checkpoints.
     for count in range(2, _MOST_ROUNDS + 1):
         if not would_mix_within(_MOST_ROUNDS / (count - 1), summary, posterior.stats):
             break
@@ -62,17 +65,14 @@ def prolonged(
 
 
 def _with_another_round(runner: Runner, run: Run, earlier: Posterior) -> Posterior:
-    again, state = (
-        dataclasses.replace(run, earlier=earlier, num_spent=0),
-        cast(State, earlier.state),
-    )
+    """Returns `earlier` with as many new draws appended as the run asks for."""
+    again = dataclasses.replace(run, earlier=earlier, num_spent=0)
+    state = cast(State, earlier.state)
     # The loop may use up the chains that it is given, and these are a copy on an accelerator.
     chains = run.sampler.executor.apply(_uncounted, (), state.chains)
     done = read(chains.iteration).max()
-    loop, span = (
-        SamplingLoop(again, lambda start: (again, start)),
-        (done, done + run.options.num_samples),
-    )
+    loop = SamplingLoop(again, lambda start: (again, start))
+    span = (done, done + run.options.num_samples)
     return runner.run([loop], chains, span, program=run.sampler.program)
 
 

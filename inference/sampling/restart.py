@@ -38,7 +38,7 @@ class Review(NamedTuple):
 
 
 def review(state: State, posterior: Posterior | None, model: Callable) -> Review | None:
-    """Returns None if the run was made with another model or other data."""
+    """Returns what a model makes of a saved run, or None if the run had another model or data."""
     target = state.target_of(model)
     is_exact = _ran_in(state, model, target)
     if state.coordinates.version != coordinates.EARLIER:
@@ -78,7 +78,10 @@ class Restart(NamedTuple):
 def restart_of(
     state: State, earlier: Posterior | None, model: Callable, target: Target
 ) -> Restart | None:
-    """Returns None if the run needs no new warm-up, or if it is of another model than `target`."""
+    """Returns what a new warm-up takes over from a run whose coordinates have changed.
+
+    The result is None if the run needs no new warm-up, or is of another model than `target`.
+    """
     if not _may_have_moved(state, target):
         return None
     if not executors.current().is_host:  # Only the layout shows in a trace.
@@ -113,11 +116,15 @@ def usable_starts(target: Target, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _may_have_moved(state: State, target: Target) -> bool:
-    """In coordinates that cannot have moved, another density shows that the model is another."""
+    """Returns whether the run's coordinates may differ from those of `target`.
+
+    If they cannot, another density shows that the model is another.
+    """
     return state.coordinates.version != coordinates.PRESENT or not state.has_same_layout(target)
 
 
 def _ran_in(state: State, model: Callable, target: Target) -> bool:
+    """Returns whether `target` has the run's data, and its densities where the chains stopped."""
     return state.has_same_data(model, target) and bool(
         state.has_same_densities(target, state.options.ready_at(target, state.coordinates.anchors))
     )

@@ -25,9 +25,10 @@ from .state import Pilots, State, latent_sizes
 
 @dataclass(frozen=True)
 class Run:
-    """`model` is the user's, frozen. The new draws are added to those of `earlier`, if any.
+    """What the loops of one run share: its options, its target and its compiled programs.
 
-    `target` is in the form of the `coordinates`, and is given their anchors as it is precomputed.
+    `model` is the user's, frozen. `target` is in the form of the `coordinates`, and is given their
+    anchors as it is precomputed. The new draws are added to those of `earlier`, if any.
     """
 
     options: RunOptions
@@ -43,6 +44,7 @@ class Run:
     def posterior(
         self, chains: Chain, draws: Draws, num_draws: int, pilots: Pilots | None = None
     ) -> Posterior:
+        """Returns the result for these chains and their `num_draws` draws, after any `earlier`."""
         state = State(
             chains,
             self.options,
@@ -57,16 +59,17 @@ class Run:
             other_mode=self.other_mode,
         )
         num_gradients = read(chains.num_gradients).sum() + self.num_spent
-        if "n_steps" not in draws[2]:
+        samples, active, stats = draws
+        if "n_steps" not in stats:
             num_gradients = np.full((), np.nan, jnp.result_type(float))
         if earlier := self.earlier:
-            shared = [name for name in draws[2] if name in earlier.stats]
-            old, new = ({name: x[name] for name in shared} for x in (earlier.stats, draws[2]))
-            before, draws = (dict(earlier.samples), earlier.active, old), (*draws[:2], new)
+            shared = [name for name in stats if name in earlier.stats]
+            old = (dict(earlier.samples), earlier.active, {x: earlier.stats[x] for x in shared})
+            new = (samples, active, {x: stats[x] for x in shared})
             # Draws from a file have dicts in place of the user's classes.
-            draws = jax.tree.map(_appended, restore(draws, before, "the earlier draws"), draws)
+            old = restore(new, old, "the earlier draws")
+            samples, active, stats = jax.tree.map(_appended, old, new)
             num_gradients = num_gradients + read(earlier.num_gradients)
-        samples, active, stats = draws
         return Posterior(labelled(samples, self.model.labels), stats, active, num_gradients, state)
 
 
@@ -75,6 +78,8 @@ def _appended(old: Any, new: Any) -> Any:
 
 
 class Sampled(NamedTuple):
+    """The state of a `SamplingLoop`."""
+
     chains: Chain
     first_kept: Any  # The iteration at which this call's first draw begins.
     iteration: Any
@@ -85,7 +90,10 @@ class Sampled(NamedTuple):
 
 
 class SamplingLoop:
-    """A `Loop` that begins in or after warm-up, with the run and the chains `chosen(start)`."""
+    """A `Loop` that ends warm-up and makes the draws, a block at a time.
+
+    `chosen(start)` returns the run and the chains with which the loop begins.
+    """
 
     def __init__(self, run: Run, chosen: Callable[[Any], tuple[Run, Chain]]):
         self._run, self._chosen = run, chosen
@@ -93,7 +101,7 @@ class SamplingLoop:
 
     @property
     def run(self) -> Run:
-        """The run that was chosen, once the loop has begun."""
+        """Returns the run that was chosen, once the loop has begun."""
         return self._run
 
     @property
@@ -149,10 +157,11 @@ class SamplingLoop:
         return int(state.iteration), f"sampling, {count} diverged"
 
     def _num_filled(self, state: Sampled) -> int:
+        """Returns the number of draws in the block that is being filled."""
         return 0 if state.block is None else state.num_draws % self._sampler.block_size
 
     def _with_block(self, state: Sampled, begin: int) -> Draws:
-        """All the draws so far, given that the block begins with draw number `begin`."""
+        """Returns all the draws so far, given that the block begins with draw number `begin`."""
         assert state.block is not None
         new = self._sampler.draws(self._run.ready(), state.block, state.chains.is_started)
         if self._sampler.block_size == self._num_samples:
@@ -164,6 +173,8 @@ class SamplingLoop:
 
 
 def _joined(old: RawDraws, new: RawDraws, num_old: Any) -> RawDraws:
+    """Returns a block with the first `num_old` draws of `old`, and the rest from `new`."""
+
     def join(old: Any, new: Any) -> Any:
         xp = namespace(new)
         return xp.where(xp.arange(new.shape[1])[:, None] < num_old, old, new)

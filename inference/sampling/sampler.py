@@ -19,9 +19,15 @@ from . import per_core, vectorised
 from .chain import AdaptiveKernel, Chain, RawDraws
 from .options import RunOptions
 
-# Above this many numbers in a block, optimising their constraint saves more time than it takes.
+# Above about this many numbers in a block, optimising the program that constrains them saves more
+# time than it takes.
 _HOT_BLOCK = 2**17
+# A run must have room for this many copies of its chains. It is a judgement: a lower one lets a run
+# fail for memory part of the way through, and a higher one refuses runs that would fit.
 _COPIES_OF_THE_STATE = 3
+# The fewest iterations that a call of vectorised chains should make, a round choice. A call ends
+# when its slowest chain does, so a shorter one mostly waits. A longer one delays the bar and
+# interrupts.
 _FEWEST_VECTORISED = 40
 
 # The samples, whether they are active, and the kernel's statistics, each shaped (chain, draw, ...).
@@ -29,7 +35,7 @@ Draws = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
 
 
 class GaveUp(Exception):
-    """A quick warm-up has failed its tests. The argument is the number of gradients that it took."""
+    """A quick warm-up has failed its tests. The argument counts the gradients that it took."""
 
 
 class Sampler:
@@ -86,7 +92,10 @@ class Sampler:
     def advance(
         self, target: Target, chains: Chain, first_kept: Any, stop: Any
     ) -> tuple[Chain, RawDraws]:
-        """Up to iteration `stop`. The draws from iteration `first_kept` on must fit in a block."""
+        """Runs the chains up to iteration `stop`, and returns them with a block of raw draws.
+
+        The draws from iteration `first_kept` on must fit in that block.
+        """
         span: Any = [namespace(x).int32(x) for x in (first_kept, stop)]
         if self._options.vectorised:
             chains, rows = self.executor.interruptibly(
@@ -102,10 +111,11 @@ class Sampler:
         return per_core.advance_all(self.executor, self.program, target, chains, *span)
 
     def draws(self, target: Target, rows: RawDraws, is_started: Any) -> Draws:
-        """The draws of a block. This is where they cross to the host."""
+        """Returns the named values and statistics of a block, which cross to the host here."""
         rows = self.executor.apply(_cropped, (self.block_size,), rows, is_started)
         values, stats = read((self._constrained(target, rows.positions), rows.stats))
-        (samples, active, log_det), stats = values.open(), stats.open()
+        samples, active, log_det = values.open()
+        stats = stats.open()
         if log_det is not None and "lp" in stats:  # The kernel saw the transported density.
             stats["lp"] = stats["lp"] - log_det
         return samples, active, stats
@@ -116,7 +126,7 @@ class Sampler:
         return self.executor.map(functools.partial(self._constrain, target), positions)
 
     def room_for(self, num_draws: int) -> Draws:
-        """Arrays of zeros on the host."""
+        """Returns arrays of zeros on the host, with room for `num_draws` draws of each chain."""
         num_chains = self._options.num_chains
         types = (self._constrain.types, self.program.types[-1].stats)
         values, stats = jax.tree.map(lambda x: np.zeros((0, x.shape[-1]), x.dtype), types)
@@ -133,6 +143,7 @@ def _work_of_a_draw(target: Target) -> float:
 
 
 def _cropped(size: int, rows: RawDraws, is_started: Any) -> RawDraws:
+    """Returns the first `size` draws of each chain, with NaN positions if it never started."""
     positions, stats = jax.tree.map(lambda x: x[:, :size], rows)
     # No error can be raised from inside a trace, so a chain that never ran must look like one.
     return RawDraws(namespace(positions).where(is_started[:, None, None], positions, np.nan), stats)
@@ -141,7 +152,7 @@ def _cropped(size: int, rows: RawDraws, is_started: Any) -> RawDraws:
 def _constrain(
     keep: tuple[str, ...] | None, is_vectorised: bool, target: Target, positions: jax.Array
 ) -> Bundle:
-    """The latents and deterministic values at each position, and whether they are active.
+    """Returns the latents and deterministic values at each position, and whether each is active.
 
     The third result is the log determinant of the target's transport, or None if it has none.
     """

@@ -1,4 +1,10 @@
-"""Chooses the pilot chains that go on, so that every mode of some mass keeps a chain."""
+"""Chooses the pilot chains that go on, so that every mode of some mass keeps a chain.
+
+Chains whose latest draws overlap are in one mode, and the first of them is its leader. Each chain
+is graded by a rough estimate of the mass around it, and if there are several modes, `masses.py`
+weighs them again. The leaders of the heavy modes are chosen first, so that R-hat can see those
+modes disagree. A mode that is negligible, or only relabels a mixture, gets no chain.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -17,36 +23,52 @@ from .chain import Chain
 from .masses import LARGEST_WEIGHED, gradients_of_a_mass, log_mass
 from .runs import Run
 
+# The draws that describe where a chain is, and the most modes that are told apart. Both are round
+# choices. Fewer draws give a noisier cloud, and more reach back to before the chain settled. Chains
+# beyond the last mode have no leader, and are not reported as a mode.
 _LATEST_DRAWS, _MOST_MODES = 32, 8
-# Laplace's formula can be this far out in the log, for a mode that is not Gaussian.
+# Laplace's formula can be about this far out in the log, for a mode that is not Gaussian. A smaller
+# margin drops modes that matter, and a larger one keeps chains in modes that do not.
 _ERROR_OF_A_MASS = 2
-# The order in which chains are chosen. Those from `_RELABELLED` on never are.
+# A chain's grade, in the order in which chains are chosen. Those from `_RELABELLED` on never are.
 _FIRST_IN_MODE, _HEAVY, _LIGHT, _RELABELLED, _NEGLIGIBLE, _LOST = range(6)
+# For each of those grades in turn, what it means if the mode of such a chain is left out.
+_KIND_OF_GRADE = (
+    ModeKind.COMPARABLE,
+    ModeKind.COMPARABLE,
+    ModeKind.NEGLIGIBLE,
+    ModeKind.RELABELLING,
+    ModeKind.NEGLIGIBLE,
+    ModeKind.NONE,
+)
 
 
 class Ranking(NamedTuple):
-    """For each chain: its place in the order of choice, and the first chain of its mode."""
+    """For each chain: its place in the order of choice, and the leader of its mode or else -1."""
 
     grades: Any
     leaders: Any
 
 
 def mass_deficits(is_started: Any, log_density: Any, scales: Any) -> Any:
-    """How far the log mass around each chain lies below the best: its density times its volume."""
+    """Returns how far the log mass around each chain lies below the best.
+
+    A chain's mass is estimated as its density times the volume of its metric's scales.
+    """
     xp = namespace(scales)
     log_mass = xp.where(is_started, log_density + xp.log(scales).sum(-1), -xp.inf)
     return xp.where(is_started, xp.where(is_started.any(), log_mass.max(), 0) - log_mass, xp.inf)
 
 
 def has_mass(deficits: Any, size: int) -> Any:
-    """The estimate of a mass is rough, so this is lenient."""
+    """Returns which chains may be in a mode of some mass, leniently as deficits are rough."""
     return deficits < 10 + 2 * size
 
 
 def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Run]:
     """Returns the numbers of `count` chains, with repeats if too few are good.
 
-    It also returns the run with a note of any mode that is left out.
+    The second result is the run, with a note of any mode that is left out.
     """
     executor, target = run.sampler.executor, run.ready()
     draws, clouds = executor.apply(_latest, (), chains)
@@ -64,13 +86,12 @@ def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Run
         ranking = _weighed(ranking, np.array([log_mass(run, x) for x in read(draws)[firsts]]))
         spent = len(firsts) * gradients_of_a_mass(target.size, _LATEST_DRAWS)
         run = dataclasses.replace(run, num_spent=run.num_spent + spent)
-    (grades, leaders), xp = ranking, namespace(deficits)
+    grades, leaders = ranking
+    xp = namespace(deficits)
     num_good = xp.maximum((grades < _RELABELLED).sum(), 1)
     chosen = xp.argsort(grades, stable=True)[xp.arange(count) % num_good]
     is_kept = (leaders[:, None] == leaders[chosen]).any(1) | (leaders < 0)
-    kinds = [ModeKind.COMPARABLE, ModeKind.COMPARABLE, ModeKind.NEGLIGIBLE, ModeKind.RELABELLING]
-    kinds += [ModeKind.NEGLIGIBLE, ModeKind.NONE]
-    lost = xp.where(is_kept, 0, xp.asarray(kinds, np.int32)[grades])
+    lost = xp.where(is_kept, 0, xp.asarray(_KIND_OF_GRADE, np.int32)[grades])
     other_mode = worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
     return chosen, dataclasses.replace(run, other_mode=other_mode)
 
@@ -83,7 +104,8 @@ def _firsts(ranking: Ranking) -> np.ndarray:
 
 def _weighed(ranking: Ranking, masses: np.ndarray) -> Ranking:
     """Grades the modes again by their log masses, of which those that are NaN are unknown."""
-    (grades, leaders), firsts = ranking, _firsts(ranking)
+    grades, leaders = ranking
+    firsts = _firsts(ranking)
     if np.isnan(masses[grades[firsts] == _FIRST_IN_MODE]).all():
         return ranking
     grades = grades.copy()
@@ -96,7 +118,10 @@ def _weighed(ranking: Ranking, masses: np.ndarray) -> Ranking:
 
 
 def _latest(chains: Chain) -> tuple[Any, Cloud]:
-    """A chain that has hardly moved is as wide as its metric says."""
+    """Returns each chain's latest draws, and their cloud.
+
+    No cloud is narrower than its chain's metric, since the chain may hardly have moved.
+    """
     warmup, xp = chains.warmup, namespace(chains.warmup.draws)
     stored = warmup.num_stored[:, None]
     ages = xp.arange(_LATEST_DRAWS) % xp.maximum(stored // 2, 1)
@@ -106,8 +131,15 @@ def _latest(chains: Chain) -> tuple[Any, Cloud]:
 
 
 def _ranked(clouds: Cloud, without_labels: Cloud | None, deficits: Any) -> Ranking:
+    """Sorts the chains into modes by their `clouds`, and grades them by their `deficits`.
+
+    If `without_labels` is given, a chain that matches an earlier mode only in those clouds is
+    graded as a relabelling.
+    """
     xp, size = namespace(deficits), clouds.centre.shape[-1]
-    is_heavy, numbers = deficits < 7 + 2 * size**0.5, xp.arange(len(deficits))
+    # Within one mode, the log density of a draw varies with the square root of the size.
+    is_heavy = deficits < 7 + 2 * size**0.5
+    numbers = xp.arange(len(deficits))
     grades = xp.where(is_heavy, _HEAVY, xp.where(has_mass(deficits, size), _LIGHT, _LOST))
     leaders = xp.full(len(deficits), -1)
     for _ in range(_MOST_MODES):
@@ -122,8 +154,6 @@ def _ranked(clouds: Cloud, without_labels: Cloud | None, deficits: Any) -> Ranki
         grades = xp.where(is_member & is_heavy[first], xp.minimum(grades, _HEAVY), grades)
         if without_labels is not None:
             is_copy = is_open & ~is_member & ~without_labels.is_apart(take(without_labels, first))
-            grades, leaders = (
-                xp.where(is_copy, _RELABELLED, grades),
-                xp.where(is_copy, numbers, leaders),
-            )
+            grades = xp.where(is_copy, _RELABELLED, grades)
+            leaders = xp.where(is_copy, numbers, leaders)
     return Ranking(grades, leaders)

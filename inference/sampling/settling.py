@@ -1,4 +1,10 @@
-"""Settles the coordinates of a run for good, once its pilot chains have ended."""
+"""Settles the coordinates of a run for good, once its pilot chains have ended.
+
+The pilots' draws are the first sample of the posterior, so the transport is anchored at them, and
+its form is changed if another would halve the work. Each chain then goes on from the same point of
+the model in the new coordinates. This happens once and within warm-up, so the draws come from one
+fixed kernel.
+"""
 
 import dataclasses
 from typing import Any
@@ -30,7 +36,8 @@ def settled(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
     rivals = list(coordinates.rivals(target, options.reparameterize, probes)) if probes else []
     if not rivals and run.coordinates.anchors is None:
         return run, chains
-    points, spent = transported(latest(NUM_PROBES if rivals else anchors.NUM_ANCHORS).positions), 0
+    points = transported(latest(NUM_PROBES if rivals else anchors.NUM_ANCHORS).positions)
+    spent = 0
     if rivals:
         target, spent = coordinates.best_at(executor, [target, *rivals], points, options.ready_at)
     ends = read(chains.state.position)
@@ -48,6 +55,7 @@ def settled(run: Run, starts: Starts, chains: Chain) -> tuple[Run, Chain]:
 
 
 def _in_another_form(run: Run, old: Starts, target: Target, like: Target) -> tuple[Run, Starts]:
+    """Returns the run and its `Starts` with programs for `target`, whose example is `like`."""
     options = (
         run.options if target.reparameterization else run.options._replace(reparameterize=False)
     )
@@ -58,7 +66,7 @@ def _in_another_form(run: Run, old: Starts, target: Target, like: Target) -> tup
 
 
 def _latest_draws(count: int, warmup: Warmup) -> Probes:
-    """Takes draws from each chain in turn, going back a few at a time."""
+    """Returns `count` stored draws, from each chain in turn and going back three at a time."""
     xp = namespace(warmup.draws)
     ages, chain = xp.divmod(xp.arange(count), len(warmup.draws))
     stored = warmup.num_stored[chain]
@@ -68,7 +76,12 @@ def _latest_draws(count: int, warmup: Warmup) -> Probes:
 
 
 def _moved(keeps_tuning: bool, longest_wait: int, chains: Chain, begun: Chain) -> Chain:
-    """Moves the chains to where the first of those `begun` are, and clears their stored draws."""
+    """Moves the chains to their positions in the new coordinates, and clears their stored draws.
+
+    The first chains of `begun` are at those positions. The metric and the step size start afresh
+    too, unless `keeps_tuning`. The next fit waits for new draws, for a quarter as many iterations
+    again or at most `longest_wait`, unless it was due later.
+    """
     new = take(begun.sharing(None), slice(len(chains.iteration))).sharing(begun.warmup.shared)
     ring = {name: getattr(new.warmup, name) for name in ("draws", "gradients", "num_stored")}
     warmup = chains.warmup._replace(**ring) if keeps_tuning else new.warmup

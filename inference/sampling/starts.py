@@ -25,13 +25,20 @@ from ..runtime.programs import CompiledProgram
 from .chain import AXES, AdaptiveKernel, Chain
 from .options import RunOptions
 
+# The fewest pilot chains, a round choice of twice the default number of chains. Fewer miss more
+# modes, and more lengthen every warm-up.
 _FEWEST_PILOTS = 8
+# If the early part of warm-up is shorter than this round choice, there are no pilots. They would be
+# ranked by where they began, and not by the modes that they were bound for.
 _SHORTEST_PILOT_RUN = 25
+# The most rounds in which poor pilots are replaced, a round choice. Fewer leave more chains to be
+# copied from others, and more waste time on a mode that is rarely found. Each start's seed depends
+# on this number.
 MAX_ROUNDS = 10
 
 
 def given_values(target: Target, init: Any, num_chains: int, key: jax.Array) -> dict[str, Any]:
-    """The latents in `init`, with a leading axis for the chains."""
+    """Returns the latents in `init`, checked and with a leading axis for the chains."""
     if init is None:
         return {}
     if isinstance(init, Fit):
@@ -63,7 +70,9 @@ def given_values(target: Target, init: Any, num_chains: int, key: jax.Array) -> 
 
 
 def num_pilot_steps(options: RunOptions, is_given: bool, num_warmup: int) -> int:
-    steps, has_pilots = early_length(num_warmup), options.adaptation.uses_gradients and not is_given
+    """Returns the iterations for which pilot chains run, or 0 if the run has no pilots."""
+    steps = early_length(num_warmup)
+    has_pilots = options.adaptation.uses_gradients and not is_given
     return steps if has_pilots and steps >= _SHORTEST_PILOT_RUN else 0
 
 
@@ -107,7 +116,7 @@ class Starts:
         self._program, self.example = program, program(False).types
 
     def chains(self, target: Target, round_number: Any = None) -> Chain:
-        """Those of the first round, unless another is given."""
+        """Returns new chains for a round of pilots, by default the first."""
         first = self._nowhere
         if self._plain is not None and self.num_pilot_steps and round_number is None:
             moved, seed = target.reparameterization, read(noise.seed_of(self.key))
@@ -130,13 +139,13 @@ class Starts:
         return search(self._executor, attempt, replaced)
 
     def at(self, target: Target, positions: Any) -> Chain:
-        """Chains at these positions, which are repeated if there are too few."""
+        """Returns new chains at `positions`, which are repeated if there are too few."""
         rows, zero = positions[np.arange(len(self._nowhere)) % len(positions)], np.int32(0)
         return self._executor.place(self._program(False)(target, *self._args, zero, zero, rows))
 
 
 def replaced(is_good: Any, old: Chain, new: Chain) -> Chain:
-    """The good chains as they were, and new ones in place of the rest."""
+    """Returns the `old` chains that are good, and `new` ones in place of the rest."""
     new = new._replace(num_gradients=new.num_gradients + old.num_gradients)
     return keep_rows(is_good, old.sharing(None), new.sharing(None)).sharing(old.warmup.shared)
 
@@ -154,7 +163,11 @@ def _begin_all(
     attempt: jax.Array,
     positions: jax.Array,
 ) -> Chain:
-    """Where `positions` are NaN, they are drawn."""
+    """Returns `count` stacked chains, for one `attempt` of one round.
+
+    A coordinate comes from `positions` unless it is NaN there, then from `given`, and is otherwise
+    drawn.
+    """
 
     def origin(row: tuple[jax.Array, dict, jax.Array]) -> tuple[jax.Array, jax.Array]:
         index, given, position = row

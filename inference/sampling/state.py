@@ -26,6 +26,8 @@ from ..storage.identity import Digests, digests_of, has_data, has_same_terms, is
 from .chain import Chain
 from .options import RunOptions
 
+# Single terms of the density are saved at the ends of this many chains, the default number. More
+# would enlarge the file, and fewer miss more changes to the model.
 _PROBED_CHAINS = 4
 
 
@@ -81,11 +83,12 @@ class State:
 
     @property
     def is_loaded(self) -> bool:
+        """Returns whether the kernel's state came from a file, and still lacks its classes."""
         return isinstance(self.chains.state, Stored)
 
     @property
     def is_one_run(self) -> bool:
-        """It is not if `vmap` made it."""
+        """Returns whether this is a single run, and not several that `vmap` stacked."""
         return np.ndim(self.chains.iteration) == 1
 
     @property
@@ -103,10 +106,8 @@ class State:
 
     def target_of(self, model: Callable, version: int = PRESENT) -> Target:
         """Returns the run's target in a version of the coordinates, without its anchors."""
-        discrete, size = (
-            "sum" if "sum" in self.rewrites else "keep",
-            self.chains.state.position.shape[-1],
-        )
+        discrete = "sum" if "sum" in self.rewrites else "keep"
+        size = self.chains.state.position.shape[-1]
         plain = target_in(version, model, size, discrete=discrete, angles=self.angles)
         return self.coordinates.unanchored(plain)
 
@@ -116,13 +117,16 @@ class State:
         return self.latents == sizes and self.reparameterization == line
 
     def has_same_data(self, model: Callable, target: Target) -> bool:
-        """By the latents and the arrays of data. `has_same_densities` sees the rest."""
+        """Returns whether a model has the run's latents and its arrays of data.
+
+        `has_same_densities` compares the rest. Under a trace, only the latents can be compared.
+        """
         if not self.has_same_layout(target):
             return False
         return not executors.current().is_host or has_data(model, self._digests())
 
     def has_same_densities(self, target: Target, ready: Target) -> Any:
-        """Another model shows as another density at the points where the chains stopped.
+        """Returns whether a target has the run's densities at the points where the chains stopped.
 
         `ready` is `target` precomputed as the run did it, since that changes the rounding.
         """
@@ -145,7 +149,7 @@ class State:
         return latents_of(model, values)
 
     def fields(self) -> dict[str, Any]:
-        """As a file holds them. `loading.py` reads them back."""
+        """Returns the fields under which a file holds the state. `loading.py` reads them back."""
         options, own, pilots = self.options, self.chains.state, self.pilots
         return {
             "sites": list(self.site_order),
@@ -199,6 +203,7 @@ class State:
         return {"terms": self._terms(), "values": values, "probe": probe}
 
     def _terms(self) -> dict[str, jax.Array] | None:
+        """Returns single terms of the density at the first chains' ends, computed or as saved."""
         if not self._can_be_probed:
             return self.terms
         positions = read(self.chains.state.position)[:_PROBED_CHAINS]
@@ -231,7 +236,7 @@ def _plain_number(value: Any) -> Any:
 
 
 def latent_sizes(target: Target) -> tuple[tuple[str, int], ...]:
-    """Coordinates of no latent go under the empty name."""
+    """Returns each latent's name and size in `x`. Coordinates of no latent have the empty name."""
     sizes = {name: part.stop - part.start for name, part in target.slices.items()}
     spare = target.size - sum(sizes.values())
-    return (*sizes.items(), *[("", spare)] * bool(spare))
+    return (*sizes.items(), ("", spare)) if spare else tuple(sizes.items())

@@ -24,6 +24,8 @@ from ..runtime import machine
 from ..runtime.arrays import select
 from .chain import AXES, AdaptiveKernel, Chain, RawDraws, store
 
+# Chains that each store this many numbers of draws are fitted in turn, and not all at once. It is a
+# round choice: a lower one gives up speed, and a higher one risks running out of memory.
 _LARGE_RING = 2**19
 
 
@@ -90,6 +92,7 @@ def advance(
 
 
 def _none_pending(adaptive: AdaptiveKernel, form: type[Metric], chain: Chain) -> _Pending | None:
+    """Returns a blank `_Pending` for one chain, or None if the kernel is not `Stepwise`."""
     if not isinstance(step := adaptive.kernel.step, Stepwise):
         return None
     trajectory = step.init_trajectory(chain.key, chain.state, adaptive.tuning(chain, form))
@@ -104,14 +107,19 @@ def _one_pass(
     pending: _Pending | None,
     is_live: jax.Array,
 ) -> tuple[Chain, _Pending | None, RawDraws, jax.Array]:
-    """For one chain. The last result says whether its transition has ended."""
+    """Advances one chain by a few gradients, or by a whole transition if it is not `Stepwise`.
+
+    Returns the chain, its pending transition, a draw, and whether the transition has ended. The
+    chain moves and the draw counts only if it has.
+    """
     step, tuning, has_ended = adaptive.kernel.step, adaptive.tuning(chain, form), is_live
     if isinstance(step, Stepwise) and pending is not None:
         fresh = step.init_trajectory(chain.key, chain.state, tuning, pending.trajectory)
         trajectory = select(pending.is_running, pending.trajectory, fresh)
         trajectory = step.extend(target, trajectory, tuning)
         pending = _Pending(is_live & step.is_running(trajectory, tuning), trajectory)
-        (state, info), has_ended = step.finalize(trajectory), is_live & ~pending.is_running
+        state, info = step.finalize(trajectory)
+        has_ended = is_live & ~pending.is_running
     else:
         state, info = step(chain.key, target, chain.state, tuning)
     moved, row = adaptive.after_step(target, chain, tuning, state, info)
@@ -122,6 +130,8 @@ def _one_pass(
 
 
 def _refit_all(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chain:
+    """Fits all the chains side by side, and keeps the results of those whose fit `is_due`."""
+
     def refit(chain: Chain, is_due: jax.Array) -> Chain:
         warmup = adaptation.refit(chain.warmup)
         iteration = adaptation.resumes_at(warmup, chain.iteration)
@@ -133,9 +143,10 @@ def _refit_all(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chai
 
 
 def _refit_in_turn(adaptation: Adaptation, chains: Chain, is_due: jax.Array) -> Chain:
-    """A fit takes several times the memory of its chain."""
+    """Fits the chains one at a time, since a fit takes several times the memory of its chain."""
 
     def changes(row: tuple[Warmup, jax.Array]) -> list:
+        """Returns the leaves of a warm-up after its fit, with None for any left untouched."""
         old, is_due = row
         new = select(is_due, adaptation.refit(old), old)
         return [None if a is b else a for a, b in zip(*map(jax.tree.leaves, (new, old)))]
