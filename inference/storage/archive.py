@@ -22,6 +22,7 @@ from ..runtime import arguments
 from . import trees
 from .migration import migrated
 
+# The name and version in a manifest. To raise the version, add a step to `migration.py`.
 FORMAT, VERSION = "probprim", 3
 _MANIFEST = "manifest.json"
 # NumPy's format has no name for these, so their bits are stored as unsigned integers.
@@ -29,11 +30,12 @@ _EXTRA_TYPES = {
     np.dtype(x).name: np.dtype(x) for x in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2)
 }
 _KINDS_OF_KEY = ("threefry2x32", "rbg", "unsafe_rbg")
+# The largest int32, which bounds any count that a file may claim.
 LARGEST_COUNT = 2**31 - 1
 
 
 def write(path: Any, kind: str, fields: dict[str, Any]) -> None:
-    """Each field is a pytree."""
+    """Saves a result of this `kind` in place of any old file. Each of `fields` is a pytree."""
     arrays: list[np.ndarray] = []
 
     def put(array: Any) -> dict:
@@ -52,6 +54,7 @@ def write(path: Any, kind: str, fields: dict[str, Any]) -> None:
 
 
 def _storable(array: Any) -> tuple[np.ndarray, dict]:
+    """Returns an array that NumPy can save, and the marks from which its true type is restored."""
     marks = {}
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array, marks = jax.random.key_data(array), {"key": str(jax.random.key_impl(array))}
@@ -75,7 +78,7 @@ def require_untraced(tree: Any, method: str) -> None:
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[IO[bytes]]:
-    """A new file beside the old, which takes its place only once it is whole and on the disk."""
+    """Yields a new file, which takes the place of `path` only once it is whole and on the disk."""
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise usage_error(f"{path!r} is not an ordinary file.", "Save under another name.")
@@ -99,7 +102,11 @@ class _Refusal(ModelError):
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The kind and the fields. Any failure to make sense of them means a damaged file."""
+    """Yields the kind and the fields of a saved result.
+
+    Any failure to make sense of the fields, in the body of the `with` too, is reported as a damaged
+    file.
+    """
     with open(path, "rb") as file:
         try:
             yield _read(path, file)
@@ -115,6 +122,7 @@ def reading(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _read(path: str, file: IO[bytes]) -> tuple[str, dict[str, Any]]:
+    """Returns the kind of a file and its fields, migrated to the present format."""
     foreign = _Refusal(
         f"{path!r} is not a saved probprim run.", None, "Give a file that .save() wrote."
     )
@@ -156,7 +164,10 @@ def _read(path: str, file: IO[bytes]) -> tuple[str, dict[str, Any]]:
 
 
 def _parsed(content: bytes) -> np.ndarray:
-    """`np.load` would first allocate whatever the header claims."""
+    """Returns the array in the bytes of a `.npy` file, after checking its header against them.
+
+    `np.load` would first allocate whatever the header claims.
+    """
     stream = io.BytesIO(content)
     require(np.lib.format.read_magic(stream) == (1, 0), "an array has an unknown header")
     shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
@@ -170,27 +181,32 @@ def _parsed(content: bytes) -> np.ndarray:
 
 
 def require(is_sound: Any, problem: str) -> None:
+    """Raises unless `is_sound`, with a `problem` that `reading` reports as damage to the file."""
     if not is_sound:
         raise ValueError(problem)
 
 
 def count(value: Any, least: int = 0) -> int:
+    """Returns a value from a file, which must be an int from `least` to `LARGEST_COUNT`."""
     require(type(value) is int and least <= value <= LARGEST_COUNT, f"a count is {value!r:.40}")
     return value
 
 
 def texts(values: Any) -> tuple[str, ...]:
+    """Returns a value from a file as a tuple. The value must be a list of strings."""
     require(isinstance(values, list) and all(type(x) is str for x in values), "a name is no text")
     return tuple(values)
 
 
 def require_arrays(tree: Any, leading: tuple[int, ...], what: str) -> None:
+    """Requires each leaf of `tree` to be an array whose shape starts with `leading`."""
     for leaf in jax.tree.leaves(tree):
         is_sound = isinstance(leaf, trees.ARRAYS) and leaf.shape[: len(leading)] == leading
         require(is_sound, f"the shapes of {what} do not start with {leading}")
 
 
 def require_draws(samples: dict[str, Any], active: dict[str, Any], leading: tuple) -> None:
+    """Requires each site to have flags in `active`, and samples with those flags' leading shape."""
     require_arrays(active, leading, "the flags")
     for name, tree in samples.items():
         require(active[name].dtype == bool, "active is not of flags")
@@ -198,7 +214,7 @@ def require_draws(samples: dict[str, Any], active: dict[str, Any], leading: tupl
 
 
 def on_device(tree: Any) -> Any:
-    """The leaves as JAX arrays. One that JAX's present precision would round stays in NumPy."""
+    """Returns the tree with JAX arrays, except where JAX's present precision would round one."""
 
     def moved(x: Any) -> Any:
         fits = isinstance(x, np.ndarray) and jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype

@@ -25,6 +25,7 @@ from .migration import COORDINATES_OF_FORMAT_2 as EARLIER
 from .migration import NO_FORM as NO_FORM
 from .migration import UNNAMED_FORM as UNNAMED_FORM
 
+# The version of the coordinates that this release makes.
 PRESENT = 3
 
 # These are the transforms that format 2 knew to be monotone, whatever later releases add.
@@ -167,6 +168,8 @@ def about_wrong_sites(names: Collection[str]) -> str:
 
 
 def _scores(names: tuple[str, ...], model: Callable, rows: dict[str, Any]) -> dict[str, jax.Array]:
+    """Returns the log density of each site in `names`, at each of the `rows` of latents."""
+
     def at(values: dict[str, Any]) -> dict[str, jax.Array]:
         log_probs = pp.trace(pp.substitute(model, values))(jax.random.key(0)).log_probs
         return {name: log_probs[name].sum() for name in names}
@@ -188,7 +191,8 @@ def _own_class(d: dist.Distribution) -> Any:
 def _had_declared_support(d: Any) -> bool:
     """Returns whether format 2 took the last transform's codomain for a distribution's support.
 
-    It found the true image only of an interval under monotone transforms, and not for a subclass.
+    That format found the true image only of an interval under monotone transforms, and never for a
+    subclass.
     """
     if getattr(type(d), "support", None) is not dist.TransformedDistribution.support:
         return False

@@ -20,11 +20,16 @@ from .migration import RAW
 
 # For each array of data, its type and shape as text, and a hash of its numbers.
 Digests = tuple[tuple[str, str], ...]
+# The most terms of one site's log density that are saved, a round choice. More enlarge the file,
+# and fewer miss more changes that touch only some rows.
 _MOST_TERMS_OF_A_SITE = 64
 
 
 def digests_of(model: Any) -> Digests:
-    """Those of a frozen model, but for scalars: which it holds depends on how it was traced."""
+    """Returns the digests of the arrays of data in a frozen model.
+
+    Scalars are left out, since which of them a model holds depends on how it was traced.
+    """
     digests = set()
     for leaf in jax.tree.leaves(model):
         is_at_hand = getattr(leaf, "is_fully_addressable", True)
@@ -37,38 +42,47 @@ def digests_of(model: Any) -> Digests:
 
 
 def has_data(model: Any, saved: Digests) -> bool:
-    """The same data may reach a frozen model in other pieces, so only like pieces are compared."""
+    """Returns whether a frozen model's data agree with the `saved` digests.
+
+    The same data may reach a frozen model in other pieces. So the arrays of one type and shape are
+    compared only if both sides have equally many.
+    """
     if model.has_derived_data and any(kind.startswith(RAW) for kind, _ in saved):
         return True
-    first, second = [(kind.removeprefix(RAW), digest) for kind, digest in saved], digests_of(model)
-    counts = [collections.Counter(kind for kind, _ in one) for one in (first, second)]
-    return all(counts[0][kind] != counts[1][kind] for kind, _ in set(first) ^ set(second))
+    old = [(kind.removeprefix(RAW), digest) for kind, digest in saved]
+    new = digests_of(model)
+    num_old = collections.Counter(kind for kind, _ in old)
+    num_new = collections.Counter(kind for kind, _ in new)
+    unmatched = set(old) ^ set(new)
+    return all(num_old[kind] != num_new[kind] for kind, _ in unmatched)
 
 
 def is_rounding(new: Any, old: Any, size: int) -> Any:
-    """Whether two log densities of `size` coordinates differ by no more than rounding."""
+    """Returns whether two log densities of `size` coordinates differ by no more than rounding."""
     eps = max(np.finfo(new.dtype).eps, np.finfo(old.dtype).eps)
     return abs(new - old) <= 100 * eps * (size + abs(old)) + 1e-6
 
 
 def digests_from(pairs: list) -> Digests:
+    """Returns the digests that a file holds as pairs of strings, after checking them."""
     return tuple((kind, digest) for kind, digest in map(texts, pairs))
 
 
 def terms_from(saved: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Returns the terms of the density that a file holds, after checking that they are floats."""
     is_sound = saved is None or all(x.dtype.kind == "f" for x in saved.values())
     require(is_sound, "the terms of the density are not floats")
     return saved
 
 
 def terms_of(run: Trace) -> dict[str, jax.Array]:
-    """By site, some terms of its log density, evenly spaced."""
+    """Returns some evenly spaced terms of each site's log density."""
     flat = {name: terms.ravel() for name, terms in run.log_probs.items()}
     return {name: x[:: 1 + len(x) // _MOST_TERMS_OF_A_SITE] for name, x in flat.items()}
 
 
 def has_same_terms(saved: dict[str, Any] | None, terms_at: Callable, point: Any) -> Any:
-    """Whether `terms_at(point)` is what was saved, up to rounding. Old files have saved none."""
+    """Returns whether `terms_at(point)` is `saved`, up to rounding, or True if none were saved."""
     if saved is None:
         return True
 

@@ -19,6 +19,7 @@ from .archive import require, texts
 
 
 def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the field in which a file holds the samples' labels. Most defaults are left out."""
     labels = labels_of(samples)
     axes = [[*one[:3], list(one.labels)] for one in labels.axes]
     columns = [[name, list(row)] for name, row in labels.columns]
@@ -37,6 +38,7 @@ def saved_labels(samples: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_saved_labels(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a file's samples with their labels, after checking that the labels fit."""
     samples, saved = dict(fields["samples"]), fields["labels"]
     axes = tuple(
         LabelledAxis(path, axis, column, _row(row)) for path, axis, column, row in saved["axes"]

@@ -10,10 +10,14 @@ RAW = "raw "
 COORDINATES_OF_FORMAT_2 = 2
 # The kinds of the model's own coordinates, and of a transport whose form the file does not name.
 NO_FORM, UNNAMED_FORM = "unconstrained", "transported"
+# The fields by which the state of `sgld` or `sghmc` is recognised in version 1.
 _OF_LANGEVIN = {"position", "momentum", "num_steps", "step_size", "anchor", "root"}
+# The same for the state of `gibbs`.
+_OF_GIBBS = {"position", "log_steps", "averages", "shortfalls"}
 
 
 def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
+    """Brings the `fields` of a file of this `kind` and `version` up to date, in place."""
     if version == 1:
         fields["data"] = [[RAW + name, digest] for name, digest in fields["data"]]
         fields |= {"reparameterization": None, "anchors": None, "angles": [], "other_mode": None}
@@ -30,7 +34,10 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _posterior_from_version_1(fields: dict[str, Any]) -> None:
-    """Version 1 kept the state of two adaptations outside the warm-up, and named no rewrites."""
+    """Brings the fields of a posterior from version 1 to version 2, in place.
+
+    Version 1 kept the state of two adaptations outside the warm-up, and named no rewrites.
+    """
     warmup, state = fields["chains"]["warmup"], fields["kernel_state"]
     warmup |= {"own": None, "shared": None, "num_diverged": np.zeros_like(warmup["num_stored"])}
     fields |= {"pilots": fields.pop("scouting"), "rewrites": ["sum"], "terms": None}
@@ -47,12 +54,7 @@ def _posterior_from_version_1(fields: dict[str, Any]) -> None:
         warmup["next_fit"] = np.where(is_pending, soonest, warmup["next_fit"])
     if isinstance(state, dict) and set(state) == _OF_LANGEVIN:
         state["num_spent"] = np.zeros_like(state["num_steps"])
-    if isinstance(state, dict) and set(state) == {
-        "position",
-        "log_steps",
-        "averages",
-        "shortfalls",
-    }:
+    if isinstance(state, dict) and set(state) == _OF_GIBBS:
         warmup["own"] = {"record": "dual_averaging"} | state["averages"]
         fields["kernel_state"] = {"position": state["position"]}
         # Only a run that kept discrete latents in `x` had no room for a correction to its metric.

@@ -29,7 +29,10 @@ def record(name: str) -> Callable[[_Class], _Class]:
 
 
 def described(value: Any) -> Any:
-    """A record as a dict of its fields, with its name under "record"."""
+    """Returns a record as a dict of its fields, with its name under "record".
+
+    Any other value is returned unchanged.
+    """
     if type(value) not in _names:
         return value
     fields = {name: described(getattr(value, name)) for name in type(value).__annotations__}
@@ -37,7 +40,10 @@ def described(value: Any) -> Any:
 
 
 def built(description: dict, *expected: str) -> Any:
-    """The inverse of `described`. The record must have one of the `expected` names, if any."""
+    """Returns the record that `described` turned into a dict, after checking its fields' types.
+
+    The record must have one of the `expected` names, if any are given.
+    """
     require(not expected or description["record"] in expected, "a record is of the wrong kind")
     cls, fields = _classes[description["record"]], {}
     for name, annotation in cls.__annotations__.items():
@@ -57,6 +63,7 @@ def _is_known(value: Any) -> bool:
 
 
 def _is_instance(value: Any, annotation: Any) -> bool:
+    """Returns whether a file may put `value` in a field with this annotation."""
     if isinstance(annotation, types.UnionType):
         return any(_is_instance(value, option) for option in annotation.__args__)
     if annotation is Any:

@@ -1,4 +1,4 @@
-"""What `like=` says about the structure of sites."""
+"""Templates: the structures of sites, by which `like=` restores the classes that a file omits."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from .trees import restore
 
 
 def of_model(model: Callable) -> dict[str, Any]:
-    """The structure of each site that has a value."""
+    """Returns a template for each site of a frozen model: its pytree, with shapes for leaves."""
 
     def as_type(shape: tuple) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, bool)
@@ -24,6 +24,7 @@ def of_model(model: Callable) -> dict[str, Any]:
 
 
 def by_name(templates: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `values` by site, each in the classes of its template if it has one."""
     restored = {
         name: restore(templates[name], x, repr(name)) if name in templates else x
         for name, x in values.items()
@@ -44,6 +45,7 @@ def another_model() -> pp.ModelError:
 
 
 def unusable(like: Any, choices: str) -> pp.ModelError:
+    """Returns the error for a `like` of the wrong type, with the caller's other `choices`."""
     return usage_error(
         f"like is {like!r:.80}.",
         f"Give the model with its data, as in functools.partial(model, *args); {choices}.",

@@ -13,7 +13,10 @@ _SCALARS = (str, int, float, type(None))
 
 
 def encode(tree: Any, put: Callable[[Any], dict]) -> Any:
-    """`put(array)` stores an array, and returns what stands for it."""
+    """Returns a pytree in a form that JSON can hold.
+
+    `put(array)` stores an array, and returns the dict that stands for that array.
+    """
     if isinstance(tree, ARRAYS):
         return put(tree)
     if isinstance(tree, _SCALARS):
@@ -27,6 +30,7 @@ def encode(tree: Any, put: Callable[[Any], dict]) -> Any:
 
 
 def decode(node: Any, get: Callable[[dict], Any]) -> Any:
+    """Returns the tree that `encode` wrote as `node`. `get` fetches the array for a dict."""
     match node:
         case list():
             return [decode(item, get) for item in node]
@@ -42,7 +46,10 @@ def decode(node: Any, get: Callable[[dict], Any]) -> Any:
 
 
 def restore(template: Any, tree: Any, what: str) -> Any:
-    """The leaves of `tree` in the classes of `template`, matched by the names of their fields."""
+    """Returns the leaves of `tree` in the classes of `template`, matched by their fields' names.
+
+    `what` names the tree in the error that is raised if the structures differ.
+    """
     wanted, saved = _opened(template), _opened(tree)
     if wanted is None and saved is None:
         return template if tree is None and not hasattr(template, "shape") else tree
@@ -57,7 +64,7 @@ def restore(template: Any, tree: Any, what: str) -> Any:
 
 
 def _opened(node: Any) -> tuple[dict[str | int, Any], Any] | None:
-    """The children by name, and the structure that holds them. None for a leaf."""
+    """Returns a node's children by name and the structure that holds them, or None for a leaf."""
     if node is None or jax.tree_util.all_leaves([node]):
         return None
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
