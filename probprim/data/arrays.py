@@ -19,6 +19,9 @@ from .precision import in_jax_precision
 from .sharding import with_automatic_axes
 from .table import Table
 
+# The depth at which a pytree is taken to contain itself. It is a round choice below Python's
+# default recursion limit of 1,000. Lower would refuse more finite trees, and much higher would pass
+# trees that are too deep to flatten.
 _DEEPEST_TREE = 400
 
 
@@ -29,7 +32,10 @@ class Proxy:
 
 
 def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
-    """Refuses a tree with a cycle. If JAX met one, Python's recursion counter would stay wrong."""
+    """Refuses a pytree that contains itself, or is nested too deeply to flatten.
+
+    If JAX met a cycle, Python's recursion counter would stay wrong.
+    """
     pending = [(tree, 0)]
     while pending:
         node, depth = pending.pop()
@@ -46,6 +52,7 @@ def require_finite(tree: PyTree, what: str, source: str | None = None) -> None:
 
 
 def _children(node: Any) -> list[Any]:
+    """Returns the immediate children of a pytree's node."""
     visits = itertools.count()
     return jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
 
@@ -56,8 +63,12 @@ def source_of(value: Any) -> Any:
 
 
 def as_array(value: Any, what: str, source: str | None = None) -> Any:
-    """One array, from whatever holds its numbers. `what` names it in errors."""
-    if isinstance(value := source_of(value), jax.Array | Masked):
+    """Returns one array, or a `Masked` one, from whatever object holds the numbers.
+
+    `what` names the value in errors, and `source` is the user's line that they point to.
+    """
+    value = source_of(value)
+    if isinstance(value, jax.Array | Masked):
         return with_automatic_axes(value)
     if is_table(value):
         note_index(value, what)
@@ -83,7 +94,10 @@ def as_array(value: Any, what: str, source: str | None = None) -> Any:
 
 
 def _numbers(value: Any, what: str, source: str | None, code: Callable | None = None) -> Any:
-    """Returns the array of one column. If its categories are text, `code` may make the array."""
+    """Returns the array of one column, in JAX's precision.
+
+    If the column's categories are not numbers and `code` is given, `code(column)` makes the array.
+    """
     name = columns.name_of(value)
     if name and f"column {name!r}" not in what:
         what = f"{what} (column {name!r})"
@@ -107,7 +121,10 @@ def noted_codes(column: Coded) -> jax.Array:
 
 
 def _typical(value: np.ma.MaskedArray) -> Any:
-    """What stands under the mask during the test of precision, where 0 would widen the spread."""
+    """Returns an entry that is present, to stand under the mask during the test of precision.
+
+    A 0 there would widen the spread of the data, and so hide coarse rounding.
+    """
     present = np.asarray(value.compressed())
     return present[0] if present.size else np.zeros((), value.dtype)
 
@@ -137,7 +154,10 @@ def note_index(value: Any, what: str) -> None:
 
 
 def on_device(tree: PyTree) -> PyTree:
-    """A copy, since JAX may share the memory of a NumPy array, which its owner can write to."""
+    """Returns the tree with each leaf that is not yet a JAX array copied into one.
+
+    Without the copy, JAX might share the memory of a NumPy array, which its owner can write to.
+    """
     with jax.core.eval_context():
         return jax.tree.map(
             lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), tree
@@ -151,10 +171,15 @@ def is_table(value: object) -> bool:
 def as_table(
     frame: Any, what: str, source: str | None = None, read: Callable | None = None
 ) -> Table:
-    """`read(column, what)` makes each array. By default it is `as_array`."""
-    if isinstance(frame := source_of(frame), Table):
+    """Returns a data frame as a `Table`, in which a column that cannot be read holds its error.
+
+    `read(column, what)` makes each column's array. By default it is `as_array`.
+    """
+    frame = source_of(frame)
+    if isinstance(frame, Table):
         return frame
-    names, table = columns.column_names(frame) or [], {}
+    names = columns.column_names(frame) or []
+    table = {}
     note_index(frame, what)
     for name in names:
         label = f"column {name!r} of {what}"
@@ -173,6 +198,7 @@ def as_table(
 
 
 def is_list_of_numbers(value: object) -> bool:
+    """Returns whether a value is a non-empty list of numbers, or a rectangular nest of them."""
     if type(value) is not list or not value:
         return False
     return all(isinstance(x, int | float | np.number | np.bool_) for x in value) or (

@@ -1,4 +1,4 @@
-"""A model's arguments on their way in, and the errors that they cause on the way out."""
+"""Puts proxies around a model's arguments, and explains the errors that the data then cause."""
 
 import copy
 import re
@@ -63,7 +63,7 @@ def with_arguments(model: Callable, args: tuple, kwargs: dict) -> Callable[[], P
 
 
 def as_arguments(tree: PyTree, what: str, then: Callable[[Any], Any] = lambda x: x) -> PyTree:
-    """Puts a proxy around each holder of data, and applies `then` to every leaf."""
+    """Returns the tree with a proxy around each holder of data, and `then` applied to each leaf."""
 
     def convert(leaf: Any, label: str) -> Any:
         if is_list_of_numbers(leaf):
@@ -94,6 +94,12 @@ def as_arrays(tree: PyTree, what: str) -> PyTree:
 
 
 def _converted(convert: Callable[[Any, str], Any], tree: PyTree, what: str) -> PyTree:
+    """Returns the tree with `convert(leaf, label)` for each leaf, where `label` names it in errors.
+
+    A proxy or a list of numbers counts as one leaf, and a real scalar of NumPy's becomes one of
+    Python's. If no leaf changes, the tree is not rebuilt.
+    """
+
     def of_leaf(path: tuple, leaf: Any) -> Any:
         if (
             not isinstance(leaf, Proxy)
@@ -117,7 +123,10 @@ def _converted(convert: Callable[[Any, str], Any], tree: PyTree, what: str) -> P
 
 
 def _protected(holder: Any) -> Any:
-    """The same data, in an object that the model cannot change for its owner."""
+    """Returns the same data in a read-only view or a shallow copy, if they are an array or a table.
+
+    The model then cannot change the object that its caller holds.
+    """
     if isinstance(holder, np.ndarray):
         view = holder.view()
         view.flags.writeable = False
@@ -128,7 +137,10 @@ def _protected(holder: Any) -> Any:
 
 
 def explain(error: Exception) -> None:
-    """Raises a `ModelError` if the data, or their meeting with JAX, caused this other error."""
+    """Raises a `ModelError` in place of `error`, if the data or their meeting with JAX caused it.
+
+    If no such cause is recognised, this returns, and the caller raises the original error.
+    """
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     is_users = [not _is_dependency(frame) for frame, _ in frames]
     modules = {frame.f_globals.get("__name__") for frame, _ in frames}
@@ -143,7 +155,8 @@ def explain(error: Exception) -> None:
     if isinstance(error, ModelError) or not any(is_users):
         return
     last = max(i for i, flag in enumerate(is_users) if flag)
-    source, text = failing_line(error), str(error).strip()
+    source = failing_line(error)
+    text = str(error).strip()
     failure = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}".rstrip(".") + "."
     failed_on: list[Held] = getattr(error, FAILED_ON, [])
     if failed_on:
@@ -157,6 +170,7 @@ def explain(error: Exception) -> None:
     if "non-tuple sequence for multidimensional indexing" in text:
         remedy = "Pass it as an argument of the model, in np.array(...) if it is of text."
         raise ModelError("a list is used as an index.", source, remedy) from error
+    # The operands of the failed call are among the locals of the library's frames below the user's.
     inner = [x for frame, _ in frames[last + 1 :] for x in list(frame.f_locals.values())]
     operands = [y for x in inner for y in (x if type(x) in (tuple, list) else (x,))]
     for held in (x.held for x in operands if isinstance(x, Proxy)):
@@ -188,6 +202,7 @@ def failing_line(error: Exception) -> str:
 
 
 def _is_dependency(frame: Any) -> bool:
+    """Returns whether a frame runs a library's code, and not the user's."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     others = ("numpy", "scipy", "contextlib", "functools", *columns.LIBRARIES)
     return package in others or is_library(frame.f_code.co_filename)
@@ -204,7 +219,7 @@ def _require_rows(frames: list[FrameType], error: Exception, failure: str, sourc
 
 
 def _require_column(table: Held, error: Exception, source: str) -> None:
-    """Explains an error that came from asking a table for a column."""
+    """Raises a `ModelError` if `error` came from asking a table for a column."""
     names, wanted = columns.column_names(table.source), _wanted_column(error)
     if not names or wanted is None:
         return
@@ -233,6 +248,7 @@ def _wanted_column(error: Exception) -> str | None:
 
 
 def _failure_on(operands: list[Held], error: Exception, failure: str, source: str) -> ModelError:
+    """Returns the error for a failed operation on these data, which may be misread numbers."""
     is_about_text = not isinstance(error, LookupError | AttributeError) and re.search(
         r"\bstr(ing)?\b|conver|numeric|literal", failure, re.IGNORECASE
     )
@@ -254,6 +270,7 @@ def _failure_on(operands: list[Held], error: Exception, failure: str, source: st
 
 
 def _require_positive_weights(held: Held, source: str, error: Exception) -> None:
+    """Raises the error for weights that NumPyro's `scale` handler has refused."""
     weights = np.asarray(held.array)
     raise ModelError(
         f"NumPyro's scale must be positive, but {held.what} has "
@@ -264,6 +281,7 @@ def _require_positive_weights(held: Held, source: str, error: Exception) -> None
 
 
 def _require_whole_index(held: Held, source: str, error: Exception) -> None:
+    """Raises a `ModelError` if data that JAX refused as an index are real numbers."""
     values = np.asarray(held.array)
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise ModelError(

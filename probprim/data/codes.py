@@ -17,18 +17,22 @@ from . import columns, kinds, notes, results, statistics
 from .conversions import FITTING_PACKAGES
 from .held import Held
 
+# The functions that give codes to a column's labels.
 _CODERS = {"factorize", "get_dummies", "to_dummies", "to_physical", "Categorical"}
+# The functions that make codes when they are given the result of `unique`.
 _USERS_OF_LEVELS = {"searchsorted", "enumerate", "eq", "equal"}
+# The functions of other packages whose result for one row depends on the other rows.
 _FITTERS = re.compile(
     r"g?zscore|rankdata|iqr|median_abs_deviation|q?cut|\w*scale|fit|fit_transform|crosstab"
     r"|dmatrix|dmatrices|model_matrix|get_model_matrix|f?mean|median|p?stdev|p?variance"
 )
+# The packages whose functions are recorded, and those that their calls may pass through.
 _PACKAGES = {"pandas", "statistics", *FITTING_PACKAGES}
 _HELPERS = {"numpy", "functools", "narwhals", "wrapt"}
 
 
 def in_fitted_codes(categories: Held, codes: Any) -> Any:
-    """Returns pandas' `.codes` as the fit had them. New categories come after the fit's."""
+    """Returns pandas' `.codes` as the fit had them, with any new categories after the fit's."""
     if not hasattr(categories.source, "categories"):
         return codes
     own = [results.row_label(label) for label in categories.source.categories]
@@ -38,7 +42,7 @@ def in_fitted_codes(categories: Held, codes: Any) -> Any:
 
 
 def note_coding(name: str, operands: Sequence[Held], options: dict) -> None:
-    """Records a method or a function of NumPy's, if it gives codes to the labels of a column."""
+    """Records a call of a method or of a NumPy function, if the call gives codes to labels."""
     held = operands[0]
     if name in _CODERS or (name == "unique" and options.get("return_inverse")):
         statistics.heeded(name, held.what, _levels(held.source, name, options))
@@ -50,15 +54,17 @@ def note_coding(name: str, operands: Sequence[Held], options: dict) -> None:
 def note_free_function(held: Held, frame: FrameType) -> bool:
     """Records the function of another package that is reading the data, if it ties the rows.
 
-    Its result cannot be seen. So a function that codes is recorded by the labels that it is given,
-    and any other by all its data. Returns whether the frame is such a package's.
+    The function's result cannot be seen. So a function that codes is recorded by the labels that it
+    is given, and any other by all its data. Returns whether `frame` belongs to one of `_PACKAGES`.
     """
     if _package(frame) not in _PACKAGES:
         return False
+    # Climb to the package's outermost function that is no wrapper, which the user has called.
     caller: FrameType | None = frame
     while caller and _package(caller) in _PACKAGES | _HELPERS:
-        is_wrapper = "wrap" in caller.f_code.co_name
-        frame, caller = frame if is_wrapper else caller, caller.f_back
+        if "wrap" not in caller.f_code.co_name:
+            frame = caller
+        caller = caller.f_back
     options = frame.f_locals
     name = frame.f_code.co_qualname.removesuffix(".__init__").rpartition(".")[2]
     if caller is None or not (name in _CODERS or _FITTERS.fullmatch(name)) or _has_state(options):
@@ -87,7 +93,8 @@ def _has_state(options: Any) -> bool:
 
 def _levels(source: Any, function: str, options: Any) -> list[str]:
     """Returns the labels of a column, or of a table's columns of labels, in the order of codes."""
-    if (names := columns.column_names(source)) is not None:
+    names = columns.column_names(source)
+    if names is not None:
         chosen = options.get("columns") or [x for x in names if not kinds.is_numeric(source[x])]
         chosen = [chosen] if isinstance(chosen, str) else chosen
         return [repr([_levels(source[name], function, {}) for name in chosen])]

@@ -21,7 +21,10 @@ _DROP_ROWS = "Drop those rows, or fill them in."
 
 @dataclass(frozen=True, eq=False)
 class Coded:
-    """A column of text, dates or categories, as the place of each entry among `labels`."""
+    """A column of text, dates or categories, held as the place of each entry among `labels`.
+
+    `what` names the column in errors, and `name` is its name in its table, if it has one.
+    """
 
     codes: np.ndarray
     labels: tuple[Label, ...]
@@ -38,11 +41,12 @@ class Coded:
 
     @property
     def numbers(self) -> np.ndarray:
+        """Returns the entries if the categories are numbers, and otherwise the codes."""
         return self.codes if self.values is None else self.values
 
     @property
     def cells(self) -> np.ndarray:
-        """The label of each entry."""
+        """Returns the label of each entry."""
         return np.array(self.labels, object)[self.codes]
 
     def as_optional(self) -> "Coded":
@@ -50,8 +54,10 @@ class Coded:
 
 
 def library_of(value: object) -> str:
+    """Returns the one of `LIBRARIES` that made a value, "scipy" for a sparse matrix, or else ""."""
     for cls in type(value).__mro__:
-        if (package := cls.__module__.partition(".")[0]) in LIBRARIES:
+        package = cls.__module__.partition(".")[0]
+        if package in LIBRARIES:
             return package
         if cls.__module__.startswith("scipy.sparse"):
             return "scipy"
@@ -59,7 +65,7 @@ def library_of(value: object) -> str:
 
 
 def column_names(value: Any) -> list[Hashable] | None:
-    """Those of a table, or None for anything else."""
+    """Returns the names of a table's columns, or None if the value is no table."""
     if hasattr(type(value), "collect_schema"):  # A lazy table of polars warns of `.columns`.
         return list(value.collect_schema())
     for attribute in ("column_names", "columns", "data_vars") if library_of(value) else ():
@@ -75,7 +81,10 @@ def name_of(column: Any) -> str | None:
 
 
 def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Coded:
-    """Its numbers, at their own precision and with NaN for a missing one; or else its labels."""
+    """Returns a column's numbers, or a `Coded` if the column holds labels or categories.
+
+    Numbers keep their own precision, and a missing one is NaN. A missing label is an error.
+    """
     if library_of(column) == "scipy":
         return column.toarray()
     categories = getattr(getattr(column, "dtype", None), "categories", None)
@@ -113,12 +122,13 @@ def read(column: Any, what: str, source: str | None = None) -> np.ndarray | Code
     except TypeError:
         raise not_numbers(column, what, source) from None
     is_ordered = order is not None or not isinstance(entries.flat[0], str)
-    name, is_categorical = name_of(column), categories is not None
+    name = name_of(column)
+    is_categorical = categories is not None
     return Coded(codes, labels, what, name, is_categorical, is_ordered=is_ordered, source=column)
 
 
 def has_missing_flags(column: Any) -> bool:
-    """Whether it is of true and false, with gaps. JAX would take NaN in their place as true."""
+    """Returns whether a column of true and false has gaps, whose NaN JAX would take as true."""
     kind = (
         getattr(column, "dtype", None) if hasattr(column, "dtype") else getattr(column, "type", "")
     )
@@ -126,11 +136,13 @@ def has_missing_flags(column: Any) -> bool:
 
 
 def require_whole_flags(column: Any, numbers: np.ndarray, what: str) -> None:
+    """Refuses a column of true and false that has gaps."""
     if has_missing_flags(column):
         _require_present(np.isnan(numbers), "flag", what, None)
 
 
 def no_rows(what: str, source: str | None, consequence: str = "") -> ModelError:
+    """Returns the error for empty data. `consequence` is the failure that they led to."""
     return ModelError(
         f"{what} has no rows. {consequence}".strip(),
         source or user_source(),
@@ -140,6 +152,7 @@ def no_rows(what: str, source: str | None, consequence: str = "") -> ModelError:
 
 
 def not_numbers(column: Any, what: str, source: str | None) -> ModelError:
+    """Returns the error for a value that should be an array of numbers and is not."""
     return misread_numbers(column, what, source) or ModelError(
         f"{what} is not an array of numbers: {column!r:.80}.",
         source or user_source(),
@@ -197,6 +210,7 @@ def _own_coding(column: Any) -> tuple[np.ndarray, np.ndarray] | None:
 def _categorical(
     column: Any, codes: np.ndarray, categories: np.ndarray, what: str, source: str | None
 ) -> np.ndarray | Coded:
+    """Returns a categorical column as a `Coded`, or as numbers if it is numeric and has gaps."""
     is_numeric = categories.dtype.kind in "biuf"
     if is_numeric and (codes < 0).any():
         return np.where(codes < 0, np.nan, categories[codes])
@@ -211,6 +225,7 @@ def _categorical(
 
 
 def _is_absent(column: Any, array: np.ndarray) -> np.ndarray:
+    """Flags the missing entries of a column, whose NumPy form is `array`."""
     if hasattr(column, "isna"):
         return np.asarray(column.isna())
     nothing: Any = None
@@ -228,7 +243,11 @@ def _require_present(is_absent: np.ndarray, noun: str, what: str, source: str | 
 def _factorized(
     array: np.ndarray, order: np.ndarray | None
 ) -> tuple[np.ndarray, tuple[Label, ...]]:
-    """Labels are sorted, as `groupby` and `np.unique` sort them, unless they have an `order`."""
+    """Returns the code of each entry, and the labels that the codes stand for.
+
+    The labels are sorted, as `groupby` and `np.unique` sort them, unless the array holds objects
+    and an `order` is given.
+    """
     if array.dtype != object:
         distinct, codes = np.unique(array, return_inverse=True)
         return codes.reshape(array.shape), _as_labels(distinct)
@@ -246,5 +265,6 @@ def _as_labels(distinct: np.ndarray) -> tuple[Label, ...]:
 
 
 def as_label(value: object) -> Label:
+    """Returns a value as a label: an `int` if it is a whole number, and otherwise its text."""
     is_whole = isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0
     return int(value) if is_whole else str(value)  # type: ignore[call-overload]

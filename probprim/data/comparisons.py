@@ -21,11 +21,13 @@ from .arrays import noted_codes
 
 
 def comparing_labels() -> contextlib.AbstractContextManager:
+    """Returns a context in which a tracer of codes can be compared with a label by == or !=."""
     return _interception.applied()
 
 
 @contextlib.contextmanager
 def _intercepting() -> Iterator[None]:
+    """Replaces == and != on all of JAX's tracers while the context lasts."""
     originals = {name: getattr(jax.core.Tracer, name) for name in ("__eq__", "__ne__")}
     for name, original in originals.items():
         setattr(jax.core.Tracer, name, _taking_labels(original))
@@ -40,6 +42,8 @@ _interception = Patch(_intercepting)
 
 
 def _taking_labels(compare: Callable) -> Callable:
+    """Returns a tracer's method `compare`, changed to turn a label of the user's into a code."""
+
     def method(tracer: Any, other: Any) -> Any:
         if (
             isinstance(other, str | datetime.date | np.datetime64)
@@ -55,6 +59,7 @@ def _taking_labels(compare: Callable) -> Callable:
 
 
 def _code_of(label: Any) -> jax.Array:
+    """Returns a label's code as a scalar, which is noted as a column of one row."""
     is_naive_time = isinstance(label, datetime.datetime) and label.tzinfo is None
     cells = np.array([np.datetime64(label) if is_naive_time else label])
     column: Any = columns.read(cells, f"the label {label!r}")

@@ -1,7 +1,8 @@
 """Follows a model's data through the calls that would hide them: `np.asarray`, `max` and their kin.
 
-Neither kind offers a hook to its argument. Without these, a mean of `np.asarray(d.x)` would go
-unrecorded, and new data would be centred on their own mean.
+Neither NumPy's converters nor Python's built-ins offer a hook to their argument. So the converters
+are wrapped, and a built-in is recognised from its caller's bytecode. Otherwise a mean of
+`np.asarray(d.x)` would go unrecorded, and new data would be centred on their own mean.
 """
 
 import contextlib
@@ -16,20 +17,23 @@ from .._util import stack
 from .._util.patches import Patch
 from .._util.stack import is_library
 
+# By module, the functions that would return a plain object for a proxy.
 _CONVERTERS = {
     "numpy": ("array", "asarray", "asanyarray", "ascontiguousarray"),
     "numpy.ma": ("array", "masked_invalid", "masked_where", "masked_equal", "masked_values"),
     "pandas": ("concat", "get_dummies", "merge", "to_datetime", "to_numeric", "to_timedelta"),
 }
+# The packages whose functions fit something to their data, such as a scale or a design.
 FITTING_PACKAGES = ("scipy", "sklearn", "patsy", "formulaic")
 _BUILTINS = {"min", "max", "sum", "enumerate"}
 _INSTALLED = re.compile(r"(site|dist)-packages")
 
 
 def keeping_proxies(converted: Callable) -> contextlib.AbstractContextManager:
-    """Gives the user's code `partial(converted, np.asarray)` for `np.asarray`, and so on.
+    """Returns a context in which `np.asarray` is `partial(converted, np.asarray)`, and so on.
 
-    Only this thread sees that. JAX and the other libraries still get the function itself.
+    Only this thread sees that, in the user's code and in `FITTING_PACKAGES`. JAX and the other
+    libraries still get the function itself.
     """
     return _conversions.applied(converted)
 
@@ -42,6 +46,8 @@ def _is_watched(frame: FrameType) -> bool:
 
 
 def _converter(name: str) -> property:
+    """Returns a module's property, which gives watched code a wrapper for the function `name`."""
+
     def get(module: ModuleType) -> Callable:
         function, converted = vars(module)[name], _conversions.setting
         is_watched = converted is not None and _is_watched(stack.caller())
@@ -50,6 +56,7 @@ def _converter(name: str) -> property:
     return property(get, lambda module, function: vars(module).update({name: function}))
 
 
+# For each module, a subclass of `ModuleType` that has those properties.
 _WATCHED = {
     package: type("module", (ModuleType,), {name: _converter(name) for name in names})
     for package, names in _CONVERTERS.items()
@@ -58,6 +65,7 @@ _WATCHED = {
 
 @contextlib.contextmanager
 def _watching() -> Iterator[None]:
+    """Gives each imported module in `_WATCHED` its subclass while the context lasts."""
     modules = [sys.modules[name] for name in _WATCHED if type(sys.modules.get(name)) is ModuleType]
     for module in modules:
         module.__class__ = _WATCHED[module.__name__]

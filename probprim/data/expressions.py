@@ -15,6 +15,7 @@ _LAST_METHOD = re.compile(r"\.(\w+)\((\[[^\[\]]*\]|[^()]*)\)$")
 
 
 def is_expression(value: Any) -> bool:
+    """Returns whether a value is an expression of polars, without importing polars."""
     return hasattr(type(value), "meta")
 
 
@@ -40,18 +41,24 @@ def with_fitted(tree: Any, table: Held) -> Any:
 
 
 def _reduces(expression: Any) -> bool:
+    """Returns whether an expression's last method computes from more than one row."""
     return statistics.ties_rows(last_method(expression) or "")
 
 
 def _parts(expression: Any) -> Iterator[Any]:
+    """Yields an expression and all the expressions inside it."""
     yield expression
     for part in expression.meta.pop():
         yield from _parts(part)
 
 
 def _for_each_column(expression: Any, table: Held) -> list:
-    """Returns one expression for each column, if this one selects several at once."""
-    polars, leaves = sys.modules["polars"], (x for x in _parts(expression) if not x.meta.pop())
+    """Returns one expression for each column that `expression` selects, if it selects several.
+
+    Otherwise the list holds only `expression`.
+    """
+    polars = sys.modules["polars"]
+    leaves = (x for x in _parts(expression) if not x.meta.pop())
     selector = next((x for x in leaves if x.meta.has_multiple_outputs()), None)
     rows = table.source.lazy()
     if selector is None or len(rows.select(expression).collect_schema()) == 1:
@@ -61,7 +68,10 @@ def _for_each_column(expression: Any, table: Held) -> list:
 
 
 def _replaced(expression: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
-    """Polars has no call that replaces a part of an expression, so its JSON text is edited."""
+    """Returns the expression with the first of each pair replaced by the second.
+
+    Polars has no call that replaces a part of an expression, so its JSON text is edited.
+    """
     if all(old is new for old, new in pairs):
         return expression
     texts = {_as_text(old): _as_text(new) for old, new in pairs}
@@ -75,7 +85,7 @@ def _as_text(expression: Any) -> str:
 
 
 def _fitted(expression: Any, table: Held, keys: list) -> Any:
-    """Does the work of `with_fitted`, within the groups that `keys` form."""
+    """Returns an expression with the fit's centres and scales, within the groups of `keys`."""
     parts = expression.meta.pop()[::-1]
     if parts and str(expression).startswith(f"{parts[0]}.over("):
         parts, keys = parts[:1], parts[1:]
@@ -85,7 +95,14 @@ def _fitted(expression: Any, table: Held, keys: list) -> Any:
 
 
 def _fitted_reduction(reduction: Any, table: Held, keys: list) -> Any:
-    polars, rows, name = sys.modules["polars"], table.source.lazy(), str(last_method(reduction))
+    """Records a reduction of the table, and returns the expression to use in its place.
+
+    That is the reduction itself, or else the fit's value: a literal, or with `keys` a look-up by
+    group.
+    """
+    polars = sys.modules["polars"]
+    rows = table.source.lazy()
+    name = str(last_method(reduction))
     own = rows.select(reduction.over(keys) if keys else reduction).collect()
     column = own.columns[0]
     heeded = functools.partial(
@@ -95,7 +112,8 @@ def _fitted_reduction(reduction: Any, table: Held, keys: list) -> Any:
         heeded(own)
         return reduction
     if not keys:
-        fitted = heeded(value := own.item())
+        value = own.item()
+        fitted = heeded(value)
         return reduction if fitted is value else polars.lit(fitted).alias(column)
     group = polars.struct([key.alias(f"key {i}") for i, key in enumerate(keys)])
     by_group = rows.select(group.struct.unnest()).collect().hstack(own).unique(maintain_order=True)

@@ -13,12 +13,12 @@ import numpy as np
 from .._util.errors import describe_first
 from . import columns, notes
 
-# A number that no data hold, which stands for NaN in a hash.
+# Stands for NaN in a hash. It is float32's least normal number, which data are unlikely to hold.
 _FOR_NAN = float(np.finfo(np.float32).tiny)
 
 
 def note(source: Any, numbers: np.ndarray, what: str, inherited: str | None = None) -> str | None:
-    """Notes where the first gap in `numbers` came from, and returns that, or None if it has none.
+    """Notes and returns a description of the first gap in `numbers`, or returns None if none.
 
     Args:
         source: The user's object that holds the numbers.
@@ -38,6 +38,7 @@ def origin(numbers: np.ndarray, gaps: Iterable[tuple[bytes, str]]) -> str | None
 
 
 def _first_gap(numbers: np.ndarray, what: str, names: list | None) -> str:
+    """Describes an array's first NaN or infinity, by its column if the columns have `names`."""
     is_gap = ~np.isfinite(numbers)
     if names and numbers.shape[1:] == (len(names),):
         place = int(is_gap.any(0).argmax())

@@ -30,7 +30,11 @@ class Lineage(NamedTuple):
 
 @dataclass(eq=False)
 class Held:
-    """`what` names the object in errors. A table of `rows` enters `vmap` and `scan` by column."""
+    """One of the user's objects inside a model, with what is known of where it came from.
+
+    `source` is the object, and `what` names it in errors. If it `has_rows`, it is a table that
+    enters `vmap` and `scan` column by column, and not as one matrix.
+    """
 
     source: Any
     what: str
@@ -41,21 +45,24 @@ class Held:
 
     @functools.cached_property
     def array(self) -> Any:
-        """Where the data meet JAX, and are checked. It is a JAX array, or a `Masked` of them."""
+        """Checks the data, and returns them as a JAX array or a `Masked` of JAX arrays."""
         if isinstance(self.source, np.ma.MaskedArray) or columns.column_names(self.source):
             return on_device(as_array(self.source, self.what))
         return _column(self.source, self.what, False)
 
     @functools.cached_property
     def rows(self) -> Any:
+        """Returns the data as a `Table`, whose columns of labels the model need not use."""
         return as_table(self.source, self.what, read=functools.partial(_column, is_optional=True))
 
     def has_changed(self) -> None:
+        """Forgets the cached arrays, after the model has assigned to the object."""
         for name in ("array", "rows"):
             vars(self).pop(name, None)
 
 
 def _column(source: Any, what: str, is_optional: bool) -> jax.Array:
+    """Returns a column as a JAX array, and notes its labels or its gaps."""
     column = columns.read(source, what)
     if isinstance(column, Coded):
         note_index(source, what)
@@ -68,12 +75,15 @@ def _column(source: Any, what: str, is_optional: bool) -> jax.Array:
 
 
 def _held_as(numbers: np.ndarray) -> np.ndarray:
-    """Whole numbers that are too large for JAX's integers still serve in arithmetic, as floats."""
+    """Returns the numbers, as floats if they are too large for JAX's integers.
+
+    Such whole numbers can then still serve in arithmetic.
+    """
     return numbers.astype(float) if overflows(numbers) else numbers
 
 
 def sparse_product(left: Any, right: Any) -> jax.Array:
-    """`left @ right`, where one is a SciPy matrix inside a model and the other a JAX array."""
+    """Returns `left @ right`, where one is a proxy of a SciPy matrix and the other a JAX array."""
     is_left = isinstance(left, Proxy)
     held = (left if is_left else right).held
     matrix, dense = (held.source, right) if is_left else (held.source.T, left.T)

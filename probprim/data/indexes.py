@@ -20,7 +20,7 @@ class Index:
 
     Attributes:
         what: The object's name in errors.
-        axis: It counts from the end.
+        axis: The number of the axis, counted from the end.
         entries: An index of pandas, or a list of the names of a table's columns.
         key: The column of the object's table that the entries came from, if they are no index.
     """
@@ -37,6 +37,11 @@ class Index:
 
     @functools.cached_property
     def kind(self) -> IndexKind:
+        """Returns what the entries are. They are "positions" if they cannot serve as labels.
+
+        That covers 0, 1, 2, ..., an empty index and one of several levels. Whatever is neither text
+        nor a number counts as "dates".
+        """
         if isinstance(self.entries, list):
             return "text"
         if self.entries.nlevels > 1 or not len(self.entries):
@@ -51,7 +56,7 @@ class Index:
 
     @functools.cached_property
     def labels(self) -> tuple[Label, ...]:
-        """They are spelt as they would be if the index were a column."""
+        """Returns the entries as labels, spelt as they would be if the index were a column."""
         if self.kind == "dates":
             try:
                 coded = columns.read(self.entries, self.what)
@@ -74,7 +79,7 @@ class Index:
         return bool(self.entries.equals(other.entries))
 
     def names(self, groups: Set) -> bool:
-        """Returns whether it is meant to label an axis that has an entry for each of these groups.
+        """Returns whether this index is meant to label an axis whose entries are these `groups`.
 
         Text always is. Numbers may instead be what is left of the row numbers of a larger table.
         """
@@ -87,7 +92,7 @@ class Index:
 
 
 def indexes_of(value: Any, what: str) -> list[Index]:
-    """Returns an index for each axis that has one. It is empty for an object with no labels."""
+    """Returns an index for each of a value's axes that has one."""
     library, names = columns.library_of(value), columns.column_names(value)
     if library == "xarray":
         dims = value.dims if names is None else ()

@@ -10,7 +10,10 @@ from .precision import jax_dtype, why_unsafe
 
 
 def widened(value: Any) -> Any:
-    """Returns the same data in 64 bits, with a sign, so that arithmetic does not wrap round."""
+    """Returns the data in a type in which arithmetic does not wrap round or overflow.
+
+    Integers get 64 bits and a sign, where that holds them, and float16 becomes float64.
+    """
     dtype: Any = value.dtype if hasattr(type(value), "dtype") else None
     if columns.library_of(value) == "polars":
         if dtype is None or not dtype.is_integer():
@@ -30,8 +33,13 @@ def widened(value: Any) -> Any:
 
 
 def has_rows(value: Any, parent: Held | None) -> bool:
-    """A selection of columns is a matrix, and a selection of rows is still a table."""
-    if (names := columns.column_names(value)) is None:
+    """Returns whether a value is to be treated as a table, and not as a matrix.
+
+    `parent` is what the value was computed from, or None for an argument of the model. A selection
+    of numeric columns is a matrix, and a selection of rows is still a table.
+    """
+    names = columns.column_names(value)
+    if names is None:
         return False
     if parent is None or columns.library_of(value) == "xarray" or hasattr(type(value), "collect"):
         return True
@@ -48,7 +56,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def plain_numbers(source: Any) -> np.ndarray | None:
-    """Its numbers, if JAX can take them as they are, with no check left to make."""
+    """Returns an object's numbers if JAX can take them with no further check, or else None."""
     if not hasattr(type(source), "__array__") or np.ma.is_masked(source):
         return None
     is_matrix = columns.column_names(source) is not None
@@ -65,5 +73,5 @@ def plain_numbers(source: Any) -> np.ndarray | None:
 
 
 def num_rows(value: Any) -> int | None:
-    """Returns the length of an argument, or 0 if it has none yet, as a lazy table has not."""
+    """Returns an argument's length: None for a scalar, and 0 for a lazy table with no shape."""
     return next(iter(value.shape), None) if hasattr(type(value), "shape") else 0

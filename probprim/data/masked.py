@@ -15,7 +15,10 @@ from ..jaxpr.layout import PyTree
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Masked:
-    """`data` counts only where `present`. Elsewhere the model sees `fill`, if there is one."""
+    """An array whose `data` count only where `present` is true.
+
+    Elsewhere the model sees `fill`, if there is one.
+    """
 
     data: Any
     present: Any
@@ -50,6 +53,7 @@ class Masked:
         return len(self.data)
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        """Raises the error for computing with missing entries, in place of each operator."""
         raise usage_error(
             "the model computes with a masked array, whose missing entries have no value.",
             'Give it a distribution first, as in x = pp.sample("x", d, obs=x), and compute with '
@@ -67,6 +71,7 @@ def is_masked(value: object) -> bool:
 
 
 def hide_where_false(value: Any, present: Any) -> Masked:
+    """Returns the value masked wherever `present` is false, as well as where it already was."""
     if is_masked(value):
         return Masked(value.data, value.present & present, value.fill)
     return Masked(value, present)

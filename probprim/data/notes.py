@@ -1,4 +1,8 @@
-"""What is learnt about the data while a model is staged, and cannot be read from its jaxpr."""
+"""Holds what is learnt about the data while a model is staged, and is not in its jaxpr.
+
+Each staging opens a `Notes` with `taking`, and the code that meets the data writes to `current()`.
+The `Facts` among the notes stay with the staged program.
+"""
 
 import contextlib
 import contextvars
@@ -10,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from .._util.labels import Labels, Statistic
 from .columns import Coded
 
+# What may have happened while a program was staged:
 # "derived": the model computed with its data before they met JAX.
 # "wraps": such a computation made an index of -1, as in `t - 1`, which is no missing code.
 # "intervened": `intervene` replaced a site whose draws were given to `predict`.
@@ -23,7 +28,7 @@ EVERY_NAME = frozenset({""})
 
 @dataclass(frozen=True)
 class Facts:
-    """What a staged program keeps of the notes."""
+    """The part of the notes that a staged program keeps. `|` merges two of them."""
 
     labels: Labels = Labels()
     tags: frozenset[Tag] = frozenset()
@@ -40,26 +45,35 @@ class Facts:
 
     def __or__(self, other: "Facts") -> "Facts":
         gaps = tuple(dict(other.gaps + self.gaps).items())
-        labels, tags = self.labels | other.labels, self.tags | other.tags
-        dims, frames = self.dims | other.dims, self.frames or other.frames
+        labels = self.labels | other.labels
+        tags = self.tags | other.tags
+        dims = self.dims | other.dims
+        frames = self.frames or other.frames
         row_data = tuple(dict(other.row_data + self.row_data).items())
         return Facts(labels, tags, dims, gaps, frames, row_data, self.valued | other.valued)
 
 
 class LabelComparison(NamedTuple):
-    """How a statistic of new data compares with the fit's, whose key is `counterpart`."""
+    """How a statistic of new data compares with the fit's, whose key is `counterpart`.
+
+    `source` is the user's line. A statistic `may_be_size` if it is a scalar, such as a maximum or a
+    count, that the model might use as a length.
+    """
 
     source: str
     counterpart: tuple | None = None
     has_changed: bool = False
-    is_replayed: bool = False  # Whether it is a centre or a scale, so that the fit's can be used.
+    is_replayed: bool = False  # Whether it is a centre or scale, whose fitted value can be used.
     may_be_size: bool = False
     is_traced: bool = False  # Whether one of the two is unknown, since its data were traced.
 
 
 @dataclass
 class Notes:
-    """A staging inside another shares its dicts, and has facts of its own."""
+    """All that is noted during one staging.
+
+    A staging inside another shares the outer one's dicts, and has facts of its own.
+    """
 
     # By the `id` of an array of codes, that array and the column that it stands for.
     columns: dict[int, tuple[Any, Coded]] = field(default_factory=dict)
@@ -67,7 +81,7 @@ class Notes:
     indexed: dict[int, tuple[Any, str]] = field(default_factory=dict)
     # The same for matrices, with the names of their columns or dimensions.
     named: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
-    # By `id`, the values that have the rows of some tables, with their names and those `Rows`.
+    # By `id`, the values that have the rows of some tables, with their names and `RowOrigin`s.
     rows: dict[int, tuple[Any, str, tuple]] = field(default_factory=dict)
     # By `id`, the square float64 arrays, from which a Cholesky factor can recover lost digits.
     squares: dict[int, Any] = field(default_factory=dict)
@@ -91,7 +105,7 @@ class Notes:
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
-        """What has been computed over the rows so far, in order."""
+        """Returns what has been computed over the rows so far, in order."""
         return tuple({x[:4]: x for x in self.earlier + self.facts.labels.statistics}.values())
 
 
@@ -99,12 +113,13 @@ _notes: contextvars.ContextVar[Notes | None] = contextvars.ContextVar("notes", d
 
 
 def current() -> Notes:
-    """Outside any staging, what is noted is thrown away."""
+    """Returns the notes of the running staging, or outside any, notes that are thrown away."""
     return _notes.get() or Notes()
 
 
 @contextlib.contextmanager
 def taking(**changes: Any) -> Iterator[Notes]:
+    """Opens the notes of a new staging: the current ones, with these changes and with no facts."""
     outer = current()
     changes.setdefault("earlier", outer.statistics)
     notes = dataclasses.replace(outer, facts=Facts(), **changes)
@@ -128,5 +143,7 @@ def note_gap(digest: bytes, description: str) -> None:
 
 
 def tag(name: Tag) -> None:
-    if (notes := _notes.get()) and name not in notes.facts.tags:
+    """Adds a tag to the facts of the program that is being staged."""
+    notes = _notes.get()
+    if notes and name not in notes.facts.tags:
         notes.facts |= Facts(tags=frozenset({name}))

@@ -28,6 +28,9 @@ from .held import Held, Lineage, sparse_product
 from .masked import Masked
 from .precision import overflows
 
+# Whose code is asking, and so what a proxy shows. The "user" gets the real object's behaviour, with
+# a proxy around each result. Its "owner", such as pandas, gets the real object. "jax" gets a plain
+# NumPy array where there is one, and "arrays" always gets the checked JAX array.
 Reader = Literal["user", "jax", "arrays", "owner"]
 _READERS: dict[str, Reader] = {"jax": "jax", "numpyro": "arrays", "probprim": "arrays"}
 _READERS |= dict.fromkeys(("numpy", *columns.LIBRARIES), "owner")
@@ -79,7 +82,8 @@ def hold(
     lineage = lineage or Lineage(kinds.num_rows(value))
     held = Held(kinds.widened(value), what, kinds.has_rows(value, parent), lineage=lineage)
     note_frame(held.source)
-    if held.has_rows or (numbers := kinds.plain_numbers(held.source)) is None:
+    numbers = None if held.has_rows else kinds.plain_numbers(held.source)
+    if numbers is None:
         return _proxy(Opaque, held)
     note_index(held.source, what)
     if numbers.dtype == np.float64 and numbers.ndim > 1 and len(numbers) == numbers.shape[1]:
@@ -93,6 +97,7 @@ def hold(
 
 
 def _proxy(cls: type, held: Held, numbers: np.ndarray | None = None) -> Any:
+    """Returns a proxy of class `cls` for `held`, which is a view of `numbers` if they are given."""
     proxy = cls() if numbers is None else numbers.view(cls)
     object.__setattr__(proxy, "held", held)
     return proxy
@@ -103,13 +108,14 @@ def _reader(frame: FrameType) -> Reader:
 
 
 def _seen_by(reader: Reader, proxy: Proxy) -> Any:
+    """Returns the object that stands for a proxy in the code of this kind of reader."""
     if isinstance(proxy, Numbers) and reader == "jax":
         return np.asarray(proxy)
     return proxy.held.source if reader in ("user", "owner") else proxy.held.array
 
 
 def _mapped(function: Callable, tree: Any) -> Any:
-    """Like `jax.tree.map`, but only through Python's own containers, and with keys in order."""
+    """Maps a function through tuples, lists and dicts alone, and keeps the order of keys."""
     if type(tree) in (tuple, list):
         return type(tree)(_mapped(function, x) for x in tree)
     if type(tree) is dict:
@@ -120,7 +126,10 @@ def _mapped(function: Callable, tree: Any) -> Any:
 def _apply(
     reader: Reader, on_data: Callable, on_arrays: Callable, args: tuple, kwargs: dict
 ) -> Any:
-    """Calls the first function on the real objects, or the second if an operand is JAX's."""
+    """Calls `on_data` on the real objects, or `on_arrays` on their arrays if an operand is JAX's.
+
+    If the reader is the user, a result of `on_data` is recorded as need be, and put in a proxy.
+    """
     leaves: list[Any] = []
     _mapped(leaves.append, (args, kwargs))
     proxies = [x for x in leaves if isinstance(x, Proxy)]
@@ -161,7 +170,7 @@ def _apply(
 
 
 def _given_proxies(function: Any, parent: Held, lineage: Lineage) -> Any:
-    """Returns a function of the user's, changed so that what pandas gives it is in a proxy too."""
+    """Wraps a function of the user's, so that the data that pandas gives it are in a proxy too."""
     if not inspect.isfunction(function):
         return function
 
@@ -176,7 +185,7 @@ def _given_proxies(function: Any, parent: Held, lineage: Lineage) -> Any:
 
 
 def converted(convert: Callable, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function such as `np.asarray`, which would return a plain object for a proxy."""
+    """Calls a function such as `np.asarray`, and keeps the proxy that the function would drop."""
     leaves: list[Any] = []
     _mapped(leaves.append, args)
     proxies = [x for x in leaves if isinstance(x, Proxy)]
@@ -208,7 +217,10 @@ def _call_numpy(
 
 
 def _has_known_numbers(operand: Any) -> bool:
-    """Returns whether NumPy can compute with an operand. Codes of labels may yet be changed."""
+    """Returns whether NumPy can compute with an operand now.
+
+    It cannot with the codes of labels, which the labelling may yet change.
+    """
     if isinstance(operand, Proxy):
         array = operand.held.array
         return isinstance(array, jax.Array) and id(array) not in notes.current().columns
@@ -216,7 +228,10 @@ def _has_known_numbers(operand: Any) -> bool:
 
 
 def _attribute(proxy: Proxy, name: str) -> Any:
-    """What the user's code gets. What the object lacks and an array has, it gets from the array."""
+    """Returns an attribute of a proxy, as the user's code sees it.
+
+    An attribute that the real object lacks, and that arrays have, is taken from the object's array.
+    """
     held, source = proxy.held, proxy.held.source
     if name in ("to_numpy", "values", "array"):  # The model has chosen to go by position.
         notes.current().indexed.pop(id(source), None)
@@ -249,6 +264,7 @@ def _attribute(proxy: Proxy, name: str) -> Any:
 
 
 def _is_sparse_product(*operands: Any) -> bool:
+    """Returns whether the operands include both a SciPy matrix and a JAX array with some axis."""
     has_array = any(
         isinstance(x, jax.Array) and x.ndim for x in operands if not isinstance(x, Proxy)
     )
@@ -257,6 +273,7 @@ def _is_sparse_product(*operands: Any) -> bool:
 
 
 def _operate(name: str, reader: Reader, operands: tuple) -> Any:
+    """Applies the operator `name`, such as "add", to operands of which at least one is a proxy."""
     function = getattr(operator, f"__{name}__")
     first = next(x for x in operands if isinstance(x, Proxy)).held.source
     # For SciPy's older matrices, `*` is the product too.
@@ -278,13 +295,14 @@ def _operate(name: str, reader: Reader, operands: tuple) -> Any:
 
 
 def _has_labels(index: Any) -> bool:
+    """Returns whether some part of an index is a proxy of a column of labels."""
     parts = index if type(index) is tuple else (index,)
     sources = [x.held.source for x in parts if isinstance(x, Opaque)]
     return any(not np.ma.isMaskedArray(x) and not kinds.is_numeric(x) for x in sources)
 
 
 def _only_an_array_can(name: str, source: Any, other: Any) -> bool:
-    """Whether an operation that the object has refused has just one meaning for its array."""
+    """Returns whether an operation that `source` has refused has just one meaning for its array."""
     if name != "getitem":
         has_categories = hasattr(getattr(source, "dtype", None), "categories")
         return name in _ARITHMETIC and (has_categories or columns.library_of(source) == "xarray")
@@ -302,7 +320,9 @@ def _has_minus_one(value: Any) -> bool:
 
 
 class _Forwarding(Proxy):
-    # pandas leaves an operation to the operand that has the higher priority.
+    """The behaviour that all proxies share: each operation is passed to the object that is held."""
+
+    # pandas leaves an operation to the operand with the higher priority. A DataFrame's is 4,000.
     __pandas_priority__ = 10_000
 
     def __getattribute__(self, name: str) -> Any:
@@ -384,6 +404,8 @@ class _Forwarding(Proxy):
 
 
 def _define_operators() -> None:
+    """Gives `_Forwarding` its operators, and its conversions such as `__len__`."""
+
     def operation(name: str, is_reflected: bool) -> Callable:
         def method(self: Proxy, *others: Any) -> Any:
             operands = (*others, self) if is_reflected else (self, *others)
@@ -408,12 +430,12 @@ _define_operators()
 
 
 class Numbers(_Forwarding, np.ndarray):  # type: ignore[misc]
-    """For numbers that JAX's precision can hold. As a NumPy array, it is welcome all over JAX."""
+    """A proxy for numbers that JAX's precision can hold. It is a NumPy array, so JAX accepts it."""
 
 
 @jax.tree_util.register_pytree_node_class
 class Opaque(_Forwarding):
-    """For tables, labels, gaps and numbers that need a check. JAX has to ask for their array."""
+    """A proxy for tables, labels, gaps and unchecked numbers, whose array JAX has to ask for."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         frame = stack.caller()

@@ -11,6 +11,7 @@ import numpy as np
 from . import codes, columns, expressions, notes, results, statistics
 from .held import Held, Lineage
 
+# The names of pandas' classes for moving windows.
 _WINDOWS = re.compile(r"Rolling|Expanding|ExponentialMovingWindow")
 _AGGREGATES = ("agg", "aggregate", "transform")
 _COUNTS = ("size", "count", "len")
@@ -21,9 +22,10 @@ _PRODUCTS = ("matmul", "dot", "inner", "vdot")
 def applied(
     name: str, function: Callable, operands: Sequence[Held], args: tuple, kwargs: dict
 ) -> Any:
-    """Calls a function on the user's own objects, of which `operands` describe the data.
+    """Calls a function on the user's own objects, and returns the result to go on with.
 
-    If the function reduces over the rows, its result is recorded, or replaced by the fit's.
+    `operands` describe the data among the arguments. If the function reduces over the rows, its
+    result is recorded, and may be replaced by the fit's.
     """
     held = operands[0]
     source, lineage = held.source, held.lineage
@@ -53,7 +55,8 @@ def applied(
 def for_builtin(name: str | None, held: Held) -> list | None:
     """Records what one of Python's own functions is about to compute as it iterates over data.
 
-    Returns the one item to give `min` or `max` in place of the data, or None for any other.
+    For `min`, `max` or `sum` of a column, returns a list of the one item to iterate over in place
+    of the data. Otherwise returns None.
     """
     if name == "enumerate":
         codes.note_coding(name, [held], {})
@@ -77,7 +80,7 @@ def lineage_of(name: str, operands: Sequence[Held], args: tuple) -> Lineage:
 
 
 def within(lineage: Lineage, label: Any) -> Lineage:
-    """Returns the lineage of the rows that have this label."""
+    """Returns the lineage of the subset of rows that have `label`."""
     return lineage._replace(subset=(*lineage.subset, results.row_label(label)))
 
 
@@ -104,6 +107,7 @@ def _note_origin(name: str, held: Held, args: tuple, result: Any) -> None:
 
 
 def _takes_one_row(name: str, source: Any, args: tuple) -> bool:
+    """Returns whether a call picks out single rows, as `x[3]` and iteration do."""
     if is_grouped(source) or name not in ("getitem", "iter", "iterrows"):
         return False
     if name != "getitem":
@@ -113,6 +117,7 @@ def _takes_one_row(name: str, source: Any, args: tuple) -> bool:
 
 
 def _as_selector(operand: Any) -> str | None:
+    """Returns the text by which an operand names a subset of the rows, or None if it names none."""
     if expressions.is_expression(operand):
         return str(operand) if "==" in str(operand) else None
     is_label = isinstance(operand, str | int | np.integer | tuple)
@@ -136,7 +141,9 @@ def _reduction(name: str, held: Held, args: tuple, kwargs: dict, result: Any) ->
         return name if any(map(statistics.ties_rows, re.findall(r"\.(\w+)\(", args[-1]))) else None
     if name in _AGGREGATES:
         inner = [x for x in _function_names((args[1:], kwargs)) if statistics.ties_rows(x)]
-        name, args = min(inner, key=statistics.is_centre, default=""), args[:1]
+        # Prefer a function that is no centre, so that the result is only compared with the fit's.
+        name = min(inner, key=statistics.is_centre, default="")
+        args = args[:1]
     is_reduction = statistics.ties_rows(name) and _is_over_rows(name, held, args[1:], kwargs)
     return name if is_reduction else None
 
@@ -148,6 +155,7 @@ def _is_over_rows(name: str, held: Held, args: tuple, kwargs: dict) -> bool:
     if len(shape) < 2 or columns.library_of(source) == "polars":
         return bool(shape)
     is_numpy = isinstance(source, np.ndarray)
+    # These functions take one other argument before the axis.
     place = int(bool(re.search("quantile|percentile|norm|diff|shift|roll", name)))
     positional = args[place : place + 1] if statistics.is_summary(name) or is_numpy else ()
     default = -1 if is_numpy and name == "diff" else None
@@ -162,10 +170,15 @@ def _is_over_rows(name: str, held: Held, args: tuple, kwargs: dict) -> bool:
 
 
 def _by_group(name: str, grouped: Any, arguments: tuple, result: Any, heeded: Callable) -> Any:
-    """Returns the result of a method of grouped rows. A summary goes by the group's label."""
+    """Records a method of grouped rows that ties rows together, and returns the result to use.
+
+    A summary is matched with the fit's by each group's label. `arguments` holds the call's args,
+    without the grouped object, and its kwargs.
+    """
     inner = list(_function_names(arguments)) if name in (*_AGGREGATES, "apply") else [name]
     renamed = dict.fromkeys(_COUNTS, "group size")
-    renamed |= {"first": "first of group"} if name == "transform" else {}
+    if name == "transform":
+        renamed["first"] = "first of group"
     inner = [renamed.get(x, x) for x in inner if x or not lends_columns(name, grouped, {})]
     if name == "ngroup":
         heeded(name, result=list(map(results.row_label, grouped.size().index)))
@@ -206,6 +219,7 @@ def _function_names(arguments: tuple) -> Iterator[str]:
 
 
 def _flattened(tree: Any) -> Iterator[Any]:
+    """Yields the leaves of nested tuples, lists and dicts."""
     if isinstance(tree, tuple | list | dict):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from _flattened(branch)

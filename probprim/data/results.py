@@ -35,10 +35,10 @@ def recorded(result: Any, keys: Sequence[str] = ()) -> Record:
 
 
 def digest_of(result: Any, length: int | None = None) -> Record:
-    """Returns a record that tells whether another result begins with the same `length` rows.
+    """Returns a record by which another result can be compared with this one's first `length` rows.
 
-    Another machine may round differently, so real numbers are recorded by a random projection,
-    and by the amount by which that may be off.
+    Whole numbers and text are hashed. Another machine may round differently, so real numbers are
+    recorded by a random projection, and by the amount by which that may be off.
     """
     array = np.atleast_1d(np.asarray(result))[:length]
     if array.dtype.kind != "f":
@@ -47,6 +47,7 @@ def digest_of(result: Any, length: int | None = None) -> Record:
         return "digest", len(array), hashlib.blake2b(content, digest_size=16).hexdigest()
     weights = np.random.RandomState(0).standard_normal(array.size)  # NumPy never changes these.
     terms = weights * np.nan_to_num(array.ravel(), posinf=0, neginf=0)
+    # A round choice: less could take rounding for a change, and more could miss a small change.
     slack = 100 * np.finfo(array.dtype).eps * np.linalg.norm(terms)
     return "digest", len(array), float(terms.sum()), float(slack)
 
@@ -55,6 +56,7 @@ def agree(first: Any, second: Any) -> bool:
     """Returns whether two records, or two parts of records, differ only by rounding."""
     if type(first) is not tuple or type(second) is not tuple:
         is_real = isinstance(first, float) and isinstance(second, float)
+        # The tolerance is a round choice, of about 100 times float32's precision.
         return math.isclose(first, second, rel_tol=1e-5) if is_real else first == second
     if len(first) == len(second) == 4 and first[:2] == second[:2] == ("digest", first[1]):
         return abs(first[2] - second[2]) <= max(first[3], second[3])
@@ -94,6 +96,7 @@ def restored(record: Record, result: Any, keys: Sequence[str] = ()) -> Any:
 
 
 def _scalar_record(value: Any) -> tuple[str, Any]:
+    """Returns a scalar's kind ("date", "seconds", "number" or "text") and its plain value."""
     if isinstance(value, datetime.date):
         return "date", value.isoformat()
     if isinstance(value, datetime.timedelta):
@@ -105,6 +108,7 @@ def _scalar_record(value: Any) -> tuple[str, Any]:
 
 
 def _scalar(kind: str, value: Any, like: Any) -> Any:
+    """Returns the scalar that `_scalar_record` wrote, in the type of `like`."""
     if kind == "date":
         return type(like).fromisoformat(value)
     if kind == "seconds":
@@ -123,6 +127,7 @@ def _numbers(array: np.ndarray) -> tuple:
 
 
 def _array(numbers: Sequence, like: np.dtype) -> np.ndarray:
+    """Returns the array that `_numbers` wrote, as times or reals if the type `like` is of those."""
     if like.kind in "mM":
         return np.array(numbers, np.int64).view(f"{like.kind}8[ns]")
     array = np.array([np.nan if x is None else x for x in numbers])
@@ -130,6 +135,7 @@ def _array(numbers: Sequence, like: np.dtype) -> np.ndarray:
 
 
 def _is_labelled(result: Any) -> bool:
+    """Returns whether a result is a Series or a table of pandas, or a table of polars."""
     return hasattr(type(result), "iloc") or hasattr(type(result), "with_columns")
 
 
@@ -147,12 +153,18 @@ def _cells(table: Any, keys: Sequence[str]) -> tuple[tuple[str, ...], dict[str, 
 
 
 def row_label(label: Any) -> str:
+    """Returns a row's label, or its tuple of labels, as text that is the same in every library."""
     parts = label if isinstance(label, tuple) else (label,)
     plain = (x.item() if isinstance(x, np.number) else x for x in parts)
     return ", ".join(repr(columns.as_label(x)) for x in plain)
 
 
 def _table(rows: Sequence[str], by_column: Sequence, like: Any, keys: Sequence[str]) -> Any:
+    """Returns the Series or table `like`, with the recorded numbers wherever their labels match.
+
+    `rows` labels the recorded rows, and `by_column` pairs each column's name with its numbers. The
+    result is None if the two have no column in common.
+    """
     own_rows, own_columns = _cells(like, keys)
     if len(by_column) == len(own_columns) == 1:  # A Series has no name for its one column.
         by_column = [(*own_columns, by_column[0][1])]

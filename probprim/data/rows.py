@@ -25,10 +25,10 @@ _RELABELS = ("reset_index", "set_index", "set_axis")
 
 
 class RowOrigin(NamedTuple):
-    """One axis of a value has an entry for each row of a table.
+    """The table for each of whose rows, or of some selected rows, one axis of a value has an entry.
 
     Attributes:
-        axis: It counts from the end.
+        axis: The value's axis, counted from the end.
         length: The length of that axis.
         pandas_index: The value's own index, if it has one.
         selections: For each call that selected rows, the index before and after it, or else None
@@ -58,7 +58,7 @@ class RowOrigin(NamedTuple):
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    """Returns None for an object that only leads to data, such as `.loc` or a lazy table."""
+    """Returns a value's shape, or None if it only leads to data, as `.loc` or a lazy table does."""
     if hasattr(type(value), "shape"):
         return tuple(value.shape)
     is_arrow = columns.library_of(value) == "pyarrow" and hasattr(value, "null_count")
@@ -66,7 +66,7 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
 
 
 def rows_of(value: Any) -> list[RowOrigin]:
-    """Returns the tables whose rows a value has. A table has its own."""
+    """Returns an origin for each table whose rows a value has. A table has its own rows too."""
     noted = notes.current().rows.get(id(value))
     found = list(noted[2]) if noted else []
     if _is_table(value):
@@ -77,7 +77,7 @@ def rows_of(value: Any) -> list[RowOrigin]:
 def note_result(
     name: str, sources: Sequence[Any], args: tuple, kwargs: dict, result: Any, what: str
 ) -> None:
-    """Notes the rows that the result of a call has from `sources`, the data among its arguments."""
+    """Notes which tables' rows a call's result has from `sources`, the data among its arguments."""
     names = set(columns.column_names(result) or ()) if _is_table(result) else set()
     if name == "getitem" or name in ("matmul", "dot"):
         sources = [x for x in sources if x is args[0]]
@@ -96,8 +96,10 @@ def note_result(
 def _followed(
     rows: RowOrigin, name: str, source: Any, place: int, arguments: tuple, result: Any
 ) -> RowOrigin | None:
-    """Returns where a call has put the rows of its operand number `place`, if it has kept them."""
-    (args, kwargs), shape, index = arguments, shape_of(result), _index_of(result)
+    """Returns where a call has put the rows of its operand number `place`, or None if lost."""
+    args, kwargs = arguments
+    shape = shape_of(result)
+    index = _index_of(result)
     is_grouped = type(source).__name__.endswith("GroupBy")
     if kwargs.get("ignore_index") or (is_grouped and shape and name != "transform"):
         return None
@@ -136,7 +138,10 @@ def _mask_of(name: str, source: Any, args: tuple) -> np.ndarray | None:
 def _axis_in(
     shape: tuple[int, ...], rows: RowOrigin, name: str, source: Any, place: int, arguments: tuple
 ) -> int | None:
-    """Returns the axis of a result that has the rows. Its length shows it, unless it is square."""
+    """Returns the axis of a result that has the rows, counted from the end, or None if none has.
+
+    The axis is known by its length. If several have that length, the function's `name` decides.
+    """
     args, kwargs = arguments
     axes = [i - len(shape) for i, size in enumerate(shape) if size == rows.length]
     before = shape_of(source) or ()
@@ -152,7 +157,9 @@ def _axis_in(
     if name == "stack" and len(before) == 1:
         return -2 if kwargs.get("axis", args[1] if args[1:] else 0) else -1
     is_first = name == "column_stack" or (name == "outer" and not place)
-    return -2 if is_first else rows.axis if rows.axis in axes else None
+    if is_first:
+        return -2
+    return rows.axis if rows.axis in axes else None
 
 
 def _takes_every_row(source: Any, key: Any, axis: int) -> bool:

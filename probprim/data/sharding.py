@@ -1,4 +1,4 @@
-"""Data that lie on several devices, or in several processes."""
+"""Handles data that lie on several devices, or in several processes."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from .._util import meshes
 
 
 def is_sharded(x: Any) -> bool:
+    """Returns whether a value is a concrete JAX array that is placed on a mesh of devices."""
     is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     return is_placed and isinstance(x.sharding, NamedSharding)
 
@@ -31,7 +32,7 @@ def with_automatic_axes(x: Any) -> Any:
 
 
 def gathered(x: Any) -> np.ndarray:
-    """The whole array. If it spans processes, all of them must ask for it."""
+    """Returns the whole array in NumPy. If it spans processes, all of them must call this."""
     if is_sharded(x) and not x.is_fully_addressable:
         x = jax.jit(lambda x: x, out_shardings=NamedSharding(x.sharding.mesh, PartitionSpec()))(x)
     return np.asarray(x)

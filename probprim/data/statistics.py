@@ -13,15 +13,18 @@ from .._util.stack import user_source
 from . import notes, results
 from .notes import Facts, LabelComparison
 
+# The functions that give a centre or a scale.
 _CENTRES = re.compile(
     r"(nan_?)?(mean|median|quantile|percentile|std|var|min|max)|amin|amax|average|ptp|describe"
 )
+# The centres that may instead be sizes, as in `d.g.max() + 1`.
 _EXTREMES = re.compile(r"(nan_?)?(min|max)")
 # The results of these are small enough to be recorded whole.
 _TOTALS = re.compile(
     r"(nan)?(sum|prod|argmin|argmax)|product|reduce|norm|sem|skew|kurt|kurtosis|value_counts"
     r"|group size|first of group"
 )
+# The other functions that tie rows together. Unless scalar, their results are kept as digests.
 _OTHERS = re.compile(
     r"(nan)?(cumsum|cumprod)|cummin|cummax|cumcount|cumulative_\w+|cum_\w+|accumulate|reduceat"
     r"|rolling_\w+|ewm_\w+|shift|roll|diff|ediff1d|pct_change|gradient|convolve|rank|rankdata|mode"
@@ -75,47 +78,52 @@ def heeded(
     source: str | None = None,
     is_traced: bool = False,
 ) -> Any:
-    """Records the result of a reduction, and returns what the model is to go on with.
+    """Records the result of a reduction, and returns that result or the fit's to go on with.
 
     Args:
-        name: The function's.
+        name: The name of the function.
         of: The name of the data in errors.
-        result: If it is in a list, it is only compared with the fit's.
+        result: What the function returned. If that is a list, it is only compared with the fit's.
         subset: The labels by which the rows were selected.
         keys: The columns of the result that label its rows.
         source: The user's line, if it is not the one that is running.
         is_traced: Whether the data have no values, so that `result` has only the right shape.
     """
-    source, noted, name = source or user_source(), notes.current(), _SYNONYMS.get(name, name)
+    source = source or user_source()
+    noted = notes.current()
+    name = _SYNONYMS.get(name, name)
     own = _statistic(" where ".join([name, *subset]), of, source)
-    old, is_scalar = _counterpart(own), results.is_scalar(result)
+    old = _counterpart(own)
+    is_scalar = results.is_scalar(result)
     is_whole = (is_scalar or is_summary(name)) and not isinstance(result, list)
     record = results.recorded(result, keys) if is_whole else results.digest_of(result)
     record = UNKNOWN if is_traced else record
     comparison = LabelComparison(source)
     if old is not None:
-        fits = results.restored(old.result, result, keys) if is_whole else None
-        fits_record = old.result if fits is None else results.recorded(fits, keys)
-        is_replayed = is_centre(name) and fits is not None
-        may_be_size = is_scalar and fits is not None and of != UNNAMED
+        fitted = results.restored(old.result, result, keys) if is_whole else None
+        fitted_record = old.result if fitted is None else results.recorded(fitted, keys)
+        is_replayed = is_centre(name) and fitted is not None
+        may_be_size = is_scalar and fitted is not None and of != UNNAMED
         may_be_size &= bool(_EXTREMES.fullmatch(name)) or not is_replayed
         is_running = old.result[0] == record[0] == "digest"  # It may go on beyond the fit's rows.
         compared = results.digest_of(result, old.result[1]) if is_running else record
         was_traced = UNKNOWN in (old.result, record)
-        is_same = fits_record == record if is_replayed else results.agree(fits_record, compared)
+        is_same = fitted_record == record if is_replayed else results.agree(fitted_record, compared)
         has_changed = was_traced or not is_same
         comparison = LabelComparison(
             source, old[:4], has_changed, is_replayed, may_be_size, was_traced
         )
+        # A possible size has the fit's value unless this staging is trying it as a size.
         if has_changed and (not noted.is_size(own[:4]) if may_be_size else is_replayed):
-            result, record = fits, fits_record
+            result, record = fitted, fitted_record
     _note(own._replace(result=record), comparison)
     return result
 
 
 def with_fitted_first(of: str, labels: Sequence[str]) -> tuple[str, ...]:
-    """Records the labels of a column's codes. Returns those of the fit, and then any new ones."""
-    own = _statistic("codes", of, source := user_source())
+    """Records the labels of a column's codes, and returns the fit's and then any new ones."""
+    source = user_source()
+    own = _statistic("codes", of, source)
     old = _counterpart(own)
     every = tuple(dict.fromkeys([*(old.result[1] if old else ()), *labels]))
     _note(own._replace(result=("labels", every)), LabelComparison(source, old and old[:4]))
@@ -135,9 +143,11 @@ def _statistic(function: str, of: str, source: str) -> Statistic:
 
 
 def _counterpart(own: Statistic) -> Statistic | None:
-    """Returns the fit's statistic that stands in the same place among those that are like this.
+    """Returns the fit's statistic that corresponds to `own`, or None if there is none.
 
-    It is still found if its data are passed in another way, or else if its line has been edited.
+    Among statistics that are alike, the nth corresponds to the nth. They are alike if they have the
+    same function, data and line. Failing that, the same line will do, since the data may be passed
+    in another way, and then the same data, since the line may have been edited.
     """
     noted = notes.current()
     likenesses: list[Callable[[Statistic], bool]] = [
@@ -156,14 +166,15 @@ def _counterpart(own: Statistic) -> Statistic | None:
 
 
 def of_site(name: str) -> str:
+    """Returns the name under which a statistic of a site's value records its data."""
     return f"the value of site {name!r}"
 
 
 def are_columns(*statistics: Statistic) -> bool:
-    """Returns whether each is of a column with a name, by which it can be told from the others."""
+    """Returns whether each statistic is of a named column, which tells it from the others."""
     return all(one.of.startswith("column ") for one in statistics)
 
 
 def is_repeated(statistics: Sequence[Statistic]) -> bool:
-    """Returns whether these are several mentions of one result, as in a loop over groups."""
+    """Returns whether the statistics repeat one result, as in a loop over groups."""
     return len(statistics) > 1 and len({one.result for one in statistics}) == 1

@@ -15,7 +15,7 @@ _SCOPE = "probprim_columns_"
 
 
 def names_in(name_stack: str) -> list[str] | None:
-    """Returns the names of the columns that a range with this name stack stands for."""
+    """Returns the column names that `Table.__getitem__` wrote into a name stack, or None."""
     found = re.search(_SCOPE + "([0-9a-f]+)", name_stack)
     return json.loads(bytes.fromhex(found[1])) if found else None
 
@@ -50,7 +50,11 @@ def _hint(wanted: str, names: list[str]) -> str:
 
 @jax.tree_util.register_pytree_node_class
 class Table(Mapping):
-    """Columns as arrays, by item or attribute. One that cannot be an array is an error if used."""
+    """A table's columns as arrays, which are read by item or by attribute.
+
+    A column that could not be made an array raises its error only if it is used. `coded` names the
+    columns that hold the codes of labels.
+    """
 
     def __init__(self, columns: dict[Any, Any], coded: frozenset = frozenset()):
         self._columns = columns  # An unusable column holds the text of its error.
@@ -60,14 +64,13 @@ class Table(Mapping):
         problems = tuple(
             (name, x if isinstance(x, str) else None) for name, x in self._columns.items()
         )
-        return [x for x in self._columns.values() if not isinstance(x, str)], (
-            problems,
-            self._coded,
-        )
+        arrays = [x for x in self._columns.values() if not isinstance(x, str)]
+        return arrays, (problems, self._coded)
 
     @classmethod
     def tree_unflatten(cls, static: tuple, arrays: list) -> "Table":
-        remaining, (problems, coded) = iter(arrays), static
+        problems, coded = static
+        remaining = iter(arrays)
         return cls({name: problem or next(remaining) for name, problem in problems}, coded)
 
     def __getitem__(self, name: Any) -> Any:
@@ -81,7 +84,8 @@ class Table(Mapping):
             return jnp.where(places >= 0, matrix, matrix)
         if name not in self._columns:
             raise no_column(name, list(self._columns), user_source())
-        if isinstance(column := self._columns[name], str):
+        column = self._columns[name]
+        if isinstance(column, str):
             raise ModelError(column)
         # The copy shows in the jaxpr that the model has asked for this column of labels.
         return jnp.copy(column) if name in self._coded else column
@@ -101,7 +105,7 @@ class Table(Mapping):
         return iter(self._columns)
 
     def __len__(self) -> int:
-        """The number of rows, as in pandas."""
+        """Returns the number of rows, as in pandas."""
         return len(jax.tree.leaves(self)[0])
 
     @property
@@ -109,7 +113,7 @@ class Table(Mapping):
         return len(self), len(self._columns)
 
     def to_numpy(self) -> jax.Array:
-        """All columns side by side."""
+        """Returns all the columns side by side, in one JAX array."""
         return self[list(self._columns)]
 
     @property

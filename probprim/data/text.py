@@ -40,14 +40,17 @@ _STORED_AS_TEXT = (
 
 
 class Misreading(NamedTuple):
-    """`cell` describes the first cell at fault, as in "'n/a' at index 3 (1 of 20 values)"."""
+    """Why a column is text, and how to mend that.
+
+    `cell` describes the first cell at fault, as in "'n/a' at index 3 (1 of 20 values)".
+    """
 
     cell: str
     remedy: str
 
 
 def misreading(cells: np.ndarray, is_absent: np.ndarray) -> Misreading | None:
-    """Returns what keeps these cells from being numbers, if at least half look like numbers."""
+    """Returns what keeps the cells from being numbers, or None if under half look like numbers."""
     if cells.dtype.kind not in "OUT" or not cells.ndim:
         return None
     entries = cells[~is_absent].tolist()
