@@ -16,7 +16,9 @@ from ..data import notes
 from ..data.indexes import Index
 from .side_tables import BY_POSITION, Side, Sources
 
-# Rows with repeated labels count as lagged if one is the other moved by up to this many places.
+# Rows with repeated labels count as lagged if one is the other moved by up to this many places. It
+# is a round choice that covers a year of daily rows. Less would refuse long lags that are meant,
+# and more would lengthen the search.
 _LONGEST_LAG = 400
 
 
@@ -27,7 +29,7 @@ def require_aligned(
     meetings: Sequence[tuple[list[Side], list[Side]]],
     has_chain: bool = False,
 ) -> None:
-    """Refuses what is mispaired.
+    """Refuses any two objects that the model would pair by position, against their labels.
 
     Args:
         ordered: The place among the data, and the axis, of each side table that is in order.
@@ -47,12 +49,13 @@ def require_aligned(
 
 
 def _is_loose(sources: Sources, value: Any, axis: int, ordered: Set[tuple[int, int]]) -> bool:
-    """Returns whether the model uses an object in its own order, and that order matters."""
+    """Returns whether the model uses an object in its own order along `axis`, and that matters."""
     slots = sources.slots_of(value)
     return any((slot, axis) not in ordered and sources.varies(slot, axis) for slot in slots)
 
 
 def _require_same_names(sources: Sources, ordered: Set[tuple[int, int]]) -> None:
+    """Refuses two matrices of one shape that have the same column names in different orders."""
     orders: dict[tuple, list[tuple[Any, str]]] = collections.defaultdict(list)
     for value, what, names in notes.current().named.values():
         orders[names].append((value, what))
@@ -80,7 +83,8 @@ def _require_same_rows(sources: Sources, ordered: Set[tuple[int, int]]) -> None:
     for value, index in rows:
         same = next((x for x in reversed(groups) if x[0][1].equals(index)), None)
         if same is None:
-            groups.append(same := [])
+            same = []
+            groups.append(same)
         same.append((value, index))
 
     def first_used(group: list[tuple[Any, Index]]) -> Index | None:
@@ -97,11 +101,15 @@ def _require_same_rows(sources: Sources, ordered: Set[tuple[int, int]]) -> None:
 def _require_order_of_axes(
     sources: Sources, labels: Labels, ordered: Set[tuple[int, int]], has_chain: bool
 ) -> None:
-    """Refuses an object with an axis's labels in another order, whose way there is not known."""
+    """Refuses an object that has an axis's labels in another order, and was not reordered.
+
+    That happens when the analysis could not follow the object to the axis.
+    """
     rows = {row: f"column {name!r}" for name, row in labels.columns}
     rows |= {one.labels: f"site {one.path!r}" for one in labels.axes if one.column}
     rows = {one.labels: f"site {one.path!r}" for one in labels.axes} | rows
-    of_columns, lengths = {row for _, row in labels.columns}, set(map(len, rows))
+    of_columns = {row for _, row in labels.columns}
+    lengths = set(map(len, rows))
     for value, indexes in sources.objects:
         for index in (x for x in indexes if len(x.entries) in lengths):
             alike = [row for row in rows if set(row) == set(index.labels)]
@@ -145,7 +153,7 @@ def _require_same_entries(sources: Sources, first: Index, second: Index) -> None
 
 
 def _is_out_of_step(first: Index, second: Index) -> bool:
-    """Returns whether both are selections from one table's rows, and neither lags the other."""
+    """Returns whether two indexes select from one table's rows, and neither lags the other."""
     a, b = first.labels, second.labels
     if first.is_unique and second.is_unique:
         places = {label: place for place, label in enumerate(b)}

@@ -29,6 +29,8 @@ from .dependence import independent_of, tied_to
 from .findings import Finding
 
 # Latents are scored at an arbitrary point, whose real coordinates differ and are about this size.
+# Any moderate number would serve. At zero a coefficient would hide its predictor, and at a large
+# value a density might overflow.
 _PROBE = 0.37
 
 
@@ -52,6 +54,7 @@ class _Auditor(Walker):
         return self.run(jax.random.key(0) if has_loop else None)[1]
 
     def _score(self, one: Site, key: Key, _: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns a site's value and, if some finding may be spoiled, the site's log density."""
         entry = self.sites[one.name]
         if isinstance(one.obs, Noise):
             value = tied_to(self._probe, one.obs)
@@ -69,6 +72,8 @@ class _Auditor(Walker):
         return value, one.log_prob(scored) if is_scored else value
 
     def _inner_point(self, distribution: PyTree) -> PyTree:
+        """Returns an arbitrary value inside a distribution's support."""
+
         def point(like: jax.ShapeDtypeStruct, support: supports.Constraint) -> jax.Array:
             if self._spoiled is None:  # Only its dependence on the probe is used.
                 return jnp.zeros_like(like)
@@ -81,6 +86,7 @@ class _Auditor(Walker):
         return tree.unflatten([point(*leaf) for leaf in leaves])
 
     def _note(self, results: Named, finding: Finding, source: str | None) -> int:
+        """Gives a finding its number, which it returns, and adds the finding to the results."""
         number = len(self.sources)
         self.sources.append(source)
         if not self._while_depth and self._spoiled is None:
@@ -110,7 +116,7 @@ class _Auditor(Walker):
 
 
 def _as_it_was(one: Site) -> Site:
-    """Returns the original site if this is the record of one that `marginalize` absorbed."""
+    """Returns the original site if `one` records a site that `marginalize` absorbed, else `one`."""
     if not isinstance(one.obs, Absorbed):
         return one
     dist, obs = one.obs.fields.unpack()
@@ -133,12 +139,18 @@ _details = compiled(_about_data)
 
 @compiled
 def _any_failure(program: Program) -> jax.Array:
-    """One flag compiles in a fraction of the time that all the details would."""
+    """Returns whether the data fail any test.
+
+    One flag compiles in a fraction of the time that all the details would.
+    """
     return jnp.array([x.is_bad.any() for x in _about_data(program).values()], bool).any()
 
 
 def _source(program: Program, number: int) -> str | None:
-    """Traces the program again, since compiled code is shared by like models on other lines."""
+    """Returns the user's line for the finding that has this number.
+
+    The program is traced again, since compiled code is shared by like models on other lines.
+    """
 
     def run(program: Program, probe: jax.Array) -> None:
         auditors.append(_Auditor(program, probe))
@@ -151,11 +163,15 @@ def _source(program: Program, number: int) -> str | None:
 
 @compiled
 def _outcomes(program: Program, spoiled: jax.Array) -> Named:
-    """Returns each site's log densities or recorded value. With -1, no index is spoiled."""
+    """Returns each site's log densities or recorded value, with finding `spoiled` corrupted.
+
+    If `spoiled` is -1, nothing is corrupted.
+    """
     return _Auditor(program, jnp.zeros(()), spoiled).results()
 
 
 def audit(program: Program) -> None:
+    """Raises a `ModelError` for the first fault in a program's data. Traced data are skipped."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in program.data):
         return
     with jax.core.eval_context():
@@ -166,6 +182,7 @@ def audit(program: Program) -> None:
 
 
 def _report(program: Program, number: int, finding: Finding) -> None:
+    """Raises the error for a finding that has failed, if it is at a site or changes one."""
     is_bad, values = gathered(finding.is_bad), gathered(finding.values)
     if not is_bad.any():
         return
@@ -181,7 +198,10 @@ def _report(program: Program, number: int, finding: Finding) -> None:
 
 
 def _has_missing_code(program: Program) -> bool:
-    """An index that the model computes, such as t - 1, is meant to wrap or is not used."""
+    """Returns whether the data hold a -1 that may be pandas' code for a missing category.
+
+    An index that the model computes, such as t - 1, is meant to wrap or is not used.
+    """
     arrays = (gathered(x) for x in _arrays(program, "i").values() if x.ndim)
     return "wraps" not in program.facts.tags and any((x == -1).any() for x in arrays)
 
@@ -196,6 +216,7 @@ def _differ(first: Named, second: Named) -> bool:
 
 
 def _arrays(program: Program, kind: str) -> dict[int, jax.Array]:
+    """Returns the program's arrays that have this `dtype.kind`, by their places among the data."""
     numbered = enumerate(program.data)
     return {i: x for i, x in numbered if isinstance(x.dtype, np.dtype) and x.dtype.kind == kind}
 
@@ -207,7 +228,8 @@ def _check_predictors(program: Program) -> None:
         xp = jnp if is_sharded(x) else np
         return not (xp.isfinite(xp.asarray(x)).all() if x.ndim else ~xp.isnan(xp.asarray(x)))
 
-    if suspects := {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}:
+    suspects = {i: gathered(x) for i, x in _arrays(program, "f").items() if is_suspect(x)}
+    if suspects:
         _refuse_spoiler(program, suspects, with_infinities=True)
         _refuse_spoiler(program, suspects, with_infinities=False)
 
@@ -223,20 +245,21 @@ def _refuse_spoiler(program: Program, suspects: dict, with_infinities: bool) -> 
         return program.sites[name].spec.observed or not with_infinities
 
     def count_spoilt(*kept: int) -> dict[str, int]:
-        """Counts each site's invalid log densities, with every suspect but these mended."""
+        """Counts each site's invalid log densities, with every suspect but `kept` mended."""
         data = list(program.data)
         for i in suspects.keys() - kept:
             data[i] = np.nan_to_num(suspects[i], nan=1, posinf=posinf, neginf=neginf)
         outcomes = _outcomes(Program(data, program.code), -1)
-        return {
-            name: int((~np.isfinite(x) if needs_mass(name) else np.isnan(x)).sum())
-            for name in program.sites.names(*SCORED)
-            if outcomes[name] is not None
-            for x in [gathered(outcomes[name])]
-        }
+        counts = {}
+        for name in program.sites.names(*SCORED):
+            if outcomes[name] is not None:
+                x = gathered(outcomes[name])
+                counts[name] = int((~np.isfinite(x) if needs_mass(name) else np.isnan(x)).sum())
+        return counts
 
     with_none, with_all = count_spoilt(), count_spoilt(*suspects)
-    if name := next((name for name in with_all if with_all[name] > with_none[name]), None):
+    name = next((name for name in with_all if with_all[name] > with_none[name]), None)
+    if name:
         _, index = max((count_spoilt(i)[name], i) for i in suspects)
         culprit = suspects[index]
         first = describe_first(~np.isfinite(culprit), culprit)

@@ -41,7 +41,7 @@ class Arranged(NamedTuple):
 
 
 def paths_of(entry: Entry) -> list[str]:
-    """The name of each array in a site's value, as a summary shows it."""
+    """Returns the name of each array in a site's value, as a summary shows it."""
     leaves = jax.tree.leaves_with_path(entry.spec.tree.unflatten(entry.spec.leaves))
     return [entry.spec.name + path_text(path) for path, _ in leaves]
 
@@ -55,7 +55,10 @@ def has_labels(values: Any) -> bool:
 
 
 def _is_by_name(values: Any) -> bool:
-    """The columns of a `Table` are arrays already, whose indexes `labelling.py` heeds."""
+    """Returns whether `values` map names to values that may need to be put in order.
+
+    A `Table` does not: its columns are arrays already, whose indexes `labelling.py` heeds.
+    """
     return isinstance(values, Mapping) and not isinstance(values, Table)
 
 
@@ -66,8 +69,11 @@ def in_order(sites: Inventory, labels: Labels, values: Any) -> Any:
     """
     if not _is_by_name(values):
         return values
-    matched, record = unlabelled(values), labels_of(values)
-    for name, value in matched.items() if labels.axes and has_labels(values) else ():
+    matched = unlabelled(values)
+    record = labels_of(values)
+    if not (labels.axes and has_labels(values)):
+        return matched
+    for name, value in matched.items():
         if name in sites and any(path in labels for path in paths_of(sites[name])):
             each = arranged(sites[name], value, record, labels, "refuse")
             if any(one.places for one in each):
@@ -137,6 +143,7 @@ def _places(entry: Entry, old: Row, new: Row, if_new: IfNew) -> np.ndarray:
 
 
 def _own_indexes(value: PyTree) -> list[Index]:
+    """Returns the indexes of all the Series, tables and xarrays in a value."""
     if isinstance(value, jax.Array):
         return []
     require_finite(value, "a site's value")
@@ -145,6 +152,7 @@ def _own_indexes(value: PyTree) -> list[Index]:
 
 
 def _indexes_by_leaf(entry: Entry, value: PyTree) -> list[list[Index]]:
+    """Returns, for each array of a site, the indexes that the given value has for it."""
     tree, source = entry.spec.tree, source_of(value)
     if jax.tree_util.treedef_is_leaf(tree):
         return [indexes_of(source, "the value")]
@@ -159,5 +167,6 @@ def _indexes_by_leaf(entry: Entry, value: PyTree) -> list[list[Index]]:
 def unseen_labels(
     what: str, labels: Iterable[Label | None], source: str | None, remedy: str
 ) -> ModelError:
+    """Returns the error for labels that new data have and the samples lack."""
     problem = f"{what} has labels that the samples lack: {listed(labels)}."
     return ModelError(problem, source or user_source(), remedy)

@@ -34,7 +34,7 @@ _FROM_THE_DATA = (
 
 
 class _Trial(NamedTuple):
-    """One staging. It has a program, or the error that the model raised."""
+    """The outcome of one staging: a program or the model's error, and its comparisons."""
 
     program: Program | None
     error: Exception | None
@@ -79,6 +79,7 @@ def settled(staged: Callable[[], Program], latents: Collection[str]) -> Program:
 
 
 def _candidates(trial: _Trial) -> dict[Key, LabelComparison]:
+    """Returns the statistics of a trial that have changed and may be sizes."""
     return {key: x for key, x in trial.comparisons.items() if x.has_changed and x.may_be_size}
 
 
@@ -93,6 +94,10 @@ def _sizes(trial: Callable, as_fitted: _Trial, latents: Collection[str]) -> set[
         return set()
 
     def with_both_values(keys: set[Key]) -> tuple[Program | None, Program | None]:
+        """Returns the programs with the fit's and with the new values of these statistics.
+
+        A program is None if its staging failed.
+        """
         if as_new.program is None:
             return as_fitted.program, trial(keys.__contains__).program
         if keys == set(candidates):
@@ -100,6 +105,7 @@ def _sizes(trial: Callable, as_fitted: _Trial, latents: Collection[str]) -> set[
         return trial(lambda key: key not in keys).program, as_new.program
 
     def follows(key: Key) -> bool:
+        """Returns whether this statistic is to take its value from the new data."""
         old, new = with_both_values({key})
         alike = {other for other in candidates if other[:2] == key[:2]}
         if (old is None or new is None) and len(alike) > 1:  # Two mentions may have to agree.
@@ -116,6 +122,7 @@ def _sizes(trial: Callable, as_fitted: _Trial, latents: Collection[str]) -> set[
 
 
 def _shapes(program: Program | None) -> list | None:
+    """Returns the shape of each result of each equation in the user's code, or None for None."""
     if program is None:
         return None
     inner = (compat.open_jaxpr(x)[0] for x in user_jaxprs(program.code.jaxpr))
@@ -123,17 +130,20 @@ def _shapes(program: Program | None) -> list | None:
 
 
 def _has_same_data(first: Program, second: Program, least_rank: int) -> bool:
-    """Compares the arrays of each type and shape, if both programs have as many of those."""
+    """Returns whether two programs have the same arrays of data, of `least_rank` axes or more.
+
+    The arrays of a type and shape are compared only if both programs have as many of those.
+    """
     by_type: list[dict] = [collections.defaultdict(list), collections.defaultdict(list)]
     for arrays, program in zip(by_type, (first, second)):
         for x in filter(compat.is_readable, program.data):
             with contextlib.suppress(TypeError):  # A random key has no NumPy array.
                 arrays[x.shape, x.dtype].append(np.asarray(x).tobytes())
-    return all(
-        len(shape) < least_rank or len(own) != len(other) or own == other
-        for (shape, dtype), own in by_type[0].items()
-        for other in [by_type[1][shape, dtype]]
-    )
+    for (shape, dtype), own in by_type[0].items():
+        other = by_type[1][shape, dtype]
+        if len(shape) >= least_rank and len(own) == len(other) and own != other:
+            return False
+    return True
 
 
 def _shrinks(old: Program, new: Program, latents: Collection[str]) -> bool:
@@ -150,6 +160,7 @@ def _described(key: Key) -> str:
 
 
 def _ambiguous(key: Key, comparison: LabelComparison) -> ModelError:
+    """Returns the error for a statistic that has changed, and is no centre, scale or size."""
     if comparison.is_traced:
         return ModelError(
             f"the model takes {_described(key)} over the rows. JAX was tracing those data, now or "
@@ -185,7 +196,8 @@ def _require_unfrozen(
 def _doubtful_pairs(computed: list[Statistic], trial: _Trial) -> Iterator[Key]:
     """Yields each statistic that may be paired with the wrong one of the fit's, or with none."""
     fitted = notes.current().known.statistics
-    lines: dict[Key | None, set[str]] = collections.defaultdict(set)  # Those that took each.
+    # For each of the fit's statistics, the lines that were paired with it.
+    lines: dict[Key | None, set[str]] = collections.defaultdict(set)
     for one in computed:
         lines[trial.comparisons[one[:4]].counterpart].add(one.code)
     left_over = [one for one in fitted if one[:4] not in lines]

@@ -76,7 +76,7 @@ def read_constants(
 
 
 def site_supports(program: Program, names: Collection[str]) -> dict[str, list[list[Constraint]]]:
-    """Returns the supports of each site's leaves, with a list for each branch that has the site.
+    """Returns the supports of each named site's leaves, in a list for each branch that has it.
 
     Nothing is computed, so a support's bounds can be read only if `supports.is_static` holds.
     """

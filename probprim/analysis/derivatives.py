@@ -15,14 +15,19 @@ from ..jaxpr.layout import PyTree
 
 @cached
 def needs_forward_mode(code: Code, data_types: tuple) -> bool:
-    """It does if a derivative by some latent passes through a `while_loop`."""
+    """Returns whether a derivative by some latent passes through a `while_loop`.
+
+    JAX cannot differentiate such a loop in reverse. The test traces the gradient, and sees whether
+    JAX refuses it.
+    """
     if not _has_loop(code.jaxpr):
         return False
 
     def density(probe: jax.Array, program: Program) -> jax.Array:
         def score(site: Site, key: Key, _: PyTree) -> tuple[PyTree, jax.Array]:
             value = site.obs
-            if (entry := code.sites[site.name]).role == "latent":
+            entry = code.sites[site.name]
+            if entry.role == "latent":
                 value = jax.tree.map(lambda x: x + probe.astype(x.dtype), entry.zeros())
             return value, site.log_prob(value).sum()
 
@@ -36,6 +41,7 @@ def needs_forward_mode(code: Code, data_types: tuple) -> bool:
 
 
 def _has_loop(closed: Jaxpr) -> bool:
+    """Returns whether a jaxpr has a `while_loop` outside any function with derivative rules."""
     return any(
         eqn.primitive is while_p or any(map(_has_loop, compat.inner_jaxprs(eqn)))
         for eqn in compat.open_jaxpr(closed)[0].eqns

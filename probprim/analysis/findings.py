@@ -1,4 +1,4 @@
-"""The tests that `check` makes at one site, or at one other equation."""
+"""Defines the tests that `check` makes at one site, or at one other equation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -27,6 +27,7 @@ _DROP_CODES = (
     "pandas uses -1 for a missing category: drop those rows. If the last entry is meant, index by "
     "i % length."
 )
+# The distributions whose `scale` is compared with float32's rounding of the observation.
 _HAVE_A_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 # These have parameters of their own, and an inner distribution with more.
 _HAVE_A_BASE = (
@@ -40,7 +41,10 @@ _HAVE_A_BASE = (
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Finding:
-    """The outcome of a test. The {} in `problem` is for the first bad value and their count."""
+    """The outcome of one test, in which `is_bad` flags the `values` that fail.
+
+    The {} in `problem` is for the first bad value and the count of them.
+    """
 
     is_bad: jax.Array
     values: jax.Array
@@ -52,6 +56,7 @@ class Finding:
 
 
 def at_site(site: Site) -> Iterator[Finding]:
+    """Yields the tests of a sample site's parameters and of its observation."""
     if site.kind != "sample":
         return
     leaves = parts.split(site.dist)[0]
@@ -74,6 +79,10 @@ def at_site(site: Site) -> Iterator[Finding]:
 def _of_distribution(
     label: str, d: parts.Part, obs: PyTree, active: jax.Array
 ) -> Iterator[Finding]:
+    """Yields the tests of one of NumPyro's distributions, and of `obs` unless that is None.
+
+    `label` names the site in messages, and `active` flags the entries that are scored.
+    """
     base, value = scoring.without_masks(d, jnp.zeros(d.shape()) if obs is None else obs)
     if is_masked(value):
         active = value.present.all(supports.event_axes(base))
@@ -87,12 +96,14 @@ def _of_distribution(
     yield from _of_observation(label, value, supports.support_of(base))
     x = value.data if is_masked(value) else value
     if isinstance(base, _HAVE_A_SCALE) and jnp.result_type(float) == jnp.float32:
+        # 2**-23 is the relative spacing of float32's numbers.
         is_blurred = active & (jnp.abs(x) * 2.0**-23 > base.scale)
         problem = f"{label} has {{}}, which float32 rounds by more than the distribution's scale."
         yield Finding(is_blurred, x, problem, TURN_ON_X64)
 
 
 def _of_observation(label: str, obs: PyTree, support: supports.Constraint) -> Iterator[Finding]:
+    """Yields the tests that the entries present in `obs` are finite and within the support."""
     x, present = (obs.data, obs.present) if is_masked(obs) else (obs, jnp.ones(obs.shape, bool))
     if jnp.issubdtype(x.dtype, jnp.inexact):
         yield Finding(present & ~jnp.isfinite(x), x, f"{label} is observed at {{}}.", _HOW_TO_MASK)
@@ -107,6 +118,7 @@ def _of_observation(label: str, obs: PyTree, support: supports.Constraint) -> It
 
 
 def _of_parameters(label: str, d: dist.Distribution, active: jax.Array) -> Iterator[Finding]:
+    """Yields a test of each parameter of a distribution, and of those inside it."""
     valid = scoring.valid_parameters(d)
     parameters = parts.parameters(d)
     for name, (value, constraint) in parameters.items():
@@ -135,6 +147,7 @@ def _of_parameters(label: str, d: dist.Distribution, active: jax.Array) -> Itera
 
 
 def at_equation(eqn: Equation, operands: list) -> Iterator[Finding]:
+    """Yields the tests of an equation's indices, and of overflow in the user's int32 arithmetic."""
     yield from _at_indexing(eqn, operands)
     can_overflow = eqn.primitive.name in ("mul", "integer_pow", "square", "reduce_sum", "cumsum")
     if (
@@ -149,7 +162,10 @@ def at_equation(eqn: Equation, operands: list) -> Iterator[Finding]:
 
 
 def _at_indexing(eqn: Equation, operands: list) -> Iterator[Finding]:
-    """Only plain `x[i]` counts: `.at[i].get(mode=...)` and `lax.dynamic_slice` are deliberate."""
+    """Yields the tests that an index is in range, and is not -1.
+
+    Only plain `x[i]` counts: `.at[i].get(mode=...)` and `lax.dynamic_slice` are deliberate.
+    """
     if eqn.primitive is select_n_p:  # This is how `x[i]` adds the length to a negative index.
         is_index = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.signedinteger)
         is_literal = isinstance(eqn.invars[1], core.Literal)
@@ -177,9 +193,8 @@ def _at_indexing(eqn: Equation, operands: list) -> Iterator[Finding]:
 
 def spoil(eqn: Equation, out: jax.Array, is_bad: jax.Array) -> jax.Array:
     """Returns the result of an equation, changed wherever a finding is bad."""
-    if (
-        eqn.primitive is select_n_p
-    ):  # It is an index, which must stay in range to read another entry.
+    if eqn.primitive is select_n_p:
+        # The result is an index, which must stay in range to read another entry.
         return jnp.where(is_bad, 0, out)
     if eqn.primitive is gather_p:
         is_bad = jnp.expand_dims(is_bad, eqn.params["dimension_numbers"].offset_dims)

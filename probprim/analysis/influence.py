@@ -53,11 +53,14 @@ def steps_on_draws(jaxpr: Jaxpr, test: StepTest) -> list[tuple[Equation, set[str
 
 
 def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
+    """Returns, for each site, the names of the random sites whose values reach it."""
     by_site = influences(jaxpr).items()
     return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in by_site}
 
 
 class _Influence(SiteFlow):
+    """A flow whose marks are `Parent`s and `Cause`s, which it gathers `by_site`."""
+
     def __init__(self, test: StepTest) -> None:
         self._is_step = test
         self.by_site: dict[str, Marks] = {}
@@ -86,7 +89,7 @@ class _Influence(SiteFlow):
 
 
 def is_step(eqn: Equation, result: Atom) -> bool:
-    """Whether the user's own code rounds or compares real numbers to make this result."""
+    """Returns whether the user's own code rounds or compares real numbers to make `result`."""
 
     def is_real(atom: Atom) -> bool:
         return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
@@ -97,5 +100,6 @@ def is_step(eqn: Equation, result: Atom) -> bool:
 
 
 def _stepped(eqn: Equation, marks: Marks) -> Marks:
+    """Returns the marks, with the equation's line as the step of each `Cause` that has none."""
     source = stack.equation_source(eqn)
     return frozenset(Cause(x.name, x.step or source) if isinstance(x, Cause) else x for x in marks)

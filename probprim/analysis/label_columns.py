@@ -16,7 +16,9 @@ from ..data.indexes import Index
 from ..data.rows import RowOrigin
 from .side_tables import Side, Sources
 
-# A column is read in full only if this many rows, and two for each label, look like labels.
+# A column is read in full only if this many rows, and two for each label, look like labels. It is a
+# round choice. Fewer could miss a column whose labels come late, and more would slow the staging of
+# long tables.
 _NUM_SAMPLED = 1000
 
 
@@ -28,7 +30,9 @@ def keyed_objects(labels: Set[Label], names: Set[str | None]) -> Iterator[tuple[
         names: The names of the columns and indexes that those came from.
     """
     keys: dict[tuple, dict[str, list[Label]]] = {}
-    for value, what, every in notes.current().rows.values() if labels else ():
+    if not labels:
+        return
+    for value, what, every in notes.current().rows.values():
         indexes = []
         for rows in every:
             identity = id(rows.table), *map(id, rows.selections)
@@ -41,11 +45,15 @@ def keyed_objects(labels: Set[Label], names: Set[str | None]) -> Iterator[tuple[
 
 
 def _keys(rows: RowOrigin, labels: Set[Label], names: Set[str | None]) -> dict[str, list[Label]]:
-    """Returns the columns that have some of the labels, and are mostly distinct."""
+    """Returns the entries of each column that may label these rows, by the column's name.
+
+    Such a column is mostly distinct, and has some of the `labels` or one of the `names`.
+    """
     places = rows.places() if rows.selections else None
     if rows.selections and places is None:
         return {}
-    every, keys = columns.column_names(rows.table) or [], {}
+    every = columns.column_names(rows.table) or []
+    keys = {}
     index = rows.table.index if hasattr(type(rows.table), "iloc") else ()
     has_own_labels = any(isinstance(x, str) and x in labels for x in index[:_NUM_SAMPLED])
     for name in (x for x in every if every.count(x) == 1):
@@ -70,7 +78,7 @@ def _is_lag(column: Any, places: np.ndarray, cells: list[Label], labels: Set[Lab
 
 
 def _cells(column: Any, places: np.ndarray | None, length: int | None) -> list[Label]:
-    """Returns the first entries, spelt as labels. `places` selects some of the rows."""
+    """Returns a column's first `length` entries as labels, among the rows at `places` if given."""
     if places is None:
         part = getattr(column, "iloc", column)[:length]
     else:
@@ -116,6 +124,7 @@ def labelling_side(
 
 
 def _undecided(side: Side, reason: str, names: Set[str | None]) -> ModelError:
+    """Returns the error for a column that may or may not label an array's rows."""
     name = min(filter(None, names), default=side.index.key)
     return usage_error(
         f"{side.index.what} has the labels {listed(side.index.labels)} of an axis that it meets, "

@@ -1,4 +1,11 @@
-"""Finds the axes that columns of labels index, and the sites that share those axes."""
+"""Finds the axes that columns of labels index, and the sites that share those axes.
+
+One pass over the jaxpr carries two kinds of mark. `_Codes` says that an array holds a column's
+codes, and survives the equations that only move entries. `_Axis` says that an axis has the entries
+of the axis at some `Origin`, and survives those that keep the axis. Where codes index an array, the
+column labels the origins of the indexed axis. The pass also notes where entries are mixed or read
+by position, since such an axis cannot safely be put in another order.
+"""
 
 import collections
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -33,20 +40,28 @@ class Origin(NamedTuple):
 
 
 class _Axis(NamedTuple):
-    """The axis at `position`, counted from the end, has the same entries as that of `origin`."""
+    """A mark that the axis at `position`, counted from the end, has the entries of `origin`."""
 
     origin: Origin
     position: int
 
 
 class _Codes(NamedTuple):
-    """The array holds a column's codes. In a gather's indices, they are for axis number `part`."""
+    """A mark that an array holds a column's codes.
+
+    In a gather's indices, the codes are for indexed axis number `part`.
+    """
 
     column: int
     part: int = 0
 
 
 class Indexing(NamedTuple):
+    """One use of a column's codes as an index, along an axis of this `length`.
+
+    `origins` are the `preferred` origins of that axis, and `source` is the user's line.
+    """
+
     column: int
     origins: frozenset[Origin]
     length: int
@@ -63,12 +78,15 @@ class Observation(NamedTuple):
 
 
 class LabelFlow(SiteFlow):
-    """`columns` gives the number of each column by the `id` of the atom that holds its codes.
+    """A flow that follows codes and axes through a jaxpr, and keeps what it finds.
+
+    `columns` gives the number of each column by the `id` of the atom that holds its codes.
 
     `watched` has the `id` of each atom that may hold an object with labels of its own.
 
     Attributes:
-        site_axes: By a site's name, the number of a leaf, and an axis from the end.
+        indexings: Each use of a column as an index.
+        site_axes: The origins of each axis, by its site's name, leaf and place from the end.
         contracted: Groups of origins whose axes a matrix product pairs up.
         as_numbers: For each column whose codes are computed with, the line that does so.
         mixed: The origins of axes whose entries meet each other, as in a sum or along a scan.
@@ -87,6 +105,7 @@ class LabelFlow(SiteFlow):
         self._columns, self._watched = columns, watched
         # NumPyro's tests of a parameter leave equations that mix its entries, but serve nothing.
         self._is_used = True
+        # The origins of the axis of each loop or `vmap` around the current equation.
         self._frames: list[frozenset[Origin]] = []
         # For an origin, how many entries each slice of its axis has cut from the two ends.
         self._cuts: dict[Origin, set[tuple[int, int]]] = collections.defaultdict(set)
@@ -108,8 +127,9 @@ class LabelFlow(SiteFlow):
     def run(self, closed: Jaxpr, args: Sequence[Marks], control: Marks = NO_MARKS) -> list[Marks]:
         def constant(atom: Atom, _: object) -> Marks:
             axes = _fresh(False, id(atom), atom.aval.ndim)
-            for mark in axes if id(atom) in self._watched else ():
-                self.meetings.setdefault(mark.origin, set())
+            if id(atom) in self._watched:
+                for mark in axes:
+                    self.meetings.setdefault(mark.origin, set())
             if id(atom) not in self._columns:
                 return axes
             codes = Marks({_Codes(self._columns[id(atom)])})
@@ -125,11 +145,15 @@ class LabelFlow(SiteFlow):
         return evaluate_jaxpr(closed, args, apply, constant)
 
     def note_numbers(self, marks: Iterable[Marks], source: str | None) -> None:
+        """Notes that the line `source` computes with any codes among these marks."""
         for codes in _codes(NO_MARKS.union(*marks)):
             self.as_numbers.setdefault(codes.column, source)
 
     def _meet(self, origins: frozenset[Origin]) -> None:
-        for origin in origins if self.meetings and len(origins) > 1 else ():
+        """Notes that these axes are paired up, for each of them that is watched."""
+        if not self.meetings or len(origins) < 2:
+            return
+        for origin in origins:
             if origin in self.meetings:
                 self.meetings[origin] |= origins
 
@@ -161,7 +185,8 @@ class LabelFlow(SiteFlow):
         return [_with_axis(*one, origins) for one in zip(outs, out_axes, eqn.outvars)]
 
     def visit(self, eqn: Equation, ins: list[Marks], control: Marks) -> list[Marks]:
-        spec, outs = eqn.params["site"], []
+        spec = eqn.params["site"]
+        outs = []
         self.note_numbers(ins, spec.source)
         shapes = [x.aval.shape for x in eqn.invars] if len(ins) == len(eqn.invars) else []
         is_record = spec.kind == "deterministic" and len(ins) == len(spec.leaves)
@@ -199,12 +224,14 @@ class LabelFlow(SiteFlow):
                 sides = [_origins(x, i - v.aval.ndim) for x, i, v in zip(ins, pair, eqn.invars)]
                 self._meet(sides[0] | sides[1])
                 self.contracted.append(frozenset().union(*map(preferred, sides)))
-        if has_codes := any(map(_codes, ins)):
+        has_codes = any(map(_codes, ins))
+        if has_codes:
             made = self._with_codes(eqn, ins)
         if eqn.primitive.name == "iota" and (names := names_in(str(eqn.source_info.name_stack))):
             origin = Origin(False, id(eqn))
             self.stacked[origin] = names
             self.meetings.setdefault(origin, set())
+        # For each marked axis of the operands: its origin, and its axis in the result or None.
         moved = [
             (mark.origin, follow(eqn, i, var.aval.ndim + mark.position))
             for i, (var, marks) in enumerate(zip(eqn.invars, ins))
@@ -295,6 +322,10 @@ class LabelFlow(SiteFlow):
         return NO_MARKS
 
     def _indexes(self, eqn: Equation, ins: list[Marks], source: str | None) -> Marks:
+        """Notes each axis that codes index in a gather, a dynamic slice or a scatter.
+
+        Returns the marks that the result gains, which only a scatter's does.
+        """
         dims, shape = eqn.params.get("dimension_numbers"), eqn.invars[0].aval.shape
         is_scatter = eqn.primitive.name.startswith("scatter")
         if dims is None:
@@ -315,7 +346,10 @@ class LabelFlow(SiteFlow):
 
 
 def preferred(origins: Iterable[Origin]) -> frozenset[Origin]:
-    """Those of sites, if any. One array of constants may serve axes that have nothing in common."""
+    """Returns the origins that are of sites, or all the origins if none is.
+
+    One array of constants may serve axes that have nothing in common.
+    """
     origins = frozenset(origins)
     return frozenset(x for x in origins if x.is_of_site) or origins
 
@@ -332,6 +366,7 @@ def _used_equations(closed: Jaxpr) -> set[int]:
 
 
 def _fresh(is_of_site: bool, place: Hashable, rank: int) -> Marks:
+    """Returns a mark with a new origin for each axis of an array that is made at `place`."""
     return Marks(_Axis(Origin(is_of_site, (place, i)), i - rank) for i in range(rank))
 
 
@@ -344,10 +379,12 @@ def _codes(marks: Marks) -> Marks:
 
 
 def _origins(marks: Marks, position: int) -> frozenset[Origin]:
+    """Returns the origins of the axis at `position`, counted from the end."""
     return frozenset(x.origin for x in _axes(marks) if x.position == position)
 
 
 def _without_axis(marks: Marks, axis: int | None, var: Atom) -> Marks:
+    """Returns the marks of one slice of `var`, inside a loop or `vmap` over `axis`."""
     if axis is None:
         return marks
     gone = axis - var.aval.ndim
@@ -356,6 +393,7 @@ def _without_axis(marks: Marks, axis: int | None, var: Atom) -> Marks:
 
 
 def _with_axis(marks: Marks, axis: int | None, var: Atom, origins: frozenset[Origin]) -> Marks:
+    """Returns the marks of the slices stacked into `var`, whose new `axis` has these origins."""
     if axis is None:
         return marks
     new = axis - var.aval.ndim

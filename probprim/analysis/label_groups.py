@@ -1,4 +1,9 @@
-"""Gathers the columns, the side tables and the axes of sites that must share their labels."""
+"""Gathers the columns, the side tables and the axes of sites that must share their labels.
+
+Each finding of `LabelFlow` is a link, such as that between a column and the axis that it indexes,
+or between a side table and an axis that it meets. A group is a connected set of links. Its members
+are the places of columns among the data, and the `Origin`s of axes.
+"""
 
 import collections
 import itertools
@@ -20,6 +25,8 @@ from .side_tables import Side, Sources, chosen, read_by_position
 
 
 class SiteAxis(NamedTuple):
+    """An axis, counted from the end, of the array at `path` in a site that has this `role`."""
+
     path: str
     axis: int
     size: int
@@ -28,7 +35,10 @@ class SiteAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class LabelGroup:
-    """All that shares one row of labels. `columns` are by their places among the data."""
+    """The columns, axes of sites and side tables that share one row of labels.
+
+    The keys of `columns` are their places among the data.
+    """
 
     columns: dict[int, Coded]
     indexings: list[Indexing]
@@ -42,14 +52,13 @@ class LabelGroup:
 
     @property
     def name(self) -> str | None:
-        """That of the first column, or else of the first side table's index."""
-        names = [x.name for x in self.columns.values()] + [
-            x.index.name for x in self.sides.values()
-        ]
+        """Returns the name of the first column, or else of the first side table's index."""
+        names = [x.name for x in self.columns.values()]
+        names += [x.index.name for x in self.sides.values()]
         return names[0]
 
     def row_in(self, labels: Labels) -> Row | None:
-        """Returns the labels that a record has for one of its axes, or else one of its columns."""
+        """Returns a record's labels for one of the group's axes, or else one of its columns."""
         return _row_in(labels, self.axes, self.columns.values())
 
 
@@ -120,6 +129,7 @@ def groups_of(
     Each half of such a pair lists all the objects that have the numbers of its array.
     """
     every = _candidates(program, flow, watched)
+    # First come the objects' own indexes. Those that are columns of a table are `keyed`, below.
     candidates = {x: plain for x in every if (plain := [y for y in every[x] if not y.index.key])}
     links: list[set[Hashable]] = [{slot, (x.name or slot, x.labels)} for slot, x in columns.items()]
     links += [{one.column, *one.origins} for one in flow.indexings]
@@ -175,7 +185,10 @@ def _by_columns(
     columns: dict[int, Coded],
     sources: Sources,
 ) -> dict[Origin, list[Side]]:
-    """Returns the members that a column of their table labels, with the labels of the others."""
+    """Returns the members whose table has a column with the labels of the other members.
+
+    Each comes with the `Side` of that column, in a list of one.
+    """
     own = [column for slot, column in columns.items() if slot in members]
     indexes = [sides[-1].index for origin, sides in labelling.items() if origin in members]
     used = used_labels(own)
@@ -261,6 +274,7 @@ def _group(
 
 
 def _site_axes(program: Program, flow: LabelFlow, members: set[Hashable]) -> list[SiteAxis]:
+    """Returns the axes of sites that have an origin among these members."""
     axes = []
     for (name, leaf, axis), origins in flow.site_axes.items():
         entry = program.sites[name]

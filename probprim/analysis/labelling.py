@@ -1,4 +1,10 @@
-"""Gives each axis that has labels one row of them, and codes or orders the data by that row."""
+"""Gives each axis that has labels one row of them, and codes or orders the data by that row.
+
+The model is staged with each column in codes of its own. `LabelFlow` finds what those codes index,
+and `groups_of` gathers all that shares an axis. Each group's row is then chosen, as in the fit
+where that is possible. Only the program's data are changed to suit the row, so new labels compile
+nothing.
+"""
 
 import collections
 import dataclasses
@@ -38,7 +44,8 @@ def with_labels(program: Program) -> Program:
     if not columns and watched is None:
         alignment.require_aligned(sources, program.facts.labels, set(), [])
         return program
-    slots, watched = program.code.slots, watched or {}
+    slots = program.code.slots
+    watched = watched or {}
     flow = LabelFlow(
         {atom: slot for atom, slot in slots.items() if slot in columns},
         {atom for atom, slot in slots.items() if slot in watched},
@@ -47,7 +54,8 @@ def with_labels(program: Program) -> Program:
     for slot, column in columns.items():
         _require_sound_use(flow, slot, column)
     groups, meetings = groups_of(program, flow, columns, sources, watched)
-    data, labels = list(program.data), Labels()
+    data = list(program.data)
+    labels = Labels()
     codings: dict[int, Row] = {}
     orders: dict[tuple[int, int], np.ndarray | None] = {}
     for group in groups:
@@ -56,7 +64,8 @@ def with_labels(program: Program) -> Program:
         for origin, side in group.sides.items():
             if set(side.index.labels) == set(row):
                 places = side_tables.places_in(side, row, origin in flow.by_position)
-                orders |= {} if side.slot is None else {(side.slot, side.index.axis): places}
+                if side.slot is not None:
+                    orders[side.slot, side.index.axis] = places
         axes = (LabelledAxis(*x[:2], group.name, row) for x in group.axes if x.size == len(row))
         names = {column.name: row for column in group.columns.values() if column.name}
         labels |= Labels(tuple(axes), tuple(names.items()))
@@ -74,6 +83,7 @@ def with_labels(program: Program) -> Program:
 
 
 def _require_sound_use(flow: LabelFlow, slot: int, column: Coded) -> None:
+    """Refuses a column of labels that the model computes with, or takes but makes no use of."""
     if slot in flow.as_numbers and not column.is_categorical:
         cells, source = column.cells, flow.as_numbers[slot]
         raise misread_numbers(cells, column.what, source) or ModelError(
@@ -112,8 +122,9 @@ def _row_of_columns(group: LabelGroup, flow: LabelFlow, program: Program) -> Row
     source = group.indexings[0].source if group.indexings else None
     source = source or next((one.source for one in observations), None)
     label_order.require_distinct((*(known or ()), *row), first.what, source)
-    for one in observations if first.values is None else ():
-        _require_every_outcome(first, row, one)
+    if first.values is None:
+        for one in observations:
+            _require_every_outcome(first, row, one)
     origins = frozenset().union(*(one.every_origin for one in group.indexings))
     if not origins.isdisjoint(flow.ordered):
         label_order.require_order(list(group.columns.values()), row, source)
@@ -137,6 +148,10 @@ def _row_of_codes(group: LabelGroup, known: Row | None, is_observed: bool) -> Ro
 
 
 def _row_of_axis(group: LabelGroup, known: Row | None) -> Row:
+    """Returns the label of each position along an axis that columns index, or None if unread.
+
+    `known` is the row that the axis had before, which is kept if it still fits.
+    """
     columns = list(group.columns.values())
     labels, used = _merged([x.labels for x in columns]), used_labels(columns)
     shortest = min(group.indexings, key=lambda one: one.length)
@@ -168,7 +183,8 @@ def _row_of_axis(group: LabelGroup, known: Row | None) -> Row:
 
 def _row_with_sides(group: LabelGroup, known: Row | None) -> Row:
     """Returns the labels of the side tables, in the order that the columns give them."""
-    columns, (first, *others) = list(group.columns.values()), group.sides.values()
+    columns = list(group.columns.values())
+    first, *others = group.sides.values()
     labels, used = _merged([x.labels for x in columns]), used_labels(columns)
     side_tables.require_labels(first, [x for x in labels if x in used], columns[0].what)
     for side in others:
@@ -219,7 +235,10 @@ def _require_every_outcome(column: Coded, row: Row, site: Observation) -> None:
 def _require_same_places(
     what: str, known: Row | None, row: Row, source: str | None, remedy: str
 ) -> None:
-    """An entry that is computed from others keeps its meaning only if all keep their places."""
+    """Refuses a row of labels that does not begin with the `known` row of the fit.
+
+    An entry that is computed from others keeps its meaning only if all keep their places.
+    """
     if known is None or row[: len(known)] == known:
         return
     lacking = _lacking(known, row)
@@ -235,7 +254,11 @@ def _require_same_places(
 def _compared_codings(
     flow: LabelFlow, columns: dict[int, Coded], codings: dict[int, Row]
 ) -> dict[int, Row]:
-    """Codes alike the columns that are compared. Those that are in `codings` keep their codes."""
+    """Returns one shared row of labels for each set of columns that are tested for equality.
+
+    The result is by place among the data. It omits the columns in `codings`, which keep their
+    codes.
+    """
     rows: dict[int, Row] = {}
     links: list[set[Hashable]] = [set(members) for members, _ in flow.compared]
     members: Any
@@ -272,6 +295,7 @@ def _require_same_ranks(
 
 
 def _lacking(labels: Iterable[Label | None], row: Row) -> list[Label]:
+    """Returns those of `labels` that are not in `row`."""
     present = set(row)
     return [label for label in labels if label is not None and label not in present]
 
@@ -281,13 +305,14 @@ def _sorted(labels: Iterable[Label]) -> list[Label]:
 
 
 def _merged(rows: Sequence[Sequence[Label]]) -> list[Label]:
-    """In the order of a column that has them all, or else sorted."""
+    """Returns the labels of all the rows, in the order of a row that has them all, or sorted."""
     every = {label for row in rows for label in row}
     whole = next((row for row in rows if len(row) == len(every)), None)
     return list(whole) if whole else _sorted(every)
 
 
 def _recoded(column: Coded, row: Row, old: jax.Array, is_number_too: bool) -> jax.Array:
+    """Returns a column's codes as places in `row`, in the type of its `old` codes."""
     places = {label: place for place, label in enumerate(row)}
     codes = np.array([places.get(label, 0) for label in column.labels], old.dtype)[column.codes]
     if column.values is not None and is_number_too and not np.array_equal(codes, column.values):
@@ -299,10 +324,12 @@ def _recoded(column: Coded, row: Row, old: jax.Array, is_number_too: bool) -> ja
 
 
 def _require_agreement(inner: Labels, outer: Labels) -> None:
+    """Refuses an axis whose labels inside a transformed model differ from those outside."""
     rows = collections.defaultdict(set)
     for one in (*inner.axes, *outer.axes):
         rows[one.path, one.axis].add(one.labels)
-    if clashes := [path for (path, _), distinct in rows.items() if len(distinct) > 1]:
+    clashes = [path for (path, _), distinct in rows.items() if len(distinct) > 1]
+    if clashes:
         raise usage_error(
             f"site {clashes[0]!r} has one set of labels inside a transformed model, and another "
             "outside it.",

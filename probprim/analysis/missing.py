@@ -1,4 +1,8 @@
-"""Missing observations on which later sites depend become latents, named `site/missing`."""
+"""Stages a model in full, and makes latents of the missing observations that sites depend on.
+
+A missing value that nothing reads is simply left out of the density. One that reaches a later site
+must be inferred, so its site gets a latent named `site/missing`, which fills the gaps.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +36,15 @@ _MASKS = {Masked, dist.MaskedDistribution}
 
 
 def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
-    """`stage`, with its labels settled, and a latent for each site whose missing values matter."""
+    """Stages a model, settles its labels and statistics, and adds latents for missing values.
+
+    The program's facts also get the records of its observed sites and of its latents' row data.
+    """
     if isinstance(model, Frozen) and not args and not kwargs:
         return thawed(model)
     with notes.taking() as noted:
-        program = with_labels(written := stage(model, args, kwargs))
+        written = stage(model, args, kwargs)
+        program = with_labels(written)
         program = with_statistics(with_careful_factors(program))
     if "invalid" in program.facts.tags:
         audit(program)
@@ -49,13 +57,15 @@ def stage_whole(model: Model, args: tuple, kwargs: dict) -> Program:
 def _with_missing_latents(program: Program) -> Program:
     if not any(map(_has_mask, program.sites.values())):
         return program
-    if not (names := _masked_parents(program.code)):
+    names = _masked_parents(program.code)
+    if not names:
         return program
     return restage(lambda: remake(program, dict.fromkeys(names), _with_latent))
 
 
 @cached
 def _require_unused_redraws(code: Code) -> None:
+    """Refuses a scored site that depends on a latent that `marginalize` has summed out."""
     hidden, causes_of = code.sites.names("hidden"), causes(code.jaxpr)
     for name in code.sites.names(*SCORED):
         if not causes_of[name].isdisjoint(hidden):
@@ -77,6 +87,8 @@ def known_gaps(program: Program) -> dict[str, np.ndarray]:
 
 @compiled
 def _needed(program: Program) -> Named:
+    """Returns the flags of the active entries of each partial site, if no latent affects them."""
+
     def flags(site: Site, _: PyTree) -> jax.Array | None:
         return activity(site) if program.sites[site.name].spec.is_partial else None
 
@@ -84,7 +96,7 @@ def _needed(program: Program) -> Named:
 
 
 def may_mask_nan(program: Program) -> bool:
-    """Whether some site has a mask, and some array of data a NaN that it may hide."""
+    """Returns whether some site has a mask, and some array of data a NaN that it may hide."""
     if not any(map(_may_hide_entries, program.sites.values())):
         return False
     # A Python loop makes each row's predictor a scalar. A traced scalar is taken for a parameter.
@@ -100,7 +112,7 @@ def _has_mask(entry: Entry) -> bool:
 
 
 def _may_hide_entries(entry: Entry) -> bool:
-    """Whether an observation has a mask of any kind, even one that `marginalize` has absorbed."""
+    """Returns whether an observation has any mask, even one that `marginalize` has absorbed."""
     if record_type(entry.spec.tree) is Absorbed:
         classes = entry.spec.tree.unflatten(entry.spec.leaves).fields.layout.classes()
     else:
@@ -117,6 +129,7 @@ def _masked_parents(code: Code) -> tuple[str, ...]:
 
 
 def _with_latent(site: Site, _: None) -> jax.Array:
+    """Emits a latent for a site's missing entries, and then the site with its gaps filled."""
     if not isinstance(site.dist, dist.Distribution):
         raise ModelError(
             f"later sites depend on masked entries of site {site.name!r}. They can be inferred "

@@ -10,18 +10,25 @@ from .dependence import SiteFlow
 
 @cached
 def require_one_measure(code: Code) -> None:
-    """The weight of one branch against the other would depend on the units of the data."""
+    """Refuses an observed site at which a latent chooses between a point mass and a density.
 
-    def has_atom(name: str) -> set[bool]:
+    The weight of one branch against the other would depend on the units of the data.
+    """
+
+    def point_mass_flags(name: str) -> set[bool]:
+        """Returns the set of answers, over a site's branches, to whether it has a point mass."""
         outlines = (parts.split(spec.outline)[0] for spec in code.sites.specs[name])
         return {any(map(parts.has_point_mass, each)) for each in outlines}
 
     in_branches = (name for name in code.sites.names("observed") if code.sites[name].in_branch)
-    if mixed := {name for name in in_branches if len(has_atom(name)) > 1}:
+    mixed = {name for name in in_branches if len(point_mass_flags(name)) > 1}
+    if mixed:
         _LatentChoice(mixed).run(code.jaxpr, [])
 
 
 class _LatentChoice(SiteFlow):
+    """A flow of the latents' names, which raises if one chooses the branch of a `mixed` site."""
+
     def __init__(self, mixed: set[str]):
         self._mixed = mixed
 

@@ -28,6 +28,8 @@ _REDUCTIONS = REMOVE_AXES.keys() - {"squeeze", "unstack"}
 _INDEXINGS = ("gather", "dynamic_slice")
 # A matrix that comes from one of these is taken to be triangular.
 _ORDERINGS = {"cholesky", "triangular_solve", "lt", "le", "gt", "ge"}
+# Two further marks: that a value may be a triangular matrix, and that it was gathered from the
+# growing entries.
 _ORDERED, _INDEXED = "ordered", "indexed"
 
 
@@ -42,7 +44,7 @@ class Growth(NamedTuple):
 
 @dataclass(frozen=True)
 class _Entries:
-    """The value reads the growing axis entry by entry.
+    """A mark that a value reads the growing axis entry by entry.
 
     Attributes:
         axis: Its own axis, counted from the end, that has those entries. It is 0 inside a loop over
@@ -57,7 +59,7 @@ class _Entries:
 
 @dataclass(frozen=True)
 class _Pooled:
-    """The value depends on all the entries at once, since the user's line `source`.
+    """A mark that a value depends on all the entries at once, from the user's line `source`.
 
     A value that `is_doubtful` came from a square matrix. That may be a design matrix, with a row
     for each observation, so it counts only if the value is then indexed.
@@ -75,6 +77,8 @@ def require_unshifted(program: Program, growths: Sequence[Growth]) -> None:
 
 
 class _Pooling(SiteFlow):
+    """A flow of `_Entries` and `_Pooled`, which raises at a site that gets both for one axis."""
+
     def __init__(self, program: Program, growths: Sequence[Growth]):
         self._program, self._growths = program, growths
 
@@ -155,7 +159,7 @@ def _with_source(eqn: Equation, ins: list[Marks], outs: list[Marks]) -> list[Mar
 
 
 def _is_full(matrix: object) -> bool:
-    """Whether the matrix is nearly square, and its early rows read its last column."""
+    """Returns whether a matrix is nearly square, and its early rows read its last column."""
     rows, columns = np.shape(matrix)  # type: ignore[call-overload]
     is_square = min(rows, columns) > 1 and abs(rows - columns) <= 1
     return is_square and bool(np.asarray(matrix)[:-2, -1].any())
@@ -201,6 +205,8 @@ def _followed(eqn: Equation, position: int, mark: _Entries, ins: list[Marks]) ->
 
 
 def _into_loop(marks: Marks, axis: int | None, var: Atom) -> Marks:
+    """Returns the marks of one slice of `var`, inside a loop or `vmap` over `axis`."""
+
     def inside(mark: _Entries) -> _Entries:
         gone = (axis or 0) - var.aval.ndim
         own = mark.axis or 0
@@ -211,6 +217,8 @@ def _into_loop(marks: Marks, axis: int | None, var: Atom) -> Marks:
 
 
 def _out_of_loop(marks: Marks, axis: int | None, var: Atom) -> Marks:
+    """Returns the marks of the slices that a loop or `vmap` stacks along `axis` of `var`."""
+
     def outside(mark: _Entries) -> _Entries:
         if axis is None:
             return replace(mark, axis=mark.axis or None)
@@ -221,6 +229,7 @@ def _out_of_loop(marks: Marks, axis: int | None, var: Atom) -> Marks:
 
 
 def _require_one_reading(marks: Marks, reader: str) -> None:
+    """Refuses the site `reader` if it reads a growing axis both entry by entry and pooled."""
     read = {mark.growth for mark in marks if isinstance(mark, _Entries)}
     for mark in marks:
         if isinstance(mark, _Pooled) and not mark.is_doubtful and mark.growth in read:

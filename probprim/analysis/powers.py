@@ -23,13 +23,18 @@ class Power(NamedTuple):
 
 
 def powers(jaxpr: Jaxpr, latent: str) -> list[tuple[SiteSpec, set[Power | None]]]:
-    """Returns each site with the forms that its arrays take in the latent. None is any other."""
+    """Returns each site with the forms that its arrays take in the latent.
+
+    None stands for any form that is not a `Power`.
+    """
     flow = _Powers(latent)
     flow.run(jaxpr, [])
     return list(flow.found.values())
 
 
 class _Powers(SiteFlow):
+    """A flow of each value's `Power` in one latent, which gathers the forms at each site."""
+
     def __init__(self, latent: str):
         self._latent = latent
         self.found: dict[int, tuple[SiteSpec, set]] = {}
@@ -39,7 +44,8 @@ class _Powers(SiteFlow):
         if spec.kind == "deterministic":
             return ins
         self.found[id(eqn)] = spec, set().union(*ins)
-        return [Marks([Power(1.0)] * (spec.name == self._latent))] * len(eqn.outvars)
+        own = Marks({Power(1.0)}) if spec.name == self._latent else NO_MARKS
+        return [own] * len(eqn.outvars)
 
     def either(self, *options: Marks) -> Marks:
         # A loop that raises its carry to a power would otherwise make new forms without end.
@@ -51,6 +57,7 @@ class _Powers(SiteFlow):
 
 
 def _after(eqn: Equation, ins: list[Marks], power: Power | None) -> Power | None:
+    """Returns the form of an equation's result, given an operand's, or None if it is no power."""
     name, varies = eqn.primitive.name, list(map(bool, ins))
     if power is None:
         return None

@@ -112,7 +112,7 @@ def _passed_back(
 
 
 def _inverse(name: str, operands: list, unknown: int) -> Inverse | None:
-    """Returns the inverse of a monotone equation in the operand at the position `unknown`."""
+    """Returns the inverse of a monotone equation in its operand number `unknown`, or None."""
     if name in _INVERSES_OF_INCREASING:
         return _INVERSES_OF_INCREASING[name], False
     if name == "neg":
@@ -131,6 +131,8 @@ def _inverse(name: str, operands: list, unknown: int) -> Inverse | None:
 
 
 def _mapped(interval: Interval, inverse: Callable, is_decreasing: Any) -> Interval:
+    """Returns an interval's image under `inverse`, with its ends swapped where that decreases."""
+
     def carry(end: jax.Array) -> jax.Array:
         # An end that is infinite, before or after, must add no NaN to a gradient.
         limit = jax.lax.stop_gradient(inverse(end))
@@ -142,6 +144,7 @@ def _mapped(interval: Interval, inverse: Callable, is_decreasing: Any) -> Interv
 
 
 def _only_where(applies: Any, interval: Interval) -> Interval:
+    """Returns the interval where `applies` is true, and the whole line elsewhere."""
     return jnp.where(applies, interval[0], -jnp.inf), jnp.where(applies, interval[1], jnp.inf)
 
 

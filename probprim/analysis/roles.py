@@ -33,7 +33,8 @@ def with_roles(program: Program, complete: Collection[str]) -> Program:
     gaps = {}
     for name in masked:
         if latent_of_gaps(sites, name) in sites:
-            observed[name] = digest(arrays := _data_of(program, name))
+            arrays = _data_of(program, name)
+            observed[name] = digest(arrays)
             gaps[name] = observed[name] and _digest_of_gaps(arrays)
     if complete:
         masked += [
@@ -86,7 +87,7 @@ def predictors_among(
 
 
 def descendants(code: Code, names: Collection[str]) -> set[str]:
-    """Returns the sites that the values of these reach, directly or through other sites."""
+    """Returns the sites that the named sites' values reach, directly or through other sites."""
     found: set[str] = set()
     waiting, children = list(names), _children(code) if names else {}
     while waiting:
@@ -98,6 +99,7 @@ def descendants(code: Code, names: Collection[str]) -> set[str]:
 
 @cached
 def _children(code: Code) -> dict[str, frozenset[str]]:
+    """Returns, for each site, the sites that its value reaches without passing through another."""
     children: dict[str, set[str]] = {}
     for name, marks in influences(code.jaxpr).items():
         for mark in marks:
@@ -114,13 +116,14 @@ def _data_of(program: Program, name: str) -> list:
 
 @cached
 def _slots_by_site(code: Code) -> dict[str, Marks]:
+    """Returns, for each site, the places among the data of the arrays that it observes."""
     flow = _Observations(code.slots)
     flow.run(code.jaxpr, [])
     return flow.by_site
 
 
 class DataFlow(SiteFlow):
-    """Marks each value with the places, among the program's data, of the arrays that reach it."""
+    """A flow that marks each value with the places, among the data, of the arrays that reach it."""
 
     def __init__(self, slots: dict[int, int]):
         self._slots = slots

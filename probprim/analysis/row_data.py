@@ -25,13 +25,14 @@ from ..jaxpr.dataflow import NO_MARKS, Marks
 from .by_label import paths_of
 from .roles import DataFlow
 
+# The suffix of the latent that takes the place of a site that is made non-centred.
 _RAW = "/raw"
 
 
 def with_row_data(program: Program, written: Program, noted: Notes) -> Program:
     """Returns the program with each latent's row data among its facts.
 
-    They are read from the program as it was `written`, whose columns are not yet recoded.
+    The data are read from the program as it was `written`, whose columns are not yet recoded.
     """
     if not any(_is_latent(written.code, x) and any(y.shapes) for x, y in written.sites.items()):
         return program
@@ -42,7 +43,8 @@ def with_row_data(program: Program, written: Program, noted: Notes) -> Program:
         arrays = [written.data[slot] for slot in sorted(slots)]
         arrays = [x for x in arrays if _has_row_for_each(x, written.sites[name], labels)]
         columns = [noted.columns[id(x)][1] if id(x) in noted.columns else x for x in arrays]
-        found += [(name, tuple(columns))] if columns else []
+        if columns:
+            found.append((name, tuple(columns)))
     return dataclasses.replace(program, facts=program.facts | Facts(row_data=tuple(found)))
 
 
@@ -56,7 +58,7 @@ def with_row_digests(facts: Facts) -> Facts:
 
 
 def has_other_rows(program: Program, record: Labels, name: str) -> bool:
-    """Whether a latent's row data do not begin with those for which its draws were made.
+    """Returns whether a latent's row data do not begin with those for which it was drawn.
 
     A rewrite may add an array or take one away, so one must have taken the place of another.
     """
@@ -68,6 +70,7 @@ def has_other_rows(program: Program, record: Labels, name: str) -> bool:
 
 
 def _begins_with(array: np.ndarray, shape: tuple[int, ...], digest: tuple) -> bool:
+    """Returns whether an array's leading block of this shape agrees with the digest."""
     if array.ndim != len(shape):
         return False
     start = array[tuple(map(slice, shape))]
@@ -83,7 +86,10 @@ def _cells(data: Any) -> np.ndarray:
 
 
 def _has_row_for_each(array: Any, entry: Entry, labels: Labels) -> bool:
-    """Whether the array's rows run along an unlabelled axis of the site, with none labelled."""
+    """Returns whether an array's rows run along an unlabelled axis of a site.
+
+    Axes are known by their lengths, and no axis of the array may have a labelled axis's length.
+    """
     is_real = jnp.issubdtype(array.dtype, jnp.floating) or array.dtype == bool
     if not array.ndim or not (is_real or jnp.issubdtype(array.dtype, jnp.integer)):
         return False
@@ -96,7 +102,7 @@ def _has_row_for_each(array: Any, entry: Entry, labels: Labels) -> bool:
 
 
 def _is_latent(code: Code, name: str) -> bool:
-    """Whether the user wrote this site as a latent. It may since have been made non-centred."""
+    """Returns whether the user wrote this site as a latent, even if it is now non-centred."""
     entry = code.sites[name]
     is_drawn = entry.role == "latent" and not entry.spec.is_partial and not name.endswith(_RAW)
     return is_drawn or name + _RAW in code.sites
@@ -104,6 +110,7 @@ def _is_latent(code: Code, name: str) -> bool:
 
 @cached
 def _slots_by_latent(code: Code, predictors: frozenset[str]) -> dict[str, Marks]:
+    """Returns, for each latent, the places among the data of the arrays that reach it."""
     flow = _Parameters(code, predictors)
     flow.run(code.jaxpr, [])
     return flow.by_site

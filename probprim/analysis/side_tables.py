@@ -24,13 +24,15 @@ from ..data.rows import shape_of
 from .label_order import require_distinct
 
 BY_POSITION = "To pair them by position, use .to_numpy()."
-# This many entries of an array pick out the few others with which it is compared in full.
+# About this many entries of an array pick out the few others with which it is compared in full. It
+# is a round choice that affects only speed: fewer would leave more full comparisons, and more would
+# make each probe dearer.
 _NUM_PROBED = 16
 
 
 @dataclass(frozen=True)
 class Side:
-    """An index, and the place among the data of its array. That is None if JAX made the array."""
+    """An index, with the place of its array among the data, or None if JAX made the array."""
 
     index: Index
     slot: int | None
@@ -74,7 +76,7 @@ class Sources:
 
     @functools.cached_property
     def _by_probe(self) -> dict[tuple, dict[bytes, list[int]]]:
-        """The places of the arrays of numbers, by their shape and then by a few entries."""
+        """Returns the places of the arrays of numbers, by shape and then by `_probe`."""
         slots: dict[tuple, dict] = collections.defaultdict(dict)
         noted = (*notes.current().indexed.values(), *notes.current().rows.values())
         shapes = {shape_of(one[0]) for one in noted}
@@ -95,11 +97,13 @@ class Sources:
 
 
 def _probe(array: np.ndarray) -> bytes:
+    """Returns a few evenly spaced entries of an array, as bytes that ignore its precision."""
     with np.errstate(over="ignore", invalid="ignore"):
         return array.flat[:: max(array.size // _NUM_PROBED, 1)].astype(np.float32).tobytes()
 
 
 def _holds(datum: Any, numbers: np.ndarray) -> bool:
+    """Returns whether an array of the program's data has these numbers, at its own precision."""
     array = np.asarray(datum)
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = numbers.astype(array.dtype) if array.dtype.kind == "f" else numbers
@@ -127,7 +131,10 @@ def _numbers_of(value: Any) -> np.ndarray | None:
 
 
 def chosen(candidates: Sequence[Side], expected: Set) -> Side:
-    """Returns the one among some objects with the same numbers that an array was made from."""
+    """Returns the one among some objects with the same numbers that an array was made from.
+
+    Objects that have all the `expected` labels are preferred, and of those the last is taken.
+    """
     fitting = [x for x in candidates if expected and expected <= set(x.index.labels)] or candidates
     last = fitting[-1].index
     for other in (x.index for x in fitting):
@@ -163,7 +170,7 @@ def require_labels(side: Side, wanted: Sequence[Label], what: str) -> None:
 
 
 def disagrees(side: Side, row: Row) -> bool:
-    """Returns whether pairing by position would pair one of its labels with another's place."""
+    """Returns whether pairing a side table with `row` by position would mismatch a shared label."""
     shared = set(row).intersection(side.index.labels)
     return any(a != b and (a in shared or b in shared) for a, b in zip(side.index.labels, row))
 
@@ -180,6 +187,7 @@ def places_in(side: Side, row: Row, is_read_by_position: bool) -> np.ndarray | N
 
 
 def read_by_position(side: Side, row: Row) -> ModelError:
+    """Returns the error for a side table that is out of order and cannot be reordered."""
     key = side.index.key
     how = f"by sorting its table by {key!r}" if key else "with .loc or .sort_index()"
     return usage_error(

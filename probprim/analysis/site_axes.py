@@ -22,6 +22,8 @@ _KNOWN_PACKAGES = ("builtins", "collections", "jax", "numpy", "numpyro", "probpr
 
 @dataclass(frozen=True)
 class _Operand:
+    """A stand-in for one of a site's arrays, around which its distribution is rebuilt."""
+
     number: int
     shape: tuple[int, ...]
 
@@ -39,6 +41,7 @@ class Outline(NamedTuple):
     """What the labels need to know of one array of a site's value.
 
     Attributes:
+        shared: The axes of the site's operands that run along its own.
         chain_axis: The axis along which its distribution is a chain in time, if it is one.
         observation: The operands that hold its observation.
         num_outcomes: The number of categories of its distribution, if it has categories.
@@ -70,6 +73,7 @@ def _takes_any_leaves(cls: type) -> bool:
 
 
 def _outline(d: Any, observation: Any, leaf: jax.ShapeDtypeStruct) -> Outline:
+    """Returns the outline of one array, from its distribution and observation over `_Operand`s."""
     observed = _operands_in(observation)
     shared = list(_of_same_shape(observed, leaf.shape))
     while isinstance(d, _WRAPPERS):
@@ -110,13 +114,18 @@ def _event_rank(d: dist.Distribution, name: str) -> int | None:
 
 
 def _of_same_shape(operands: Sequence[_Operand], shape: tuple[int, ...]) -> Iterator[Shared]:
+    """Yields every axis of each operand that has exactly the value's shape."""
     for x in operands:
         if x.shape == shape:
             yield from (Shared(x.number, axis, axis) for axis in range(-len(shape), 0))
 
 
 def _broadcast(x: _Operand, rank: int, event_rank: int, shape: tuple[int, ...]) -> Iterator[Shared]:
-    """Yields the axes that a parameter of this `rank` shares with a value of this `shape`."""
+    """Yields the axes that a parameter shares with a value of this `shape`.
+
+    `rank` and `event_rank` are the numbers of axes that the parameter and the value have for a
+    single draw.
+    """
     for own_axis in range(-len(x.shape), 0):
         if own_axis < -rank:
             axis = own_axis + rank - event_rank

@@ -38,7 +38,9 @@ def require_smooth(program: Program, names: Collection[str], order: int) -> None
                 "If it is continuous as it stands, pass check=False. With a guide of your own, "
                 f"you can instead use elbo(score=[{cause.name!r}]).",
             )
-    for site, name, source in _kinks(program, names) if order > 1 else ():
+    if order <= 1:
+        return
+    for site, name, source in _kinks(program, names):
         raise ModelError(
             f"the slope of the density of site {site!r} may jump as {name!r} changes, so a second "
             "derivative through a draw of that would be biased.",
@@ -50,9 +52,10 @@ def require_smooth(program: Program, names: Collection[str], order: int) -> None
 
 
 def first_kink(program: Program, names: Collection[str]) -> tuple[str, str] | None:
-    """Returns a site whose density or slope may jump as these latents change, and the line."""
+    """Returns a site whose density or slope may jump with these latents, and its line, or None."""
     jumps = ((site, x.step) for site, x in _causes(program, names, is_step) if x.step)
-    return next(itertools.chain(jumps, (x[::2] for x in _kinks(program, names))), None)
+    kinks = ((site, source) for site, _, source in _kinks(program, names))
+    return next(itertools.chain(jumps, kinks), None)
 
 
 def _kinks(program: Program, names: Collection[str]) -> Iterator[tuple[str, str, str]]:
@@ -77,6 +80,7 @@ def _causes(
 
 
 def is_kink(eqn: Equation, result: Atom) -> bool:
+    """Returns whether an equation is a function whose slope jumps, such as `abs` or `relu`."""
     is_call = calls.is_call(eqn)
     name = compat.open_jaxpr(calls.body_of(eqn))[0].debug_info.func_name if is_call else None
     if name in _KINKED_ACTIVATIONS:

@@ -1,6 +1,10 @@
 """Finds the reductions that `jax.numpy` makes of a model's data, and gives them the fit's results.
 
-Those of NumPy, pandas and polars are seen as they run, in `data/reductions.py`.
+A pass over the jaxpr follows the values that depend on no site. One call, such as `jnp.std`, may
+make several equations, so its result is recorded only when something outside that call reads it.
+The program is then staged again, with the recorded results as constants.
+
+The reductions of NumPy, pandas and polars are seen as they run, in `data/reductions.py`.
 """
 
 import dataclasses
@@ -61,7 +65,7 @@ class _Data:
     origin: tuple[Equation, list["_Data"], int] | None = None  # Its operands, and which output.
 
     def computed(self) -> Any:
-        """Returns its array, or None if that is traced."""
+        """Computes and returns the value's array, or None if it comes from traced data."""
         pending = [self]
         while pending:
             last = pending[-1]
@@ -70,7 +74,8 @@ class _Data:
             elif waiting := [x for x in last.origin[1] if x.origin]:
                 pending += waiting
             else:
-                (eqn, operands, place), last.origin = last.origin, None
+                eqn, operands, place = last.origin
+                last.origin = None
                 if all(x.array is not None for x in operands):
                     with jax.core.eval_context():
                         last.array = compat.rebind(eqn, [x.array for x in operands])[place]
@@ -78,8 +83,13 @@ class _Data:
 
 
 def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Results:
-    """Records the reductions in a jaxpr, some of whose inputs are data."""
-    jaxpr, data, results = compat.open_jaxpr(closed)[0], dict(given), Results()
+    """Records the reductions in a jaxpr, and returns the arrays to use in their place.
+
+    `given` has those of the jaxpr's inputs that are data.
+    """
+    jaxpr = compat.open_jaxpr(closed)[0]
+    data = dict(given)
+    results = Results()
     makers: dict[Atom, Equation] = {}
 
     def constant(atom: Atom) -> _Data:
@@ -88,6 +98,7 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         return _Data(array if compat.is_readable(array) else None, *atom.aval.shape[:1])
 
     def read(atom: Atom, call: stack.LibraryCall | None) -> _Data | None:
+        """Returns an atom's data, or None, and records its reduction if `call` is another call."""
         if isinstance(atom, core.Literal):
             return constant(atom)
         if atom in data and data[atom].reducer not in (None, call):
@@ -115,8 +126,10 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         for inner, inputs in _inner_jaxprs(eqn, operands):
             if found := _results(program, inner, inputs):
                 results.setdefault(id(eqn), {}).update(found)
-        for place, var in enumerate(eqn.outvars if is_data else ()):
-            data[var], makers[var] = _made(eqn, operands, place, call), eqn  # type: ignore[arg-type]
+        if is_data:
+            for place, var in enumerate(eqn.outvars):
+                data[var] = _made(eqn, operands, place, call)  # type: ignore[arg-type]
+                makers[var] = eqn
     for atom in jaxpr.outvars:
         read(atom, None)
     return results
@@ -175,7 +188,7 @@ def _inner_jaxprs(eqn: Equation, operands: list) -> Iterator[tuple[Jaxpr, dict[A
 def _made(
     eqn: Equation, operands: list[_Data], place: int, call: stack.LibraryCall | None
 ) -> _Data:
-    """Returns one output of an equation on data."""
+    """Returns output number `place` of an equation on data, which is part of the library `call`."""
     made = _Data(origin=(eqn, operands, place))
     made.site = next((x.site for x in operands if x.site), None)
     if eqn.primitive.name == "iota":
@@ -222,7 +235,7 @@ def _reduced_axes(eqn: Equation) -> Sequence[int]:
 
 
 def _heeded(reduced: _Data, var: Atom, maker: Equation) -> _Data:
-    """Records a reduction. Returns the result to go on with, which has no array if it is traced."""
+    """Records a reduction, and returns the result to go on with, which has no array if traced."""
     own, name = reduced.computed(), reduced.reducer.name  # type: ignore[union-attr]
     result = np.zeros(var.aval.shape, var.aval.dtype) if own is None else np.asarray(own)
     fitted = statistics.heeded(

@@ -19,7 +19,11 @@ class SourcedDegree(NamedTuple):
 
 
 class Use(NamedTuple):
-    """A site that depends on the latents. `forms` has one for each of its arrays, or None."""
+    """A site that depends on the latents.
+
+    `forms` has the degree of each of the site's arrays, or None for one that does not depend on
+    them.
+    """
 
     spec: SiteSpec
     forms: list[SourcedDegree | None]
@@ -34,6 +38,8 @@ def uses(jaxpr: Jaxpr, latents: Collection[str]) -> list[Use]:
 
 
 class _Forms(SiteFlow, Affinity):
+    """A flow of `SourcedDegree`s in some latents, which gathers the `Use` at each site."""
+
     def __init__(self, latents: Collection[str]):
         self._latents = latents
         self.uses: dict[int, Use] = {}
@@ -53,6 +59,5 @@ class _Forms(SiteFlow, Affinity):
         if control or any(ins) or spec.name in self._latents:
             forms = [max(marks, default=None) for marks in ins]
             self.uses[id(eqn)] = Use(spec, forms, bool(control))
-        return [frozenset([SourcedDegree(Degree.COPY)] * (spec.name in self._latents))] * len(
-            eqn.outvars
-        )
+        own = Marks({SourcedDegree(Degree.COPY)}) if spec.name in self._latents else NO_MARKS
+        return [own] * len(eqn.outvars)
