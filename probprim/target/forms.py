@@ -18,17 +18,24 @@ from ..native import dispatch
 from ..rewrites.normal import why_not_integrable
 from .model import ModelDensity
 
-# The operations in the log density of one entry of a site, most of them in a log or an exponential.
+# A round estimate of the operations in the log density of one entry of a site, most of them in a
+# log or an exponential. Too high a value makes transports look cheap beside the model's own
+# density, and too low a value makes them look dear.
 _OPERATIONS_OF_A_TERM = 30
-# At so many values of the other latents, no coefficient of a collapsed latent may be zero.
+# Latents are collapsed only if none of their coefficients is zero at this many random values of the
+# other latents. It is a round choice: fewer could miss a zero, and more cost time.
 _NUM_PROBES = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """The `plan` has the latents that the Gaussian algebra takes. The `sitewise` ones move first.
+    """One way to transport a model's latents.
 
-    `plain_cost` is the number of operations in the model's own density, roughly.
+    Attributes:
+        name: How much of the likelihood's curvature is kept, as in `Target.reparameterize`.
+        plan: The latents that the Gaussian algebra takes, and how it eliminates them.
+        sitewise: The latents that are moved site by site, before those of the plan.
+        plain_cost: The number of operations in the model's own density, roughly.
     """
 
     name: str
@@ -38,17 +45,24 @@ class Form:
 
     @property
     def planned(self) -> tuple[str, ...]:
+        """The names of the latents that the Gaussian algebra takes."""
         return self.plan.system.names if self.plan else ()
 
     @property
     def cost(self) -> int:
-        """Moving latents site by site runs the model a second time, without its densities."""
+        """The number of operations in the transported density, roughly.
+
+        Moving latents site by site runs the model a second time, without its densities.
+        """
         again = self.plain_cost // 2 * bool(self.sitewise)
         return self.plain_cost + again + (self.plan.cost if self.plan else 0)
 
     @property
     def sparse(self) -> exchanges.Sparse | None:
-        """The coefficients that can be exchanged. A richer form has too few to need that."""
+        """The coefficients that can be exchanged between columns, if any.
+
+        Only the diagonal form has them, since a richer form has too few to need exchanges.
+        """
         is_plain = self.name == "diagonal" and not self.sitewise
         return _sparse_part(self.plan) if self.plan and is_plain else None
 
@@ -57,6 +71,7 @@ class Form:
         return bool(self.sitewise) and self.name != "noncentred"
 
     def text(self) -> str:
+        """Describes in words how the latents are moved."""
         by_site = "site by site" if self.has_sitewise_stand_in else "non-centred"
         phrases = [by_site] * bool(self.sitewise) + ([self.plan.text()] if self.plan else [])
         return ", then ".join(phrases)
@@ -76,10 +91,10 @@ def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> 
         if name == "collapsed":
             names = tuple(x for x in names if classes_of(program.sites[x]) <= {*families.GAUSSIAN})
         kind = "full" if name == "collapsed" else name
-        if (
-            not names
-            or (plan := plan_for(program, density.shapes, names, kind, among is not None)) is None
-        ):
+        if not names:
+            return None
+        plan = plan_for(program, density.shapes, names, kind, among is not None)
+        if plan is None:
             return None
     rest = _in_funnels(program.code, plan.system.names if plan else ()) if among is None else ()
     form = Form(name, plan, rest, _plain_cost(program.code))
@@ -99,6 +114,7 @@ def _candidates(code: Code) -> tuple[str, ...]:
 
 @cached
 def _plain_cost(code: Code) -> int:
+    """Estimates the number of operations in the model's own density."""
     scored = code.sites.names("latent", "observed")
     num_terms = sum(math.prod(shape) for name in scored for shape in code.sites[name].shapes)
     return costs.total(code.jaxpr, costs.operations) + _OPERATIONS_OF_A_TERM * num_terms
@@ -133,6 +149,8 @@ def _is_integrable(code: Code, names: tuple[str, ...]) -> bool:
 
 @cached
 def _regularity(plan: Plan) -> dispatch.Jitted:
+    """Returns a compiled test that the plan's system is regular at every one of some probes."""
+
     def is_regular(data: list, probes: list) -> jax.Array:
         def at(others: list) -> jax.Array:
             given = dict(zip(plan.system.inputs, [*data, *others]))

@@ -1,4 +1,10 @@
-"""The density of a staged model over one flat real vector."""
+"""The density of a staged model over one flat real vector.
+
+The vector `x` holds the unconstrained coordinates of each latent, in program order. A run of the
+program maps each latent's coordinates onto its support, and adds the log determinant of that map to
+the log prior. A latent in a branch that is not taken gets a normalised pseudo-prior, so `x` has one
+size in every branch and the active latents keep their posterior (Carlin and Chib 1995).
+"""
 
 import dataclasses
 import enum
@@ -45,12 +51,14 @@ from .redraw import Power, coordinates_of, pseudo_priors, redraw, resting_points
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
 DiscreteOption = Literal["refuse", "sum", "keep"]
+# While NaN is being watched for, a new density is tried at this many random points. It is a round
+# choice: fewer would miss more NaN, and each point costs one run of the model.
 _NUM_WATCHED = 8
 
 
 @jax.tree_util.register_static
 class Part(enum.Enum):
-    """A log density, by the indices of what it adds up from `(log_prior, log_likelihood)`."""
+    """A choice of log density, whose value lists the entries of `(prior, likelihood)` to add."""
 
     PRIOR = (0,)
     LIKELIHOOD = (1,)
@@ -60,21 +68,27 @@ class Part(enum.Enum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ModelDensity:
-    """What a `Target` that is not a view computes. `Target` documents and checks the arguments."""
+    """The density behind a `Target` that is not a view.
+
+    `Target` documents the methods, and checks their arguments.
+    """
 
     program: Program
     unsummed: Program | None  # The program as it was, if discrete latents have been summed out.
     shapes: Shapes = dataclasses.field(metadata={"static": True})
-    # For a latent of missing values, the places of those that are really missing.
+    # For a latent that stands for missing values, the places of the entries that are missing.
     _kept: dict[str, np.ndarray]
+    # For each discrete latent that stays in `x`, the range of each leaf, or None if unbounded.
     _discrete: tuple[tuple[str, tuple[range, ...] | None], ...] = dataclasses.field(
         metadata={"static": True}
     )
-    # Coordinates of no latent, at the end. They are the noise for what was marginalised.
+    # The number of coordinates at the end of `x` that belong to no latent. They are the noise
+    # from which marginalised latents are drawn.
     _padding: int = dataclasses.field(metadata={"static": True})
     may_mask_nan: bool = dataclasses.field(metadata={"static": True})
     needs_forward_mode: bool = dataclasses.field(metadata={"static": True})
     _like_rows: LikeRows | None
+    # Set by `precompute`: a function from `x` and a `Part`'s indices to those terms.
     _precomputed: jax.tree_util.Partial | None = None
     # The sites whose densities count, if not all do.
     _scored: frozenset[str] | None = dataclasses.field(default=None, metadata={"static": True})
@@ -151,7 +165,7 @@ class ModelDensity:
         return dataclasses.replace(self, _precomputed=hoisted)
 
     def around(self, names: Collection[str]) -> tuple["ModelDensity", "ModelDensity"] | None:
-        """Returns the densities of the sites that these latents' coordinates move, and of the rest.
+        """Returns the densities of the sites that the named latents move, and of the other sites.
 
         Returns None if the rest is the smaller part, or if the density is no plain sum over sites.
         """
@@ -172,17 +186,22 @@ class ModelDensity:
         return first, second
 
     def shortcuts(self, sufficient: bool) -> Shortcuts:
-        # A block's gradient would be summed with its NaN.
+        """Returns the shortcuts that `hoist` may take with this density's data."""
+        # Where the model masks NaN, a block of rows would sum that NaN into its gradient.
         return Shortcuts(sufficient and not self.may_mask_nan, self.program.data, self._like_rows)
 
     def _sizes(self) -> list[int]:
+        """Returns the number of coordinates of each latent, in program order."""
         return [
             self._kept[name].shape[-1] if name in self._kept else sum(map(math.prod, shapes))
             for name, shapes in self.shapes
         ]
 
     def split(self, x: jax.Array) -> dict[str, list[jax.Array]]:
-        coordinates, x = {}, x[: -self._padding] if self._padding else x
+        """Returns each latent's arrays of coordinates, with zeros where no value is missing."""
+        if self._padding:
+            x = x[: -self._padding]
+        coordinates = {}
         for (name, shapes), part in zip(self.shapes, _pieces(x, self._sizes())):
             if name in self._kept:
                 size = sum(map(math.prod, shapes))
@@ -191,6 +210,7 @@ class ModelDensity:
         return coordinates
 
     def join(self, coordinates: Named, fill: jax.Array) -> jax.Array:
+        """Returns the `x` that `split` takes to `coordinates`, with the padding from `fill`."""
         pieces = [
             piece.ravel()[self._kept[name]] if name in self._kept else piece.ravel()
             for name, _ in self.shapes
@@ -200,7 +220,7 @@ class ModelDensity:
 
 
 def consecutive(sizes: Iterable[tuple[str, int]]) -> dict[str, slice]:
-    """Slices of these names and sizes, end to end."""
+    """Returns a slice of the given size for each name, laid end to end from 0."""
     slices, start = {}, 0
     for name, size in sizes:
         slices[name] = slice(start, start + size)
@@ -219,7 +239,10 @@ def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
 def density_of(
     whole: Program, discrete: DiscreteOption, angles: Sequence[str] | None, bounds: bool = True
 ) -> ModelDensity:
-    """`angles` are the latents to give coordinates in the plane. With None, they are found."""
+    """Returns the density of a program, after the rewrites that `pp.unconstrain` describes.
+
+    `angles` names the latents that get coordinates in the plane. With None, they are found here.
+    """
     whole.sites.require_fixed_size()
     whole = sealed(whole)
     require_one_measure(whole.code)
@@ -235,18 +258,20 @@ def density_of(
     is_summed = discrete == "sum" and bool(ranges)
     program = restage(lambda: without(whole, list(ranges))) if is_summed else whole
     names = discrete_names(program) if discrete == "keep" else []
-    labels = tuple((name, ranges.get(name)) for name in names)
-    shapes = _coordinate_shapes(program.code, program.data_types, labels)
+    kept_discrete = tuple((name, ranges.get(name)) for name in names)
+    shapes = _coordinate_shapes(program.code, program.data_types, kept_discrete)
     kept = {
         name: np.flatnonzero(_along(flags, dict(shapes)[name][0])).astype(np.int32)
         for name, flags in known_gaps(program).items()
     }
-    padding = int(len(shapes) == len(labels) and bool(program.sites.names("hidden")))
+    padding = int(len(shapes) == len(kept_discrete) and bool(program.sites.names("hidden")))
     unsummed = whole if is_summed else None
     needs = may_mask_nan(whole), needs_forward_mode(whole.code, whole.data_types)
     like_rows = find_like_rows(program.data)
-    density = ModelDensity(program, unsummed, shapes, kept, labels, padding, *needs, like_rows)
-    if nans.is_watching() and compat.is_eager() and not labels:
+    density = ModelDensity(
+        program, unsummed, shapes, kept, kept_discrete, padding, *needs, like_rows
+    )
+    if nans.is_watching() and compat.is_eager() and not kept_discrete:
         # An algorithm's compiled code is not watched, so the model is tried at some points now.
         for x in np.random.default_rng(0).uniform(-2, 2, (_NUM_WATCHED, density.size)):
             density.trace(jnp.asarray(x, float))
@@ -254,7 +279,10 @@ def density_of(
 
 
 def _is_periodic(density: ModelDensity, name: str) -> bool:
-    """Whether the density is the same at both ends of a latent's interval, at some point."""
+    """Returns whether each term of the density is the same at both ends of a latent's interval.
+
+    The test is made at one arbitrary point of the other coordinates.
+    """
 
     def heights(coordinate: float) -> np.ndarray:
         x = 0.37 * np.cos(np.arange(density.size, dtype=jnp.result_type(float)))
@@ -263,6 +291,8 @@ def _is_periodic(density: ModelDensity, name: str) -> bool:
             log_probs = density.trace(jnp.asarray(x)).log_probs
         return np.concatenate([np.ravel(terms) for terms in log_probs.values()])
 
+    # Coordinates of -15 and 15 lie within a millionth of the interval's ends. The ends must agree
+    # to a thousandth of the change from an end to two arbitrary points inside.
     low, high, *inside = map(heights, (-15.0, 15.0, -1.0, 0.3))
     with np.errstate(invalid="ignore"):
         return bool(np.abs(high - low).max() < 1e-3 * np.abs(np.array(inside) - low).max())
@@ -270,6 +300,8 @@ def _is_periodic(density: ModelDensity, name: str) -> bool:
 
 @cached
 def _coordinate_shapes(code: Code, data_types: tuple, discrete: tuple) -> Shapes:
+    """Returns the shapes of each latent's arrays of coordinates, in program order."""
+
     def measure(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
         if code.sites[site.name].role != "latent":
             return site.obs, None
@@ -285,14 +317,14 @@ def _coordinate_shapes(code: Code, data_types: tuple, discrete: tuple) -> Shapes
 def _value(
     density: ModelDensity, site: Site, coordinates: list
 ) -> tuple[PyTree, jax.Array, jax.Array]:
-    """A latent, its log density and the log determinant of its Jacobian."""
+    """Returns a latent's value, its log density and the log determinant of its Jacobian."""
     discrete = dict(density._discrete)
     value, log_jacobian = coordinates_of(site, discrete).constrain(coordinates)
     return value, score(site, value, trusted=site.name not in discrete), jnp.asarray(log_jacobian)
 
 
 def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The log prior and the log likelihood."""
+    """Returns the log prior and the log likelihood at `x`."""
 
     def term(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, jax.Array]:
         if coordinates is None:
@@ -322,6 +354,8 @@ def _terms(density: ModelDensity, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _log_mass_within_bounds(density: ModelDensity, coordinates: Named) -> jax.Array:
+    """Returns the log of the prior mass that lies within the bounds which the data set."""
+
     def mass(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, PyTree]:
         value = site.obs if coordinates is None else _value(density, site, coordinates)[0]
         return value, site.dist.log_mass() if isinstance(site.dist, Bounded) else None
@@ -337,6 +371,8 @@ def _along(flags: jax.Array | np.ndarray, shape: tuple[int, ...]) -> jax.Array |
 
 
 def _run(density: ModelDensity, x: jax.Array) -> Trace:
+    """Returns the trace of the model at `x`."""
+
     def choose(site: Site, key: Key, coordinates: list) -> tuple[PyTree, jax.Array]:
         return _value(density, site, coordinates)[:2]
 
@@ -345,7 +381,7 @@ def _run(density: ModelDensity, x: jax.Array) -> Trace:
 
 
 def hashed(x: jax.Array) -> jax.Array:
-    """A random key that is a hash of `x`."""
+    """Returns a random key that is a hash of `x`."""
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.uint32).ravel()
     odd = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1
     words = [
@@ -361,7 +397,10 @@ _trace = compiled(_run)
 
 @compiled
 def score_despite_nan(density: PyTree, x: jax.Array, part: Part) -> jax.Array:
-    """Compiling makes the data arguments. As a literal, a scalar NaN would escape the guard."""
+    """Returns `density.score(x, part)`, with a gradient that ignores NaN in unused values.
+
+    Compiling turns the data into arguments. As a literal, a scalar NaN would escape the guard.
+    """
     return ignoring_unused_nan(lambda density, x: density.score(x, part), density, x)
 
 
@@ -379,7 +418,10 @@ def _constrain(density: ModelDensity, x: jax.Array) -> Named:
 def _locate(
     density: ModelDensity, choose: Callable, key: Key, values: Named, fill: jax.Array
 ) -> jax.Array:
-    """The `x` of the values that `choose(site, key, value)` returns; `fill` where it has none."""
+    """Returns the `x` of the values that `choose(site, key, value)` gives to the latents.
+
+    A latent for which `choose` returns None keeps its coordinates in `fill`.
+    """
 
     def place(site: Site, key: Key, given: tuple | None) -> tuple[PyTree, PyTree]:
         if given is None:
@@ -395,7 +437,10 @@ def _locate(
         return value, (placed, jnp.array(True))
 
     def filled(name: str) -> list:
-        """In a branch that is not taken, a discrete latent rests, and a continuous one is free."""
+        """Returns a latent's coordinates, with a default wherever its branch is not taken.
+
+        The default is the resting point if the latent is discrete, and otherwise is from `fill`.
+        """
         placed, is_active = results[name]
         rest: list = given[name][1]
         if name in density.discrete:
@@ -441,10 +486,12 @@ def _drawn_from_conditional(
 def _redraw(
     density: ModelDensity, key: jax.Array, x: jax.Array, names: dict, step: ArrayLike, power: Power
 ) -> jax.Array:
+    """Moves each named continuous latent in turn, and then the named discrete ones together."""
     for name in (name for name in names if name not in density.discrete):
         key, own = jax.random.split(key)
         x = _drawn_from_conditional(density, own, x, name, power)
-    if not (names := {name: None for name in names if name in density.discrete}):
+    names = {name: None for name in names if name in density.discrete}
+    if not names:
         return x
     at, steps = density.split(x), density.split(jnp.broadcast_to(step, x.shape))
     moved = redraw(key, density.program, dict(density._discrete), at, names, steps, power)

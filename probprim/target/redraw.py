@@ -1,4 +1,11 @@
-"""Moves the discrete coordinates of a `Target`, and leaves its density invariant."""
+"""Moves the discrete coordinates of a `Target`, and leaves its density invariant.
+
+Each entry gets a few candidates: all its values if it is finite, or else its current value and a
+symmetric random jump from that. One joint choice is drawn in proportion to the density, by variable
+elimination. That is a Gibbs step for a finite latent, and Barker's (1965) rule of acceptance for an
+unbounded one. If the elimination is too large, the latents are drawn one at a time, and failing
+that the entries are.
+"""
 
 import dataclasses
 import math
@@ -22,20 +29,25 @@ from ..rewrites.terms import site_terms, where_inactive, within_support
 
 # For each discrete latent, the range of each leaf, or None if it has no known bounds.
 Discrete = Mapping[str, tuple[range, ...] | None]
-Power = jax.Array | None  # Of the likelihood. None stands for 1.
+# The power to which the likelihood is raised. None stands for 1.
+Power = jax.Array | None
 
 
 def weighted(weight: jax.Array, log_density: jax.Array) -> jax.Array:
-    """Their product, which is 0 for a weight of 0 even if the log density is infinite or NaN."""
+    """Returns `weight * log_density`, but 0 for a weight of 0 even at an infinity or NaN."""
     return weight * jnp.where((weight == 0) & ~jnp.isfinite(log_density), 0.0, log_density)
 
 
 def coordinates_of(site: Site, discrete: Discrete) -> ClassNumbers | SiteMap:
+    """Returns the map between a latent's value and its coordinates."""
     return ClassNumbers(site) if site.name in discrete else SiteMap(site)
 
 
 def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.Array]:
-    """The log density of an inactive latent: a standard normal, or a point mass if discrete."""
+    """Returns the log density of each array of an inactive latent's coordinates.
+
+    The density is standard normal, or for a discrete latent a point mass at the resting point.
+    """
     if name not in discrete:
         return list(map(norm.logpdf, coordinates))
     points = resting_points(name, coordinates, discrete)
@@ -43,6 +55,10 @@ def pseudo_priors(name: str, coordinates: list, discrete: Discrete) -> list[jax.
 
 
 def resting_points(name: str, coordinates: list, discrete: Discrete) -> list[int]:
+    """Returns the value that each array of a discrete latent has while inactive.
+
+    That value is the start of the array's range, or 0 if the latent is unbounded.
+    """
     return [one.start for one in discrete[name] or [range(1)] * len(coordinates)]
 
 
@@ -55,7 +71,10 @@ def redraw(
     steps: Named,
     power: Power,
 ) -> Named:
-    """The coordinates `at`, after a move of the named latents that keeps the density invariant."""
+    """Returns the coordinates `at`, after an invariant move of the named latents.
+
+    `steps` has the structure of `at`, and gives the typical jump of each unbounded entry.
+    """
     entries = [program.sites[name] for name in names]
     has_count_in_branch = any(discrete[x.spec.name] is None and x.in_branch for x in entries)
     if has_count_in_branch and all(map(_is_drawn_as_scored, entries)):
@@ -65,6 +84,7 @@ def redraw(
 
 
 def _is_drawn_as_scored(entry: Entry) -> bool:
+    """Returns whether simulating a site draws from exactly the density that scores it."""
     improper = {dist.MaskedDistribution, dist.ImproperUniform} & set(entry.spec.fields.classes())
     return not (improper or entry.is_scaled or entry.spec.is_partial)
 
@@ -77,7 +97,7 @@ def _from_prior(
     names: Collection[str],
     power: Power,
 ) -> Named:
-    """A Metropolis-Hastings step that proposes them all from their prior.
+    """Takes a Metropolis-Hastings step that proposes all the named latents from their prior.
 
     An inactive count rests at 0, from where no short jump reaches the values that it usually has.
     """
@@ -122,6 +142,7 @@ def _among_neighbours(
     """
     jump_key, draw_key = jax.random.split(key)
     variables: list[Variable] = []
+    # An entry's candidate number k is `first + stride * k`, and `now` has the current numbers.
     firsts, strides, now = [], [], []
     for name in names:
         for i, x in enumerate(map(jnp.round, at[name])):
@@ -136,6 +157,7 @@ def _among_neighbours(
             now.append(jnp.clip(x - first, 0, count - 1).astype(int))
 
     def placed(labels: list[jax.Array]) -> Named:
+        """Returns the coordinates in which each entry is the candidate that its label numbers."""
         moved = iter(first + stride * x for first, stride, x in zip(firsts, strides, labels))
         return at | {name: [next(moved) for _ in at[name]] for name in names}
 
@@ -155,7 +177,10 @@ def _among_neighbours(
 def _terms(
     program: Program, discrete: Discrete, at: Named, power: Power, but: Collection[str] = ()
 ) -> list[jax.Array]:
-    """The terms of the log density, with those of the likelihood multiplied by `power`."""
+    """Returns the terms of the log density, with those of the likelihood multiplied by `power`.
+
+    The terms of the sites in `but` are left out.
+    """
 
     def score(site: Site, key: Key, coordinates: list | None) -> tuple[PyTree, tuple | None]:
         entry = program.sites[site.name]

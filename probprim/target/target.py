@@ -67,8 +67,10 @@ class Target:
         x = sample("target/x", dist.ImproperUniform(dist.constraints.real, (), (self.size,)))
         factor("target/log_density", self.log_density(x))
         run = self.trace(x)
-        for name in filter((values := run.values | run.deterministic).__contains__, self.sources):
-            deterministic(name, values[name])
+        values = run.values | run.deterministic
+        for name in self.sources:
+            if name in values:
+                deterministic(name, values[name])
 
     @property
     def size(self) -> int:
@@ -82,7 +84,7 @@ class Target:
 
     @property
     def model(self) -> Frozen:
-        """The model with its data, as from `freeze`. In that of `given`, the rest is observed."""
+        """The model with its data, as from `freeze`. After `given`, held latents are observed."""
         return self._density.model
 
     @property
@@ -118,35 +120,35 @@ class Target:
 
     @on_each_shard
     def log_density(self, x: ArrayLike) -> jax.Array:
-        """`log_prior(x) + log_likelihood(x)`."""
+        """Returns `log_prior(x) + log_likelihood(x)`."""
         return self._density.score(self._vector(x), Part.DENSITY)
 
     @on_each_shard
     def log_prior(self, x: ArrayLike) -> jax.Array:
-        """The log density of the latents, with the Jacobian of the map from `x`."""
+        """Returns the log density of the latents, with the Jacobian of the map from `x`."""
         return self._density.score(self._vector(x), Part.PRIOR)
 
     @on_each_shard
     def log_likelihood(self, x: ArrayLike) -> jax.Array:
-        """The log density of the observations, and the factors."""
+        """Returns the log density of the observations, plus the factors."""
         return self._density.score(self._vector(x), Part.LIKELIHOOD)
 
     @on_each_shard
     def constrain(self, x: ArrayLike) -> Named:
-        """The latents at `x`, by name."""
+        """Returns the values of the latents at `x`, by name."""
         return self._density.constrain(self._vector(x))
 
     def trace(self, x: ArrayLike) -> Trace:
-        """The whole run of the model at `x`. Its densities leave out the Jacobian.
+        """Returns the whole run of the model at `x`, whose densities leave out the Jacobian.
 
-        What was marginalised is drawn with noise that is a hash of `x`.
+        Marginalised latents are drawn with noise that is a hash of `x`.
         """
         return self._density.trace(self._vector(x))
 
     def unconstrain(
         self, values: Mapping[str, PyTree], *, fill: ArrayLike | None = None
     ) -> jax.Array:
-        """The `x` at which the latents have these values.
+        """Returns the `x` at which the latents have these values.
 
         With `fill`, latents may be left out, and keep the coordinates that they have there. So do
         continuous ones in a branch that is not taken. Labelled values are matched by label.
@@ -156,17 +158,18 @@ class Target:
         return self._density.unconstrain(values, None if fill is None else self._vector(fill))
 
     def sample_prior(self, key: jax.Array, fill: ArrayLike) -> jax.Array:
-        """An `x` drawn from the prior. Improper and inactive latents keep their part of `fill`."""
+        """Draws an `x` from the prior. Improper and inactive latents keep their part of `fill`."""
         return self._density.sample_prior(as_key(key), self._vector(fill))
 
     def redraw(
         self, key: jax.Array, x: ArrayLike, names: Sequence[str], *, step: ArrayLike = 1.0
     ) -> jax.Array:
-        """`x`, with these latents moved in a way that leaves the density invariant.
+        """Returns `x`, with the named latents moved in a way that leaves the density invariant.
 
-        Finite ones are drawn from their exact conditional: jointly, or one entry at a time if that
-        sum is too large. Others take a Metropolis step of about `step`, which may be like `x`.
-        A continuous latent is drawn from its `complete_conditional`.
+        Finite latents are drawn from their exact conditional: jointly, or one entry at a time if
+        that sum is too large. Other discrete ones take a Metropolis step of about `step`, which is
+        a number or has the shape of `x`. A continuous latent is drawn from its
+        `complete_conditional`.
         """
         if isinstance(names, str) or not names or not set(names) <= set(self.slices):
             raise usage_error(
@@ -180,7 +183,7 @@ class Target:
         audit(self._density.root.program)
 
     def precompute(self, *, sufficient_statistics: bool = True) -> "Target":
-        """The same target, with all of its densities that depends only on the data done now.
+        """Returns the same target, with the work that depends only on the data done now.
 
         Call it inside the compiled function, before the loop that evaluates the density.
 
@@ -194,7 +197,7 @@ class Target:
     def temper(
         self, power: ArrayLike, reference: Callable[[jax.Array], ArrayLike] | None = None
     ) -> "Target":
-        """The target with its likelihood raised to `power`. At 0 the likelihood is ignored.
+        """Returns the target with its likelihood raised to `power`, or at 0 ignored.
 
         With `reference`, a log density function of `x`, it is the geometric path from there. The
         log prior is `reference(x)`, and the log likelihood is `power` times the difference
@@ -209,10 +212,11 @@ class Target:
     def given(
         self, x: ArrayLike, names: Sequence[str], *, up_to_constant: bool = False
     ) -> "Target":
-        """The target over these latents, in program order, with the other coordinates as in `x`.
+        """Returns the target over the named latents, with the other coordinates held as in `x`.
 
-        Its densities are those of the whole target, and are not normalised again. `constrain` and
-        `trace` give all latents, `unconstrain` ignores the held ones, and `sample_prior` refuses.
+        The free latents stay in program order. The densities are those of the whole target, and are
+        not normalised again. `constrain` and `trace` give all latents, `unconstrain` ignores the
+        held ones, and `sample_prior` refuses.
         The name "" stands for the coordinates at the end of `x` that belong to no latent.
 
         A density costs only the Markov blanket of these latents. The other sites are scored once,
@@ -227,7 +231,7 @@ class Target:
         return Target(views.given(self._density, self._vector(x), names, up_to_constant))
 
     def warp(self, fun: Callable[[jax.Array], tuple[ArrayLike, ArrayLike]]) -> "Target":
-        """The target over `z`, where the bijection `fun(z)` returns `(x, log_det)`.
+        """Returns the target over `z`, where the bijection `fun(z)` returns `(x, log_det)`.
 
         `z` has the size of `x`, and `log_det`, of the Jacobian, joins the log prior. No part of `z`
         is one latent's, so `slices`, `unconstrain`, `sample_prior`, `redraw` and `given` refuse.
@@ -247,11 +251,11 @@ class Target:
         form: str | None = None,
         _as_in_format_2: Sequence[str] | None = None,
     ) -> "Target":
-        """The target with its conditionally Gaussian latents transported to standard normals.
+        """Returns the target with its conditionally Gaussian latents made standard normal.
 
         That removes the funnels of hierarchies, chains and Gaussian processes, and is exact. If the
-        model has none, or lacks the `form`, the result is this target itself. So it is for any view
-        but that of `temper` without a reference.
+        model has none, or lacks the `form`, the result is this target itself. A view is also
+        returned as it is, unless `temper` made it without a reference.
 
         Args:
             anchors: Rows of the model's own `x`, typical of the posterior. A likelihood that is not
@@ -292,7 +296,7 @@ class Target:
 
     @property
     def reparameterization(self) -> Reparameterization | None:
-        """What `reparameterize` did: its `.latents`, `.form`, `.structure` and more."""
+        """A record of what `reparameterize` did: `.latents`, `.form`, `.structure` and more."""
         is_moved = isinstance(self._density, Transported | Collapsed)
         return self._density.reparameterization if is_moved else None
 
@@ -302,27 +306,31 @@ class Target:
         return Target(self._density.untransported) if self.reparameterization else self
 
     def transport(self, z: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        """`(x, log_det)`: the point before `reparameterize` that `z` stands for, for `warp`."""
+        """Returns `(x, log_det)`, where `x` is the untransported point that `z` stands for.
+
+        This method is the kind of bijection that `warp` takes.
+        """
         if self.reparameterization:
             return self._density.transport(self._vector(z))
         return self._vector(z), jnp.zeros(())
 
     def locate(self, x: ArrayLike) -> jax.Array:
-        """The `z` that `transport` takes to `x`."""
+        """Returns the `z` that `transport` takes to `x`."""
         if self.reparameterization:
             return self._density.locate(self.untransported._vector(x))
         return self._vector(x)
 
     def exchange(self, key: jax.Array, z: ArrayLike) -> jax.Array:
-        """`z`, with sparse coefficients moved between columns so that the density is invariant.
+        """Moves sparse coefficients between columns in a way that leaves the density invariant.
 
-        It is `z` itself unless `reparameterization.has_exchanges`.
+        Returns the new point, which is `z` itself unless `reparameterization.has_exchanges`.
         """
         if isinstance(self._density, Transported):
             return self._density.exchange(as_key(key), self._vector(z))
         return self._vector(z)
 
     def _vector(self, x: ArrayLike) -> jax.Array:
+        """Returns `x` as an array of floats, and refuses any shape but `(size,)`."""
         if isinstance(x, Mapping):
             raise usage_error("x is a dict, and not a vector.", "Pass target.unconstrain(values).")
         vector = as_array(x, "x")
@@ -341,7 +349,7 @@ def unconstrain(
     angles: Sequence[str] | None = None,
     bounds: bool = True,
 ) -> Callable[..., Target]:
-    """The model as a `Target`, from a function of the model's arguments.
+    """Returns a function from the model's arguments to the model's `Target`.
 
     Args:
         discrete: What to do with discrete latents: "refuse" them, "sum" out the finite ones as

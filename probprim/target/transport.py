@@ -43,25 +43,27 @@ from .model import (
 from .redraw import Power, weighted
 from .views import Tempered, View
 
-# The places of the inner point and of the log determinant, after the log prior and likelihood.
+# The places of the model's own point and of the log determinant in the result of `_everything`.
 _POINT, _LOG_DET = 2, 3
-# A target whose form is left open may be for a Gaussian approximation, whose error grows with the
-# roughness and cannot be made up for by more gradients.
+# The power to which roughness is raised, against cost, when the caller names no form. Such a target
+# may be for a Gaussian approximation, whose error grows with the roughness and cannot be made up
+# for by more gradients. The value is a judgement: less favours cheap, rough forms, and more favours
+# dear ones.
 _EMPHASIS_ON_ROUNDNESS = 2
 
 
 class Reparameterization(NamedTuple):
-    """What a target has transported.
+    """A record of what a target has transported.
 
     Attributes:
-        latents: Their names.
-        structure: How they are tied, in words.
+        latents: The names of the transported latents.
+        structure: How those latents are tied, in words.
         needs_anchors: Whether some terms of their density are approximated.
-        is_refined: Whether it factors twice, to keep the digits of latents that are far from zero.
-        form: How much of the likelihood's curvature it keeps.
-        cost: The arithmetic operations in its density, roughly.
-        plain_cost: Those in the model's own density.
-        has_exchanges: Whether `Target.exchange` can move it.
+        is_refined: Whether the transport factors twice, to keep the digits of latents far from 0.
+        form: How much of the likelihood's curvature the transport keeps.
+        cost: The arithmetic operations in the transported density, roughly.
+        plain_cost: The operations in the model's own density.
+        has_exchanges: Whether `Target.exchange` can move a point.
     """
 
     latents: tuple[str, ...]
@@ -84,10 +86,12 @@ class _StandIns(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Transported(View):
+    """A density over the coordinates z that the module's docstring defines."""
+
     inner: ModelDensity
     _form: Form = dataclasses.field(metadata={"static": True})
     _stand_ins: _StandIns
-    _power: Power  # Of the likelihood, in the density and in the transport alike.
+    _power: Power  # The likelihood's power, in the density and in the transport alike.
     _is_refined: bool = dataclasses.field(metadata={"static": True})
     _precomputed: jax.tree_util.Partial | None = None
     _columns: jax.Array | None = None  # The design of the sparse coefficients, once precomputed.
@@ -103,10 +107,12 @@ class Transported(View):
         )
 
     def anchored(self, anchors: jax.Array) -> "Transported":
+        """Returns the view with its stand-ins fitted at `anchors`, rows of the model's own `x`."""
         fitted = _fit(self, anchors) if self.reparameterization.needs_anchors else self._stand_ins
         return dataclasses.replace(self, _stand_ins=fitted, _precomputed=None)
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the model's own `x` for `z`, and the log determinant of that map."""
         if self._precomputed is None:
             return _transport(self, z)
         return tuple(self._precomputed(z, (_POINT, _LOG_DET)))
@@ -136,6 +142,7 @@ class Transported(View):
         return dataclasses.replace(self, _precomputed=hoisted, _columns=self._design())
 
     def exchange(self, key: jax.Array, z: jax.Array) -> jax.Array:
+        """Takes a Metropolis-Hastings step that moves sparse coefficients between columns."""
         plan, sparse, density = self._form.plan, self._form.sparse, self.untransported
         if plan is None or sparse is None:
             return z
@@ -148,6 +155,7 @@ class Transported(View):
         return jnp.where(jnp.log(jax.random.uniform(last_key)) < log_ratio, self.locate(new), z)
 
     def _design(self) -> Any:
+        """Returns the columns of the sparse coefficients' design, or None if there are none."""
         plan, sparse = self._form.plan, self._form.sparse
         if plan is None or sparse is None:
             return None
@@ -198,6 +206,7 @@ class Collapsed(View):
 
     @property
     def _is_kept(self) -> np.ndarray:
+        """A flag for each of the inner coordinates, true unless it is integrated out."""
         flags, slices = np.ones(self.inner.size, bool), self.inner.slices
         for name in self.reparameterization.latents:
             flags[slices[name]] = False
@@ -219,7 +228,10 @@ class Collapsed(View):
         return self._with(x, self._noise(x))
 
     def transport(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The second result is what this density adds to the model's own, as for a bijection."""
+        """Returns the model's own `x` for `z`, and what this log density adds to the model's.
+
+        The second result plays the part of a bijection's log determinant.
+        """
         noise = self._noise(z)
         x, log_det = self.inner.transport(self._with(z, noise))
         return x, log_det - _log_normal(noise)
@@ -242,6 +254,7 @@ class Collapsed(View):
         return jax.random.normal(hashed(x), (self.inner.size - self.size,))
 
     def _with(self, x: jax.Array, noise: jax.Array) -> jax.Array:
+        """Returns the inner point that has `x` in the kept coordinates and `noise` in the rest."""
         order = np.argsort(np.argsort(~self._is_kept, stable=True))
         return take(jnp.concatenate([x, noise]), order)
 
@@ -256,7 +269,10 @@ def transported(
     refine: bool | None,
     among: tuple[str, ...] | None,
 ) -> Transported | Collapsed | None:
-    """Returns the view in a form, or in the one that suits an approximation. It may have none."""
+    """Returns the view of `density` in the named form, or None if the model lacks that form.
+
+    If `form` is None, the form that suits a Gaussian approximation is chosen.
+    """
     if form is None:
         make = functools.partial(transported, density, refine=refine, among=among)
         return forms.presumed(make, forms.BIJECTIVE, _EMPHASIS_ON_ROUNDNESS)
@@ -282,6 +298,7 @@ def transported(
 
 @compiled
 def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `(x, log_det)` for `z`. The sitewise latents move first, and then the plan's."""
     coordinates, log_det = view.inner.split(z), jnp.zeros(())
     if view._form.sitewise:
         moved, log_det = sitewise.moved(view.inner.program, coordinates, _likelihoods(view), False)
@@ -293,6 +310,7 @@ def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _by_plan(view: Transported, coordinates: Named) -> tuple[Named, jax.Array]:
+    """Returns the model's own coordinates of the plan's latents, and the log determinant."""
     plan, fitted = view._form.plan, view._stand_ins.planned
     assert plan is not None and fitted is not None
     system, stages = plan.system, plan.ordering.stages
@@ -330,6 +348,7 @@ def _likelihoods(view: Transported) -> dict[str, list]:
 
 
 def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns the log prior, the log likelihood, `x` and the log determinant at `z`."""
     x, log_det = _transport(view, z)
     prior, likelihood = log_terms(view.inner, x)
     likelihood = likelihood if view._power is None else weighted(view._power, likelihood)
@@ -338,6 +357,7 @@ def _everything(view: Transported, z: jax.Array) -> tuple[jax.Array, ...]:
 
 @compiled
 def _locate(view: Transported, x: jax.Array) -> jax.Array:
+    """Returns the `z` that `_transport` takes to `x`."""
     coordinates, program = view.inner.split(x), view.inner.program
     plan, fitted = view._form.plan, view._stand_ins.planned
     if plan and fitted:
@@ -358,6 +378,7 @@ def _locate(view: Transported, x: jax.Array) -> jax.Array:
 
 @compiled
 def _fit(view: Transported, anchors: jax.Array) -> _StandIns:
+    """Fits the Gaussian stand-ins for the likelihood at the rows of `anchors`."""
     density, plan, (planned, by_site) = view.inner, view._form.plan, view._stand_ins
 
     def of_plan(x: jax.Array) -> stand_in.Probe:

@@ -26,7 +26,10 @@ from .redraw import Power, weighted
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class View:
-    """What the views share. Each adds `score`, `unconstrain`, `sample_prior` and `redraw`."""
+    """The base of the views, whose members pass each call on to the `inner` density.
+
+    Each view adds `score`, `unconstrain`, `sample_prior` and `redraw`.
+    """
 
     inner: "Density"
 
@@ -58,7 +61,7 @@ class View:
         return self.inner.discrete
 
     def inner_point(self, x: jax.Array) -> jax.Array:
-        """The point of the inner density that `x` stands for."""
+        """Returns the point of the inner density that `x` stands for."""
         return x
 
     def constrain(self, x: jax.Array) -> Named:
@@ -74,6 +77,8 @@ class View:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tempered(View):
+    """A density with its likelihood raised to `power`, or the geometric path from `reference`."""
+
     power: jax.Array
     reference: Closure | None
 
@@ -124,11 +129,15 @@ class Tempered(View):
 
 
 def _held_if(flag: jax.Array, x: jax.Array) -> jax.Array:
-    """`x`, with no gradient if `flag`. A weight of 0 would not remove a gradient that is NaN."""
+    """Returns `x`, with no gradient where `flag` is true.
+
+    A weight of 0 alone would not remove a gradient that is NaN.
+    """
     return jnp.where(flag, jax.lax.stop_gradient(x), x)
 
 
 def temper(inner: "Density", power: ArrayLike, reference: Callable | None) -> Tempered:
+    """Checks the arguments of `Target.temper`, and returns its view."""
     array = as_array(power, "power")
     is_known = not isinstance(array, jax.core.Tracer)
     if array.shape or (is_known and not 0 <= np.asarray(array) < np.inf):
@@ -138,9 +147,8 @@ def temper(inner: "Density", power: ArrayLike, reference: Callable | None) -> Te
 
     def log_reference(x: jax.Array) -> jax.Array:
         value = reference(x) if callable(reference) else None
-        if not isinstance(value, jax.Array | np.ndarray | np.number | float | int) or np.ndim(
-            value
-        ):
+        is_numeric = isinstance(value, jax.Array | np.ndarray | np.number | float | int)
+        if not is_numeric or np.ndim(value):
             raise usage_error(
                 f"the reference {reference!r:.80} does not return one number.",
                 "Give a function from x to its log density, summed over the coordinates.",
@@ -154,6 +162,8 @@ def temper(inner: "Density", power: ArrayLike, reference: Callable | None) -> Te
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Conditional(View):
+    """A density over some free latents, with the other coordinates held as in `_x`."""
+
     _x: jax.Array
     # In program order: each free latent, and its start and stop in the inner density's coordinates.
     _free: tuple[tuple[str, int, int], ...] = dataclasses.field(metadata={"static": True})
@@ -179,7 +189,7 @@ class Conditional(View):
 
     @property
     def model(self) -> Frozen:
-        """With the held latents observed."""
+        """The inner density's model, with the held latents observed."""
         whole, values = thawed(self.inner.model), self.inner.constrain(self._x)
         held = {name: values[name] for name in self.inner.slices if name not in self.slices}
         program = restage(lambda: remake(whole, held, lambda site, value: site.emit(obs=value)))
@@ -187,6 +197,7 @@ class Conditional(View):
 
     @property
     def _places(self) -> np.ndarray:
+        """The indices of the free coordinates in the inner density's vector."""
         return np.concatenate([np.arange(start, stop) for _, start, stop in self._free])
 
     def inner_point(self, x: jax.Array) -> jax.Array:
@@ -228,6 +239,7 @@ class Conditional(View):
 def given(
     inner: "Density", x: jax.Array, names: Sequence[str], up_to_constant: bool
 ) -> Conditional:
+    """Checks the arguments of `Target.given`, and returns its view."""
     latents = inner.slices
     parts = latents | {"": slice(max((at.stop for at in latents.values()), default=0), inner.size)}
     chosen = set(names) if isinstance(names, Collection) and not isinstance(names, str) else set()
@@ -236,17 +248,21 @@ def given(
             f"names is {names!r:.80}.", f"Give a list of some of the latents: {listed(latents)}."
         )
     free = tuple((name, at.start, at.stop) for name, at in parts.items() if name in chosen)
-    if not (isinstance(inner, ModelDensity) and (pair := inner.around(chosen - {""}))):
+    pair = inner.around(chosen - {""}) if isinstance(inner, ModelDensity) else None
+    if pair is None:
         return Conditional(inner, x, free)
+    blanket, others = pair
     if up_to_constant:
-        return Conditional(inner, x, free, pair[0])
-    rest = pair[1].score(x, Part.PRIOR), pair[1].score(x, Part.LIKELIHOOD)
-    return Conditional(inner, x, free, pair[0], rest)
+        return Conditional(inner, x, free, blanket)
+    rest = others.score(x, Part.PRIOR), others.score(x, Part.LIKELIHOOD)
+    return Conditional(inner, x, free, blanket, rest)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Warped(View):
+    """A density over `z`, where `_bijection(z)` gives the inner point and the log determinant."""
+
     _bijection: Closure
 
     @property
@@ -272,6 +288,7 @@ class Warped(View):
 
 
 def warp(inner: "Density", fun: Callable) -> Warped:
+    """Checks the argument of `Target.warp`, and returns its view."""
     if inner.discrete:
         raise ModelError(
             f"site {inner.discrete[0]!r} is discrete, so the target cannot be warped.",
