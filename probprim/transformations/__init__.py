@@ -1,1 +1,1 @@
-"""The public transformations, one in each file. Most are a handler for the walker."""
+"""The public transformations, and their parts. Most are one handler for the walker."""

@@ -1,4 +1,10 @@
-"""`as_distribution`: a program's output as a distribution, with a density."""
+"""`as_distribution`: a program's output as a distribution, with a density.
+
+The density is a change of variables. `inversion/` solves the output for some of the latents, and
+gives the log determinant of that map. A new model observes those latents at their solutions, with
+the determinant as a factor. Its log density, once the unsolved latents are marginalised, is that of
+the output.
+"""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +33,7 @@ from .marginalize import marginalize
 
 
 def as_distribution(model: Model) -> Callable[..., Any]:
-    """The distribution of the model's output, as a function of the model's arguments.
+    """Returns a function from the model's arguments to the distribution of its output.
 
     Its density comes from inverting the program, with the log determinant. Latents that the output
     does not fix are summed or integrated out, as by `marginalize`. The result can be the
@@ -45,8 +51,8 @@ def as_distribution(model: Model) -> Callable[..., Any]:
     def distribution(*args: Any, **kwargs: Any) -> Any:
         program = stage_whole(model, args, kwargs)
         sites = program.sites
-        for name in sites.names("observed", "factor"):
-            raise sites[name].spec.error(
+        if weighing := sites.names("observed", "factor"):
+            raise sites[weighing[0]].spec.error(
                 "weighs the draws, so the density of the model's output is not known.",
                 "Leave it out. For a posterior, use inference.vi and Fit.as_distribution().",
             )
@@ -83,7 +89,8 @@ def _draw(program: Program, key: jax.Array) -> PyTree:
 
 
 def _score(program: Program, inverse: Inverse, value: PyTree) -> jax.Array:
-    # The latents that nothing fixed depends on integrate to 1.
+    """Returns the log density of the program's output at `value`."""
+    # The other latents integrate to 1, since nothing that the output fixes depends on them.
     kept = {*inverse.free, *inverse.ancestors([*inverse.solved, *inverse.free])}
     unfixed = [name for name in program.sites if name in kept and name not in inverse.solved]
     has_integral = not set(unfixed) <= set(discrete_names(program))

@@ -11,7 +11,7 @@ from ..core.staging import Model, require_model
 
 
 def check(model: Model, *, smooth_in: Collection[str] = (), order: int = 1) -> Callable[..., None]:
-    """A function of the model's arguments that raises a `ModelError` if the data are bad.
+    """Returns a function of the model's arguments that raises a `ModelError` for bad data.
 
     It finds observations outside their support, NaN and infinities, invalid parameters, indices
     out of range and values too large for 32 bits. Whatever depends on a latent is left alone.
@@ -21,7 +21,7 @@ def check(model: Model, *, smooth_in: Collection[str] = (), order: int = 1) -> C
         smooth_in: Latents in which the density must not jump, as a gradient through a draw needs.
             It is an error if the model compares or rounds one of them on the way to a site.
         order: With 2, the density's slope must not jump either, as a second derivative needs. It
-            does at the kinks of `jnp.abs`, `jnp.maximum`, `jax.nn.relu` and a Laplace density.
+            jumps at the kinks of `jnp.abs`, `jnp.maximum`, `jax.nn.relu` and a Laplace density.
 
     >>> try:
     ...     pp.check(lambda y: pp.sample("y", dist.Exponential(), obs=y))([2.0, -0.5])

@@ -18,7 +18,7 @@ _conditional = compiled(conditional)
 
 
 def complete_conditional(model: Model, name: str) -> Callable[..., Any]:
-    """A latent's distribution given all else, as a function `(values, *args)`.
+    """Returns a function `(values, *args)` that gives a latent's distribution given all else.
 
     The result is a NumPyro distribution: Normal, Gamma, InverseGamma, Beta or Dirichlet if the
     latent is conjugate to the sites that depend on it, or a finite one. It costs only those sites.

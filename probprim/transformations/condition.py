@@ -18,7 +18,7 @@ from .given_values import stage_matched
 
 
 def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
-    """The model with the named sites observed, exactly as with `obs=`.
+    """Returns the model with the named sites observed, exactly as with `obs=`.
 
     A site that was observed already takes the new value. A deterministic site is solved for a
     latent, as by `as_distribution`, and that latent becomes a deterministic value.
@@ -57,8 +57,8 @@ def condition(model: Model, values: Mapping[str, PyTree]) -> Model:
 def _solved(program: Program, recorded: Named) -> PyTree:
     """Makes the program's sites again, given the values of some deterministic ones."""
     sites = program.sites
-    for name in (name for name in recorded if sites[name].in_branch):
-        raise sites[name].spec.error(
+    if in_branch := [name for name in recorded if sites[name].in_branch]:
+        raise sites[in_branch[0]].spec.error(
             "is deterministic and in a branch, so it cannot be observed.",
             "Record the result of the whole `cond` instead.",
         )

@@ -1,4 +1,10 @@
-"""`counterfactual`: what a changed model would have made of the same noise."""
+"""`counterfactual`: what a changed model would have made of the same noise.
+
+Each random site is read as a function of its parameters and of independent noise. The three steps
+are Pearl's abduction, action and prediction: one run of the actual model recovers the noise behind
+each value, and one run of the changed model makes new values from that noise. Where a value does
+not determine its noise, as for a discrete site, the noise is drawn given the value.
+"""
 
 import functools
 import math
@@ -72,10 +78,11 @@ def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:
 
 
 def _require_same_sites(actual: Program, other: Program, samples: Mapping) -> None:
+    """Refuses a pair of models, unless the draws give the noise of each site of the changed one."""
     for program in (actual, other):
         program.sites.require_fixed_size()
-    for name in (name for name in actual.sites.names("latent") if name not in samples):
-        raise actual.sites[name].spec.error(
+    if lacking := [name for name in actual.sites.names("latent") if name not in samples]:
+        raise actual.sites[lacking[0]].spec.error(
             "has no draws in `samples`, so its noise is not known.",
             "Pass the draws of a fit of this model to these data.",
         )
@@ -88,8 +95,8 @@ def _require_same_sites(actual: Program, other: Program, samples: Mapping) -> No
                 "is in the changed model, but the model has no random site of that name and shape.",
                 "Change only the distributions, or set a site with pp.intervene.",
             )
-    for name in other.sites.names("factor"):
-        raise other.sites[name].spec.error(
+    if factors := other.sites.names("factor"):
+        raise other.sites[factors[0]].spec.error(
             "is a factor, so the changed model is no function of its noise.",
             "Write it as an observed site, or leave it out of the changed model.",
         )
@@ -108,12 +115,14 @@ class _Fact(NamedTuple):
 def _imagined(
     key: jax.Array, actual: Program, other: Program, values: Named, axes: Axes
 ) -> tuple[Named, Named | None]:
+    """Returns the changed model's values for each draw, and their flags if it has branches."""
     names = other.sites.names("latent", "observed", "deterministic")
     names = [name for name in names if not is_missing_latent(other.sites[name])]
     # By site, the classes of its parts. A walk can return only arrays.
     classes: dict[str, list[type]] = {}
 
     def abduce(site: Site, key: Any, value: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns a site's value in the actual model, and a `_Fact` for each of its parts."""
         value = site.obs if value is None else value
         if site.name not in names or other.sites[site.name].spec.kind != "sample":
             return value, None
@@ -123,6 +132,7 @@ def _imagined(
         return value, [_fact(actual.sites[site.name], key, *pair) for key, pair in zip(keys, pairs)]
 
     def act(site: Site, key: Any, facts: list[_Fact] | None) -> tuple[PyTree, PyTree]:
+        """Returns a site's value in the changed model, made from the noise in `facts`."""
         entry = other.sites[site.name]
         if facts is None:
             value = entry.zeros() if entry.role == "latent" else site.obs
@@ -149,6 +159,7 @@ def _imagined(
 
 
 def _fact(entry: Entry, key: jax.Array, part: parts.Part, value: PyTree) -> _Fact:
+    """Recovers the noise behind the value of one part of a site."""
     if not isinstance(part, dist.Distribution):
         raise _no_noise(entry, part)
     d, value = scoring.without_masks(part, value)
@@ -161,6 +172,11 @@ def _fact(entry: Entry, key: jax.Array, part: parts.Part, value: PyTree) -> _Fac
 
 
 def _outcome(entry: Entry, part: parts.Part, fact: _Fact, cls: Any, fresh: jax.Array) -> jax.Array:
+    """Returns the value that one part of a changed site makes of the old noise.
+
+    `cls` is the class of the old distribution. Entries whose distribution is unchanged keep their
+    value exactly, and entries that had no value take theirs from `fresh`.
+    """
     d: Any = parts.unwrapped(part)
     if fact.noise is None or noise.kind_of(d) is None:
         raise _no_noise(entry, part)

@@ -18,6 +18,7 @@ def digraph(
     parents: Mapping[str, set[str]],
     frames: Mapping[str, tuple[Frame, ...]],
 ) -> Any:
+    """Returns a `graphviz.Digraph` of the sites, with a box for each of their loops and maps."""
     try:
         import graphviz
     except ImportError as error:
@@ -27,13 +28,14 @@ def digraph(
         ) from error
 
     def text(name: str) -> str:
-        """Graphviz would read backslashes, entities and angle brackets as markup."""
+        """Escapes a name, in which Graphviz would read backslashes, entities and `<` as markup."""
         printable = "".join(x if x.isprintable() else repr(x)[1:-1] for x in name)
         return graphviz.escape(printable.replace("&", "&amp;"))
 
     ids = {name: f"site{i}" for i, name in enumerate(sites)}
 
     def fill(box: Any, path: tuple[Frame, ...], number: str) -> None:
+        """Adds the sites whose frames are `path` to `box`, and a box for each deeper frame."""
         inside = [name for name in sites if frames.get(name, ())[: len(path)] == path]
         for name in (name for name in inside if frames.get(name, ()) == path):
             kind = "observed" if sites[name].observed else sites[name].kind

@@ -31,7 +31,7 @@ def expectation(
     num_samples: int = 1,
     check: bool = True,
 ) -> Callable[..., PyTree]:
-    """An unbiased estimate of the mean of the program's output, as a function `(key, *args)`.
+    """Returns a function `(key, *args)` that estimates the program's mean output without bias.
 
     Its derivatives are unbiased too, at every order that the estimators allow, and a higher one is
     an error. If the output is a sum, a draw is charged only with the terms that depend on it, row
@@ -59,13 +59,16 @@ def expectation(
     def estimated(key: jax.Array, /, *args: Any, **kwargs: Any) -> PyTree:
         key, staged = as_key(key), stage_whole(program, args, kwargs)
         _require_simulable(staged, asked)
-        with notes.taking(relaxed=(relaxed := _relaxed(staged, asked))):
+        relaxed = _relaxed(staged, asked)
+        with notes.taking(relaxed=relaxed):
             staged = stage_whole(program, args, kwargs) if relaxed else staged
             options = _Options(tuple(asked.items()), _ranges(staged, asked), num_samples, check)
             # A user's function may close over anything, so it is traced again in every call.
             run = _estimate if any(map(callable, asked.values())) else _compiled_estimate
             means = run(key, staged, options)
-        for name in (name for name, one in asked.items() if one == "measure_valued"):
+        for name, estimator in asked.items():
+            if estimator != "measure_valued":
+                continue
             problem = f"the measure-valued estimator of site {name!r} has no second derivative."
             remedy = 'Give it the estimator "score" or "enumerate".'
             refusal = Refusal(problem, staged.sites[name].spec.source, remedy, order=2)
@@ -106,10 +109,11 @@ def _require_estimators(estimators: Any) -> dict[str, Estimator]:
 
 
 def _require_simulable(program: Program, asked: Mapping[str, Estimator]) -> None:
+    """Refuses observations, factors, a size that is not fixed, and unknown names in `asked`."""
     sites = program.sites
     sites.require_fixed_size()
-    for name in sites.names("observed", "factor"):
-        raise sites[name].spec.error(
+    if weighing := sites.names("observed", "factor"):
+        raise sites[weighing[0]].spec.error(
             "weighs the draws, but an expectation is over the program's own draws alone.",
             "For a posterior mean, use inference.mcmc. For a predictive one, leave out obs=.",
         )
@@ -117,10 +121,11 @@ def _require_simulable(program: Program, asked: Mapping[str, Estimator]) -> None
 
 
 def _ranges(program: Program, asked: Mapping[str, Estimator]) -> tuple:
+    """Returns the name and the ranges of each site that is to be enumerated."""
     names = [name for name in program.sites if asked.get(name) == "enumerate"]
     ranges = finite_ranges(program) if names else {}
-    for name in (name for name in names if name not in ranges):
-        raise program.sites[name].spec.error(
+    if unranged := [name for name in names if name not in ranges]:
+        raise program.sites[unranged[0]].spec.error(
             "cannot be enumerated: it does not have a few values that are known beforehand.",
             'Give it the estimator "score", or leave it out of `estimators`.',
         )
@@ -138,7 +143,8 @@ def _relaxed(program: Program, asked: Mapping[str, Estimator]) -> frozenset[str]
             kinds = (
                 (jax.typeof(x).dtype.kind, y.dtype.kind) for x, y in zip(made, entry.spec.leaves)
             )
-            names.update(site.name for new, old in kinds if new == "f" != old)
+            if any(new == "f" and old != "f" for new, old in kinds):
+                names.add(site.name)
         return entry.zeros(), None
 
     if any(map(callable, asked.values())):

@@ -12,7 +12,7 @@ from ..data import notes
 
 
 def freeze(model: Model) -> Callable[..., Frozen]:
-    """A function of the model's arguments that returns the same model with no arguments.
+    """Returns a function from the model's arguments to the same model with no arguments.
 
     That model is a pytree whose leaves are all the data that it touched, so it can cross `jit`,
     and a global that is rebound later does not change it. Its `.labels` are those that
@@ -32,6 +32,7 @@ def freeze(model: Model) -> Callable[..., Frozen]:
             return Frozen(program, facts)
         if isinstance(model, Frozen):
             return model
+        # A marginal model also keeps its program as written, with no latent taken away.
         with notes.taking(kept=notes.EVERY_NAME):
             return Frozen(program, facts, sealed(stage_whole(model, args, kwargs)))
 

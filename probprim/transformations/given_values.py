@@ -19,6 +19,7 @@ from ..data.notes import Facts
 from ..jaxpr.layout import PyTree
 from .given import stage_given
 
+# The suffix of the latent that `noncenter` draws in a site's place.
 _RAW = "/raw"
 
 
@@ -37,8 +38,8 @@ class Given:
 
     Attributes:
         known: For each array, which entries the samples had. None stands for all.
-        was_inactive: For a site in a branch, the draws in which that was not taken.
-        gaps: Those of each array.
+        was_inactive: For a site in a branch, flags for the draws that did not take it.
+        gaps: For each array, the axes along which some entries are new.
     """
 
     value: PyTree
@@ -54,7 +55,7 @@ def stage_matched(
 
     Args:
         whole: If false, the program's columns are yet to be coded by the transformation around it.
-            Its facts then have the labels by which the values were ordered, which that must keep.
+            Its facts then have the labels that ordered the values, which the caller must keep.
     """
     record = labels_of(values)
     if record.statistics and not whole:
@@ -71,7 +72,10 @@ def stage_matched(
 
 
 def _fit_any_labels(values: Any) -> bool:
-    """Returns whether each value for a site that the draws label is one number, such as 0."""
+    """Returns whether each value for a site that the draws label is one number, such as 0.
+
+    Such values suit any labels, since their order does not matter.
+    """
     known = notes.current().known
     if not known.axes or not isinstance(values, dict):
         return False
@@ -99,7 +103,11 @@ def _kept_labels(sites: Inventory, values: Mapping, record: Labels) -> Labels:
 def matched(
     program: Program, samples: Mapping, active: Mapping, extend: Sequence[str]
 ) -> tuple[dict[str, Given], tuple[int, ...]]:
-    """Returns the values of random sites, and the leading axes that they all share."""
+    """Returns a `Given` for each random site in the samples, and the leading axes that they share.
+
+    `active` has the flags of the draws in branches, where known. The sites in `extend` may have new
+    entries.
+    """
     sites, labels = program.sites, labels_of(samples)
     if isinstance(samples, Mapping):  # The fit may have been non-centred where this model is not.
         samples = {
@@ -135,11 +143,12 @@ def matched(
 
 
 def _stem(name: object) -> str | None:
+    """Returns the site whose non-centred latent has this name, or None for any other name."""
     return name.removesuffix(_RAW) if isinstance(name, str) and name.endswith(_RAW) else None
 
 
 def _as_latent(sites: Inventory, name: str) -> str:
-    """The site that is drawn for this name, with or without non-centring."""
+    """Returns the name of the site that is drawn for this name, with or without non-centring."""
     if name + _RAW in sites:
         return name + _RAW
     return name if name in sites else _stem(name) or name
@@ -153,6 +162,10 @@ def _fitted(
     new: Labels,
     is_extended: bool,
 ) -> Given:
+    """Returns one site's draws in the shape and order of the new data, with new entries flagged.
+
+    `old` has the labels of the draws, and `new` those of the program.
+    """
     arrays, known, gaps = [], [], []
     each = arranged(entry, value, old, new, "draw" if is_extended else "suggest")
     for (array, moves, rows), shape, path in zip(each, entry.shapes, paths_of(entry)):
@@ -218,7 +231,10 @@ def _by_position(
 
 
 def _require_drawable(entry: Entry, axis: int, is_known: np.ndarray) -> None:
-    """A scan's steps are drawn in turn, so a new one cannot be given those after it."""
+    """Refuses new steps of a scan that come before known ones.
+
+    A scan's steps are drawn in turn, so a new one cannot be conditioned on those after it.
+    """
     if axis >= len(entry.frames) or entry.frames[axis].kind != "scan":
         return
     in_turn = is_known[::-1] if entry.frames[axis].is_reversed else is_known
@@ -232,13 +248,18 @@ def _require_drawable(entry: Entry, axis: int, is_known: np.ndarray) -> None:
 def _was_inactive(
     program: Program, entry: Entry, one: Given, leading: tuple[int, ...], active: Any
 ) -> jax.Array | None:
-    """Flags the inactive draws, or is None if there are none. Without `active`, zeros tell."""
+    """Returns flags for the draws in which a site was inactive, or None if there are none.
+
+    Without `active`, a continuous draw of zero counts as inactive, unless all the draws are zero
+    and the model has no intervention.
+    """
     shape = leading + entry.axes
     if active is not None and np.shape(active) == shape:
         flags = ~jnp.asarray(active)
         return flags if isinstance(flags, jax.core.Tracer) or flags.any() else None
     zeros = [(x == 0).all(tuple(range(len(shape), x.ndim))) for x in jax.tree.leaves(one.value)]
-    is_zero, is_intervened = jnp.all(jnp.array(zeros), axis=0), "intervened" in program.facts.tags
+    is_zero = jnp.all(jnp.array(zeros), axis=0)
+    is_intervened = "intervened" in program.facts.tags
     is_traced = isinstance(is_zero, jax.core.Tracer)
     if not (is_traced or is_zero.any()):
         return None

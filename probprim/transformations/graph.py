@@ -38,7 +38,9 @@ class Node:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Graph:
-    """It prints as a table, and draws itself in a notebook if Graphviz is installed.
+    """A model's sites, and which of them depend on which.
+
+    It prints as a table, and draws itself in a notebook if Graphviz is installed.
 
     Attributes:
         sites: A `Node` for each name, in program order.
@@ -56,7 +58,7 @@ class Graph:
     _frames: dict[str, tuple[Frame, ...]] = dataclasses.field(default_factory=dict)
 
     def draw(self) -> Any:
-        """A `graphviz.Digraph`, with a box around the sites of each loop and map.
+        """Returns a `graphviz.Digraph`, with a box around the sites of each loop and map.
 
         Observed sites are shaded, deterministic ones dashed, and factors square.
         """
@@ -85,7 +87,9 @@ def _describe(support: PyTree) -> str:
 
 
 def graph(model: Model) -> Callable[..., Graph]:
-    """The model's `Graph`, as a function of its arguments. Nothing is computed or drawn.
+    """Returns a function that gives the model's `Graph`, and computes or draws no value.
+
+    That function takes the model's arguments.
 
     >>> def model():
     ...     pp.sample("y", dist.Normal(pp.sample("m", dist.Normal())), obs=1.0)
@@ -109,12 +113,14 @@ def graph(model: Model) -> Callable[..., Graph]:
 
 
 def _node(entry: Entry, by_branch: list[list[Constraint]] | None) -> Node:
+    """Returns a site's `Node`. `by_branch` has its supports in each branch, if it is random."""
     spec = entry.spec
     support = by_branch and spec.tree.unflatten(map(_without_arrays, by_branch[-1]))
     return Node(spec.kind, spec.tree.unflatten(entry.shapes), support, spec.observed, spec.source)
 
 
 def _without_arrays(support: Constraint) -> Constraint:
+    """Returns a static support as it is, and `dependent` in place of one that has parameters."""
     if supports.is_static(support):
         return support
     return constraints.dependent(is_discrete=support.is_discrete, event_dim=support.event_dim)

@@ -21,7 +21,7 @@ from .given_values import stage_matched
 
 
 def intervene(model: Model, values: Mapping[str, PyTree]) -> Model:
-    """The model in which the named sites are constants, and no part of the density.
+    """Returns the model in which the named sites are constants, and no part of the density.
 
     A value may broadcast to its site, so 0 turns off all of a site's effects. The sites are
     recorded as deterministic values, so a posterior that holds them can be passed to `predict` as
@@ -61,6 +61,7 @@ def _broadcast(entry: Entry, value: PyTree) -> PyTree:
 
 
 def _record(values: Mapping[str, PyTree]) -> tuple[tuple[str, str], ...]:
+    """Returns each site's name with a digest of its value, for a fit to keep with its draws."""
     return tuple(sorted((str(name), _digest_of(value)) for name, value in values.items()))
 
 

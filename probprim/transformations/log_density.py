@@ -20,7 +20,7 @@ from .given_values import stage_matched
 
 
 def log_density(model: Model, *, pointwise: bool = False) -> Callable[..., Any]:
-    """The joint log density, as a function `(values, *args)`.
+    """Returns the joint log density, as a function `(values, *args)`.
 
     `values` holds every latent by name. Deterministic values among them are ignored. A site in a
     branch that is not taken adds nothing.
@@ -63,9 +63,11 @@ def _log_density(program: Program, latents: dict[str, PyTree]) -> jax.Array:
 
 @compiled
 def _forwards(program: Program, latents: dict[str, PyTree]) -> jax.Array:
+    """Returns the log density, whose derivatives are taken in forward mode."""
     return by_forward_mode(_log_density, program, latents)
 
 
 @compiled
 def _despite_nan(program: Program, latents: dict[str, PyTree]) -> jax.Array:
+    """Returns the log density, with a gradient that ignores NaN in unused values."""
     return ignoring_unused_nan(_log_density, program, latents)

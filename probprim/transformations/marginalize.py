@@ -16,12 +16,13 @@ from ..rewrites.ranges import finite_ranges
 def marginalize(
     model: Model, names: str | Sequence[str] | None = None, *, method: str = "exact"
 ) -> Model:
-    """The model with these latents, by default the finite discrete ones, summed or integrated out.
+    """Returns the model with the named latents summed or integrated out.
 
-    A continuous one must be conjugate: Normal with Normal children whose means are affine in it,
-    Beta with Binomial children, or Gamma with Poisson children (Lai et al. 2023). The sites that
-    depend on them become one factor. The latents stay as deterministic values, drawn jointly from
-    their exact conditional, so traces, predictions and posteriors still hold them.
+    By default they are the finite discrete latents. A continuous one must be conjugate: Normal with
+    Normal children whose means are affine in it, Beta with Binomial children, or Gamma with Poisson
+    children (Lai et al. 2023). The sites that depend on these latents become one factor. The
+    latents stay as deterministic values, drawn jointly from their exact conditional, so traces,
+    predictions and posteriors still hold them.
 
     Args:
         method: With "laplace", Normal latents may have any smooth likelihood. The integral and the

@@ -22,7 +22,7 @@ from ..rewrites.bounds import with_bounds
 
 
 def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
-    """The model in which each named `plate` runs on these rows only.
+    """Returns the model in which each named `plate` runs on these rows only.
 
     The sites inside count as many times over as makes up for the rest, so for uniformly drawn
     rows the log density is unbiased. What a plate returns may only go into a plate of that name.
@@ -44,6 +44,7 @@ def minibatch(model: Model, rows: Mapping[str, Any]) -> Model:
 
 
 def _checked(name: str, indices: Any, sizes: dict[str, int]) -> jax.Array:
+    """Returns a plate's chosen rows as an array, and refuses an unknown plate or bad indices."""
     if name not in sizes:
         raise usage_error(
             f"the model has no plate {name!r} with a site inside.",
@@ -67,15 +68,18 @@ class _Batcher(Walker):
     def __init__(self, program: Program, rows: dict[str, jax.Array]):
         super().__init__(program, self._weigh)
         self._rows = rows
+        # For each plate that the walk is inside, its number of rows over the number chosen.
         self._open: dict[str, float] = {}
 
     def _weigh(self, site: Site, key: Key, value: PyTree) -> tuple[PyTree, None]:
+        """Makes a site again, scaled to stand for all the rows of the plates around it."""
         if not self._open:
             return site.emit(), None
         weight = float(np.prod(list(self._open.values())))
         return site.emit(scale=weight * (1.0 if site.scale is None else site.scale)), None
 
     def _require_whole(self, eqn: Equation, operands: list, exempt: Collection[int] = ()) -> None:
+        """Refuses an operand that holds only a minibatch's rows, unless its position is exempt."""
         if _shortened(eqn, operands).difference(exempt):
             raise ModelError(
                 f"the model computes with what plate {listed(self._rows)} returned, which in "

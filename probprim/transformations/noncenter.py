@@ -42,11 +42,12 @@ def noncenter(
     *,
     centring: float | Mapping[str, PyTree] = 0.0,
 ) -> Model:
-    """The model in which these latents, by default all that can be, are drawn as `name/raw`.
+    """Returns the model in which these latents are drawn in standard form, as `name/raw`.
 
-    The original names remain, as deterministic values. With a degree of centring c, a latent of
-    location m and scale s is drawn with location c m and scale s^c (Gorinova, Moore and Hoffman
-    2020), so 0 is the standard form and 1 the original.
+    By default every latent that can be is drawn so. The original names remain, as deterministic
+    values. With a degree of centring c, a latent of location m and scale s is drawn with location
+    c m and scale s^c (Gorinova, Moore and Hoffman 2020), so 0 is the standard form and 1 the
+    original.
 
     Args:
         centring: One degree for all, or by name a degree for the site or for each of its elements.
@@ -82,6 +83,8 @@ def noncenter(
 
 
 def _qualifies(sites: Inventory, name: str) -> bool:
+    """Returns whether a latent can be non-centred, which needs a location and a scale."""
+
     def has_form(d: parts.Part) -> bool:
         if type(d) in (dist.ExpandedDistribution, dist.Independent, *_TRANSFORMED):
             return has_form(d.base_dist)
@@ -121,6 +124,7 @@ class _Form:
 
 
 def _standardized(site: Site, degree: PyTree) -> PyTree:
+    """Makes a site as a raw latent and a deterministic value, and returns that value."""
     leaves, tree = parts.split(site.dist)
     degrees = [None] * len(leaves) if degree is None else tree.flatten_up_to(degree)
     forms = tree.unflatten(map(_form, leaves, degrees))
@@ -133,7 +137,10 @@ def _standardized(site: Site, degree: PyTree) -> PyTree:
 
 
 def _form(d: parts.Part, degree: jax.Array | None) -> _Form:
-    """`degree` has the shape of the value, or is None for the standard form."""
+    """Returns the raw form of a distribution, or the identity if it has no location and scale.
+
+    `degree` has the shape of the value, or is None for the standard form.
+    """
     if type(d) in (dist.ExpandedDistribution, dist.Independent):
         form = _form(d.base_dist, degree)
         return dataclasses.replace(form, raw=_shaped(form.raw, d))
@@ -158,7 +165,7 @@ def _shaped(raw: dist.Distribution, like: dist.Distribution) -> dist.Distributio
 
 @jax.jit  # Outside a call, the NaN would be among the model's data, like a missing predictor.
 def _positive_or_nan(scale: jax.Array) -> jax.Array:
-    """The standard form has no test of the scale, so one that is not positive must give NaN."""
+    """Returns the scale, or NaN where it is not positive, which the standard form never tests."""
     return jnp.where(scale > 0, scale, jnp.nan)
 
 
@@ -172,6 +179,10 @@ def _scalar_form(d: parts.Part, degree: jax.Array | None) -> _Form:
 
 
 def _vector_form(d: parts.Part, degree: jax.Array | None) -> _Form:
+    """Returns the raw form of a multivariate distribution.
+
+    The raw Cholesky factor moves from the identity to the original, row by row, with the degree.
+    """
     identity = jnp.eye(d.event_shape[0])
     loc, tril = jnp.zeros(d.event_shape), identity
     if degree is not None:
@@ -195,4 +206,5 @@ def _vector_form(d: parts.Part, degree: jax.Array | None) -> _Form:
 
 @functools.partial(jnp.vectorize, signature="(n,n),(n)->(n)")
 def _divide(tril: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns the solution y of `tril @ y = x`."""
     return solve_triangular(tril, x, lower=True)

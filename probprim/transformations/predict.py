@@ -38,7 +38,7 @@ def predict(
     expected: bool = False,
     given: str | Sequence[str] | None = None,
 ) -> Callable[..., Predictions]:
-    """Predictive draws, as a function `(key, samples, *args)` that returns a dict by name.
+    """Returns a function `(key, samples, *args)` that makes predictive draws, in a dict by name.
 
     For each draw in `samples`, every site that is not there is drawn afresh, observed ones too,
     and deterministic values are computed anew. So is each latent below a site that `intervene` sets
@@ -102,6 +102,7 @@ def predict(
 
 
 def _names(option: str, names: Any) -> list[str]:
+    """Returns an option's one name or several names as a list, and refuses anything else."""
     listed = [names] if isinstance(names, str) else names
     if not hasattr(listed, "__iter__") or (option == "given" and isinstance(listed, Mapping)):
         raise usage_error(
@@ -159,8 +160,10 @@ def _require_no_factor_on_draws(program: Program, values: dict[str, Given], role
 
     drawn = list(filter(is_drawn, sites.names("latent", "observed")))
     causes_of = causes(program.code.jaxpr) if drawn else {}
-    for factor in filter(causes_of.__contains__, factors):
-        for name in filter(causes_of[factor].__contains__, drawn):
+    for factor in factors:
+        weighed = [name for name in drawn if name in causes_of.get(factor, ())]
+        if weighed:
+            name = weighed[0]
             raise sites[factor].spec.error(
                 f"is a factor that weighs the values of {name!r}, so those cannot be simulated.",
                 "If it is part of the prior, draw with inference.mcmc from the model without its "

@@ -24,9 +24,11 @@ from .given_values import Given
 from .predict_extension import completed
 from .predict_reuse import Roles
 
-# So few draws go side by side, and only their repeats are batched. One draw with all its repeats
-# would be too large a part of the result to hold twice.
+# Up to this many draws go side by side, and only their repeats are batched, since one draw with all
+# its repeats would be too large a part of the result to hold twice. The value is a judgement: more
+# draws side by side make each batch of repeats larger.
 _FEW_DRAWS = 8
+# The remedy in the errors of `expected=True`.
 _AVERAGE_DRAWS = "Leave out expected=True, and summarise its draws."
 
 
@@ -40,12 +42,12 @@ class Axes:
 
 
 def is_missing_latent(entry: Entry) -> bool:
-    """Whether the site stands for the hidden entries of an observed one."""
+    """Returns whether the site stands for the hidden entries of an observed one."""
     return entry.spec.is_partial and entry.spec.name.endswith(missing_name(""))
 
 
 def is_returned(entry: Entry, one: Given | None) -> bool:
-    """Whether a prediction holds this site, which has these draws in the samples."""
+    """Returns whether a prediction holds a site, whose draws in the samples are `one` or None."""
     if entry.role in ("factor", "hidden") or entry.in_while or is_missing_latent(entry):
         return False
     return one is None or one.known is not None
@@ -55,7 +57,7 @@ def is_returned(entry: Entry, one: Given | None) -> bool:
 def simulated(
     key: jax.Array, program: Program, values: dict[str, Given], roles: Roles, axes: Axes
 ) -> tuple[Named, Named | None]:
-    """Returns each new value and, if there are branches, flags for where its own was taken.
+    """Returns the new values by name and, if there are branches, flags for where each is active.
 
     Each draw has a key of its own, so the result does not depend on the size of the batches.
     """
@@ -161,7 +163,10 @@ def _mean_of(site: Site) -> PyTree:
 
 
 def require_finite_means(program: Program, draws: Named, roles: Roles) -> None:
-    for name in (name for name in program.sites if name in roles.averaged and name in draws):
+    """Refuses a mean from `expected=True` that is NaN or infinite."""
+    for name in program.sites:
+        if name not in roles.averaged or name not in draws:
+            continue
         for x in map(np.asarray, filter(compat.is_readable, jax.tree.leaves(draws[name]))):
             if not np.isfinite([x.min(initial=0), x.max(initial=0)]).all():
                 raise program.sites[name].spec.error(
@@ -172,7 +177,7 @@ def require_finite_means(program: Program, draws: Named, roles: Roles) -> None:
 
 
 def _outcome(site: Site, value: PyTree) -> PyTree:
-    """Returns a site's value, but for an interval that was drawn, the one time that it holds."""
+    """Returns a site's value, with a drawn censoring interval reduced to the time that it holds."""
 
     def of_part(part: parts.Part, x: PyTree) -> PyTree:
         is_interval = isinstance(parts.unwrapped(part), dist.IntervalCensoredDistribution)

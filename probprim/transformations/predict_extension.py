@@ -1,4 +1,10 @@
-"""Draws the entries of a site that its samples lack, given those that they have."""
+"""Draws the entries of a site that its samples lack, given those that they have.
+
+The whole site is drawn afresh, and that draw is then corrected. Independent entries are simply
+replaced by the known ones. A random walk keeps its known steps and takes fresh ones after them. A
+Gaussian is a triangular map of standard normals, so with the known entries ordered first, they fix
+the first normals and the fresh draw supplies the rest.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -20,6 +26,7 @@ _WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistributio
 
 
 def completed(site: Site, key: Key, given: Given) -> PyTree:
+    """Returns a site's given draw, with new entries drawn, or drawn afresh if it was inactive."""
     value = given.value
     if not any(given.gaps) and given.was_inactive is None:
         return value
@@ -91,7 +98,11 @@ def _gaussian_conditional(
     value: jax.Array,
     known: jax.Array,
 ) -> jax.Array:
-    """With the known entries first, they fix the first of the standard normals behind the draw."""
+    """Returns a draw of N(loc, tril tril') given the `known` entries of `value`.
+
+    With the known entries ordered first, they fix the first of the standard normals behind the
+    draw. `is_at_end` says that the new entries come last already, so `tril` needs no reordering.
+    """
     order = jnp.argsort(~known, stable=True)
     if not is_at_end:
         tril = jnp.linalg.qr(tril[order].T, mode="r").T

@@ -1,4 +1,10 @@
-"""Decides which of a fit's draws, and which of the new data, a prediction keeps."""
+"""Decides which of a fit's draws, and which of the new data, a prediction keeps.
+
+A latent's draws still hold unless it lies below a site that `intervene` sets otherwise than in the
+fit. An observed site is drawn afresh unless it is kept as a predictor, and a kept site's
+imputations hold only if its data are the fit's, or extend them. Where the record of the fit cannot
+settle one of these questions, the prediction is refused.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +19,7 @@ from ..analysis.roles import descendants, latent_of_gaps, missing_name, predicto
 from ..analysis.row_data import has_other_rows
 from ..core.staging import Program
 
+# The suffix of the latent that `noncenter` draws in a site's place.
 _RAW = "/raw"
 
 
@@ -56,6 +63,7 @@ def reused(
                 "Add them to the new data. To draw it too, list only the sites to keep, as in "
                 "predict(model, given=[]).",
             )
+    # The names whose draws no longer hold.
     stale = _latents_among(program, below)
     gaps = {name: latent_of_gaps(sites, name) for name in kept}
     imputed = frozenset(
@@ -82,7 +90,9 @@ def _require_rows_of_draws(program: Program, samples: Mapping) -> None:
     Each key has the record of its own draws, so one that the user has written has none.
     """
     sites = program.sites
-    for key in (x for x in samples if isinstance(x, Name)):
+    for key in samples:
+        if not isinstance(key, Name):
+            continue
         name = key.removesuffix(_RAW)
         if name not in sites or key not in _latents_among(program, {name}):
             continue
@@ -119,7 +129,7 @@ def _require_no_unused_value(
 
 
 def _require_other_gaps(program: Program, record: Labels, name: str) -> None:
-    """Refuses the fit's gaps among other values, which may be the fit's rows or may be new ones."""
+    """Refuses a site that has the fit's gaps but other values, since its rows may be old or new."""
     old, new = (dict(x.gaps).get(name) for x in (record, program.facts.labels))
     gap = latent_of_gaps(program.sites, name)
     if old and old == new and np.any(known_gaps(program).get(gap, True)):
@@ -161,6 +171,7 @@ def _changed_interventions(program: Program, samples: Mapping, record: Labels) -
 
 
 def _require_no_draws_below(program: Program, samples: Mapping, name: str) -> None:
+    """Refuses draws of latents below a site whose intervention may or may not have changed."""
     below = _latents_among(program, descendants(program.code, [name]))
     if not below.isdisjoint(samples):
         raise program.sites[name].spec.error(
@@ -211,7 +222,10 @@ def _first_digest(record: Labels, name: str) -> str:
 
 
 def _has_data_of_fit(program: Program, samples: Mapping, record: Labels, name: str) -> bool:
-    """Whether a site has the data in which the fit imputed. Without digests, its shape tells."""
+    """Returns whether a site has the data whose gaps the fit imputed.
+
+    Without digests of the data, only the shape is compared.
+    """
     old, new = (_first_digest(x, name) for x in (record, program.facts.labels))
     entry = program.sites[latent_of_gaps(program.sites, name)]
     draws, shape = entry.arrays(samples[entry.spec.name])[0], entry.shapes[0]

@@ -64,7 +64,7 @@ class Predictions(Samples):
         prob: float = 0.9,
         interval: str = "central",
     ) -> Summary:
-        """The means, standard deviations and quantiles, with the options of `Posterior.summary`."""
+        """Returns the means, sds and quantiles, with the options of `Posterior.summary`."""
         shown = Interval(prob, interval)
         samples, active, shape, num_run_axes = self._table_of("summary", sites)
         one_chain = (*shape[:num_run_axes], 1, math.prod(shape[num_run_axes:]))
@@ -79,7 +79,7 @@ class Predictions(Samples):
         return Summary.of(rows, shown.columns, parts)
 
     def to_dataframe(self, sites: str | Sequence[str] | None = None) -> Any:
-        """A pandas DataFrame with a row for each draw, and the summary's rows as its columns."""
+        """Returns a pandas DataFrame: a row for each draw, and the summary's rows as columns."""
         samples, active, shape, num_run_axes = self._table_of("to_dataframe", sites)
         shape, own = shape or (1,), shape[num_run_axes:]
         has_repeats = len(own) > 1 and own == self._shapes.leading + self._shapes.repeats
@@ -91,7 +91,11 @@ class Predictions(Samples):
         return as_dataframe(samples, active, dict(zip(names, shape)), self.labels)
 
     def _table_of(self, method: str, sites: Any) -> tuple[Named, Named, tuple[int, ...], int]:
-        """Returns the chosen draws and flags, their leading axes, and how many are runs."""
+        """Returns the chosen sites' draws and flags, their leading shape, and a count of its axes.
+
+        The count is of the first axes that index separate runs. `method` names the caller in
+        errors.
+        """
         # This kind of dict keeps its order in `jax.tree.map`.
         samples = OrderedDict(chosen(self, list({**self._shapes.by_site, **self}), sites))
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(samples)):

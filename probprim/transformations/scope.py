@@ -11,7 +11,7 @@ from ..jaxpr.layout import PyTree
 
 
 def scope(model: Model, name: str) -> Model:
-    """The model with each site renamed to `name/site`.
+    """Returns the model with each site renamed to `name/site`.
 
     >>> inner = pp.scope(lambda: pp.sample("x", dist.Normal()), "left")
     >>> list(pp.trace(inner)(jax.random.key(0)).values)
@@ -24,7 +24,7 @@ def scope(model: Model, name: str) -> Model:
         )
 
     def inside(names: frozenset[str]) -> frozenset[str]:
-        """Returns what the model itself calls those of these sites that are its own."""
+        """Returns the names that lie in this scope, without the scope's prefix."""
         own = (x for x in names if not x or x.startswith(f"{name}/"))
         return frozenset(x.removeprefix(f"{name}/") for x in own)
 

@@ -37,7 +37,7 @@ class Steps:
     """
 
     _program: Program
-    _known: tuple
+    _known: tuple  # The values of `_Cut.known`, which depend only on the data.
 
     def __repr__(self) -> str:
         return f"Steps(length={self.length}, reverse={self.reverse})"
@@ -53,7 +53,7 @@ class Steps:
         return _Cut(self._program).scan.params["reverse"]
 
     def before(self) -> tuple[tuple, tuple, tuple]:
-        """The sites before the scan. Returns `(carry, inputs, later)`.
+        """Makes the sites before the scan, and returns `(carry, inputs, later)`.
 
         The first carry is a pair: the scan's own, and what every step reads unchanged. Each array
         in `inputs` has a row for each step, and `later` is for `after`.
@@ -65,7 +65,7 @@ class Steps:
         return (state, shared), inputs, later
 
     def step(self, carry: tuple, row: tuple, t: int | jax.Array) -> tuple[tuple, tuple]:
-        """The sites at index `t` of the scan, given that row of `inputs`: `(carry, output)`."""
+        """Makes the sites of step `t`, given that row of `inputs`. Returns `(carry, output)`."""
         cut, (state, shared) = _Cut(self._program), carry
         consts = cut.run([], cut.known + cut.shared, (*self._known, *shared), cut.consts)
         drawn = dict(zip(map(id, cut.scanned), row))
@@ -80,9 +80,9 @@ class Steps:
         return (outs[: len(state)], shared), outs[len(state) :]
 
     def after(self, carry: tuple, later: tuple, outputs: tuple) -> PyTree:
-        """The sites after the scan, given the steps' outputs stacked by `t`.
+        """Makes the sites after the scan, given the steps' outputs stacked by `t`.
 
-        Returns what the whole model does.
+        Returns the whole model's output.
         """
         cut = _Cut(self._program)
         names = [*cut.known, *cut.later, *cut.scan.outvars]
@@ -91,7 +91,7 @@ class Steps:
 
 
 def steps(model: Model) -> Callable[..., Steps]:
-    """The model cut open at its `lax.scan`, as a function of its arguments that returns `Steps`.
+    """Returns a function from the model's arguments to `Steps`: the model cut at its `lax.scan`.
 
     Of several scans it takes the one that holds both latents and observations. Each of the three
     parts is a model, for `trace` or any other transformation.
@@ -134,7 +134,10 @@ def _run(
     values: Sequence,
     wanted: list | None = None,
 ) -> tuple:
-    """Runs some of a jaxpr's equations, given the values of the variables in `names`."""
+    """Runs some of a jaxpr's equations, given the `values` of the variables in `names`.
+
+    Returns the values of the variables in `wanted`, which by default are the jaxpr's outputs.
+    """
     wanted = jaxpr.outvars if wanted is None else wanted
     part = types.SimpleNamespace(constvars=jaxpr.constvars, invars=names, eqns=eqns, outvars=wanted)
     outs, _ = _Emitter(program, unchanged).walk(part, values, None, {})
@@ -145,7 +148,17 @@ def _run(
 
 
 class _Cut:
-    """The equations on each side of the scan, and the variables that cross between them."""
+    """The equations on each side of the scan, and the variables that cross between them.
+
+    Attributes:
+        random: The equations before the scan that hold a site, or depend on one.
+        certain: The other equations before the scan, which depend only on the data.
+        rest: The equations after the scan.
+        known: The results of `certain` that are read outside it.
+        shared: The scan's constants that depend on a site.
+        scanned: The scan's rows of inputs that depend on a site.
+        later: The results of `random` that are read after the scan.
+    """
 
     def __init__(self, program: Program):
         self._program, jaxpr = program, program.code.jaxpr
@@ -172,6 +185,7 @@ class _Cut:
 
 
 def _among(atoms: Iterable[Atom], variables: set) -> list:
+    """Returns the atoms that are in `variables`, in order and without repeats."""
     return list({x: None for x in atoms if not isinstance(x, core.Literal) and x in variables})
 
 

@@ -11,7 +11,7 @@ from .given_values import stage_matched
 
 
 def substitute(model: Model, values: Mapping[str, PyTree]) -> Model:
-    """The model in which the named latents take these values wherever they would be drawn.
+    """Returns the model in which the named latents take these values in place of a draw.
 
     They stay latents: they are scored, and `log_density` and inference treat them as before.
 

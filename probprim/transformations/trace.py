@@ -41,7 +41,7 @@ def trace(model: Model) -> Callable[..., Trace]:
 def with_labelled_values(run: Trace, program: Program, is_replayed: bool) -> Trace:
     """Returns the trace with the program's labels on the keys of its latents.
 
-    If the statistics of the run were those of some fit, the keys carry them too.
+    With `is_replayed`, the run used the statistics of some fit, and the keys carry those too.
     """
     labels = program.facts.labels
     record = Labels(

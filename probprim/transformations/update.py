@@ -1,4 +1,9 @@
-"""`update`: change some latents of a trace, and weigh the change."""
+"""`update`: change some latents of a trace, and weigh the change.
+
+The log weight is the change in the log density, less the terms of the latents that the move draws
+from their priors, forwards or in reverse. Each of those terms cancels against the chance of
+proposing that latent, which leaves the ratio of Metropolis and Hastings.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +28,7 @@ from .trace import with_labelled_values
 def update(
     model: Model, *, redraw: str | Sequence[str] = ()
 ) -> Callable[..., tuple[Trace, jax.Array, Named]]:
-    """A proposal over the model's own sites, as a function `(key, trace, values, *args)`.
+    """Returns a proposal over the model's own sites, as a function `(key, trace, values, *args)`.
 
     The latents in `values` take those values. Those in `redraw`, and those whose branch becomes
     active, are drawn from their priors. The others stay as they are in `trace`.
@@ -92,6 +97,7 @@ def _update(
     given: Named,
     redrawn: dict[str, None],
 ) -> tuple[Trace, jax.Array]:
+    """Runs the model with the given, redrawn and old latents. Returns the trace and log weight."""
     # The latents that a change of branch can bring in or take out.
     movable = [name for name in old if program.sites[name].in_branch and name not in given]
 
@@ -104,13 +110,18 @@ def _update(
         return value, site.log_prob(value)
 
     def by_instance(name: str, active: Named) -> jax.Array:
+        """Returns whether a site is active, for each index of the loops and maps around it."""
         return active[name].reshape(*program.sites[name].axes, -1).any(-1)
 
     kept = {name: (x, by_instance(name, was_active)) for name, x in (old | given).items()}
     new = record(program, choose, key, kept)
 
     def weighed(log_probs: Named, other_activity: Named) -> list[jax.Array]:
-        """A latent that the move draws, either way, cancels against the chance of drawing it."""
+        """Returns each site's term in the log weight, from the log densities of one trace.
+
+        A latent that the move draws, either way, cancels against the chance of drawing it.
+        `other_activity` has the flags of the other trace.
+        """
         terms = {name: x for name, x in log_probs.items() if name not in redrawn}
         for name in terms.keys() & movable:
             stays = by_instance(name, other_activity)
