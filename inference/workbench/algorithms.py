@@ -19,6 +19,7 @@ Algorithm = Callable[[Callable], Callable] | Kernel
 
 
 def as_algorithm(algorithm: Any, **for_kernel: Any) -> Callable[[Callable], Callable]:
+    """Returns a function of a model. A `Kernel` becomes `mcmc` with the options `for_kernel`."""
     if isinstance(algorithm, Kernel):
         return functools.partial(mcmc, kernel=algorithm, progress=False, **for_kernel)
     if not callable(algorithm):
@@ -31,11 +32,12 @@ def as_algorithm(algorithm: Any, **for_kernel: Any) -> Callable[[Callable], Call
 
 
 def has_chains(result: Any) -> bool:
+    """Returns whether a result's draws have the two leading axes (chain, draw)."""
     return isinstance(result, Posterior) or getattr(result, "chains", None) is True
 
 
 def effective_size(result: Any, names: Collection[str], log_weights: Any) -> float:
-    """The least bulk ESS of chains, or that of weights. NaN for draws with neither."""
+    """Returns the ESS of the weights, or else the least bulk ESS of the chains, or else NaN."""
     if log_weights is not None:
         return float(1 / (special.softmax(np.asarray(log_weights, float)) ** 2).sum())
     if not has_chains(result):
@@ -57,7 +59,7 @@ def samples_of(result: Any, key: jax.Array, count: int) -> Any:
 def draws_of(
     result: Any, names: Collection[str] | None, key: jax.Array, count: int
 ) -> tuple[dict[str, Any], Any]:
-    """The named sites' draws along one axis, and their log weights or None.
+    """Returns the named sites' draws along one axis, and their log weights or None.
 
     An approximation is asked for `count` draws. Any other result gives all that it has.
     """

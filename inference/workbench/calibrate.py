@@ -1,4 +1,11 @@
-"""Simulation-based calibration: whether the truth ranks uniformly among an algorithm's draws."""
+"""Simulation-based calibration: whether the truth ranks uniformly among an algorithm's draws.
+
+Latents that are drawn from the prior are also an exact draw from the posterior of the data that
+they generate. They are therefore exchangeable with a right algorithm's independent draws, and any
+function of them has a uniform rank among those (Talts et al. 2018). Ties are broken at random, so
+that this holds for discrete quantities too. The draws are thinned to be nearly independent, and
+`uniformity.py` tests the ranks.
+"""
 
 import functools
 import warnings
@@ -24,9 +31,14 @@ from .joint import Joint
 from .report import Verdict, panels
 from .uniformity import Uniformity
 
+# The most panels in the plot, and how many go in a row: round numbers that fit a page.
 _PLOTTED, _COLUMNS = 12, 4
-# Neighbouring draws that are more correlated than this make extreme ranks too common.
+# Neighbouring draws that are more correlated than this make extreme ranks too common, and get a
+# warning. It is a judgement: a lower value warns of harmless correlation, and a higher one lets a
+# right algorithm fail without a reason.
 _MOST_CORRELATION = 0.15
+# The fits that an accelerator runs at once. It is a round choice, which holds the default 500 in
+# one batch: fewer leave the device idle, and more need more memory.
 _BATCH_ON_ACCELERATOR = 512
 
 
@@ -42,17 +54,16 @@ class Calibration(Verdict):
     _test: Uniformity
 
     def plot(self) -> Any:
-        """A matplotlib figure of the ranks' ECDF less the uniform one, for the 12 worst quantities.
+        """Returns a matplotlib figure of the ranks' ECDF less uniform, for the 12 worst quantities.
 
         The band is simultaneous: a quantity fails exactly if its line leaves it anywhere.
         """
         worst = self._worst(_PLOTTED)
-        names, columns = [name for name in self.ranks if name in worst], min(len(worst), _COLUMNS)
+        names = [name for name in self.ranks if name in worst]
+        columns = min(len(worst), _COLUMNS)
         figure, axes = panels(-(-len(names) // columns), columns, (2.7, 2.0))
-        shares, count = (
-            np.pad(self._test.shares, 1, constant_values=(0, 1)),
-            len(self.ranks[worst[0]]),
-        )
+        shares = np.pad(self._test.shares, 1, constant_values=(0, 1))
+        count = len(self.ranks[worst[0]])
 
         def excess(counts: np.ndarray) -> np.ndarray:
             return np.pad(counts / count - self._test.shares, 1)
@@ -84,7 +95,7 @@ def calibrate(
     jit: bool = True,
     progress: bool | None = None,
 ) -> Callable[..., Calibration]:
-    """Simulation-based calibration (Talts et al. 2018), as a function `(key, *args)`.
+    """Returns simulation-based calibration (Talts et al. 2018), as a function `(key, *args)`.
 
     Each fit is to data simulated from the prior, in place of the model's observations. If the
     algorithm is right, each true latent and deterministic value has a uniform rank among the
@@ -115,6 +126,7 @@ def calibrate(
         batch_size = 1 if machine.is_cpu() or not jit else _BATCH_ON_ACCELERATOR
     size = min(arguments.count("batch_size", batch_size), num_fits)
     adaptation = algorithm.adaptation if isinstance(algorithm, Kernel) else None
+    # A kernel makes about 1,000 draws for every 31 that are kept, so that those are far apart.
     chains, length = (32, 32) if adaptation and adaptation.is_ensemble else (1, 1000)
     method = as_algorithm(
         nuts() if algorithm is None else algorithm,
@@ -143,6 +155,7 @@ def calibrate(
 
 
 def _run_all(program: Callable, batches: np.ndarray, jit: bool, shown: bool | None) -> Any:
+    """Runs `program` on each row of fit numbers, and joins each of its results over the rows."""
     parts: list = []
     done = 0
     with Progress(0, len(batches), shown, 1.0) as progress, warnings.catch_warnings():
@@ -161,7 +174,10 @@ def _run_all(program: Callable, batches: np.ndarray, jit: bool, shown: bool | No
 def _one_fit(
     joint: Joint, algorithm: Callable, num_draws: int, key: jax.Array, number: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each quantity: the truth's rank, the draws' autocorrelation, and whether any is NaN."""
+    """Simulates one data set, fits it, and returns three arrays with an entry for each quantity.
+
+    They are the truth's rank, the draws' autocorrelation at lag 1, and whether any value is NaN.
+    """
     data_key, fit_key, draw_key, tie_key = jax.random.split(jax.random.fold_in(key, number), 4)
     truth, observed = joint.simulate(data_key, {})
     result = joint.call(algorithm(observed), fit_key)
@@ -182,6 +198,7 @@ def _one_fit(
 
 
 def _thinned(truth: dict, draws: dict, log_weights: Any, key: jax.Array, count: int) -> dict:
+    """Returns `count` of the draws: evenly spaced, or chosen at random if they have weights."""
     for name in truth:
         given, wanted = (jax.tree.map(jnp.shape, x[name]) for x in (draws, truth))
         if jax.tree.map(lambda x: jnp.shape(x)[1:], draws[name]) != wanted or given == wanted:
@@ -209,6 +226,7 @@ def _judge(
     correlations: np.ndarray,
     is_nan: np.ndarray,
 ) -> Calibration:
+    """Returns the report, from the results of `_one_fit` with a row for each fit."""
     test, by_name = Uniformity(len(ranks), num_draws + 1), dict(zip(labels, ranks.T))
     faults, cautions = [], []
     if is_nan.any():
@@ -237,7 +255,8 @@ def _judge(
 
 
 def _symptom(ranks: np.ndarray, num_draws: int) -> str:
-    """What the draws are, by whichever of the ranks' first two moments is further off."""
+    """Names the draws' fault, by the ranks' mean or variance, whichever is further off."""
+    # A uniform variable has variance 1 / 12. Once it is standardised, its square has variance 0.8.
     white = ((ranks + 0.5) / (num_draws + 1) - 0.5) * 12**0.5
     shift, spread = white.mean(), (white.var() - 1) / 0.8**0.5
     if abs(shift) > abs(spread):

@@ -27,9 +27,13 @@ from .discrepancy import errors
 from .joint import require_host
 from .problems import Problem
 
+# The draws that are taken from an approximation, and from each chain of the default reference. They
+# are round choices. So many independent draws give a mean to 0.01 standard deviations: fewer would
+# hide small errors, and more cost time.
 _DRAWS_OF_A_FIT = 10_000
 _REFERENCE_DRAWS = 10_000
-# More algorithms than this could push each other's compiled programs out of the cache.
+# The most algorithms that take turns. It is a judgement: more could push each other's compiled
+# programs out of the cache, and fewer would share less of a drift in the machine's speed.
 _IN_TURN = 5
 
 
@@ -89,17 +93,19 @@ def compare(
         refusals: list[str] = []
 
         def take_turns(going: dict[tuple, Iterator[tuple]]) -> None:
-            """Seed by seed, so that a drift in the machine's speed falls on all alike."""
+            """Runs the algorithms seed by seed, so that a drift in speed falls on all alike."""
             nonlocal done
             rows.update({label: [] for label in going})
             for _, (title, name, budget) in itertools.product(keys, going):
+                label = (title, name, budget)
                 try:
-                    if (label := (title, name, budget)) in rows:
+                    if label in rows:
                         rows[label].append(next(going[label]))
                 except ModelError as error:  # The other runs are still worth having.
                     del rows[label]
                     refusals.append(f"{name} failed{title and ' on '}{title}: {error}")
-                bar.report(done := done + 1, f"{title} {name}".strip())
+                done += 1
+                bar.report(done, f"{title} {name}".strip())
 
         with Progress(0, len(models) * len(contenders) * num_seeds, progress, None) as bar:
             for title, one in models.items():
@@ -123,7 +129,7 @@ def compare(
 
 
 def _with_references(model: Any, reference: Any) -> tuple[dict[str, Callable], dict[str, Any]]:
-    """The models and their references by name. A problem brings its own."""
+    """Returns the models and their references by name. A problem brings its own reference."""
     if isinstance(model, list | tuple) and not isinstance(model, Problem):
         model = {one if isinstance(one, str) else str(i): one for i, one in enumerate(model)}
     models, given = (
@@ -137,14 +143,18 @@ def _with_references(model: Any, reference: Any) -> tuple[dict[str, Callable], d
         )
     models, references = dict(models), dict(given)
     for name, one in models.items():
-        if isinstance(one := problems.get(one) if isinstance(one, str) else one, Problem):
-            models[name] = one.model
-            references[name] = one.reference if given[name] is None else given[name]
+        problem = problems.get(one) if isinstance(one, str) else one
+        if isinstance(problem, Problem):
+            models[name] = problem.model
+            references[name] = problem.reference if given[name] is None else given[name]
     return models, references
 
 
 def _latents(result: Any, model: Graph, key: jax.Array) -> dict[str, Any]:
-    """Equally weighted draws of them. An algorithm need not return deterministic values."""
+    """Returns equally weighted draws of the model's random sites, from a reference result.
+
+    Deterministic values are left out, since an algorithm need not return them.
+    """
     draws, log_weights = draws_of(result, None, key, _DRAWS_OF_A_FIT)
     if log_weights is not None:
         draws = take(draws, systematic(0.5, jnp.asarray(log_weights), len(log_weights)))
@@ -164,7 +174,10 @@ def _measure(
     reference: dict,
     measures: Mapping,
 ) -> Iterator[tuple]:
-    """The fields of a `Trial` for each key, from its seed on."""
+    """Runs an algorithm with each key, and yields the fields of a `Trial` from `seed` on.
+
+    The first key is run twice. The first of those runs compiles, and gives only `first_seconds`.
+    """
     fit, first_seconds = algorithm(model), None
     for seed, key in [(0, keys[0]), *enumerate(keys)]:
         with warnings.catch_warnings(record=True) as caught:

@@ -18,10 +18,10 @@ class Trial(NamedTuple):
     """One algorithm on one model with one seed.
 
     Attributes:
-        model: Its name, which is empty if there is only one.
+        model: The model's name, which is empty if there is only one.
         budget: The algorithm's place in its list, or 0.
         joint_error: The maximum mean discrepancy. Exact draws have up to about 0.03.
-        ess: The least bulk ESS of chains, or that of weights. NaN if there are neither.
+        ess: The least bulk ESS of chains, or the ESS of weights. NaN if there are neither.
         num_gradients: NaN if the result does not count them.
         first_seconds: The time of an earlier run, which compiled the algorithm.
         warnings: The text of each `InferenceWarning`.
@@ -70,15 +70,15 @@ class Comparison(Report):
             label = f"{model}{model and ': '}{name}" + f" [{budget}]" * (name in listed)
             medians = np.median([[*run[4:11], *run.measures.values()] for run in runs], axis=0)
             warned = f"{sum(bool(run.warnings) for run in runs)}/{len(runs)}"
-            rows.append([label, *map(_figure, medians), warned])
+            rows.append([label, *map(_formatted, medians), warned])
         seeds = len({run.seed for run in self.runs})
         caption = f"The worst errors, in reference sds, and the cost: medians of {seeds} seeds"
         return caption, rows, [text.splitlines()[0] for text in self._refusals]
 
     def plot(self) -> Any:
-        """A matplotlib figure of the largest error, by gradients and by time, a row for each model.
+        """Returns a matplotlib figure of the largest error, against gradients and against time.
 
-        Marks are medians over the seeds, and a band or bar spans all of them.
+        Each model has a row. Marks are medians over the seeds, and a band or bar spans all seeds.
         """
         by_model = _grouped(self.runs, lambda run: run.model)
         names = list(_grouped(self.runs, lambda run: run.algorithm))
@@ -105,6 +105,7 @@ class Comparison(Report):
 
 
 def _draw(axis: Any, runs: list[Trial], cost: str, style: dict) -> Any:
+    """Plots one algorithm's largest error against the field `cost`, and returns the line."""
     points = [
         np.array([[getattr(run, cost) or np.nan, max(run[4:7])] for run in some])
         for some in _grouped(runs, lambda run: run.budget).values()
@@ -119,7 +120,10 @@ def _draw(axis: Any, runs: list[Trial], cost: str, style: dict) -> Any:
 
 
 def _label_decades(axis: Any, limits: tuple[float, float], set_limits: Callable) -> None:
-    """Less than a decade would crowd the labels, and make much of a small difference."""
+    """Widens a log axis to whole decades, and labels only those.
+
+    Less than a decade would crowd the labels, and make much of a small difference.
+    """
     low, high = np.log10(limits)
     set_limits(10 ** np.floor(low), 10 ** np.ceil(high))
     axis.set_minor_formatter("")
@@ -132,5 +136,6 @@ def _grouped(runs: Iterable[Trial], by: Callable[[Trial], Any]) -> dict[Any, lis
     return groups
 
 
-def _figure(x: float) -> str:
+def _formatted(x: float) -> str:
+    """Formats a number for the table."""
     return "-" if np.isnan(x) else f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.3g}"

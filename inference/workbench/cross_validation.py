@@ -25,7 +25,11 @@ from ..runtime.progress import Progress
 from .algorithms import Algorithm, as_algorithm, draws_of, samples_of
 from .joint import require_host
 
+# An observation whose predictive density rests on fewer effective draws gets a warning. It is a
+# judgement: a higher value warns of mild outliers, and a lower one misses a biased estimate.
 _FEWEST_EFFECTIVE = 10
+# The draws that are taken from an approximation. It is a round choice: fewer make the densities
+# noisy, and more cost memory for every observation.
 _DRAWS_OF_A_FIT = 4000
 
 
@@ -61,7 +65,7 @@ class CrossValidation:
         return f"CrossValidation({self._site!r}, {facts})"
 
     def to_arviz(self) -> Any:
-        """An `ELPDData`, for `arviz.compare`."""
+        """Returns an `ELPDData`, for `arviz.compare`."""
         import arviz
         import xarray
 
@@ -100,14 +104,14 @@ def cross_validate(
     algorithm: Algorithm | None = None,
     progress: bool | None = None,
 ) -> Callable[..., CrossValidation]:
-    """Cross-validation (Vehtari, Gelman and Gabry 2017), as a function `(key, *args)`.
+    """Returns cross-validation (Vehtari, Gelman and Gabry 2017), as a function `(key, *args)`.
 
     The observations of `site` are dealt at random into folds, and the model is fitted with each
     fold masked in turn. The same key deals the same folds, so use one key for the models that you
     compare. The report has `.elpd`, `.se`, `.pointwise`, `.folds` and `.to_arviz()`.
 
     Args:
-        folds: Their number. If there are fewer observations or groups, each is a fold.
+        folds: The number of folds. If there are fewer observations or groups, each is a fold.
         groups: A label for each observation, or for each along the first axis. Those with the same
             label are held out together, which tests predictions for a new group. A column of the
             table, or a Series with its row labels, follows the rows if the model sorts them.
@@ -131,6 +135,7 @@ def cross_validate(
         messages: list[str] = []
 
         def scores(one: Callable, number: int, held_out: dict) -> tuple[Pointwise, Any]:
+            """Fits the model `one`. Returns the site's pointwise terms, and the log weights."""
             key = jax.random.fold_in(fit_key, number)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", pp.InferenceWarning)
@@ -176,6 +181,7 @@ def cross_validate(
 
 
 def _require_site(written: dict[str, Any], site: str, fitted: dict[str, Any]) -> None:
+    """Refuses a site that is not one observed array in the model as written and as fitted."""
     observed = [name for name, node in written.items() if node.observed]
     arguments.require_among("cross_validate", site, observed, "observed site")
     if site not in fitted or not arguments.is_shape(written[site].shape):
@@ -194,7 +200,11 @@ def _dealt(key: jax.Array, groups: Groups, num_folds: int) -> np.ndarray:
 
 
 def _log_mean(terms: np.ndarray, log_weights: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Of the densities over the draws that were active, and the effective number of those draws."""
+    """Returns the log of each observation's mean density, and the effective number of its draws.
+
+    `terms` has the log densities, with the draws on its first axis. NaN marks an inactive draw,
+    which is left out.
+    """
     log_weights = np.zeros(len(terms)) if log_weights is None else np.asarray(log_weights, float)
     log_weights = np.where(np.isnan(terms), -np.inf, along(log_weights, terms))
     products = log_weights + np.where(np.isnan(terms), 0, terms)

@@ -9,19 +9,27 @@ from scipy.spatial import distance
 
 from probprim._util.errors import usage_error
 
+# The most draws from each side in the joint discrepancy. It is a round choice: the cost grows with
+# its square, and fewer draws hide small discrepancies in noise.
 _MOST_DRAWS = 1000
-# In units of the root mean square distance of the reference from its mean.
+# The widths of the kernels, in units of the root mean square distance of the reference from its
+# mean. They are a judgement: narrow ones see fine structure, and wide ones see shifts.
 _BANDWIDTHS = (0.125, 0.25, 0.5, 1.0)
 
 
 class Errors(NamedTuple):
+    """The worst error of a mean and of an sd, in reference sds, and the joint discrepancy."""
+
     mean: float
     sd: float
     joint: float
 
 
 def errors(draws: dict, reference: dict, log_weights: Any = None) -> Errors:
-    """The reference may have any leading axes."""
+    """Returns how far `draws`, which lie along one axis, are from `reference`.
+
+    The reference may have the leading axes (draw,) or (chain, draw). An error of NaN is infinite.
+    """
     ours, theirs = _standardised(draws, reference)
     weights = special.softmax(
         np.zeros(len(ours)) if log_weights is None else np.asarray(log_weights, float)
@@ -33,7 +41,10 @@ def errors(draws: dict, reference: dict, log_weights: Any = None) -> Errors:
 
 
 def _standardised(draws: dict, reference: dict) -> tuple[np.ndarray, np.ndarray]:
-    """Both as matrices, with a column for each scalar that varies, in the reference's units."""
+    """Returns the draws and the reference as matrices, in the reference's standard units.
+
+    Each has a column for each scalar that varies in the reference.
+    """
     pairs = []
     for name in reference:
         ours, theirs = (
@@ -59,6 +70,7 @@ def _standardised(draws: dict, reference: dict) -> tuple[np.ndarray, np.ndarray]
 
 
 def _are_alike(draws: np.ndarray, reference: np.ndarray) -> bool:
+    """Returns whether two arrays hold draws of the same shape, after their leading axes."""
     rank = draws.ndim - 1
     if (
         rank < 0
@@ -72,13 +84,14 @@ def _are_alike(draws: np.ndarray, reference: np.ndarray) -> bool:
 
 
 def _thinned(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Returns at most `_MOST_DRAWS` rows, at evenly spaced quantiles of the weights."""
     count = min(len(rows), _MOST_DRAWS)
     sums = np.cumsum(np.ones(len(rows)) if weights is None else weights)
     return rows[np.searchsorted(sums, (np.arange(count) + 0.5) / count * sums[-1]) % len(rows)]
 
 
 def _mmd(x: np.ndarray, y: np.ndarray) -> float:
-    """The maximum mean discrepancy (Gretton et al. 2012), for a mean of Gaussian kernels."""
+    """Returns the maximum mean discrepancy (Gretton et al. 2012), by a mean of Gaussian kernels."""
 
     def kernel(squares: np.ndarray) -> Any:
         widths = 2 * x.shape[1] * np.square(_BANDWIDTHS)

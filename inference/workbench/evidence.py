@@ -1,4 +1,10 @@
-"""The evidence from a posterior's draws, by bridge sampling."""
+"""The evidence from a posterior's draws, by bridge sampling.
+
+For an unnormalised density p, a normalised q and any function h, the integral of p is E_q[p h] /
+E_p[q h]. The best h depends on that integral, so the estimate is iterated to a fixed point (Meng
+and Wong 1996). Here q is a Gaussian. It is fitted to other draws than those in the estimate, since
+using the same ones would bias it.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -21,8 +27,14 @@ from ..runtime import executors, machine
 from ..runtime.precompute import precomputed
 from .joint import require_host
 
+# The fewest draws to which the Gaussian is fitted, however few the dimensions. It is a round
+# choice: fewer give a poor Gaussian and an unreliable error, and more would refuse usable runs.
 _FEWEST_DRAWS = 100
+# The iteration ends after so many rounds, or when the log evidence changes by less than the
+# tolerance. Both are round choices, meant to leave far less error than the draws do.
 _MOST_ITERATIONS, _TOLERANCE = 1000, 1e-10
+# An error in the log evidence of this much, about a fifth of the evidence, gets a warning. It is a
+# judgement: a lower value warns of usable estimates, and a higher one trusts a poor overlap.
 _LARGEST_ERROR = 0.2
 
 
@@ -34,7 +46,7 @@ class Evidence(NamedTuple):
 
 
 def evidence(posterior: Posterior) -> Callable[[jax.Array], Evidence]:
-    """Bridge sampling (Meng and Wong 1996), as a function `(key)`.
+    """Returns bridge sampling (Meng and Wong 1996), as a function `(key)` that gives the evidence.
 
     A Gaussian is fitted to the first half of each chain, and bridged to the second half. Both are
     reflected through its mean, which removes the posterior's skew (Meng and Schilling 2002). The
@@ -105,7 +117,10 @@ def _model_of(posterior: Posterior) -> Any:
 
 
 def _positions(target: pp.Target, latents: dict[str, Any], fill: jax.Array) -> jax.Array:
-    """Coordinates that the draws do not decide are standard normal, as `fill` is."""
+    """Returns the `x` of each draw, shaped (chain, draw, coordinate).
+
+    Coordinates that the draws do not decide are standard normal, as `fill` is.
+    """
 
     def one(values: dict[str, Any], normal: jax.Array) -> jax.Array:
         return target.unconstrain(values, fill=normal)
@@ -118,6 +133,7 @@ def _log_densities(target: pp.Target, points: jax.Array) -> jax.Array:
 
 
 def _gaussian(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the mean of the rows of `draws`, and the Cholesky factor of their covariance."""
     if not np.isfinite(draws).all() or not draws.std(0).all():
         raise usage_error(
             "some draws lie on the edge of their support, or never moved.",
@@ -127,7 +143,11 @@ def _gaussian(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _bridge(of_posterior: np.ndarray, of_gaussian: np.ndarray) -> Evidence:
-    """From the log of p / q at the posterior's draws, shaped (chain, draw), and at those of q."""
+    """Iterates the bridge estimate to its fixed point, and returns it with its error.
+
+    The arguments are the log of p / q at the posterior's draws, shaped (chain, draw), and at the
+    Gaussian's draws.
+    """
     size = _effective_size(of_posterior)
     log_shares = np.log([size, len(of_gaussian)]) - np.log(size + len(of_gaussian))
     log_z = np.median(of_posterior)
@@ -147,7 +167,10 @@ def _bridge(of_posterior: np.ndarray, of_gaussian: np.ndarray) -> Evidence:
 
 
 def _effective_size(draws: np.ndarray) -> float:
-    """Chains too short for an estimate are worth a draw each."""
+    """Returns the ESS of the mean of `draws`, which are shaped (chain, draw).
+
+    Chains that are constant, or too short for an estimate, are worth one draw each.
+    """
     if draws.shape[1] < convergence.MIN_DRAWS or not draws.std():
         return len(draws)
     return float(min(draws.var() / convergence.mcse_mean(draws[None])[0] ** 2, draws.size))

@@ -1,4 +1,11 @@
-"""Geweke's test: whether a kernel leaves the joint distribution of latents and data as it is."""
+"""Geweke's test: whether a kernel leaves the joint distribution of latents and data as it is.
+
+A right kernel keeps the distribution of the latents given the data, and a fresh draw of the data
+keeps theirs given the latents. A chain that alternates the two therefore stays in the joint
+distribution (Geweke 2004). Here many independent chains start at exact draws, so the means of
+bounded test functions along them are compared with those of fresh draws by a plain z-test. The
+chains run three times: to find scales, to tune the step size, and for the test.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,14 +29,31 @@ from ..runtime.arrays import read, take
 from .joint import Joint
 from .report import Verdict
 
-_TUNING_STEPS, _FRESH_DRAWS = 25, 4
-_MAX_STEPS, _STEPS_IN_A_ROW, _BURN_IN = 31, 2, 4
+# These sizes are round choices. A larger one costs time, and a smaller one weakens the test.
+_TUNING_STEPS = 25  # The steps of the run that tunes the step size.
+_FRESH_DRAWS = 4  # The independent draws with which each chain is compared.
+_MAX_STEPS = 31  # The `num_steps` of the kernel's tuning, for the length of a trajectory.
+_STEPS_IN_A_ROW = 2  # The transitions on one data set. The second reads the state of the first.
+# A chain whose first state is random is first run for this many times its length. It is a round
+# choice too: less could fail a right kernel that has not reached equilibrium.
+_BURN_IN = 4
+# A kernel that moves in a smaller share of its steps fails, since one that stands still keeps any
+# distribution. It is a judgement: a higher share would fail right kernels that often reject.
 _FEWEST_MOVES = 0.05
+# By test function, what a negative and a positive difference say of the kernel's draws.
 _SYMPTOMS = (("too low", "too high"), ("too narrow", "too wide"))
 
 
 class _Setting(NamedTuple):
-    """All that is fixed during a run of the chains."""
+    """All that is fixed during a run of the chains.
+
+    Attributes:
+        number: Which of the three runs this is, so that each has its own random numbers.
+        adapts: Whether the step size is tuned, from `step_size` on.
+        scales: The metric's scale for each coordinate.
+        centres: The centre of each quantity, for the test functions.
+        spreads: The spread of each quantity, likewise.
+    """
 
     number: Any
     num_steps: Any
@@ -41,10 +65,10 @@ class _Setting(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """Each but the step size has a row for each chain."""
+    """The result of one run. Each field but the step size has a row for each chain."""
 
-    start: Any
-    quantities: Any  # At the start.
+    start: Any  # The first position.
+    quantities: Any  # The quantities at that position.
     differences: Any  # The mean of each test function along the chain, less that of fresh draws.
     jumps: Any  # The share of steps that moved.
     step_size: Any
@@ -59,7 +83,7 @@ def geweke(
     num_steps: int = 50,
     level: float = 0.01,
 ) -> Callable[..., Verdict]:
-    """The joint distribution test of one kernel (Geweke 2004), as a function `(key, *args)`.
+    """Returns the joint distribution test of a kernel (Geweke 2004), as a function `(key, *args)`.
 
     Each chain starts at a draw of the latents and data, and then alternates two steps of the kernel
     with fresh data and `Kernel.refresh`. If the kernel is right, it stays in that joint
@@ -96,7 +120,7 @@ def geweke(
             program = executors.current().compile_closure(
                 functools.partial(_run_chains, joint, kernel, num_chains, key), setting
             )
-            # Other chains set the scales and the step size, which so cannot depend on the state.
+            # Other chains set the scales and the step size, so that neither depends on the state.
             pilot = read(program(setting))
             centres, spreads = _location_and_scale(pilot.quantities)
             scales = _location_and_scale(pilot.start)[1]
@@ -115,14 +139,17 @@ def geweke(
 
 
 def _location_and_scale(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """By quantiles, since a prior may have no moments."""
+    """Returns each column's centre and spread, by quantiles, since a prior may have no moments."""
     finite = np.nan_to_num(rows, posinf=0, neginf=0)
     low, middle, high = np.quantile(finite, [0.16, 0.5, 0.84], axis=0).astype(rows.dtype)
     return middle, np.where(high > low, (high - low) / 2, 1)
 
 
 def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.Array, pp.Target]:
-    """Draws the data and the latents that are not `kept`. Those that are keep their part of `x`."""
+    """Draws the data and the latents that are not `kept`, and returns the point and its target.
+
+    The latents in `kept` keep their part of `x`.
+    """
     values, observed = joint.simulate(noise.key_of(noise.derive(seed, 0)), kept)
     target = joint.call(pp.unconstrain(observed, discrete="keep"))
     # The values do not fix an inactive latent's coordinates, or an angle's radius.
@@ -134,12 +161,16 @@ def _refreshed(joint: Joint, seed: jax.Array, kept: dict, x: Any) -> tuple[jax.A
 
 
 def _fresh(joint: Joint, seed: jax.Array) -> tuple[jax.Array, dict, jax.Array]:
+    """Returns an independent draw from the joint distribution: `x`, and what `_measured` gives."""
     x, target = _refreshed(joint, seed, {}, None)
     return x, *_measured(joint, target, x)
 
 
 def _measured(joint: Joint, target: pp.Target, x: jax.Array) -> tuple[dict, jax.Array]:
-    """The latents that outlive the data, and the quantities. One that depends on data cannot."""
+    """Returns the latents at `x` that can be kept when the data are redrawn, and the quantities.
+
+    A latent that depends on the data cannot be kept.
+    """
     run = target.trace(x)
     kept = {name: value for name, value in run.values.items() if name not in joint.after_data}
     return kept, joint.quantities(run)
@@ -148,12 +179,14 @@ def _measured(joint: Joint, target: pp.Target, x: jax.Array) -> tuple[dict, jax.
 def _run_chains(
     joint: Joint, kernel: Kernel, count: int, key: jax.Array, setting: _Setting
 ) -> _Outcome:
+    """Runs `count` chains that start at independent draws from the joint distribution."""
     seed, size = noise.derive(noise.seed_of(key), setting.number), len(setting.scales)
     # Not diagonal, so that a kernel which confuses the metric with its transpose is caught.
     slant = jnp.full((1, size), size**-0.5, float)
     metric = Metric(setting.scales, jnp.int32(1), None, jnp.full(1, 0.5, float), slant)
 
     def tests(quantities: jax.Array) -> jax.Array:
+        """Returns two bounded functions of each quantity, to test its location and spread."""
         bounded = jnp.arctan((quantities - setting.centres) / (2 * setting.spreads))
         return jnp.stack([bounded, bounded**2], -2)
 
@@ -200,8 +233,8 @@ def _run_chains(
             step_size, seeds, origins if keeps_data else (seeds, kept, x), states
         )
         step_size = jnp.where(setting.adapts, moves.retuned(kernel, step_size, info), step_size)
-        counts = number >= 0
-        return x, kept, states, sums + counts * values, jumps + counts * moved, step_size
+        is_counted = number >= 0  # The steps of the burn-in have negative numbers.
+        return x, kept, states, sums + is_counted * values, jumps + is_counted * moved, step_size
 
     begin = functools.partial(_first_state, joint, kernel)
     states, is_stale = jax.vmap(begin)(*origins) if keeps_state else (None, jnp.zeros(count, bool))
@@ -234,8 +267,12 @@ def _require_movable(kernel: Kernel, target: pp.Target) -> None:
 def _first_state(
     joint: Joint, kernel: Kernel, seed: jax.Array, kept: dict, x: jax.Array
 ) -> tuple[Any, jax.Array]:
-    """Also returns whether `refresh` overlooks a change of the data that `init` does not."""
-    (x, target), key = _refreshed(joint, seed, kept, x), noise.key_of(noise.derive(seed, 1))
+    """Returns a chain's first state, and whether the kernel's `refresh` leaves it stale.
+
+    A state is stale if `refresh` overlooks a change of the data that `init` does not.
+    """
+    x, target = _refreshed(joint, seed, kept, x)
+    key = noise.key_of(noise.derive(seed, 1))
     state = init_state(kernel, key, target, x)
     if kernel.refresh is None:
         return state, jnp.array(False)
@@ -246,9 +283,13 @@ def _first_state(
 
 
 def _judge(labels: list[str], level: float, num_steps: int, outcome: _Outcome) -> Verdict:
-    """The chains are independent and start in equilibrium, so their means need no ESS."""
+    """Returns the verdict of a z-test on the chains' mean differences.
+
+    The chains are independent and start in equilibrium, so their means need no ESS.
+    """
     is_nan = np.isnan(outcome.differences).any((1, 2))
-    differences, faults, cautions = outcome.differences[~is_nan].astype(float), [], []
+    differences = outcome.differences[~is_nan].astype(float)
+    faults, cautions = [], []
     if is_nan.mean() > 0.01:
         faults.append(
             f"{is_nan.sum():,} of the chains met NaN, from the kernel or from a prior so vague "

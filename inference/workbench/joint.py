@@ -24,11 +24,14 @@ def require_host(who: str) -> None:
 
 
 class Joint:
-    """The model's own observations only say which sites are data, and of what shape.
+    """A model with its arguments, as a joint distribution of latents and data.
+
+    The model's own observations only say which sites are data, and of what shape.
 
     Attributes:
-        latents: Their names, in program order.
-        labels: One for each entry of `quantities`.
+        latents: The names of the latents, in program order.
+        after_data: The latents that depend on the data.
+        labels: A name for each entry of `quantities`.
     """
 
     def __init__(self, who: str, model: Callable, args: tuple, kwargs: dict):
@@ -61,6 +64,7 @@ class Joint:
         self.labels = [*table, LOG_LIKELIHOOD]
 
     def _survey(self, key: jax.Array) -> dict[str, Any]:
+        """Notes the latents and the recorded sites, and returns the values of one run."""
         observed = self.observing(
             self.call(pp.predict(self._drawable, check=False, given=()), key, {})
         )
@@ -75,11 +79,14 @@ class Joint:
         return run.values | run.deterministic
 
     def call(self, fun: Callable, *first: Any) -> Any:
-        """`fun(*first, ...)`, with the model's arguments."""
+        """Calls `fun` with `first`, followed by the model's arguments."""
         return fun(*first, *self._args, **self._kwargs)
 
     def simulate(self, key: jax.Array, given: dict[str, Any]) -> tuple[dict[str, Any], Callable]:
-        """Draws the data and all latents but the given: those, and the model that observes them."""
+        """Draws the data, and the latents that are not `given`.
+
+        Returns the drawn latents, and the model that observes the drawn data.
+        """
         drawn = self.call(pp.predict(self._drawable, check=False, given=()), key, given)
         # A latent that stands for missing values is drawn as a part of its observed site.
         values = {
@@ -90,10 +97,14 @@ class Joint:
         return values, self.observing(drawn)
 
     def observing(self, drawn: dict[str, Any]) -> Callable:
+        """Returns the model with its data replaced by their values in `drawn`."""
         return pp.condition(self._model, {name: drawn[name] for name in self._data})
 
     def quantities(self, run: pp.Trace) -> jax.Array:
-        """Every scalar of a run. The likelihood is the one that ties the latents to the data."""
+        """Returns a run's latent and deterministic scalars, and then its log likelihood.
+
+        The log likelihood is the one quantity that ties the latents to the data.
+        """
         values = run.values | run.deterministic
         leaves = jax.tree.leaves([*(values[name] for name in self._recorded)])
         return jnp.concatenate(

@@ -20,6 +20,8 @@ from ..runtime import arguments
 
 __all__ = ["Problem", "get", "names"]
 
+# The number of exact draws in a reference. It is a round choice, which gives a mean to 0.007
+# standard deviations: fewer would blur small errors, and more cost time and memory.
 _COUNT = 20_000
 
 
@@ -35,34 +37,34 @@ _MAKERS: dict[str, Callable[[np.random.Generator], Problem]] = {}
 
 
 def names() -> list[str]:
-    """Those that `get` takes."""
+    """Returns the names that `get` takes."""
     return list(_MAKERS)
 
 
 def get(name: str) -> Problem:
-    """The same data and draws each time."""
+    """Returns the named problem, which has the same data and draws each time."""
     arguments.require_among("problems.get", name, _MAKERS, "problem")
     return _MAKERS[name](np.random.default_rng(0))
 
 
 def _problem(make: Callable[[np.random.Generator], Problem]) -> Callable:
+    """Registers a function that makes a problem, under its name without the underscore."""
     _MAKERS[make.__name__.lstrip("_")] = make
     return make
 
 
 def _from_grid(rng: np.random.Generator, grid: np.ndarray, log_density: np.ndarray) -> tuple:
-    """Draws from a density on a fine, even grid, and the log of its integral."""
+    """Returns draws from a density on a fine, even grid, and the log of its integral."""
     step = grid[1] - grid[0]
     cells = rng.choice(grid, _COUNT, p=special.softmax(log_density))
-    return cells + step * rng.uniform(-0.5, 0.5, _COUNT), float(
-        special.logsumexp(log_density, b=step)
-    )
+    draws = cells + step * rng.uniform(-0.5, 0.5, _COUNT)
+    return draws, float(special.logsumexp(log_density, b=step))
 
 
 def _linear_gaussian(
     rng: np.random.Generator, covariance: np.ndarray, y: np.ndarray, sd: float, log_scales: Any
 ) -> np.ndarray:
-    """Draws of x ~ N(0, scale² covariance), given y ~ N(x, sd²), for each log scale."""
+    """Draws x ~ N(0, scale² covariance), given y ~ N(x, sd²), once for each log scale."""
     values, vectors = np.linalg.eigh(covariance)
     variances = 1 / (np.exp(-2 * log_scales)[:, None] / values + sd**-2)
     return rng.normal(variances * (y @ vectors) / sd**2, np.sqrt(variances)) @ vectors.T
@@ -71,16 +73,18 @@ def _linear_gaussian(
 def _with_unknown_scale(
     rng: np.random.Generator, covariance: np.ndarray, y: np.ndarray, prior: Any
 ) -> tuple:
-    """The same with sd 1, and a normal `prior` on the log scale: the draws and the log evidence."""
-    grid, (values, vectors) = np.linspace(-12, 6, 9001), np.linalg.eigh(covariance)
+    """Returns draws of `scale` and `x`, and the log evidence, for the model of `_linear_gaussian`.
+
+    The noise has sd 1, and `prior` is the normal prior of the log scale.
+    """
+    grid = np.linspace(-12, 6, 9001)
+    values, vectors = np.linalg.eigh(covariance)
     sds = np.sqrt(1 + np.exp(2 * grid)[:, None] * values)
     logs, log_evidence = _from_grid(
         rng, grid, stats.norm.logpdf(y @ vectors, 0, sds).sum(1) + prior.logpdf(grid)
     )
-    return {
-        "scale": np.exp(logs),
-        "x": _linear_gaussian(rng, covariance, y, 1.0, logs),
-    }, log_evidence
+    draws = {"scale": np.exp(logs), "x": _linear_gaussian(rng, covariance, y, 1.0, logs)}
+    return draws, log_evidence
 
 
 @_problem
@@ -115,7 +119,7 @@ def _ill_conditioned(rng: np.random.Generator) -> Problem:
 
 @_problem
 def _funnel(rng: np.random.Generator) -> Problem:
-    """Neal's, in 10 dimensions, as a hierarchy, which `mcmc` and `vi` reparameterize."""
+    """Neal's funnel in 10 dimensions, as a hierarchy, which `mcmc` and `vi` reparameterize."""
 
     def model() -> None:
         pp.sample(
@@ -128,7 +132,7 @@ def _funnel(rng: np.random.Generator) -> Problem:
 
 @_problem
 def _opaque_funnel(rng: np.random.Generator) -> Problem:
-    """The same as a bare log density, to which no rewrite applies."""
+    """Neal's funnel as a bare log density, to which no rewrite applies."""
 
     def model() -> None:
         v = pp.sample("v", dist.Normal(0, 3))
@@ -242,10 +246,8 @@ def _change_point(rng: np.random.Generator) -> Problem:
         pp.sample("counts", dist.Poisson(rates[is_later.astype(int)]), obs=counts)
 
     early = counts.cumsum()[:-1]
-    shapes, exposures = (
-        2 + np.c_[early, counts.sum() - early],
-        0.5 + np.c_[times[1:], 30 - times[1:]],
-    )
+    shapes = 2 + np.c_[early, counts.sum() - early]
+    exposures = 0.5 + np.c_[times[1:], 30 - times[1:]]
     log_masses = (special.gammaln(shapes) - shapes * np.log(exposures) + 2 * np.log(0.5)).sum(1)
     log_masses -= special.gammaln(counts + 1).sum() + np.log(29)
     row = rng.choice(29, _COUNT, p=special.softmax(log_masses))

@@ -7,12 +7,15 @@ import numpy as np
 
 from probprim._util import tables
 
+# A verdict prints only this many of its worst quantities, a round number that keeps it short.
 _SHOWN_ROWS = 8
 
 
 class Report:
+    """A result that shows itself as a caption, a table and notes, in text or in HTML."""
+
     def _content(self) -> tuple[str, tables.Cells, list[str]]:
-        """The caption, the table and the notes."""
+        """Returns the caption, the table and the notes."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -51,10 +54,11 @@ class Verdict(Report):
 
     @property
     def _threshold(self) -> float:
-        """Bonferroni's, which holds however the quantities depend on each other."""
+        """Bonferroni's threshold for a p-value, which holds however the quantities are related."""
         return self._level / len(self.p_values)
 
     def _worst(self, count: int) -> list[str]:
+        """Returns the names of the `count` quantities with the smallest p-values."""
         return sorted(self.p_values, key=self.p_values.__getitem__)[:count]
 
     def _content(self) -> tuple[str, tables.Cells, list[str]]:
@@ -72,7 +76,7 @@ class Verdict(Report):
 
 
 def panels(num_rows: int, num_columns: int, size: tuple[float, float]) -> tuple[Any, np.ndarray]:
-    """A figure, and its axes by row and column, each of this size in inches."""
+    """Returns a figure, and its axes by row and column, each of this size in inches."""
     try:
         from matplotlib import pyplot
     except ImportError as error:

@@ -11,7 +11,10 @@ from scipy import special
 
 
 class Uniformity:
-    """For `count` independent ranks, each one of `num_ranks` values from 0 up."""
+    """The test for `count` independent ranks, each one of `num_ranks` values from 0 up.
+
+    `shares` has the points at which the ECDF is tested, as fractions of the possible ranks.
+    """
 
     def __init__(self, count: int, num_ranks: int):
         self._count, self._num_ranks = count, num_ranks
@@ -24,7 +27,7 @@ class Uniformity:
         self._chance_of_leaving = functools.cache(self._compute_chance)
 
     def ecdf(self, ranks: np.ndarray) -> np.ndarray:
-        """How many ranks lie in the lowest of each of `shares`."""
+        """Returns, for each of `shares`, how many ranks lie in that lowest share of the values."""
         return np.cumsum(np.bincount(ranks, minlength=self._num_ranks))[:-1]
 
     def p_value(self, ranks: np.ndarray) -> float:
@@ -32,7 +35,8 @@ class Uniformity:
         return self._chance_of_leaving(float(tails.min()))
 
     def band(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest `ecdf` with a p-value of at least `level`."""
+        """Returns the least and the greatest `ecdf` with a p-value of at least `level`."""
+        # Bisects the log of the tail probability at which the p-value is `level`.
         low, high = np.log(level / (4 * self._num_ranks)), 0.0
         for _ in range(40):
             middle = (low + high) / 2
@@ -42,10 +46,11 @@ class Uniformity:
         return inside.argmax(1), self._count - inside[:, ::-1].argmax(1)
 
     def _compute_chance(self, tail: float) -> float:
-        """That of an ECDF with some point whose tail probability is no greater."""
+        """Returns the chance that some point of a uniform ECDF has a tail of `tail` or less."""
         if (bound := 2 * len(self.shares) * tail) < 1e-9:  # The sum below has too few digits.
             return bound
-        # Independent Poisson counts, given their total, are multinomial.
+        # Independent Poisson counts, given their total, are multinomial. So `mass` follows the
+        # distribution of their running sum, and drops the paths that leave the band.
         step = self._poisson[: np.flatnonzero(self._poisson > 1e-20)[-1] + 1]
         count, mass = self._count, np.eye(1, self._count + 1)[0]
         for inside in self._tails > tail * (1 + 1e-9):
