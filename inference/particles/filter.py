@@ -1,4 +1,12 @@
-"""The particle filter, along the steps of a model's own `scan`."""
+"""The particle filter, along the steps of a model's own `scan`.
+
+At each step, every particle draws that step's latents and is weighted by its observations (Gordon,
+Salmond and Smith 1993). When too few are effective, they are resampled in proportion to their
+weights. The product of the steps' weighted mean likelihoods is an unbiased estimate of the
+evidence. Each step records only its draws and each particle's parent, and a pass backwards joins
+those into trajectories. Resampling has no derivative, so each child's log weight takes the
+derivative of its parent's, with a value of zero (Ścibior and Wood 2021).
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +30,9 @@ from ..runtime.derivatives import may_vary
 from . import prior
 from .proposals import is_discrete_latent, propose, require_fitting, slope_of
 
-# With fewer effective particles than this at some step, the evidence is unreliable.
+# The filter warns that the evidence is unreliable if some step has fewer effective particles than
+# the first, and that the trajectories have collapsed if they have fewer ancestors than the second.
+# Both are judgements: higher values warn of sound runs, and lower ones miss bad runs.
 _FEWEST_EFFECTIVE = 5
 _FEWEST_ANCESTORS = 30
 
@@ -30,7 +40,7 @@ _FEWEST_ANCESTORS = 30
 def particle_filter(
     model: Callable, *, num_particles: int, check: bool = True, proposal: Callable | None = None
 ) -> Callable[..., Particles]:
-    """A particle filter (Gordon, Salmond and Smith 1993), as a function `(key, *args)`.
+    """Returns a particle filter (Gordon, Salmond and Smith 1993), as a function `(key, *args)`.
 
     The steps are those of the model's `lax.scan`. Latents, discrete ones too, are drawn from their
     own distributions, and observations and factors weigh them. The particles are resampled when
@@ -82,12 +92,17 @@ def particle_filter(
 
 
 class _Tally(NamedTuple):
+    """The normalised log weights, the log evidence so far, and a count of invalid likelihoods."""
+
     log_weights: jax.Array
     log_evidence: jax.Array
     num_invalid: jax.Array
 
     def weighed(self, log_likelihoods: jax.Array) -> tuple["_Tally", jax.Array]:
-        """Also returns the effective number of particles, which is 0 if all are impossible."""
+        """Returns the tally with these likelihoods, and the effective number of particles.
+
+        That number is 0 if all the particles are impossible.
+        """
         log_weights, gain = weights.reweigh(self.log_weights, weights.usable(log_likelihoods))
         is_invalid = ~(log_likelihoods < jnp.inf) & (self.log_weights > -jnp.inf)
         tally = _Tally(log_weights, self.log_evidence + gain, self.num_invalid + is_invalid.sum())
@@ -98,21 +113,31 @@ class _Tally(NamedTuple):
 def _filter(
     count: int, has_gradient: bool, steps: pp.Steps, guide: pp.Steps | None, key: jax.Array
 ) -> Particles:
-    """A particle's carry, inputs and outputs are pairs: the model's, and the proposal's or None."""
+    """Runs the filter with `count` particles. `guide` has the proposal's steps, if there is one.
+
+    A particle's carry, inputs and outputs are pairs: the model's, and the proposal's or None.
+    """
     first_seed, step_seed, last_seed, offset_seed = (
         noise.derive(noise.seed_of(key), i) for i in range(4)
     )
-    everyone, order, varies = jnp.arange(count, dtype=jnp.int32), {}, {}
+    everyone = jnp.arange(count, dtype=jnp.int32)
+    # Tracing fills these in: the sites in program order, and for each part of the model, which
+    # of its outputs differ between particles.
+    order, varies = {}, {}
 
     def simulate(part: Callable, seed: jax.Array, *pairs: tuple) -> tuple[Any, Draws, jax.Array]:
-        """`part(steps, *args)` is a model, and each of `pairs` has one of its arguments."""
+        """Runs one part of the model for each particle, and returns outputs, draws and log weights.
+
+        `part(steps, *args)` is a model, and each of `pairs` has one of its arguments.
+        """
 
         def one(seed: jax.Array, *pairs: tuple) -> Any:
             model = functools.partial(part, steps, *(pair[0] for pair in pairs))
             proposal = None
             if guide is not None:
                 proposal = functools.partial(part, guide, *(pair[1] for pair in pairs))
-            order.update(sites := pp.graph(model)().sites)
+            sites = pp.graph(model)().sites
+            order.update(sites)
             # JAX draws a Poisson count only from its default generator, which is far slower.
             has_counts = any(map(is_discrete_latent, sites.values()))
             key = (noise.key_of if has_counts else noise.cheap_key)(seed)
@@ -156,6 +181,7 @@ def _filter(
     (carry, origins, tally, _), (parents, sizes, history) = lax.scan(
         advance, (carry, everyone, tally, first_size), times, reverse=steps.reverse
     )
+    # `lineages[t, i]` is the ancestor at step t of the last particle i.
     _, lineages = lax.scan(
         lambda at, up: (up[at], at), everyone, parents, reverse=not steps.reverse
     )
@@ -184,13 +210,21 @@ def _filter(
 
 
 def _of_particles(rows: jax.Array, origins: jax.Array) -> jax.Array:
-    """The row of each particle's first ancestor. A single row is one that they all share."""
+    """Returns the row of each particle's first ancestor. A single row is shared by them all."""
     return rows[origins] if len(rows) > 1 else jnp.repeat(rows, len(origins), 0)
 
 
 def _warnings(
     tally: _Tally, outer_size: jax.Array, sizes: jax.Array, fewest: jax.Array, has_static: bool
 ) -> tuple[DeferredWarning, ...]:
+    """Returns the filter's warnings, each with the condition under which it is shown.
+
+    Args:
+        outer_size: The lesser effective number of particles, before the scan or after it.
+        sizes: The effective number at each step.
+        fewest: The least number of distinct ancestors at any step.
+        has_static: Whether the steps read a latent that was drawn before the scan.
+    """
     remedy = (
         "The latents drawn before the scan are never drawn again. Use more particles, or fix those "
         "latents and infer them by Metropolis-Hastings on the evidence."

@@ -1,4 +1,11 @@
-"""Moves a population by a kernel that is tuned from the population, until it has mixed."""
+"""Moves a population by a kernel that is tuned from the population, until it has mixed.
+
+The metric is fitted to the particles once, and the step size follows their mean acceptance after
+each move. Mixing is judged on each coordinate and on the log density. For a quantity in
+equilibrium, its mean squared change over twice its variance is 1 less its correlation with where it
+began, and that is called its distance here. The moves end when every distance is near 1, or has
+stopped growing, as it does when the particles cannot leave their modes.
+"""
 
 import functools
 from collections.abc import Callable
@@ -19,34 +26,57 @@ from ..kernels.kernel import Kernel, gradient_at, log_density_at, refreshed
 from ..runtime import machine, noise
 from ..runtime.arrays import take
 
+# The most moves in a stage, unless the user sets their number. It is a round choice: fewer would
+# leave slow kernels unmixed, and more would prolong a stage that never mixes.
 MOST_MOVES = 500
-UNCOUNTED = -1  # The gradients of a kernel that does not report them.
-# The correlation with where it began, under which a quantity has mixed.
+# The count of gradients for a kernel that does not report them.
+UNCOUNTED = -1
+# A quantity has mixed when its correlation with where it began is below this. It is a judgement: a
+# lower value costs moves, and a higher one leaves resampled copies alike.
 _MIXED = 0.25
-# Diffusion doubles a squared distance in twice the time. Within a mode, it levels off.
+# Diffusion doubles a squared distance in twice the time, but within a mode the distance levels off.
+# It has levelled if it grew by less than this factor over the latter half of the moves, of which
+# there must be at least so many. Both are judgements: a factor near 2, or fewer moves, would take
+# slow diffusion for mixing, and a factor near 1 would wait on noise.
 _LEVELLED, _FEWEST_TO_LEVEL = 1.25, 4
-# A quarter of the period of a standard normal, after which its position is independent.
+# The duration of a trajectory: about pi / 2, a quarter of the period of a standard normal, after
+# which its position is independent. A shorter one diffuses, and a longer one turns back.
 _DURATION = 1.6
+# The most steps in a trajectory whose length all the particles share, and the `num_steps` of the
+# first tuning, which `_transition` replaces for each move. The first is a round choice: fewer steps
+# make small step sizes diffuse, and more make each move dear.
 _LONGEST_SHARED, _LONGEST_OWN = 32, 127
+# The most particles to which a dense metric is fitted. It is a round choice: fewer give a noisier
+# metric, and more cost time, and a gradient each if the kernel keeps none.
 _DENSE_ROWS = 512
 
 
 def first_tuning(kernel: Kernel, size: int) -> Tuning:
+    """Returns the tuning of the first stage, with a unit metric over `size` coordinates.
+
+    A step size that adapts starts at `size ** -0.25`, which is how that of HMC scales.
+    """
     step_size = 1.0 if kernel.target_acceptance is None else size**-0.25
     unit = metric.diagonal(jnp.ones(size))
     return Tuning(jnp.full((), step_size, float), unit, jnp.int32(_LONGEST_OWN))
 
 
 def retuned(kernel: Kernel, step_size: jax.Array, info: Info) -> jax.Array:
-    """A population measures its acceptance rate so well that this can be nearly a Newton step."""
+    """Returns the step size, moved towards the kernel's target acceptance rate.
+
+    A population measures its acceptance rate so well that this can be nearly a Newton step.
+    """
     if (errors := acceptance_error(kernel.target_acceptance, info)) is None:
         return step_size
     wanted: Any = kernel.target_acceptance
+    # The gain and the limits are judgements, which keep one odd move from ruining the step size.
     error = logit(jnp.clip(wanted - errors.mean(), 0.01, 0.99)) - logit(wanted)
     return jnp.minimum(step_size * jnp.exp(jnp.clip(0.35 * error, -1, 0.5)), 100.0)
 
 
 class Moved(NamedTuple):
+    """The particles after some moves, with what those moves cost and how far they went."""
+
     states: Any
     step_size: jax.Array
     num_moves: jax.Array
@@ -66,9 +96,10 @@ def move(
     states: Any,
     tuning: Tuning,
 ) -> tuple[Moved, Tuning]:
-    """`num_moves` transitions of each particle, or if that is None, as many as it takes.
+    """Moves each particle `num_moves` times, or if that is None, until the population has mixed.
 
-    `states` are those on the last target, for a kernel that has a `refresh`.
+    `positions` has a row for each particle. `states` are the particles' states on the last target,
+    for a kernel that has a `refresh`. Returns the moved particles, and the next stage's tuning.
     """
     count, size = positions.shape
     limit = num_moves or MOST_MOVES
@@ -107,16 +138,15 @@ def move(
 
     def is_running(moved: Moved) -> jax.Array:
         # Under vmap, a run that could not start comes here too, and must not hold up the rest.
-        is_wanted = ((num_moves is not None) | ~moved.has_mixed) & jnp.isfinite(
-            watched[:, -1]
-        ).any()
-        return is_wanted & (moved.num_moves < limit)
+        is_wanted = (num_moves is not None) | ~moved.has_mixed
+        has_started = jnp.isfinite(watched[:, -1]).any()
+        return is_wanted & has_started & (moved.num_moves < limit)
 
     has_gradients = kernel.cached(take(states, 0)) is not None
     spent = count if has_gradients else min(count, metric.most_rows(size, _DENSE_ROWS))
     counts = jnp.int32(0), jnp.full((), spent, int)
-    none = jnp.zeros((limit + 1, size + 1))
-    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, jnp.array(False), none)
+    blank = jnp.zeros((limit + 1, size + 1))
+    first = Moved(machine.divide(mesh, states), tuning.step_size, *counts, jnp.array(False), blank)
     moved = lax.while_loop(is_running, one_move, first)
     return moved, tuning._replace(step_size=moved.step_size)
 
@@ -128,6 +158,7 @@ def _key(seed: jax.Array, number: jax.Array) -> jax.Array:
 def _transition(
     kernel: Kernel, target: Target, tuning: Tuning, number: jax.Array, seed: jax.Array, state: Any
 ) -> Any:
+    """Takes one particle's move of this `number`, and returns its state and the kernel's info."""
     key, typical = _key(seed, number + 1), tuning.step_size
     if kernel.target_acceptance is not None:
         # Some short steps free a particle from a narrow place, and no trajectory is periodic.
@@ -139,6 +170,7 @@ def _transition(
 def _fit_metric(
     kernel: Kernel, target: Target, states: Any, previous: metric.Metric
 ) -> metric.Metric:
+    """Fits a metric to the positions and gradients of evenly spaced particles."""
     count, size = states.position.shape
     some = take(states, slice(None, None, -(-count // metric.most_rows(size, _DENSE_ROWS))))
     gradients = jax.vmap(lambda state: gradient_at(kernel, target, state))(some)
@@ -147,13 +179,19 @@ def _fit_metric(
 
 
 def _watched(kernel: Kernel, target: Target, states: Any) -> jax.Array:
-    """The coordinates, and the log density, on which the next weights depend."""
+    """Returns a row for each particle: its coordinates, and then its log density.
+
+    The log density is watched because the next stage's weights depend on it.
+    """
     log_densities = jax.vmap(lambda state: log_density_at(kernel, target, state))(states)
     return jnp.column_stack([states.position, log_densities])
 
 
 def _standardiser(rows: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """Its values are bounded, so that a few particles far out in a tail do not decide."""
+    """Returns a function that centres and scales each column as in `rows`.
+
+    Its values are bounded, so that a few particles far out in a tail do not decide.
+    """
     centre = rows.mean(0)
     spread = jnp.abs(rows - centre).mean(0) + jnp.finfo(rows.dtype).tiny
     return lambda rows: jnp.clip((rows - centre) / spread, -4, 4)

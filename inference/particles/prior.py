@@ -11,7 +11,11 @@ import probprim as pp
 
 
 def drawable(model: Callable, who: str) -> Callable:
-    """The same model, once it is known that simulating it draws from the prior that it scores."""
+    """Returns a model that is like `model`, but refuses a prior that it cannot draw from exactly.
+
+    Values from `substitute` are dropped, so a simulation draws from the prior that it scores. `who`
+    names the caller in the error.
+    """
 
     def vet(site: pp.Site, key: Any, value: Any) -> tuple[Any, None]:
         if site.kind != "sample" or site.obs is not None:
@@ -30,6 +34,7 @@ def drawable(model: Callable, who: str) -> Callable:
 
 
 def _is_proper(site: pp.Site) -> bool:
+    """Returns whether a latent has a sampler, and is not improper, masked or scaled."""
     for part in jax.tree.leaves(site.dist, is_leaf=lambda x: isinstance(x, dist.Distribution)):
         while part is not None:
             if isinstance(part, dist.MaskedDistribution | dist.ImproperUniform):
@@ -45,5 +50,6 @@ def _is_proper(site: pp.Site) -> bool:
 
 
 def log_likelihood(run: pp.Trace) -> jax.Array:
+    """Returns the total log density of a trace's observations and factors."""
     terms = [x.sum() for name, x in run.log_probs.items() if name not in run.values]
     return sum(terms, jnp.zeros(()))

@@ -1,4 +1,9 @@
-"""Draws one particle's latents, from the model or from a proposal, and weighs them."""
+"""Draws one particle's latents, from the model or from a proposal, and weighs them.
+
+The weight is the likelihood, times the ratio of the model's density to the proposal's for each
+latent that was proposed. For a gradient, most draws are held fixed and their log density joins the
+log weight with a value of zero, which is the score-function estimator.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +43,7 @@ def propose(
 
 
 def require_fitting(model: Callable, proposal: Callable, check: bool) -> None:
-    """Refuses a proposal that draws other sites than the latents, or cannot reach all of one."""
+    """Refuses a proposal that draws a site which is no latent, or misses part of a support."""
     wanted = pp.graph(model)().sites
     for name, own in pp.graph(proposal)().sites.items():
         if not _is_latent(own):
@@ -65,11 +70,13 @@ def _is_latent(site: Any) -> bool:
 
 
 def _supports(tree: Any) -> list[constraints.Constraint]:
+    """Returns the constraint on one entry of each array in a site's tree of supports."""
     each = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, constraints.Constraint))
     return [getattr(one, "base_constraint", one) for one in each]
 
 
 def _falls_short(given: Any, needed: Any) -> bool:
+    """Returns whether the support `given` is known to lack some values of `needed`."""
     if constraints.is_dependent(given) or constraints.is_dependent(needed):
         return needed is constraints.real  # A support that has parameters has an end.
     (low, high), (least, most) = (
@@ -82,7 +89,11 @@ def _falls_short(given: Any, needed: Any) -> bool:
 def _drawn(
     model: Callable, given: dict, key: jax.Array, has_gradient: bool
 ) -> tuple[pp.Trace, Any]:
-    """Also returns the score of the draws, through which their distribution enters a gradient.
+    """Returns a trace with the `given` values, and the score of the other draws.
+
+    The score is zero, with the derivatives through which the draws' distribution enters a gradient.
+    The draws are held fixed, except for a continuous one whose support may move, which the score
+    would miss.
 
     They are held, but for a continuous one whose support may move, which the score would miss.
     """
@@ -97,4 +108,5 @@ def _drawn(
 
 
 def _may_move(support: Any) -> bool:
+    """Returns whether a continuous support has parameters, so that its ends may move."""
     return any(constraints.is_dependent(one) and not one.is_discrete for one in _supports(support))

@@ -1,4 +1,12 @@
-"""Sequential Monte Carlo by adaptive tempering, from the prior to the posterior."""
+"""Sequential Monte Carlo by adaptive tempering, from the prior to the posterior.
+
+The particles follow the densities prior * likelihood ** power, as the power rises from 0 to 1 (Del
+Moral, Doucet and Jasra 2006). Each stage takes the largest step in the power that keeps a set share
+of the particles effective. It weights them by the likelihood to that step, resamples them, and
+moves them by a kernel that leaves the new density invariant. The evidence is the product of the
+ratios of successive normalising constants, and each ratio is bridged between the particles before
+and after its stage.
+"""
 
 import dataclasses
 import os
@@ -31,22 +39,31 @@ from ..runtime.derivatives import refuse_derivative
 from ..runtime.runner import Runner
 from . import moves, prior
 
+# A run gives up after this many stages, and its table of statistics has this many rows. It is a
+# round choice: fewer would end slow but sound runs, and more would prolong hopeless ones.
 _MOST_STAGES = 1000
+# A stage with fewer effective particles than this gets a warning. It is a judgement: a higher value
+# warns of sound runs with few particles, and a lower one misses a collapse.
 _FEWEST_EFFECTIVE = 20
+# The columns of `_Population.stats`, which has a row for each stage.
 _STATS = ("temperature", "ess", "step_size", "num_moves")
 
 
 class _Options(NamedTuple):
+    """The options of a run, which are static arguments of its compiled programs."""
+
     kernel: Kernel
     num_particles: int
     num_moves: int | None
     target_ess: float
     mesh: Mesh | None
-    fingerprint: Hashable = None  # Of the user's kernel.
-    is_refined: bool = False  # The data decide this for the transports, before they are traced.
+    fingerprint: Hashable = None  # The fingerprint of the user's kernel.
+    # Whether the transports factor twice. The data decide that before the transports are traced.
+    is_refined: bool = False
 
 
-# At the least: a position, a gradient and a momentum, before a move and after it.
+# The least memory that a particle needs for each coordinate: a position, a gradient and a momentum,
+# before a move and after it, at 4 bytes each. A higher figure could refuse a run that would fit.
 _BYTES_OF_A_COORDINATE = 24
 
 
@@ -62,7 +79,7 @@ def smc(
     devices: Sequence[jax.Device] | None = None,
     checkpoint: str | os.PathLike | None = None,
 ) -> Callable[..., Particles]:
-    """Tempered SMC (Del Moral, Doucet and Jasra 2006), as a pure function `(key, *args)`.
+    """Returns tempered SMC (Del Moral, Doucet and Jasra 2006), as a pure function `(key, *args)`.
 
     Particles are drawn from the prior, which must be proper. Each stage raises the power of the
     likelihood, resamples them, and moves them by a kernel whose metric and step size they set.
@@ -98,7 +115,8 @@ def smc(
             "Use mala(), say.",
         )
     # Unequal shares can crash XLA's partitioner.
-    if (mesh := options.mesh) and (extra := num_particles % mesh.size):
+    mesh = options.mesh
+    if mesh and (extra := num_particles % mesh.size):
         raise usage_error(
             f"{num_particles:,} particles do not divide equally between {mesh.size} devices.",
             f"Use num_particles={num_particles - extra + mesh.size}.",
@@ -137,14 +155,14 @@ class _Population(NamedTuple):
     stage: jax.Array
     temperature: jax.Array
     positions: jax.Array
-    states: Any  # The kernel's, if it has a `refresh`.
+    states: Any  # The kernel's states if it has a `refresh`, and otherwise None.
     log_likelihoods: jax.Array
     log_evidence: jax.Array
     tuning: Tuning
     stats: jax.Array
     num_gradients: jax.Array
-    num_unmixed: jax.Array
-    # Of the draws from the prior: those with some likelihood, and those with an undefined one.
+    num_unmixed: jax.Array  # The number of stages whose particles did not mix.
+    # How many draws from the prior had a finite log likelihood, and how many had NaN or +inf.
     num_possible: jax.Array
     num_invalid: jax.Array
 
@@ -198,13 +216,11 @@ class _TemperingLoop:
         return int(100 * power), f"stage {int(population.stage)}, power {power:.2g}"
 
     def _cut_short(self, population: _Population) -> Particles:
-        """The particles so far, weighted by the rest of the likelihood."""
+        """Returns an interrupted run's particles, weighted by the rest of the likelihood."""
         power = np.asarray(population.temperature)
         ended = population._replace(temperature=jax.device_put(np.ones_like(power)))
-        particles, rest = (
-            self._finish(self._target, ended),
-            (1 - power) * population.log_likelihoods,
-        )
+        particles = self._finish(self._target, ended)
+        rest = (1 - power) * population.log_likelihoods
         log_weights, gain = weights.reweigh(particles.log_weights, rest)
         text = (
             "The run was interrupted when the power of the likelihood was {:.3g}. Weights make up "
@@ -219,11 +235,14 @@ class _TemperingLoop:
 
 
 def _counted(particles: Particles) -> Particles:
+    """Returns the particles with NaN for `num_gradients` if the kernel does not count them."""
     count = particles.num_gradients
     return dataclasses.replace(particles, num_gradients=jnp.where(count < 0, jnp.nan, count))
 
 
 def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Target, _Population]:
+    """Returns the precomputed target, and a first population that is drawn from the prior."""
+
     def draw(seed: jax.Array) -> jax.Array:
         normal = noise.normal(seed, target.size)
         return target.sample_prior(noise.key_of(noise.derive(seed, 0)), normal)
@@ -231,7 +250,9 @@ def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Tar
     def begin(seed: jax.Array, x: jax.Array) -> Any:
         return init_state(options.kernel, noise.key_of(noise.derive(seed, 1)), ready.temper(0), x)
 
-    seed, zero, ready = noise.seed_of(key), jnp.zeros((), int), target.precompute()
+    seed = noise.seed_of(key)
+    zero = jnp.zeros((), int)
+    ready = target.precompute()
     seeds = machine.divide(
         options.mesh, noise.derive_many(noise.derive(seed, 0), options.num_particles)
     )
@@ -255,15 +276,14 @@ def _begin(options: _Options, target: pp.Target, key: jax.Array) -> tuple[pp.Tar
 
 
 def _advance(options: _Options, target: pp.Target, population: _Population) -> _Population:
-    count, seed, left = (
-        options.num_particles,
-        noise.derive(population.seed, population.stage),
-        population.temperature,
-    )
+    """Runs one stage: raises the power, then weights, resamples and moves the particles."""
+    count = options.num_particles
+    seed = noise.derive(population.seed, population.stage)
+    old_power = population.temperature
     # No step is small enough to save a particle whose likelihood is zero.
     wanted = options.target_ess * jnp.isfinite(population.log_likelihoods).sum()
-    step = weights.temperature_step(population.log_likelihoods, 1 - left, wanted)
-    power = jnp.where(step == 1 - left, 1.0, left + step)
+    step = weights.temperature_step(population.log_likelihoods, 1 - old_power, wanted)
+    power = jnp.where(step == 1 - old_power, 1.0, old_power + step)
     log_weights, _ = weights.reweigh(weights.equal(count), step * population.log_likelihoods)
     parents = weights.systematic(noise.uniform(seed, 0), log_weights, count)
     positions, states = machine.divide(
@@ -301,7 +321,11 @@ def _advance(options: _Options, target: pp.Target, population: _Population) -> _
 
 
 def _in_best_coordinates(options: _Options, tempered: pp.Target, positions: jax.Array) -> pp.Target:
-    """A transport for this stage's power, which removes the funnel of a hierarchy at every one."""
+    """Returns the tempered target under a transport that is anchored at some of the particles.
+
+    The transport is made for this stage's power, so it removes a hierarchy's funnel at every power.
+    If the kernel or the model allows none, the target is returned as it is.
+    """
     is_allowed = options.kernel.any_coordinates and not options.kernel.refresh
     moved = proposed(tempered, is_allowed, may_collapse=False, refine=options.is_refined)
     if moved is tempered:
@@ -311,6 +335,7 @@ def _in_best_coordinates(options: _Options, tempered: pp.Target, positions: jax.
 
 
 def _finish(options: _Options, target: pp.Target, population: _Population) -> Particles:
+    """Returns the population as `Particles`, which hold NaN if the power did not reach 1."""
     # No error can be raised from inside a trace, so a run that did not end must look like one.
     has_ended = population.temperature == 1
     positions = machine.divide(options.mesh, jnp.where(has_ended, population.positions, jnp.nan))
