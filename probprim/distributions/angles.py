@@ -1,6 +1,8 @@
 """An angle as the direction of a point in the plane, so that it can pass from π to -π.
 
-The point's distance from the centre is one more variable, on which nothing else depends.
+Coordinates on an interval would put a wall at its two ends, which are the same angle. A point in
+the plane meets no wall. Its distance from the centre is one more variable, with a log-normal
+density of its own. Nothing else depends on that distance, so the angle's distribution is unchanged.
 """
 
 from typing import Any
@@ -14,9 +16,10 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 from . import parts, scoring, supports
 
-# Of the log of the distance. A wider ring would make a funnel of a narrow angle.
+# The standard deviation of the log of the distance, which is a judgement. A wider ring would make a
+# funnel of a narrow angle, and a thinner one would force short steps around it.
 RING_WIDTH = 0.2
-# It puts the origin of the coordinates on the ring.
+# The centre of the ring, placed so that the origin of the coordinates lies on the ring.
 _CENTRE = np.array([-1, 0])
 
 
@@ -42,7 +45,7 @@ class Angle(dist.Distribution):
 
 
 def joined(part: parts.Part) -> parts.Part:
-    """The part as an `Angle`, if it is circular or uniform."""
+    """Returns `part` as an `Angle` if it is circular or uniform, and otherwise unchanged."""
     if not isinstance(part, dist.Distribution):
         return part
     is_uniform = type(parts.unwrapped(part)) is dist.Uniform
@@ -54,24 +57,30 @@ def is_circular(support: Any) -> bool:
 
 
 def is_in_plane(support: constraints.Constraint) -> bool:
+    """Returns whether `support` is an `Angle`'s, whose coordinates are points in the plane."""
     return isinstance(supports.elementwise(support), _Circle)
 
 
 def at_distance(point: jax.Array, distance: jax.Array) -> jax.Array:
-    """The coordinates of the same angle, at another distance from the centre."""
+    """Returns the point that has the same angle as `point`, at `distance` from the centre."""
     return _CENTRE + (point - _CENTRE) * (distance / distance_of(point))[..., None]
 
 
 def distance_of(point: jax.Array) -> jax.Array:
+    """Returns the distance from the centre of each point, whose last axis has length 2."""
     return jnp.linalg.norm(point - _CENTRE, axis=-1)
 
 
 class _Circle(constraints.interval):
-    pass
+    """An interval whose two ends are the same point."""
 
 
 class _FromPlane(transforms.Transform):
-    """Its "Jacobian" has the density of the distance too, which its inverse sets to 1."""
+    """The map from a point in the plane to its angle, scaled to lie between `low` and `high`.
+
+    Its "Jacobian" includes the density of the point's distance. Its inverse sets that distance to
+    1.
+    """
 
     def __init__(self, low: Any, high: Any):
         self.low, self.high = low, high

@@ -17,6 +17,7 @@ from ..data.arrays import Proxy
 from . import tails
 from .truncated import Truncated
 
+# The ends that each of NumPyro's truncated classes takes, in order, with its own defaults.
 _DEFAULT_ENDS = {
     dist.LeftTruncatedDistribution: {"low": 0},
     dist.RightTruncatedDistribution: {"high": 0},
@@ -32,6 +33,7 @@ _INTERCEPTED = {*_DEFAULT_ENDS, *_CENSORED, *_ZERO_INFLATED}
 
 
 def with_any_base() -> contextlib.AbstractContextManager:
+    """Returns a context in which NumPyro's constructors behave as this module describes."""
     return _interception.applied()
 
 
@@ -52,12 +54,15 @@ def _is_table(argument: Any) -> bool:
 
 
 def _as_matrix(argument: Any) -> Any:
-    """A site would otherwise hold the table's columns one by one, with no axis for their names."""
+    """Returns a table as one array, and any other argument unchanged.
+
+    A site would otherwise hold the table's columns one by one, with no axis for their names.
+    """
     return argument.held.array if _is_table(argument) else argument
 
 
 def _construct(cls: Any, args: tuple, kwargs: dict) -> dist.Distribution | None:
-    """Returns None to leave it to NumPyro."""
+    """Returns what to use for `cls(*args, **kwargs)`, or None to let NumPyro make it."""
     if not _interception.setting:
         return None
     if any(map(_is_table, (*args, *kwargs.values()))):

@@ -20,7 +20,11 @@ from .special import log_sigmoid
 
 
 def bijection(part: parts.Part, support: constraints.Constraint) -> transforms.Transform | None:
-    """`supports.bijection`, for a leaf of this part."""
+    """Returns a map from real arrays onto the `support` of one leaf of `part`, or None.
+
+    It is `supports.bijection`, unless the part is bounded, transformed, or has edges that need
+    care.
+    """
     d, inner = parts.unwrapped(part), supports.elementwise(support)
     if isinstance(d, Bounded):
         return supports.bijection(supports.Between(d.low, d.high))
@@ -37,12 +41,19 @@ def bijection(part: parts.Part, support: constraints.Constraint) -> transforms.T
 
 
 def _floored(log_x: jax.Array) -> jax.Array:
-    """Far enough above underflow that a density's slope at x is finite."""
+    """Raises `log_x` far enough above underflow that a density's slope at x is finite.
+
+    The slope goes as 1 / x. The margin of exp(10) is a round choice that leaves room for its
+    factor.
+    """
     return jnp.maximum(log_x, math.log(jnp.finfo(log_x.dtype).tiny) + 10)
 
 
 class _NearEdge(transforms.Transform):
-    """Near an edge, the density goes as the distance to the power of one of `shapes`, less 1."""
+    """A bijection for a density that goes as distance ** (shape - 1) near an edge.
+
+    `shapes` has the prior's concentrations, from which the Jacobian corrects for a rounded value.
+    """
 
     def __init__(self, *shapes: Any):
         self.shapes = shapes
@@ -70,24 +81,26 @@ class _Sigmoid(_NearEdge):
         return jnp.log(y) - jnp.log1p(-y)
 
     def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> Any:
-        (a, b), log_rest = self.shapes, log_sigmoid(-x)
+        a, b = self.shapes
+        log_rest = log_sigmoid(-x)
         near_one = jnp.minimum(b - 1, 0) * (log_rest - jnp.log1p(-y))
         return x + 2 * log_rest + (a - 1) * (x - _floored(x)) + near_one
 
 
 class _StickBreaking(_NearEdge):
-    """In logs, so that the last entry can be as small as any other."""
+    """Stick-breaking onto a simplex, in logs, so that the last entry can be as small as any."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return jnp.exp(_floored(self._logs(x)))
 
     def _logs(self, x: jax.Array) -> jax.Array:
+        """Returns the log of each entry of the simplex, with no floor."""
         x, zero = x - self._offsets(x), jnp.zeros((*x.shape[:-1], 1), x.dtype)
         taken, left = log_sigmoid(x), jnp.cumsum(log_sigmoid(-x), -1)
         return jnp.concatenate([taken, zero], -1) + jnp.concatenate([zero, left], -1)
 
     def _offsets(self, x: jax.Array) -> jax.Array:
-        """They put equal entries at the origin."""
+        """Returns the shifts that map the origin to the simplex whose entries are all equal."""
         return jnp.log(jnp.arange(x.shape[-1], 0, -1.0))
 
     def _inverse(self, y: jax.Array) -> jax.Array:

@@ -1,4 +1,10 @@
-"""`ICAR`: the intrinsic conditional autoregressive prior over the nodes of a graph."""
+"""`ICAR`: the intrinsic conditional autoregressive prior over the nodes of a graph.
+
+The precision is the graph's Laplacian, which is singular: adding a constant to a connected part
+changes no difference. So each part is constrained to sum to zero. Holding one node of each part at
+zero instead gives a sparse matrix that can be factored, once for each graph. That factor gives the
+normalising constant, by Kirchhoff's theorem, and the variances by which a field is scaled.
+"""
 
 import math
 from typing import Any, ClassVar, NamedTuple
@@ -16,7 +22,8 @@ from .._util.cache import cached
 from .._util.errors import usage_error
 from .zero_sums import ZeroSums
 
-# The variances of so many nodes are found at once, which bounds the memory.
+# The variances of so many nodes are found in one solve. It is a round choice: more take memory in
+# proportion, and fewer take more calls.
 _NODES_AT_ONCE = 256
 
 
@@ -101,6 +108,7 @@ class ICAR(dist.Distribution):
 
 
 def _distinct_edges(edges: Any) -> np.ndarray:
+    """Checks `edges`, and returns each once, with its lower node first and without self-loops."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(edges)):
         raise usage_error("the edges of an ICAR are traced.", "Give them as a NumPy array.")
     pairs = np.asarray(edges)
@@ -114,6 +122,7 @@ def _distinct_edges(edges: Any) -> np.ndarray:
 
 
 def _number_of_nodes(edges: np.ndarray, size: Any) -> int:
+    """Returns `size`, checked against the edges, or by default one more than the last node."""
     least = int(edges.max()) + 1
     if size is None and edges.min() > 0:
         raise usage_error(
@@ -146,6 +155,7 @@ class _Graph(NamedTuple):
 
 @cached
 def _analysed(edge_bytes: bytes, size: int, scaled: bool) -> _Graph:
+    """Returns what an ICAR needs of a graph, whose edges come as bytes so that they key a cache."""
     edges = np.frombuffer(edge_bytes, np.int32).reshape(-1, 2)
     adjacency = sparse.csr_array((np.ones(len(edges)), tuple(edges.T)), (size, size))
     count, parts = csgraph.connected_components(adjacency, directed=False)
@@ -154,11 +164,12 @@ def _analysed(edge_bytes: bytes, size: int, scaled: bool) -> _Graph:
     precision = csgraph.laplacian(adjacency + adjacency.T) + sparse.diags_array(is_island * 1.0)
     grounded = linalg.splu(precision.tocsr()[sums.free].tocsc()[:, sums.free])
     # By Kirchhoff's theorem, this is the log of the product of the positive eigenvalues.
-    log_det, weights = np.log(sizes).sum() + np.log(np.abs(grounded.U.diagonal())).sum(), None
+    log_det = np.log(sizes).sum() + np.log(np.abs(grounded.U.diagonal())).sum()
+    weights = None
     if scaled:
         log_factors = np.bincount(parts, np.log(_variances(grounded, sums))) / sizes
-        log_det, weights = log_det + (sizes - 1) @ log_factors, np.exp(log_factors / 2)
-        weights = weights[parts[edges[:, 0]]]
+        log_det = log_det + (sizes - 1) @ log_factors
+        weights = np.exp(log_factors / 2)[parts[edges[:, 0]]]
     log_constant = float(0.5 * (log_det - len(sums.free) * math.log(2 * math.pi)))
     islands = np.flatnonzero(is_island).astype(np.int32) if is_island.any() else None
     return _Graph(log_constant, weights, islands, sums if count > 1 else None)
@@ -166,9 +177,12 @@ def _analysed(edge_bytes: bytes, size: int, scaled: bool) -> _Graph:
 
 def _variances(grounded: linalg.SuperLU, sums: ZeroSums) -> np.ndarray:
     """Returns each node's variance, from the precision with each part's last node held at zero."""
-    count, diagonal, totals = len(sums.free), *np.zeros((2, len(sums.parts)))
+    count = len(sums.free)
+    diagonal, totals = np.zeros(len(sums.parts)), np.zeros(len(sums.parts))
     for start in range(0, count, _NODES_AT_ONCE):
         units = np.eye(count, min(_NODES_AT_ONCE, count - start), -start)
         diagonal[sums.free[start : start + _NODES_AT_ONCE]] = grounded.solve(units).diagonal(-start)
-    totals[sums.free], shares = grounded.solve(np.ones(count)), sums.shares[sums.parts]
+    totals[sums.free] = grounded.solve(np.ones(count))
+    shares = sums.shares[sums.parts]
+    # This is the variance of each node less the mean of its part.
     return diagonal - 2 * shares * totals + shares**2 * np.bincount(sums.parts, totals)[sums.parts]

@@ -34,6 +34,7 @@ def require_known_density(part: parts.Part, name: str, source: str) -> None:
 
 
 def _has_known_density(d: dist.TransformedDistribution) -> bool:
+    """Returns whether `_log_prob` is right for `d`, judging by the sizes along its transforms."""
     image = _image_of(d)
     if image is None or image.base.is_discrete:
         return True
@@ -67,6 +68,7 @@ def _log_excess(image: Image, y: jax.Array) -> jax.Array | float:
 
 
 def _log_prob(d: dist.TransformedDistribution, x: jax.Array, score: stable.Score) -> jax.Array:
+    """Returns NumPyro's log density, with the determinant's excess added back."""
     if any(type(one) is SimplexToOrderedTransform for one in d.transforms):
         d = copy.copy(d)
         d.transforms = [
@@ -85,7 +87,10 @@ stable.LOG_DENSITIES[dist.TransformedDistribution] = _log_prob
 
 
 class _Cutpoints(SimplexToOrderedTransform):
-    """Mends NumPyro's Jacobian, which forgets the anchor, and its inverse in the upper tail."""
+    """NumPyro's transform, with a Jacobian that heeds the anchor and a stable upper tail.
+
+    NumPyro's own Jacobian forgets the anchor, and its inverse loses its digits in the upper tail.
+    """
 
     def _inverse(self, y: jax.Array) -> jax.Array:
         y = y - jnp.expand_dims(self.anchor_point, -1)

@@ -18,7 +18,7 @@ from .special import binomial_rest, deviance, stirling_rest
 
 
 def log_beta_tail(a: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
-    """The log mass of Beta(a, b) on one side of x, and whether that is the side below it.
+    """Returns the log mass of Beta(a, b) on one side of `x`, and whether that side is the lower.
 
     `y` is 1 - x, which the caller may know to more digits.
     """
@@ -28,13 +28,20 @@ def log_beta_tail(a: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array) -> tup
 
 
 def log_gamma_tail(a: jax.Array, z: jax.Array) -> tuple[jax.Array, Any]:
-    """The same for Gamma(a, 1), which is the limit of b times Beta(a, b)."""
+    """Returns the log mass of Gamma(a, 1) on one side of `z`, and whether that side is the lower.
+
+    Gamma(a, 1) is the limit of b times Beta(a, b), so this takes a b that is huge for the type.
+    """
     b = jnp.asarray(1e30 if z.dtype == jnp.float64 else 1e16, z.dtype)
     return _tail(jnp.log(a) - stirling_rest(a) - deviance(a, z), a, b, z / b, 1 - z / b)
 
 
 def _tail(log_front: jax.Array, *arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The fraction converges quickly only on the smaller side."""
+    """Returns the log of a tail, and whether it is the lower, given `arguments` of a, b, x and y.
+
+    The tail is the factor exp(`log_front`) over the continued fraction. The fraction converges
+    quickly only on the smaller side, so that is the side which is computed.
+    """
     a, b, x, y = jnp.broadcast_arrays(*arguments)
     is_below = x * (b + 1) < y * (a + 1)
     ordered = (jnp.where(is_below, *pair) for pair in ((a, b), (b, a), (x, y), (y, x)))
@@ -42,6 +49,8 @@ def _tail(log_front: jax.Array, *arguments: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def _log_fraction(a: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Returns the log of the continued fraction, evaluated from its innermost term outwards."""
+
     def denominator(m: jax.Array) -> jax.Array:
         last = (a + m) / (a + 2 * m + 1) * (a * y - b * x + 1 + m * (1 + y))
         return m + m * ((b - m) * x) / jnp.maximum(a + 2 * m - 1, 1) + last
@@ -52,15 +61,21 @@ def _log_fraction(a: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array) -> jax
         return m - 1, denominator(m - 1) + shares * m * ((b - m) * x) / inner
 
     # The depth cannot wait for the value to settle: at a whole b that is long before its slope.
+    # It grows as the root of the smaller shape. The numbers are judgements: a shallower fraction
+    # loses digits near the mean, and a deeper one costs time. The clip bounds that time.
     least, factor = (100, 2) if x.dtype == jnp.float64 else (25, 1)
     size = jnp.clip(jnp.nan_to_num(jax.lax.stop_gradient(jnp.minimum(a, b))), 0, 1e8).max(initial=0)
     depth = least + factor * jnp.ceil(jnp.sqrt(size))
-    return jnp.log(jax.lax.while_loop(lambda s: s[0] > 0, outwards, (depth, denominator(depth)))[1])
+    _, fraction = jax.lax.while_loop(lambda s: s[0] > 0, outwards, (depth, denominator(depth)))
+    return jnp.log(fraction)
 
 
 @functools.partial(jax.jit, static_argnames="by")
 def _derivative(*arguments: jax.Array, by: tuple[int, ...]) -> jax.Array:
-    """Of the log fraction, by the arguments at these positions in turn. y moves against x."""
+    """Returns the log fraction, differentiated in turn by the arguments at the positions `by`.
+
+    The arguments are a, b, x and y. As y is 1 - x, a derivative by x moves y the opposite way.
+    """
     arguments = tuple(jnp.broadcast_arrays(*arguments))
     if not by:
         return _log_fraction(*arguments)

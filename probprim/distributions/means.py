@@ -17,7 +17,8 @@ _CENSORED = (
     dist.IntervalCensoredDistribution,
 )
 _TRUNCATED: tuple[type[dist.Distribution], ...] = (Truncated, *tails.TRUNCATED)
-# A sum over counts ends where the log of the share of the mass that is left is under this.
+# A sum over counts ends where the log of the share of the mass that is left is under this. It is a
+# round choice, a share of about 1e-11. A higher one biases the mean, and a lower takes more steps.
 _LOG_OF_NEGLIGIBLE = -25.0
 
 
@@ -39,6 +40,7 @@ def mean_of(part: parts.Part) -> PyTree:
 
 
 def _of_innermost(d: dist.Distribution) -> jax.Array:
+    """Returns the mean of an unwrapped distribution, before it is broadcast to a draw's shape."""
     if isinstance(d, _CENSORED):
         return mean_of(d.base_dist)
     if isinstance(d, dist.CategoricalProbs | dist.CategoricalLogits):
@@ -68,8 +70,10 @@ def _of_truncated_normal(d: dist.Distribution) -> jax.Array:
 
 
 def _of_truncated_count(d: dist.Distribution) -> jax.Array:
-    """Sums over the counts that are kept, from the least, until the rest have no mass."""
-    base, (low, high), log_kept = d.base_dist, tails.ends_of(d), tails.log_kept(d)
+    """Returns the mean by summing over the kept counts, from the least, until no mass is left."""
+    base = d.base_dist
+    low, high = tails.ends_of(d)
+    log_kept = tails.log_kept(d)
     first = jnp.broadcast_to(jnp.maximum(low + 1, supports.bounds(base)[0]), d.shape())
 
     def goes_on(state: tuple) -> jax.Array:

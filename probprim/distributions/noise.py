@@ -25,7 +25,7 @@ _GAUSSIANS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 
 
 class Quantile(NamedTuple):
-    """The log probability at or below a value if `sign` is 1, and above it if that is -1."""
+    """The log probability at or below a value where `sign` is 1, and above it where that is -1."""
 
     log_p: jax.Array
     sign: jax.Array
@@ -43,7 +43,10 @@ def kind_of(part: parts.Part) -> str | None:
 
 
 def behind(d: dist.Distribution, key: jax.Array, x: jax.Array) -> Any:
-    """Draws the noise with which an unwrapped distribution makes `x`."""
+    """Draws the noise with which an unwrapped distribution makes `x`.
+
+    The noise is an array with a Gumbel for each class, or a `Quantile`.
+    """
     if _has_no_order(d):
         # The top of the Gumbels is independent of its place, and the others are truncated by it.
         logits = jnp.broadcast_to(_logits(d), (*x.shape, d.probs.shape[-1]))
@@ -58,12 +61,11 @@ def behind(d: dist.Distribution, key: jax.Array, x: jax.Array) -> Any:
         sign = jnp.broadcast_to(nearer_tail(d, x), x.shape)
         return Quantile(log_tail(d, x, sign), sign)
     below, above = _log_tail(d, real(x) - 1, 1), _log_tail(d, real(x), -1)
+    # The margin keeps the quantile off the ends of its step, where it could round to a neighbour.
     u = jax.random.uniform(key, x.shape, minval=1e-6, maxval=1 - 1e-6)
     mass = d.log_prob(x)
-    lower, upper = (
-        jnp.logaddexp(below, mass + jnp.log(u)),
-        jnp.logaddexp(above, mass + jnp.log1p(-u)),
-    )
+    lower = jnp.logaddexp(below, mass + jnp.log(u))
+    upper = jnp.logaddexp(above, mass + jnp.log1p(-u))
     return Quantile(jnp.minimum(lower, upper), jnp.where(lower < upper, 1.0, -1.0))
 
 
@@ -82,26 +84,28 @@ def made_of(d: dist.Distribution, noise: Any) -> jax.Array:
     low, high = map(real, supports.bounds(d))
     fixed = jax.lax.stop_gradient((d, log_p, sign, low - supports.is_discrete(d), high))
     x = bisect(*fixed)
-    return (
-        jnp.floor(x)
-        if supports.is_discrete(d)
-        else with_value(root_near(x, excess, d, log_p, sign), x)
-    )
+    if supports.is_discrete(d):
+        return jnp.floor(x)
+    return with_value(root_near(x, excess, d, log_p, sign), x)
 
 
 def _has_no_order(d: dist.Distribution) -> bool:
-    """An OrderedLogistic is a Categorical too, and it has tails."""
+    """Returns whether `d` draws unordered classes.
+
+    An OrderedLogistic is a Categorical too, but it has tails, and so an order.
+    """
     return isinstance(d, dist.CategoricalProbs | dist.CategoricalLogits) and not has_tails(d)
 
 
 def _logits(d: Any) -> jax.Array:
-    """NumPyro's own would clip a probability of zero."""
+    """Returns the log probability of each class. NumPyro's `logits` would clip a chance of zero."""
     return jax.nn.log_softmax(
         real(d.logits if isinstance(d, dist.CategoricalLogits) else jnp.log(d.probs))
     )
 
 
 def _log_tail(d: dist.Distribution, x: jax.Array, sign: Any) -> jax.Array:
+    """Does what `tails.log_tail` does, and for a Bernoulli too."""
     if not isinstance(d, _FLAGS):
         return log_tail(d, x, sign)
     success, failure = both_chances(d)
@@ -112,6 +116,7 @@ def _log_tail(d: dist.Distribution, x: jax.Array, sign: Any) -> jax.Array:
 
 
 def _standardised(d: Any, x: jax.Array) -> jax.Array:
+    """Returns the independent standard normals from which the Gaussian `d` makes `x`."""
     if type(d) is dist.Normal:
         return (x - d.loc) / d.scale
     lower = jnp.broadcast_to(d.scale_tril, (*x.shape, x.shape[-1]))

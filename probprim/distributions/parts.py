@@ -21,11 +21,15 @@ WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
 
 
 def unwrapped(part: Part) -> Part:
+    """Returns the distribution inside any `WRAPPERS`, or `part` itself if it is not wrapped."""
     return unwrapped(part.base_dist) if isinstance(part, WRAPPERS) else part
 
 
 def replacement(table: dict[type, Any], d: dist.Distribution, method: str) -> Any:
-    """The table's entry for a distribution, or None. A subclass with its own `method` keeps it."""
+    """Returns the entry of `table` for the class of `d` or its nearest base class, or None.
+
+    A subclass that defines its own `method` does not inherit an entry.
+    """
     for cls in type(d).__mro__:
         if cls in table or method in vars(cls):
             return table.get(cls)
@@ -33,12 +37,14 @@ def replacement(table: dict[type, Any], d: dist.Distribution, method: str) -> An
 
 
 def is_part(node: object) -> bool:
+    """Returns whether `node` is a NumPyro distribution, or an object that can sample and score."""
     return isinstance(node, dist.Distribution) or (
         hasattr(node, "log_prob") and hasattr(node, "sample") and not isinstance(node, type)
     )
 
 
 def split(distribution: PyTree) -> tuple[list[Part], TreeDef]:
+    """Returns the parts of a tree of distributions, and the tree's structure."""
     return jax.tree.flatten(distribution, is_leaf=is_part)
 
 
@@ -66,6 +72,7 @@ class Repeated:
         return self.base.support
 
     def vectorize(self, fun: Callable) -> Callable:
+        """Returns `fun` mapped over every axis of `batch_shape`."""
         for size in reversed(self.batch_shape):
             fun = jax.vmap(fun, axis_size=size)
         return fun
@@ -79,11 +86,12 @@ class Repeated:
 
 
 def batch_shape(part: Part) -> Shape:
-    """The shape of the part's log density. A user's distribution is one event."""
+    """Returns the shape of the part's log density. A user's distribution is one event."""
     return tuple(part.batch_shape) if isinstance(part, dist.Distribution | Repeated) else ()
 
 
 def repeat(part: Part, leading: Shape) -> Part:
+    """Returns the distribution of independent draws of `part` along new axes of shape `leading`."""
     if not leading:
         return part
     if isinstance(part, dist.Distribution):
@@ -93,7 +101,7 @@ def repeat(part: Part, leading: Shape) -> Part:
 
 
 def value_type(part: Part) -> PyTree:
-    """The shapes and types of one draw."""
+    """Returns the shapes and types of one draw, as a tree of `ShapeDtypeStruct`s."""
     if isinstance(part, dist.Distribution):
         dtype = jnp.result_type(int if support_of(part).is_discrete else float)
         return jax.ShapeDtypeStruct(tuple(part.shape()), dtype)
@@ -106,7 +114,10 @@ def value_types(distribution: PyTree) -> PyTree:
 
 
 def leaf_supports(part: Part, value: PyTree) -> list[Constraint]:
-    """One constraint for each leaf of the value. A user's may stand for a whole subtree."""
+    """Returns one constraint for each leaf of `value`.
+
+    In a user's distribution, one constraint may stand for a whole subtree.
+    """
     if isinstance(part, dist.Distribution):
         return [support_of(part)]
     supports, tree = jax.tree.flatten(
@@ -131,7 +142,7 @@ def all_supports(distribution: PyTree) -> list[Constraint]:
 
 
 def parameters(distribution: dist.Distribution) -> dict[str, tuple[ArrayLike, Constraint]]:
-    """The arrays that a distribution was built from, each with its constraint."""
+    """Returns, by name, each array that a distribution was built from, with its constraint."""
     stored = vars(distribution)
     return {
         name: (stored[name], constraint)
@@ -141,7 +152,7 @@ def parameters(distribution: dist.Distribution) -> dict[str, tuple[ArrayLike, Co
 
 
 def has_stale_shape(distribution: dist.Distribution) -> bool:
-    """Whether `vmap` or `scan` changed the parameters' shapes behind `batch_shape`'s back."""
+    """Returns whether `vmap` or `scan` changed the parameters' shapes but not `batch_shape`."""
     inner = [x for x in vars(distribution).values() if isinstance(x, dist.Distribution)]
     if any(map(has_stale_shape, inner)):
         return True
@@ -160,7 +171,7 @@ def has_stale_shape(distribution: dist.Distribution) -> bool:
 
 
 def has_point_mass(part: Part) -> bool:
-    """Whether a continuous distribution puts mass on single points, which no density shows."""
+    """Returns whether `part` holds a Delta or a hurdle, whose mass at a point no density shows."""
     if not isinstance(part, dist.Distribution):
         return False
     if isinstance(part, dist.Delta) or type(part).__name__.startswith("Hurdle"):

@@ -1,4 +1,10 @@
-"""Draws from a truncated distribution, by inverting the log of its base's nearer tail."""
+"""Draws from a truncated distribution, by inverting the log of its base's nearer tail.
+
+This is inversion of the CDF: a tail probability is drawn uniformly between the tails at the two
+ends, and the draw is the point that has that tail. It is done in logs and on the side where the
+tails are small, so it works however far out the interval lies. A Normal's quantile is computed
+directly, and any other is found by bisection.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +19,12 @@ from .tails import ends_of, log_kept, log_tail, nearer_tail
 
 
 def sample_truncated(d: dist.Distribution, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A continuous draw has the derivatives of a quantile by the parameters."""
-    base, (low, high) = parts.unwrapped(d.base_dist), ends_of(d)
+    """Returns draws of the truncated `d`, with `shape` as their whole shape.
+
+    A continuous draw has the derivatives of a quantile by the parameters.
+    """
+    base = parts.unwrapped(d.base_dist)
+    low, high = ends_of(d)
     sign = nearer_tail(base, low)
     u = jax.random.uniform(key, shape, minval=jnp.finfo(low.dtype).eps / 4)
     beyond = log_tail(base, jnp.where(sign < 0, high, low), sign)
@@ -30,13 +40,14 @@ def sample_truncated(d: dist.Distribution, key: jax.Array, shape: tuple[int, ...
 
 
 def excess(x: jax.Array, d: dist.Distribution, log_p: jax.Array, sign: jax.Array) -> jax.Array:
+    """Returns the log tail at `x` less `log_p`, which is zero at the quantile."""
     return log_tail(d, x, sign) - log_p
 
 
 def bisect(
     d: dist.Distribution, log_p: jax.Array, sign: jax.Array, low: jax.Array, high: jax.Array
 ) -> jax.Array:
-    """The least x above `low` at which the tail has passed `log_p`.
+    """Returns the least x above `low` at which the log tail on the side `sign` has passed `log_p`.
 
     It bisects the floats in their order, which takes a step for each bit at any scale.
     """
@@ -51,6 +62,7 @@ def bisect(
 
     def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         before, after = ends
+        # This is the mean of the two ranks, rounded down, in a form that cannot overflow.
         middle = (before >> 1) + (after >> 1) + (before & after & 1)
         has_passed = (sign * (log_tail(d, value(middle), sign) - log_p) >= 0) & (middle > before)
         return jnp.where(has_passed, before, middle), jnp.where(has_passed, middle, after)

@@ -29,7 +29,11 @@ _CHEAP_TO_TEST = (
 
 
 def score(part: parts.Part, value: PyTree, *, trusted: bool = False) -> jax.Array:
-    """One log density for each event. A `trusted` value is known to lie in the support."""
+    """Returns one log density for each event. A `trusted` value is known to lie in the support.
+
+    A value outside the support, or a parameter outside its limits, gives -inf. A missing event
+    gives 0, and one that is partly missing gives NaN.
+    """
     if not isinstance(part, dist.Distribution):
         return _score_users(part, value, trusted)
     value = jax.tree.map(jnp.asarray, value) if is_masked(value) else jnp.asarray(value)
@@ -46,7 +50,7 @@ def score(part: parts.Part, value: PyTree, *, trusted: bool = False) -> jax.Arra
 
 
 def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, Any]:
-    """The innermost distribution, and the value with every `.mask()` around it applied."""
+    """Returns the innermost distribution, and `value` with each `.mask()` around it applied."""
     while isinstance(d, parts.WRAPPERS):
         if isinstance(d, dist.MaskedDistribution):
             flags = jnp.expand_dims(d._mask, event_axes(d))
@@ -56,7 +60,7 @@ def without_masks(d: dist.Distribution, value: Any) -> tuple[dist.Distribution, 
 
 
 def partly_missing(d: dist.Distribution, present: Any) -> Any:
-    """For each event of an innermost distribution, whether only some of it is there."""
+    """Returns whether each event of the unwrapped `d` has both present and missing entries."""
     return present.any(event_axes(d)) & ~present.all(event_axes(d))
 
 
@@ -65,7 +69,10 @@ MASK_WHOLE = "Mask such a draw whole, or write the distribution of the coordinat
 
 
 def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: str) -> None:
-    """A traced mask cannot be refused here. `check` names it, and the density is NaN."""
+    """Raises a `ModelError` if a multivariate event of `value` is only partly missing.
+
+    A traced mask cannot be refused here. `check` names it, and the density is NaN.
+    """
     is_known = is_masked(value) and isinstance(value.present, np.ndarray)
     if not (is_known and isinstance(part, dist.Distribution)):
         return
@@ -75,6 +82,7 @@ def refuse_partial_events(part: parts.Part, value: PyTree, name: str, source: st
 
 
 def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
+    """Returns, by name, where each parameter that is cheap to test meets its constraint."""
     return {
         name: supports.contains(constraint, value)
         for name, (value, constraint) in parts.parameters(distribution).items()
@@ -83,7 +91,7 @@ def valid_parameters(distribution: dist.Distribution) -> dict[str, jax.Array]:
 
 
 def has_classes(part: parts.Part) -> bool:
-    """Whether the density may use its value as an index, so that the value must be integers."""
+    """Returns whether the density may use its value as an index, which must then be an integer."""
     if not isinstance(part, dist.Distribution):
         return False
     d = parts.unwrapped(part)
@@ -97,11 +105,13 @@ def has_classes(part: parts.Part) -> bool:
 
 
 def _hide(log_prob: jax.Array, whole: jax.Array, touched: jax.Array) -> jax.Array:
+    """Returns `log_prob` for `whole` events, NaN for those only `touched`, and 0 for the rest."""
     # An event with only some coordinates missing would need a marginal density.
     return jnp.where(whole, log_prob, jnp.where(touched, jnp.nan, 0.0))
 
 
 def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array:
+    """Does what `score` does, for an unwrapped distribution and a value with no mask."""
     support = support_of(d)
     tests = list(valid_parameters(d).values())
     if not support.is_discrete:
@@ -126,7 +136,10 @@ def _score_plain(d: dist.Distribution, x: jax.Array, trusted: bool) -> jax.Array
 
 
 def _without_gradient_where(hidden: jax.Array, d: dist.Distribution) -> dist.Distribution:
-    """Keeps a bad parameter of a hidden entry, such as a scale of 0, out of every gradient."""
+    """Returns `d` with no gradient through the parameters of its `hidden` entries.
+
+    That keeps a bad parameter of a hidden entry, such as a scale of 0, out of every gradient.
+    """
     if d.event_shape:
         return d
     d = copy.copy(d)
@@ -137,6 +150,7 @@ def _without_gradient_where(hidden: jax.Array, d: dist.Distribution) -> dist.Dis
 
 
 def _score_users(part: parts.Part, value: PyTree, trusted: bool) -> jax.Array:
+    """Does what `score` does, for a user's own distribution, whose whole value is one event."""
     if isinstance(part, parts.Repeated):
         return part.vectorize(lambda one: _score_users(part.base, one, trusted))(value)
     masks = [leaf.present for leaf in jax.tree.leaves(value, is_leaf=is_masked) if is_masked(leaf)]

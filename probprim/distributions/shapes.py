@@ -42,6 +42,7 @@ def set_constants_aside(distribution: PyTree, name: str, source: str) -> tuple[P
 
 
 def check_distribution(distribution: PyTree, name: str, source: str) -> None:
+    """Raises a `ModelError` unless every leaf of `distribution` is a usable distribution."""
     with_paths = jax.tree.leaves_with_path(distribution, is_leaf=parts.is_part)
     for path, part in with_paths or [((), distribution)]:
         label = f"site {name!r}" + (f" at {jax.tree_util.keystr(path)}" if path else "")
@@ -94,6 +95,7 @@ def as_value(value: PyTree, tree: TreeDef, name: str, source: str) -> list[Any]:
 
 
 def _flatten_up_to(tree: TreeDef, value: PyTree) -> list[Any]:
+    """Returns the subtrees of `value` at the leaves of `tree`, skipping constants set aside."""
     try:
         return tree.flatten_up_to(value)
     except ValueError:  # The value may hold constants where the site has None.
@@ -106,6 +108,7 @@ def _flatten_up_to(tree: TreeDef, value: PyTree) -> list[Any]:
 
 
 def shape_error(name: str, source: str, given: Shape, wanted: Shape, path: str = "") -> ModelError:
+    """Returns the error for a value of the shape `given`, at a site of the shape `wanted`."""
     problem = (
         f"the value given for site {name!r}{path} has shape {given}, "
         f"but the site has shape {wanted}."
@@ -125,7 +128,7 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 
 def fit_to_observation(part: parts.Part, obs: PyTree, name: str, source: str) -> parts.Part:
-    """The part, enlarged to the shape of its observation."""
+    """Returns `part` enlarged to the shape of `obs`, or raises if it cannot be."""
     wanted = [leaf.shape for leaf in jax.tree.leaves(parts.value_type(part))]
     given = [leaf.shape for leaf in jax.tree.leaves(obs, is_leaf=is_masked)]
     if given == wanted:
@@ -144,7 +147,7 @@ def fit_to_observation(part: parts.Part, obs: PyTree, name: str, source: str) ->
 
 
 def apply_mask(part: parts.Part, obs: PyTree, mask: Any, name: str, source: str) -> PyTree:
-    """The observation, with whole events marked as missing where `mask` is false."""
+    """Returns `obs` with whole events marked as missing where `mask` is false."""
     mask = as_array(mask, f"the mask of site {name!r}", source)
     batch = parts.batch_shape(part)
     if is_masked(mask) or jnp.issubdtype(mask.dtype, jnp.inexact):

@@ -15,6 +15,7 @@ from ..jaxpr.roots import root_near
 
 
 def real(x: ArrayLike) -> jax.Array:
+    """Returns `x` as an array of JAX's default float type."""
     return jnp.asarray(x, float)
 
 
@@ -24,7 +25,7 @@ def stirling_rest(k: jax.Array) -> jax.Array:
     At 0 the slope of k log k is infinite. This function and `deviance` both leave that term out
     there, so that their sum has the right derivatives by k.
     """
-    is_large = k > 30
+    is_large = k > 30  # From there, three terms of Stirling's series err by under 1e-13.
     large, small = jnp.where(is_large, k, 30.0), jnp.where(is_large, 1.0, k)
     series = (
         0.5 * jnp.log(2 * jnp.pi * large)
@@ -36,12 +37,12 @@ def stirling_rest(k: jax.Array) -> jax.Array:
 
 
 def binomial_rest(successes: jax.Array, failures: jax.Array) -> jax.Array:
-    """The log of a binomial coefficient, less the entropy that is nearly all of it."""
+    """Returns the log of a binomial coefficient, less the entropy term that is nearly all of it."""
     return stirling_rest(successes + failures) - stirling_rest(successes) - stirling_rest(failures)
 
 
 def deviance(k: jax.Array, mean: jax.Array) -> jax.Array:
-    """k log(k / mean) + mean - k, as in Loader's saddle-point form of the binomial."""
+    """Returns k log(k / mean) + mean - k, as in the saddle-point form of Loader (2000)."""
     is_zero = (k == 0).astype(mean.dtype)
     ratio = mean * (1 / jnp.where(k == 0, 1, k))
     # Both uses must see the same rounded ratio. This keeps a fused multiply-add from one of them.
@@ -57,6 +58,7 @@ def refined(plain: jax.Array, size: jax.Array, exact: Callable, *args: jax.Array
     Only the value loses digits, so the gradient is always that of the plain form.
     """
     fixed, size, args = jax.lax.stop_gradient((plain, size, args))
+    # The plain form errs by about size * log(size) roundings. The limits are round choices.
     is_large = size > (1e5 if plain.dtype == jnp.float64 else 100)
 
     def where_large() -> jax.Array:
@@ -76,13 +78,13 @@ def needs_exact_form(is_large: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def log_with_finite_slope(x: jax.Array) -> jax.Array:
-    """`log(x)`, with a finite derivative at 0, so that an unused log(0) spoils no gradient."""
+    """Returns log(x), with a finite slope at 0, so that an unused log(0) spoils no gradient."""
     return jnp.log(x)
 
 
 @log_with_finite_slope.defjvp
 def _finite_slope(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """The value that it returns has a finite slope too, which a second derivative reads."""
+    """Returns log(x) and its tangent. The log has a finite slope too, for a second derivative."""
     (x,), (tangent,) = primals, tangents
     nonzero = jnp.where(x == 0, 1.0, x)
     return with_value(jnp.log(nonzero), jnp.log(x)), tangent / nonzero
@@ -111,13 +113,19 @@ def log_mixture(mixing: dist.Distribution, log_terms: jax.Array) -> jax.Array:
 
 
 def log_sigmoid(x: jax.Array) -> jax.Array:
-    """Takes one exponential for value and gradient together, and has the right slope at 0."""
+    """Returns log(sigmoid(x)), with the right slope at 0.
+
+    The value and the gradient together take only one exponential.
+    """
     return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
 @jax.custom_jvp
 def normal_log_cdf(z: jax.Array) -> jax.Array:
-    """Uses the asymptotic series near underflow. It is faster than `special.log_ndtr`."""
+    """Returns the log CDF of a standard normal, faster than `special.log_ndtr` does.
+
+    Where `erfc` nears underflow in the type of `z`, it uses the asymptotic series.
+    """
     is_far = z < (-30.0 if z.dtype == jnp.float64 else -10.0)
     far = jnp.where(is_far, z, -1.0)
     w = 1 / far**2
@@ -129,16 +137,18 @@ def normal_log_cdf(z: jax.Array) -> jax.Array:
 @normal_log_cdf.defjvp
 def _normal_log_cdf_slope(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     z, value = primals[0], normal_log_cdf(*primals)
+    # Far out, z**2 / 2 and the value cancel, so the slope comes from its own asymptotic series.
     is_far = z < (-1e3 if z.dtype == jnp.float64 else -30.0)
     near = jnp.exp(jnp.where(is_far, 0.0, -0.5 * z**2 - value)) * (2 * jnp.pi) ** -0.5
     return value, tangents[0] * jnp.where(is_far, -z - 1 / jnp.where(is_far, z, 1.0), near)
 
 
 def log_partial_moment(mean: jax.Array, power: int) -> jax.Array:
-    """log E[max(r, 0) ** power] for r ~ N(mean, 1), from the ratios of successive moments."""
+    """Returns log E[max(r, 0) ** power] for r ~ N(mean, 1), from ratios of successive moments."""
     is_far = mean < -2
     near, far = jnp.where(is_far, 0.0, mean), jnp.where(is_far, mean, -2.0)
-    # Their recurrence is stable upwards near the centre, and downwards in the tail.
+    # The ratios' recurrence is stable upwards near the centre, and downwards in the tail. There it
+    # starts from a guess about 64 orders higher, a round number of steps in which to forget it.
     upward = [near + jnp.exp(dist.Normal().log_prob(near) - normal_log_cdf(near))]
     for n in range(1, power):
         upward.append(near + n / upward[-1])
@@ -149,14 +159,15 @@ def log_partial_moment(mean: jax.Array, power: int) -> jax.Array:
 
 
 def log1mexp(x: jax.Array) -> jax.Array:
-    """log(1 - exp(x)), for negative x."""
+    """Returns log(1 - exp(x)) for negative x, changing its form near -log 2 (Mächler 2012)."""
     is_near = x > -0.7
     near, far = jnp.where(is_near, x, -0.7), jnp.where(is_near, -0.7, x)
     return jnp.where(is_near, jnp.log(-jnp.expm1(near)), jnp.log1p(-jnp.exp(far)))
 
 
 def normal_quantile(log_p: jax.Array) -> jax.Array:
-    """The z below which a standard normal has this log probability."""
+    """Returns the z below which a standard normal has the log probability `log_p`."""
+    # Newton's method starts from an asymptotic guess where exp(log_p) nears float32's underflow.
     far = -jnp.sqrt(-2 * log_p - jnp.log(-4 * jnp.pi * log_p))
     z = jnp.where(log_p > -60, special.ndtri(jnp.exp(log_p)), far)
     return root_near(z, lambda z, log_p: normal_log_cdf(z) - log_p, log_p)

@@ -1,5 +1,12 @@
 """Stable log densities, which are used in place of NumPyro's.
 
+A textbook log density is often a small difference of huge terms, such as log-gammas of large
+counts, and loses its digits in float32. The densities of counts, Gammas, Betas and Dirichlets here
+use the saddle-point form (Loader 2000), in which those terms have been cancelled by hand. What
+remains is `stirling_rest`, which grows only as a logarithm, and `deviance`, which is near 0
+wherever the density is high. Truncated and censored densities are built on the log tails of
+`tails`.
+
 Each has a test that shows NumPyro's wrong answer, so that it can go when NumPyro is mended.
 """
 
@@ -38,15 +45,24 @@ Score = Callable[[dist.Distribution, jax.Array], jax.Array]
 LogDensity = Callable[[dist.Distribution, jax.Array, Score], jax.Array]
 
 LOG_DENSITIES: dict[type, LogDensity] = {}
+# The nodes of the midpoint rule that normalises a SineBivariateVonMises. It is a round choice:
+# fewer would resolve a narrow peak less well, and each node costs a Bessel function.
 _NUM_NODES = 256
+# Beyond these, a density is continued as a straight line in the logit or the log probability. They
+# are round choices. Further out, float32 would overflow or underflow, and much nearer, the line
+# would differ from the density.
+_LARGEST_LOGIT, _LEAST_LOG_PROB = 35.0, -70.0
 
 
 def log_prob(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
+    """Returns the stable log density of `x` if `d`'s class has one, and otherwise NumPyro's."""
     stable = parts.replacement(LOG_DENSITIES, d, "log_prob")
     return stable(d, x, score) if stable else d.log_prob(x)
 
 
 def _replaces(*classes: type) -> Callable[[LogDensity], LogDensity]:
+    """Returns a decorator that registers a function as the log density of these classes."""
+
     def register(log_density: LogDensity) -> LogDensity:
         LOG_DENSITIES.update(dict.fromkeys(classes, log_density))
         return log_density
@@ -55,6 +71,7 @@ def _replaces(*classes: type) -> Callable[[LogDensity], LogDensity]:
 
 
 def _pick(rows: jax.Array, index: jax.Array) -> jax.Array:
+    """Returns the entry at `index` along the last axis of `rows`, broadcasting the other axes."""
     shape = jnp.broadcast_shapes(rows.shape[:-1], index.shape)
     rows, index = jnp.broadcast_to(rows, shape + rows.shape[-1:]), jnp.broadcast_to(index, shape)
     return jnp.take_along_axis(rows, index[..., None], -1, mode="promise_in_bounds")[..., 0]
@@ -92,7 +109,7 @@ def _poisson(d: dist.Poisson, x: jax.Array, _: Score) -> jax.Array:
     k, rate = real(x), real(d.rate)
     log_rate = log_with_finite_slope(rate)
     plain = k * jnp.where((k == 0) & jnp.isinf(log_rate), 0.0, log_rate) - rate - gammaln(k + 1)
-    if plain.dtype == jnp.float64:  # It has digits to spare.
+    if plain.dtype == jnp.float64:  # In float64 the plain form has digits to spare.
         return plain
     k, rate = jax.lax.stop_gradient((k, rate))
     return with_value(plain, -stirling_rest(k) - deviance(k, rate))
@@ -110,7 +127,7 @@ def _binomial_logits(d: dist.BinomialLogits, x: jax.Array, _: Score) -> jax.Arra
 
     def exact(k: jax.Array, n: jax.Array, logits: jax.Array, rest: jax.Array) -> jax.Array:
         # Far out, where a probability would underflow, the density is linear in the logit.
-        near = jnp.clip(logits, -35.0, 35.0)
+        near = jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT)
         odds = jnp.exp(near)
         failures = n / (1 + odds)
         beyond = (logits - near) * jnp.where(logits < 0, k, k - n)
@@ -132,14 +149,17 @@ def _multinomial(d: dist.MultinomialProbs, x: jax.Array, _: Score) -> jax.Array:
 def _multinomial_logits(d: dist.MultinomialLogits, x: jax.Array, _: Score) -> jax.Array:
     k, n, log_probs = real(x), real(d.total_count), jax.nn.log_softmax(real(d.logits))
     # Where a probability would underflow, the density is linear in its log.
-    near = jnp.maximum(log_probs, -70.0)
+    near = jnp.maximum(log_probs, _LEAST_LOG_PROB)
     beyond = k * jnp.where(k > 0, log_probs - near, 0.0)
     terms = beyond - stirling_rest(k) - deviance(k, n[..., None] * jnp.exp(near))
     return stirling_rest(n) + terms.sum(-1)
 
 
 def _polya_urn(counts: jax.Array, shapes: jax.Array) -> jax.Array:
-    """The log probability of counts whose chances are Dirichlet, as a sum of small terms."""
+    """Returns the log probability of `counts` whose chances are Dirichlet(`shapes`).
+
+    The classes lie along the last axis. The result is computed as a sum of small terms.
+    """
     n, total = counts.sum(-1), shapes.sum(-1)
     chances = (shapes + counts) / (total + n)[..., None]
 
@@ -176,7 +196,7 @@ def _beta_negative_binomial(d: dist.BetaNegativeBinomial, x: jax.Array, _: Score
 @_replaces(dist.NegativeBinomialLogits)
 def _negative_binomial_logits(d: dist.Distribution, x: jax.Array, _: Score) -> jax.Array:
     k, r, logits = real(x), real(d.concentration), real(d.logits)
-    near = jnp.clip(logits, -35.0, 35.0)
+    near = jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT)
     return _successes_before(k, r, jnp.exp(-near)) + (logits - near) * jnp.where(logits < 0, k, -r)
 
 
@@ -186,7 +206,10 @@ def _negative_binomial(d: dist.Distribution, x: jax.Array, _: Score) -> jax.Arra
 
 
 def _successes_before(k: jax.Array, r: jax.Array, odds: jax.Array) -> jax.Array:
-    """The log probability of k successes before the rth failure, given the odds of a failure."""
+    """Returns the log probability of k successes before the rth failure.
+
+    `odds` are the odds that one trial fails.
+    """
     p, q = 1 / (1 + 1 / odds), 1 / (1 + odds)
     constant = binomial_rest(r, k) - jnp.log1p(k / r)
     return constant - deviance(r, (r + k) * p) - deviance(k, (r + k) * q)
@@ -207,7 +230,7 @@ def _gamma(d: dist.Gamma, x: jax.Array, _: Score) -> jax.Array:
 
 
 def _gamma_kernel(shape: jax.Array, ratio: jax.Array) -> jax.Array:
-    """The log density of Gamma(shape, 1), at `ratio` times its mean."""
+    """Returns the log density of Gamma(shape, 1), at `ratio` times its mean."""
     ratio = jnp.where(ratio < 0, jnp.nan, ratio)  # As in `deviance`.
     return xlogy(shape - 1, ratio) - shape * (ratio - 1) - stirling_rest(shape)
 
@@ -297,7 +320,7 @@ def _projected_normal(d: dist.ProjectedNormal, x: jax.Array, _: Score) -> jax.Ar
 
 
 def _versine(angle: jax.Array) -> jax.Array:
-    """1 - cos, which keeps its digits at small angles."""
+    """Returns 1 - cos(angle), in a form that keeps its digits at small angles."""
     return 2 * jnp.sin(angle / 2) ** 2
 
 
@@ -309,12 +332,12 @@ def _von_mises(d: dist.VonMises, x: jax.Array, _: Score) -> jax.Array:
 
 @_replaces(dist.SineBivariateVonMises)
 def _sine_bivariate(d: dist.SineBivariateVonMises, x: jax.Array, _: Score) -> jax.Array:
-    """One angle is integrated out exactly, and the other by the midpoint rule."""
+    """Normalises the density by integrating over psi exactly, and over phi by the midpoint rule."""
     first, second, rho = map(real, (d.phi_concentration, d.psi_concentration, d.correlation))
     phi, psi = x[..., 0] - d.phi_loc, x[..., 1] - d.psi_loc
     kernel = rho * jnp.sin(phi) * jnp.sin(psi) - first * _versine(phi) - second * _versine(psi)
     first, second, rho = (one[..., None] for one in (first, second, rho))
-    # The nodes crowd around a narrow peak.
+    # The peak is about 1 / sqrt(first) wide. Half of the nodes lie within 120 such widths of it.
     crowding = jax.lax.stop_gradient(jnp.minimum(1, 60 * jax.lax.rsqrt(first)))
     tangents = jnp.tan((jnp.arange(_NUM_NODES) + 0.5) * (jnp.pi / 2 / _NUM_NODES))
     nodes = 2 * jnp.arctan(crowding * tangents)
@@ -358,21 +381,24 @@ def _mixture(d: dist.Distribution, x: jax.Array, score: Score) -> jax.Array:
 
 
 def _component_terms(d: dist.MixtureGeneral, x: jax.Array, score: Score) -> list[jax.Array]:
-    """At a point where some component has a mass, those that have only a density add nothing."""
+    """Returns each component's log density at `x`.
+
+    At a point where some component has a mass, a component that has only a density gets -inf.
+    """
     components, is_atom = d.component_distributions, _is_atom(d, x)
     if is_atom is False or supports.support_of(d).is_discrete:
         return [score(one, x) for one in components]
 
     def term(one: dist.Distribution) -> jax.Array:
-        counts = ~is_atom | _is_atom(one, x)
-        harmless = supports.replace_events(counts, x, supports.support_of(one))
-        return jnp.where(counts, score(one, harmless), -jnp.inf)
+        contributes = ~is_atom | _is_atom(one, x)
+        harmless = supports.replace_events(contributes, x, supports.support_of(one))
+        return jnp.where(contributes, score(one, harmless), -jnp.inf)
 
     return list(map(term, components))
 
 
 def _is_atom(d: dist.Distribution, x: jax.Array) -> Any:
-    """Whether the distribution has a point mass at each event of x. False if it has none at all."""
+    """Returns whether `d` has a point mass at each event of `x`, or plain False if it has none."""
     inner, support = parts.unwrapped(d), supports.support_of(d)
     if isinstance(inner, dist.Delta):
         return (x == inner.v).all(supports.event_axes(d))

@@ -23,7 +23,7 @@ _MONOTONE = (
 
 
 def elementwise(support: Constraint) -> Constraint:
-    """The constraint without the grouping of its elements into events."""
+    """Returns the constraint without the grouping of its elements into events."""
     return support.base_constraint if isinstance(support, constraints.independent) else support
 
 
@@ -32,7 +32,7 @@ def is_whole_line(support: Constraint) -> bool:
 
 
 def is_static(support: PyTree) -> bool:
-    """Whether a constraint, or a tree of them, has no array among its parameters."""
+    """Returns whether a constraint, or a tree of them, has no JAX array among its parameters."""
     return not any(isinstance(x, jax.Array) for x in jax.tree.leaves(support))
 
 
@@ -50,7 +50,7 @@ def is_discrete(d: dist.Distribution) -> bool:
 
 
 def bounds(d: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
-    """The ends of a distribution's support, which may be infinite."""
+    """Returns the lower and upper end of a distribution's support, which may be infinite."""
     support = elementwise(support_of(d))
     if support is constraints.circular:
         return -jnp.pi, jnp.pi
@@ -69,7 +69,7 @@ def event_axes(owner: Constraint | dist.Distribution) -> tuple[int, ...]:
 
 
 def contains(support: Constraint, x: ArrayLike) -> jax.Array:
-    """Whether each event of `x` is in the support's closure, up to rounding.
+    """Returns whether each event of `x` is in the support's closure, up to rounding.
 
     NumPyro's own tests reject the end of a half line, where many densities are finite, and
     reject float32 simplexes of a few dozen entries.
@@ -96,11 +96,19 @@ def contains(support: Constraint, x: ArrayLike) -> jax.Array:
 
 
 def _tolerance(x: jax.Array) -> float:
+    """Returns the relative rounding error that is allowed in a sum along the last axis of `x`.
+
+    Such an error grows as the root of the length. The factor and the floor are round choices: less
+    would reject valid values, and more would accept values that are off the support.
+    """
     return max(1e-5, 4 * x.shape[-1] ** 0.5 * float(jnp.finfo(jnp.result_type(x, float)).eps))
 
 
 def replace_events(keep: jax.Array, x: jax.Array, support: Constraint) -> jax.Array:
-    """`x`, with a point of the support wherever `keep` is false, so that no NaN can arise."""
+    """Returns `x` with a point of the support in each event where `keep` is false.
+
+    The density of the replaced events then gives no NaN.
+    """
     try:
         filler = jax.lax.stop_gradient(support.feasible_like(x))
     except NotImplementedError:
@@ -110,7 +118,7 @@ def replace_events(keep: jax.Array, x: jax.Array, support: Constraint) -> jax.Ar
 
 
 def bijection(support: Constraint) -> Transform | None:
-    """A map from real arrays onto the support, or None if there is none."""
+    """Returns a map from real arrays onto the support, or None if there is none."""
     try:
         return biject_to(support)
     except NotImplementedError:
@@ -118,7 +126,10 @@ def bijection(support: Constraint) -> Transform | None:
 
 
 def support_of(d: dist.Distribution) -> Constraint:
-    """Corrects the supports that NumPyro declares too wide, too narrow or without a bijection."""
+    """Returns the support of `d`.
+
+    It corrects the supports that NumPyro declares too wide, too narrow or without a bijection.
+    """
     if isinstance(d, dist.ExpandedDistribution | dist.MaskedDistribution):
         return support_of(d.base_dist)
     if isinstance(d, dist.LeftCensoredDistribution | dist.RightCensoredDistribution):
@@ -161,7 +172,10 @@ def _at_most_zero(x: ArrayLike) -> ArrayLike:
 
 
 def _widest(supports: list[Constraint]) -> Constraint:
-    """A support that holds all of these. Each component still applies its own."""
+    """Returns a support that contains all of `supports`, for a mixture.
+
+    Each component still applies its own support when it is scored.
+    """
     first = supports[0]
     if not jax.tree.leaves(supports) and all(type(one) is type(first) for one in supports):
         return first
@@ -201,15 +215,17 @@ def _image(base: Constraint, steps: list[Transform]) -> Constraint:
 
 
 def _fills(support: Constraint, domain: Constraint) -> bool:
+    """Returns whether `support` is known to cover the whole of a transform's `domain`."""
     return support is constraints.real or (is_static([support, domain]) and support == domain)
 
 
 def _interval_image(base: Constraint, steps: list[Transform]) -> "Between":
+    """Returns the interval onto which the monotone `steps` map the interval `base`."""
     low = jnp.asarray(getattr(base, "lower_bound", -jnp.inf), float)
     high = jnp.asarray(getattr(base, "upper_bound", jnp.inf), float)
     for transform in steps:
         is_reversed = _is_decreasing(transform)
-        ends = _carry(transform, low), _carry(transform, high)
+        ends = _mapped_end(transform, low), _mapped_end(transform, high)
         low, high = jnp.where(is_reversed, *ends[::-1]), jnp.where(is_reversed, *ends)
     return Between(low, high)
 
@@ -220,8 +236,11 @@ def _is_decreasing(transform: Transform) -> ArrayLike:
     return isinstance(transform, transforms.PowerTransform) and transform.exponent < 0
 
 
-def _carry(transform: Transform, end: jax.Array) -> jax.Array:
-    """Transforms an interval's end. One at infinity, or at 0 under a power, gets no gradient."""
+def _mapped_end(transform: Transform, end: jax.Array) -> jax.Array:
+    """Returns the image of an interval's end under a monotone transform.
+
+    An end at infinity, or at 0 under a power, gets no gradient.
+    """
     if isinstance(transform, transforms.AffineTransform):
         limit = jnp.where(_is_decreasing(transform), -end, end)
     else:
@@ -253,7 +272,7 @@ class Image(Constraint):
 
     @property
     def is_hyperplane(self) -> bool:
-        """Whether the base is a set of vectors with a fixed sum."""
+        """Returns whether the base is a set of vectors with a fixed sum."""
         is_zero_sum = isinstance(self.base, constraints.zero_sum) and self.base.event_dim == 1
         return is_zero_sum or self.base is constraints.simplex
 
@@ -288,7 +307,10 @@ class Between(constraints.interval):
 
 
 class _OntoBetween(Transform):
-    """A sigmoid, an exponential from either end, or the identity, by which ends are finite."""
+    """The map onto an interval, chosen entry by entry by which of its ends are finite.
+
+    It is a sigmoid for two finite ends, an exponential for one, and the identity for none.
+    """
 
     def __init__(self, low: ArrayLike, high: ArrayLike):
         self.low, self.high = low, high
@@ -297,6 +319,7 @@ class _OntoBetween(Transform):
         return (self.low, self.high), (("low", "high"), {})
 
     def _ends(self) -> tuple[jax.Array, ...]:
+        """Returns `(has_low, has_high, low, high, width)`, with finite stand-ins for infinities."""
         has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
         low, high = jnp.where(has_low, self.low, 0.0), jnp.where(has_high, self.high, 0.0)
         return has_low, has_high, low, high, jnp.where(has_low & has_high, high - low, 1.0)

@@ -1,4 +1,10 @@
-"""Log probabilities of tails and intervals, which keep their digits however far out they lie."""
+"""Log probabilities of tails and intervals, which keep their digits however far out they lie.
+
+A CDF rounds to 1 in the upper tail and underflows in the lower, so its log is useless in both. Each
+family here computes the log of a tail that it knows accurately, and `_either` gets the other tail
+from that by log(1 - exp(x)). The mass of an interval is a difference of two tails, taken on the
+side where they are small.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,30 +25,45 @@ Sign = Any
 Tail = Callable[[Any, jax.Array, Sign], jax.Array]
 
 TAILS: dict[type, Tail] = {}
-TRUNCATED = tuple(
-    getattr(truncated, name)
+_TRUNCATED_NAMES = [
+    f"{ends}Truncated{base}"
     for ends in ("Left", "Right", "TwoSided")
     for base in ("Distribution", "Gamma")
-    if hasattr(truncated, name := f"{ends}Truncated{base}")
-)
+]
+# The truncated classes that the installed version of NumPyro has.
+TRUNCATED = tuple(getattr(truncated, name) for name in _TRUNCATED_NAMES if hasattr(truncated, name))
+# The log of a number so small that it vanishes beside 1, even in float64, where that happens from
+# about -37. Below it a first-order formula is exact. Much lower, float32 would underflow first.
+_LOG_TINY = -40.0
 
 
 def log_tail(d: dist.Distribution, x: jax.Array, sign: Sign) -> jax.Array:
-    """The point may be infinite, or outside the support."""
-    d, (low, high), is_count = parts.unwrapped(d), supports.bounds(d), supports.is_discrete(d)
+    """Returns log P(X <= x) where `sign` is 1, and log P(X > x) where it is -1.
+
+    `x` may be infinite, or outside the support.
+    """
+    low, high = supports.bounds(d)
+    is_count = supports.is_discrete(d)
+    d = parts.unwrapped(d)
     x = jnp.floor(x) if is_count else x
-    is_before, is_after = x < low if is_count else x <= low, x >= high
+    is_before = x < low if is_count else x <= low
+    is_after = x >= high
     tail = parts.replacement(TAILS, d, "cdf") or _by_cdf
     inside = tail(d, jnp.where(is_before | is_after, inner_point(d, x), x), sign)
     return jnp.where(is_before | is_after, jnp.where(is_after == (sign > 0), 0.0, -jnp.inf), inside)
 
 
 def has_tails(d: dist.Distribution) -> bool:
+    """Returns whether `log_tail` works for `d`, by a registered tail or by its own `cdf`."""
     d = parts.unwrapped(d)
     return bool(parts.replacement(TAILS, d, "cdf")) or type(d).cdf is not dist.Distribution.cdf
 
 
 def require_tails(d: Any, purpose: str) -> None:
+    """Raises unless `d` is scalar, has tails and has no point mass.
+
+    `purpose` is a word for the message, such as "truncated".
+    """
     is_scalar = isinstance(d, dist.Distribution) and not d.event_shape
     if not (is_scalar and has_tails(d)) or parts.has_point_mass(d):
         raise usage_error(
@@ -52,22 +73,27 @@ def require_tails(d: Any, purpose: str) -> None:
 
 
 def inner_point(d: dist.Distribution, like: jax.Array) -> jax.Array:
-    """A stand-in for a value that is not used, so that no gradient is NaN."""
+    """Returns a point inside the support, to stand in for an unused value.
+
+    The unused branch of a `where` then makes no gradient NaN.
+    """
     d = jax.lax.stop_gradient(parts.unwrapped(d))
-    if supports.is_whole_line(support := supports.support_of(d)) and hasattr(d, "scale"):
+    support = supports.support_of(d)
+    if supports.is_whole_line(support) and hasattr(d, "scale"):
         return real(d.loc + d.scale)
     return real(support.feasible_like(like))
 
 
 def nearer_tail(d: dist.Distribution, x: jax.Array) -> jax.Array:
-    """The sign of the smaller tail at x. Differences of those lose no digits."""
+    """Returns the sign of the smaller tail at `x`. Differences of small tails lose no digits."""
     d, x = jax.lax.stop_gradient((parts.unwrapped(d), x))
     is_symmetric = type(d) in (*_SYMMETRIC, dist.StudentT)
+    # -0.7 is about log(1 / 2). Near the median either tail will do.
     return jnp.where(x > d.loc if is_symmetric else log_tail(d, x, -1) < -0.7, -1.0, 1.0)
 
 
 def log_mass(d: dist.Distribution, low: jax.Array, high: jax.Array) -> jax.Array:
-    """The log probability of low < x <= high."""
+    """Returns the log probability of low < x <= high."""
     sign = nearer_tail(d, low)
     large = log_tail(d, jnp.where(sign < 0, low, high), sign)
     small = log_tail(d, jnp.where(sign < 0, high, low), sign)
@@ -76,14 +102,17 @@ def log_mass(d: dist.Distribution, low: jax.Array, high: jax.Array) -> jax.Array
 
 
 def ends_of(d: dist.Distribution) -> tuple[jax.Array, jax.Array]:
-    """A truncated distribution keeps the part of its base in low < x <= high."""
+    """Returns the ends for which the truncated `d` keeps the part low < x <= high of its base.
+
+    An open end is infinite. For a count, `low` is one less than the least count that is allowed.
+    """
     low, high = getattr(d, "low", None), getattr(d, "high", None)
     low, high = real(-jnp.inf if low is None else low), real(jnp.inf if high is None else high)
     return jnp.ceil(low) - 1 if supports.is_discrete(d.base_dist) else low, high
 
 
 def log_kept(d: dist.Distribution) -> jax.Array:
-    """The log of the mass that a truncated distribution keeps of its base."""
+    """Returns the log of the mass that a truncated distribution keeps of its base."""
     low, high = ends_of(d)
     if getattr(d, "high", None) is None:
         return log_tail(d.base_dist, low, -1)
@@ -93,7 +122,7 @@ def log_kept(d: dist.Distribution) -> jax.Array:
 
 
 def normal_score(d: dist.Distribution, x: jax.Array) -> jax.Array:
-    """The standard normal quantile of the same rank as x."""
+    """Returns the z at which a standard normal's CDF equals the CDF of `d` at `x`."""
     if type(normal := parts.unwrapped(d)) is dist.Normal:
         return (x - normal.loc) / normal.scale
     sign = nearer_tail(d, x)
@@ -101,7 +130,10 @@ def normal_score(d: dist.Distribution, x: jax.Array) -> jax.Array:
 
 
 def tail_of(*classes: type) -> Callable[[Tail], Tail]:
-    """Registers the `log_tail` of these classes. It is given only points inside the support."""
+    """Returns a decorator that registers a function as the `log_tail` of these classes.
+
+    The function is given only points inside the support.
+    """
 
     def register(tail: Tail) -> Tail:
         TAILS.update(dict.fromkeys(classes, tail))
@@ -111,19 +143,28 @@ def tail_of(*classes: type) -> Callable[[Tail], Tail]:
 
 
 def _either(log_p: jax.Array, is_below: Any, sign: Sign) -> jax.Array:
-    """The tail that `sign` asks for, from the one that is known."""
-    if (is_known := is_below == (sign > 0)) is True:
+    """Returns the log tail that `sign` asks for, given `log_p`, the log of one tail.
+
+    The given tail is the lower one where `is_below` is true, and otherwise the upper.
+    """
+    is_known = is_below == (sign > 0)
+    if is_known is True:
         return log_p
     return jnp.where(is_known, log_p, log1mexp(jnp.where(is_known, -1.0, log_p)))
 
 
 def _by_cdf(d: dist.Distribution, x: jax.Array, sign: Sign) -> jax.Array:
-    return jnp.log(jnp.where(sign > 0, cdf := d.cdf(x), 1 - cdf))
+    is_lower = sign > 0
+    cdf = d.cdf(x)
+    return jnp.log(jnp.where(is_lower, cdf, 1 - cdf))
 
 
 def _by_hazard(log_hazard: jax.Array, sign: Sign) -> jax.Array:
-    """The upper tail is exp(-hazard), and the lower one is the hazard itself where that is tiny."""
-    is_tiny = log_hazard < -40
+    """Returns a log tail from the log of the cumulative hazard.
+
+    The upper tail is exp(-hazard). Where the hazard is tiny, the lower tail is the hazard itself.
+    """
+    is_tiny = log_hazard < _LOG_TINY
     return _either(jnp.where(is_tiny, log_hazard, -jnp.exp(log_hazard)), is_tiny, sign)
 
 
@@ -132,7 +173,8 @@ def _laplace_log_cdf(z: jax.Array) -> jax.Array:
 
 
 def _soft_laplace_log_cdf(z: jax.Array) -> jax.Array:
-    near = jnp.maximum(far := jnp.where(z < 0, z, -z), -20.0)
+    far = jnp.where(z < 0, z, -z)
+    near = jnp.maximum(far, -20.0)  # From there on, arctan(t) is t to every digit of float64.
     return _either(jnp.log(2 / jnp.pi * jnp.arctan(jnp.exp(near))) + far - near, z < 0, 1)
 
 
@@ -161,8 +203,8 @@ def _student_t(d: dist.StudentT, x: jax.Array, sign: Sign) -> jax.Array:
     return _either(_either(*beyond, 1) - further - jnp.log(2.0), z < 0, sign)
 
 
-def _within(z: jax.Array, sign: Sign) -> jax.Array:
-    """The tails of the size of a standard normal."""
+def _abs_normal_tail(z: jax.Array, sign: Sign) -> jax.Array:
+    """Returns a log tail of |Z| at `z`, where Z is standard normal."""
     is_small = z < 1
     near = jnp.log(jax.lax.erf(jnp.where(is_small, z, 1.0) * 0.5**0.5))
     return _either(jnp.where(is_small, near, normal_log_cdf(-z) + jnp.log(2.0)), is_small, sign)
@@ -170,12 +212,12 @@ def _within(z: jax.Array, sign: Sign) -> jax.Array:
 
 @tail_of(dist.HalfNormal)
 def _half_normal(d: dist.HalfNormal, x: jax.Array, sign: Sign) -> jax.Array:
-    return _within(x / d.scale, sign)
+    return _abs_normal_tail(x / d.scale, sign)
 
 
 @tail_of(dist.Levy)
 def _levy(d: dist.Levy, x: jax.Array, sign: Sign) -> jax.Array:
-    return _within(jnp.sqrt(d.scale / (x - d.loc)), -sign)
+    return _abs_normal_tail(jnp.sqrt(d.scale / (x - d.loc)), -sign)
 
 
 @tail_of(dist.HalfCauchy)
@@ -216,13 +258,15 @@ def _gompertz(d: dist.Gompertz, x: jax.Array, sign: Sign) -> jax.Array:
 
 @tail_of(dist.Dagum)
 def _dagum(d: dist.Dagum, x: jax.Array, sign: Sign) -> jax.Array:
-    near = jnp.maximum(far := d.sharpness * jnp.log(d.scale / x), -40.0)
+    far = d.sharpness * jnp.log(d.scale / x)
+    near = jnp.maximum(far, _LOG_TINY)
     return _by_hazard(jnp.log(d.concentration * softplus(near)) + far - near, -sign)
 
 
 @tail_of(dist.Kumaraswamy)
 def _kumaraswamy(d: dist.Kumaraswamy, x: jax.Array, sign: Sign) -> jax.Array:
-    near = jnp.maximum(far := d.concentration1 * jnp.log(x), -40.0)
+    far = d.concentration1 * jnp.log(x)
+    near = jnp.maximum(far, _LOG_TINY)
     return _by_hazard(jnp.log(-d.concentration0 * log1mexp(near)) + far - near, sign)
 
 
@@ -287,7 +331,7 @@ def _has_logits(d: dist.Distribution) -> bool:
 
 
 def both_chances(d: dist.Distribution) -> tuple[jax.Array, jax.Array]:
-    """Those of a success and of a failure, each to as many digits as the parameter gives."""
+    """Returns the chances of a success and a failure, to as many digits as the parameter gives."""
     if _has_logits(d):
         return jax.nn.sigmoid(real(d.logits)), jax.nn.sigmoid(-real(d.logits))
     return real(d.probs), 1 - real(d.probs)
@@ -315,6 +359,7 @@ def _mixture(d: dist.Distribution, x: jax.Array, sign: Sign) -> jax.Array:
 
 @tail_of(*TRUNCATED)
 def of_truncated(d: dist.Distribution, x: jax.Array, sign: Sign) -> jax.Array:
+    """Returns a log tail of a truncated distribution, as a share of the mass that it keeps."""
     low, high = ends_of(d)
     ends = jnp.where(sign > 0, low, x), jnp.where(sign > 0, x, high)
     return log_mass(d.base_dist, *ends) - log_kept(d)

@@ -45,7 +45,8 @@ class Truncated(dist.Distribution):
 
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
-        (low, high), (least, most) = tails.ends_of(self), supports.bounds(self.base_dist)
+        low, high = tails.ends_of(self)
+        least, most = supports.bounds(self.base_dist)
         if not supports.is_discrete(self.base_dist):
             return supports.Between(jnp.maximum(low, least), jnp.minimum(high, most))
         first = jnp.maximum(low + 1, least).astype(int)
@@ -66,6 +67,7 @@ class Truncated(dist.Distribution):
 
 
 def _require_some_value(base: dist.Distribution, low: Any, high: Any) -> None:
+    """Raises if the ends are known, and no value of the base's kind lies between them."""
     if any(x is None or isinstance(x, jax.core.Tracer) for x in (low, high)):
         return
     low, high = np.asarray(low), np.asarray(high)

@@ -9,7 +9,7 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 
 class ZeroSums(constraints.Constraint):
-    """An entry that is alone in its part is free.
+    """The vectors whose entries sum to zero within each part. An entry that is alone is free.
 
     Attributes:
         parts: The number of each entry's part.
@@ -51,7 +51,11 @@ class ZeroSums(constraints.Constraint):
 
 
 class _Reflection(transforms.Transform):
-    """Swaps the direction of each part's last entry with that of its sum, and so keeps lengths."""
+    """A map onto `ZeroSums` that keeps lengths, so that its Jacobian is 1.
+
+    The coordinates fill all but the last entry of each part. A Householder reflection then takes
+    the direction of that last entry to the line of the part's sum, so the sum becomes zero.
+    """
 
     domain = constraints.real_vector
 
