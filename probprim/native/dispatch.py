@@ -15,7 +15,9 @@ from .errors import Unsupported
 from .executable import Executable
 
 Choice = Literal["auto", "xla", "native"]
-# With a larger array XLA is faster, since it divides the work between cores and stores less of it.
+# The most elements in any array of a native program. With a larger array XLA is faster, since it
+# divides the work between cores and stores less of it. The value is a round choice, and a lower one
+# would make more programs wait for XLA's compiler.
 MOST_ELEMENTS = 2**22
 
 _choice: contextvars.ContextVar[Choice] = contextvars.ContextVar("compiler", default="auto")
@@ -65,7 +67,10 @@ def leave_to_xla(name: str, reason: str) -> None:
 
 
 def lower(traced: Any, most_elements: int = MOST_ELEMENTS) -> Executable | None:
-    """Returns what `jax.jit(fun).trace` made as native code, or None if it is for XLA."""
+    """Returns an `Executable` of what `jax.jit(fun).trace` made, or None if that is for XLA.
+
+    The executable has still to be compiled.
+    """
     if chosen() == "xla":
         return None
     try:
@@ -100,6 +105,7 @@ class Jitted:
         return self._for_xla(*args) if executable is None else jax.device_put(executable(*args))
 
     def _executable(self, args: tuple) -> Executable | None:
+        """Returns the native code for arguments of these types, or None if the call is for XLA."""
         leaves, tree = jax.tree.flatten(args)
         if not compat.is_eager() or any(isinstance(x, jax.core.Tracer) for x in leaves):
             return None

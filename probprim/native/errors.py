@@ -2,4 +2,4 @@
 
 
 class Unsupported(Exception):
-    """The program is one for XLA. The message is the reason, as a clause such as "it holds fft"."""
+    """The signal that a program is for XLA. Its message is a clause, such as "it holds fft"."""

@@ -16,14 +16,15 @@ from .llvm.program import Assembly, write_program
 from .llvm.storage import ALIGNMENT
 from .rules.translation import KEY, as_numpy, element_type, is_key, is_void, translate
 
-# XLA stores fewer of a program's arrays, which matters once they take this many bytes.
+# The most bytes of working memory for one call, which is a round choice. XLA stores fewer of a
+# program's arrays, and from about here that matters more than its slower compiler.
 _LARGEST_ARENA = 2**28
 # A call through this type releases the GIL.
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def assemble(closed: Jaxpr, processor: machine.Machine, most_elements: int) -> Assembly:
-    """Writes a jaxpr as LLVM's assembly, or raises `Unsupported`, as for too large an array."""
+    """Writes a jaxpr as LLVM's assembly, or raises `Unsupported` if the jaxpr is for XLA."""
     if closed.effects:
         raise Unsupported("it has side effects")
     if any(map(is_void, [*closed.in_avals, *closed.out_avals])):
@@ -57,12 +58,16 @@ class Executable:
         self._table = ctypes.c_void_p * (1 + len(self._inputs) + len(self._outputs))
 
     def compile(self, is_hot: bool = True) -> "Executable":
+        """Has LLVM make the machine code, and returns `self`.
+
+        Code that is not hot compiles sooner, and runs more slowly.
+        """
         self._engine, address = machine.load(self._assembly.text, is_hot)
         self._assembly, self._run = self._assembly._replace(text=""), _ENTRY(address)
         return self
 
     def __call__(self, *args: Any) -> Any:
-        """Returns NumPy's arrays, except for random keys."""
+        """Runs the program. Its results are NumPy's arrays, except for random keys."""
         leaves = jax.tree.leaves(args)
         inputs = [as_numpy(x, aval) for x, aval in zip(leaves, self._inputs, strict=True)]
         if [x.shape for x in inputs] != self._shapes:
@@ -78,4 +83,5 @@ class Executable:
 
 
 def _as_keys(pairs: np.ndarray, dtype: Any) -> jax.Array:
+    """Returns JAX's keys from 64-bit integers, each of which holds the two words of one key."""
     return jax.random.wrap_key_data(jax.device_put(pairs[..., None].view(np.uint32)), dtype=dtype)

@@ -33,7 +33,8 @@ _FOLDS = _COMPARISONS | {
     "or": np.bitwise_or,
     "not": np.invert,
 }
-# A sum is taken piece by piece up to this many pieces. Beyond it, each sum would be slow to make.
+# A sum is taken piece by piece up to this many pieces, which is a round choice. With more, each sum
+# would be slow to make, and with fewer, more zeros would be added at run time.
 _MOST_SEGMENTS = 24
 
 
@@ -78,6 +79,7 @@ def neutral(operation: str, dtype: np.dtype) -> Any:
 
 
 def _simplified(operation: str, dtype: np.dtype, *views: StridedView) -> StridedView:
+    """Returns the operation's result for one column, with no new node if it can be folded."""
     known = [known_value(view) for view in views]
     if all(value is not None for value in known):
         with np.errstate(all="ignore"):
@@ -92,13 +94,18 @@ def _simplified(operation: str, dtype: np.dtype, *views: StridedView) -> Strided
         for place, value in enumerate(known):
             if value is not None and value == neutral(operation, dtype):
                 return views[1 - place]
-    if operation == "add" and (total := _sum_in_segments(*views)):
-        return total
+    if operation == "add":
+        total = _sum_in_segments(*views)
+        if total is not None:
+            return total
     return map_node(operation, dtype, *views)
 
 
 def _sum_in_segments(x: StridedView, y: StridedView) -> StridedView | None:
-    """Adds two vectors piece by piece if one is padded with zeros, as a slice's derivative is."""
+    """Adds two vectors piece by piece if one is padded with zeros, and otherwise returns None.
+
+    The derivative of a slice is padded so, and adding its zeros then costs nothing.
+    """
     if not (hasattr(x.node, "starts") or hasattr(y.node, "starts")) or x.size not in x.shape:
         return None
     vectors = [view.transpose([x.shape.index(x.size)]) for view in (x, y)]
@@ -112,7 +119,7 @@ def _sum_in_segments(x: StridedView, y: StridedView) -> StridedView | None:
 
 
 def map_node(operation: str, dtype: np.dtype, *views: StridedView) -> StridedView:
-    """Makes one node, which holds its axes in the order of its loops."""
+    """Returns a view of one `Map` node, which holds its axes in the order of its loops."""
     graph, shape = current_graph(), views[0].shape
     order = [axis for axis in range(len(shape)) if any(view.strides[axis] for view in views)]
     if order and operation != "gather":
@@ -132,6 +139,7 @@ def map_node(operation: str, dtype: np.dtype, *views: StridedView) -> StridedVie
 
 
 def _in_order(view: StridedView, order: list[int]) -> StridedView:
+    """Returns a copy of `view` whose memory holds its varying axes in this order."""
     order = [axis for axis in order if view.strides[axis]]
     node = current_graph().shared(Map, "copy", view.dtype, (view.transpose(order),))
     return whole(node, view.shape, order)

@@ -17,10 +17,15 @@ Step = Callable[[list[StridedView]], list[StridedView]]
 
 
 def _is_small(shape: Shape) -> bool:
+    """Returns whether an array of this shape is unrolled into scalars along every axis."""
     return math.prod(shape[axis] for axis in short_axes(shape)) == math.prod(shape)
 
 
 def _split(views: Sequence[StridedView]) -> Iterator[StridedView]:
+    """Yields the parts that pass through a loop or a branch, leaving out empty arrays.
+
+    A small array gives each of its scalars, and a large one is a single part.
+    """
     for view in views:
         if _is_small(view.shape):
             axes = short_axes(view.shape)
@@ -31,7 +36,7 @@ def _split(views: Sequence[StridedView]) -> Iterator[StridedView]:
 
 
 def _joined(nodes: Sequence[Node], like: Sequence[StridedView]) -> list[StridedView]:
-    """Undoes `_split`, given a node for each of its parts."""
+    """Returns arrays of the shapes of `like`, given a node for each part that `_split` yields."""
     remaining = iter(nodes)
 
     def join(view: StridedView) -> StridedView:
@@ -47,6 +52,11 @@ def _joined(nodes: Sequence[Node], like: Sequence[StridedView]) -> list[StridedV
 def while_loop(
     goes_on: Callable[[list[StridedView]], StridedView], step: Step, start: list[StridedView]
 ) -> list[StridedView]:
+    """Does what `lax.while_loop` does, on a list of arrays.
+
+    The condition becomes the first carry, so it is computed before the loop and at the end of each
+    pass.
+    """
     graph = current_graph()
     start = [goes_on(start), *start]
     results = [Result(part.dtype, part.size, part) for part in _split(start)]
@@ -64,8 +74,10 @@ def while_loop(
 def switch(
     index: StridedView, branches: Sequence[Callable[[], list[StridedView]]]
 ) -> list[StridedView]:
+    """Returns the outputs of the branch that `index` numbers, or of the last if out of range."""
     graph, index = current_graph(), resolved(convert(index, OFFSET))
-    if (number := known_value(index)) is not None:
+    number = known_value(index)
+    if number is not None:
         return branches[number if 0 <= number < len(branches) else -1]()
     branch, ends = Branch([], [], [index]), []
     for run in branches:

@@ -16,8 +16,10 @@ from .nodes import Buffer, current_graph
 from .stacks import by_columns, column_indices, full, known_value, laid_out, resolved, stores
 from .views import StridedView, whole
 
+# The type of an offset, which counts elements.
 OFFSET = np.dtype(np.int32)
-# A reduction of this many numbers or fewer is written out, with no loop.
+# A reduction of this many numbers or fewer is written out, with no loop. It is a round choice: more
+# would lengthen the code, and fewer would make more tiny loops, each with a buffer.
 MOST_UNROLLED = 8
 
 
@@ -27,7 +29,7 @@ def widened(index: StridedView) -> StridedView:
 
 
 def _offsets(indexed: StridedView, indices: Sequence[StridedView]) -> StridedView:
-    """Returns how many elements from its first choice the indices move each entry of a view."""
+    """Returns, for each entry, how many elements the clamped indices move it from index 0."""
     first, last = indexed.extent()
     assert first >= 0 and last < indexed.node.size
     total = full(indexed.shape[len(indices) :], 0, OFFSET)
@@ -41,9 +43,13 @@ def _offsets(indexed: StridedView, indices: Sequence[StridedView]) -> StridedVie
 def _first_choice(
     indexed: StridedView, offsets: StridedView
 ) -> tuple[StridedView, StridedView | None]:
-    """Drops the indexed axes of a view. An offset that is known becomes a part of the view."""
+    """Returns the view at index 0 of its indexed axes, and the offsets that remain to be added.
+
+    An offset that is known becomes a part of the view, and None is returned in its place.
+    """
     view = indexed.transpose(range(indexed.ndim - offsets.ndim, indexed.ndim))
-    if (shift := known_value(resolved(offsets))) is None:
+    shift = known_value(resolved(offsets))
+    if shift is None:
         return view, offsets
     return view._replace(offset=view.offset + int(shift)), None
 
@@ -86,6 +92,7 @@ def update(
 
 
 def reduce(operation: str, view: StridedView, axes: Sequence[int]) -> StridedView:
+    """Returns `view` reduced along `axes` by a binary operation, such as "add"."""
     kept = [axis for axis in range(view.ndim) if axis not in axes]
     shape, dtype = tuple(view.shape[axis] for axis in kept), view.dtype
     if not view.size:
@@ -100,5 +107,9 @@ def reduce(operation: str, view: StridedView, axes: Sequence[int]) -> StridedVie
 
 
 def accumulator(operation: str, dtype: np.dtype) -> np.dtype:
-    """A long sum of float32 is taken in float64, since in turn it would lose more than XLA's."""
+    """Returns the type in which a long reduction keeps its total.
+
+    A sum of float32 is kept in float64, since adding its terms in turn would lose more than XLA
+    does.
+    """
     return np.dtype(np.float64) if operation == "add" and dtype == np.float32 else dtype

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from .views import Shape, StridedView
 
-# An axis is short if it cannot fill the narrowest vector.
+# The lanes of the narrowest vector, which is 16 bytes of float32. An axis is short if it cannot
+# fill that.
 LANES = 4
-# Each column repeats the code, so this allows a 3 x 3 matrix for each row and no more.
+# The most columns into which an array is split. Each column repeats the code, so this allows a 3 x
+# 3 matrix for each row and no more. An array with more keeps its short loops.
 _MOST_COLUMNS = 9
-# These are rough costs in loads: of the arithmetic on one vector, and of starting a loop.
+# Rough costs, counted in loads, of the arithmetic on one vector and of starting a loop. They are
+# judgements. A wrong one picks a slower order of loops.
 _ARITHMETIC, _START = 4, 8
 
 
@@ -32,7 +35,11 @@ def memory_order(shape: Shape) -> list[int]:
 
 
 def loop_order(axes: list[int], views: Sequence[StridedView]) -> list[int]:
-    """Orders the loops over these axes from the outermost, so as to read the views quickly."""
+    """Returns `axes` in the order of their loops, outermost first, to read `views` quickly.
+
+    The innermost is the axis with the least estimated cost for each element. The others go by
+    falling stride in the view that varies along the most axes.
+    """
     if len(axes) < 2:
         return axes
     fullest = max(views, key=lambda view: sum(map(bool, view.strides)))

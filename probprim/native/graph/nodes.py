@@ -16,13 +16,17 @@ import numpy as np
 from ..errors import Unsupported
 from .views import Shape, StridedView
 
-# LLVM's time grows faster than the length of one function, so XLA is sooner with a longer program.
+# LLVM's time grows faster than the length of one function, so XLA compiles a longer program sooner.
+# The value is a round choice.
 _MOST_NODES = 40_000
 
 
 @dataclass(eq=False)
 class Region:
-    """The whole program, the body of a loop or one branch, with its nodes as they were made."""
+    """The whole program, a loop's body or one branch, with its nodes in order of creation.
+
+    `depth` counts the regions around it. Once it is no longer open, its nodes cannot be shared.
+    """
 
     depth: int
     nodes: list["Node"] = field(default_factory=list)
@@ -34,6 +38,8 @@ OUTSIDE = Region(-1)
 
 
 class Node:
+    """A flat run of `size` numbers of one type, which is computed in `region`."""
+
     dtype: np.dtype
     size: int
     region: Region = OUTSIDE
@@ -41,6 +47,7 @@ class Node:
 
     @property
     def writers(self) -> Sequence[Any]:
+        """Returns the steps that fill this node, in order."""
         return ()
 
 
@@ -73,10 +80,11 @@ class Map(Node):
 
 @dataclass(eq=False)
 class Store:
-    """Writes `values` into `place`, which is a view of a buffer with the same shape.
+    """A step that writes `values` into `place`, which is a view of a buffer with the same shape.
 
-    Each goes `offsets` elements further on, and only where `mask` is true. With `combine`, such as
-    "add", the value is combined with what is there, so a place with a stride of 0 makes a sum.
+    Each value goes `offsets` elements further on, and only where `mask` is true. With `combine`,
+    such as "add", the value is combined with what is there, so a place with a stride of 0 makes a
+    sum.
     """
 
     place: StridedView
@@ -127,7 +135,7 @@ class Parameter(Node):
 
 @dataclass(eq=False)
 class LoopNode:
-    """Runs its one region while its first result is true."""
+    """A step that runs its one region for as long as its first result is true."""
 
     results: list[Result]
     regions: list[Region]
@@ -137,7 +145,7 @@ class LoopNode:
 
 @dataclass(eq=False)
 class Branch:
-    """Runs the region that its operand numbers, or the last if there is no such region."""
+    """A step that runs the region which its operand numbers, or the last if there is none such."""
 
     results: list[Result]
     regions: list[Region]
@@ -146,7 +154,10 @@ class Branch:
 
 @dataclass(eq=False)
 class LibraryNode:
-    """Calls a routine of BLAS or LAPACK, which is given the address of each argument."""
+    """A step that calls a routine of BLAS or LAPACK with the address of each argument.
+
+    The routine reads the arguments that are views, and writes those that are buffers.
+    """
 
     routine: str
     arguments: list[StridedView | Buffer]
@@ -172,12 +183,14 @@ class NodeGraph:
 
     def __init__(self, most_elements: int):
         self.most_elements = most_elements
+        # `_outermost` is as far as a new node may be lifted: the nearest branch, or the root.
         self.root = self.region = self._outermost = Region(0)
         self._shared: dict[Hashable, Any] = {}
         self._num_nodes = 0
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
+        """Makes this the graph that `current_graph` returns, within a `with` block."""
         token = _graph.set(self)
         try:
             yield
@@ -186,6 +199,7 @@ class NodeGraph:
 
     @contextlib.contextmanager
     def inner_region(self, is_branch: bool) -> Iterator[Region]:
+        """Opens the region of a loop's body or a branch, for the nodes made in a `with` block."""
         before = self.region, self._outermost
         self.region = Region(self.region.depth + 1)
         if is_branch:
@@ -203,6 +217,7 @@ class NodeGraph:
         return region
 
     def add(self, node: _Node, region: Region) -> _Node:
+        """Appends `node` to `region`, and raises `Unsupported` if the program is now too long."""
         self._num_nodes += 1
         if self._num_nodes > _MOST_NODES:
             raise Unsupported(f"it has over {_MOST_NODES:,} operations")
@@ -212,7 +227,8 @@ class NodeGraph:
 
     def shared(self, kind: Callable[..., _Node], *arguments: Hashable) -> _Node:
         """Returns the node `kind(*arguments)`, which is made only if no equal one is in scope."""
-        node = self._shared.get(key := (kind, arguments))
+        key = (kind, arguments)
+        node = self._shared.get(key)
         if node is None or not node.region.is_open:
             node = self._shared[key] = kind(*arguments)
             self.add(node, self.home(node.operands))

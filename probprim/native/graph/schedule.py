@@ -27,7 +27,7 @@ from .views import Shape, StridedView, row_major
 
 @dataclass(eq=False)
 class Nest:
-    """Maps and stores over one domain. A serial nest takes one element at a time, not a vector."""
+    """Maps and stores that share their loops. A serial nest takes scalars, and not vectors."""
 
     domain: Shape
     is_serial: bool
@@ -74,9 +74,11 @@ class FusedSteps:
                     tasks[key] = Nest(*(kind or ((), True)))
                 tasks[key].members.append(step)
             else:
-                tasks[key := step] = step
+                key = step
+                tasks[key] = step
             task_of[step] = tasks[key]
 
+        # A node is stored if it is read outside its own task, and freed after its last reader.
         places = {task: place for place, task in enumerate(tasks.values())}
         planned: list[tuple[Task, list[Node]]] = [(task, []) for task in places]
         for node, readers in uses.readers.items():
@@ -89,7 +91,10 @@ class FusedSteps:
         return {node for node in uses.readers if node.region is not region}
 
     def _reads(self, step: Any) -> list[tuple[Node, StridedView | None]]:
-        """Returns each node that a step reads, with the view if it reads element by element."""
+        """Returns each node that a step reads, with the view if it reads element by element.
+
+        For a loop or a branch, this also schedules the regions inside it.
+        """
         reads: list = [(view.node, view) for view in step.operands]
         if type(step) is Map and step.operation == "gather":
             reads[0] = (reads[0][0], None)
@@ -99,12 +104,17 @@ class FusedSteps:
         return reads
 
     def _targets(self, step: Any) -> list[Buffer]:
+        """Returns the buffers that a step writes, without the results that nothing needs."""
         if isinstance(step, Map | Store):
             return [step.place.node] if type(step) is Store else []
         return [result for result in step.results if result in self.live]
 
     def _kind(self, step: Any) -> tuple[Shape, bool] | None:
-        """Returns what a step must have in common with others in its nest, or None with no loop."""
+        """Returns the `(domain, is_serial)` of a step's nest, or None if it has no domain.
+
+        Only steps of one kind can be fused. A scalar step, a loop, a branch and a call have no
+        kind.
+        """
         if not getattr(step, "domain", None):
             return None
         if type(step) is Map:
@@ -115,10 +125,12 @@ class FusedSteps:
 
 
 def _needed_by(outputs: Iterable[StridedView]) -> set[Node]:
+    """Returns every node on which `outputs` depend."""
     live: set[Node] = set()
     waiting = [view.node for view in outputs]
     while waiting:
-        if (node := waiting.pop()) in live:
+        node = waiting.pop()
+        if node in live:
             continue
         live.add(node)
         if isinstance(node, Parameter):
@@ -135,10 +147,11 @@ def _needed_by(outputs: Iterable[StridedView]) -> set[Node]:
 
 
 class _Uses:
-    """Who reads what within one region. The step None stands for the end of the region."""
+    """A record of which steps read which nodes in one region. The step None is the region's end."""
 
     def __init__(self) -> None:
         self.kinds: dict[Any, Any] = {}
+        # Each node that a step reads comes with whether the two can be fused.
         self._reads: dict[Any, list[tuple[Node, bool]]] = {}
         self._targets: dict[Any, list[Buffer]] = {}
         # A reader comes with the buffer that begins as a copy of the node, if that is its use.
@@ -151,6 +164,7 @@ class _Uses:
         targets: list[Buffer],
         kind: Any,
     ) -> None:
+        """Notes what a step reads and writes. Steps must be recorded in the program's order."""
         self.kinds[step], self._targets[step] = kind, targets
         self._reads[step] = [(node, self._can_fuse(view, kind)) for node, view in reads]
         for node, _ in reads:
@@ -161,12 +175,16 @@ class _Uses:
                 self.readers[target.base.node].append((step, target))
 
     def _can_fuse(self, view: StridedView | None, kind: Any) -> bool:
+        """Returns whether a step of this kind can take `view` from a register of the same nest."""
         if kind is None or view is None or self.kinds.get(view.node) != kind:
             return False
         return view.offset == 0 and view.strides == row_major(view.shape)
 
     def heirs(self, region: Region) -> Iterable[Buffer]:
-        """Yields each buffer that is the last to use its base, and needs it for nothing else."""
+        """Yields each buffer that can take over the memory of its base.
+
+        Such a buffer is the last to use the base, and its writers do not also read the base.
+        """
         for node, readers in self.readers.items():
             heir = readers[-1][1]
             if heir is None or node.region is not region or not 1 < node.size == heir.size:
@@ -180,6 +198,7 @@ class _Uses:
         stages: dict[Any, int] = {}
         after: dict[Any, int] = {}  # The first stage in which a step or a buffer is complete.
         overwritten = set()
+        # Each step goes as early as it can. A write in place waits for the old contents' readers.
         for step, reads in self._reads.items():
             waits = [stages[node] if fuses else after.get(node, 0) for node, fuses in reads]
             for target in self._targets[step]:
@@ -204,5 +223,6 @@ class _Uses:
         return stages
 
     def _joinable(self, step: Map, stages: dict[Any, int]) -> set[int]:
+        """Returns the stages in which a step of the same kind reads this map."""
         readers = (reader for reader, _ in self.readers[step])
         return {stages[reader] for reader in readers if self.kinds[reader] == self.kinds[step]}

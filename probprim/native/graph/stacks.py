@@ -18,6 +18,8 @@ from .views import Shape, StridedView, row_major, whole
 
 
 class Stack(Buffer):
+    """A buffer of pieces laid end to end. `starts` has the offset of each, and then the size."""
+
     def __init__(self, pieces: tuple[StridedView, ...]):
         self.operands = pieces
         self.starts = [0, *itertools.accumulate(piece.size for piece in pieces)]
@@ -61,6 +63,7 @@ def constant(values: Any, dtype: Any = None) -> StridedView:
 
 
 def full(shape: Shape, value: Any, dtype: Any) -> StridedView:
+    """Returns an array that repeats one number, which takes no memory of its own."""
     return StridedView(
         current_graph().number(np.array(value, dtype)), tuple(shape), (0,) * len(shape)
     )
@@ -77,8 +80,12 @@ def known_value(view: StridedView) -> Any:
 
 
 def resolved(view: StridedView) -> StridedView:
-    """Returns the same array as a view of the piece of a stack in which it lies, if it has one."""
-    while type(node := view.node) is Stack:
+    """Returns `view` as a view of the piece of a stack in which it lies, if there is one.
+
+    A view of one element of a constant becomes a view of the shared node for that number.
+    """
+    node = view.node
+    while type(node) is Stack:
         first, last = view.extent()
         place = bisect.bisect_right(node.starts, first) - 1
         piece = node.operands[place]
@@ -87,6 +94,7 @@ def resolved(view: StridedView) -> StridedView:
         (step,) = piece.strides
         offset = piece.offset + (view.offset - node.starts[place]) * step
         view = StridedView(piece.node, view.shape, tuple([s * step for s in view.strides]), offset)
+        node = view.node
     if type(node) is Constant and node.size > 1 and view.is_uniform:
         return full(view.shape, node.values[view.offset], node.dtype)
     return view
@@ -101,6 +109,7 @@ def cuts(vector: StridedView) -> list[int]:
 
 
 def segments(vector: StridedView, places: Sequence[int]) -> list[StridedView]:
+    """Returns the stretches into which `vector` falls when it is cut at `places`."""
     ends = [0, *places, vector.size]
     return [resolved(vector.slice(0, *pair)) for pair in itertools.pairwise(ends)]
 
@@ -108,11 +117,13 @@ def segments(vector: StridedView, places: Sequence[int]) -> list[StridedView]:
 def _pieces(view: StridedView) -> Iterator[StridedView]:
     """Yields the array's elements in order, as vectors wherever that takes only a few."""
     view = resolved(view)
-    if (vector := view.reshaped((view.size,))) is not None:
+    vector = view.reshaped((view.size,))
+    if vector is not None:
         if vector.size == 1:
             yield vector
         else:
-            yield from segments(vector, range(1, n) if (n := vector.size) < LANES else cuts(vector))
+            places = range(1, vector.size) if vector.size < LANES else cuts(vector)
+            yield from segments(vector, places)
         return
     view = view.transpose([axis for axis, length in enumerate(view.shape) if length > 1])
     if 0 in short_axes(view.shape):
@@ -131,6 +142,7 @@ def stacked(
 
 
 def reshape(view: StridedView, shape: Shape) -> StridedView:
+    """Returns the array in another shape: by new strides if possible, and otherwise as a stack."""
     return view.reshaped(shape) or resolved(view).reshaped(shape) or stacked([view], shape)
 
 
@@ -174,6 +186,7 @@ def stack(rows: Sequence[StridedView], axis: int = 0) -> StridedView:
 
 
 def column_indices(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yields each combination of places along `axes`, in row-major order."""
     return itertools.product(*[range(shape[axis]) for axis in axes])
 
 

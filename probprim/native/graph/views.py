@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 
 
 class StridedView(NamedTuple):
-    """Element `i` of the array is element `offset + sum(i * strides)` of the node.
+    """An array whose element `i` is element `offset + sum(i * strides)` of a node.
 
     An axis of length 1 always has a stride of 0, so views of the same elements are equal.
     """
@@ -34,7 +34,7 @@ class StridedView(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        """Whether the array repeats a single element."""
+        """Returns whether the array repeats a single element."""
         return not any(self.strides)
 
     @property
@@ -91,11 +91,14 @@ class StridedView(NamedTuple):
         return StridedView(self.node, tuple(shape), tuple(strides), offset)
 
     def row(self, place: int) -> "StridedView":
+        """Returns the array at `place` along the first axis, which is dropped."""
         offset = self.offset + place * self.strides[0]
         return StridedView(self.node, self.shape[1:], self.strides[1:], offset)
 
     def reshaped(self, shape: Shape) -> "StridedView | None":
         """Returns the same elements in another shape, or None if no strides can give that."""
+        # Neighbouring axes that step evenly merge into a run, with a length and a stride. Each
+        # new axis must then divide what is left of one run.
         runs: list[tuple[int, int]] = []
         for length, stride in zip(self.shape, self.strides):
             if length == 1:
@@ -115,6 +118,7 @@ class StridedView(NamedTuple):
 
 
 def row_major(shape: Shape) -> Shape:
+    """Returns the strides of a contiguous array, with 0 for each axis of length 1."""
     strides, step = [], 1
     for length in reversed(shape):
         strides.append(step * (length > 1))

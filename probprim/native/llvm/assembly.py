@@ -28,6 +28,7 @@ def _suffix(dtype: np.dtype, lanes: int) -> str:
 
 
 def _literal(number: Any, dtype: np.dtype) -> str:
+    """Returns a number as LLVM spells it. An integer is wrapped into the signed range."""
     if dtype.kind == "f":  # LLVM takes a float of either width as the bits of a double.
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
     if dtype == BOOL:
@@ -52,11 +53,13 @@ class Function:
         return f"%v{next(self._numbers)}"
 
     def assign(self, instruction: str) -> str:
+        """Appends an instruction, and returns the name of its result."""
         name = self.new_name()
         self.lines.append(f"{name} = {instruction}")
         return name
 
     def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> "Register":
+        """Appends an instruction, and returns its result as a register of this type."""
         return Register(self, self.assign(instruction), dtype, lanes)
 
     def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> "Register":
@@ -72,6 +75,7 @@ class Function:
         return f"b{next(self._numbers)}"
 
     def begin(self, label: str) -> None:
+        """Starts the block with this label, to which later instructions belong."""
         self.lines.append(f"{label}:")
         self.block = label
 
@@ -116,7 +120,9 @@ class Function:
             boxed = self.assign(f"bitcast {counter} to <1 x i64>")
             boxed = self.assign(f"add <1 x i64> {boxed}, <i64 {step}>")
             carries[0] = self.value(f"bitcast <1 x i64> {boxed} to i64", INDEX)
-            self.branch(carries[0] < stop, head, after := self.new_label())
+            goes_on = carries[0] < stop
+            after = self.new_label()
+            self.branch(goes_on, head, after)
         self.begin(after)
 
     def load(self, pointer: str, dtype: np.dtype, lanes: int = 1) -> "Register":
@@ -147,7 +153,11 @@ def _reflected(method: Callable) -> Any:
 
 
 class Register:
-    """Each operator is one instruction, so an integer must not be divided by 0 or shifted out."""
+    """A scalar or a vector in a function, whose operators append instructions to that function.
+
+    Each operator is one instruction, so an integer must not be divided by 0, or shifted by its
+    width or more.
+    """
 
     __slots__ = ("dtype", "function", "lanes", "name")
 
@@ -166,7 +176,7 @@ class Register:
         return f"{type_name(self.dtype, self.lanes)} {self.name}"
 
     def like(self, number: Any) -> "Register":
-        """Returns a number as a constant of this type. A value is returned as it is."""
+        """Returns a number as a constant of this type. A register is returned as it is."""
         if type(number) is Register:
             return number
         return self.function.constant(number, self.dtype, self.lanes)
@@ -199,7 +209,10 @@ class Register:
         return self ^ -1
 
     def intrinsic(self, name: str, *others: Any, last: str = "") -> "Register":
-        """Calls one of LLVM's own functions on this value and others of its type."""
+        """Calls one of LLVM's own functions on this value and others of its type.
+
+        `last` is the text of any further arguments, with its leading comma.
+        """
         arguments = ", ".join(str(self.like(x)) for x in (self, *others)) + last
         callee = f"@llvm.{name}.{_suffix(self.dtype, self.lanes)}"
         return self.function.value(
@@ -242,6 +255,7 @@ class Register:
         return self.function.value(f"extractelement {self}, i32 {place}", self.dtype)
 
     def shuffled(self, places: Sequence[int]) -> "Register":
+        """Returns a vector of the lanes at `places`, or a scalar if there is only one place."""
         if len(places) == 1:
             return self.lane(places[0])
         mask = self.function.vector(places, np.dtype(np.int32))
@@ -249,7 +263,7 @@ class Register:
         return self.function.value(instruction, self.dtype, len(places))
 
     def repeated(self, lanes: int) -> "Register":
-        """Returns a scalar in each of these lanes."""
+        """Returns a vector that has this scalar in each of its `lanes`."""
         if lanes == 1:
             return self
         if not self.name.startswith("%"):
@@ -258,6 +272,7 @@ class Register:
 
 
 def vector_of(scalars: Sequence[Register], lanes: int) -> Register:
+    """Returns a vector whose first lanes are `scalars`. Any other lanes are undefined."""
     first = scalars[0]
     vector = Register(first.function, "poison", first.dtype, lanes)
     for place, scalar in enumerate(scalars):
@@ -267,13 +282,14 @@ def vector_of(scalars: Sequence[Register], lanes: int) -> Register:
 
 
 def where(flag: Register, if_true: Any, if_false: Any) -> Register:
+    """Selects by `flag`, lane by lane. One of the two choices may be a plain number."""
     like = if_true if type(if_true) is Register else if_false
     instruction = f"select {flag}, {like.like(if_true)}, {like.like(if_false)}"
     return flag.function.value(instruction, like.dtype, like.lanes)
 
 
 def subroutine(formula: Callable[..., Register]) -> Callable[..., Register]:
-    """Has a long formula compiled once in each program, and called wherever it is used.
+    """Wraps a long formula, so that each program compiles it once and calls it at each use.
 
     Its operands and its result all have one type.
     """

@@ -1,7 +1,11 @@
 """The functions that models call most, written for vectors, which the C library does not take.
 
-Each is within a few units in the last place, except that `lgamma` and `digamma` keep that error
-in absolute terms near their zeros, as XLA's do.
+Most bring their argument into a narrow range by an identity, and sum a series there, with as many
+terms as the type's digits need. Special cases are selected, and never branched to, so that all
+lanes run the same instructions. A scalar's exponential or logarithm goes to the C library.
+
+Each function is within a few units in the last place, except that `lgamma` and `digamma` keep that
+error in absolute terms near their zeros, as XLA's do.
 """
 
 import math
@@ -16,7 +20,8 @@ from .libraries import libm
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 # These are the Bernoulli numbers B2, B4 and so on, which make Stirling's series.
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
-# From here on that series is exact to float64.
+# From here on that series is exact to float64. A lower start would lose digits, and a higher one
+# would take more steps in `_raised`.
 _STIRLING_FROM = 10
 
 # These are the polynomials of Giles (2012), "Approximating the erfinv function", which XLA uses
@@ -62,7 +67,11 @@ _ERF_INV: dict[int, list[tuple[float, float, Sequence[float]]]] = {32: [
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
-    """The constant term comes first. Even and odd powers are summed apart, to halve the wait."""
+    """Evaluates a polynomial whose constant term comes first in `coefficients`.
+
+    Even and odd powers are summed apart, which halves the chain of instructions that wait on each
+    other.
+    """
     square, halves = x * x, []
     for terms in (coefficients[1::2], coefficients[::2]):
         total = x.like(terms[-1])
@@ -75,7 +84,8 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 def _exponential(x: Register) -> tuple[Register, Register]:
     """Returns exp(x), and exp(r) - 1, where x = k log 2 + r and |r| is at most half of log 2."""
     info = np.finfo(x.dtype)
-    bias, reach = info.maxexp - 1, 1.05 * math.log(info.max)
+    bias = info.maxexp - 1
+    reach = 1.05 * math.log(info.max)  # From here on, the result overflows or underflows.
     x = where(x < -reach, -reach, x)
     x = where(x > reach, reach, x)
     # Adding this rounds to a whole number, and leaves k + 2 * bias in the lowest bits.
@@ -100,11 +110,15 @@ def _exp(x: Register) -> Register:
 @subroutine
 def _expm1(x: Register) -> Register:
     power, excess = _exponential(x)
+    # Under half of log 2, k is 0, so the excess is the result itself.
     return where(x.intrinsic("fabs") < 0.34, excess, power - 1)
 
 
 def _logarithm(x: Register) -> Register:
-    """With x = 2**k (1 + f) and s = f / (2 + f), log(1 + f) is the series of 2 atanh(s)."""
+    """Returns log(x), from a split of x as 2**k (1 + f) with 1 + f within a factor √2 of 1.
+
+    With s = f / (2 + f), log(1 + f) is the series of 2 atanh(s).
+    """
     info = np.finfo(x.dtype)
     one, least = (int(x.dtype.type(y).view(f"u{x.width // 8}")) for y in (1, math.sqrt(0.5)))
     bits = x.view("u") + (one - least)
@@ -128,6 +142,7 @@ def _log(x: Register) -> Register:
 
 @subroutine
 def _log1p(x: Register) -> Register:
+    """Returns log(1 + x), corrected to first order for what rounding took from the sum."""
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return _logarithm(rounded) + where(lost == lost, lost, 0)
@@ -187,7 +202,10 @@ def _raised(z: Register) -> tuple[Register, Register, Register]:
 
 @subroutine
 def lgamma(x: Register) -> Register:
-    """A negative x is reflected: |Gamma(-z)| Gamma(z) = pi / |z sin(pi z)|."""
+    """Returns log |Gamma(x)|, by Stirling's series in float64.
+
+    A negative x is reflected: |Gamma(-z)| Gamma(z) = pi / |z sin(pi z)|.
+    """
     narrow, x = x.dtype, x.astype(np.float64)
     # Just below 0 the reflection would overflow, and there the function is even.
     z, is_negative = x.intrinsic("fabs"), x < -1e-200
@@ -204,7 +222,10 @@ def lgamma(x: Register) -> Register:
 
 @subroutine
 def digamma(x: Register) -> Register:
-    """A negative x is reflected: psi(1 - x) - psi(x) = pi / tan(pi x)."""
+    """Returns psi(x), by the derivative of Stirling's series in float64.
+
+    A negative x is reflected: psi(1 - x) - psi(x) = pi / tan(pi x).
+    """
     narrow, x = x.dtype, x.astype(np.float64)
     is_positive = x > 0
     y, product, slope = _raised(where(is_positive, x, 1 - x))

@@ -1,4 +1,4 @@
-"""Calls compiled code of others: the C library's mathematics, and SciPy's, which XLA uses too."""
+"""Calls outside code: the C library's mathematics, and SciPy's routines, which XLA uses too."""
 
 import ctypes
 import functools
@@ -33,6 +33,7 @@ def scipy_function(module: str, name: str, returns: str) -> str:
 
 
 def linear_algebra(routine: str) -> str:
+    """Returns a pointer to a routine of BLAS or LAPACK, such as "dgemm", as LLVM's constant."""
     library = "blas" if routine[1:] in ("gemm", "trsm") else "lapack"
     return scipy_function(f"linalg.cython_{library}", routine, "void")
 

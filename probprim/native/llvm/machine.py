@@ -7,8 +7,9 @@ import llvmlite.binding as llvm
 
 from ..errors import Unsupported
 
-# XLA takes numbers below the least normal float for zero. These set a thread's flags to do the
-# same, and put them back.
+# XLA takes numbers below the least normal float for zero. For each architecture, the first text
+# sets a thread's flags to do the same, and the second puts them back. 32832 is bits 6 and 15 of
+# MXCSR, for operands and results, and 16777216 is bit 24 of FPCR.
 _DENORMALS = {
     "x86_64": (
         "%flags = alloca i32\n"
@@ -29,7 +30,7 @@ _DENORMALS = {
 
 
 class Machine(NamedTuple):
-    """These are LLVM's names, such as "x86_64-unknown-linux-gnu", "znver3" and "+avx2,+fma"."""
+    """A processor, by LLVM's names, such as "x86_64-unknown-linux-gnu", "znver3" and "+avx2"."""
 
     triple: str
     cpu: str
@@ -53,7 +54,9 @@ class Machine(NamedTuple):
         return _DENORMALS[self.architecture][1]
 
     def code_generator(self, is_hot: bool = True) -> Any:
-        """No optimising pass is run: the graph has merged, hoisted and vectorised already.
+        """Returns LLVM's code generator for this processor.
+
+        No optimising pass is run: the graph has merged, hoisted and vectorised already.
 
         Code that is not hot is made in half the time, and keeps fewer of its values in registers.
         """
@@ -63,6 +66,7 @@ class Machine(NamedTuple):
 
 @functools.cache
 def host() -> Machine:
+    """Returns this machine's processor, or raises `Unsupported` if it is of an unknown kind."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features().flatten()

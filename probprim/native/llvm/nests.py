@@ -19,13 +19,19 @@ from .assembly import INDEX, Register, vector_of, where
 from .operations import LONG, OPERATIONS
 from .storage import Address, Storage
 
-# A body of this few steps mostly waits for its last pass, so it takes two vectors at a time.
+# A body of this few steps mostly waits for its previous pass, so it takes two vectors at a time. It
+# is a judgement: doubling a longer body would lengthen the code for little gain.
 _SHORT_BODY = 6
-# A long operation, such as a logarithm, is about as much work as this many additions.
+# A long operation, such as a logarithm, is about as much work as this many additions. It is a round
+# estimate, and sets only the width of the vectors.
 _LONG_WORK = 20
 
 
 def write_nest(nest: Nest, storage: Storage, stored: set[Node], vector_bytes: int) -> None:
+    """Writes the code of one nest. Of its maps, only those in `stored` are written to memory.
+
+    A scalar's result stays in a register.
+    """
     if nest.domain:
         _Loops(nest, storage, stored, vector_bytes).write()
         return
@@ -38,6 +44,17 @@ def write_nest(nest: Nest, storage: Storage, stored: set[Node], vector_bytes: in
 
 
 class _Loops:
+    """The writer of one nest's loops.
+
+    Attributes:
+        outputs: The maps whose results go to memory, each with a view of that memory.
+        axes: The innermost axis of the domain in each loop, from the outermost loop inwards.
+        lengths: The number of elements that each loop covers.
+        counters: The counter of each loop that is open.
+        vectors: The register of each view that has been read or computed.
+        bases: For a pointer and strides in bytes, that pointer as the counters have moved it.
+    """
+
     def __init__(self, nest: Nest, storage: Storage, stored: set[Node], vector_bytes: int):
         self.nest, self.storage, self.function = nest, storage, storage.function
         self.maps = {step: None for step in nest.members if isinstance(step, Map)}
@@ -48,6 +65,7 @@ class _Loops:
         self.axes, self.lengths = _merged_axes(nest.domain, views)
 
         lanes = 1 if nest.is_serial else self._best_lanes(views, vector_bytes)
+        # The lanes are at most the largest power of two that fits in the innermost loop.
         self.lanes = min(lanes, 1 << (self.lengths[-1].bit_length() - 1))
 
         self.counters: list[Register] = []
@@ -56,9 +74,10 @@ class _Loops:
         self.bases: dict[tuple, str] = {}
 
     def _best_lanes(self, views: list[StridedView], vector_bytes: int) -> int:
-        """Elements that lie apart are moved one by one, in code that grows with the vector.
+        """Returns how many elements the innermost loop should take at a time.
 
-        So such a loop takes narrow vectors, unless it has enough arithmetic to gain from wide ones.
+        Elements that lie apart are moved one by one, in code that grows with the vector. So a loop
+        that has those takes narrow vectors, unless it has enough arithmetic to gain from wide ones.
         """
         floats = (view.dtype.itemsize for view in views if view.dtype.kind == "f")
         lanes = vector_bytes // min(floats, default=4)
@@ -68,12 +87,12 @@ class _Loops:
         )
         work = len(self.stores) + sum(_LONG_WORK if x.operation in LONG else 1 for x in self.maps)
         if not num_apart:
-            return lanes * (
-                2 if len(self.nest.members) <= _SHORT_BODY and self.lengths[-1] >= 8 * lanes else 1
-            )
+            is_doubled = len(self.nest.members) <= _SHORT_BODY and self.lengths[-1] >= 8 * lanes
+            return 2 * lanes if is_doubled else lanes
         return min(lanes, max(LANES, 1 << (work // num_apart).bit_length()))
 
     def write(self) -> None:
+        """Writes the loops. What the innermost does not vary is read before it begins."""
         for node in self.outputs:
             self.storage.allocate(node)
         sums = [store for store in self.stores if store.combine and not self._varies(store)]
@@ -98,6 +117,7 @@ class _Loops:
 
     @contextlib.contextmanager
     def _inner_loop(self, totals: list[Register]) -> Iterator[list[Register]]:
+        """Opens the innermost loop, and yields the running totals for the caller to replace."""
         length, lanes, bases = self.lengths[-1], self.lanes, dict(self.bases)
         with self.function.counting(length, lanes, *totals) as carries:
             counter, *totals = carries
@@ -117,6 +137,7 @@ class _Loops:
         return view.strides[self.axes[-1]] if self.axes else 0
 
     def _varies(self, store: Store) -> bool:
+        """Returns whether the place that a store writes moves along the innermost loop."""
         return any(self._step_of(view) for view in (store.place, store.offsets) if view)
 
     def _pointer(self, view: StridedView, lane: int = 0, offsets: StridedView | None = None) -> str:
@@ -136,10 +157,12 @@ class _Loops:
         return self.storage.pointer(Address(base, offset + lane * self._step_of(view) * size))
 
     def _moved(self, pointer: str, count: Register, stride: int) -> str:
+        """Returns `pointer`, moved on by `count` steps of `stride` bytes."""
         count = count if stride > 0 else -count
         return self.function.assign(f"getelementptr [{abs(stride)} x i8], ptr {pointer}, {count}")
 
     def _lane(self, view: StridedView, lane: int) -> Register:
+        """Returns the view's element in one lane of the present pass, as a scalar."""
         if view.is_uniform:
             return self.storage.scalar(view)
         if view.node in self.maps:
@@ -147,6 +170,7 @@ class _Loops:
         return self.function.load(self._pointer(view, lane), view.dtype)
 
     def _read(self, view: StridedView) -> Register:
+        """Returns the view's vector in the present pass, which is loaded only on its first use."""
         if view not in self.vectors:
             if self._step_of(view):
                 self.vectors[view] = self._load(view)
@@ -155,6 +179,7 @@ class _Loops:
         return self.vectors[view]
 
     def _load(self, view: StridedView, offsets: StridedView | None = None) -> Register:
+        """Loads a vector from memory: at once if its elements are neighbours, or else by lanes."""
         is_scattered = offsets is not None and self._step_of(offsets)
         if self.lanes == 1 or (self._step_of(view) == 1 and not is_scattered):
             return self.function.load(self._pointer(view, 0, offsets), view.dtype, self.lanes)
@@ -191,6 +216,7 @@ class _Loops:
         return self.function.constant(neutral(str(store.combine), dtype), dtype, self.lanes)
 
     def _combined(self, store: Store, total: Register) -> Register:
+        """Returns `total` combined with the store's values, except in lanes that come twice."""
         value = self._read(store.values)
         if self.is_fresh is not None:
             value = where(self.is_fresh, value, self._neutral(store))
@@ -199,7 +225,8 @@ class _Loops:
     def _finish_sum(self, store: Store, total: Register) -> None:
         """Combines the lanes of a total with each other, and then with what is in its place."""
         combine = OPERATIONS[str(store.combine)]
-        while half := total.lanes // 2:
+        while total.lanes > 1:
+            half = total.lanes // 2
             total = combine(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
         pointer = self._pointer(store.place, 0, store.offsets)
         self.function.store(combine(self.function.load(pointer, total.dtype), total), pointer)

@@ -15,6 +15,8 @@ from .libraries import libm, special
 
 
 def _extreme(for_floats: str, for_integers: str) -> Callable[[Register, Register], Register]:
+    """Returns the operation "max" or "min", given the stems of LLVM's names for it."""
+
     def extreme(x: Register, y: Register) -> Register:
         if x.dtype == BOOL:
             return x | y if for_integers == "max" else x & y
@@ -35,7 +37,7 @@ def _sign(x: Register) -> Register:
 
 
 def _safe_divisor(x: Register, y: Register) -> Register:
-    """Returns 1 in place of the divisors on which a processor would trap."""
+    """Returns `y`, with 1 in place of the divisors of `x` on which a processor would trap."""
     traps = y == 0
     if x.dtype.kind == "i":
         traps |= (x == np.iinfo(x.dtype).min) & (y == -1)
@@ -43,16 +45,19 @@ def _safe_divisor(x: Register, y: Register) -> Register:
 
 
 def _divide(x: Register, y: Register) -> Register:
+    """Returns x / y. As in XLA, an integer divided by 0 has all its bits set."""
     return x / y if x.dtype.kind == "f" else where(y == 0, -1, x / _safe_divisor(x, y))
 
 
 def _remainder(x: Register, y: Register) -> Register:
+    """Returns the remainder of x / y. As in XLA, an integer divided by 0 leaves itself."""
     return x % y if x.dtype.kind == "f" else where(y == 0, x, x % _safe_divisor(x, y))
 
 
 def _logical_shift(
     shift: Callable[[Register, Register], Register],
 ) -> Callable[[Register, Register], Register]:
+    """Returns `shift` as an operation that gives 0 for a shift by the type's width or more."""
     return lambda x, y: where(y.view("u") < x.width, shift(x.view("u"), y), 0)
 
 
@@ -68,8 +73,12 @@ def _total_order(x: Register) -> Register:
 
 @subroutine
 def _threefry(key: Register, counter: Register) -> Register:
-    """Is Threefry-2x32 with 20 rounds (Salmon et al., 2011). Each pair of words is one number."""
-    (k0, k1), (x0, x1) = ([(x >> n).astype(np.uint32) for n in (0, 32)] for x in (key, counter))
+    """Returns the hash Threefry-2x32 of `counter`, with 20 rounds (Salmon et al. 2011).
+
+    Each pair of words is one 64-bit number. The constants are the paper's.
+    """
+    k0, k1 = [(key >> shift).astype(np.uint32) for shift in (0, 32)]
+    x0, x1 = [(counter >> shift).astype(np.uint32) for shift in (0, 32)]
     keys = [k0, k1, k0 ^ k1 ^ 0x1BD11BDA]
     x0, x1 = x0 + k0, x1 + k1
     for group in range(1, 6):

@@ -28,7 +28,10 @@ from .storage import Address, Storage
 
 
 class Assembly(NamedTuple):
-    """The text refers to the constants by their addresses, so they must outlive its code."""
+    """A program's text, the bytes of working memory that it needs, and its constants.
+
+    The text refers to the constants by their addresses, so they must outlive its code.
+    """
 
     text: str
     arena_size: int
@@ -38,6 +41,7 @@ class Assembly(NamedTuple):
 def write_program(
     root: Region, arguments: Sequence[Argument], outputs: list[StridedView], machine: Machine
 ) -> Assembly:
+    """Schedules the graph under `root`, and returns it as the function `run`."""
     function = Function({})
     table = Storage(function, "")
     arena, *pointers = (
@@ -56,11 +60,14 @@ def write_program(
 
 
 class _Writer:
+    """The writer of a scheduled graph, which takes each region's tasks in order."""
+
     def __init__(self, schedule: FusedSteps, storage: Storage, machine: Machine):
         self.schedule, self.storage, self.machine = schedule, storage, machine
         self.function = storage.function
 
     def region(self, region: Region) -> None:
+        """Writes the tasks of a region, and frees each node's memory after its last reader."""
         for task, last_reads in self.schedule.tasks[region]:
             match task:
                 case Nest():
@@ -89,7 +96,7 @@ class _Writer:
             self.storage.write(buffer.base, address)
 
     def _results(self, step: LoopNode | Branch) -> tuple[list[Result], list[Result]]:
-        """Returns the live results that are scalars, and those that are in memory, opened."""
+        """Returns the live results that are scalars, and the live arrays, which it opens."""
         live = [result for result in step.results if result in self.schedule.live]
         arrays = [result for result in live if result.size > 1]
         for result in arrays:
@@ -97,6 +104,10 @@ class _Writer:
         return [result for result in live if result.size == 1], arrays
 
     def _loop(self, loop: LoopNode) -> None:
+        """Writes a loop that tests its first carry before each pass.
+
+        Scalars are carried in registers, and arrays in the memory of their results.
+        """
         function, storage = self.function, self.storage
         scalars, arrays = self._results(loop)
         start = [storage.scalar(result.base) for result in scalars if result.base]
@@ -118,12 +129,11 @@ class _Writer:
     def _carry_over(self, arrays: list[Result]) -> None:
         """Writes each carry's next value into its place, unless it was changed there."""
         storage = self.storage
-        moves = {
-            storage.addresses[result]: source
-            for result in arrays
-            if (source := result.sources[0]).is_uniform
-            or storage.address(source) != storage.addresses[result]
-        }
+        moves: dict[Address, StridedView] = {}
+        for result in arrays:
+            place, source = storage.addresses[result], result.sources[0]
+            if source.is_uniform or storage.address(source) != place:
+                moves[place] = source
         # A value that lies in a place that is about to be overwritten is first set aside.
         for place, source in moves.items():
             if storage.addresses.get(source.node) in moves:

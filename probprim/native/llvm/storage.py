@@ -7,7 +7,8 @@ from ..graph.nodes import Constant, Node
 from ..graph.views import StridedView
 from .assembly import Function, Register
 
-# Each block begins on a line of the cache.
+# Each block begins on a multiple of this many bytes: a usual line of the cache, and the widest
+# vector.
 ALIGNMENT = 64
 
 
@@ -17,7 +18,10 @@ class Address(NamedTuple):
 
 
 class Storage:
-    """Gives out blocks of the arena while the code is written, and reuses those that are free."""
+    """The places of the nodes. It gives out blocks of the arena, and reuses those that are free.
+
+    All of this happens while the code is written, so nothing is allocated as the program runs.
+    """
 
     def __init__(self, function: Function, arena: str):
         self.function, self._arena = function, arena
@@ -39,11 +43,13 @@ class Storage:
         return address
 
     def hand_over(self, node: Node, heir: Node) -> None:
+        """Gives the memory of `node` to `heir`, which will change it in place."""
         self.addresses[heir] = self.addresses[node]
         if node in self._owned:
             self._owned[heir] = self._owned.pop(node)
 
     def release(self, node: Node) -> None:
+        """Frees the node's block, if it owns one, for a later node that needs the same size."""
         if node in self._owned:
             self._free[_block_size(node)].append(self._owned.pop(node))
 
@@ -57,6 +63,7 @@ class Storage:
         return Address(base, offset + view.offset * node.dtype.itemsize)
 
     def pointer(self, address: Address) -> str:
+        """Returns LLVM's name for an address, and writes the instruction that adds any offset."""
         if not address.offset:
             return address.base
         return self.function.assign(f"getelementptr i8, ptr {address.base}, i64 {address.offset}")
@@ -90,6 +97,7 @@ class Storage:
 
 
 def _block_size(node: Node) -> int:
+    """Returns the node's size in bytes, rounded up to a multiple of `ALIGNMENT`."""
     return -(-node.size * node.dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 

@@ -15,7 +15,10 @@ from .translation import element_type, rule, translate
 
 @rule("while")
 def _while(eqn: Equation, *operands: StridedView) -> list[StridedView]:
-    """Under `vmap` the condition is an array, and a lane that has ended keeps its values."""
+    """Makes a loop that runs for as long as the condition holds in any lane.
+
+    Under `vmap` the condition is an array, and a lane that has ended keeps its values.
+    """
     condition_constants, constants, start = calls.split_while_operands(eqn, list(operands))
 
     def flags(carries: list[StridedView]) -> StridedView:
@@ -59,13 +62,17 @@ def _cond(eqn: Equation, index: StridedView, *operands: StridedView) -> list[Str
 
 @rule("platform_index")
 def _platform_index(eqn: Equation) -> StridedView:
-    """The last branch of `lax.platform_dependent` is its default, which names no platform."""
+    """Returns the number of the CPU's branch of `lax.platform_dependent`.
+
+    The last branch is the default, which names no platform.
+    """
     choices = enumerate(eqn.params["platforms"])
     return full((), next(i for i, names in choices if names is None or "cpu" in names), OFFSET)
 
 
 @rule("custom_linear_solve")
 def _custom_linear_solve(eqn: Equation, *operands: StridedView) -> list[StridedView]:
+    """Translates only the `solve` jaxpr, on its own constants and the right-hand sides."""
     counts = eqn.params["const_lengths"]
     first = counts.matvec + counts.vecmat
     own = operands[first : first + counts.solve] + operands[sum(counts) :]

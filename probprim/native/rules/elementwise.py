@@ -19,6 +19,7 @@ from ..llvm.operations import OPERATIONS
 from .translation import expand, rule
 
 # After so many terms, the asymptotic series of polygamma up to this order is exact to float64.
+# Fewer terms or a higher order would lose digits, and each further term costs a division.
 _TERMS, _HIGHEST_ORDER = 12, 4
 
 
@@ -42,7 +43,7 @@ def _identity(eqn: Equation, x: StridedView) -> StridedView:
 
 @rule("optimization_barrier")
 def _barrier(eqn: Equation, *operands: StridedView) -> tuple[StridedView, ...]:
-    """This compiler never regroups arithmetic or repeats it, so a barrier has nothing to stop."""
+    """Passes the operands on, since this compiler never regroups arithmetic or repeats it."""
     return operands
 
 
@@ -60,6 +61,7 @@ def _with_value(eqn: Equation, plain: StridedView, value: StridedView) -> Stride
 
 @rule("log_beta_fraction")
 def _written_in_jax(eqn: Equation, *operands: StridedView) -> StridedView:
+    """Translates a primitive by tracing its own implementation, which is JAX code."""
     static = (eqn.primitive, tuple(eqn.params.items()))
     return expand(_evaluate, static, operands, [atom.aval for atom in eqn.invars])[0]
 
@@ -117,7 +119,7 @@ def _polynomial(eqn: Equation, x: StridedView, *coefficients: StridedView) -> St
 
 @rule("polygamma")
 def _polygamma(eqn: Equation, order: StridedView, x: StridedView) -> StridedView:
-    """The second and higher derivatives of `lgamma` have this, each with a constant order."""
+    """Translates polygamma of a low, constant order, as the higher derivatives of `lgamma` have."""
     if known_value(order) not in range(1, _HIGHEST_ORDER + 1):
         raise Unsupported("it has polygamma of an order that is high or not constant")
     static, aval = (int(known_value(order)),), eqn.outvars[0].aval
@@ -125,7 +127,10 @@ def _polygamma(eqn: Equation, order: StridedView, x: StridedView) -> StridedView
 
 
 def _polygamma_of(order: int, x: jax.Array) -> jax.Array:
-    """Is a multiple of the sum of (x + k)**-s over k >= 0, which is Hurwitz's zeta function."""
+    """Returns polygamma as a multiple of Hurwitz's zeta function.
+
+    That function is the sum of (x + k)**-s over k >= 0, where s is `order + 1`.
+    """
     s = order + 1
 
     def zeta(q: jax.Array) -> jax.Array:
@@ -152,6 +157,7 @@ def _pow(eqn: Equation, x: StridedView, y: StridedView) -> StridedView:
 
 
 def _power(x: StridedView, exponent: int) -> StridedView:
+    """Returns `x` to a whole power, by repeated squaring."""
     factors = []
     for digit in reversed(f"{abs(exponent):b}"):
         factors += [x] * int(digit)

@@ -97,6 +97,8 @@ def _pad(eqn: Equation, x: StridedView, filler: StridedView) -> StridedView:
 def _pad_axis(
     x: StridedView, filler: StridedView, axis: int, low: int, high: int, interior: int
 ) -> StridedView:
+    """Pads one axis at its ends and between its entries. A negative `low` or `high` trims it."""
+
     def filled(length: int) -> StridedView:
         return filler.broadcast((*x.shape[:axis], max(length, 0), *x.shape[axis + 1 :]))
 

@@ -1,6 +1,7 @@
-"""Rules for matrix products and factorisations. Large products go to BLAS, and the rest to LAPACK.
+"""Rules for matrix products and factorisations.
 
-Both take their matrices by columns, and every argument by its address.
+A large product goes to BLAS, and a small one is multiplied and summed in the graph. Factorisations
+go to LAPACK. Both libraries take their matrices by columns, and every argument by its address.
 """
 
 import functools
@@ -22,14 +23,19 @@ from ..graph.views import Shape, StridedView, whole
 from .translation import rule
 
 _INTEGER = np.dtype(np.int32)
-# A product with fewer multiplications than this is over before BLAS has begun.
+# A product with fewer multiplications than this is over before BLAS has begun, and a much larger
+# one is faster there. The value is a round choice.
 _LEAST_FOR_BLAS = 2000
 # LAPACK works in blocks of at most this many columns, for each of which it wants a spare vector.
+# With less room it would take smaller blocks, and be slower.
 _BLOCK = 64
 
 
 def _call(routine: str, dtype: np.dtype, *arguments: Any) -> None:
-    """Calls a routine. Flags are letters, and `Result`s are the arguments that it writes."""
+    """Adds a call of a routine to the graph. `routine` is its name without the type's letter.
+
+    Among the arguments, flags are letters, and `Result`s are those that the routine writes.
+    """
 
     def by_address(x: Any) -> StridedView | Buffer:
         if isinstance(x, str):
@@ -53,19 +59,22 @@ def _transposed(matrix: StridedView) -> StridedView:
 
 
 def _overwritten(matrix: StridedView) -> Result:
+    """Returns a buffer that begins as `matrix`, by columns, for a routine to overwrite."""
     return Result(matrix.dtype, matrix.size, settled(_transposed(matrix)))
 
 
 def _matrix(result: Result, rows: int, columns: int) -> StridedView:
+    """Returns a view of the matrix that a routine has written by columns."""
     return whole(result, (rows, columns), (1, 0))
 
 
 def _unless_failed(info: Result, *views: StridedView) -> list[StridedView]:
+    """Returns the views, filled with NaN if LAPACK's status `info` is not 0."""
     return [select(apply("eq", whole(info, ()), 0), view, math.nan) for view in views]
 
 
 def _triangle(matrix: StridedView, comparison: str) -> StridedView:
-    """Keeps the entries whose row compares so with their column, and sets the others to 0."""
+    """Keeps the entries for which `comparison(row, column)` holds, and sets the others to 0."""
     rows, columns = (iota(n).broadcast(matrix.shape, [a]) for a, n in enumerate(matrix.shape))
     return select(apply(comparison, rows, columns), matrix, 0)
 
@@ -85,7 +94,10 @@ def _for_each(
 
 
 def _matrix_rule(name: str) -> Callable[[Callable], Callable]:
-    """Makes the rule for a batch of matrices from a function of one, which returns a list."""
+    """Returns a decorator that registers a function of one matrix as the rule for a batch.
+
+    The function takes the equation's parameters as keywords, and returns a list of views.
+    """
 
     def enter(fun: Callable) -> Callable:
         @rule(name)
@@ -134,7 +146,11 @@ def _dot_general(eqn: Equation, x: StridedView, y: StridedView) -> StridedView:
 
 
 def _gemm(x: StridedView, y: StridedView) -> list[StridedView]:
-    """Returns x times the transpose of y. BLAS is asked for the transpose, which it has by rows."""
+    """Returns x times the transpose of y.
+
+    BLAS is asked for the transpose of that product. It writes by columns, which gives the product
+    by rows.
+    """
     (m, k), n = x.shape, y.shape[0]
     (a, flag_a), (b, flag_b) = (
         (_transposed(view), "T") if view.is_contiguous else (view, "N")
@@ -191,9 +207,11 @@ def _qr(a: StridedView, full_matrices: bool, pivoting: bool, **_: Any) -> list[S
 
 
 def _finite(a: StridedView) -> tuple[Result, Callable[..., list[StridedView]]]:
-    """LAPACK's iterations may never end on a NaN, so such a matrix is given to it as zeros.
+    """Returns a buffer of `a` for LAPACK to overwrite, and a function that checks the results.
 
-    Returns the matrix for LAPACK to overwrite, and a function that then makes the results NaN.
+    LAPACK's iterations may never end on a NaN, so a matrix that is not finite is given to it as
+    zeros. The function, `checked(info, *views)`, makes the results NaN then, or if the routine
+    failed.
     """
     is_finite = reduce("and", apply("is_finite", a, dtype=bool), (0, 1))
 
@@ -212,9 +230,12 @@ def _svd(
         raise Unsupported("it asks for some singular values only")
     width, height = (m, n) if full_matrices and compute_uv else (k, k)
     values, u, vt = Result(dtype, k), Result(dtype, m * width), Result(dtype, height * n)
-    size, info = 4 * k * k + 7 * k + _BLOCK * (m + n), Result(_INTEGER, 1)
+    # LAPACK documents these sizes of workspace. The last term leaves room for its blocks.
+    size = 4 * k * k + 7 * k + _BLOCK * (m + n)
+    info = Result(_INTEGER, 1)
     work = Result(dtype, size), size, Result(_INTEGER, 8 * k), info
-    (matrix, checked), job = _finite(a), "SA"[full_matrices] if compute_uv else "N"
+    matrix, checked = _finite(a)
+    job = "SA"[full_matrices] if compute_uv else "N"
     _call("gesdd", dtype, job, m, n, matrix, m, values, u, m, vt, height, *work)
     vectors = [_matrix(u, m, width), _matrix(vt, height, n)] if compute_uv else []
     return checked(info, whole(values, (k,)), *vectors)
@@ -225,9 +246,11 @@ def _eigh(a: StridedView, lower: bool, **options: Any) -> list[StridedView]:
     n, dtype = a.shape[0], a.dtype
     if options["subset_by_index"] not in (None, (0, n)):
         raise Unsupported("it asks for some eigenvalues only")
-    size, integers, info = 1 + 6 * n + 2 * n * n, 3 + 5 * n, Result(_INTEGER, 1)
+    size, integers = 1 + 6 * n + 2 * n * n, 3 + 5 * n  # LAPACK documents these as the least.
+    info = Result(_INTEGER, 1)
     work = Result(dtype, size), size, Result(_INTEGER, integers), integers, info
-    (vectors, checked), values = _finite(_triangle(a, "ge" if lower else "le")), Result(dtype, n)
+    vectors, checked = _finite(_triangle(a, "ge" if lower else "le"))
+    values = Result(dtype, n)
     _call("syevd", dtype, "V", "UL"[lower], n, vectors, n, values, *work)
     return checked(info, _matrix(vectors, n, n), whole(values, (n,)))
 
@@ -237,7 +260,7 @@ def _lu(a: StridedView, **_: Any) -> list[StridedView]:
     m, n = a.shape
     factors, swaps = _overwritten(a), Result(_INTEGER, min(m, n))
     _call("getrf", a.dtype, m, n, factors, m, swaps, Result(_INTEGER, 1))
-    pivots = apply("sub", whole(swaps, (swaps.size,)), 1)
+    pivots = apply("sub", whole(swaps, (swaps.size,)), 1)  # LAPACK counts rows from 1.
 
     def swap(
         state: list[StridedView], pair: list[StridedView]

@@ -17,10 +17,12 @@ _WORD = np.dtype(np.uint32)
 
 
 def _joined(first: StridedView, second: StridedView) -> StridedView:
+    """Packs two arrays of 32-bit words into one of 64-bit numbers, with `first` in the low half."""
     return apply("or", convert(first, KEY), apply("shift_left", convert(second, KEY), 32))
 
 
 def _halves(pairs: StridedView) -> list[StridedView]:
+    """Returns the low and the high word of each 64-bit number."""
     return [convert(pairs, _WORD), convert(apply("shift_right_logical", pairs, 32), _WORD)]
 
 
@@ -41,7 +43,10 @@ def _threefry(eqn: Equation, *words: StridedView) -> list[StridedView]:
 
 @rule("iota_2x32_shape")
 def _counters(eqn: Equation) -> list[StridedView]:
-    """The high word of each counter is 0, since no array here has 2**32 entries."""
+    """Returns the high and the low word of each entry's position in the array.
+
+    The high word is 0, since no array here has 2**32 entries.
+    """
     aval = eqn.outvars[0].aval
     return [full(aval.shape, 0, _WORD), reshape(iota(aval.size, _WORD), aval.shape)]
 
@@ -54,6 +59,7 @@ def _new_keys(eqn: Equation, *operands: StridedView) -> StridedView:
 
 
 def _keys_of(method: str, dtype: Any, arguments: tuple, *operands: jax.Array) -> jax.Array:
+    """Returns the keys that a generator's `seed`, `split` or `fold_in` makes of each operand."""
     make = getattr(compat.generator_of(dtype), method)
     return jax.random.wrap_key_data(
         _on_each(lambda *x: make(*x, *arguments), operands), dtype=dtype
@@ -73,7 +79,7 @@ def _bits_of(width: int, shape: tuple, count: int, keys: jax.Array) -> list[jax.
 
 
 def _on_each(fun: Callable, operands: Sequence[jax.Array]) -> Any:
-    """Maps a function over all axes of the operands. It gets each key as its two words."""
+    """Maps `fun` over all axes of the operands, and passes each key to it as two words."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     for _ in shape:
         fun = jax.vmap(fun)

@@ -23,7 +23,7 @@ def _reduce(eqn: Equation, x: StridedView) -> StridedView:
 
 @rule("argmax", "argmin")
 def _position_of_extreme(eqn: Equation, x: StridedView) -> StridedView:
-    """Of equal entries the first wins, and a NaN beats any number."""
+    """Returns the place of the extreme. The first of equals wins, and a NaN beats any number."""
     x = x.move_axis(eqn.params["axes"][0], 0)
     extreme = reduce(eqn.primitive.name.removeprefix("arg"), x, [0])
     is_extreme = apply("or", apply("eq", x, extreme), apply("ne", x, x))
@@ -33,6 +33,7 @@ def _position_of_extreme(eqn: Equation, x: StridedView) -> StridedView:
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulative(eqn: Equation, x: StridedView) -> StridedView:
+    """Returns the running totals along an axis, unrolled if it is short and otherwise by a scan."""
     name, axis = eqn.primitive.name.removeprefix("cum"), eqn.params["axis"]
     operation, rows = _OPERATIONS.get(name, name), x.move_axis(axis, 0)
     length, order = rows.shape[0], -1 if eqn.params["reverse"] else 1

@@ -25,6 +25,7 @@ def _random_gamma(eqn: Equation, keys: StridedView, shapes: StridedView) -> Stri
 
 
 def _gammas(in_logs: bool, keys: jax.Array, shapes: jax.Array) -> jax.Array:
+    """Returns a Gamma draw for each of `shapes`, whose leading axes are those of `keys`."""
     count = math.prod(shapes.shape[keys.ndim :])
     keys = jax.vmap(functools.partial(random.split, num=count))(keys.ravel())
     draws = lax.map(lambda pair: _gamma(in_logs, *pair), (keys.ravel(), shapes.ravel()))
@@ -32,7 +33,7 @@ def _gammas(in_logs: bool, keys: jax.Array, shapes: jax.Array) -> jax.Array:
 
 
 def _gamma(in_logs: bool, key: jax.Array, shape: jax.Array) -> jax.Array:
-    """Is the method of Marsaglia and Tsang (2000).
+    """Draws one Gamma, or its log, by the method of Marsaglia and Tsang (2000).
 
     A shape below 1 is raised by 1, and the draw is then shrunk by a power of a uniform.
     """
@@ -41,7 +42,10 @@ def _gamma(in_logs: bool, key: jax.Array, shape: jax.Array) -> jax.Array:
     slope = 1 / 3 / jnp.sqrt(d)
 
     def until_accepted(propose: Callable, key: jax.Array) -> jax.Array:
-        """`propose(key)` returns the next key, a value, and whether that value is rejected."""
+        """Returns the first value that is accepted.
+
+        `propose(key)` returns the next key, a value, and whether that value is rejected.
+        """
         start = (key, jnp.ones_like(shape), True)
         return lax.while_loop(lambda state: state[2], lambda state: propose(state[0]), start)[1]
 
@@ -73,7 +77,10 @@ def _random_poisson(eqn: Equation, keys: StridedView, rates: StridedView) -> Str
 
 
 def _poissons(dtype: Any, keys: jax.Array, rates: jax.Array) -> jax.Array:
-    """Each method is given a harmless rate in place of those that are for the other."""
+    """Draws by counting arrivals at rates under 10, and by transformed rejection from there up.
+
+    Both methods run on the whole array, each with a harmless rate in place of the other's rates.
+    """
     if keys.ndim:
         return jax.vmap(functools.partial(_poissons, dtype))(keys, rates)
     is_large = jnp.isfinite(rates) & (rates >= 10)
@@ -86,7 +93,8 @@ def _count_arrivals(key: jax.Array, rates: jax.Array) -> jax.Array:
     """Counts the exponential waits that end before each rate (Knuth, 1969)."""
 
     def wait(state: tuple) -> tuple:
-        (key, own), times, counts = random.split(state[0]), *state[1:]
+        key, times, counts = state
+        key, own = random.split(key)
         waits = -jnp.log(random.uniform(own, rates.shape, rates.dtype))
         return key, times + waits, counts + (times < rates)
 
@@ -95,12 +103,13 @@ def _count_arrivals(key: jax.Array, rates: jax.Array) -> jax.Array:
 
 
 def _transformed_rejection(key: jax.Array, rates: jax.Array) -> jax.Array:
-    """Is the algorithm PTRS of Hörmann (1993), in whose letters it is written."""
+    """Draws by the algorithm PTRS of Hörmann (1993), with that paper's letters and constants."""
     b = 0.931 + 2.53 * jnp.sqrt(rates)
     a, inverse_alpha = -0.059 + 0.02483 * b, 1.1239 + 1.1328 / (b - 3.4)
 
     def attempt(state: tuple) -> tuple:
-        (key, of_u, of_v), counts, is_done = random.split(state[0], 3), *state[1:]
+        key, counts, is_done = state
+        key, of_u, of_v = random.split(key, 3)
         u, v = (random.uniform(own, rates.shape, rates.dtype) for own in (of_u, of_v))
         margin = 0.5 - abs(u - 0.5)
         k = jnp.floor((2 * a / margin + b) * (u - 0.5) + rates + 0.43)

@@ -34,6 +34,7 @@ def _windows(
 
 
 def _slices(x: StridedView, shape: Shape) -> StridedView:
+    """Returns every slice of `x` that has this shape, with an axis in front for each start."""
     return _windows(x, range(x.ndim), shape, {axis: axis for axis in range(x.ndim)}, shape)
 
 
@@ -70,9 +71,11 @@ class _Indexing:
         self.indices = [rows.row(i).broadcast(shape, batch_axes) for i in range(rows.shape[0])]
 
     def windows(self, x: StridedView) -> StridedView:
+        """Returns every window of `x` that the indices could choose, for `take` or `update`."""
         return _windows(x, self._indexed, self._shape, self._axes, self._sizes)
 
     def is_inside(self, x: StridedView) -> StridedView:
+        """Returns, for each entry, whether its window lies wholly inside `x`."""
         flags = [full(self._shape, True, BOOL)]
         for index, length in zip(map(widened, self.indices), self.windows(x).shape):
             flags += [apply("ge", index, 0), apply("lt", index, length)]
@@ -94,7 +97,7 @@ def _gather(eqn: Equation, x: StridedView, starts: StridedView) -> StridedView:
 def _scatter(
     eqn: Equation, x: StridedView, starts: StridedView, values: StridedView
 ) -> StridedView:
-    """Unless it is asked to clip, XLA drops each window that does not lie wholly inside."""
+    """Writes the windows, and as XLA does, drops any that is not wholly inside unless it clips."""
     combine = eqn.primitive.name.partition("-")[2] or None
     if combine is None and eqn.params["update_jaxpr"] is not None:
         raise Unsupported("it has a scatter that applies a function")

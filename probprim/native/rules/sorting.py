@@ -1,7 +1,8 @@
 """Rules for sorting and for the comparisons that it uses.
 
-A sort is Batcher's bitonic network. Each pass compares every entry with a partner, so the passes
-are vector code, and their number does not depend on the data.
+A sort is a bitonic network (Batcher 1968), which merges sorted blocks of twice the length in each
+round. Each pass compares every entry with a partner, so the passes are vector code, and their
+number does not depend on the data. The entries' places are the last key, which makes it stable.
 """
 
 import math
@@ -16,7 +17,8 @@ from ..graph.stacks import constant, iota
 from ..graph.views import StridedView
 from .translation import rule
 
-# The network does log(n) times the work of XLA's sort, which outweighs its vectors beyond this.
+# The longest axis that is sorted natively, which is a round choice. The network does log(n) times
+# the work of XLA's sort, and beyond this that outweighs the gain from its vectors.
 _LONGEST = 2**15
 
 
@@ -31,6 +33,7 @@ def _compare_in_total_order(eqn: Equation, x: StridedView, y: StridedView) -> St
 
 
 def _take_along_last(x: StridedView, places: StridedView) -> StridedView:
+    """Returns the entries of `x` at `places` along its last axis."""
     rows = x.move_axis(-1, 0)
     return take(rows.broadcast((x.shape[-1], *places.shape), range(x.ndim)), [places])
 
@@ -65,7 +68,7 @@ def _sorting_order(keys: Sequence[StridedView]) -> StridedView:
 @rule("sort")
 def _sort(eqn: Equation, *operands: StridedView) -> list[StridedView]:
     def key_of(x: StridedView) -> StridedView:
-        """JAX sorts -0 with 0, and every NaN last."""
+        """Returns integers in JAX's order for sorting, in which -0 equals 0 and NaN is last."""
         if x.dtype.kind == "f":
             x = select(apply("ne", x, x), math.nan, select(apply("eq", x, 0), 0, x))
         return _ordered(x)

@@ -28,6 +28,8 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 
 def rule(*names: str) -> Callable[[Callable], Callable]:
+    """Returns a decorator that registers a function as the rule for the primitives so named."""
+
     def enter(fun: Callable) -> Callable:
         RULES.update(dict.fromkeys(names, fun))
         return fun
@@ -40,7 +42,7 @@ def is_key(dtype: Any) -> bool:
 
 
 def is_void(aval: Any) -> bool:
-    """Whether it is the tangent of an integer, which has no numbers. False stands for each."""
+    """Returns whether `aval` is an integer's tangent, which has no numbers and is held as False."""
     return getattr(aval, "dtype", None) == jax.dtypes.float0
 
 
@@ -66,6 +68,7 @@ def as_numpy(value: Any, aval: Any) -> np.ndarray:
 
 
 def translate(closed: Jaxpr, operands: Sequence[StridedView]) -> list[StridedView]:
+    """Adds the work of a jaxpr to the current graph, and returns a view of each output."""
     jaxpr, constants = compat.open_jaxpr(closed)
     views = dict(zip(jaxpr.invars, operands, strict=True))
     for variable, value in zip(jaxpr.constvars, constants, strict=True):
@@ -89,6 +92,7 @@ def _constant(value: Any, aval: Any) -> StridedView:
 
 
 def _results(eqn: Equation, operands: list[StridedView]) -> Sequence[StridedView]:
+    """Returns a view of each result of one equation, checked against the equation's types."""
     types = [(out.aval.shape, element_type(out.aval)) for out in eqn.outvars]
     if all(not out.aval.size or is_void(out.aval) for out in eqn.outvars):
         return [full(shape, 0, dtype) for shape, dtype in types]
@@ -98,7 +102,8 @@ def _results(eqn: Equation, operands: list[StridedView]) -> Sequence[StridedView
     try:
         results = _rule_for(eqn.primitive)(eqn, *operands)
         results = results if eqn.primitive.multiple_results else [results]
-        if (found := [(view.shape, view.dtype) for view in results]) != types:
+        found = [(view.shape, view.dtype) for view in results]
+        if found != types:
             raise TypeError(f"The rule gave {found}.")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Unsupported(f"it has an unknown form of {eqn.primitive.name}") from error
@@ -107,7 +112,11 @@ def _results(eqn: Equation, operands: list[StridedView]) -> Sequence[StridedView
 
 @functools.lru_cache(maxsize=1024)
 def _rule_for(primitive: core.Primitive) -> Callable:
-    """JAX does not export all its primitives, so rules go by name. A namesake gets none."""
+    """Returns the rule for a primitive, or raises `Unsupported`.
+
+    JAX does not export all its primitives, so rules go by name. Another primitive with the name of
+    one in `jax.lax` gets no rule.
+    """
     exported = getattr(jax.lax, f"{primitive.name}_p", primitive)
     if primitive.name not in RULES or exported is not primitive:
         raise Unsupported(f"it has the operation {primitive.name}")
