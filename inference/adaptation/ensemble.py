@@ -26,7 +26,7 @@ from .windows import Adaptation, Warmup
 # The name of the `vmap` axis along which an ensemble's chains lie.
 CHAINS = "probprim_chains"
 # The most draws to which a dense shared metric is fitted, a round choice of eight for each
-# coordinate at `metric.DENSE_LIMIT`. Fewer give a noisier metric, and more a slower fit.
+# coordinate at `metric.LARGEST_DENSE_METRIC`. Fewer give a noisier metric, and more a slower fit.
 _DENSE_ROWS = 1024
 
 

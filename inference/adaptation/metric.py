@@ -19,8 +19,8 @@ from ..storage.records import record
 # Up to this many coordinates any number of directions may be corrected, at d² operations a step. It
 # is a round choice: if higher, the product outweighs a cheap gradient, and if lower, more models
 # keep correlations that a low rank cannot remove.
-DENSE_LIMIT = 128
-# The most directions that are corrected above `DENSE_LIMIT`, and the most that a cheaper branch of
+LARGEST_DENSE_METRIC = 128
+# The most directions that are corrected above `LARGEST_DENSE_METRIC`, and the most that a cheaper branch of
 # the product handles. Both are round choices. Each direction costs every step some time, and each
 # one that is left out lengthens trajectories.
 _MAX_RANK, _SMALL_RANK = 32, 4
@@ -148,13 +148,13 @@ def most_rows(size: int, dense: int) -> int:
 
     A low-rank fit costs the cube of the number of draws, so it takes fewer.
     """
-    return dense if size <= DENSE_LIMIT else 256
+    return dense if size <= LARGEST_DENSE_METRIC else 256
 
 
 def diagonal(scales: jax.Array) -> Metric:
     """Returns a diagonal metric, with room for the correction that `fit` may add."""
     size, rank = scales.size, jnp.zeros((), jnp.int32)
-    matrix = jnp.zeros((size, size)) if size <= DENSE_LIMIT else None
+    matrix = jnp.zeros((size, size)) if size <= LARGEST_DENSE_METRIC else None
     if size <= _ALWAYS_MULTIPLY:
         return Metric(scales, rank, matrix)
     count = _MAX_RANK if matrix is None else _SMALL_RANK
@@ -196,7 +196,7 @@ def fit(rows: jax.Array, count: jax.Array, previous: Metric) -> Metric:
     if size == 1 or (previous.matrix is None and previous.directions is None):
         return previous._replace(scales=scales)
 
-    least = min(size + 2, _DENSE_DRAWS) if size <= DENSE_LIMIT else _LOW_RANK_DRAWS
+    least = min(size + 2, _DENSE_DRAWS) if size <= LARGEST_DENSE_METRIC else _LOW_RANK_DRAWS
     return lax.cond(
         count >= least, lambda: _corrected(scales, centred, count, reach), lambda: diagonal(scales)
     )
@@ -209,7 +209,7 @@ def _corrected(scales: jax.Array, rows: jax.Array, count: jax.Array, reach: jax.
     the correction is zero.
     """
     white = rows * jnp.stack([1 / scales, scales])[:, None]
-    if scales.size <= DENSE_LIMIT:
+    if scales.size <= LARGEST_DENSE_METRIC:
         white = compress(white)
         directions, stretches = _all_directions(white, count)
     else:

@@ -36,6 +36,8 @@ from .step_size import DualAveraging, more_cautious
 from .tuning import GAVE_UP, NEVER, Transition, Tuning
 from .windows import Adaptation, Warmup, early_length
 
+# The points from which the chains restart. The error of a mean that they still remember is divided
+# by this number, and fewer would make the analysis of variance weak.
 NUM_SUPERCHAINS = 16
 # The iterations between two fits. Each fit costs about as much as a few gradients.
 _WINDOW = 4
@@ -52,9 +54,12 @@ _MOST_DIVERGENT = 0.0025
 _GAIN = 0.6
 # While a chain is far from the posterior, a longer trajectory is wasted on a poor metric.
 _EARLY_MAX_STEPS = 7
+# The acceptance rate at which pilots aim. It is a round choice, and is low so that they travel
+# fast.
 _EARLY_ACCEPTANCE = 0.7
 # The ensemble gives up after this many gradients for a chain, which is about what the usual warm-up
-# takes on an easy posterior. No trajectory of a quick run of `chees` or `mams` has more steps.
+# takes on an easy posterior. A lower limit gives up on curved posteriors that would have passed.
+# The limit on the steps of a trajectory keeps one window from spending far more than that.
 _MOST_GRADIENTS, _MOST_STEPS = 1500, 127
 
 
@@ -66,6 +71,9 @@ class Window(NamedTuple):
         first: Its position, and then its log density, at that fit.
         totals: Its transitions, their acceptance rates and their divergences, each added up.
         reach: The least and the greatest position that the good pilots have had.
+        log_density: That of its latest position.
+        target_acceptance: The rate that it aims at, which divergences raise.
+        num_gradients: Those that it has taken since the run began.
         num_passed: The windows in a row that have passed this phase's test.
         resumes_at: The iteration to which the chain skips after a fit, if it is not there yet.
     """
@@ -82,7 +90,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class QuickAdaptation(EnsembleAdaptation):
-    """`shared.is_fitted` is false in the first phase, and each chain's `own` is a `Window`."""
+    """The quick warm-up, for an ensemble whose kernel chooses its own number of steps.
+
+    `shared.is_fitted` is false in the first phase, and each chain's `own` is a `Window`.
+    """
 
     longest_wait = _WINDOW
 
@@ -102,6 +113,7 @@ class QuickAdaptation(EnsembleAdaptation):
         )
 
     def update(self, warmup: Warmup, transition: Transition) -> Warmup:
+        """Moves the chain's step size towards the wanted acceptance rate, and adds to its `Window`."""
         info, is_fitted = transition.info, warmup.shared.is_fitted
         acceptance = jnp.nan_to_num(info["acceptance_rate"])
         wanted = jnp.where(is_fitted, warmup.own.target_acceptance, _EARLY_ACCEPTANCE)
@@ -119,6 +131,12 @@ class QuickAdaptation(EnsembleAdaptation):
         )
 
     def refit(self, warmup: Warmup) -> Warmup:
+        """Tests the window that has just ended, fits the shared metric, and plans the next window.
+
+        A phase that has passed twice ends here, and one that has used up its budget gives up. Every
+        chain computes the same verdict from all the chains' rows. A *row* is a position followed by
+        its log density.
+        """
         now, length = lax.pmax((warmup.next_fit, warmup.length), CHAINS)
         is_early = now <= early_length(length)
         latest = jnp.append(warmup.newest_first(1)[0, 0], warmup.own.log_density)
@@ -177,12 +195,15 @@ class QuickAdaptation(EnsembleAdaptation):
 
 @dataclass(frozen=True)
 class QuickDurationAdaptation(DurationAdaptation, QuickAdaptation):
-    """It has a few iterations in which to learn the duration, and a gradient with little noise."""
+    """The quick warm-up for `chees` and `mams`, which also learns the duration of a trajectory."""
 
     early_steps, most_steps = 6, _MOST_STEPS
 
     def learning_rate(self, num_updates: jax.Array) -> jax.Array:
-        """It falls to the usual one, or the duration would wander where the criterion is flat."""
+        """Returns Adam's rate, which starts high since there are few iterations and little noise.
+
+        It falls to the usual rate, or the duration would wander where the criterion is flat.
+        """
         return jnp.maximum(0.2 / (1 + num_updates / 10), super().learning_rate(num_updates))
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:

@@ -110,7 +110,7 @@ class _Loop:
         walk = read(state.walk)
         xp = namespace(state.losses)
         # The draws for one gradient, and the `few` for one difference of gradients.
-        count = xp.maximum(schedule.num_averaged(state.length) // newton.SHARE_OF_DRAWS, 8)
+        count = xp.maximum(schedule.num_averaged(state.length) // newton.AVERAGED_PER_DRAW, 8)
         few = xp.maximum(count // 32, 2)
         budget = newton.Budget(count, few, xp.maximum(2 * count // few, 10), schedule.patience)
         measure = functools.partial(self._measure, walk)
@@ -160,14 +160,14 @@ class _Loop:
 
     def _measure(
         self, walk: Walk, point: Any, first: Any, count: Any, direction: Any
-    ) -> newton.Sums:
+    ) -> newton.Means:
         """Returns the means over `count` draws at a fixed point, as a `newton.Measure` does."""
         still = self.first._replace(params=self._params(point), memory=walk.memory)
         direction = direction.astype(walk.average.dtype)
         sums = read(self.block(Order(first, count, 0 * count, 0 * count, direction), still))
         is_sound = sums.num_finite >= _LEAST_FINITE * count
         share = namespace(point).where(is_sound, 1 / sums.num_finite, np.nan)
-        return newton.Sums(share * sums.loss, share * sums.gradient, share * sums.square)
+        return newton.Means(share * sums.loss, share * sums.gradient, share * sums.square)
 
     def _params(self, vector: Any) -> Any:
         """Returns a flat vector in the structure and dtypes of the parameters."""

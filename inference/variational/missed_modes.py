@@ -20,6 +20,7 @@ from ..initialization.modes import Mode
 from ..initialization.other_modes import (
     LEAST_LOG_SHARE,
     LEAST_SEPARATION,
+    Cloud,
     ModeKind,
     OtherMode,
     unlabelled,
@@ -42,7 +43,7 @@ def other_mode(target: Target, mode: Mode, q: Approximation, elbo: Any, seed: An
     """Returns the most serious peak among `mode.ends` that `q` leaves out, if there is one."""
     executor = executors.current()
     ends, best, scales = read((mode.ends, mode.point, mode.diagonal.scale))
-    separations = abs(ends.position - best.position) / (2 * scales)
+    separations = Cloud(ends.position, scales).separation(Cloud(best.position, scales))
     is_far = (separations > LEAST_SEPARATION).any(1)
 
     def kinds() -> Any:

@@ -31,13 +31,13 @@ _PROGRESS = 0.05
 _MOST_HALVINGS = 6
 # The point is an average over this many times more draws than a gradient here has. It is a
 # judgement: a lower one makes examinations dearer, and a higher one noisier.
-SHARE_OF_DRAWS = 4
+AVERAGED_PER_DRAW = 4
 # The point is thus less noisy than the gradient, so a step of fewer standard errors than this would
 # add more noise than it removes bias.
 _SIGNIFICANT = 2.5
 
 
-class Sums(NamedTuple):
+class Means(NamedTuple):
     """Means over some draws, which are NaN if many of those had no finite gradient."""
 
     loss: Any
@@ -46,7 +46,7 @@ class Sums(NamedTuple):
 
 
 # `measure(point, first, count, direction)` uses the `count` draws that are numbered from `first`.
-Measure = Callable[[Any, Any, Any, Any], Sums]
+Measure = Callable[[Any, Any, Any, Any], Means]
 
 
 class Budget(NamedTuple):
@@ -173,7 +173,7 @@ def examine(
     )
     square += of_others * xp.maximum(bias**2 / number, gain / number**0.5)
     # Noise that many means share is small in each.
-    noise = xp.maximum(error**2, claimed * excess * (1 - 1 / number)) / SHARE_OF_DRAWS
+    noise = xp.maximum(error**2, claimed * excess * (1 - 1 / number)) / AVERAGED_PER_DRAW
     square += noise * of_means.sum() / _effective_number(of_means)
     length = xp.where(bias > _SIGNIFICANT * error, bias, 0)
     return Examination(

@@ -18,7 +18,7 @@ from .._util.stack import user_source
 from ..core.staging import Program
 from ..core.structure import user_jaxprs
 from ..data import notes, results
-from ..data.notes import LabelComparison
+from ..data.notes import StatisticComparison
 from ..data.statistics import are_columns, is_repeated
 
 Key = tuple  # The first four fields of a statistic.
@@ -38,7 +38,7 @@ class _Trial(NamedTuple):
 
     program: Program | None
     error: Exception | None
-    comparisons: dict[Key, LabelComparison]
+    comparisons: dict[Key, StatisticComparison]
 
 
 def settled(staged: Callable[[], Program], latents: Collection[str]) -> Program:
@@ -78,7 +78,7 @@ def settled(staged: Callable[[], Program], latents: Collection[str]) -> Program:
     return chosen.program
 
 
-def _candidates(trial: _Trial) -> dict[Key, LabelComparison]:
+def _candidates(trial: _Trial) -> dict[Key, StatisticComparison]:
     """Returns the statistics of a trial that have changed and may be sizes."""
     return {key: x for key, x in trial.comparisons.items() if x.has_changed and x.may_be_size}
 
@@ -159,7 +159,7 @@ def _described(key: Key) -> str:
     return f"{key[0]!r} of {key[1]}"
 
 
-def _ambiguous(key: Key, comparison: LabelComparison) -> ModelError:
+def _ambiguous(key: Key, comparison: StatisticComparison) -> ModelError:
     """Returns the error for a statistic that has changed, and is no centre, scale or size."""
     if comparison.is_traced:
         return ModelError(
@@ -179,7 +179,7 @@ def _ambiguous(key: Key, comparison: LabelComparison) -> ModelError:
 
 
 def _require_unfrozen(
-    computed: tuple[Statistic, ...], comparisons: dict[Key, LabelComparison]
+    computed: tuple[Statistic, ...], comparisons: dict[Key, StatisticComparison]
 ) -> None:
     """Refuses a statistic that was computed before the model met the draws, unless it agrees."""
     fitted = {one[:4]: one for one in notes.current().known.statistics}

@@ -53,7 +53,7 @@ class Facts:
         return Facts(labels, tags, dims, gaps, frames, row_data, self.valued | other.valued)
 
 
-class LabelComparison(NamedTuple):
+class StatisticComparison(NamedTuple):
     """How a statistic of new data compares with the fit's, whose key is `counterpart`.
 
     `source` is the user's line. A statistic `may_be_size` if it is a scalar, such as a maximum or a
@@ -100,7 +100,7 @@ class Notes:
     # What the stagings around this one had computed over the rows when it began.
     earlier: tuple[Statistic, ...] = ()
     # These two serve `analysis/changes.py`. The key of a statistic is its first four fields.
-    comparisons: dict[tuple, LabelComparison] = field(default_factory=dict)
+    comparisons: dict[tuple, StatisticComparison] = field(default_factory=dict)
     is_size: Callable[[tuple], bool] = frozenset().__contains__
 
     @property

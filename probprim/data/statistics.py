@@ -11,7 +11,7 @@ from typing import Any
 from .._util.labels import Labels, Statistic
 from .._util.stack import user_source
 from . import notes, results
-from .notes import Facts, LabelComparison
+from .notes import Facts, StatisticComparison
 
 # The functions that give a centre or a scale.
 _CENTRES = re.compile(
@@ -98,7 +98,7 @@ def heeded(
     is_whole = (is_scalar or is_summary(name)) and not isinstance(result, list)
     record = results.recorded(result, keys) if is_whole else results.digest_of(result)
     record = UNKNOWN if is_traced else record
-    comparison = LabelComparison(source)
+    comparison = StatisticComparison(source)
     if old is not None:
         fitted = results.restored(old.result, result, keys) if is_whole else None
         fitted_record = old.result if fitted is None else results.recorded(fitted, keys)
@@ -110,7 +110,7 @@ def heeded(
         was_traced = UNKNOWN in (old.result, record)
         is_same = fitted_record == record if is_replayed else results.agree(fitted_record, compared)
         has_changed = was_traced or not is_same
-        comparison = LabelComparison(
+        comparison = StatisticComparison(
             source, old[:4], has_changed, is_replayed, may_be_size, was_traced
         )
         # A possible size has the fit's value unless this staging is trying it as a size.
@@ -126,11 +126,11 @@ def with_fitted_first(of: str, labels: Sequence[str]) -> tuple[str, ...]:
     own = _statistic("codes", of, source)
     old = _counterpart(own)
     every = tuple(dict.fromkeys([*(old.result[1] if old else ()), *labels]))
-    _note(own._replace(result=("labels", every)), LabelComparison(source, old and old[:4]))
+    _note(own._replace(result=("labels", every)), StatisticComparison(source, old and old[:4]))
     return every
 
 
-def _note(statistic: Statistic, comparison: LabelComparison) -> None:
+def _note(statistic: Statistic, comparison: StatisticComparison) -> None:
     notes.current().comparisons[statistic[:4]] = comparison
     notes.report(Facts(Labels(statistics=(statistic,))))
 

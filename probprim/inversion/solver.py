@@ -314,6 +314,7 @@ class Solver:
             inner = Solver(known, [(outs[i], row) for i, row in rows[1].items()]).run()
             if not (inner.is_complete and all(map(inner._is_known, inputs))):
                 raise _Unsolved
+            self.has_matrix |= inner.has_matrix
             found = [inner.known[x] for x in inputs if x not in known]
             return compute(inner.known, outs[: len(init)]), (found, inner.log_dets)
 
@@ -348,6 +349,7 @@ class Solver:
         is_new = not any(x in self.optional or x in self._partial for x in fixed)
         if not (is_aligned and is_new and all(one.is_complete for one in each)):
             return False
+        self.has_matrix |= any(one.has_matrix for one in each)
         index = jnp.asarray(self._array(step.operands[0]), int)
         index = index.ravel()[0] if test.size == 1 else index
         for number, one in enumerate(each):

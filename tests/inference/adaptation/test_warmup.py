@@ -85,7 +85,7 @@ def test_the_rank_follows_the_posterior(size):
     long = np.random.default_rng(3).choice([-1, 1], size=(size, 2)) / size**0.5
     spiked = np.eye(size) + 200 * long @ long.T
     fit = fitted(spiked, exact_draws(spiked, 250))
-    assert 2 <= fit.rank <= (size if size <= metric.DENSE_LIMIT else 4)
+    assert 2 <= fit.rank <= (size if size <= metric.LARGEST_DENSE_METRIC else 4)
     assert whitened_condition(spiked, fit) < 9  # Variances within a factor of 3 are left alone.
 
 
