@@ -1,4 +1,9 @@
-"""Proves that a value is an affine function of others, with the one table of linear primitives."""
+"""Proves that a value is an affine function of others, with the one table of linear primitives.
+
+A composition of affine maps is affine, so the proof looks at one equation at a time. A primitive
+that is not in the table counts as nonlinear. The analysis can therefore miss an affine function,
+but does not accept a nonlinear one.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -8,23 +13,23 @@ import jax.numpy as jnp
 from .._util.compat import Equation
 from ..jaxpr.dataflow import NO_MARKS, Flow, Marks
 
-# These keep each entry once, and so keep lengths.
+# These primitives keep each entry exactly once, and so keep sums and norms.
 RESHAPES = {"reshape", "squeeze", "transpose", "rev", "copy", "convert_element_type"}
-# Each entry of their result is an entry of an operand.
+# Each entry of the result of these primitives is an entry of an operand.
 COPIES = RESHAPES | {"broadcast_in_dim", "slice", "tile", "split", "stack", "unstack"}
 COPIES |= {"concatenate", "gather", "dynamic_slice"}
-# These move entries about, among others that they may bring, and change none.
+# These primitives rearrange entries, perhaps among constant ones, and change no entry.
 MOVES = COPIES - {"convert_element_type"} | {"pad", "dynamic_update_slice", "scatter"}
-# These are linear in one operand at a time.
+# These primitives are linear in one operand at a time.
 PRODUCTS = {"mul", "div", "dot_general", "triangular_solve", "conv_general_dilated"}
 _SUMS = {"add", "add_any", "sub", "neg", "select_n", "reduce_sum", "cumsum", "scatter-add"}
 _LINEAR = COPIES | MOVES | PRODUCTS | _SUMS
 
 
 class Degree(enum.Enum):
-    """How each entry of a value depends on what varies. Each includes those before it."""
+    """How each entry of a value depends on what varies. A degree includes the ones before it."""
 
-    COPY = 0  # It equals one of the varying entries.
+    COPY = 0  # The entry equals one of the varying entries.
     MULTIPLE = 1
     AFFINE = 2
     NONLINEAR = 3
@@ -64,9 +69,10 @@ def degree_of(eqn: Equation, varies: Sequence[bool]) -> Degree:
 
 
 class Affinity(Flow):
-    """Adds to the marks of each varying value the `Degree` of every step on the way to it."""
+    """A dataflow analysis that marks each varying value with the `Degree` of every step to it."""
 
     def varies(self, marks: Marks) -> bool:
+        """Returns whether a value with these marks depends on the varying inputs."""
         return bool(marks)
 
     def raised(self, eqn: Equation, degree: Degree, ins: list[Marks]) -> set:

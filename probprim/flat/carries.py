@@ -1,4 +1,9 @@
-"""Classifies the carries of a scan by how each depends on its own earlier values."""
+"""Classifies the carries of a scan by how each depends on its own earlier values.
+
+Carries that depend on the same operands of the scan read each other, and form a group. The analysis
+of `affinity.py` runs once over the body for each group, with only that group's earlier values
+varying. The marks on the group's new values then give its kind.
+"""
 
 import enum
 from typing import NamedTuple
@@ -19,7 +24,10 @@ class CarryKind(enum.Enum):
 
     @staticmethod
     def of(marks: Marks) -> "CarryKind":
-        """`marks` are what `Affinity` gives the new value, where only the earlier one varies."""
+        """Returns the kind of a carry, from the marks that `Affinity` gives its new value.
+
+        In that analysis, only the carry's earlier value must vary.
+        """
         if not marks:
             return CarryKind.FORGETS
         if Degree.NONLINEAR in marks:
@@ -28,12 +36,13 @@ class CarryKind(enum.Enum):
 
 
 class Carry(NamedTuple):
-    """Carries that read each other make one group, and share a kind.
+    """One carry of a scan. Carries that read each other make one group, and share a kind.
 
     Attributes:
-        needs: The positions of the scan's operands on which its values depend.
-        group: The numbers of the carries in its group, itself included.
-        parents: The numbers of the carries that a step reads to make it.
+        kind: What a step does to the earlier value of the carry's group.
+        needs: The positions of the scan's operands on which the carry depends.
+        group: The numbers of the carries in the group, this one included.
+        parents: The numbers of the carries that a step reads to make this one.
     """
 
     kind: CarryKind
@@ -43,18 +52,19 @@ class Carry(NamedTuple):
 
 
 def needs_of(eqn: Equation) -> list[Marks]:
-    """Returns the `needs` of each carry of a scan."""
+    """Returns, for each carry of a scan, the positions of the operands on which it depends."""
     positions = [Marks({i}) for i in range(len(eqn.invars))]
     count = len(compat.split_scan_operands(eqn, positions)[1])
     return Flow().through(NO_MARKS, eqn, positions)[:count]
 
 
 def classify(eqn: Equation) -> list[Carry]:
-    """Returns what each carry of a scan is."""
+    """Returns a `Carry` for each carry of a scan, in order."""
     body, needs = eqn.params["jaxpr"], needs_of(eqn)
     first = len(compat.split_scan_operands(eqn, eqn.invars)[0])
 
     def stepped(flow: Flow, numbers: tuple[int, ...]) -> list[Marks]:
+        """Returns the marks of the body's results, where only the numbered carries are marked."""
         return flow.run(body, [Marks({i - first} & {*numbers}) for i in range(len(eqn.invars))])
 
     groups = [tuple(i for i, x in enumerate(needs) if x == own) for own in needs]
@@ -67,7 +77,10 @@ def classify(eqn: Equation) -> list[Carry]:
 
 
 class _WithoutBranches(Affinity):
-    """A branch or a loop is never taken to be affine, since it cannot run for all steps at once."""
+    """An `Affinity` that takes a `cond` or a `while` to be nonlinear.
+
+    Neither can run for all the steps of a scan at once.
+    """
 
     def enters(self, eqn: Equation) -> bool:
         return super().enters(eqn) and eqn.primitive.name not in ("while", "cond")

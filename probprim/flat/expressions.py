@@ -1,4 +1,9 @@
-"""A function as a flat list of steps. Steps that do not need its argument are computed at once."""
+"""A function as a flat list of steps, with the work that does not need its argument done at once.
+
+`Expressions` interprets a jaxpr on `Value`s in place of arrays. Calls are inlined, an equation
+whose operands are all known is evaluated, and any other is recorded as a `Step`. Each value points
+to the step that made it, so a rewrite can look back through its operands.
+"""
 
 import dataclasses
 import functools
@@ -19,7 +24,7 @@ from ..jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """An array in a function. It is `known` if it does not depend on the function's argument."""
+    """An array in a function. `known` holds the array if it does not depend on the argument."""
 
     aval: Any
     step: "Step | None" = None
@@ -40,6 +45,7 @@ class Value:
 
     @property
     def operation(self) -> str | None:
+        """Returns the name of the primitive that made this value, or None for an input."""
         return self.step.eqn.primitive.name if self.step else None
 
     @property
@@ -49,6 +55,8 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Step:
+    """One equation with its operands and results. Steps can run in the order of `number`."""
+
     number: int
     eqn: Equation
     operands: list[Value]
@@ -60,7 +68,10 @@ Simplifier = Callable[["Expressions", Equation, list[Value]], list[Value] | None
 
 
 class Expressions:
-    """Inlines calls, and gives one `Value` to a known or elementwise result that is made twice."""
+    """The steps of a function, as they are recorded.
+
+    Calls are inlined, and a known or elementwise result that is made twice gets one `Value`.
+    """
 
     def __init__(self, rewrite: Simplifier | None = None):
         self.steps: list[Step] = []
@@ -69,12 +80,18 @@ class Expressions:
         self._made: dict[Hashable, list[Value]] = {}
 
     def constant(self, array: Any) -> Value:
+        """Returns the one known value that stands for this array."""
         return self._made.setdefault(id(array), [Value(jax.typeof(array), known=array)])[0]
 
     def call(self, fun: Callable, *args: Value, rewrite: bool = False) -> list[Value]:
+        """Traces `fun` on `args`, records its steps, and returns its flat results.
+
+        With `rewrite`, each new equation that depends on the argument is offered to the simplifier.
+        """
         return self.inline(jax.make_jaxpr(fun)(*(x.aval for x in args)), args, rewrite)
 
     def inline(self, closed: Jaxpr, args: Sequence[Value], rewrite: bool) -> list[Value]:
+        """Does what `call` does, for a closed jaxpr."""
         return evaluate_jaxpr(closed, args, functools.partial(self._apply, rewrite), self._read)
 
     def _read(self, atom: Atom, array: Any) -> Value:
@@ -108,6 +125,7 @@ class Expressions:
 
 
 def is_stored(value: Value) -> bool:
+    """Returns whether a value is known, and worth keeping in memory between calls."""
     # A stored broadcast would be read from memory; a repeated one is fused away.
     return value.is_known and value.operation != "broadcast_in_dim"
 
@@ -115,7 +133,10 @@ def is_stored(value: Value) -> bool:
 def upstream(
     results: Iterable[Value], is_leaf: Callable[[Value], bool], more: Iterable[Step] = ()
 ) -> tuple[list[Step], list[Value]]:
-    """Returns the steps that `results` and `more` need, in order, and the leaves that they read."""
+    """Returns the steps that `results` and `more` need, in order, and the leaves that they read.
+
+    The search goes back no further than an input, or a value that `is_leaf` picks.
+    """
     steps = set(more)
     leaves: dict[Value, None] = {}
     pending = [*results, *(x for step in more for x in step.operands)]

@@ -1,4 +1,9 @@
-"""A function as one flat list of steps, in which all the iterations of a scan run side by side."""
+"""A function as one flat list of steps, in which all the iterations of a scan run side by side.
+
+Given the history of each carry, which is its value before every iteration, a scan's results are
+those of its body under `vmap`. The graph holds that mapped body as ordinary steps, so an analysis
+needs no rule for loops. Each history is still computed by a scan, until a caller replaces it.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -18,14 +23,15 @@ from .expressions import Expressions, Value, evaluate, upstream
 
 
 class FlatGraph(Expressions):
-    """It computes nothing as it is built, and makes equal steps once.
+    """Expressions that compute nothing as they are built, and record equal steps once.
 
     With `rewrite=True`, a `cond` becomes a choice among all its branches, and a scan becomes its
     body under `vmap`. That needs the history of each carry: its value before every iteration.
 
     Attributes:
-        histories: For each history, which a scan computes, the same array as the body's results
-            moved on by one iteration. Where those do not need the history, they can replace it.
+        histories: Maps each history, as a scan computes it, to an equal value that is made from
+            the body's results, shifted by one iteration. If that value does not depend on the
+            history, it can replace the history.
     """
 
     def __init__(self, scales_tables: bool = False) -> None:
@@ -51,13 +57,14 @@ class FlatGraph(Expressions):
         return self._made[key]
 
     def _side_by_side(self, eqn: Equation, operands: list[Value]) -> list[Value]:
+        """Returns the results of a scan, as its body mapped over the histories of its carries."""
         consts, init, xs = compat.split_scan_operands(eqn, operands)
         histories = []
         for number, needed in enumerate(map(sorted, needs_of(eqn))):
             by_scan = functools.partial(_history, eqn, number, needed)
             histories += self.call(by_scan, *(operands[i] for i in needed))
         in_axes = [None] * len(consts) + [0] * (len(init) + len(xs))
-        body = jax.vmap(functools.partial(_body, eqn), in_axes, axis_size=eqn.params["length"])
+        body = jax.vmap(functools.partial(scan_body, eqn), in_axes, axis_size=eqn.params["length"])
         outs = self.call(body, *consts, *histories, *xs, rewrite=True)
         for i, history in enumerate(histories):
             moved_on = functools.partial(_moved_on, eqn.params["reverse"])
@@ -66,26 +73,33 @@ class FlatGraph(Expressions):
 
 
 def compute(given: Mapping[Value, Any], results: Sequence[Value]) -> list:
+    """Returns the arrays of `results`, running only the steps that `given` leaves to be done."""
     return evaluate(upstream(results, given.__contains__)[0], given, list(results))
 
 
 def _is_lookup(rows: Value, number: Value) -> bool:
-    """Returns whether real rows come from a smaller table, and the number is a scalar."""
+    """Returns whether `rows` are floats gathered from a table no larger, and `number` a scalar."""
     is_real = jnp.issubdtype(rows.aval.dtype, jnp.floating) and not number.shape
     return is_real and rows.operation == "gather" and rows.operands[0].size <= rows.size
 
 
-def _body(eqn: Equation, *args: jax.Array) -> list:
+def scan_body(eqn: Equation, *args: jax.Array) -> list:
+    """Runs one iteration of a scan, on its constants, its carry and one row of its `xs`."""
     return evaluate_jaxpr(eqn.params["jaxpr"], args, compat.rebind)
 
 
 def _choice(eqn: Equation, index: jax.Array, *args: jax.Array) -> list:
+    """Runs every branch of a `cond`, and returns the results of the one that `index` picks."""
     each = [evaluate_jaxpr(branch, args, compat.rebind) for branch in eqn.params["branches"]]
     return [lax.select_n(index, *column) for column in zip(*each)]
 
 
 def _history(eqn: Equation, number: int, needed: list[int], *arrays: jax.Array) -> jax.Array:
-    """The scan gets zeros for the operands that this carry does not need."""
+    """Returns the value of a scan's carry `number` before each iteration.
+
+    `arrays` are the scan's operands at the positions `needed`. Zeros stand in for the others, on
+    which this carry does not depend.
+    """
     given = dict(zip(needed, arrays))
     operands = [
         given[i] if i in given else jnp.zeros(var.aval.shape, var.aval.dtype)
@@ -94,13 +108,13 @@ def _history(eqn: Equation, number: int, needed: list[int], *arrays: jax.Array) 
     consts, init, xs = compat.split_scan_operands(eqn, operands)
 
     def step(carry: list, row: list) -> tuple[list, jax.Array]:
-        return _body(eqn, *consts, *carry, *row)[: len(init)], carry[number]
+        return scan_body(eqn, *consts, *carry, *row)[: len(init)], carry[number]
 
     return lax.scan(step, init, xs, eqn.params["length"], eqn.params["reverse"])[1]
 
 
 def _moved_on(is_reversed: bool, first: jax.Array, after: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The carry before each iteration, and after the last."""
+    """Returns a carry's history and its last value, from its value `after` each iteration."""
     if is_reversed:
         return jnp.concatenate([after[1:], first[None]]), lax.index_in_dim(after, 0, keepdims=False)
     return jnp.concatenate([first[None], after[:-1]]), lax.index_in_dim(after, -1, keepdims=False)

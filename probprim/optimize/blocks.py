@@ -1,7 +1,8 @@
-"""Sums rows that outgrow a CPU's cache a block at a time, with their gradient.
+"""Sums rows that outgrow a CPU's cache a block at a time, together with their gradient.
 
-A plain gradient reads the data from memory twice, and each array in between once or more. A block
-is read once, and all else stays in the cache.
+A plain gradient reads the data from memory twice, and each array in between once or more. Here a
+block of rows is read once, for both its sum and its gradient, and all else stays in the cache. That
+is right if each row depends only on its own data and the latents, which `narrowing.py` proves.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +19,19 @@ from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, up
 from ..jaxpr.layout import PyTree
 from .narrowing import Narrowed, can_narrow, narrowed
 
+# Both sizes are round choices. Data smaller than CACHE_BYTES are taken to stay in the last-level
+# cache, where blocks would only add a loop. A block has BLOCK_BYTES of data, to fit a core's own
+# cache: a larger one spills out of it, and a smaller one spends its time on the loop.
 CACHE_BYTES, BLOCK_BYTES = 2**24, 2**17
+# A block of fewer rows is too short to vectorise, so the sum stays plain. This is a round choice.
 _FEWEST_ROWS = 16
 
 
 class RowSum(NamedTuple):
-    """An array whose rows lie along `axis`, as a function of `inputs`. The latents are first."""
+    """An array `rows` that is to be summed, with the `steps` that compute it from `inputs`.
+
+    The rows lie along `axis`. The first `num_latents` inputs are floats that depend on the latents.
+    """
 
     steps: list[Step]
     rows: Value
@@ -33,6 +41,10 @@ class RowSum(NamedTuple):
 
     @staticmethod
     def of(rows: Value) -> "RowSum | None":
+        """Returns the sum along the longest axis, or None if the steps cannot be narrowed.
+
+        The result is also None if the rows depend on no latent.
+        """
         if not rows.shape or rows.is_known:
             return None
         steps, leaves = upstream([rows], lambda x: is_stored(x) or max(rows.shape) not in x.shape)
@@ -50,16 +62,17 @@ class RowSum(NamedTuple):
         return self.rows.shape[self.axis]
 
     def all_rows(self) -> Callable:
-        """Returns the function. It holds on to none of the data, as the steps do."""
+        """Returns the function from `inputs` to `rows`. Unlike the steps, it holds no data."""
         staged = jax.make_jaxpr(
             lambda *xs: evaluate(self.steps, dict(zip(self.inputs, xs)), [self.rows])
         )(*(x.aval for x in self.inputs))
         return lambda *args: jax.core.eval_jaxpr(*compat.open_jaxpr(staged), *args)[0]
 
     def narrowed(self, size: int) -> Narrowed | None:
-        """Returns some rows and their changes, from those rows' data and the latents' changes.
+        """Returns the function that gives `size` rows and their tangents.
 
-        It is None unless each row is computed from its own data and the latents.
+        That function takes the inputs, cut to those rows, and then the tangents of the latents. The
+        result is None unless each row is computed from its own data and the latents.
         """
         types, all_rows = [x.aval for x in self.inputs], self.all_rows()
 
@@ -68,14 +81,18 @@ class RowSum(NamedTuple):
 
         try:
             block = narrowed(with_changes, [*types, *types[: self.num_latents]], self.axis, size)
-        except (NotImplementedError, ValueError):  # It has no derivative.
+        except (NotImplementedError, ValueError):  # Some step has no derivative.
             return None
         pairs = zip(self.inputs, block.axes) if block else ()
         return None if any(axis is not None and not x.is_known for x, axis in pairs) else block
 
 
 def weighted_sums(block: Narrowed, pieces: list, num_latents: int, weigh: Callable) -> tuple:
-    """Returns the sum of some rows once they are weighed, and its gradient in the latents."""
+    """Returns the sum of a block's rows after `weigh`, and the gradient of that sum in the latents.
+
+    `pieces` are the block's inputs, and `weigh` must be linear. The block's tangents are linear in
+    those of the latents, so the gradient of their sum is the gradient of the rows' sum.
+    """
 
     def sums(tangents: list) -> list:
         return [weigh(x).sum() for x in reversed(block.run(*pieces, *tangents))]
@@ -121,9 +138,11 @@ def _bytes(x: Value) -> int:
 
 
 def row_sum(found: RowSum, quickly: Callable) -> Callable:
-    """Returns the sum of the rows as a function of their inputs, and of any more for `quickly`.
+    """Returns the sum of the rows as a function of their inputs and of any more that `quickly`
+    takes.
 
-    `quickly` gives its value and its gradient in the latents. Other derivatives use all the rows.
+    `quickly` returns the sum and its gradient in the latents. Any other derivative, such as a
+    Hessian or one in the data, is computed from all the rows.
     """
     all_rows, num_inputs, num_latents = found.all_rows(), len(found.inputs), found.num_latents
     value_and_slopes = jax.custom_jvp(quickly)
@@ -157,7 +176,7 @@ def _nonzero(tangents: Sequence[jax.Array | SymbolicZero]) -> dict[int, jax.Arra
 
 
 def _jvp(fun: Callable, args: Sequence[jax.Array], tangents: dict[int, jax.Array]) -> tuple:
-    """`jax.jvp`, in only the arguments whose positions are the keys of `tangents`."""
+    """Does what `jax.jvp` does, in only the arguments whose positions are keys of `tangents`."""
 
     def of(moving: dict[int, jax.Array]) -> PyTree:
         return fun(*(moving.get(i, x) for i, x in enumerate(args)))

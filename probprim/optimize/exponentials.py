@@ -9,6 +9,11 @@ from ..flat.expressions import Expressions, Value
 
 
 def rewrite_exp(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:
+    """Returns cheaper values for the results of an equation, or None if no rule applies.
+
+    The rules turn `exp(y) >= 0` into true, `x / exp(y)` into `x * exp(-y)`, `x / 2` into `0.5 * x`,
+    `log(exp(y))` into `y`, and `log(c * exp(y))` into `log(c) + y` where `c` is known.
+    """
     if not operands or not jnp.issubdtype(operands[0].aval.dtype, jnp.floating):
         return None
     x = operands[0]
@@ -25,7 +30,7 @@ def rewrite_exp(into: Expressions, eqn: Equation, operands: list[Value]) -> list
     if x.operation == "exp":
         return x.operands
     for factor, power in (x.operands, x.operands[::-1]) if x.operation == "mul" else ():
-        # Outside the range of floats this differs from the plain form, which is then the wrong one.
+        # Where `exp` overflows or underflows, the two forms differ, and this one is right.
         if factor.is_known and power.operation == "exp":
             return into.call(lambda factor, y: jnp.log(factor) + y, factor, *power.operands)
     return None
@@ -36,6 +41,7 @@ def _is_number(x: Value, number: int) -> bool:
 
 
 def _is_logarithm(eqn: Equation) -> bool:
+    """Returns whether the equation is `log`, alone or with a library's derivative rule."""
     if eqn.primitive.name != "custom_jvp_call":
         return eqn.primitive.name == "log"
     (body,) = compat.inner_jaxprs(eqn)

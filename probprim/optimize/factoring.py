@@ -1,4 +1,9 @@
-"""Sufficient statistics for a sum of squares: a few rows that stand for all of them."""
+"""Computes sufficient statistics for a sum of squares: a few rows that stand for all the rows.
+
+If A = QR and Q has orthonormal columns, then |Ax| = |Rx| for every x. So the small triangle R can
+replace the design matrix A. With group effects, each group's own columns are factored within that
+group, and one more triangle covers what is left of the columns that all the groups share.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +16,7 @@ from .gram_schmidt import project_out, project_out_by_group
 class Factors(NamedTuple):
     """Triangular factors for the sum over rows i of `(local[i] @ v[group[i]] + shared[i] @ u)**2`.
 
-    They come from a QR decomposition, since the normal equations would lose half the digits.
+    The factors come from a QR decomposition, since the normal equations lose half the digits.
     """
 
     # Arrays over groups have that axis last, where a CPU can vectorise it.
@@ -21,7 +26,11 @@ class Factors(NamedTuple):
 
 
 def factor(local: jax.Array, shared: jax.Array, group: jax.Array | None, count: int) -> Factors:
-    """Gram-Schmidt within each of `count` groups, then QR of what is left. None is one group."""
+    """Returns the factors, by Gram-Schmidt within each group and then QR of what is left.
+
+    `local` and `shared` are shaped (row, column). `group` gives each row one of `count` groups, or
+    is None if there is only one.
+    """
     width, matrix = local.shape[1], jnp.concatenate([local, shared], axis=1).T[:, None]
     if group is None:
         top, left = project_out(matrix, width, lambda x: x.sum(-1), lambda x: x[..., None])
@@ -32,7 +41,10 @@ def factor(local: jax.Array, shared: jax.Array, group: jax.Array | None, count: 
 
 
 def sum_of_squares(factors: Factors, v: jax.Array | None, u: jax.Array, unit: Any) -> jax.Array:
-    """Of the rows times `unit`. `v` is shaped (local, group), and None stands for zeros."""
+    """Returns the sum of squares of the original rows, each multiplied by `unit`.
+
+    `v` is shaped (local, group), and None stands for zeros.
+    """
     top = u @ factors.mixed
     if v is not None:
         top += (factors.local * v[:, None]).sum(0).ravel()

@@ -1,7 +1,12 @@
 """Gram-Schmidt for many matrices at once, whose rows may lie in any order.
 
+Each column in turn is normalised and projected out of the others. The projection is made twice,
+which keeps the columns orthogonal to within rounding. No product of a matrix with itself is formed,
+so float32 keeps its digits. The method needs only sums over each matrix's rows, so the rows need no
+sorting.
+
 A matrix here is shaped (column, row, ...), so that the long axes come last, where a CPU can
-vectorise them. No product of a matrix with itself is formed, so float32 keeps its digits.
+vectorise them.
 """
 
 from collections.abc import Callable
@@ -12,7 +17,8 @@ from jax import lax
 
 from ..jaxpr.doubles import in_double
 
-# A sum of more terms than this, added up in turn, loses two of float32's digits.
+# A sum of more terms than this, added up in turn, loses two of float32's digits, since its error
+# grows as the root of their number. Longer sums are made in float64, which is slower.
 _MANY_ROWS = 10_000
 
 

@@ -1,4 +1,9 @@
-"""Splits off the part of a function that does not depend on its argument."""
+"""Splits off the part of a function that does not depend on its argument, and does it once.
+
+The function is interpreted as `Expressions`, which evaluates each step whose operands are known.
+The other steps are offered to the rewrites of this folder as they are recorded. What remains is a
+function of the argument and of some stored arrays, with the same value but for rounding.
+"""
 
 import dataclasses
 import functools
@@ -18,12 +23,17 @@ from .recurrences import rolled
 from .stretches import scan_in_stretches
 from .sufficient import Shortcuts, rewrite_sum
 
-# Anything else is as quick to compute again in a scan as to read from memory.
+# These primitives are worth moving out of a scan. Any other is as quick to compute again in the
+# scan as to read from memory.
 _EXPENSIVE = {"lgamma", "digamma", "log", "log1p", "exp", "expm1", "pow", "erf", "erfc", "erf_inv"}
 _EXPENSIVE |= {"sin", "cos", "tanh", "logistic", "cholesky", "triangular_solve", "dot_general"}
-# Work on the latents is done for all of a scan's steps at once only if it takes little memory.
+# Work on the latents is done for all of a scan's steps at once only if it takes little memory: it
+# must be elementwise or in _LIGHT, and give at most _MOST_ELEMENTS for each step. That limit is a
+# round choice. A higher one stores more for each step, and a lower one leaves more in the loop.
 _LIGHT = {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze"}
 _MOST_ELEMENTS = 64
+# A longer scan runs in stretches of this many steps, for the reason that `stretches.py` gives. This
+# is a round choice. Shorter stretches add iterations of the outer loop.
 _LONGEST_SCAN = 4096
 
 
@@ -34,7 +44,7 @@ def hoist(
 ) -> jax.tree_util.Partial:
     """Does now all the work of `fun` that does not depend on its argument.
 
-    XLA leaves such work inside a loop, where `lgamma(y + 1)` can cost more than all the rest.
+    XLA would leave such work inside a loop, where `lgamma(y + 1)` can cost more than all the rest.
     `fun` returns several arrays. The result is a function `(x, wanted)` that computes only those
     at the indices `wanted`.
     """
@@ -58,7 +68,10 @@ def _rewrite(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Remainder:
-    """The steps that are left, as a function of the stored arrays and the arguments."""
+    """The steps that are left after hoisting, as a function of the stored arrays and the arguments.
+
+    A call runs only the steps that have effects, or that the outputs at the indices `wanted` need.
+    """
 
     steps: list[Step]
     inputs: list[Value]
@@ -107,6 +120,11 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     length, options = eqn.params["length"], {x: eqn.params[x] for x in ("reverse", "unroll")}
 
     def split(data: list) -> tuple[list, list]:
+        """Splits the body, given one step's known `xs`, and returns the arrays that the halves
+        store.
+
+        The first result has the arrays that all steps share, and the second those that vary.
+        """
         inner = Expressions(functools.partial(_rewrite, Shortcuts()))
         known = iter([*(x.known for x in consts if x.is_known), *data])
         args = [inner.constant(next(known)) if k else Value(a) for k, a in zip(is_known, avals)]
@@ -159,7 +177,7 @@ def _made_early(
 ) -> list[Value]:
     """Returns the values in a scan's body that read `xs` but not the carry, if they are expensive.
 
-    They can be computed for all steps at once, before the loop.
+    Such values can be computed for all steps at once, before the loop.
     """
     if any(step.eqn.effects for step in body.steps):
         return []

@@ -1,7 +1,9 @@
 """Does many like steps on small arrays as one step on their stack, each in its own lane.
 
-A Python loop over sites leaves a few operations for each. Past some hundreds, XLA takes far longer
-to compile each of them, and to start it, than to do its arithmetic.
+A Python loop over sites leaves a few operations for each site. Past some hundreds, XLA takes far
+longer to compile and to start each operation than to do its arithmetic. So steps are grouped if
+they apply the same equation to operands from the same earlier groups. No step then depends on
+another of its group, and a group can run as one step under `vmap`.
 """
 
 import collections
@@ -27,7 +29,7 @@ _STACKABLE |= {"slice", "split", "cumsum", "iota", "jit", "cond", "custom_jvp_ca
 
 
 class _Lane(NamedTuple):
-    """A step, or one slice that it cuts from its operand, with that slice's starts and ends."""
+    """A step, or one slice that the step cuts from its operand. `piece` has its starts and ends."""
 
     step: Step
     results: list[Value]
@@ -35,7 +37,7 @@ class _Lane(NamedTuple):
 
 
 def in_lanes(expressions: Expressions, argument: Value, totals: list[Value]) -> list[Value]:
-    """Returns the `totals` again, by fewer steps if many of them are alike."""
+    """Returns values equal to `totals`, computed by fewer steps if many steps are alike."""
     if any(step.eqn.effects for step in expressions.steps):
         return totals
     steps, _ = upstream(totals, lambda x: x.is_known)
@@ -104,6 +106,7 @@ def _grouped(
 
 
 def _lanes_of(step: Step) -> Iterator[_Lane]:
+    """Yields a step as one lane, or a lane for each result if the step is a long `split`."""
     operation, params = step.eqn.primitive.name, step.eqn.params
     if operation == "slice" and set(params["strides"] or ()) <= {1}:
         yield _Lane(step, step.results, (params["start_indices"], params["limit_indices"]))
@@ -117,6 +120,7 @@ def _lanes_of(step: Step) -> Iterator[_Lane]:
 
 
 def _is_stackable(eqn: Equation) -> bool:
+    """Returns whether an equation, with all that it calls, can run cheaply under `vmap`."""
     inner = [x for one in compat.inner_jaxprs(eqn) for x in compat.open_jaxpr(one)[0].eqns]
     is_plain = eqn.primitive.name in _STACKABLE or compat.is_elementwise(eqn)
     # Each lane would have its own copy of a large array inside.
@@ -129,7 +133,7 @@ def _is_stackable(eqn: Equation) -> bool:
 
 
 class _Stacks:
-    """The arrays of all the values that the groups make."""
+    """Runs the groups, and holds each result either alone or as a row of its group's stack."""
 
     def __init__(self, given: dict[Value, jax.Array], groups: list[list[_Lane]]):
         self._alone = given
@@ -146,6 +150,7 @@ class _Stacks:
                     self._alone.update(zip(lane.results, self._run_alone(lane)))
 
     def sum(self, terms: list[Value]) -> jax.Array:
+        """Returns the sum of scalar terms, with one reduction for each stack that holds some."""
         parts = collections.defaultdict(list)
         for x in terms:
             # Known terms are summed on their own, so that their sum is known too.
@@ -173,12 +178,14 @@ class _Stacks:
         return jax.vmap(apply, (axes,), axis_size=len(group))(operands)
 
     def one(self, value: Value) -> jax.Array:
+        """Returns the array of one value, and takes its stack apart if need be."""
         if value in self._places and value not in self._alone:
             stack, values = self._stacks[self._places[value][0]]
             self._alone.update(zip(values, jnp.unstack(stack)))
         return self._alone.get(value, value.known)
 
     def _stack(self, values: Sequence[Value]) -> jax.Array:
+        """Returns the stacked arrays of values that are all in one stack, or all in none."""
         if values[0] in self._places:
             stack, _ = self._stacks[self._places[values[0]][0]]
             return stacking.take(stack, np.array([self._places[x][1] for x in values]))

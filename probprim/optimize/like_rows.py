@@ -1,7 +1,9 @@
 """Sums each distinct row of the data once, times the number of rows that are like it.
 
 A survey of many people in a few cells, with a binary answer, has far fewer distinct rows than rows.
-They are found on the host, since their number is a shape.
+The distinct rows are found on the host, since their number is a shape. Equal rows of data give
+equal terms only if each term reads nothing but its own row and the latents, so that is proved
+for each sum.
 """
 
 from collections.abc import Sequence
@@ -16,21 +18,23 @@ from ..flat.expressions import Expressions, Value
 from .blocks import RowSum, row_sum, weighted_sums
 from .narrowing import can_narrow, source_axis
 
-# With fewer rows than this, merging them saves less than a step of the sampler costs.
+# With fewer rows than this, merging saves less than a step of the sampler costs. A higher limit
+# would miss real savings. This is a round choice.
 _FEWEST_ROWS = 1024
-# If so many random rows are all distinct, then few rows are alike, and the search ends.
+# If so many random rows are all distinct, then few rows are alike, and the search ends without
+# sorting them all. This is a round choice. A smaller sample misses like rows in large data.
 _SAMPLE = 4096
 
 
 class LikeRows(NamedTuple):
-    """The first of each kind of row, and how many there are. The last few counts may be 0."""
+    """The index of the first row of each kind, and each kind's count. Padding has a count of 0."""
 
     first: Any
     counts: Any
 
 
 def find_like_rows(data: list) -> LikeRows | None:
-    """Returns None unless merging like rows of the longest arrays at least halves them."""
+    """Returns the like rows of the longest arrays, or None unless merging at least halves them."""
     arrays = _longest(data)
     count = len(arrays[0]) if arrays else 0
     if count < _FEWEST_ROWS or not all(map(compat.is_readable, arrays)):
@@ -53,6 +57,7 @@ def find_like_rows(data: list) -> LikeRows | None:
 
 
 def _longest(data: Sequence) -> list:
+    """Returns the non-empty arrays whose first axis is the longest among the data."""
     count = max((len(x) for x in data if np.ndim(x) and x.size), default=0)
     return [x for x in data if np.shape(x)[:1] == (count,) and x.size]
 

@@ -1,4 +1,9 @@
-"""Runs a function that works row by row on only some of its rows."""
+"""Runs a function that works row by row on only some of its rows.
+
+The axis of the rows is followed backwards from the results, through each equation, to the
+arguments. If no equation mixes entries along that axis, then running the same equations on some
+rows of the arguments gives those rows of the results.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +17,8 @@ from ..jaxpr.axes import REMOVE_AXES, follow
 from ..jaxpr.calls import body_of, is_call
 from ..jaxpr.evaluation import Atom, evaluate_jaxpr
 
-# The parameter, if any, that spells out the length of the result's axes.
+# The primitives that can be narrowed, besides elementwise ones. Each in _SHAPES has a parameter
+# that spells out its result's shape, and must be changed. Those in _SHAPELESS have none.
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
 _SHAPELESS = {"dot_general", "transpose", "gather", *REMOVE_AXES}
 
@@ -23,7 +29,7 @@ def can_narrow(eqn: Equation) -> bool:
 
 
 class Narrowed(NamedTuple):
-    """`run` takes each argument cut to a few rows along its axis, or whole if that is None."""
+    """A function `run` that takes each argument cut along its entry of `axes`, or whole if None."""
 
     run: Callable[..., list]
     axes: list[int | None]
@@ -89,6 +95,6 @@ def _row_axes(jaxpr: Jaxpr, axis: int) -> dict[Atom, int | None] | None:
 
 
 def source_axis(eqn: Equation, position: int, wanted: int | None) -> int | None:
-    """The axis of an operand that becomes this axis of the result."""
+    """Returns the axis of the operand at `position` that becomes the result's `wanted`, or None."""
     choices = () if wanted is None else range(eqn.invars[position].aval.ndim)
     return next((axis for axis in choices if follow(eqn, position, axis) == wanted), None)

@@ -1,7 +1,11 @@
-"""Runs all the iterations of a scan side by side, if its carry is an affine function of the last.
+"""Runs all the iterations of a scan side by side, if each carry is affine in its last value.
 
-That covers a carry that forgets, a running sum, an autoregression and a GARCH variance. Once the
-carry before each iteration is known, the body can run under `vmap`.
+That covers a carry that forgets, a running sum, an autoregression and a GARCH variance. Affine maps
+compose associatively, so a parallel prefix scan finds a carry's history: its value before each
+iteration. Once every history is known, the body can run under `vmap`.
+
+Here a `group` holds the positions, among the scan's operands, of carries that read each other.
+`read` holds the positions of the operands on which they depend, and `arrays` those operands.
 """
 
 import functools
@@ -16,12 +20,12 @@ from .._util import compat
 from .._util.compat import Equation
 from ..flat.carries import Carry, CarryKind, classify
 from ..flat.expressions import Expressions, Value
-from ..jaxpr.evaluation import evaluate_jaxpr
+from ..flat.graph import scan_body
 from . import prefixes
 
 
 def side_by_side(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:
-    """The results of a scan, or None if it has to stay a loop."""
+    """Returns the results of a scan without a loop, or None if it has to stay one."""
     consts = compat.split_scan_operands(eqn, operands)[0]
     if not prefixes.pays(eqn.params["length"], 0):
         return None
@@ -41,8 +45,8 @@ def side_by_side(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
 
 
 def _way(eqn: Equation, operands: list[Value], carry: Carry, group: list[int]) -> Callable | None:
-    """Returns how to find the history of the carries at these positions, if there is a way."""
-    if all(operands[i].is_known for i in carry.needs):  # It is computed only once.
+    """Returns the function that finds the history of a group of carries, or None if none pays."""
+    if all(operands[i].is_known for i in carry.needs):  # The history is computed only once.
         return _in_turn
     if carry.kind is CarryKind.FORGETS:
         return _forgetting
@@ -60,19 +64,21 @@ def _recurrence(eqn: Equation, group: list[int], read: list[int], arrays: tuple)
     def step(carry: list, row: dict) -> list:
         known = given | row | dict(zip(group, carry))
         args = [known[i] if i in known else jnp.zeros_like(x) for i, x in enumerate(types)]
-        outs = _body(eqn, *args)
+        outs = scan_body(eqn, *args)
         return [outs[i - len(consts)] for i in group]
 
     return step, [given[i] for i in group], rows
 
 
 def _in_turn(eqn: Equation, group: list[int], read: list[int], *arrays: jax.Array) -> list:
+    """Returns the histories of a group by an ordinary scan."""
     step, first, rows = _recurrence(eqn, group, read, arrays)
     before = lax.scan(lambda x, row: (step(x, row), x), first, rows, eqn.params["length"])[1]
     return [_in_order(eqn, x) for x in before]
 
 
 def _forgetting(eqn: Equation, group: list[int], read: list[int], *arrays: jax.Array) -> list:
+    """Returns the histories of a group whose steps ignore its earlier value."""
     step, first, rows = _recurrence(eqn, group, read, arrays)
     return _before(
         eqn, first, jax.vmap(step, (None, 0), axis_size=eqn.params["length"])(first, rows)
@@ -80,6 +86,7 @@ def _forgetting(eqn: Equation, group: list[int], read: list[int], *arrays: jax.A
 
 
 def _affine(eqn: Equation, group: list[int], read: list[int], *arrays: jax.Array) -> list:
+    """Returns the histories of an affine group, by a prefix scan over each step's coefficients."""
     step, first, rows = _recurrence(eqn, group, read, arrays)
     start, unravel = ravel_pytree(first)
 
@@ -95,19 +102,18 @@ def _affine(eqn: Equation, group: list[int], read: list[int], *arrays: jax.Array
 
 
 def _before(eqn: Equation, first: list, after: list) -> list:
+    """Returns the carries before each iteration, in the order of `xs`, from those `after` each."""
     return [_in_order(eqn, jnp.concatenate([x[None], xs[:-1]])) for x, xs in zip(first, after)]
 
 
 def _all_iterations(eqn: Equation, *operands: jax.Array) -> list:
+    """Returns a scan's results, from operands that have a history in place of each carry."""
     consts, histories, xs = compat.split_scan_operands(eqn, operands)
-    body = functools.partial(_body, eqn, *consts)
+    body = functools.partial(scan_body, eqn, *consts)
     outs = jax.vmap(body, axis_size=eqn.params["length"])(*histories, *xs)
     return [*(_in_order(eqn, x)[-1] for x in outs[: len(histories)]), *outs[len(histories) :]]
 
 
 def _in_order(eqn: Equation, rows: jax.Array) -> jax.Array:
+    """Reverses the rows if the scan runs backwards."""
     return rows[::-1] if eqn.params["reverse"] else rows
-
-
-def _body(eqn: Equation, *args: jax.Array) -> list:
-    return evaluate_jaxpr(eqn.params["jaxpr"], args, compat.rebind)

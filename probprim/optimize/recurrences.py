@@ -1,7 +1,11 @@
 """Rolls a recurrence that a Python loop has written out, such as `level += shock`, into a scan.
 
-Its values then come from one array, so the terms that read them can run in lanes. Written out, XLA
-copies the early links into every later term, and takes far longer than linear time.
+A link is the elementwise work between one value with several uses and the next. A long chain of
+links with the same wiring is a scan over their other inputs, provided that none of those inputs
+depends on the chain.
+
+The chain's values then come from one array, so the terms that read them can run in lanes. Written
+out, XLA copies the early links into every later term, and takes far longer than linear time.
 """
 
 import collections
@@ -26,13 +30,14 @@ class _Link(NamedTuple):
     leaves: list[Value]
 
     def pattern(self) -> Hashable:
+        """Returns a key that is equal for links that do the same work on like leaves."""
         order = [*self.leaves, *(x for step in self.steps for x in step.results)]
         wiring = [(signature(s.eqn), *map(order.index, s.operands)) for s in self.steps]
         return *wiring, *((x.shape, x.aval.dtype) for x in self.leaves)
 
 
 def rolled(expressions: Expressions, argument: Value, totals: list[Value]) -> list[Value]:
-    """Returns the `totals` again, with each long recurrence as a scan."""
+    """Returns values equal to `totals`, with each long recurrence computed by a scan."""
     if any(step.eqn.effects for step in expressions.steps):
         return totals
     steps, leaves = upstream(totals, lambda x: x.is_known)
@@ -47,7 +52,10 @@ def rolled(expressions: Expressions, argument: Value, totals: list[Value]) -> li
 
 
 def _chains(steps: list[Step]) -> list[tuple[list[_Link], int]]:
-    """Runs of like links, each of which has the last one's result as its leaf at that place."""
+    """Returns the long chains of like links, each with a place among its links' leaves.
+
+    The leaf at that place in each link is the result of the link before.
+    """
     uses = collections.Counter(x for step in steps for x in set(step.operands))
 
     def is_small_step(x: Value) -> bool:
@@ -67,14 +75,17 @@ def _chains(steps: list[Step]) -> list[tuple[list[_Link], int]]:
         for place, leaf in enumerate(link.leaves):
             if (leaf.shape, leaf.aval.dtype) == (node.shape, node.aval.dtype):
                 pattern = link.pattern()
-                if (chain := by_end.pop((leaf, place, pattern), None)) is None:
-                    chains.append((chain := [], place))
+                chain = by_end.pop((leaf, place, pattern), None)
+                if chain is None:
+                    chain = []
+                    chains.append((chain, place))
                 chain.append(link)
                 by_end[node, place, pattern] = chain
     return [(chain, place) for chain, place in chains if len(chain) >= stacking.SMALLEST_GROUP]
 
 
 def _downstream(steps: list[Step], source: Value) -> set[Value]:
+    """Returns `source` and every value that depends on it."""
     reached = {source}
     for step in steps:
         if not reached.isdisjoint(step.operands):
@@ -91,7 +102,12 @@ def _with_scan(
     later: set[Value],
     *arrays: jax.Array,
 ) -> list[jax.Array]:
-    first, earlier = chain[0], [step for step in steps if later.isdisjoint(step.results)]
+    """Computes `totals` from the `arrays` of `inputs`, with one chain as a scan.
+
+    `later` holds the values that depend on the chain's first result.
+    """
+    first = chain[0]
+    earlier = [step for step in steps if later.isdisjoint(step.results)]
     known = [*inputs, *(x for step in earlier for x in step.results)]
     given = dict(zip(known, evaluate(earlier, dict(zip(inputs, arrays)), known)))
 
@@ -99,7 +115,8 @@ def _with_scan(
         return jnp.asarray(given.get(x, x.known), x.aval.dtype)
 
     columns = dict(zip(first.leaves, zip(*(link.leaves for link in chain))))
-    del columns[carried := first.leaves[place]]
+    carried = first.leaves[place]
+    del columns[carried]
     varying = [x for x, column in columns.items() if len(set(column)) > 1]
 
     def advance(carry: jax.Array, row: list) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""A long scan as a scan of shorter ones.
+"""Runs a long scan as a scan of shorter ones.
 
 On a CPU, each iteration is ten times slower, or more, once the arrays that a scan reads or writes
 pass a few hundred kilobytes. XLA then spreads its operations over threads.
@@ -15,14 +15,15 @@ from jax import lax
 def scan_in_stretches(
     step: Callable, carry: Any, rows: Any, length: int, longest: int, **options: Any
 ) -> tuple[Any, Any]:
-    """`lax.scan`, with at most `longest` iterations in each inner loop."""
+    """Does what `lax.scan` does, with at most `longest` iterations in each inner loop."""
 
     def stretch(carry: Any, rows: Any, length: int = longest) -> tuple[Any, Any]:
         return lax.scan(step, carry, rows, length, **options)
 
     if length <= longest:
         return stretch(carry, rows, length)
-    is_reversed, (count, left_over) = options.get("reverse", False), divmod(length, longest)
+    is_reversed = options.get("reverse", False)
+    count, left_over = divmod(length, longest)
     start = left_over if is_reversed else 0
     whole = jax.tree.map(
         lambda x: x[start : start + count * longest].reshape(count, longest, *x.shape[1:]), rows

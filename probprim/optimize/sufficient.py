@@ -1,7 +1,8 @@
 """Rewrites a sum over rows so that it costs nothing for each row, where that can be proved.
 
-The sum is pushed down through all that the rows share, such as a Normal's scale. What remains must
-be known, or a square. If that is the square of an affine function of a few values, it is factored.
+A sum is linear, so it can be pushed down through additions and through any factor that the rows
+share, such as a Normal's scale. What remains must be known, or a square. The square of an affine
+function of a few values is then replaced by the sufficient statistics of `factoring.py`.
 """
 
 import functools
@@ -23,8 +24,11 @@ from . import factoring
 from .blocks import sum_in_blocks
 from .like_rows import LikeRows, sum_of_like_rows
 
+# Fewer rows than this are too cheap to be worth factoring. This is a round choice.
 _FEWEST_ROWS = 32
-# The design matrix is made whole, once. It may be larger than the data only if it is this small.
+# The design matrix is made whole, once. It may have over twice the entries that the plain sum
+# handles only if it has no more than this. The limit is a round choice, 64 MiB in float32. A higher
+# one risks memory, and a lower one leaves more sums unfactored.
 _SMALL_MATRIX = 2**24
 
 # A sum that is built only when called, so that nothing is computed for a rewrite that then fails.
@@ -39,7 +43,7 @@ class Shortcuts(NamedTuple):
     like_rows: LikeRows | None = None
 
     def sum(self, into: Expressions, rows: Value) -> Value | None:
-        """Returns a quicker sum of rows that have no sufficient statistics, if there is one."""
+        """Returns a quicker sum for rows that have no sufficient statistics, or None."""
         if not self.may_factor:
             return None
         merged = self.like_rows and sum_of_like_rows(into, rows, self.data, self.like_rows)
@@ -49,6 +53,7 @@ class Shortcuts(NamedTuple):
 def rewrite_sum(
     into: Expressions, eqn: Equation, operands: list[Value], shortcuts: Shortcuts
 ) -> list[Value] | None:
+    """Returns a cheaper result for an equation that sums a whole array of floats, or else None."""
     if eqn.primitive.name != "reduce_sum" or eqn.outvars[0].aval.shape:
         return None
     (rows,) = operands
@@ -60,13 +65,15 @@ def rewrite_sum(
 
 
 class _Sums:
-    """`total(x)` returns the sum of all elements of x in a cheaper form, or None if it has none."""
+    """A search in which `total(x)` returns a cheaper sum of all the entries of x, or None."""
 
     def __init__(self, into: Expressions, dtype: np.dtype, shortcuts: Shortcuts):
         self._into, self._dtype, self._shortcuts = into, dtype, shortcuts
         self.total = functools.cache(self._total)
 
     def _then(self, fun: Callable, *parts: LazySum | Value | None) -> LazySum | None:
+        """Returns the lazy result of `fun` on the parts, or None if any part is None."""
+
         def build() -> Value:
             values = [x if isinstance(x, Value) else x() for x in parts]  # type: ignore[misc]
             return self._into.call(fun, *values)[0]
@@ -83,6 +90,7 @@ class _Sums:
             return self.total(operands[0])
 
         def repeated(operand: Value) -> LazySum | None:
+            """Returns the sum of an operand once it is broadcast to the shape of x."""
             return self._then(lambda total: total * (x.size // operand.size), self.total(operand))
 
         if name == "broadcast_in_dim":
@@ -117,9 +125,7 @@ class _Sums:
             # The scale's derivative needs no pass over the rows, since they see only a constant.
             (unit,) = call(lambda scale: lax.stop_gradient(jnp.where(scale == 0, 1, scale)), whole)
             total = factored(unit) if factored else self._sum(*call(_squared, unit, x))
-            return call(lambda total, scale, unit: total * (scale / unit) ** 2, total, whole, unit)[
-                0
-            ]
+            return call(_rescaled, total, whole, unit)[0]
 
         return functools.cache(build)
 
@@ -129,6 +135,10 @@ class _Sums:
 
 def _squared(unit: jax.Array, x: jax.Array) -> jax.Array:
     return (unit * x) ** 2
+
+
+def _rescaled(total: jax.Array, scale: jax.Array, unit: jax.Array) -> jax.Array:
+    return total * (scale / unit) ** 2
 
 
 class _Scaling(NamedTuple):
@@ -143,6 +153,7 @@ class _Scaling(NamedTuple):
 
 
 def _scaling(x: Value) -> _Scaling | None:
+    """Returns x as rows that one number multiplies or divides, or None if it is not that."""
     orders = {"mul": [x.operands, x.operands[::-1]], "div": [x.operands]}
     for rows, factor in orders.get(x.operation or "", ()):
         if rows.size == x.size and (shared := _shared(factor)):
@@ -158,6 +169,7 @@ def _shared(x: Value) -> Value | None:
 
 
 def _is_impossible(x: Value) -> bool:
+    """Returns whether x is the literal -inf, perhaps broadcast or converted."""
     while x.operation in ("broadcast_in_dim", "convert_element_type"):
         (x,) = x.operands
     return x.is_literal and bool(np.all(np.asarray(x.known) == -np.inf))
@@ -170,7 +182,7 @@ def _is_square(x: Value) -> bool:
 
 
 class _Affine(NamedTuple):
-    """`result` is an affine function of `inputs`, computed by `steps`."""
+    """The `steps` that compute `result` as an affine function of `inputs`."""
 
     result: Value
     inputs: list[Value]
@@ -178,7 +190,10 @@ class _Affine(NamedTuple):
 
 
 def _affine_part(result: Value, is_input: Callable[[Value], bool]) -> _Affine:
-    """Goes back from `result` to values that `is_input` picks, or that no affine step makes."""
+    """Returns `result` as an affine function of values as far back as `is_input` allows.
+
+    The inputs are the values that `is_input` picks, or that no affine step makes.
+    """
 
     def is_leaf(value: Value) -> bool:
         if value.is_known or is_input(value) or not value.step:
@@ -190,7 +205,7 @@ def _affine_part(result: Value, is_input: Callable[[Value], bool]) -> _Affine:
 
 
 def _keeps_rows(affine: _Affine, source: Value) -> bool:
-    """Whether row i of `source` affects only row i of the result."""
+    """Returns whether row i of `source` affects only row i of the result."""
     rows: dict[Value, Set] = {source: {0}}
     for step in affine.steps:
         kept = axes.follow_all(step.eqn, [rows.get(x, set()) for x in step.operands])
@@ -199,7 +214,10 @@ def _keeps_rows(affine: _Affine, source: Value) -> bool:
 
 
 def _factored(into: Expressions, rows: Value) -> Callable[[Value], Value] | None:
-    """From a unit to the sum of squares by sufficient statistics, if that halves the work."""
+    """Returns a function from `unit` to the sum of `(unit * rows)**2`, by sufficient statistics.
+
+    The result is None unless that at least halves the work.
+    """
 
     def is_small(x: Value) -> bool:
         return 2 * x.size <= max(rows.shape)
@@ -213,8 +231,9 @@ def _factored(into: Expressions, rows: Value) -> Callable[[Value], Value] | None
     lookups = _lookups_by_group(whole, is_small)
     inputs = _affine_part(rows, lambda x: is_input(x) or x in lookups).inputs
     shared = [x for x in inputs if x not in lookups]
-    count = len(lookups) and lookups[0].operands[0].shape[0]
-    width, depth = sum(x.size // rows.size for x in lookups), sum(x.size for x in shared) + 1
+    count = lookups[0].operands[0].shape[0] if lookups else 0  # The number of groups.
+    width = sum(x.size // rows.size for x in lookups)  # The columns of each group's own.
+    depth = sum(x.size for x in shared) + 1  # The shared columns, and the constant.
     before = sum(max(x.size for x in (*step.operands, *step.results)) for step in whole.steps)
     after = count * width * (width + depth) + depth**2
     if 2 * after > before or rows.size * (width + depth) > max(_SMALL_MATRIX, 2 * before):
@@ -235,7 +254,7 @@ def _factored(into: Expressions, rows: Value) -> Callable[[Value], Value] | None
 
 
 def _lookups_by_group(affine: _Affine, is_small: Callable[[Value], bool]) -> list[Value]:
-    """Returns the values `table[group]` for one index `group`: the one with the largest tables."""
+    """Returns the values `table[group]` for the one index `group` whose tables are largest."""
     by_index: dict[tuple, list[Value]] = {}
     for step in affine.steps:
         if step.eqn.primitive.name != "gather" or len(affine.result.shape) != 1:
@@ -255,7 +274,10 @@ def _lookups_by_group(affine: _Affine, is_small: Callable[[Value], bool]) -> lis
 
 
 def _factors(affine: _Affine, lookups: list[Value], shared: list[Value]) -> factoring.Factors:
-    """Reads the coefficients off the function's derivative, which is exact since it is affine."""
+    """Returns the triangular factors of an affine function's design matrix.
+
+    The matrix is read off the function's derivative, which is exact since the function is affine.
+    """
     size, dtype = affine.result.size, affine.result.aval.dtype
     zeros = {x: jnp.zeros(x.shape, dtype) for x in affine.inputs}
 
