@@ -1,5 +1,10 @@
 """Lays a sparse set of rows out as dense pieces, with some rows for each block of a stage.
 
+Each row goes to a block whose variables it reads, and each of its weights to that variable's
+column. If the blocks have many rows, or unequal or unknown numbers of them, Gram-Schmidt first
+compresses each block's rows to a triangle. That is an orthogonal change, so the sum of squares
+stays the same.
+
 Where the places that the rows read are the same for all data, they are NumPy arrays here. The
 program then does no work on indices, and none on the pieces that must be zero.
 """
@@ -15,14 +20,16 @@ from ..optimize.gram_schmidt import project_out_by_group
 from .stages import Input, Stage
 from .triangular import NUM_TRAILING, WIDEST_UNROLLED, Piece, Slab, cut, joined
 
-# Up to this many terms times columns, comparing each with each is quicker than a scatter.
+# Up to this many terms times columns, comparing each term with each column is quicker than a
+# scatter. Beyond it, the comparisons cost more. The value is a round choice.
 _FEW_ENTRIES = 64
-# Up to this many slices are quicker than a gather.
+# Up to this many slices are quicker than a gather. Each slice is an operation to compile and run,
+# so many more would be slower. The value is a round choice.
 _MOST_RUNS = 8
 
 
 class SparseRows(NamedTuple):
-    """Each row is `scale * (weights @ v[places] + offsets)`, where v[0] is 0.
+    """A set of rows, each of which is `scale * (weights @ v[places] + offsets)`, where v[0] is 0.
 
     The rows belong to members, each of which has one or more rows that read the same places.
 
@@ -58,6 +65,7 @@ class Located(NamedTuple):
 
 
 def look_up(table: np.ndarray, places: Any) -> Any:
+    """Returns `table[places]`, as a NumPy array if the places are one."""
     table = table.astype(np.int32)
     return table[places] if _is_known(places) else jnp.asarray(table)[places]
 
@@ -69,7 +77,8 @@ def located(stage: Stage, given: Input, rows: SparseRows) -> Located:
     first = np.where(stage.blocks < 0, stage.num_own, stage.num_own - width)
     columns = look_up(np.where(stage.columns < 0, -1, first + stage.columns), rows.places)
     if stage.num_blocks == 1:
-        return Located(rows, zero := np.zeros(1, np.int32), zero, columns, True)
+        zero = np.zeros(1, np.int32)
+        return Located(rows, zero, zero, columns, True)
     read = look_up(stage.blocks, rows.places)
     xp = np if _is_known(read) else jnp
     block = given.blocks if given.is_constraint else xp.maximum(read.max(0), 0)
@@ -79,9 +88,9 @@ def located(stage: Stage, given: Input, rows: SparseRows) -> Located:
 
 
 def neighbours_of(stage: Stage, inputs: Sequence[Located]) -> tuple[Any, Any]:
-    """Returns the other variables that the groups read, and whether they read no more than those.
+    """Returns the other variables that the groups read, and whether the groups read no more.
 
-    The first is shaped (column, group), or (column, 1) if all the groups read the same.
+    The variables are shaped (column, group), or (column, 1) if all groups read the same.
     """
     if not stage.nested:
         return stage.shared[:, None], True
@@ -100,12 +109,14 @@ def neighbours_of(stage: Stage, inputs: Sequence[Located]) -> tuple[Any, Any]:
 
 
 def laid_out(stage: Stage, given: Input, one: Located) -> tuple[list[list[Piece]], Any]:
-    """Returns the pieces of some slabs, shaped (column, row, group, step), without their scale.
+    """Returns one set of rows as slabs without their scale, and what compression leaves of them.
 
-    If the rows are compressed to as many as a block has columns, it also returns what is left of
-    the trailing columns, shaped (column, row, member). Otherwise that is None.
+    A slab is a list of pieces shaped (column, row, group, step). If the rows are compressed to as
+    many as a block has columns, the second result is what is left of the trailing columns, shaped
+    (column, row, member). Otherwise it is None.
     """
-    rows, columns, batch = one.rows, one.columns, stage.variables.shape[:2]
+    rows, columns = one.rows, one.columns
+    batch = stage.variables.shape[:2]
     widths = [*stage.widths * (1 + stage.is_chain), stage.num_others]
 
     def shaped(pieces: list[Piece]) -> list[Piece]:
@@ -117,10 +128,8 @@ def laid_out(stage: Stage, given: Input, one: Located) -> tuple[list[list[Piece]
     if stage.num_blocks == 1:
         return [shaped([*_pieces(rows.weights, columns, widths), rows.offsets[None]])], None
     assert given.members is not None
-    if columns.shape[1] > 1:
-        columns = (
-            np.pad(columns, [(0, 0), (0, 1)], constant_values=-1) if _is_known(columns) else columns
-        )
+    if columns.shape[1] > 1 and _is_known(columns):
+        columns = np.pad(columns, [(0, 0), (0, 1)], constant_values=-1)
 
     def of(members: np.ndarray) -> list[Piece]:
         weights, offsets = (take(x, members.ravel(), -1) for x in (rows.weights, rows.offsets))
@@ -146,6 +155,7 @@ def _pieces(weights: jax.Array, columns: Any, widths: Sequence[int]) -> list[Pie
 
 
 def _piece(weights: jax.Array, columns: Any, width: int) -> Piece:
+    """Returns the dense columns 0 to `width` of some terms, or None if no term can fall in them."""
     is_inside, terms = (columns >= 0) & (columns < width), np.arange(len(columns))
     if _is_known(columns):
         terms = terms[is_inside.any(1)]

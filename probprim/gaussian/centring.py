@@ -3,6 +3,9 @@
 In `x = mu + tau * z`, with nothing else reading `z`, the product can be the variable and `z` can
 be computed from it. The same goes for `L @ z`, `cumsum(z)` and the innovations of a scan. Then the
 coefficients in the likelihood are fixed, and a chain's density reads only neighbouring steps.
+
+Such a new variable is called a pivot. Every step from the latent to its pivot is invertible and
+affine, so the change of variables is exact, and its log determinant is a sum over the steps.
 """
 
 import collections
@@ -24,12 +27,14 @@ from ..flat.graph import FlatGraph, compute
 from ..jaxpr.dataflow import Marks
 from .dependence import NONLINEAR, OTHER, Dependence
 
-# A window is written out once for each of its entries, so a longer one is a state.
+# A window is written out once for each of its entries, so the graph grows with its length, and a
+# longer one becomes a state. A lower limit would give short lags needless states. This is a round
+# choice.
 _LONGEST_WINDOW = 32
 
 
 class Latent(NamedTuple):
-    """One array of a latent, as the graph's input to its own density and to the rest."""
+    """One array of a latent, as two inputs of the graph: to its `own` density, and to all else."""
 
     own: Value
     used: Value
@@ -38,8 +43,8 @@ class Latent(NamedTuple):
 class Pivot(NamedTuple):
     """A value that can be a variable, and the latent as a function of it.
 
-    `log_det` is that function's. `is_regular` is false where a coefficient is zero, so that 1 has
-    had to stand in for it.
+    `log_det` is the log determinant of that function's Jacobian. `is_regular` is false where a
+    coefficient is zero, so that 1 has had to stand in for it.
     """
 
     variable: Value
@@ -51,6 +56,11 @@ class Pivot(NamedTuple):
 def find_pivots(
     graph: FlatGraph, marks: Dependence, latents: Sequence[Latent], outputs: Sequence[Value]
 ) -> dict[Latent, Pivot]:
+    """Returns a pivot for each latent that has one.
+
+    The path from a latent goes on while each value has a single reader that can be inverted. The
+    pivot is the result of the last step on that path that is worth undoing.
+    """
     ends = [*outputs, *graph.histories.values()]
     readers: dict[Value, list[Step | None]] = collections.defaultdict(list)
     for step in upstream(ends, graph.histories.__contains__)[0]:
@@ -63,13 +73,17 @@ def find_pivots(
     for latent in latents:
         path: list[tuple[Step, int]] = []
         value, length = latent.used, 0
-        while len(readers[value]) == 1 and (reader := readers[value][0]) and reader not in taken:
-            step = reader
-            if not _is_invertible(step, position := step.operands.index(value), marks):
+        while len(readers[value]) == 1:
+            (reader,) = readers[value]
+            if reader is None or reader in taken:
                 break
-            path.append((step, position))
-            length = len(path) if _is_worth_undoing(step, position, marks, graph) else length
-            value = step.results[0]
+            position = reader.operands.index(value)
+            if not _is_invertible(reader, position, marks):
+                break
+            path.append((reader, position))
+            if _is_worth_undoing(reader, position, marks, graph):
+                length = len(path)
+            value = reader.results[0]
         if length:
             taken.update(step for step, _ in path[:length])
             pivots[latent] = _pivot(graph, path[:length])
@@ -77,6 +91,7 @@ def find_pivots(
 
 
 def _is_invertible(step: Step, position: int, marks: Dependence) -> bool:
+    """Returns whether the operand at `position` can be recovered from the step's result."""
     name, value = step.eqn.primitive.name, step.operands[position]
     if NONLINEAR in marks[step.results[0]] or step.results[0].size != value.size:
         return False
@@ -87,6 +102,11 @@ def _is_invertible(step: Step, position: int, marks: Dependence) -> bool:
 
 
 def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: FlatGraph) -> bool:
+    """Returns whether the step's result would be a better variable than its operand.
+
+    That holds for a running sum, for a sum with a carry that depends on the variables, and for a
+    product or quotient with something that depends on another latent.
+    """
     name, other = step.eqn.primitive.name, step.operands[position - 1]
     if name in ("add", "sub"):
         sources = upstream([other], graph.histories.__contains__)[1]
@@ -95,6 +115,7 @@ def _is_worth_undoing(step: Step, position: int, marks: Dependence, graph: FlatG
 
 
 def _pivot(graph: FlatGraph, path: list[tuple[Step, int]]) -> Pivot:
+    """Returns the pivot at the end of a path of steps, each with the position of its operand."""
     others = [[x for i, x in enumerate(step.operands) if i != at] for step, at in path]
 
     def undo(value: jax.Array, *arrays: jax.Array) -> tuple:
@@ -112,7 +133,10 @@ def _pivot(graph: FlatGraph, path: list[tuple[Step, int]]) -> Pivot:
 
 
 def _undone(step: Step, position: int, result: jax.Array, other: Any = None) -> tuple:
-    """The operand at `position`, the log determinant of its Jacobian, and whether it is regular."""
+    """Inverts one step for the operand at `position`, given its result and its `other` operand.
+
+    Returns that operand, the log determinant of the inverse, and whether the inverse is regular.
+    """
     name, operand = step.eqn.primitive.name, step.operands[position]
     if name == "add":
         return result - other, 0.0, True
@@ -161,13 +185,13 @@ class Centred(NamedTuple):
     """A graph with other variables, as `centred` makes it.
 
     Attributes:
-        pivots: Those that could be kept.
-        states: For each state, what it must equal.
+        pivots: The pivots that could be kept, because they make no cycle.
+        states: For each state, the value that it must equal.
         has_carries: Whether another choice of `Carries` could give another graph.
         run: Computes results of the graph, as `run(given, variables, unknown, results)`. There is a
-            variable for each latent and then for each state. It needs no scan for a carry that
-            forgets. A window forgets after some iterations, until which it holds `unknown`: no
-            result should depend on that.
+            variable for each latent and then for each state. A carry that forgets needs no
+            scan. A window forgets after some iterations, and holds `unknown` until then. No result
+            should depend on `unknown`.
     """
 
     pivots: dict[Latent, Pivot]
@@ -184,20 +208,28 @@ def centred(
     outputs: Sequence[Value],
     carries: Carries,
 ) -> Centred:
-    (has_windows, has_states), pivots = carries.value, dict(pivots)
+    """Returns the graph in terms of the pivots, with its scans cut as `carries` says.
+
+    A link computes a history from the body's results, or a latent from its pivot. The links must
+    run in some order, so each cycle among them is broken by giving up a history's link, or else a
+    pivot.
+    """
+    has_windows, has_states = carries.value
+    pivots = dict(pivots)
     histories = {x: source for x, source in graph.histories.items() if marks.variables(x)}
-    lasting: dict[Value, Value] = {}
+    lasting: dict[Value, Value] = {}  # The histories that cannot be cut, with their sources.
     while True:
         links = histories | {x: one.latent for latent, one in pivots.items() for x in latent}
         ends = {*links, *(one.variable for one in pivots.values())}
         ends |= {x for x in lasting if has_states and marks.is_affine(x)}
         needs = {x: set(upstream([links[x]], ends.__contains__)[1]) & links.keys() for x in links}
         windows = {x for x in histories if x in needs[x]}
-        if stuck := [
+        stuck = [
             x
             for x in histories
             if x in windows and not (has_windows and _is_window(x, links[x], ends))
-        ]:
+        ]
+        if stuck:
             lasting[stuck[0]] = histories.pop(stuck[0])
             continue
         try:

@@ -30,7 +30,9 @@ from .triangular import (
     times,
 )
 
-# The numbers in a stretch of a scan, and its steps at least. See `scan_in_stretches`.
+# The rows of one stretch of a scan hold about this many numbers, but a stretch is allowed at least
+# this many steps. Both are judgements. A larger stretch is slow for the reason that `stretches.py`
+# gives, and a shorter one spends its time on the outer loop.
 _STRETCH, _SHORTEST_STRETCH = 12_000, 50
 
 
@@ -52,10 +54,11 @@ class Triangle(NamedTuple):
         return len(self.rows[-1]) > 1 + NUM_TRAILING
 
     def trailing(self, position: int, width: int) -> jax.Array:
-        """Returns one of the trailing pieces, for all the rows."""
+        """Returns all the rows of a trailing piece: 0 is the other variables, 1 the constant."""
         return self._stacked(lambda row: [row[position - NUM_TRAILING]], [width])
 
     def following(self) -> jax.Array:
+        """Returns the columns of the following block in the chain, for all the rows."""
         first = -NUM_TRAILING - len(self.rows)
         return self._stacked(lambda row: row[first:-NUM_TRAILING], self.widths)
 
@@ -71,7 +74,7 @@ class Triangle(NamedTuple):
         return jnp.concatenate(list(rows))
 
     def solve(self, right: jax.Array) -> jax.Array:
-        """Returns the values whose product is `right`."""
+        """Returns the blocks' values for which `times` gives `right`."""
         offsets = self._solve_each_block(right)
         if not self.is_chain:
             return offsets
@@ -82,11 +85,13 @@ class Triangle(NamedTuple):
             return prefixes.linear_recurrence(last.T, *backwards)[::-1].T
 
         def step(later: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
-            return (value := row[1] + times(row[0], later)), value
+            value = row[1] + times(row[0], later)
+            return value, value
 
         return _scan(step, last, (slopes, offsets), reverse=True)[1]
 
     def _solve_each_block(self, right: jax.Array) -> jax.Array:
+        """Solves by back substitution within each block, ignoring the following block."""
         solved: list[jax.Array] = []
         for row, part in zip(reversed(self.rows), reversed(cut(right, self.widths))):
             solved.insert(0, divided_by(row[0], part - _sum_of_products(row[1:], solved)))
@@ -128,8 +133,13 @@ def factor_chains(
         ]
 
     def step(carry: dict[int, list], given: tuple) -> tuple[dict[int, list], tuple]:
-        """The carry is all that the steps so far say about the latest block, for each sign."""
-        rows, slabs = given[1], [*_spaced(carry, len(widths)), *given[0]]
+        """Takes out the previous block, and returns its rows and the slabs that are left.
+
+        For each sign, the carry holds the rows in which all the steps so far bear on the latest
+        block.
+        """
+        own, rows = given
+        slabs = [*_spaced(carry, len(widths)), *own]
         for row in rows:
             slabs = substitute(slabs, row)
         top, slabs = factor_blocks(slabs, len(widths) - len(rows))
@@ -178,7 +188,7 @@ def _appended(others: jax.Array, last: jax.Array) -> jax.Array:
 
 
 def _spaced(carry: dict[int, list], count: int) -> list[Slab]:
-    """Returns a carry's rows as slabs of the next step, whose own pieces they do not read."""
+    """Returns a carry's rows as slabs of the next step, with None for that step's own pieces."""
     return [
         Slab([*[None] * i, *row[:-NUM_TRAILING], *[None] * count, *row[-NUM_TRAILING:]], sign)
         for sign, rows in carry.items()
@@ -189,9 +199,11 @@ def _spaced(carry: dict[int, list], count: int) -> list[Slab]:
 def _all_carries(first: dict[int, list], slabs: list[Slab], filled: Callable) -> dict[int, list]:
     """Returns the carry after each step, by a parallel scan.
 
-    A span of steps is all that they say about its two ends. Joining two spans removes the middle.
+    A span of steps is summarised by the rows that it leaves on the blocks at its two ends. Two
+    spans are joined by taking out the block between them, and that operation is associative.
     """
-    count, (*_, num_groups, num_steps) = len(first[1]), jax.tree.leaves(slabs)[0].shape
+    count = len(first[1])
+    *_, num_groups, num_steps = jax.tree.leaves(slabs)[0].shape
 
     def join(earlier: list, later: list) -> list:
         # The pieces are those of the middle, the start and the end, and then the trailing ones.
@@ -240,7 +252,7 @@ def _steps_last(tree: Any) -> Any:
 
 
 def _scan(step: Callable, first: Any, rows: Any, **options: bool) -> tuple[Any, Any]:
-    """Scans the last axis of the rows."""
+    """Does what `lax.scan` does, along the last axis of the rows and in stretches."""
     leaves = jax.tree.leaves(rows)
     length, size = leaves[0].shape[-1], sum(x.size for x in leaves)
     longest = max(_STRETCH * length // size, _SHORTEST_STRETCH)

@@ -1,4 +1,9 @@
-"""Chooses the latents to transport: those whose prior is Gaussian given the rest, or nearly so."""
+"""Chooses the latents to transport: those whose prior is Gaussian given the rest, or nearly so.
+
+The choice narrows in three steps. `candidates` takes a quick look at the model's distributions.
+`jointly_gaussian` drops the latents that scale others, and `worth_it` drops those that a metric can
+follow unaided. A transport is a bijection whatever is chosen, so a poor choice costs only speed.
+"""
 
 from collections.abc import Iterator
 
@@ -17,13 +22,17 @@ from .dependence import NONLINEAR, OTHER, Dependence
 from .sites import SiteGraph, classes_of, has_residuals, innermost
 from .system import System
 
-# A metric can learn fixed correlations among this many coordinates as well as a transport can.
+# A metric can learn fixed correlations among this many coordinates as well as a transport can. The
+# value is a judgement: a lower one pays for needless transports, and a higher one leaves long
+# series to the metric.
 _SMALL = 32
+# A model with more candidate arrays than this is not analysed, since the analysis and the compiled
+# code grow with each array. It is left to `sitewise.py`. The value is a round choice.
 _MOST_ARRAYS = 64
 
 
 def candidates(code: Code) -> list[str]:
-    """The latents that might be transported, or none if a quick look shows that it cannot pay."""
+    """Returns the latents that might be transported, or none if it plainly cannot pay."""
     sites = code.sites
     names = [x for x in sites.names("latent") if has_residuals(sites[x]) and not sites[x].in_branch]
     names = [x for x in names if all(0 not in shape for shape in sites[x].shapes)]
@@ -58,7 +67,7 @@ class _Hierarchy(SiteFlow):
 
 
 def jointly_gaussian(sites: SiteGraph, names: list[str]) -> list[str]:
-    """Leaves out the latents that are scales or coefficients for the others."""
+    """Returns `names` without the latents that are scales or coefficients for the others."""
     while names:
         marks = sites.dependence(names)
         owners = sites.owners(names)
@@ -69,6 +78,7 @@ def jointly_gaussian(sites: SiteGraph, names: list[str]) -> list[str]:
 
 
 def _culprits(sites: SiteGraph, names: list[str], marks: Dependence) -> Iterator[frozenset[int]]:
+    """Yields sets of arrays, by number, that scale other arrays or make a prior nonlinear."""
     arrays, priors = sites.arrays(names), [x.white for name in names for x in sites.residuals[name]]
     is_plain = [marks[x] & {OTHER, *range(len(arrays))} <= {i} for i, x in enumerate(priors)]
 
@@ -76,7 +86,7 @@ def _culprits(sites: SiteGraph, names: list[str], marks: Dependence) -> Iterator
         return sum(arrays[i].own.size for i in marks.variables(value))
 
     def coefficient(step: Step) -> Value:
-        """Of a product's operands, the one that more likely scales the other."""
+        """Returns the operand of a product that more likely scales the other."""
         if step.eqn.primitive.name == "div":
             return step.operands[1]
         varying = filter(marks.variables, step.operands)
@@ -95,7 +105,11 @@ def _culprits(sites: SiteGraph, names: list[str], marks: Dependence) -> Iterator
 
 
 def worth_it(system: System, values: list[Value]) -> list[str]:
-    """The latents with a prior that a metric cannot follow, and those that `values` tie to them."""
+    """Returns the latents worth transporting.
+
+    They are those scaled by another latent, large linked arrays, and any that one of `values` ties
+    to these or to a state.
+    """
     arrays = {
         i
         for i, one in enumerate(system.priors)
@@ -111,7 +125,7 @@ def worth_it(system: System, values: list[Value]) -> list[str]:
 
 
 def is_bilinear(system: System, predictors: list[Value], totals: list[Value]) -> bool:
-    """Whether a predictor is multiplied by variables, as in a factor model or a neural network.
+    """Returns whether variables multiply a predictor, as in a factor model or a neural network.
 
     A Gaussian then follows the likelihood too poorly for its correlations to be worth their cost.
     """
@@ -125,7 +139,10 @@ def is_bilinear(system: System, predictors: list[Value], totals: list[Value]) ->
 
 
 def without(system: System, values: list[Value]) -> tuple[str, ...]:
-    """The latents that remain when the largest that these values read is left out."""
+    """Returns the system's latents, less the one with the largest array that `values` read.
+
+    If the values read no latent, the largest of all is left out.
+    """
     owners = system.sites.owners(system.names)
     read = {i for x in values for i in system.marks.variables(x) if i < len(owners)}
     largest = max(read or range(len(owners)), key=lambda i: system.variables[i].size)
@@ -137,5 +154,5 @@ def distributions_of_latents(code: Code) -> list[parts.Part]:
 
 
 def _is_linked(system: System, difference: Value) -> bool:
-    """Whether a row reads several entries of one array."""
+    """Returns whether a row of `difference` reads several entries of one array."""
     return system.counts.get(difference, 1) > len(system.marks.variables(difference))

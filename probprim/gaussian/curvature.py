@@ -1,4 +1,4 @@
-"""The exact curvature of the terms that are not Gaussian, as sparse rows.
+"""Writes the exact curvature of the terms that are not Gaussian as sparse rows.
 
 Those terms read the variables through affine predictors. Where the terms keep an axis of the
 predictors separate, as they do the rows of a regression, the Hessian has a small block for each
@@ -22,7 +22,9 @@ from .blocks import SparseRows
 from .ordering import Pattern
 from .system import System
 
-# A diagonal entry is raised by this share of the mean one, so that no block is singular.
+# A diagonal entry is raised by this share of the mean one, so that no block is singular. The
+# negative rows take the ridge away again, so a larger one costs only digits, and a smaller one is
+# lost to rounding in float32. The value is a round choice.
 _RIDGE = 1e-6
 
 
@@ -44,7 +46,7 @@ class Coupled(NamedTuple):
         return sum(x.size for x in self.predictors) // self.num_members
 
     def by_slot(self, number: int, array: Any) -> Any:
-        """Takes an array that ends in one predictor's shape to (..., slot, member)."""
+        """Reshapes an array that ends in the shape of predictor `number` to (..., slot, member)."""
         rank, axes = len(self.predictors[number].shape), self.axes[number]
         lead = array.ndim - rank
         order = [*(x for x in range(rank) if x not in axes), *axes]
@@ -52,7 +54,7 @@ class Coupled(NamedTuple):
         return moved.reshape(*array.shape[:lead], -1, self.num_members)
 
     def pattern(self, each: Sequence[Pattern]) -> Pattern:
-        """Returns that of the `rows`, from those of the predictors."""
+        """Returns the pattern of `rows`, from the pattern of each predictor."""
         places = [
             self.by_slot(i, one.places.swapaxes(1, 2).reshape(len(one.places), -1, *x.shape))
             for i, (x, one) in enumerate(zip(self.predictors, each))
@@ -65,9 +67,9 @@ class Coupled(NamedTuple):
     def rows(
         self, terms: Sequence, values: Sequence[jax.Array], total: Callable
     ) -> list[SparseRows]:
-        """Returns rows whose squares are minus the Hessian of `total(values)`.
+        """Returns two sets of rows whose squares make minus the Hessian of `total(values)`.
 
-        Those of the second set count against the first. `terms` are those of the predictors.
+        The squares of the second set count against the first. `terms` has each predictor's `Terms`.
         """
 
         def stacked(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -94,7 +96,8 @@ def _roots(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     N is diagonal, and just large enough to make the diagonal of LL' dominant.
     """
-    identity, held = np.eye(len(blocks), dtype=bool)[..., None], jax.lax.stop_gradient(blocks)
+    identity = np.eye(len(blocks), dtype=bool)[..., None]
+    held = jax.lax.stop_gradient(blocks)
     diagonal = jnp.where(identity, held, 0).sum(1)
     ridge = _RIDGE * jnp.abs(diagonal).mean(1, keepdims=True) + jnp.finfo(held.dtype).tiny ** 0.5
     sizes = jnp.sqrt(jnp.abs(diagonal) + ridge)
@@ -141,6 +144,7 @@ class _Axes:
         self._along: dict[Value, set] = {x: {(one[1], one, ()) for one in own[x]} for x in own}
 
     def through(self, step: Step) -> None:
+        """Follows the predictors' axes from the operands of one step to its results."""
         sources = [self._source[x] for x in step.operands if x in self._source]
         for source in sources:
             self.predictors.merge(sources[0], source)

@@ -1,7 +1,8 @@
-"""How each value of a graph depends on the variables, the other latents and the data.
+"""Finds how each value of a graph depends on the variables, the other latents and the data.
 
-A value's marks hold the number of each array of variables that reaches it, the marks of `Affinity`,
-and these words.
+A value's marks are the number of each array of variables that reaches it, the marks that `Affinity`
+adds, and the strings below. `DATA` and `OTHER` name the other inputs that reach the value. `SCALED`
+and `INDEXED` describe its coefficients.
 """
 
 from collections.abc import Iterable, Mapping
@@ -28,7 +29,7 @@ def is_real(value: Value) -> bool:
 
 
 class Dependence(dict[Value, Marks]):
-    """The marks of the inputs, and of the results of the steps."""
+    """The marks of a graph's inputs and of its steps' results. A constant has none."""
 
     def __init__(self, inputs: Mapping[Value, Marks], steps: Iterable[Step]):
         super().__init__(inputs)
@@ -41,14 +42,17 @@ class Dependence(dict[Value, Marks]):
         return NO_MARKS
 
     def variables(self, value: Value) -> frozenset[int]:
+        """Returns the numbers of the arrays of variables on which a value depends."""
         return variables_in(self[value])
 
     def is_affine(self, value: Value) -> bool:
-        """It is not if it is a constant."""
+        """Returns whether a value depends on the variables, and only affinely."""
         return bool(self.variables(value)) and NONLINEAR not in self[value]
 
 
 class _Flow(Affinity):
+    """An `Affinity` in which only the variables vary, and which adds `SCALED` and `INDEXED`."""
+
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         outs = super().through(control, eqn, ins)
         return [x | {NONLINEAR} for x in outs] if variables_in(control) else outs

@@ -29,7 +29,8 @@ class Factor(NamedTuple):
         neighbours: For each stage, the other variables that its groups read.
         fits: False if some row reads variables that the stages took to be apart.
         least_square: The least value of |Av + b|², less what compressing given rows left out.
-        squares: For each given set of rows, its part of |b|², which leaves out the same.
+        squares: For each given set of rows, its part of |b|², less what compression left out.
+            These are zero unless the factor was made around a centre.
     """
 
     stages: Sequence[Stage]
@@ -46,13 +47,15 @@ class Factor(NamedTuple):
 
     def solve(self, white: jax.Array, has_constant: bool = True) -> jax.Array:
         """Returns the v at which Rv + c is `white`, or without the constant c, at which Rv is."""
-        solved, places = jnp.zeros(1, white.dtype), np.zeros(len(white) + 1, np.int32)
+        solved = jnp.zeros(1, white.dtype)
+        places = np.zeros(len(white) + 1, np.int32)  # Where each variable is in `solved`.
         white = _after_zero(white)
         for stage, triangle, others in reversed(list(zip(*self[:3]))):
             known = _trailing_product(triangle, take(solved, look_up(places, others)), has_constant)
             values = triangle.solve(take(white, stage.by_column) - known)
             places[stage.by_column.ravel()] = len(solved) + np.arange(values.size)
-            solved, places[0] = jnp.concatenate([solved, values.ravel()]), 0
+            places[0] = 0  # Place 0 only fills a block, and must keep the value 0.
+            solved = jnp.concatenate([solved, values.ravel()])
         return take(solved, places[1:])
 
     def solve_transposed(self, right: jax.Array) -> jax.Array:
@@ -65,7 +68,7 @@ class Factor(NamedTuple):
         return self.solve(self.solve_transposed(right), has_constant=False)
 
     def diagonal(self, size: int) -> jax.Array:
-        """Returns the diagonal of R, which has this size."""
+        """Returns the diagonal of R. `size` is the number of variables."""
         parts = [jnp.concatenate([pivots(row[0]) for row in one.rows]) for one in self.triangles]
         return self._by_variable(parts, size)
 
@@ -125,7 +128,8 @@ def factor(
             pending += [*laid.passed, _all_passed_on(rest, laid.neighbours)]
         else:
             squares[None] += sum((x**2).sum() for x in jax.tree.leaves(rest))
-    is_fit, least_square = functools.reduce(operator.and_, fits), squares.pop(None)
+    is_fit = functools.reduce(operator.and_, fits)
+    least_square = squares.pop(None)
     return Factor(stages, triangles, neighbours, is_fit, least_square, list(squares.values()))
 
 
@@ -146,6 +150,7 @@ class _Laid(NamedTuple):
 
 
 def _lay_out(stage: Stage, pending: list[list[SparseRows]], centre: jax.Array | None) -> _Laid:
+    """Lays out the sets of rows that a stage reads, from the given and passed-on ones `pending`."""
     inputs = [[blocks.located(stage, one, x) for x in pending[one.number]] for one in stage.inputs]
     every = [x for some in inputs for x in some]
     neighbours, is_nested = blocks.neighbours_of(stage, every)
@@ -154,7 +159,8 @@ def _lay_out(stage: Stage, pending: list[list[SparseRows]], centre: jax.Array | 
         if one.is_compressed:
             laid.passed.append([])
         for located in some:
-            rows, (made, left) = located.rows, blocks.laid_out(stage, one, located)
+            rows = located.rows
+            made, left = blocks.laid_out(stage, one, located)
             if left is not None and stage.num_others:
                 laid.passed[-1].append(_passed_on(left, neighbours, located.groups, rows))
             elif left is not None and rows.source is None:
@@ -201,9 +207,8 @@ def _all_passed_on(slabs: list[Slab], neighbours: Any) -> list[SparseRows]:
     """Returns the slabs that a stage has left, as one set of rows for each sign."""
     passed, widths = [], [len(neighbours), 1]
     for sign in (1, -1):
-        if some := [
-            joined(x.pieces, widths) for x in slabs if x.sign == sign and jax.tree.leaves(x)
-        ]:
+        some = [joined(x.pieces, widths) for x in slabs if x.sign == sign and jax.tree.leaves(x)]
+        if some:
             left = jnp.concatenate(some, 1).swapaxes(-1, -2)
             like = SparseRows(None, left, left, sign=sign)
             passed.append(_passed_on(jax.lax.collapse(left, 1, 3), neighbours, None, like))
@@ -219,4 +224,5 @@ def _trailing_product(triangle: Triangle, others: jax.Array, has_constant: bool)
 
 
 def _after_zero(x: jax.Array) -> jax.Array:
+    """Puts a 0 before a vector of variables, since their places count from 1."""
     return jnp.pad(x, (1, 0))

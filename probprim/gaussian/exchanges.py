@@ -19,9 +19,12 @@ from ..flat.expressions import Value, upstream
 from ..flat.graph import compute
 from .plan import Plan
 
-# The exchanges before each draw. On 1,536 columns they take far less time than its trajectory.
+# The number of exchanges before each draw, a round choice. On 1,536 columns they take far less time
+# than the draw's trajectory. Fewer would cross between modes less often.
 _NUM_EXCHANGES = 256
-# This share of the proposals goes to any column, and the rest to those that follow the data.
+# This share of the proposals goes to any column, and the rest to the columns that correlate with
+# the data. It is a judgement. A larger share wastes proposals, and a smaller one seldom reaches a
+# column that matters only beside others.
 _UNIFORM_SHARE = 0.2
 
 
@@ -67,9 +70,10 @@ def columns_of(plan: Plan, sparse: Sparse, given: dict[Value, Any]) -> jax.Array
 def proposal(
     key: jax.Array, plan: Plan, sparse: Sparse, columns: jax.Array, data: list, coordinates: Named
 ) -> tuple[Named, jax.Array]:
-    """Returns new coordinates, and the log ratio of densities that they have been accepted by.
+    """Returns new coordinates, and the log ratio of likelihoods by which they were accepted.
 
-    If the model does not treat the columns alike, that is infinite, so the caller refuses them.
+    If the model does not treat the columns alike, that ratio is infinite, so the caller refuses
+    the proposal. `columns` are those of `columns_of`.
     """
     system, (predictor,) = plan.system, plan.predictors
 
@@ -81,14 +85,20 @@ def proposal(
         return sum(x.sum() for x in compute(given | shaped, plan.totals))
 
     given = graph_at(coordinates)
-    values, start = given[sparse.variable], compute(given, [predictor])[0].ravel()
+    values = given[sparse.variable]
+    start = compute(given, [predictor])[0].ravel()
     scores = _scores(columns, jax.grad(total)(start - values @ columns))
     signs = jnp.where(scores < 0, -1, 1).astype(values.dtype)
     chances = (1 - _UNIFORM_SHARE) * jax.nn.softmax(scores**2 / 4) + _UNIFORM_SHARE / len(values)
 
     def exchange(state: tuple, drawn: tuple) -> tuple[tuple, None]:
-        """`places` has the column that each coefficient is now in, and `held` is its inverse."""
-        (places, held, flat, height), (moved, there, log_uniform) = state, drawn
+        """Proposes to swap the coefficient `moved` with the one in the column `there`.
+
+        `places` has the column that each coefficient is now in, and `held` is its inverse. `flat`
+        is the predictor, and `height` its log likelihood.
+        """
+        places, held, flat, height = state
+        moved, there, log_uniform = drawn
         here, other = places[moved], held[there]
         change = signs[other] * values[other] - signs[moved] * values[moved]
         new = flat + change * (signs[here] * columns[here] - signs[there] * columns[there])
@@ -100,7 +110,8 @@ def proposal(
         kept = jnp.where(is_accepted, new, flat), jnp.where(is_accepted, new_height, height)
         return (places, held, *kept), None
 
-    uniforms, order = jax.random.uniform(key, (3, _NUM_EXCHANGES)), jnp.arange(len(values))
+    uniforms = jax.random.uniform(key, (3, _NUM_EXCHANGES))
+    order = jnp.arange(len(values))
     drawn = _choices(values**2, uniforms[0]), _choices(chances, uniforms[1]), jnp.log(uniforms[2])
     (_, held, _, height), _ = lax.scan(exchange, (order, order, start, total(start)), drawn)
     flips = signs * signs[held]
@@ -118,5 +129,6 @@ def _scores(columns: jax.Array, slopes: jax.Array) -> jax.Array:
 
 
 def _choices(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
+    """Returns an index for each uniform draw, with chances in proportion to the weights."""
     totals = jnp.cumsum(weights)
     return jnp.searchsorted(totals[:-1], uniforms * totals[-1]).astype(int)

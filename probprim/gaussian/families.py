@@ -1,4 +1,4 @@
-"""The distributions that are Gaussian, or that a Gaussian can stand in for, as residuals."""
+"""Writes as residuals the distributions that are Gaussian, or that a Gaussian can stand in for."""
 
 import math
 from typing import NamedTuple
@@ -14,23 +14,28 @@ from .triangular import solve_upper
 
 _MULTIVARIATE = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 SERIAL = (dist.GaussianRandomWalk, dist.GaussianStateSpace)
-# Their log density is, but for a constant, minus half the sum of their squared residuals.
+# The log density of these is, but for a constant, minus half the sum of their squared residuals.
 GAUSSIAN = (dist.Normal, *_MULTIVARIATE, *SERIAL)
 _CONSTRAINED = (dist.LogNormal, dist.ZeroSumNormal, ICAR)
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
-# A flat prior gets a residual this weak, so that the precision is never singular.
+# A flat prior gets a residual with this scale, so that the precision is never singular. It is a
+# round choice. A smaller scale would act as a prior, and with a far larger one the row's squared
+# weight would underflow in float32.
 _FLAT_SCALE = 1e8
+# A field of more entries than this is taken to be independent: see `is_large_field`. This is a
+# round choice, between the cost of factoring a field and the correlations left to the sampler.
 _LARGEST_DENSE_FIELD = 64
 
 
 class Residual(NamedTuple):
-    """`difference / scale` is about standard normal. The two have one shape."""
+    """A `difference` and a `scale` of one shape, whose ratio is about standard normal."""
 
     difference: jax.Array
     scale: jax.Array
 
 
 def has_residual(part: parts.Part) -> bool:
+    """Returns whether `residual` knows this distribution, once its wrappers are removed."""
     d = parts.unwrapped(part)
     if type(d) is dist.ImproperUniform:
         return supports.is_whole_line(d.support)
@@ -44,17 +49,21 @@ def has_residual(part: parts.Part) -> bool:
 
 
 def is_large_field(d: parts.Part) -> bool:
-    """Whether its entries are taken to be independent, each with its variance given the others.
+    """Returns whether a distribution is a field whose entries are taken to be independent.
 
-    Factoring the graph of a map costs a thousand gradients of its density. This costs one, and
-    still removes the funnel between a field and its scale.
+    Each entry then has its variance given the others. Factoring the graph of a map costs a thousand
+    gradients of its density. Independent entries cost one, and still remove the funnel between a
+    field and its scale.
     """
     is_field = isinstance(d, ICAR | dist.CAR | dist.ZeroSumNormal)
     return is_field and math.prod(d.event_shape) > _LARGEST_DENSE_FIELD
 
 
 def residual(d: dist.Distribution, value: jax.Array, coordinates: jax.Array | None) -> Residual:
-    """Of an innermost distribution. A latent's `coordinates` are those of its value in a target."""
+    """Returns the residual of a value under a distribution that has no wrappers.
+
+    `coordinates` are the value's unconstrained coordinates in a target, or None if it has none.
+    """
     scale = getattr(d, "scale", 1.0)
     if isinstance(d, dist.ImproperUniform):
         difference, scale = value, _FLAT_SCALE
@@ -98,13 +107,14 @@ def _start(d: dist.GaussianStateSpace) -> jax.Array:
 
 
 def _before(x: jax.Array, axis: int) -> jax.Array:
+    """Shifts x one place on along an axis, with a zero first."""
     padding = [(0, 0, 0)] * x.ndim
     padding[axis] = (1, -1, 0)
     return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
 
 
 def _whitened(tril: jax.Array, x: jax.Array) -> jax.Array:
-    """The inverse is made once for all the draws that share a factor."""
+    """Returns the inverse of `tril` times x. Draws that share a factor share its inverse."""
     identity = jnp.broadcast_to(jnp.eye(tril.shape[-1]), tril.shape)
     inverse = solve_upper(jnp.swapaxes(tril, -1, -2), identity)
     return jnp.einsum("...ji,...j->...i", inverse, x)

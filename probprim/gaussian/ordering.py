@@ -1,4 +1,13 @@
-"""Chooses the order in which to eliminate variables, so that the work follows their structure."""
+"""Chooses the order in which to eliminate variables, so that the work follows their structure.
+
+Any order gives a factor of the same Gaussian, but the cost differs greatly. The search works on
+whole arrays. Around a large array, it looks for axes that no row crosses, which make independent
+groups, and for one along which rows read only near neighbours, which makes a chain. Arrays that fit
+that layout join it. The search then recurses on the arrays that remain, and keeps the cheapest
+order that it finds. One dense block of all the arrays is always among the candidates.
+
+A "table" here has an entry for each variable, counted from 1, and -1 where none applies.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,10 +22,14 @@ from .._util.cache import Fingerprint
 from .stages import Input, Nested, Stage
 from .triangular import WIDEST_UNROLLED
 
-# In arithmetic operations, what a stage, a call of LAPACK and an iteration of a scan cost at least.
+# The least cost of a stage, of a call of LAPACK and of an iteration of a scan, in arithmetic
+# operations. These are judgements. Lower ones would favour many small stages, and higher ones a
+# dense block. They decide the order, and so what the coordinates of a saved fit mean.
 _STAGE, _CALL, _ITERATION = 1000, 5000, 200
+# The most layouts that are tried for a stage, besides the dense one. This is a judgement: the
+# search grows as a power of it, and with fewer it can miss the cheapest order.
 _MOST_TRIED = 3
-# The cost of a stage that cannot be carried out.
+# The cost of a stage that cannot be carried out. It is beyond any real cost.
 IMPOSSIBLE = 2**60
 
 
@@ -25,10 +38,10 @@ class Pattern(NamedTuple):
 
     Attributes:
         places: Shaped (trial, row, term), with a trial for each value of the data that was tried.
-        arrays: The arrays of variables that they may read.
+        arrays: The arrays of variables that the rows may read.
         is_static: Whether the places are the same for all data.
         is_fixed: Whether the rows depend on the data alone, so that they can be compressed once.
-        repeats: How many rows each of those in `places` stands for.
+        repeats: How many rows each row in `places` stands for.
         is_constraint: Whether the rows must be zero. Each then determines one of the last
             variables, in their order, which are called states.
     """
@@ -43,13 +56,13 @@ class Pattern(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Ordering:
-    """`cost` is the number of arithmetic operations in one factorisation, roughly."""
+    """The stages of a factorisation, and its rough `cost` in arithmetic operations."""
 
     stages: tuple[Stage, ...]
     cost: int
 
     def text(self) -> str:
-        """Such as "85 groups of 2, then a block of 2"."""
+        """Returns a description such as "85 groups of 2, then a block of 2"."""
         phrases = []
         for stage in self.stages:
             groups, steps, width = stage.variables.shape
@@ -78,7 +91,11 @@ class Ordering:
 def order(
     shapes: Sequence[tuple[int, ...]], patterns: Sequence[Pattern], is_known: bool
 ) -> Ordering:
-    """With `is_known`, the patterns are of the real data, and so may be searched for a band."""
+    """Returns the cheapest ordering found for arrays of these shapes, read by rows of these
+    patterns.
+
+    With `is_known`, the patterns are of the real data, and so may be searched for a band.
+    """
     return _Search(shapes, is_known, len(patterns)).best(
         frozenset(range(len(shapes))), list(patterns)
     )
@@ -93,6 +110,8 @@ class _Layout(NamedTuple):
 
 
 class _Search:
+    """The search for an ordering. It names each array of variables by its number."""
+
     def __init__(self, shapes: Sequence[tuple[int, ...]], is_known: bool, num_given: int):
         starts = np.cumsum([1, *map(math.prod, shapes)])
         self._places = [
@@ -102,7 +121,7 @@ class _Search:
         self._count, self._is_known, self._num_given = starts[-1], is_known, num_given
 
     def best(self, arrays: frozenset[int], patterns: list[Pattern | None]) -> Ordering:
-        """A pattern that an earlier stage has used up is None."""
+        """Returns the cheapest ordering found for `arrays`. A pattern that is used up is None."""
         if not arrays:
             return Ordering((), 0)
         whole = self._table(dict.fromkeys(arrays, 0))
@@ -115,19 +134,20 @@ class _Search:
         return min(options, key=lambda one: one.cost)
 
     def _table(self, values: dict[int, np.ndarray | int]) -> np.ndarray:
+        """Returns a table with the given entries for the variables of some arrays."""
         table = np.full(self._count, -1)
         for i, value in values.items():
             table[self._places[i]] = value
         return table
 
     def _position(self, i: int, axes: Sequence[int]) -> np.ndarray | int:
-        """The flat position along these axes, for each variable of an array."""
+        """Returns the flat position along `axes` of each variable of array `i`."""
         shape = self._places[i].shape
         along = [np.indices(shape, sparse=True)[axis] for axis in axes]
         return np.ravel_multi_index(along, [shape[axis] for axis in axes]) if axes else 0
 
     def _layouts(self, arrays: frozenset[int], patterns: list[Pattern | None]) -> Iterator[_Layout]:
-        """One around each of the largest arrays that can be divided."""
+        """Returns a layout around each of the largest arrays that can be divided."""
         by_size = sorted(arrays, key=lambda i: (-self._places[i].size, i))
         tried: list[_Layout] = []
         least = 2
@@ -143,6 +163,10 @@ class _Search:
     def _around(
         self, head: int, arrays: list[int], patterns: list[Pattern | None]
     ) -> _Layout | None:
+        """Returns the groups and times of the array `head`, with any other arrays that fit them.
+
+        The result is None if no axis divides `head`, and the data are not known.
+        """
         shape = self._places[head].shape
         reading = _reading(patterns, {head})
         spreads = {
@@ -173,7 +197,7 @@ class _Search:
         return _Layout(frozenset(groups), self._table(groups), self._table(times))
 
     def _banded(self, head: int, reading: list[Pattern]) -> _Layout:
-        """A sparse field as one chain, in the order of Cuthill and McKee."""
+        """Returns a sparse field as one chain, in the reverse order of Cuthill and McKee (1969)."""
         shape = self._places[head].shape
         own = self._table({head: np.arange(math.prod(shape)).reshape(shape)})
         matrices = []
@@ -189,7 +213,10 @@ class _Search:
     def _stage(
         self, layout: _Layout, patterns: list[Pattern | None]
     ) -> tuple[Stage, int, list[Pattern | None]]:
-        """The stage, its cost, and the patterns after it, numbered as `elimination` makes them."""
+        """Returns the stage for a layout, its cost, and the patterns that are left after it.
+
+        The patterns are numbered as `elimination.py` numbers its sets of rows.
+        """
         numbers = [i for i, one in enumerate(patterns) if one and one.arrays & layout.arrays]
         reading = _reading(patterns, layout.arrays)
         constraint = next((one for one in reading if one.is_constraint), None)
@@ -216,7 +243,8 @@ class _Search:
         nested = {i: self._nested(i, reading, row_groups, num_groups) for i in sorted(others)}
         whole = [self._places[i].ravel() for i, one in nested.items() if one is None]
         shared = np.concatenate([np.zeros(0, int), *whole])
-        columns[shared], start = np.arange(len(shared)), len(shared)
+        columns[shared] = np.arange(len(shared))
+        start = len(shared)
         neighbours = [np.broadcast_to(shared, (len(row_groups[0]), num_groups, len(shared)))]
         for (_, members), chosen in filter(None, nested.values()):
             columns[members] = start + np.arange(members.shape[1])
@@ -234,7 +262,10 @@ class _Search:
     def _nested(
         self, i: int, reading: list[Pattern], row_groups: list[np.ndarray], num_groups: int
     ) -> tuple[Nested, np.ndarray] | None:
-        """Also returns the entry that each group reads, in each trial."""
+        """Returns array `i` as `Nested`, with the entry that each group reads in each trial.
+
+        The result is None unless each of several groups reads only one entry along some axis.
+        """
         places = self._places[i]
         for axis in sorted(range(places.ndim), key=lambda axis: -places.shape[axis]):
             if num_groups == 1 or places.shape[axis] == 1:
@@ -259,12 +290,20 @@ def _with_inputs(
     others: frozenset[int],
     neighbours: list[np.ndarray],
 ) -> tuple[Stage, int, list[Pattern | None]]:
+    """Returns the stage with its inputs, its cost, and the patterns that are left after it.
+
+    `numbers` are those of the patterns that the stage reads, and `row_blocks` has the block of each
+    of their rows. A set of rows is compressed if its blocks depend on the data, if it is tall and
+    fixed, or if padding its blocks to one height would more than quadruple it.
+    """
     num_groups, num_steps, width = stage.variables.shape
     num_blocks, own = num_groups * num_steps, stage.num_own
     columns = own + stage.num_others + 1
     by_group = np.concatenate(neighbours, -1)[:, : num_groups if stage.nested else 1]
     left = [None if i in numbers else one for i, one in enumerate(patterns)]
-    inputs, depth, cost = [], width * (num_steps > 1) + (stage.variables == 0).any() * width, _STAGE
+    inputs, cost = [], _STAGE
+    # The rows of each block begin with those carried along a chain, and those that fill gaps.
+    depth = width * (num_steps > 1) + (stage.variables == 0).any() * width
     is_static = all(patterns[i].is_static for i in numbers) or not stage.nested  # type: ignore[union-attr]
 
     def passed_on(count: int, is_static: bool, is_fixed: bool) -> list[Pattern]:
@@ -303,11 +342,12 @@ def _with_inputs(
 
 
 def _reading(patterns: list[Pattern | None], arrays: set[int] | frozenset[int]) -> list[Pattern]:
+    """Returns the unused patterns that may read any of these arrays."""
     return [one for one in patterns if one and one.arrays & arrays]
 
 
 def _spread(table: np.ndarray, patterns: list[Pattern]) -> int:
-    """The largest difference in `table` between two variables that one row reads."""
+    """Returns the largest difference in `table` between two variables that one row reads."""
     spreads = [0]
     for values in (table[one.places] for one in patterns):
         highest = values.max(-1, keepdims=True)
@@ -316,7 +356,10 @@ def _spread(table: np.ndarray, patterns: list[Pattern]) -> int:
 
 
 def _matching(shape: tuple[int, ...], sizes: list[int], num_exact: int) -> list[int] | None:
-    """An axis for each size. After the first `num_exact`, it may be a little longer or shorter."""
+    """Returns a distinct axis of `shape` for each size, or None if some size has none.
+
+    After the first `num_exact` sizes, an axis may be up to 2 longer or shorter.
+    """
     axes: list[int] = []
     for i, size in enumerate(sizes):
         fits = (a for a, n in enumerate(shape) if abs(n - size) <= 2 * (i >= num_exact))
@@ -348,7 +391,10 @@ def _with_states_first(
 
 
 def _in_blocks(layout: _Layout, lag: int, num_states: int) -> tuple[np.ndarray, ...]:
-    """The first three fields of a `Stage`. A block spans `lag` times, so no row reads three."""
+    """Returns the `variables`, `blocks` and `columns` of the `Stage` for a layout.
+
+    A block spans `lag` times, so that no row reads more than two blocks.
+    """
     local = np.roll(np.flatnonzero(layout.groups >= 0), num_states)
     steps = layout.times[local] // max(lag, 1)
     shape = (layout.groups.max() + 1, steps.max() + 1)
@@ -361,7 +407,10 @@ def _in_blocks(layout: _Layout, lag: int, num_states: int) -> tuple[np.ndarray, 
 
 
 def _rows_by_block(blocks: np.ndarray, num_blocks: int) -> np.ndarray:
-    """The positions that hold each block's number, filled up with the one past the end."""
+    """Returns, for each block, the positions in `blocks` that hold its number.
+
+    Short rows of the result are filled up with the position past the end.
+    """
     counts, ordered = np.bincount(blocks, minlength=num_blocks), np.argsort(blocks, stable=True)
     rows = np.full((num_blocks, counts.max()), len(blocks))
     ranks = np.arange(len(blocks)) - np.repeat(counts.cumsum() - counts, counts)

@@ -1,4 +1,9 @@
-"""Finds the peak of a system's density by Newton's method, and factors its curvature there."""
+"""Finds the peak of a system's density by Newton's method, and factors its curvature there.
+
+Each step solves with the exact Hessian, and is halved until the density rises. Where minus that
+Hessian is not positive, the next step leaves out its negative rows, and so surely leads uphill. The
+peak's derivative comes from the implicit function theorem, and not from the steps.
+"""
 
 import dataclasses
 import functools
@@ -16,9 +21,13 @@ from .elimination import Factor, factor
 from .ordering import Ordering
 from .system import Equation, System
 
-# From a poor start, Newton's method takes about one step for each unit of a log rate.
+# The limits on Newton's steps, and on the halvings of one step, are round choices. From a poor
+# start, the method takes about one step for each unit of a log rate. Lower limits would give NaN
+# where there is a peak, and higher ones only delay a failure.
 _MOST_STEPS, _MOST_HALVINGS = 200, 40
-# A step that promises less gain than this is in the quadratic region, and is taken whole.
+# A step that promises less gain in log density than this is in the quadratic region, and is taken
+# whole. This is a judgement. With a larger value a step could overshoot unchecked, and with a
+# smaller one the line search would compare heights that differ by little more than rounding.
 _SMALL_GAIN = 0.01
 
 
@@ -35,16 +44,19 @@ class PeakSearch:
     def log_density(self, inputs: list, v: jax.Array) -> jax.Array:
         """Returns the log density, but for terms that do not depend on the variables."""
         given = self._at(inputs, v)
+        differences = compute(given, [one.difference for one in self.equations])
         squares = (
             (x / compute(given, [one.scale])[0] if one.scale else x) ** 2
-            for one, x in zip(
-                self.equations, compute(given, [x.difference for x in self.equations])
-            )
+            for one, x in zip(self.equations, differences)
         )
         return self._total(given) - 0.5 * sum(x.sum() for x in squares)
 
     def factor(self, inputs: list, v: jax.Array, share: Any = None) -> Factor:
-        """Returns the factor of minus the Hessian. With a `share` of 0, it is surely positive."""
+        """Returns the factor of minus the Hessian at `v`.
+
+        `share` scales the rows that count against the others. With 0, the matrix is surely
+        positive.
+        """
         given, at_v = dict(zip(self.system.inputs, inputs)), self._at(inputs, v)
         # Every predictor is held, since one may be computed from another of a different set.
         every = [x for one in self.coupled for x in one.predictors]
@@ -71,7 +83,10 @@ class PeakSearch:
 
 
 class _Search(NamedTuple):
-    """The last step promised this `gain`. If `is_exact`, the next uses the true Hessian."""
+    """The state of Newton's method, whose last step promised this `gain`.
+
+    If `is_exact`, the next step uses the true Hessian.
+    """
 
     v: jax.Array
     num_steps: jax.Array
@@ -89,7 +104,8 @@ def peak(problem: PeakSearch, inputs: list, start: jax.Array) -> jax.Array:
         height, slope = jax.value_and_grad(problem.log_density, 1)(inputs, old.v)
         direction = problem.factor(inputs, old.v, old.is_exact.astype(start.dtype)).divide(slope)
         gain = 0.5 * slope @ direction
-        is_sound, rounding = gain >= 0, 100 * eps * jnp.abs(height)
+        is_sound = gain >= 0
+        rounding = 100 * eps * jnp.abs(height)
         is_near = gain < _SMALL_GAIN + rounding
 
         def has_failed(count: jax.Array) -> jax.Array:
@@ -114,7 +130,10 @@ def peak(problem: PeakSearch, inputs: list, start: jax.Array) -> jax.Array:
 
 @functools.partial(peak.defjvp, symbolic_zeros=True)
 def _peak_jvp(problem: PeakSearch, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """The slope stays zero at the peak. This rule is itself differentiable, to any order."""
+    """Returns the peak and its tangent, from the condition that the slope there stays zero.
+
+    This rule is itself differentiable, to any order.
+    """
     inputs, v = primals[0], peak(problem, *primals)
     moving = moving_positions(tangents[0])
     slope = varying_only(lambda *inputs: problem.slope(list(inputs), v), inputs, moving)

@@ -1,4 +1,10 @@
-"""`Plan`: which latents of a model a form transports, by which rows, and in which order."""
+"""Plans a transport: which latents of a model it moves, by which rows, and in which order.
+
+Sites that are Gaussian in the variables give exact rows, and a stand-in gives rows for the rest. In
+the form "full" the stand-in has a row for each entry of a predictor. In "diagonal" it has one for
+each variable and covers the whole likelihood, and "tied" corrects that diagonal in a few
+directions. A plan is first made to suit any data, so that new data need no compiling.
+"""
 
 import dataclasses
 import functools
@@ -24,23 +30,29 @@ from .sites import SiteGraph, classes_of, site_graph
 from .stand_in import StandIn
 from .system import Equation, System, system_of
 
+# The distributions whose residuals give their exact density, in a target's coordinates.
 _EXACT = {*families.GAUSSIAN, dist.LogNormal}
-# The most numbers in the terms of one value, and the most terms that a running sum may write out.
+# The most numbers in the terms of one value, and the most terms that a running sum may write out in
+# one entry. Both are round choices. Higher limits cost memory and time in each factorisation, and
+# lower ones leave more latents untransported.
 _MOST_NUMBERS, _MOST_SERIAL = 2**24, 64
-# An order of elimination that holds for any data spares compiling for new ones. Only one that takes
-# more operations than this is weighed against an order for the data at hand.
+# An order of elimination that holds for any data spares compiling for new ones. Only an order that
+# takes more operations than this is weighed against one for the data at hand. The value is a
+# judgement: a lower one compiles more often, and a higher one keeps dearer orders.
 _CHEAP = 200_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """The rows are those of the `equations`, and of a stand-in for the log densities `totals`.
+    """A system's rows, and their order of elimination.
+
+    The rows are those of the `equations`, and of a stand-in for the log densities `totals`.
 
     Attributes:
         is_diagonal: Whether the stand-in's rows tie no two variables together.
         gaussian_priors: The equations of the latents whose squares are the very exponents of their
             densities.
-        directions: Those along which a diagonal stand-in is corrected, if any. See `ties.py`.
+        directions: The directions along which a diagonal stand-in is corrected. See `ties.py`.
     """
 
     system: System
@@ -64,7 +76,7 @@ class Plan:
 
     @property
     def values(self) -> list[Value]:
-        """What each set of rows is read from."""
+        """The affine value that each set of rows is read from."""
         others = self.system.variables if self.is_diagonal else self.predictors
         return [*(one.difference for one in self.equations), *others]
 
@@ -107,7 +119,10 @@ class Plan:
         return ties.ties_of(self.directions, *parts, triangle, power)
 
     def ordered(self, data: list | None) -> "Plan | None":
-        """Returns the plan with an order of elimination for these data, or else for any."""
+        """Returns the plan with an order of elimination for `data`, or for any if that is None.
+
+        The result is None if no order can be carried out.
+        """
         if (patterns := self.system.patterns(self.values, data)) is None:
             return None
         first = len(self.equations)
@@ -121,9 +136,9 @@ def plan_for(
 ) -> Plan | None:
     """Returns the plan of the form "full", "tied" or "diagonal", for some of these latents.
 
-    It is None if the model has no such form. `shapes` are those of each latent's coordinates. With
-    `is_format_2`, the analysis finds only the structures that it found when files were saved in
-    format 2, so that the coordinates in such a file keep their meaning.
+    The result is None if the model has no such form. `shapes` are those of each latent's
+    coordinates. With `is_format_2`, the analysis finds only the structures that it found when files
+    were saved in format 2, so that the coordinates in such a file keep their meaning.
     """
     key = (program.code, program.data_types, shapes, is_format_2)
     plan = _for_any_data(key, names, form != "full")
@@ -144,12 +159,16 @@ def _is_bilinear(plan: Plan) -> bool:
 
 @cached
 def _tied(plan: Plan) -> Plan | None:
+    """Returns a diagonal plan with the directions of its ties, or None if it can have none."""
     flags = None if plan.system.constraints else ties.directions(plan.system, plan.predictors)
     return None if flags is None else dataclasses.replace(plan, directions=flags)
 
 
 def _digest(data: list) -> bytes | None:
-    """A hash of the integer data, which may be indices. None if any data are traced or remote."""
+    """Returns a hash of the integer data, which may be indices, or None if any are unreadable.
+
+    Data are unreadable if they are traced or remote.
+    """
     if not all(map(compat.is_readable, data)):
         return None
     whole = (np.asarray(x).tobytes() for x in data if getattr(x.dtype, "kind", "") in ("i", "u"))
@@ -175,7 +194,8 @@ def _for_any_data(key: tuple, names: tuple[str, ...], is_diagonal: bool) -> Plan
     Each way of writing a scan's carry is tried. If none gives a plan, a latent is left out and the
     rest are tried again. `key` has the arguments of `_site_graph`.
     """
-    sites, (code, *_, is_format_2) = _site_graph(*key), key
+    sites = _site_graph(*key)
+    code, *_, is_format_2 = key
     while chosen := tuple(choice.jointly_gaussian(sites, list(names))):
         for carries in (Carries.WINDOWS, Carries.SUMS) if is_format_2 else Carries:
             system = _system(key, chosen, carries)
@@ -196,10 +216,14 @@ def _for_any_data(key: tuple, names: tuple[str, ...], is_diagonal: bool) -> Plan
 
 
 def _unordered(code: Code, system: System, is_diagonal: bool) -> Plan:
+    """Returns the plan for a system, as yet without an order of elimination."""
     marks, sites = system.marks, code.sites
 
     def is_exact(name: str) -> bool:
-        """Rows that the other latents change are factored for each gradient, so must be few."""
+        """Returns whether a site gets exact rows, and so needs no stand-in.
+
+        Rows that the other latents change are factored for each gradient, so they must be few.
+        """
         differences = [one.difference for one in system.equations.get(name, ())]
         is_gaussian = bool(differences) and classes_of(sites[name]) <= _EXACT
         is_cheap = all(OTHER not in marks[x] or x.size <= 4 * system.size for x in differences)

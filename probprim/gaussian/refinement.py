@@ -1,4 +1,4 @@
-"""Keeps the digits of Gaussian variables that lie far from zero, beside their spread.
+"""Keeps the digits of Gaussian variables that lie far from zero, compared with their spread.
 
 Near 101,325, float32 counts in steps of 0.008, which is coarse for a chain that drifts by 0.1. So
 the rows are factored twice, as in iterative refinement. The first solution becomes a centre, and
@@ -20,10 +20,13 @@ from ..jaxpr.doubles import in_double
 from .blocks import SparseRows
 from .system import Equation, System
 
-# A level this many times the roughness of its observations has cost float32 two of its digits.
+# A level this many times the roughness of its observations has cost float32 two of its digits. A
+# prior's mean of _FAR_MEAN or more is taken for such a level, since the observations may be traced.
+# Both are round choices. Lower ones refine needlessly, and higher ones let rounding through.
 _FAR_IN_ROUGHNESS = 32
-# A prior's mean from this size on is taken for such a level, since its observations may be traced.
 _FAR_MEAN = 1000
+# The test reads at most this many entries along each axis, so that it is quick on large data. This
+# is a round choice. Far fewer would make the medians noisy.
 _MOST_ROWS_READ = 1024
 
 
@@ -37,6 +40,7 @@ def is_far_from_zero(system: System, data: list) -> bool:
         return False
 
     def read_by(results: list[Value], inputs: list[Value]) -> list:
+        """Returns the readable arrays of the data, among `inputs`, on which `results` depend."""
         leaves = set(upstream(results, lambda _: False)[1])
         return [x for value, x in zip(inputs, data) if value in leaves and compat.is_readable(x)]
 
@@ -70,7 +74,8 @@ def lost_in_rounding(
     The model sees only the rounded sum, and rounds its own arithmetic too.
     """
     seen = compute(system.at(given, centre + distance), [one.difference for one, _ in priors])
-    parts, total = jnp.pad(jnp.stack([centre, distance]), [(0, 0), (1, 0)]), jnp.zeros(())
+    parts = jnp.pad(jnp.stack([centre, distance]), [(0, 0), (1, 0)])
+    total = jnp.zeros(())
     # The model's square has an error too, which must not make a peak of a funnel's neck.
     share = 1 - 8 * jnp.finfo(centre.dtype).eps
     for rounded, (_, rows) in zip(seen, priors):

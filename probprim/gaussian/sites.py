@@ -1,4 +1,8 @@
-"""A program's sites as a graph, from its latents to their residuals and log densities."""
+"""Turns a program's sites into a graph, from its latents to their residuals and log densities.
+
+The program is traced once into a `FlatGraph`. Each array of a latent enters twice, once for its own
+density and once for the rest of the model, so that an analysis can tell the two uses apart.
+"""
 
 import dataclasses
 from collections.abc import Collection
@@ -31,7 +35,7 @@ _NOTHING = (None, None, ())
 
 
 class Whitened(NamedTuple):
-    """One array of a site as `white`, which is `difference / scale`."""
+    """The residual of one array of a site, with `white`, which is `difference / scale`."""
 
     difference: Value
     scale: Value
@@ -39,11 +43,11 @@ class Whitened(NamedTuple):
 
 
 class SiteGraph(NamedTuple):
-    """Each dict is by site.
+    """The graph of a program, with its inputs and results. Each dict is keyed by a site's name.
 
     Attributes:
         latents: The inputs for each array of a latent. They are coordinates or values, as asked.
-        residuals: For the sites that have them.
+        residuals: The residual of each array, for the sites that have residuals.
         log_probs: Each site's summed log density, if that was asked for. No analysis looks
             past a distribution's parameters into its density.
         observations: The arrays of all the observed values.
@@ -60,11 +64,11 @@ class SiteGraph(NamedTuple):
         return [one for name in names for one in self.latents[name]]
 
     def owners(self, names: Collection[str]) -> list[str]:
-        """The name of the latent that each of `arrays(names)` belongs to."""
+        """Returns the name of the latent that each of `arrays(names)` belongs to."""
         return [name for name in names for _ in self.latents[name]]
 
     def dependence(self, names: Collection[str]) -> Dependence:
-        """With the arrays of these latents as the variables."""
+        """Returns the marks of all the values, with the arrays of `names` as the variables."""
         inputs: dict[Value, Marks] = dict.fromkeys(self.data, Marks({DATA}))
         inputs |= {x: Marks({OTHER}) for one in self.arrays(self.latents) for x in one}
         inputs |= {x: Marks({i}) for i, one in enumerate(self.arrays(names)) for x in one}
@@ -72,6 +76,7 @@ class SiteGraph(NamedTuple):
 
 
 def has_residuals(entry: Entry) -> bool:
+    """Returns whether a site is a plain `sample` whose distributions all have residuals."""
     each = parts.split(entry.spec.outline)[0] if entry.spec.kind == "sample" else []
     is_plain = not (entry.is_scaled or entry.spec.is_partial)
     return is_plain and bool(each) and all(map(families.has_residual, each))
@@ -94,7 +99,7 @@ def site_graph(
     is_scored: bool,
     scales_tables: bool = True,
 ) -> SiteGraph:
-    """Builds the graph. `types` has the shape and dtype of each array of each latent.
+    """Returns a program's graph. `types` has the shape and dtype of each array of each latent.
 
     With `in_coordinates`, those arrays are unconstrained coordinates, and otherwise values. With
     `is_scored`, the graph has the sites' log densities too. `scales_tables` is as for `FlatGraph`.
@@ -147,6 +152,7 @@ def _ratio(difference: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _value(site: Site, entry: Entry, arrays: list, in_coordinates: bool) -> PyTree:
+    """Returns a latent's value from its arrays, which are coordinates if `in_coordinates`."""
     if not in_coordinates:
         return entry.spec.tree.unflatten(arrays)
     if families.is_large_field(d := parts.unwrapped(site.dist)):
@@ -160,6 +166,7 @@ def _value(site: Site, entry: Entry, arrays: list, in_coordinates: bool) -> PyTr
 
 
 def _residuals(site: Site, value: PyTree, coordinates: list | None) -> list[Residual]:
+    """Returns the residual of each array of a site. A masked entry has a difference of zero."""
     rows = []
     for i, (part, x) in enumerate(parts.paired(site.dist, value)):
         d, x = scoring.without_masks(part, x)
@@ -176,7 +183,7 @@ def _residuals(site: Site, value: PyTree, coordinates: list | None) -> list[Resi
 
 @jax.custom_jvp
 def _opaque(x: jax.Array) -> jax.Array:
-    """The identity, which no analysis looks into."""
+    """Returns x, through a call that no analysis looks into."""
     return x
 
 
@@ -184,6 +191,8 @@ _opaque.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
 
 
 def _log_prob(site: Site, value: PyTree) -> jax.Array:
+    """Returns a site's summed log density, with its distribution hidden from the analyses."""
+
     def hide(x: jax.Array) -> jax.Array:
         return _opaque(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 

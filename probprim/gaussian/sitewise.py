@@ -26,7 +26,7 @@ from .elimination import rounded_away
 from .sites import innermost
 
 _ELEMENTWISE = (*families.LOCATION_SCALE, dist.LogNormal)
-# The coordinates of these are only scaled, since their entries are not independent.
+# The coordinates of these distributions are only scaled, since their entries are not independent.
 _SCALED = (dist.GaussianRandomWalk, dist.ZeroSumNormal, ICAR)
 _MULTIVARIATE = (dist.MultivariateNormal, dist.MultivariateStudentT)
 
@@ -39,7 +39,7 @@ class Likelihood(NamedTuple):
 
 
 def in_funnels(code: Code, transported: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the latents whose scale others set, and which read none of the `transported`."""
+    """Returns the latents whose scale another latent sets, and which read no `transported` one."""
     sites, found = code.sites, {}
     latents = sites.names("latent")
     plain = [
@@ -54,6 +54,7 @@ def in_funnels(code: Code, transported: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _scale_of(d: parts.Part) -> Any:
+    """Returns a distribution's scale or its triangular factor, or None if it cannot be moved."""
     if type(d) in _MULTIVARIATE:
         return d.scale_tril
     if type(d) is dist.ZeroSumNormal:
@@ -89,6 +90,7 @@ def moved(
 def _moved(
     d: parts.Part, x: jax.Array, likelihood: Likelihood | None, is_inverse: bool
 ) -> tuple[jax.Array, jax.Array]:
+    """Moves one array of coordinates, and returns it with the forward map's log determinant."""
     if (scale := _scale_of(d)) is None:
         return x, jnp.zeros(())
     loc = 0.0 if type(d) in _SCALED else d.loc
@@ -113,7 +115,10 @@ def _moved(
 def _multivariate(
     x: jax.Array, tril: jax.Array, loc: jax.Array, slope: Any, curvature: Any, is_inverse: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """The prior's noise has the precision `lower @ lower.T`, given the stand-in."""
+    """Does what `_moved` does, for one vector whose prior is `loc + tril @ noise`.
+
+    Given the stand-in, the noise has the precision `lower @ lower.T`.
+    """
     lower = jnp.linalg.cholesky(jnp.eye(len(x)) + (curvature * tril.T) @ tril)
     shift = solve_triangular(lower, (slope - curvature * loc) @ tril, lower=True)
     log_det = jnp.log(jnp.diagonal(tril) / jnp.diagonal(lower)).sum()

@@ -27,8 +27,8 @@ class Input(NamedTuple):
     """A set of rows that a stage reads.
 
     Attributes:
-        number: Its place among the given sets, followed by those that stages have passed on.
-        members: Those of each block, shaped (slot, block). It is None if the rows are compressed.
+        number: The set's place among the given sets, followed by the sets that stages pass on.
+        members: The members in each block, shaped (slot, block), or None if rows are compressed.
         places: The rows' places, if they are the same for all data.
         spans: Whether a row may read two blocks.
         blocks: If the rows are the constraints on the states, the block that each is put in.
@@ -50,11 +50,14 @@ class Input(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """`blocks` and `columns` are by variable. A block's columns are its own, `shared`, `nested`.
+    """One stage of a factorisation: its variables by block, and the sets of rows that it reads.
+
+    A row's columns are those of its block, then the `shared` variables, and then the `nested` ones.
 
     Attributes:
         variables: Shaped (group, step, column). A 0 fills a block that has too few.
-        blocks: The flat number of the block, or -1 for a variable that is not taken out.
+        blocks: For each variable, the flat number of its block, or -1 if it is not taken out.
+        columns: For each variable, its column in its block or among the other variables, or -1.
         shared: The variables that any group may read.
         num_states: How many of a block's first columns have no noise of their own.
     """
@@ -82,11 +85,12 @@ class Stage(NamedTuple):
 
     @property
     def num_own(self) -> int:
-        """The columns of blocks that a row has. In a chain it reads the block before its own."""
+        """The number of blocks' columns in a row. In a chain, a row also reads the block before."""
         return self.variables.shape[2] * (1 + self.is_chain)
 
     @property
     def num_others(self) -> int:
+        """The number of columns for variables that later stages take out."""
         return len(self.shared) + sum(one.members.shape[1] for one in self.nested)
 
     @property

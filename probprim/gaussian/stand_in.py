@@ -1,4 +1,4 @@
-"""A Gaussian stand-in for the terms of a density that are not Gaussian in the variables.
+"""Fits a Gaussian stand-in for the terms of a density that are not Gaussian in the variables.
 
 Those terms read the variables through predictors, such as a logit. Each entry of a predictor gets
 the mean slope and curvature of the density at some points. Any stand-in gives an exact transport,
@@ -31,7 +31,7 @@ class StandIn(NamedTuple):
 
 
 def find_predictors(system: System, totals: Sequence[Value]) -> list[Value]:
-    """The last values on the way to `totals` that are affine with fixed coefficients."""
+    """Returns the last values on the way to `totals` that are affine with fixed coefficients."""
     marks = system.marks
 
     def is_plain(x: Value) -> bool:
@@ -41,7 +41,10 @@ def find_predictors(system: System, totals: Sequence[Value]) -> list[Value]:
     predictors = [x for x in leaves if is_plain(x) and x is not system.unknown]
 
     def is_derived(x: Value, is_first: bool = True) -> bool:
-        """As `y * eta` is from `eta`, in a density that the user wrote out."""
+        """Returns whether x is an elementwise function of other predictors.
+
+        An example is `y * eta`, in a density that the user wrote out.
+        """
         if not marks.variables(x) or (x in predictors and not is_first):
             return True
         is_elementwise = x.step is not None and compat.is_elementwise(x.step.eqn)
@@ -58,7 +61,7 @@ def empty(size: int, predictor_sizes: Sequence[int]) -> StandIn:
 
 
 class Probe(NamedTuple):
-    """At one point: the variables, the predictors, and the log density as a function of those."""
+    """The variables and the predictors' `values` at a point, and the log density of those."""
 
     variables: jax.Array
     values: list[jax.Array]
@@ -98,6 +101,7 @@ def fit(probe_at: Callable[[jax.Array], Probe], points: jax.Array, blank: StandI
     zeros = list(map(jnp.zeros_like, blank.slopes))
     start = (jnp.zeros(()), jnp.zeros_like(blank.centre), zeros, zeros)
     count, centre, means, squares = lax.scan(moments, start, points)[0]
+    # A predictor that does not vary among the points is moved by a small share of its size.
     spreads = [
         jnp.where(s > 0, jnp.sqrt(s / count), 0.002 * (1 + jnp.abs(mean)))
         for s, mean in zip(squares, means)
@@ -126,7 +130,10 @@ def fit(probe_at: Callable[[jax.Array], Probe], points: jax.Array, blank: StandI
 
 
 def _signs(size: int, stream: int, number: jax.Array) -> jax.Array:
-    """A hash of each position, which compiles far sooner than JAX's generator."""
+    """Returns pseudo-random signs, which are opposite for the numbers 2k and 2k + 1.
+
+    They come from a hash of each position, which compiles far sooner than JAX's generator.
+    """
     bits = jnp.arange(size, dtype=jnp.uint32) * np.uint32(0x9E3779B1)
     bits += (number // 2 * 64 + stream + 1).astype(jnp.uint32) * np.uint32(0x85EBCA77)
     bits = (bits ^ bits >> 15) * np.uint32(0xC2B2AE3D)
@@ -135,7 +142,7 @@ def _signs(size: int, stream: int, number: jax.Array) -> jax.Array:
 
 
 class Quadratic(NamedTuple):
-    """A stand-in as a function of the variables. `terms` are those of each predictor."""
+    """A stand-in as a function of the variables. `terms` has the `Terms` of each predictor."""
 
     terms: list[Terms]
     fitted: StandIn
@@ -153,17 +160,19 @@ class Quadratic(NamedTuple):
         return self._gathered([x.weights * g for x, g in zip(self.terms, self.fitted.slopes)])
 
     def diagonal(self) -> jax.Array:
-        """Returns the diagonal of the curvature, with that first entry too."""
+        """Returns the diagonal of the curvature. Its first entry is for place 0 too."""
         pairs = zip(self.terms, self.fitted.curvatures)
         return self._gathered([w * x.weights**2 for x, w in pairs])
 
     def curvature(self, v: jax.Array) -> jax.Array:
         """Returns the product of the curvature with a vector of variables."""
-        v, pairs = jnp.pad(v, (1, 0)), zip(self.terms, self.fitted.curvatures)
+        v = jnp.pad(v, (1, 0))
+        pairs = zip(self.terms, self.fitted.curvatures)
         parts = [x.weights * w * (x.weights * v[x.places]).sum(0) for x, w in pairs]
         return self._gathered(parts)[1:]
 
     def _gathered(self, parts: list[jax.Array]) -> jax.Array:
+        """Adds up, by variable, an array for the terms of each predictor."""
         total = jnp.zeros(len(self.fitted.centre) + 1)
         for one, part in zip(self.terms, parts):
             total = total.at[one.places].add(part)
@@ -177,14 +186,18 @@ def rows(
     stand_in: StandIn,
     is_diagonal: bool,
 ) -> list[SparseRows]:
-    """Returns a set for each predictor, or if `is_diagonal`, for each array of variables."""
+    """Returns the stand-in as a set of rows for each predictor.
+
+    If `is_diagonal`, there is a set for each array of variables instead.
+    """
     whole = Quadratic.of(system, given, predictors, stand_in)
     each = list(zip(whole.terms, stand_in.slopes, stand_in.curvatures))
     if is_diagonal:
         slope, curvature = whole.slope(), whole.diagonal()
         own = map(flat, system.linearize(given, system.variables)[1])
         each = [(one, slope[one.places[0]], curvature[one.places[0]]) for one in own]
-    made, centre = [], jnp.pad(stand_in.centre, (1, 0))
+    made = []
+    centre = jnp.pad(stand_in.centre, (1, 0))
     for (places, weights), slopes, curvatures in each:
         root = jnp.sqrt(curvatures)
         offsets = root * (weights * centre[places]).sum(0) + slopes / jnp.where(root > 0, root, 1)

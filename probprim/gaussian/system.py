@@ -1,4 +1,9 @@
-"""`System`: some latents' conditional density as a least-squares problem, given the others."""
+"""Writes some latents' conditional density, given the others, as a least-squares problem.
+
+A Gaussian site contributes minus half the sum of its squared residuals. A residual that is affine
+in the variables is one sparse row, whose weights may depend on the data and on the other latents. A
+`System` holds those residuals in a graph whose variables are those of the centred model.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -21,7 +26,9 @@ from .ordering import Pattern
 from .sites import SiteGraph, Whitened
 from .terms import Terms, count_terms, linearize
 
-# The data are tried with random values, until so many numbers have been, or so many times.
+# The data are tried with random values until the largest pattern has shown this many places, or
+# this many times. Both are round choices. More trials take longer, and fewer make it likelier that
+# a coincidence hides a link between variables.
 _ENOUGH_NUMBERS, _MOST_TRIALS = 2**16, 32
 
 
@@ -77,30 +84,32 @@ class System:
 
     @property
     def priors(self) -> list[Equation]:
-        """The equations of the latents `names` themselves."""
+        """The equations of the priors of the latents `names`."""
         return [one for name in self.names for one in self.equations[name]]
 
     def given(self, data: list, latents: dict[str, list]) -> dict[Value, Any]:
-        """The arrays of the inputs. Any of `names` among the latents are ignored."""
+        """Returns the array of each input. Any of `names` among the `latents` are ignored."""
         others = [x for name in self.sites.latents if name not in self.names for x in latents[name]]
         return dict(zip(self.inputs, [*data, *others], strict=True))
 
     def linearize(self, given: dict[Value, Any], results: Sequence[Value], **options: bool) -> Any:
+        """Returns each result where the variables are zero, and its `Terms` if it is affine."""
         return linearize(self.marks, given, [*self.variables, self.unknown], results, **options)
 
     def rows(self, given: dict[Value, Any], equations: Sequence[Equation]) -> list[SparseRows]:
+        """Returns a set of sparse rows for each equation."""
         offsets, terms = self.linearize(given, [one.difference for one in equations])
         scales = [x.scale and 1 / compute(given, [x.scale])[0].reshape(()) for x in equations]
         return [rows_of(*flat(one), x.ravel(), s) for one, x, s in zip(terms, offsets, scales)]
 
     def at(self, given: dict[Value, Any], v: jax.Array) -> dict[Value, Any]:
-        """`given`, with the variables' values from their vector."""
+        """Returns `given` with the variables added, from their vector `v`."""
         pieces = jax.lax.split(v, [one.size for one in self.variables])
         arrays = {one: x.reshape(one.shape) for one, x in zip(self.variables, pieces)}
         return given | arrays | {self.unknown: jnp.zeros((), v.dtype)}
 
     def to_latents(self, given: dict[Value, Any], v: jax.Array) -> tuple[dict[str, list], Any, Any]:
-        """The arrays of the latents by name, `log_det` and `is_regular`."""
+        """Returns the latents' arrays by name at the variables `v`, `log_det` and `is_regular`."""
         log_det, is_regular, *arrays = compute(
             self.at(given, v), [self.log_det, self.is_regular, *self.latents]
         )
@@ -109,13 +118,16 @@ class System:
         return by_name, log_det, is_regular
 
     def to_variables(self, data: list, latents: dict[str, list]) -> jax.Array:
+        """Returns the vector of variables at which the latents have these arrays."""
         given = dict(zip(self.sites.data, data))
         for name, some in self.sites.latents.items():
             given |= {value: x for one, x in zip(some, latents[name]) for value in one}
         return jnp.concatenate([x.ravel() for x in compute(given, self._pivots)])
 
     def patterns(self, values: Sequence[Value], data: list | None = None) -> list[Pattern] | None:
-        """Those of affine values, for these data or else for any. None if some read `unknown`.
+        """Returns the pattern of each affine value, for `data`, or for any if that is None.
+
+        The result is None if some value reads `unknown`.
 
         Indices are followed by trying random ones. A coincidence could hide a link between two
         variables, which `Factor.fits` would then report.
@@ -128,7 +140,8 @@ class System:
         largest = max([1, *(x.size * self.counts.get(x, 1) for x in values)])
         is_static = data is not None or all(INDEXED not in self.marks[x] for x in values)
         count = 1 if is_static else min(-(-_ENOUGH_NUMBERS // largest), _MOST_TRIALS)
-        rng, run = np.random.default_rng(0), dispatch.quickly_compiled(places)
+        rng = np.random.default_rng(0)
+        run = dispatch.quickly_compiled(places)
         with jax.core.eval_context():
             trials = [
                 run(*(data or []), *(_random(rng, x) for x in self.inputs[len(data or []) :]))
@@ -139,10 +152,14 @@ class System:
             return None
         constraints = [one.difference for one in self.constraints]
         return [
-            Pattern(x, self._arrays_in(one), INDEXED not in one, OTHER not in one, 1, is_constraint)
-            for x, one, is_constraint in zip(
-                stacks, map(self.marks.__getitem__, values), map(constraints.__contains__, values)
+            Pattern(
+                stack,
+                self._arrays_in(self.marks[x]),
+                is_static=INDEXED not in self.marks[x],
+                is_fixed=OTHER not in self.marks[x],
+                is_constraint=x in constraints,
             )
+            for stack, x in zip(stacks, values)
         ]
 
     def _arrays_in(self, marks: Marks) -> frozenset[int]:
@@ -151,7 +168,7 @@ class System:
     def too_wide(
         self, results: Sequence[Value], most_numbers: int, most_serial: int
     ) -> list[Value]:
-        """The affine values behind these results whose terms are too many to write out.
+        """Returns the affine values behind `results` whose terms are too many to write out.
 
         A running sum, or a scan whose carry never forgets, may have `most_serial` in an entry.
         """
@@ -165,7 +182,7 @@ class System:
         return [x for x in self.counts if x in read and is_too_wide(x)]
 
     def is_scaled(self, equation: Equation) -> bool:
-        """Whether its coefficients depend on the other latents."""
+        """Returns whether an equation's coefficients depend on the other latents."""
         scale = self.marks[equation.scale] if equation.scale else ()
         return SCALED in self.marks[equation.difference] or OTHER in scale
 
@@ -183,6 +200,7 @@ def rows_of(
 
 
 def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
+    """Returns a random array of a value's type, to stand for unknown data or latents."""
     dtype = like.aval.dtype
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return jnp.broadcast_to(jax.random.key(0), like.shape)  # type: ignore[return-value]
@@ -234,13 +252,31 @@ def system_of(
     counts = count_terms(graph.steps, marks, sum(x.size for x in variables) + 1)
     constraints = [Equation(outs.pop(), None)] if states else []
     equations, log_probs = jax.tree.unflatten(tree, outs[len(latents) :])
-    graphed = (inputs, variables, unknown, outs[: len(latents)], log_det, is_regular)
-    facts = (constraints, bool(pivots), has_carries)
-    return System(sites, tuple(names), marks, counts, *graphed, equations, log_probs, *facts, held)
+    return System(
+        sites=sites,
+        names=tuple(names),
+        marks=marks,
+        counts=counts,
+        inputs=inputs,
+        variables=variables,
+        unknown=unknown,
+        latents=outs[: len(latents)],
+        log_det=log_det,
+        is_regular=is_regular,
+        equations=equations,
+        log_probs=log_probs,
+        constraints=constraints,
+        has_pivots=bool(pivots),
+        has_carries=has_carries,
+        _pivots=held,
+    )
 
 
 def _equation(one: Whitened, marks: Dependence) -> Equation:
-    """A scale that all rows share is kept apart, so that they can be compressed without it."""
+    """Returns the equation of a residual.
+
+    A scale that all the rows share is kept apart, so that the rows can be compressed without it.
+    """
     scale = one.scale
     while scale.size > 1 and scale.operation in ("broadcast_in_dim", "convert_element_type"):
         (scale,) = scale.operands

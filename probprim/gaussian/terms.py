@@ -1,4 +1,10 @@
-"""Reads an affine value as a sparse matrix: for each entry, some variables and their weights."""
+"""Reads an affine value as a sparse matrix: for each entry, some variables and their weights.
+
+Each variable begins as one term of weight 1, and the terms pass forwards through the graph. A step
+that only moves entries moves their terms in the same way. For any other affine step, the derivative
+gives the weight of each entry of an operand, exactly. No dense Jacobian of the whole value is
+formed.
+"""
 
 import functools
 import math
@@ -18,14 +24,20 @@ from .dependence import Dependence, is_real
 
 
 class Terms(NamedTuple):
-    """Both are shaped (term, *value's shape). Variables count from 1, and place 0 is no term."""
+    """The variables that each entry of a value reads, and their weights.
+
+    Both are shaped (term, *value's shape). Variables count from 1, and place 0 is no term.
+    """
 
     places: jax.Array
     weights: jax.Array
 
 
 def count_terms(steps: Iterable[Step], marks: Dependence, size: int) -> dict[Value, int]:
-    """How many terms each entry of an affine result has, before more than `size` are merged."""
+    """Returns the number of terms in each entry of every affine result.
+
+    A result's count is taken before its terms are merged. An operand counts for at most `size`.
+    """
     counts: dict[Value, int] = {}
     for step in steps:
         each = {
@@ -41,7 +53,7 @@ def count_terms(steps: Iterable[Step], marks: Dependence, size: int) -> dict[Val
 
 
 def num_mixed(eqn: Equation, position: int) -> int:
-    """How many entries of this operand can reach one entry of the result."""
+    """Returns how many entries of the operand at `position` can reach one entry of the result."""
     shape = eqn.invars[position].aval.shape
     return math.prod(n for axis, n in enumerate(shape) if follow(eqn, position, axis) is None)
 
@@ -76,7 +88,7 @@ def linearize(
 def _moved(
     step: Step, operands: list, ins: list[Terms | None], marks: Dependence
 ) -> dict[Value, Terms]:
-    """The places and the weights move as the entries do."""
+    """Returns the terms of a step that only moves entries, by moving places and weights alike."""
     eqn, count = step.eqn, max(len(one.places) for one in ins if one)
     params = eqn.params | {"fill_value": 0} if "fill_value" in eqn.params else eqn.params
 
@@ -102,7 +114,7 @@ def _moved(
 def _combined(
     step: Step, operands: list, ins: list[Terms | None], marks: Dependence
 ) -> dict[Value, Terms]:
-    """For any other affine step. Its derivative says how much each entry of an operand weighs."""
+    """Returns the terms of any other affine step, whose derivative gives the weights."""
     wanted = [i for i, x in enumerate(step.results) if marks.is_affine(x)]
 
     def derivative(position: int, tangent: jax.Array) -> list[jax.Array]:
@@ -124,6 +136,10 @@ def _combined(
 
 
 def _through(eqn: Equation, position: int, terms: Terms, derivative: Any) -> list[Terms]:
+    """Returns the terms that one operand gives to each affine result of an equation.
+
+    `derivative` maps a stack of the operand's tangents to stacks of the results' tangents.
+    """
     shape = terms.places.shape[1:]
     onto = [follow(eqn, position, axis) for axis in range(len(shape))]
     mixed = [axis for axis, to in enumerate(onto) if to is None]
@@ -131,7 +147,7 @@ def _through(eqn: Equation, position: int, terms: Terms, derivative: Any) -> lis
     count = math.prod(shape[axis] for axis in mixed)
 
     def aligned(x: jax.Array, rank: int) -> jax.Array:
-        """Shaped (mixed entry, term, ...), so as to broadcast with a result of this rank."""
+        """Reshapes terms to (mixed entry, term, ...), to broadcast with a result of this rank."""
         x = x.transpose([*(axis + 1 for axis in mixed), 0, *(axis + 1 for _, axis in kept)])
         sizes = {to: shape[axis] for to, axis in kept}
         return x.reshape(count, len(terms.places), *(sizes.get(i, 1) for i in range(rank)))
@@ -148,7 +164,7 @@ def _through(eqn: Equation, position: int, terms: Terms, derivative: Any) -> lis
 
 
 def _merged(terms: Terms, size: int) -> Terms:
-    """With one term for each variable, if that makes fewer."""
+    """Returns the terms merged into one for each of `size` variables, if that makes fewer."""
     count, *shape = terms.places.shape
     if count <= size:
         return terms
@@ -160,6 +176,7 @@ def _merged(terms: Terms, size: int) -> Terms:
 
 
 def _wrapped(eqn: Equation, operands: list) -> list:
+    """Returns an equation's operands, with any indices wrapped into their range."""
     name, shape = eqn.primitive.name, np.array(eqn.invars[0].aval.shape if eqn.invars else ())
     if name == "dynamic_slice":
         ranges = shape - eqn.params["slice_sizes"] + 1

@@ -23,9 +23,11 @@ from .dependence import INDEXED
 from .elimination import Factor
 from .system import System
 
-# The cost grows as the square of the number of directions. Beyond this, the full form is no dearer.
+# The cost grows as the square of the number of directions. Beyond about this many, the full form is
+# no dearer. The value is a judgement, and a lower one denies some models the tied form.
 _MOST_DIRECTIONS = 48
-# This share of the diagonal is never taken away, so that float32 finds a positive precision.
+# This share of the diagonal is never taken away, so that float32 finds a positive precision. It is
+# a round choice. A smaller share is lost to rounding, and a larger one spoils the correction.
 _KEPT = 1e-4
 
 
@@ -34,7 +36,8 @@ def directions(system: System, predictors: Sequence[Value]) -> np.ndarray | None
     marks = [system.marks[x] for x in predictors]
     read = sorted(i for i in frozenset().union(*marks) if i in range(len(system.priors)))
     factors = [i for i in read if system.is_scaled(system.priors[i])]
-    starts, labels, count = np.cumsum([0, *(x.size for x in system.variables)]), [], 0
+    starts = np.cumsum([0, *(x.size for x in system.variables)])
+    labels, count = [], 0
     for i in read:
         shape = list(system.variables[i].shape)
         if i in factors and shape:  # The entries along its longest axis share a direction.
@@ -67,6 +70,7 @@ class _Update(NamedTuple):
     sign: int
 
     def forwards(self, x: jax.Array) -> jax.Array:
+        """Applies M to a vector."""
         inner = solve_triangular(self._raised(), self.rows @ x, lower=True)
         return x - self.sign * solve_triangular(self.lower, inner, 1, lower=True) @ self.rows
 
@@ -76,6 +80,7 @@ class _Update(NamedTuple):
         return xs - self.sign * solve_triangular(self._raised(), inner, 1, lower=True).T @ self.rows
 
     def backwards(self, x: jax.Array) -> jax.Array:
+        """Applies the inverse of M to a vector."""
         inner = solve_triangular(self._raised(), self.rows @ x, 1, lower=True)
         return x + self.sign * inner @ self.rows
 

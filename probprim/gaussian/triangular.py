@@ -20,11 +20,15 @@ from jax.scipy.linalg import solve_triangular
 from .._util import devices
 from ..optimize.gram_schmidt import inverse_root, project_out
 
-# Up to this many columns are written out one by one, since a call of LAPACK would cost more.
+# Up to this many columns are written out one by one, since a call of LAPACK would cost more. Beyond
+# it, the written-out code grows fast and is slow to compile. The value is a judgement.
 WIDEST_UNROLLED = 4
-# On an accelerator, a loop over this many columns takes fewer launches than its library does.
+# On an accelerator, a loop over up to this many columns takes fewer launches than the library's
+# factorisation does. The value is a round choice.
 _WIDEST_LOOPED = 8
-# A pivot must keep this share of its type's digits: ten in float64, and four in float32.
+# A pivot from the precision must keep this share of its type's digits: ten in float64, and four in
+# float32. Otherwise QR is used. This is a judgement: a higher share takes the slow path more often,
+# and a lower one lets more rounding into the factor.
 _KEPT_DIGITS = 0.64
 
 # A slab ends in two pieces that its stage does not take out: the other variables, and a constant.
@@ -47,10 +51,10 @@ class Slab:
 
 
 def eliminate(slabs: Sequence[Slab]) -> tuple[list[Piece] | None, list[Slab]]:
-    """Takes out the variables of the first piece.
+    """Takes the variables of the first piece out of the slabs.
 
-    Returns their rows of the triangular factor, or None if no slab reads them, and slabs without
-    that piece. The squares of both add up to those of the given slabs.
+    Returns those variables' rows of the triangular factor, or None if no slab reads them, and the
+    slabs that are left without that piece. The squares of both add up to those of the given slabs.
     """
     reading = sorted((x for x in slabs if x.pieces[0] is not None), key=lambda x: -x.sign)
     others = [Slab(x.pieces[1:], x.sign) for x in slabs if x.pieces[0] is None]
@@ -58,13 +62,15 @@ def eliminate(slabs: Sequence[Slab]) -> tuple[list[Piece] | None, list[Slab]]:
         return None, others
     if all(x.pieces[0].shape[:2] == (1, 1) for x in reading):
         top, left = _by_rotations(reading)
+    elif len(reading[0].pieces[0]) == 1:
+        top, left = _by_projection(reading)
     else:
-        top, left = _by_projection(reading) if len(reading[0].pieces[0]) == 1 else _at_once(reading)
+        top, left = _at_once(reading)
     return top, others + left
 
 
 def substitute(slabs: Sequence[Slab], constraint: Sequence[Piece]) -> list[Slab]:
-    """Takes out the variables of the first piece, which rows that must be zero determine.
+    """Takes out the variables of the first piece, by a `constraint` whose rows must be zero.
 
     The first piece of the `constraint` is an identity matrix.
     """
@@ -87,7 +93,7 @@ def _sum(x: Piece, y: Piece) -> Piece:
 
 
 def _differences(first: Sequence[Piece], second: Sequence[Piece]) -> list[Piece]:
-    """Subtracts pieces. In those that may become pivots, what is left of rounding alone is zero.
+    """Subtracts pieces, and sets to zero what is only rounding in a piece that may be a pivot.
 
     Such an entry could be far smaller than the rounding of its derivative, which is divided by it.
     """
@@ -95,7 +101,8 @@ def _differences(first: Sequence[Piece], second: Sequence[Piece]) -> list[Piece]
     def difference(x: Piece, y: Piece, is_trailing: bool) -> Piece:
         if x is None or y is None or is_trailing:
             return _sum(x, y if y is None else -y)
-        is_rounding = abs(left := x - y) < 8 * jnp.finfo(x.dtype).eps * abs(x)
+        left = x - y
+        is_rounding = abs(left) < 8 * jnp.finfo(x.dtype).eps * abs(x)
         return lax.select(is_rounding, lax.full_like(left, 0), left)
 
     flags = (i >= len(first) - NUM_TRAILING for i in range(len(first)))
@@ -127,12 +134,15 @@ def _rotation(a: jax.Array, b: jax.Array, sign: int) -> tuple[jax.Array, jax.Arr
 
 @_rotation.defjvp
 def _rotation_jvp(sign: int, primals: tuple, tangents: tuple) -> tuple:
-    (da, db), (length, cosine, sine) = tangents, _rotation(*primals, sign)
-    angle, signed = (cosine * db - sine * da) * _reciprocal(length), sine if sign > 0 else -sine
+    da, db = tangents
+    length, cosine, sine = _rotation(*primals, sign)
+    angle = (cosine * db - sine * da) * _reciprocal(length)
+    signed = sine if sign > 0 else -sine
     return (length, cosine, sine), (cosine * da + signed * db, -signed * angle, cosine * angle)
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
+    """Returns 1 / x, or 0 where x is 0."""
     return 1 / lax.select(x == 0, lax.full_like(x, np.inf), x)
 
 
@@ -140,10 +150,9 @@ def _by_projection(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
     """Projects one column of many rows out of the others."""
 
     def inner(columns: list[jax.Array], number: int) -> Piece:
-        pairs = ((column, slab) for column, slab in zip(columns, slabs))
         terms = [
             slab.sign * (column * slab.pieces[number]).sum(1, keepdims=True)
-            for column, slab in pairs
+            for column, slab in zip(columns, slabs)
             if slab.pieces[number] is not None
         ]
         return functools.reduce(lax.add, terms) if terms else None
@@ -204,6 +213,7 @@ def cut(matrix: jax.Array, widths: Sequence[int]) -> list[Piece]:
 
 
 def _as_matrices(piece: jax.Array) -> jax.Array:
+    """Reshapes a piece from (column, row, ...) to (..., row, column)."""
     return jnp.moveaxis(piece, (0, 1), (-1, -2))
 
 
@@ -228,7 +238,10 @@ def _top_rows(matrix: jax.Array, count: int) -> jax.Array:
 
 
 def _by_householder(matrix: jax.Array, count: int) -> jax.Array:
-    """A ridge at the size of rounding keeps dependent columns from having a pivot of zero."""
+    """Returns the first `count` rows of the triangular factor, by a QR factorisation.
+
+    A ridge at the size of rounding keeps dependent columns from having a pivot of zero.
+    """
     sizes = jnp.abs(matrix[..., :count]).max(-2)[..., None]
     ridge = jnp.where(sizes == 0, 1, jnp.finfo(matrix.dtype).eps * sizes)
     whole = jnp.concatenate([ridge * np.eye(count, matrix.shape[-1], dtype=bool), matrix], -2)
@@ -238,7 +251,10 @@ def _by_householder(matrix: jax.Array, count: int) -> jax.Array:
 
 @_top_rows.defjvp
 def _top_rows_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """The rows are Q'A. The change in Q is the rotation that keeps them triangular, and a tilt."""
+    """Returns the top rows and their tangent.
+
+    The rows are Q'A. The change in Q is the rotation that keeps them triangular, and a tilt.
+    """
     (matrix,), (change,) = primals, tangents
     top = _top_rows(matrix, count)
     divided = functools.partial(lax.linalg.triangular_solve, _regular(top[..., :count]))
