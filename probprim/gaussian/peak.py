@@ -19,7 +19,7 @@ from ..jaxpr.tangents import moving_positions, varying_only
 from .curvature import Coupled
 from .elimination import Factor, factor
 from .ordering import Ordering
-from .system import Equation, System
+from .system import LinearResidual, System
 
 # The limits on Newton's steps, and on the halvings of one step, are round choices. From a poor
 # start, the method takes about one step for each unit of a log rate. Lower limits would give NaN
@@ -36,7 +36,7 @@ class PeakSearch:
     """A log density that is quadratic in the `equations`, plus the `totals` of the other sites."""
 
     system: System
-    equations: list[Equation]
+    equations: list[LinearResidual]
     totals: list[Value]
     coupled: list[Coupled]
     ordering: Ordering

@@ -28,7 +28,7 @@ from .elimination import Factor
 from .ordering import IMPOSSIBLE, Ordering, order
 from .sites import SiteGraph, classes_of, site_graph
 from .stand_in import StandIn
-from .system import Equation, System, system_of
+from .system import LinearResidual, System, system_of
 
 # The distributions whose residuals give their exact density, in a target's coordinates.
 _EXACT = {*families.GAUSSIAN, dist.LogNormal}
@@ -56,11 +56,11 @@ class Plan:
     """
 
     system: System
-    equations: list[Equation]
+    equations: list[LinearResidual]
     predictors: list[Value]
     totals: list[Value]
     is_diagonal: bool
-    gaussian_priors: list[Equation]
+    gaussian_priors: list[LinearResidual]
     ordering: Ordering = dataclasses.field(default=Ordering((), 0))
     directions: np.ndarray | None = None
 

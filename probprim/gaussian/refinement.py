@@ -18,7 +18,7 @@ from ..flat.expressions import Value, upstream
 from ..flat.graph import compute
 from ..jaxpr.doubles import in_double
 from .blocks import SparseRows
-from .system import Equation, System
+from .system import LinearResidual, System
 
 # A level this many times the roughness of its observations has cost float32 two of its digits. A
 # prior's mean of _FAR_MEAN or more is taken for such a level, since the observations may be traced.
@@ -65,7 +65,7 @@ def _is_level(array: Any) -> bool:
 def lost_in_rounding(
     system: System,
     given: dict[Value, Any],
-    priors: Sequence[tuple[Equation, SparseRows]],
+    priors: Sequence[tuple[LinearResidual, SparseRows]],
     centre: jax.Array,
     distance: jax.Array,
 ) -> jax.Array:

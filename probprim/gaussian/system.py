@@ -32,7 +32,7 @@ from .terms import Terms, count_terms, linearize
 _ENOUGH_NUMBERS, _MOST_TRIALS = 2**16, 32
 
 
-class Equation(NamedTuple):
+class LinearResidual(NamedTuple):
     """The residuals `difference / scale`, where the scale is one number, or None for 1."""
 
     difference: Value
@@ -63,9 +63,9 @@ class System:
     latents: list[Value]
     log_det: Value
     is_regular: Value
-    equations: dict[str, list[Equation]]
+    equations: dict[str, list[LinearResidual]]
     log_probs: dict[str, Value]
-    constraints: list[Equation]  # There is one for all the states, or none.
+    constraints: list[LinearResidual]  # There is one for all the states, or none.
     has_pivots: bool
     has_carries: bool
     _pivots: list[Value]  # The variables, in the graph of the sites.
@@ -83,7 +83,7 @@ class System:
         return jnp.concatenate([*white, *[jnp.zeros(self.num_states)] * bool(self.num_states)])
 
     @property
-    def priors(self) -> list[Equation]:
+    def priors(self) -> list[LinearResidual]:
         """The equations of the priors of the latents `names`."""
         return [one for name in self.names for one in self.equations[name]]
 
@@ -96,7 +96,9 @@ class System:
         """Returns each result where the variables are zero, and its `Terms` if it is affine."""
         return linearize(self.marks, given, [*self.variables, self.unknown], results, **options)
 
-    def rows(self, given: dict[Value, Any], equations: Sequence[Equation]) -> list[SparseRows]:
+    def rows(
+        self, given: dict[Value, Any], equations: Sequence[LinearResidual]
+    ) -> list[SparseRows]:
         """Returns a set of sparse rows for each equation."""
         offsets, terms = self.linearize(given, [one.difference for one in equations])
         scales = [x.scale and 1 / compute(given, [x.scale])[0].reshape(()) for x in equations]
@@ -181,7 +183,7 @@ class System:
         read = {*results, *(x for step in steps for x in step.operands)}
         return [x for x in self.counts if x in read and is_too_wide(x)]
 
-    def is_scaled(self, equation: Equation) -> bool:
+    def is_scaled(self, equation: LinearResidual) -> bool:
         """Returns whether an equation's coefficients depend on the other latents."""
         scale = self.marks[equation.scale] if equation.scale else ()
         return SCALED in self.marks[equation.difference] or OTHER in scale
@@ -250,7 +252,7 @@ def system_of(
         {x: Marks({kind}) for x, kind in zip([*inputs, *variables, unknown], kinds)}, graph.steps
     )
     counts = count_terms(graph.steps, marks, sum(x.size for x in variables) + 1)
-    constraints = [Equation(outs.pop(), None)] if states else []
+    constraints = [LinearResidual(outs.pop(), None)] if states else []
     equations, log_probs = jax.tree.unflatten(tree, outs[len(latents) :])
     return System(
         sites=sites,
@@ -272,7 +274,7 @@ def system_of(
     )
 
 
-def _equation(one: Whitened, marks: Dependence) -> Equation:
+def _equation(one: Whitened, marks: Dependence) -> LinearResidual:
     """Returns the equation of a residual.
 
     A scale that all the rows share is kept apart, so that the rows can be compressed without it.
@@ -281,4 +283,4 @@ def _equation(one: Whitened, marks: Dependence) -> Equation:
     while scale.size > 1 and scale.operation in ("broadcast_in_dim", "convert_element_type"):
         (scale,) = scale.operands
     is_shared = scale.size == 1 and not marks.variables(scale) and scale.operation != "select_n"
-    return Equation(one.difference, scale) if is_shared else Equation(one.white, None)
+    return LinearResidual(one.difference, scale) if is_shared else LinearResidual(one.white, None)
