@@ -20,9 +20,9 @@ from ..storage.records import record
 # is a round choice: if higher, the product outweighs a cheap gradient, and if lower, more models
 # keep correlations that a low rank cannot remove.
 LARGEST_DENSE_METRIC = 128
-# The most directions that are corrected above `LARGEST_DENSE_METRIC`, and the most that a cheaper branch of
-# the product handles. Both are round choices. Each direction costs every step some time, and each
-# one that is left out lengthens trajectories.
+# The most directions that are corrected above `LARGEST_DENSE_METRIC`, and the most that a cheaper
+# branch of the product handles. Both are round choices. Each direction costs every step some time,
+# and each one that is left out lengthens trajectories.
 _MAX_RANK, _SMALL_RANK = 32, 4
 # The rough relative cost of a step at rank 0, `_SMALL_RANK` and `_MAX_RANK`, unless gradients are
 # very cheap. Higher figures forgo corrections that would pay, and lower ones make some that do not.

@@ -13,8 +13,8 @@ parallel sampler (LAPS; arXiv:2601.16696). The warm-up has two phases, each of s
 
 A phase ends early by skipping to the iteration at which it would have ended anyway. So the loops
 around it need not know. One metric cannot serve chains that are spread over several modes or many
-orders of magnitude. So if the tests do not pass soon, the ensemble gives up, and `mcmc` starts again
-with the usual warm-up, in which each pilot has its own scales.
+orders of magnitude. So if the tests do not pass soon, the ensemble gives up, and `mcmc` starts
+again with the usual warm-up, in which each pilot has its own scales.
 """
 
 from dataclasses import dataclass
@@ -68,12 +68,13 @@ class Window(NamedTuple):
     """What one chain has seen since the last fit.
 
     Attributes:
-        first: Its position, and then its log density, at that fit.
-        totals: Its transitions, their acceptance rates and their divergences, each added up.
+        first: The chain's position, and then its log density, at that fit.
+        totals: The number of transitions, the sum of their acceptance rates, and the number of
+            divergences.
         reach: The least and the greatest position that the good pilots have had.
-        log_density: That of its latest position.
-        target_acceptance: The rate that it aims at, which divergences raise.
-        num_gradients: Those that it has taken since the run began.
+        log_density: The log density at the chain's latest position.
+        target_acceptance: The acceptance rate that the chain aims at, which divergences raise.
+        num_gradients: The gradients that the chain has taken since the run began.
         num_passed: The windows in a row that have passed this phase's test.
         resumes_at: The iteration to which the chain skips after a fit, if it is not there yet.
     """
@@ -113,7 +114,7 @@ class QuickAdaptation(EnsembleAdaptation):
         )
 
     def update(self, warmup: Warmup, transition: Transition) -> Warmup:
-        """Moves the chain's step size towards the wanted acceptance rate, and adds to its `Window`."""
+        """Moves the step size towards the wanted acceptance rate, and adds to the `Window`."""
         info, is_fitted = transition.info, warmup.shared.is_fitted
         acceptance = jnp.nan_to_num(info["acceptance_rate"])
         wanted = jnp.where(is_fitted, warmup.own.target_acceptance, _EARLY_ACCEPTANCE)
@@ -133,9 +134,13 @@ class QuickAdaptation(EnsembleAdaptation):
     def refit(self, warmup: Warmup) -> Warmup:
         """Tests the window that has just ended, fits the shared metric, and plans the next window.
 
-        A phase that has passed twice ends here, and one that has used up its budget gives up. Every
-        chain computes the same verdict from all the chains' rows. A *row* is a position followed by
-        its log density.
+        The first phase covers the iterations up to `early_length(length)`, and the second covers
+        the rest of warm-up. A phase that has passed in `_PASSES` successive windows ends here, by
+        setting `own.resumes_at` to its last iteration. A phase that runs out of iterations or
+        gradients without passing sets that field to `GAVE_UP`.
+
+        Every chain computes the same verdict from all the chains' rows. A *row* is a position
+        followed by its log density.
         """
         now, length = lax.pmax((warmup.next_fit, warmup.length), CHAINS)
         is_early = now <= early_length(length)
@@ -229,7 +234,7 @@ def _best_first(log_densities: jax.Array) -> jax.Array:
 
 
 def _have_arrived(before: jax.Array, after: jax.Array) -> jax.Array:
-    """Returns whether the better log densities stay level, and spread no more than a posterior's."""
+    """Returns whether the better log densities are level, and spread no more than a posterior's."""
     count, spread = len(after), _spread(after)
     old, new = (x[_best_first(x[:, -1]), -1] for x in (before, after))
     rises = jnp.array([(new - old)[: count // share].mean() for share in (2, 16)])

@@ -44,7 +44,8 @@ def first_anchors(
     """Returns anchors at the transported latents' conditional mode, and the gradients spent.
 
     `ready_at(anchors)` is the transported target `moved`, precomputed. The other latents are held
-    at the values in `given`, if it has them, and otherwise at a size that suits the prior.
+    at their values in `given`. One that is not given is held at the coordinate `_HELD_AT`, or at
+    its prior's centre if that prior all but excludes the usual box of starts.
     """
     plain = moved.untransported
     assert moved.reparameterization is not None

@@ -234,11 +234,10 @@ class NutsStep:
     def _look_ahead(
         self, target: Target, tuning: Tuning, start_energy: jax.Array, ends: _Ends, plan: tuple
     ) -> tuple[_Ends, tuple[Phase, jax.Array, jax.Array]]:
-        """Takes one step, and returns the ends with the new phase, its energy and the last
-        momentum.
+        """Takes one step, and returns the new ends and `(phase, energy, previous momentum)`.
 
-        `plan` says whether to change ends first, and whether to move at all, which point 0 does
-        not.
+        `plan` is a pair of flags: whether to change ends first, and whether to move at all. Point 0
+        is the start of the trajectory, so it does not move.
         """
         turns_back, moves = plan
         ends = _either_way(ends, turns_back)

@@ -115,7 +115,13 @@ def _filter(
 ) -> Particles:
     """Runs the filter with `count` particles. `guide` has the proposal's steps, if there is one.
 
-    A particle's carry, inputs and outputs are pairs: the model's, and the proposal's or None.
+    The model runs in three parts: before the scan, each step, and after the scan. `has_gradient`
+    says whether the result might be differentiated, in which case the weights carry the draws'
+    scores.
+
+    A particle's carry, inputs and outputs are pairs: the model's, and the proposal's or None. So is
+    `later`, which holds what the first part leaves for the last. `origins` gives each particle's
+    ancestor among the first particles, by which its inputs and its `later` are looked up.
     """
     first_seed, step_seed, last_seed, offset_seed = (
         noise.derive(noise.seed_of(key), i) for i in range(4)

@@ -42,9 +42,9 @@ _LEVELLED, _FEWEST_TO_LEVEL = 1.25, 4
 # The duration of a trajectory: about pi / 2, a quarter of the period of a standard normal, after
 # which its position is independent. A shorter one diffuses, and a longer one turns back.
 _DURATION = 1.6
-# The most steps in a trajectory whose length all the particles share, and the `num_steps` of the
-# first tuning, which `_transition` replaces for each move. The first is a round choice: fewer steps
-# make small step sizes diffuse, and more make each move dear.
+# The most steps in a trajectory whose length all the particles share, and in one whose length the
+# kernel chooses for each particle, as NUTS does. The first is a round choice: fewer steps make
+# small step sizes diffuse, and more make each move dear.
 _LONGEST_SHARED, _LONGEST_OWN = 32, 127
 # The most particles to which a dense metric is fitted. It is a round choice: fewer give a noisier
 # metric, and more cost time, and a gradient each if the kernel keeps none.

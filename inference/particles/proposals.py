@@ -94,8 +94,6 @@ def _drawn(
     The score is zero, with the derivatives through which the draws' distribution enters a gradient.
     The draws are held fixed, except for a continuous one whose support may move, which the score
     would miss.
-
-    They are held, but for a continuous one whose support may move, which the score would miss.
     """
     run = pp.trace(pp.substitute(model, given) if given else model)(key)
     if not has_gradient:

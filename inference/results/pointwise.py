@@ -47,13 +47,16 @@ def pointwise(
     thinned: Collection[str] = (),
     num_simulations: int = 0,
 ) -> Pointwise:
-    """Scores the sites in `names`, a batch of draws at a time.
+    """Returns the terms of the sites in `names` under each draw, a batch of draws at a time.
 
     Args:
-        latents: Their draws, shaped (chain, draw, ...).
+        latents: The draws of the model's latents, by site, shaped (chain, draw, ...).
+        names: The sites to score, which may be latents too. With none, the result has only the
+            observations and their flags.
+        asked: Which points are grouped into one term, and which were held out of the fit.
         thinned: The sites of which only the points that count are kept, as `thin` keeps them.
-        num_simulations: How many copies of the data the caller will simulate for each draw. Those
-            must fit in memory too.
+        num_simulations: How many copies of the data the caller will simulate for each draw. The
+            copies must fit in memory too.
     """
     shape, executor = jax.tree.leaves(latents)[0].shape[:2], executors.current()
     count = math.prod(shape)

@@ -45,10 +45,17 @@ def summarize(
     independent: bool = False,
     most_rows: int | None = None,
 ) -> Summary:
-    """Returns the table for arrays that are shaped (runs..., chain, draw, ...).
+    """Returns a row for each scalar of `samples`, which are shaped (runs..., chain, draw, ...).
 
-    A `brief` table has only ESS and R-hat, and may take them as perfect where they are plainly
-    fine. A table of `independent` draws has no diagnostics.
+    Args:
+        active: By site, flags for the draws in which the site's branch was taken. Only those draws
+            are summarised. A site without flags is active in every draw.
+        num_run_axes: The number of axes before the chains, which `vmap` added.
+        brief: Whether to give only ESS and R-hat, which are taken as perfect where they are plainly
+            fine.
+        num_superchains: If this is not 0, the table also has the nested R-hat.
+        independent: Whether the draws come from no chain, and so get no diagnostics.
+        most_rows: If this is given, only so many of the first rows are computed.
     """
     rows = list(itertools.islice(quantities(samples, active, num_run_axes, labels), most_rows))
     checks: tuple[str, ...] = _DIAGNOSTICS[-3:] if brief else _DIAGNOSTICS

@@ -59,16 +59,17 @@ class Runner:
         """Runs the loops in turn. Returns the result of the last, or that so far if interrupted.
 
         Args:
-            span: The steps made before this call, and those that there will be in all.
-            program: What the steps wait for while it compiles.
-            as_saved: From a result to the object whose `save` writes a checkpoint.
+            span: The number of steps made before this call, and the number at the end of the run.
+            program: The compiled program of the steps. The bar shows the wait for its compilation,
+                and its measured rate is kept on it for the next run.
+            as_saved: Turns a result into the object whose `save` writes a checkpoint.
         """
         state = start
         if not self.executor.is_host:
             for loop in loops:
                 state = self._run_traced(loop, loop.init(state))
             return loop.result(state)
-        # It is replaced whole after each stretch, so an interrupt cannot leave it half true.
+        # This function is replaced whole after each stretch, so no interrupt leaves it half true.
         result_so_far: Callable[[], Any] | None = None
         try:
             rate = program.rate if program else None

@@ -122,8 +122,7 @@ def _kernel(recipe: dict[str, Any] | None, target_acceptance: float | None) -> K
 
 
 def attached(posterior: Posterior, like: Any) -> Posterior:
-    """Returns a loaded posterior with the classes of `like`, and with its model if that is the
-    run's.
+    """Returns a loaded posterior with the classes of `like`, and its model if the run used it.
 
     `like` is a dict of example values, another `Posterior`, or the model with its data.
     """

@@ -6,13 +6,13 @@ import numpy as np
 
 # Marks a hash from version 1, which is of an argument and not of what the model made of it.
 RAW = "raw "
-# Format 1 has these coordinates too. `coordinates.py` reads them.
+# The version of the coordinates in files of formats 1 and 2, which `coordinates.py` reads.
 COORDINATES_OF_FORMAT_2 = 2
 # The kinds of the model's own coordinates, and of a transport whose form the file does not name.
 NO_FORM, UNNAMED_FORM = "unconstrained", "transported"
 # The fields by which the state of `sgld` or `sghmc` is recognised in version 1.
 _OF_LANGEVIN = {"position", "momentum", "num_steps", "step_size", "anchor", "root"}
-# The same for the state of `gibbs`.
+# The fields by which the state of `gibbs` is recognised in version 1.
 _OF_GIBBS = {"position", "log_steps", "averages", "shortfalls"}
 
 
@@ -36,7 +36,10 @@ def migrated(kind: str, version: int, fields: dict[str, Any]) -> dict[str, Any]:
 def _posterior_from_version_1(fields: dict[str, Any]) -> None:
     """Brings the fields of a posterior from version 1 to version 2, in place.
 
-    Version 1 kept the state of two adaptations outside the warm-up, and named no rewrites.
+    Version 1 kept the state of two adaptations outside the warm-up. What an ensemble shares was in
+    `chains["pool"]`, and moves to `warmup["shared"]`. The step sizes of `gibbs` were in the
+    kernel's state, and move to `warmup["own"]`. Version 1 also named no rewrites, so the sum over
+    discrete latents is assumed, unless a run of `gibbs` shows that it kept them.
     """
     warmup, state = fields["chains"]["warmup"], fields["kernel_state"]
     warmup |= {"own": None, "shared": None, "num_diverged": np.zeros_like(warmup["num_stored"])}

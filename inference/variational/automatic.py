@@ -106,7 +106,12 @@ def fit(
 ) -> Fit:
     """Fits an automatic guide, and the model's parameters if it has any.
 
-    `options` are the guide, the objective, the optimiser and the number of steps.
+    Args:
+        options: The guide, the objective, the optimiser and the number of steps, as `recipe` takes
+            them.
+        check: Whether to run `pp.check` first, and refuse a density that may jump.
+        reparameterize: Whether to fit in the coordinates of `Target.reparameterize`. It is ignored
+            if the task has parameters or minibatches.
     """
     model = task.frozen(task.model_with(model_params))
     target = approximating.target_of(model)

@@ -75,7 +75,7 @@ class Examination(NamedTuple):
         distance: The error of a mean, from the point's bias and from its noise.
         step: The part of the Newton step that is certainly no noise.
         length: The length of that part, in posterior standard deviations.
-        num_draws: Those that the examination took.
+        num_draws: The number of draws that the examination took.
     """
 
     distance: Any
@@ -109,9 +109,11 @@ def examine(
     first: Any,
     budget: Budget,
 ) -> Examination:
-    """Returns how far the optimum of the free parameters is, from draws numbered from `first`.
+    """Returns how far the optimum of the free parameters is from `point`, and a step towards it.
 
-    `earlier` is where the last round began, or `point` itself after the first round.
+    `point` is the flat vector of parameters, and the draws are numbered from `first`. `earlier` is
+    where the round that has just ended began, so that the round's gain can be measured. If that
+    round was the first, `earlier` is `point` itself, and no gain is measured.
     """
     xp = namespace(point)
     count, few = budget.for_gradient, budget.for_difference
@@ -190,7 +192,7 @@ def _effective_number(shares: Any) -> Any:
 def stepped(
     executor: Executor, measure: Measure, point: Any, verdict: Examination, first: Any, count: Any
 ) -> tuple[Any, Any]:
-    """Returns the point after as much of the step as stays quadratic, and the draws that took."""
+    """Returns the point after as much of the step as stays quadratic, and the draws spent."""
     xp = namespace(point)
     here = measure(point, first, count, point)
 
