@@ -198,9 +198,12 @@ def _of_rule(eqn: Equation, enclosing: tuple) -> Hashable:
 def _of_function(
     fun: Callable, examples: Iterable, enclosing: tuple, origin: Hashable = None
 ) -> Hashable:
-    """Describes what `fun` does now, and makes sure that JAX's next trace of it does the same.
+    """Returns a key for what `fun` does now, and makes sure that JAX's next trace does the same.
 
-    `origin` identifies the derivative rule that `fun` runs, if it runs one.
+    If JAX's caches hold an outdated trace of some part of `fun`, they are cleared. `enclosing` has
+    the `origin` of each call of this function that is in progress, so it is empty for the
+    outermost, which alone checks the caches. `origin` identifies the derivative rule that `fun`
+    runs, if it runs one.
     """
 
     def describe() -> tuple[Hashable, bool]:

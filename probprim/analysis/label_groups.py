@@ -124,12 +124,15 @@ def groups_of(
     sources: Sources,
     watched: Mapping[int, list[Index]],
 ) -> tuple[list[LabelGroup], list[tuple[list[Side], list[Side]]]]:
-    """Returns the groups, and the pairs of labelled axes that meet outside any group.
+    """Returns the groups, and the pairs of labelled axes that meet without both being in a group.
 
-    Each half of such a pair lists all the objects that have the numbers of its array.
+    The pairs are for `alignment.require_aligned` to check. Each half of a pair has a `Side` for
+    every object that has the numbers of that axis's array. `columns` and `watched` are keyed by
+    place among the data, and `watched` is what `watched_indexes` returns.
     """
     every = _candidates(program, flow, watched)
-    # First come the objects' own indexes. Those that are columns of a table are `keyed`, below.
+    # An object's own index is tried first. An axis that no such index labels is `keyed` if a column
+    # of the table that its rows came from might label it instead.
     candidates = {x: plain for x in every if (plain := [y for y in every[x] if not y.index.key])}
     links: list[set[Hashable]] = [{slot, (x.name or slot, x.labels)} for slot, x in columns.items()]
     links += [{one.column, *one.origins} for one in flow.indexings]
@@ -207,7 +210,11 @@ def _by_columns(
 def _require_order_of_chains(
     flow: LabelFlow, sides: list[Side], columns: dict[int, Coded], sources: Sources
 ) -> None:
-    """Refuses rows in another order than a running sum's, which hides them from its index."""
+    """Refuses a table whose rows are in another order than the labels along a running sum.
+
+    The running sum stands between the table's rows and the column that indexes the sum, so the two
+    are in different groups, and the rows would be read by position.
+    """
     for one in (x for x in flow.indexings if not x.every_origin.isdisjoint(flow.ordered)):
         column = columns[one.column]
         side = labelling_side(sides, column.labels, {column.name}, sources)

@@ -148,7 +148,9 @@ def _row_of_codes(group: LabelGroup, known: Row | None, is_observed: bool) -> Ro
 
 
 def _row_of_axis(group: LabelGroup, known: Row | None) -> Row:
-    """Returns the label of each position along an axis that columns index, or None if unread.
+    """Returns the label of each position along an axis that columns index.
+
+    A position that has no label holds None.
 
     `known` is the row that the axis had before, which is kept if it still fits.
     """

@@ -137,9 +137,11 @@ def _protected(holder: Any) -> Any:
 
 
 def explain(error: Exception) -> None:
-    """Raises a `ModelError` in place of `error`, if the data or their meeting with JAX caused it.
+    """Raises a `ModelError` in place of an `error` from staging a model, if its cause is known.
 
-    If no such cause is recognised, this returns, and the caller raises the original error.
+    The known causes are faults in the data, data that cannot meet JAX, a traced array whose value
+    is needed, and a NumPyro model that was not converted. For any other cause this function
+    returns, and the caller raises the original error.
     """
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     is_users = [not _is_dependency(frame) for frame, _ in frames]

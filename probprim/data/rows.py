@@ -96,7 +96,14 @@ def note_result(
 def _followed(
     rows: RowOrigin, name: str, source: Any, place: int, arguments: tuple, result: Any
 ) -> RowOrigin | None:
-    """Returns where a call has put the rows of its operand number `place`, or None if lost."""
+    """Returns the origin of the rows of a call's result, or None if they cannot be followed.
+
+    Args:
+        rows: The origin of the rows of `source`, which is one of the call's operands.
+        name: The name of the function or method that was called.
+        place: The position of `source` among the operands that are data.
+        arguments: The call's positional arguments and its keyword arguments, as a pair.
+    """
     args, kwargs = arguments
     shape = shape_of(result)
     index = _index_of(result)
@@ -124,7 +131,10 @@ def _followed(
 
 
 def _mask_of(name: str, source: Any, args: tuple) -> np.ndarray | None:
-    """Returns the operand by which a call of NumPy's or polars' may select along the first axis."""
+    """Returns the array by which a NumPy or polars call may select rows, or None if there is none.
+
+    The caller must check that the array holds one flag for each row.
+    """
     if name == "drop_nulls" and not _is_table(source):
         return ~np.asarray(source.is_null())
     if name not in ("getitem", "filter") or len(args) != 1:

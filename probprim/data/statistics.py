@@ -80,6 +80,10 @@ def heeded(
 ) -> Any:
     """Records the result of a reduction, and returns that result or the fit's to go on with.
 
+    A centre or a scale takes the fit's value. So does a scalar that the model might use as a
+    length, such as a maximum or a count, unless `analysis/changes.py` is trying that scalar as a
+    size. Any other result is returned as it is, with a note of whether it differs from the fit's.
+
     Args:
         name: The name of the function.
         of: The name of the data in errors.

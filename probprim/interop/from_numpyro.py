@@ -107,7 +107,11 @@ class _Bridge(Messenger):
             _refuse(msg)
 
     def _sample(self, msg: Message) -> PyTree:
-        """Makes the site of a `sample` message, notes what `vi` needs, and returns the value."""
+        """Makes the site of a `sample` message, notes what `vi` needs, and returns the value.
+
+        For `obs_mask`, NumPyro sends `x_observed` and then `x_unobserved`. The mask of the first is
+        kept for one message, to show which draws of the second the data will replace.
+        """
         name, d = msg["name"], msg["fn"]
         if declared.supply().is_guide and msg["infer"].get("is_auxiliary"):
             name = declared.AUXILIARY + name

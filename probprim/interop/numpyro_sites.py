@@ -78,6 +78,11 @@ def _observed(msg: Message, name: str, value: PyTree, source: str) -> PyTree:
 def _latent(
     msg: Message, name: str, value: PyTree, source: str, is_unused: jax.Array | None
 ) -> PyTree:
+    """Makes a latent site, and returns its value.
+
+    `value` is what one of NumPyro's handlers has substituted for the draw, or None. `is_unused`
+    flags the draws that data will replace, or is None if there are no such data.
+    """
     # pp.condition may yet observe it, so its masks are padding too.
     d = _with_padding(msg["fn"]).expand_by(msg["kwargs"]["sample_shape"])
     if msg["kwargs"]["rng_key"] is not None:

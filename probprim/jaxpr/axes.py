@@ -85,7 +85,10 @@ def _as_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def _reshaped(shape: tuple[int, ...], params: dict, axis: int) -> int | None:
-    """Returns the axis of a reshape's result that has this axis's length and entries before it."""
+    """Returns the axis of a reshape's result that `axis` becomes, or None if there is none.
+
+    The two axes must have the same length, and so must the products of the axes before them.
+    """
     order = list(params["dimensions"] or range(len(shape)))
     before = math.prod(shape[i] for i in order[: order.index(axis)])
     new = params["new_sizes"]

@@ -43,7 +43,12 @@ class Flow:
         return evaluate_jaxpr(closed, args, apply, lambda *_: NO_MARKS)
 
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
-        """Returns the marks of one equation's results, given those of its operands, `ins`."""
+        """Returns the marks of one equation's results, given those of its operands, `ins`.
+
+        `control` has the marks of the values that decide whether this equation runs at all. This
+        class only passes them inwards, for subclasses to read. A `cond` or a `while_loop` adds the
+        marks of its own index or test to its results.
+        """
         if not self.enters(eqn):
             return self.apply(eqn, ins)
         if eqn.primitive is primitives.cond_p:

@@ -68,7 +68,8 @@ def rebind_in_double(eqn: Equation, operands: list) -> list:
 def rebind_widened(eqn: Equation, operands: list) -> list:
     """Applies a float32 equation in 64 bits. The caller must have turned on `jax.enable_x64`.
 
-    An equation that holds a jaxpr and is neither a call nor a sum, such as a loop, stays narrow.
+    An equation stays in 32 bits if it has effects, if its parameters fix its types, or if it holds
+    a jaxpr and is neither a call nor a sum, as a loop does.
     """
     if calls.is_call(eqn) and eqn.params.get("name") == "inv":  # Its solver holds narrow jaxprs.
         return [jnp.linalg.inv(jnp.asarray(operands[0], jnp.float64))]
