@@ -35,9 +35,9 @@ def walnuts(
     halved until it keeps the energy.
 
     Args:
-        target_acceptance: Warm-up sets the macro step so that, taken whole, it averages this.
+        target_acceptance: The mean acceptance rate of an unhalved macro step, which warm-up seeks.
         max_error: The change of energy that a macro step may have.
-        max_halvings: A macro step that needs more is a divergence.
+        max_halvings: A macro step that needs more halvings than this is a divergence.
         max_tree_depth: An orbit has fewer than 2 to this power macro steps.
 
     >>> model = lambda: pp.sample("x", dist.Normal())

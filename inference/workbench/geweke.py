@@ -32,7 +32,7 @@ from .report import Verdict
 # These sizes are round choices. A larger one costs time, and a smaller one weakens the test.
 _TUNING_STEPS = 25  # The steps of the run that tunes the step size.
 _FRESH_DRAWS = 4  # The independent draws with which each chain is compared.
-_MAX_STEPS = 31  # The `num_steps` of the kernel's tuning, for the length of a trajectory.
+_MAX_STEPS = 31  # The `max_steps` of the kernel's tuning, which limits a trajectory's length.
 _STEPS_IN_A_ROW = 2  # The transitions on one data set. The second reads the state of the first.
 # A chain whose first state is random is first run for this many times its length. It is a round
 # choice too: less could fail a right kernel that has not reached equilibrium.
@@ -215,7 +215,7 @@ def _run_chains(
 
         keys = noise.derive_many(noise.derive(seed, 2), _STEPS_IN_A_ROW)
         state, (moved, info) = jax.lax.scan(advance, state, keys)
-        # They are measured with the data that the steps saw: new data would hide their error.
+        # The quantities use the data that the steps saw: new data would hide a kernel's error.
         kept, quantities = _measured(joint, target, state.position)
         return (
             state.position,

@@ -175,6 +175,7 @@ def choose(
                     refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), order)
                     if order == 1:
                         jumping |= names
+    # An estimator gives real values to these discrete sites, so they cannot serve as flags.
     relaxed = notes.current().relaxed
     if check and relaxed:
         for eqn, names in steps_on_draws(jaxpr, _is_test):

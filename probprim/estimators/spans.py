@@ -138,9 +138,13 @@ def _survey(code: Code, data_types: tuple, shapes: tuple) -> tuple[Callable, Nam
 def _prober(code: Code, data_types: tuple, shapes: Mapping[str, Shape]) -> Callable:
     """Returns a function from the data to the marks that reach each term from each site.
 
-    Those marks are shaped (axis of the site, 2, *term's shape). The first of each pair counts the
-    axis from its end, and so finds the first draw that is read. The second counts from its start,
-    and finds the last. Data that are not known are passed as None.
+    A mark is a positive integer on an entry of a site. Each entry of a term gets the highest mark
+    among the entries that it depends on, or 0 if there are none. `shapes` has the shape of the log
+    weights of each site that is marked. Data that are not known are passed as None.
+
+    The marks are keyed by term and then by site, and are shaped (axis of the site, 2, *term's
+    shape). The first of each pair counts the axis from its end, and so finds the first draw that is
+    read. The second counts from its start, and finds the last.
     """
     sites = code.sites
     drawn = {name: sites[name].stacked(jax.ShapeDtypeStruct) for name in sites.names("latent")}

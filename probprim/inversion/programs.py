@@ -87,7 +87,11 @@ class Inverse:
         return {name: solution(name) for name in self.solved}, solver.log_dets
 
     def _graph(self, results: Results) -> tuple[list[Value], Intervals]:
-        """Returns the results as values of a flat graph, and that graph's `Intervals`."""
+        """Returns the results as values of a flat graph, and that graph's `Intervals`.
+
+        It also records each latent's supports in `_supports`. Their bounds seed the intervals, and
+        a bound that the program computes is itself a value of the graph.
+        """
         sites, ends = self._program.sites, {}
 
         def visit(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:

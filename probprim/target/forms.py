@@ -1,4 +1,4 @@
-"""`Form`: one member of the family of transports, as it applies to one model."""
+"""Defines `Form`, which is one member of the family of transports as it applies to one model."""
 
 import dataclasses
 import math
@@ -80,8 +80,9 @@ class Form:
 def form_of(density: ModelDensity, name: str, among: tuple[str, ...] | None) -> Form | None:
     """Returns the form of this name, or None if the model has none.
 
-    With `among`, the form is that of files in format 2. The Gaussian algebra is then given only
-    those latents, and nothing is moved site by site.
+    `among` is None, except when a run that was saved in format 2 is loaded, and its coordinates
+    must keep their meaning. The Gaussian algebra is then given only the latents in `among`, and
+    nothing is moved site by site.
     """
     program, plan = density.program, None
     if density.discrete or density.needs_forward_mode:
@@ -121,7 +122,11 @@ def _plain_cost(code: Code) -> int:
 
 
 def _can_collapse(density: ModelDensity, form: Form) -> bool:
-    """Returns whether the transport makes its latents exactly standard normal, and leaves some."""
+    """Returns whether the form's latents can be integrated out.
+
+    The transport must make those latents exactly standard normal, and some other latent must
+    remain.
+    """
     assert form.plan is not None
     program, system = density.program, form.plan.system
     if form.plan.totals or form.sitewise or system.size - system.num_states == density.size:

@@ -182,7 +182,7 @@ class Transported(View):
 class Collapsed(View):
     """The marginal density of the latents that `inner` does not transport.
 
-    The others are drawn from their conditional, with noise that is a hash of the point.
+    The transported latents are drawn from their conditional, with noise hashed from the point.
     """
 
     inner: Transported  # type: ignore[assignment]
@@ -310,7 +310,13 @@ def _transport(view: Transported, z: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _by_plan(view: Transported, coordinates: Named) -> tuple[Named, jax.Array]:
-    """Returns the model's own coordinates of the plan's latents, and the log determinant."""
+    """Returns the model's own coordinates of the plan's latents, and the log determinant.
+
+    In `coordinates`, the plan's latents still hold z, and all others are already the model's own.
+    The conditional precision is factored as R'R, and the variables are `v = m + R⁻¹z`. A tied form
+    first corrects z along the directions that its diagonal stand-in misses. A refined view factors
+    again around a first solution, and solves for the distance from that centre.
+    """
     plan, fitted = view._form.plan, view._stand_ins.planned
     assert plan is not None and fitted is not None
     system, stages = plan.system, plan.ordering.stages

@@ -57,7 +57,12 @@ def is_returned(entry: Entry, one: Given | None) -> bool:
 def simulated(
     key: jax.Array, program: Program, values: dict[str, Given], roles: Roles, axes: Axes
 ) -> tuple[Named, Named | None]:
-    """Returns the new values by name and, if there are branches, flags for where each is active.
+    """Runs the program for each draw, and returns the predicted values and their flags, by site.
+
+    `values` has the samples' draws, each with the axes `axes.leading`. A site that those draws give
+    in full is not returned. `roles` names the sites that keep their data or give their mean. The
+    flags say where each site's branch was taken, and are None if no returned site is in a branch.
+    Both results begin with the axes `axes.leading + axes.repeats`.
 
     Each draw has a key of its own, so the result does not depend on the size of the batches.
     """

@@ -186,7 +186,11 @@ def _count_ratios(
 def _normal_ratios(
     program: Program, latents: Named, whole: Match, without: Match, members: np.ndarray
 ) -> tuple[Named, jax.Array]:
-    """Returns what `_count_ratios` does, for Normal latents."""
+    """Returns the mean u of Normal latents given y, and each group's log ratio of conditionals.
+
+    The ratio is p(u | rest) / p(u | y, rest). The match `whole` has the site of y, and `without`
+    lacks that site. Both log densities are quadratic in u, so one Newton step reaches the mean.
+    """
     start = flat([latents[name] for name in whole.names]).astype(float)
 
     def conditional(match: Match) -> Callable:

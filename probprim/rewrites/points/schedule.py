@@ -70,10 +70,12 @@ class _TooWide(Exception):
 
 
 def plan_sums(program: Program, ranges: Mapping[str, tuple[range, ...]]) -> SlotPlan:
-    """Plans the sum over as many as possible of the latents in `ranges`.
+    """Plans the sum over as many as possible of the finite latents in `ranges`.
 
-    Three kinds are left out: a latent that decides whether another exists, one that all the points
-    read alike, as they do a parameter, and one that is tied to too many others.
+    `ranges` has, by name, the range of values of each array of a latent. Three kinds are left out:
+    a latent that decides whether another exists, one that all the points read alike, as they do a
+    parameter, and one that is tied to too many others. The points are the terms of the observed
+    sites and the factors. Only the third kind is reported as `entangled`.
 
     Which entries each term reads is found by turns. A probe shows the lowest and the highest entry
     of each slot that a term reads, and the slots are then dealt again to keep those apart. When the

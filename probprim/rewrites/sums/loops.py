@@ -98,9 +98,15 @@ def _memory(eqn: Equation, num_consts: int) -> tuple[list[int], int]:
 def _recur(
     eqn: Equation, places: list[int], consts: list, init: list, xs: list
 ) -> tuple[dict[int, Tabulated], dict[int, Tabulated]]:
-    """Returns the values of the recurrent carries before each step, and those after the last.
+    """Returns the tables of the recurrent carries before each step, and after the last.
 
-    `places` has the positions of those carries, which are also the keys of both results.
+    `places` has the positions of those carries, which are also the keys of both results. `consts`,
+    `init` and `xs` are the tables of the scan's operands. Each table in the first result has a row
+    for each step.
+
+    A real scan needs carries of fixed shape, so the body is first run without arrays, to find every
+    variable that each carry comes to read. Those tables are the `types`. The scan then carries only
+    their arrays, with None for a table that cannot be computed.
     """
     if not places:
         return {}, {}
