@@ -20,10 +20,11 @@ from .special import log_sigmoid
 
 
 def bijection(part: parts.Part, support: constraints.Constraint) -> transforms.Transform | None:
-    """Returns a map from real arrays onto the `support` of one leaf of `part`, or None.
+    """Returns a map from real arrays onto the `support` of one leaf of `part`.
 
-    It is `supports.bijection`, unless the part is bounded, transformed, or has edges that need
-    care.
+    The result is None if no such map is known, as for a discrete support. A `Bounded` part is
+    mapped between its bounds, and an `Image` by way of its base. A simplex, a Beta and a Gamma get
+    the bijections of this module. Any other support gets `supports.bijection`.
     """
     d, inner = parts.unwrapped(part), supports.elementwise(support)
     if isinstance(d, Bounded):

@@ -43,9 +43,12 @@ def kind_of(part: parts.Part) -> str | None:
 
 
 def behind(d: dist.Distribution, key: jax.Array, x: jax.Array) -> Any:
-    """Draws the noise with which an unwrapped distribution makes `x`.
+    """Draws the noise with which the unwrapped distribution `d` makes `x`, given that it made `x`.
 
-    The noise is an array with a Gumbel for each class, or a `Quantile`.
+    So `made_of(d, noise)` gives `x` again, and another distribution gives a counterfactual draw.
+    For unordered classes, the noise has a last axis with a Gumbel for each class, to which the
+    logits are yet to be added. Otherwise it is a `Quantile`. A continuous `x` fixes its noise, so
+    `key` is used only for a discrete one.
     """
     if _has_no_order(d):
         # The top of the Gumbels is independent of its place, and the others are truncated by it.

@@ -30,8 +30,8 @@ class Degree(enum.Enum):
     """How each entry of a value depends on what varies. A degree includes the ones before it."""
 
     COPY = 0  # The entry equals one of the varying entries.
-    MULTIPLE = 1
-    AFFINE = 2
+    MULTIPLE = 1  # The entry is one of the varying entries times a factor that does not vary.
+    AFFINE = 2  # The entry is a weighted sum of varying entries, plus a term that does not vary.
     NONLINEAR = 3
 
     def __lt__(self, other: "Degree") -> bool:
@@ -57,7 +57,11 @@ def is_affine(eqn: Equation, varies: Sequence[bool]) -> bool:
 
 
 def degree_of(eqn: Equation, varies: Sequence[bool]) -> Degree:
-    """Returns the degree of the equation's results in the operands that vary."""
+    """Returns the degree of the equation's results in the operands that vary.
+
+    `varies` has a flag for each operand. The degree is of this one equation, and takes no account
+    of how its operands were made.
+    """
     name = eqn.primitive.name
     if not is_affine(eqn, varies):
         return Degree.NONLINEAR

@@ -210,9 +210,14 @@ def centred(
 ) -> Centred:
     """Returns the graph in terms of the pivots, with its scans cut as `carries` says.
 
-    A link computes a history from the body's results, or a latent from its pivot. The links must
-    run in some order, so each cycle among them is broken by giving up a history's link, or else a
-    pivot.
+    A history is a carry's value before every iteration of its scan. A link computes a history from
+    the body's results, which cuts the scan, or computes a latent from its pivot. The links must run
+    in some order, so each cycle among them is broken by giving up a history's link, or else a
+    pivot. A history without a link becomes a state if it is affine and `carries` allows states.
+    Otherwise its scan still computes it.
+
+    `outputs` are the values that the caller will need. They serve to find the running sums that may
+    become states.
     """
     has_windows, has_states = carries.value
     pivots = dict(pivots)

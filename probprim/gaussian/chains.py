@@ -114,9 +114,16 @@ def factor_blocks(slabs: list[Slab], count: int) -> tuple[Triangle, list[Slab]]:
 def factor_chains(
     slabs: list[Slab], constraints: list[list[Piece]], widths: list[int], num_others: int
 ) -> tuple[Triangle, list[Slab]]:
-    """Does for chains what `factor_blocks` does. `widths` are those of a block's pieces.
+    """Takes every block of the chains out of the slabs, one step after another.
 
-    The `constraints` determine the first pieces of the previous block, and are their rows.
+    Returns the blocks' rows of the triangular factor, and the slabs that are left. Those have only
+    the two trailing pieces, and still end in the axes (group, step).
+
+    `widths` are those of a block's pieces, and `num_others` is the width of the piece for the other
+    variables. Each of the `constraints` is a list of pieces whose rows must be zero. They determine
+    the first pieces of the previous block, one each, and become the factor's rows for those pieces.
+    The squares of a slab whose sign is -1 are subtracted, so such rows are carried along the chain
+    apart from the others.
     """
     like = next(x for x in jax.tree.leaves(slabs))
     *_, num_groups, num_steps = like.shape

@@ -91,10 +91,10 @@ class Ordering:
 def order(
     shapes: Sequence[tuple[int, ...]], patterns: Sequence[Pattern], is_known: bool
 ) -> Ordering:
-    """Returns the cheapest ordering found for arrays of these shapes, read by rows of these
-    patterns.
+    """Returns the cheapest ordering found for arrays of these shapes.
 
-    With `is_known`, the patterns are of the real data, and so may be searched for a band.
+    The `patterns` say which variables each set of rows reads. With `is_known`, they are of the real
+    data, and so may be searched for a band.
     """
     return _Search(shapes, is_known, len(patterns)).best(
         frozenset(range(len(shapes))), list(patterns)
@@ -293,8 +293,18 @@ def _with_inputs(
     """Returns the stage with its inputs, its cost, and the patterns that are left after it.
 
     `numbers` are those of the patterns that the stage reads, and `row_blocks` has the block of each
-    of their rows. A set of rows is compressed if its blocks depend on the data, if it is tall and
-    fixed, or if padding its blocks to one height would more than quadruple it.
+    of their rows, shaped (trial, row). `others` are the arrays that those rows also read, which
+    later stages take out. `neighbours` has the variables of `others` that each group reads, in
+    parts shaped (trial, group, column).
+
+    In the returned patterns, those that were read are None. If there are `others`, new patterns
+    follow for the rows that are passed on: one for each compressed set, and last one for the stage
+    itself.
+
+    To compress a set of rows is to factor it by block beforehand, which leaves each block as many
+    rows as it has columns of its own. A set other than the constraints is compressed if its blocks
+    depend on the data, if it is tall and fixed, or if padding its blocks to one height would more
+    than quadruple it.
     """
     num_groups, num_steps, width = stage.variables.shape
     num_blocks, own = num_groups * num_steps, stage.num_own

@@ -25,7 +25,11 @@ _ENTRIES_OF_A_LAUNCH = 2000
 
 
 def avoid_scatters(expressions: Expressions, results: list[Value]) -> None:
-    """Changes the gathers and scatters at known places that `results` need. It must run last."""
+    """Rewrites gathers and scatter-adds so that neither they nor their gradients scatter.
+
+    This applies to the steps that `results` need whose indices are known and may repeat, and does
+    nothing on a CPU. The steps are changed in place, so this must run after every other rewrite.
+    """
     if devices.platform() == "cpu":
         return
     for step in upstream(results, is_stored)[0]:
@@ -50,7 +54,10 @@ def _apply(eqn: Equation, *operands: jax.Array) -> jax.Array:
 def _tables_of(
     eqn: Equation, groups: jax.core.ShapedArray, rows: jax.core.ShapedArray, indices: jax.Array
 ) -> list[jax.Array]:
-    """Finds the group of each row by passing the groups' numbers through the equation."""
+    """Returns the `tables` for a gather or a scatter-add with these indices.
+
+    Each row's group is found by passing the groups' numbers through the equation.
+    """
     numbers = jnp.arange(1, groups.size + 1, dtype=jnp.float32).reshape(groups.shape)
     if eqn.primitive.name == "gather":
         found = jax.jvp(lambda x: _apply(eqn, x, indices), (numbers,), (numbers,))[1]
@@ -72,9 +79,12 @@ def _num_chunks(num_rows: int, num_groups: int, width: int) -> list[int]:
 
 
 def tables(owners: jax.Array, num_groups: int) -> list[jax.Array]:
-    """Returns, for each level, the places of each chunk's entries among the sums of the last.
+    """Returns the tables of indices with which `totals` adds up rows by group, one for each level.
 
-    `owners` has each row's group, or `num_groups` for none. The place past the end is padding.
+    `owners` has each row's group, or `num_groups` for a row that is in none. A table is shaped
+    (chunk, width), and has the places of the entries that each chunk adds up. The first table
+    indexes the rows, and each later one the chunks' sums from the level before. The place past the
+    end is padding. The last table has one chunk for each group.
     """
 
     def cost(width: int) -> int:
@@ -123,7 +133,10 @@ def _as_gather(eqn: Equation) -> Callable:
 
 
 def _as_scatter(eqn: Equation) -> Callable:
-    """Returns the scatter as `totals`. Its derivative stays, since that transposes to a gather."""
+    """Returns a function that computes the scatter-add with `totals`.
+
+    The derivative remains a scatter-add, since that transposes to a gather.
+    """
 
     @jax.custom_jvp
     def scatter(

@@ -108,8 +108,9 @@ def _remainder(
 def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> list[Value] | None:
     """Rewrites a scan so that work which needs no carry is done first, for all steps at once.
 
-    That is the work on the data alone, and expensive work on the latents. Returns None if there is
-    nothing to gain.
+    That is the work on the data alone, and expensive work on the latents. The new scan also does
+    repeated work in its body only once, and runs in stretches if it is long. Returns the scan's
+    results, or None if there is nothing to gain.
     """
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body = eqn.params["jaxpr"]
@@ -120,10 +121,11 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     length, options = eqn.params["length"], {x: eqn.params[x] for x in ("reverse", "unroll")}
 
     def split(data: list) -> tuple[list, list]:
-        """Splits the body, given one step's known `xs`, and returns the arrays that the halves
-        store.
+        """Splits the body, given one step's known `xs`, and fills in `halves` if that pays.
 
-        The first result has the arrays that all steps share, and the second those that vary.
+        Returns the arrays that the halves store, as a list for each half, twice over. The first
+        result has the arrays that all steps share, and the second those that vary. Each has None in
+        the places of the other's arrays.
         """
         inner = Expressions(functools.partial(_rewrite, Shortcuts()))
         known = iter([*(x.known for x in consts if x.is_known), *data])

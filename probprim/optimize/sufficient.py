@@ -216,7 +216,9 @@ def _keeps_rows(affine: _Affine, source: Value) -> bool:
 def _factored(into: Expressions, rows: Value) -> Callable[[Value], Value] | None:
     """Returns a function from `unit` to the sum of `(unit * rows)**2`, by sufficient statistics.
 
-    The result is None unless that at least halves the work.
+    `unit` is a scalar that keeps the squares from overflowing or vanishing. The statistics are
+    computed only when the function is called. The result is None unless `rows` is affine in a few
+    small arrays, the work is at least halved, and the design matrix is small enough to make.
     """
 
     def is_small(x: Value) -> bool:

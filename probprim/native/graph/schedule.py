@@ -42,7 +42,7 @@ class FusedSteps:
 
     Attributes:
         tasks: For each region, its tasks in order, each with the nodes that it is the last to read.
-        stored: The maps whose results go to memory.
+        stored: The nodes that are read outside their own task. A map among them goes to memory.
         in_place: The buffers that take over the memory of their base.
     """
 
@@ -55,7 +55,11 @@ class FusedSteps:
         self._plan(root, outputs)
 
     def _plan(self, region: Region, outputs: list[StridedView]) -> set[Node]:
-        """Schedules a region, and returns the nodes that it reads from the regions around it."""
+        """Schedules a region, and returns the nodes that it reads from the regions around it.
+
+        This fills in the region's entry of `tasks`, and adds to `stored` and `in_place`. The
+        `outputs` count as read at the region's end, so no task frees them.
+        """
         steps = {step: None for node in region.nodes if node in self.live for step in node.writers}
         uses = _Uses()
         for step in steps:
@@ -194,7 +198,11 @@ class _Uses:
                 yield heir
 
     def stages(self, in_place: set[Buffer]) -> dict[Any, int]:
-        """Returns each step's stage. Within a stage, the steps with no loop come first."""
+        """Returns each step's stage.
+
+        Within a stage, the steps that have no kind run first, so any step of that stage can read
+        their results.
+        """
         stages: dict[Any, int] = {}
         after: dict[Any, int] = {}  # The first stage in which a step or a buffer is complete.
         overwritten = set()

@@ -92,7 +92,11 @@ class _Loops:
         return min(lanes, max(LANES, 1 << (work // num_apart).bit_length()))
 
     def write(self) -> None:
-        """Writes the loops. What the innermost does not vary is read before it begins."""
+        """Writes the loops.
+
+        An operand that is constant along the innermost loop is read before that loop begins. A
+        reduction into a place that is constant along it is kept in a register, and stored after it.
+        """
         for node in self.outputs:
             self.storage.allocate(node)
         sums = [store for store in self.stores if store.combine and not self._varies(store)]
