@@ -25,7 +25,7 @@ from ..gaussian.centring import Carries
 from ..gaussian.elimination import Factor, factor
 from ..gaussian.ordering import IMPOSSIBLE, Ordering, Pattern, order
 from ..gaussian.sites import SiteGraph, classes_of, site_graph
-from ..gaussian.system import Equation, System, system_of
+from ..gaussian.system import LinearResidual, System, system_of
 from ..jaxpr.layout import PyTree
 from .conjugacy import why_not_conjugate
 from .protocol import OTHER_KIND, Latents, Marginal, Match, Reason, Rewrite, dependents, verified
@@ -56,7 +56,7 @@ class _Integral(NamedTuple):
     """One way to write the integral: its variables, its residuals and an order of elimination."""
 
     system: System
-    equations: tuple[Equation, ...]
+    equations: tuple[LinearResidual, ...]
     ordering: Ordering
 
 

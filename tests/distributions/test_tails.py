@@ -40,6 +40,16 @@ WIDE, POSITIVE, UNIT = (
 # A distribution of one parameter, some points, and the probability above a point.
 CASES = {
     "Normal": (lambda a: dist.Normal(0.0, 4 * a), WIDE, lambda a, x: mp.ncdf(-x / (4 * a))),
+    "OrderedLogistic": (
+        lambda a: dist.OrderedLogistic(a, jnp.array([-60.0, 0.0, 60.0])),
+        [0.0, 1.0, 2.0],
+        lambda a, k: 1 / (1 + mp.exp(60 * (k - 1) - a)),
+    ),
+    "ZeroInflatedPoisson": (
+        lambda a: dist.ZeroInflatedPoisson(0.25, a),
+        [0.0, 3.0, 60.0],
+        lambda a, k: 0.75 * mp.gammainc(k + 1, 0, a, regularized=True),
+    ),
     "Logistic": (dist.Logistic, WIDE, lambda a, x: 1 / (1 + mp.exp(x - a))),
     "Cauchy": (dist.Cauchy, [-1e9, 1.0, 1e9], lambda a, x: mp.atan2(1, x - a) / mp.pi),
     "Laplace": (

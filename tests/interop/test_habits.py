@@ -10,7 +10,6 @@ import numpy as np
 import numpyro.distributions as dist
 import numpyro_models
 import pytest
-from flax import nnx
 from helpers import KEY, MAX_Z, close, model_error, tolerated, z_independent, z_normal
 from numpyro import deterministic, handlers, optim, param, plate, sample, subsample
 from numpyro.contrib import module
@@ -124,9 +123,15 @@ def test_a_point_mass_finds_the_mode():
         fit.log_prob({"rate": 1.0})
 
 
+def linear_of_nnx():
+    # A release of Flax can lag behind JAX, whose private names its nnx imports.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return module.nnx_module("net", nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+
+
 NETWORKS = {
     "linen": lambda: module.flax_module("net", flax.linen.Dense(1), input_shape=(1,)),
-    "nnx": lambda: module.nnx_module("net", nnx.Linear(1, 1, rngs=nnx.Rngs(0))),
+    "nnx": linear_of_nnx,
 }
 
 
