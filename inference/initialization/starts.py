@@ -243,6 +243,6 @@ def _first_fault(target: Target, x: np.ndarray) -> tuple[str | None, str]:
         if not np.isfinite(log_probs[name]).all():
             return name, "log density"
     for name in names:
-        if not np.isfinite(_gradient_of_site(target, name, x)).all():
+        if not np.isfinite(np.asarray(_gradient_of_site(target, name, x))).all():
             return name, "gradient"
     return None, "log density"

@@ -220,7 +220,7 @@ class _TemperingLoop:
         power = np.asarray(population.temperature)
         ended = population._replace(temperature=jax.device_put(np.ones_like(power)))
         particles = self._finish(self._target, ended)
-        rest = (1 - power) * population.log_likelihoods
+        rest: Any = (1 - power) * population.log_likelihoods
         log_weights, gain = weights.reweigh(particles.log_weights, rest)
         text = (
             "The run was interrupted when the power of the likelihood was {:.3g}. Weights make up "

@@ -76,7 +76,7 @@ def about_mixing(summary: Summary, shape: tuple[int, ...], num_superchains: int)
     if num_superchains:
         # Even independent draws leave the means of small superchains apart.
         allowance = max(4, _by_chance(num_superchains, len(summary)))
-        excess = allowance * num_superchains / (num_chains * length)
+        excess: Any = allowance * num_superchains / (num_chains * length)
         yield from _about_agreement(summary, "r_hat_nested", (_MAX_R_HAT**2 + excess) ** 0.5)
     else:
         ess = np.minimum(summary.column("ess_bulk"), summary.column("ess_tail"))

@@ -107,7 +107,7 @@ class Fit:
             ["converged", "yes" if self.converged else "no"],
             [
                 "gradients",
-                "unknown" if np.isnan(self.num_gradients) else f"{self.num_gradients:,.0f}",
+                "unknown" if np.isnan(float(self.num_gradients)) else f"{self.num_gradients:,.0f}",
             ],
             ["coordinates", self.reparameterization or "the model's own"],
         ]
@@ -339,7 +339,7 @@ def warnings_of(fit: Fit) -> Iterator[str]:
     """Yields each reason not to trust a fit, with its remedy."""
     if not np.asarray(fit.converged).all():
         yield f"The fit has not converged. {fit._if_unconverged}"
-    if not np.isfinite(fit.elbo).all():
+    if not np.isfinite(np.asarray(fit.elbo)).all():
         yield (
             "The ELBO is not finite: some draws fall where the model has no density. Give the "
             "guide the model's supports, or use inference.mcmc."

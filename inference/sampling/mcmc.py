@@ -204,7 +204,7 @@ def resume(
             start = sampler.executor.place(chains)
             if state.pilots is None:
                 loops: list[Any] = [SamplingLoop(whole, lambda x: (whole, x))]
-                given = {}
+                given: dict[str, Any] = {}
             else:
                 key, number, given = state.pilots
                 pilots = PilotLoop(whole, Starts(options, adaptive, like, key, length, given))

@@ -92,7 +92,8 @@ class _Loop:
         xp = namespace(state.losses)
         count = xp.minimum(state.length - state.place, BLOCK)
         order = Order(state.num_steps, count, state.place, state.length, self.first.average)
-        walk = self.executor.interruptibly(functools.partial(self.block, order), state.walk)
+        walk = self.executor.place(state.walk)  # A round begins with arrays on the host.
+        walk = self.executor.interruptibly(functools.partial(self.block, order), walk)
         new = xp.where(xp.arange(BLOCK) < count, read(walk.losses), np.nan)
         if self.executor.is_host:
             losses = state.losses

@@ -26,7 +26,7 @@ from .by_label import paths_of
 from .roles import DataFlow
 
 # The suffix of the latent that takes the place of a site that is made non-centred.
-_RAW = "/raw"
+RAW = "/raw"
 
 
 def with_row_data(program: Program, written: Program, noted: Notes) -> Program:
@@ -104,8 +104,8 @@ def _has_row_for_each(array: Any, entry: Entry, labels: Labels) -> bool:
 def _is_latent(code: Code, name: str) -> bool:
     """Returns whether the user wrote this site as a latent, even if it is now non-centred."""
     entry = code.sites[name]
-    is_drawn = entry.role == "latent" and not entry.spec.is_partial and not name.endswith(_RAW)
-    return is_drawn or name + _RAW in code.sites
+    is_drawn = entry.role == "latent" and not entry.spec.is_partial and not name.endswith(RAW)
+    return is_drawn or name + RAW in code.sites
 
 
 @cached

@@ -182,8 +182,8 @@ def places_in(side: Side, row: Row, is_read_by_position: bool) -> np.ndarray | N
         return None
     if side.slot is None or is_read_by_position:
         raise read_by_position(side, row)
-    places = {label: place for place, label in enumerate(index.labels)}
-    return np.array([places[label] for label in row])  # type: ignore[index]
+    places: dict[Any, int] = {label: place for place, label in enumerate(index.labels)}
+    return np.array([places[label] for label in row], int)
 
 
 def read_by_position(side: Side, row: Row) -> ModelError:

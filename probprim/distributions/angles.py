@@ -63,7 +63,7 @@ def is_in_plane(support: constraints.Constraint) -> bool:
 
 def at_distance(point: jax.Array, distance: jax.Array) -> jax.Array:
     """Returns the point that has the same angle as `point`, at `distance` from the centre."""
-    return _CENTRE + (point - _CENTRE) * (distance / distance_of(point))[..., None]
+    return (point - _CENTRE) * (distance / distance_of(point))[..., None] + _CENTRE
 
 
 def distance_of(point: jax.Array) -> jax.Array:
@@ -95,7 +95,7 @@ class _FromPlane(transforms.Transform):
 
     def _inverse(self, y: jax.Array) -> jax.Array:
         angle = 2 * jnp.pi * (y - (self.low + self.high) / 2) / (self.high - self.low)
-        return _CENTRE + jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1)
+        return jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1) + _CENTRE
 
     def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> Any:
         log_distance = jnp.log(distance_of(x))

@@ -146,7 +146,7 @@ def temper(inner: "Density", power: ArrayLike, reference: Callable | None) -> Te
         )
 
     def log_reference(x: jax.Array) -> jax.Array:
-        value = reference(x) if callable(reference) else None
+        value: Any = reference(x) if callable(reference) else None
         is_numeric = isinstance(value, jax.Array | np.ndarray | np.number | float | int)
         if not is_numeric or np.ndim(value):
             raise usage_error(

@@ -12,15 +12,13 @@ from .._util.errors import ModelError, listed
 from .._util.labels import LabelledAxis, Labels, Row, labels_of, unlabelled
 from ..analysis.by_label import arranged, has_labels, in_order, paths_of, taken
 from ..analysis.labelling import with_labels
+from ..analysis.row_data import RAW
 from ..core.inventory import Entry, Inventory
 from ..core.staging import Model, Program
 from ..data import notes
 from ..data.notes import Facts
 from ..jaxpr.layout import PyTree
 from .given import stage_given
-
-# The suffix of the latent that `noncenter` draws in a site's place.
-_RAW = "/raw"
 
 
 class Gap(NamedTuple):
@@ -125,7 +123,7 @@ def matched(
         name
         for name in samples
         if sites[name].role != "deterministic"
-        or (name + _RAW in sites and name + _RAW not in samples)
+        or (name + RAW in sites and name + RAW not in samples)
     ]
     first = sites[next(x for x in sites if x in (names or samples))]
     shape = first.arrays(samples[first.spec.name])[0].shape
@@ -144,13 +142,13 @@ def matched(
 
 def _stem(name: object) -> str | None:
     """Returns the site whose non-centred latent has this name, or None for any other name."""
-    return name.removesuffix(_RAW) if isinstance(name, str) and name.endswith(_RAW) else None
+    return name.removesuffix(RAW) if isinstance(name, str) and name.endswith(RAW) else None
 
 
 def _as_latent(sites: Inventory, name: str) -> str:
     """Returns the name of the site that is drawn for this name, with or without non-centring."""
-    if name + _RAW in sites:
-        return name + _RAW
+    if name + RAW in sites:
+        return name + RAW
     return name if name in sites else _stem(name) or name
 
 

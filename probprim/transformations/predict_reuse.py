@@ -16,11 +16,8 @@ from .._util.digests import UNKNOWN
 from .._util.labels import Labels, Name, labels_of
 from ..analysis.missing import known_gaps
 from ..analysis.roles import descendants, latent_of_gaps, missing_name, predictors_among
-from ..analysis.row_data import has_other_rows
+from ..analysis.row_data import RAW, has_other_rows
 from ..core.staging import Program
-
-# The suffix of the latent that `noncenter` draws in a site's place.
-_RAW = "/raw"
 
 
 @jax.tree_util.register_static
@@ -93,11 +90,11 @@ def _require_rows_of_draws(program: Program, samples: Mapping) -> None:
     for key in samples:
         if not isinstance(key, Name):
             continue
-        name = key.removesuffix(_RAW)
+        name = key.removesuffix(RAW)
         if name not in sites or key not in _latents_among(program, {name}):
             continue
         if has_other_rows(program, key.labels, name):
-            held = [x for x in (str(name), name + _RAW) if x in samples]
+            held = [x for x in (str(name), name + RAW) if x in samples]
             again = ", ".join(f"{x!r}: samples[{x!r}]" for x in held)
             raise sites[name].spec.error(
                 "has an entry for each row of some data, and no labels. Those data do not begin "
@@ -185,8 +182,8 @@ def _require_no_draws_below(program: Program, samples: Mapping, name: str) -> No
 def _latents_among(program: Program, names: set[str]) -> set[str]:
     """Returns the names under which the samples may hold these sites' latents, centred or not."""
     sites = program.sites
-    latents = {x for x in names if sites[x].role == "latent" or x + _RAW in sites}
-    return latents | {name + _RAW for name in latents}
+    latents = {x for x in names if sites[x].role == "latent" or x + RAW in sites}
+    return latents | {name + RAW for name in latents}
 
 
 def _predictors(program: Program, samples: Mapping, record: Labels) -> list[str]:

@@ -27,6 +27,7 @@ from probprim._util import memory
 from probprim.inference.results import summary
 from probprim.inference.runtime import executors, progress
 from probprim.inference.sampling import sampler, vectorised
+from probprim.inference.variational import descent
 
 
 @pytest.fixture
@@ -92,7 +93,8 @@ def test_other_loops_are_donated_too(method, in_short_calls, transfers):
     assert abs(row["mean"] - MEAN[0]) < 0.2 * SD[0]
     sent, kept, read = np.transpose(transfers)
     assert len(transfers) > 1 and not sent.any() and kept[1:].max() < 100
-    assert np.median(read[:-1]) < 200
+    # Beside a few scalars, vi reads the loss of each step of a block.
+    assert np.median(read[:-1]) < 200 + 4 * descent.BLOCK * (method.func is inference.vi)
 
 
 def test_an_interrupt_waits_for_the_call_that_holds_the_only_state(in_short_calls, monkeypatch):
