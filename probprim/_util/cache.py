@@ -14,7 +14,7 @@ import jax
 
 from . import devices
 
-# The most values that the cache holds, a round choice. With fewer, a session that alternates
+# The most values that the cache holds, a round choice. With fewer, a notebook that alternates
 # between models compiles them again. With more, old executables keep their memory for longer.
 MAX_ENTRIES = 256
 

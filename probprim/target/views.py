@@ -5,7 +5,7 @@ A view has the members of a `ModelDensity`, and each is true of the view or refu
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp

@@ -22,7 +22,7 @@ _COMPARISONS = {
     "ge": np.greater_equal,
 }
 # These are the operations that indices and masks are made of, so they are done while compiling.
-_FOLDS = _COMPARISONS | {
+_FOLDS: dict[str, Any] = _COMPARISONS | {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
