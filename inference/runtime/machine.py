@@ -90,6 +90,7 @@ def in_threads(fun: Callable, arguments: list) -> list:
     config: Any = jax.config
     has_x64, precision = config.jax_enable_x64, config.jax_default_matmul_precision
     device, compiler = config.jax_default_device, dispatch.chosen()
+    num_lanes = devices.num_lanes()
 
     def run(argument: Any) -> Any:
         # Each thread has its own settings.
@@ -98,6 +99,7 @@ def in_threads(fun: Callable, arguments: list) -> list:
             jax.default_matmul_precision(precision),
             jax.default_device(device),
             dispatch.compiler(compiler),
+            devices.in_lanes(num_lanes),
         ):
             return fun(argument)
 
