@@ -95,6 +95,10 @@ class _Pooling(SiteFlow):
             closed, args, lambda eqn, ins: self.through(control, eqn, ins), constant
         )
 
+    def enters(self, eqn: Equation) -> bool:
+        # A function with a derivative of its own, such as `jax.nn.softmax`, may pool too.
+        return eqn.primitive is primitives.custom_jvp_call_p or super().enters(eqn)
+
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         if eqn.primitive is vmapped_p:
             in_axes, out_axes = eqn.params["in_axes"], eqn.params["out_axes"]
