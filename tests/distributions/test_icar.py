@@ -10,7 +10,7 @@ from probprim import inference
 
 EDGES = np.array([(0, 1), (1, 2), (2, 3), (3, 0), (1, 3), (3, 4)])
 CONTRASTS = np.eye(5)[EDGES[:, 0]] - np.eye(5)[EDGES[:, 1]]
-COVARIANCE = 4 * np.linalg.pinv(CONTRASTS.T @ CONTRASTS)
+COVARIANCE = 4 * np.linalg.pinv(CONTRASTS.T @ CONTRASTS, 1e-9)
 
 
 def field(edges):
@@ -39,7 +39,7 @@ MAP = np.array([(0, 1), (1, 3), (3, 0), (3, 5), (4, 6)])
 
 def covariance_of_map(scaled):
     contrasts = np.eye(8)[MAP[:, 0]] - np.eye(8)[MAP[:, 1]]
-    covariance = np.linalg.pinv(contrasts.T @ contrasts) + np.diag(np.isin(range(8), (2, 7)))
+    covariance = np.linalg.pinv(contrasts.T @ contrasts, 1e-9) + np.diag(np.isin(range(8), (2, 7)))
     for part in ([0, 1, 3, 5], [4, 6]) if scaled else ():
         covariance[np.ix_(part, part)] /= stats.gmean(covariance[part, part])
     return 4 * covariance
@@ -80,7 +80,7 @@ def test_a_large_field_has_no_funnel(kind):
     contrasts = np.eye(100)[apart[:, 0]] - np.eye(100)[apart[:, 1]]
     covariance_apart = np.linalg.pinv(contrasts.T @ contrasts, 1e-9) + np.diag(np.eye(100)[99])
     prior, covariance = {
-        "ICAR": (lambda s: pp.ICAR(edges, s), np.linalg.pinv(degrees - adjacency)),
+        "ICAR": (lambda s: pp.ICAR(edges, s), np.linalg.pinv(degrees - adjacency, 1e-9)),
         "islands": (lambda s: pp.ICAR(apart, s, size=100), covariance_apart),
         "CAR": (
             lambda s: dist.CAR(0.0, 0.9, s**-2, adjacency),

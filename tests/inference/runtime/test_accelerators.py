@@ -72,7 +72,8 @@ def test_chains_are_donated_and_the_host_reads_only_scalars_between_blocks(
     posterior = inference.mcmc(regression)(KEY, X, Y)
     sent, kept, read = np.transpose(transfers)
     state = memory.size_of(posterior.state.chains)
-    assert len(transfers) == 28 and not sent.any() and not kept[1:].any() and state > 20_000
+    assert len(transfers) == 28 and not sent.any() and state > 20_000
+    assert kept[1:].max() < 100  # The newest JAX does not take over a few counters.
     # The pilots are compared after the second call, and the block of draws is full after the last.
     assert np.delete(read, [1, -1]).max() < 0.01 * state
     assert z_normal(np.stack(posterior.samples["line"], -1), MEAN, SD) < MAX_Z
