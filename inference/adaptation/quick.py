@@ -13,8 +13,8 @@ parallel sampler (LAPS; arXiv:2601.16696). The warm-up has two phases, each of s
 
 A phase ends early by skipping to the iteration at which it would have ended anyway. So the loops
 around it need not know. One metric cannot serve chains that are spread over several modes or many
-orders of magnitude. So if the tests do not pass soon, the ensemble gives up, and `mcmc` starts again
-with the usual warm-up, in which each pilot has its own scales.
+orders of magnitude. So if the tests do not pass soon, the ensemble gives up, and `mcmc` starts
+again with the usual warm-up, in which each pilot has its own scales.
 """
 
 from dataclasses import dataclass
@@ -30,12 +30,14 @@ from probprim import Target
 from ..runtime.arrays import select
 from ..runtime.point import Point
 from ..storage.records import record
-from .duration import DurationAdaptation, Stage
+from .duration import DurationAdaptation, WarmupPhase
 from .ensemble import CHAINS, EnsembleAdaptation, fit_to_chains
 from .step_size import DualAveraging, more_cautious
 from .tuning import GAVE_UP, NEVER, Transition, Tuning
 from .windows import Adaptation, Warmup, early_length
 
+# The points from which the chains restart. The error of a mean that they still remember is divided
+# by this number, and fewer would make the analysis of variance weak.
 NUM_SUPERCHAINS = 16
 # The iterations between two fits. Each fit costs about as much as a few gradients.
 _WINDOW = 4
@@ -52,9 +54,12 @@ _MOST_DIVERGENT = 0.0025
 _GAIN = 0.6
 # While a chain is far from the posterior, a longer trajectory is wasted on a poor metric.
 _EARLY_MAX_STEPS = 7
+# The acceptance rate at which pilots aim. It is a round choice, and is low so that they travel
+# fast.
 _EARLY_ACCEPTANCE = 0.7
 # The ensemble gives up after this many gradients for a chain, which is about what the usual warm-up
-# takes on an easy posterior. No trajectory of a quick run of `chees` or `mams` has more steps.
+# takes on an easy posterior. A lower limit gives up on curved posteriors that would have passed.
+# The limit on the steps of a trajectory keeps one window from spending far more than that.
 _MOST_GRADIENTS, _MOST_STEPS = 1500, 127
 
 
@@ -63,9 +68,13 @@ class Window(NamedTuple):
     """What one chain has seen since the last fit.
 
     Attributes:
-        first: Its position, and then its log density, at that fit.
-        totals: Its transitions, their acceptance rates and their divergences, each added up.
+        first: The chain's position, and then its log density, at that fit.
+        totals: The number of transitions, the sum of their acceptance rates, and the number of
+            divergences.
         reach: The least and the greatest position that the good pilots have had.
+        log_density: The log density at the chain's latest position.
+        target_acceptance: The acceptance rate that the chain aims at, which divergences raise.
+        num_gradients: The gradients that the chain has taken since the run began.
         num_passed: The windows in a row that have passed this phase's test.
         resumes_at: The iteration to which the chain skips after a fit, if it is not there yet.
     """
@@ -82,7 +91,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class QuickAdaptation(EnsembleAdaptation):
-    """`shared.is_fitted` is false in the first phase, and each chain's `own` is a `Window`."""
+    """The quick warm-up, for an ensemble whose kernel chooses its own number of steps.
+
+    `shared.is_fitted` is false in the first phase, and each chain's `own` is a `Window`.
+    """
 
     longest_wait = _WINDOW
 
@@ -102,6 +114,7 @@ class QuickAdaptation(EnsembleAdaptation):
         )
 
     def update(self, warmup: Warmup, transition: Transition) -> Warmup:
+        """Moves the step size towards the wanted acceptance rate, and adds to the `Window`."""
         info, is_fitted = transition.info, warmup.shared.is_fitted
         acceptance = jnp.nan_to_num(info["acceptance_rate"])
         wanted = jnp.where(is_fitted, warmup.own.target_acceptance, _EARLY_ACCEPTANCE)
@@ -119,6 +132,16 @@ class QuickAdaptation(EnsembleAdaptation):
         )
 
     def refit(self, warmup: Warmup) -> Warmup:
+        """Tests the window that has just ended, fits the shared metric, and plans the next window.
+
+        The first phase covers the iterations up to `early_length(length)`, and the second covers
+        the rest of warm-up. A phase that has passed in `_PASSES` successive windows ends here, by
+        setting `own.resumes_at` to its last iteration. A phase that runs out of iterations or
+        gradients without passing sets that field to `GAVE_UP`.
+
+        Every chain computes the same verdict from all the chains' rows. A *row* is a position
+        followed by its log density.
+        """
         now, length = lax.pmax((warmup.next_fit, warmup.length), CHAINS)
         is_early = now <= early_length(length)
         latest = jnp.append(warmup.newest_first(1)[0, 0], warmup.own.log_density)
@@ -177,17 +200,20 @@ class QuickAdaptation(EnsembleAdaptation):
 
 @dataclass(frozen=True)
 class QuickDurationAdaptation(DurationAdaptation, QuickAdaptation):
-    """It has a few iterations in which to learn the duration, and a gradient with little noise."""
+    """The quick warm-up for `chees` and `mams`, which also learns the duration of a trajectory."""
 
     early_steps, most_steps = 6, _MOST_STEPS
 
     def learning_rate(self, num_updates: jax.Array) -> jax.Array:
-        """It falls to the usual one, or the duration would wander where the criterion is flat."""
+        """Returns Adam's rate, which starts high since there are few iterations and little noise.
+
+        It falls to the usual rate, or the duration would wander where the criterion is flat.
+        """
         return jnp.maximum(0.2 / (1 + num_updates / 10), super().learning_rate(num_updates))
 
     def tuning(self, warmup: Warmup, iteration: jax.Array) -> Tuning:
         tuning = super().tuning(warmup, iteration)
-        return tuning._replace(own=Stage(tuning.own.is_shared, tuning.is_early))
+        return tuning._replace(own=WarmupPhase(tuning.own.is_shared, tuning.is_early))
 
 
 def quickened(adaptation: Adaptation) -> Adaptation:
@@ -208,7 +234,7 @@ def _best_first(log_densities: jax.Array) -> jax.Array:
 
 
 def _have_arrived(before: jax.Array, after: jax.Array) -> jax.Array:
-    """Returns whether the better log densities stay level, and spread no more than a posterior's."""
+    """Returns whether the better log densities are level, and spread no more than a posterior's."""
     count, spread = len(after), _spread(after)
     old, new = (x[_best_first(x[:, -1]), -1] for x in (before, after))
     rises = jnp.array([(new - old)[: count // share].mean() for share in (2, 16)])

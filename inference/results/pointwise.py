@@ -20,7 +20,7 @@ from ..runtime.arrays import along, read, take
 
 
 class Pointwise(NamedTuple):
-    """Each dict is by site. A point is one of a site's independent draws."""
+    """The observations and their terms, by site. A point is one of a site's independent draws."""
 
     log_likelihood: dict[str, Any]  # NaN where an observed site's branch was not taken.
     observed: dict[str, Any]
@@ -29,7 +29,7 @@ class Pointwise(NamedTuple):
     present: dict[str, Any]  # For each number that is observed. A point may be partly masked.
 
     def data(self, name: str) -> Any:
-        """A site's observations, with NaN for what is masked within the points that count."""
+        """Returns a site's observations, with NaN for what is masked within points that count."""
 
         def marked(x: np.ndarray, present: np.ndarray) -> np.ndarray:
             is_gap = ~present & along(self.counts[name], x)
@@ -47,13 +47,16 @@ def pointwise(
     thinned: Collection[str] = (),
     num_simulations: int = 0,
 ) -> Pointwise:
-    """Scores the sites in `names`, a batch of draws at a time.
+    """Returns the terms of the sites in `names` under each draw, a batch of draws at a time.
 
     Args:
-        latents: Their draws, shaped (chain, draw, ...).
+        latents: The draws of the model's latents, by site, shaped (chain, draw, ...).
+        names: The sites to score, which may be latents too. With none, the result has only the
+            observations and their flags.
+        asked: Which points are grouped into one term, and which were held out of the fit.
         thinned: The sites of which only the points that count are kept, as `thin` keeps them.
-        num_simulations: How many copies of the data the caller will simulate for each draw. Those
-            must fit in memory too.
+        num_simulations: How many copies of the data the caller will simulate for each draw. The
+            copies must fit in memory too.
     """
     shape, executor = jax.tree.leaves(latents)[0].shape[:2], executors.current()
     count = math.prod(shape)
@@ -93,7 +96,10 @@ def pointwise(
 
 
 def _traced_once(fun: Callable, example: Any) -> tuple[Callable, Any]:
-    """Returns `fun` and the types of its results. Each trace would plan its sums again."""
+    """Returns a function that evaluates one trace of `fun`, and the types of its results.
+
+    Each new trace of `fun` would plan its sums again.
+    """
     jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(example)
     evaluate, tree = core.jaxpr_as_fun(jaxpr), jax.tree.structure(types)
     return lambda x: jax.tree.unflatten(tree, evaluate(*jax.tree.leaves(x))), types
@@ -112,7 +118,10 @@ def thin(tree: Any, counts: np.ndarray, num_leading: int) -> Any:
 
 
 def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """`seen` has the last three fields of a `Pointwise`, from all the draws so far."""
+    """Scores a batch of draws with `at`. Returns `seen` brought up to date, and the batch's terms.
+
+    `seen` has the last three fields of a `Pointwise`, from all the draws so far.
+    """
     each = jax.vmap(at)(rows)
 
     def merged(name: str) -> Any:
@@ -130,6 +139,8 @@ def _over_draws(at: Callable, seen: tuple, rows: dict[str, Any]) -> tuple[tuple,
 def _at(
     names: tuple[str, ...], model: Callable, asked: Points, values: dict[str, Any]
 ) -> Pointwise:
+    """Returns the `Pointwise` of one draw of the latents, with terms for the sites in `names`."""
+
     def counted(site: pp.Site, key: Any, value: Any) -> tuple[Any, Any]:
         if value is not None or site.kind == "deterministic":
             return site.obs if value is None else value, None
@@ -154,4 +165,5 @@ def _at(
 
 
 def _presence(leaf: Any) -> jax.Array:
+    """Returns flags for the numbers of an observation that are not masked."""
     return jnp.broadcast_to(getattr(leaf, "present", True), leaf.shape)

@@ -10,15 +10,17 @@ import jax
 import probprim as pp
 from probprim._util.memory import map_in_batches
 
-from ..initialization.gaussians import Approximation, LowRank, Mixture
+from ..initialization.approximations import Approximation, LowRank, Mixture
 from ..results.fitted import Draws
 from ..runtime import executors, machine, noise
-from . import matching
+from . import fit_bijection
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OnTarget:
+    """A target, and the approximation over its flat vector, which is `params`."""
+
     target: pp.Target
     params: Any
     model_params: Any = None
@@ -49,16 +51,17 @@ class OnTarget:
 
     @functools.cached_property
     def transport(self) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
-        if isinstance(q := self.params, Mixture):
-            return matching.matched_gaussian(self, self.target)
+        q = self.params
+        if isinstance(q, Mixture):
+            return fit_bijection.matched_gaussian(self, self.target)
         own = (
-            matching.of_low_rank(q)
+            fit_bijection.of_low_rank(q)
             if isinstance(q, LowRank)
-            else functools.partial(matching.bijection, q)
+            else functools.partial(fit_bijection.bijection, q)
         )
 
         def whole(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-            y, first = own(matching.as_noise(z, self.target.size))
+            y, first = own(fit_bijection.as_noise(z, self.target.size))
             x, second = self.target.transport(y)
             return x, first + second
 
@@ -66,7 +69,7 @@ class OnTarget:
 
 
 def call(fun: Callable, static: tuple, *args: Any) -> Any:
-    """`fun(*static, *args)`, compiled."""
+    """Returns `fun(*static, *args)`, from an optimised program under an algorithm's settings."""
     with machine.settings():
         return executors.current().call(fun, static, *args, hot=True)
 
@@ -80,10 +83,12 @@ def _sample(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> 
 
 
 def log_weights(count: int, target: pp.Target, q: Approximation, key: jax.Array) -> jax.Array:
+    """Returns log p - log q at the `count` draws that `_sample` makes from the same key."""
     x, log_q = _draw(count, q, key)
     return map_in_batches(target.log_density, x) - log_q
 
 
 def _log_prob(target: pp.Target, q: Approximation, x: jax.Array) -> jax.Array:
+    """Returns the approximation's log density of the constrained values that `x` stands for."""
     log_jacobian = target.log_density(x) - target.trace(x).log_density
     return q.log_prob(x[None])[0] - log_jacobian

@@ -21,8 +21,8 @@ from probprim._util.gradients import differential, has_pathwise_gradient
 Named = dict[str, Any]
 
 
-class Run(NamedTuple):
-    """Each dict is by site, and no term is summed.
+class GuideRun(NamedTuple):
+    """One run of a guide. Each dict is by site, and no term is summed.
 
     Attributes:
         draws: What was drawn: a value, or what that was transformed from.
@@ -44,10 +44,12 @@ class Run(NamedTuple):
 
 
 def parts_of(site: pp.Site) -> list[Any]:
+    """Returns the distributions of a site, which may have a pytree of them."""
     return jax.tree.leaves(site.dist, is_leaf=lambda node: hasattr(node, "log_prob"))
 
 
 def unwrapped(d: Any) -> Any:
+    """Returns a distribution without any `expand` or `to_event` around it."""
     wrappers = dist.ExpandedDistribution | dist.Independent
     return unwrapped(d.base_dist) if isinstance(d, wrappers) else d
 
@@ -74,7 +76,7 @@ def run(
     *,
     key: jax.Array | None = None,
     skipped: Collection[str] = (),
-) -> Run:
+) -> GuideRun:
     """Runs a frozen guide, with any `draws` that are given.
 
     The others are made with the `key` or, if there is none, as sites of the surrounding program.
@@ -90,7 +92,8 @@ def run(
         if drawn is None or is_point_mass(site):
             drawn = own.sample(key) if has_key or is_point_mass(site) else own.emit()
         # A draw is scored as it is made, since a saturated transform cannot be inverted.
-        value, log_q = drawn, [of_draws := own.log_prob(drawn)]
+        of_draws = own.log_prob(drawn)
+        value, log_q = drawn, [of_draws]
         for transform in transforms:
             before, value = value, transform(value)
             log_det = transform.log_abs_det_jacobian(before, value)
@@ -99,10 +102,13 @@ def run(
 
     results = pp.interpret(guide, visit)(key if has_key else jax.random.key(0), draws)[1]
     made = {str(name): x for name, x in results.items() if x is not None}
-    return Run(*({name: x[i] for name, x in made.items() if x[i] is not None} for i in range(5)))
+    return GuideRun(
+        *({name: x[i] for name, x in made.items() if x[i] is not None} for i in range(5))
+    )
 
 
 def total(tree: Any) -> jax.Array:
+    """Returns the sum of all the numbers in a pytree."""
     return sum((x.sum() for x in jax.tree.leaves(tree)), jnp.zeros(()))
 
 
@@ -119,7 +125,7 @@ def real_draws(draws: Named) -> tuple[list[jax.Array], Callable[[list], Named]]:
 
 
 def score(
-    guide: Callable, made: Run, names: Collection[str], skipped: Collection[str] = ()
+    guide: Callable, made: GuideRun, names: Collection[str], skipped: Collection[str] = ()
 ) -> jax.Array:
     """Returns zero, with the score of the named sites for its derivative."""
     names = [name for name in names if name in made.of_draws]
@@ -135,6 +141,7 @@ def score(
 
 
 def has_point_masses(guide: Callable) -> bool:
+    """Returns whether any site of a frozen guide has a `Delta` distribution."""
     found = []
 
     def note(site: pp.Site, key: Any, _: Any) -> tuple[Any, None]:

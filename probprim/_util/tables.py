@@ -7,23 +7,25 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-Rows = Sequence[Sequence[str]]
+Cells = Sequence[Sequence[str]]
 Alignment = Literal["left", "right"]  # Of all columns but the first.
+# How many names `abridged` shows, a round choice that keeps the list to about a line.
 _MOST_NAMES = 10
 
 
 def is_concrete(value: Any) -> bool:
-    """Whether it has numbers to show. A pytree may hold tracers, shapes or anything else."""
+    """Returns whether a leaf has numbers to show, and is not a tracer, a shape or anything else."""
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
     return is_array and not isinstance(value, jax.core.Tracer)
 
 
 def abridged(names: Sequence[str]) -> str:
+    """Returns the first few names, joined by commas, with a count of the rest."""
     hidden = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def as_text(rows: Rows, align: Alignment = "right") -> str:
+def as_text(rows: Cells, align: Alignment = "right") -> str:
     pad = str.rjust if align == "right" else str.ljust
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join(
@@ -33,9 +35,12 @@ def as_text(rows: Rows, align: Alignment = "right") -> str:
 
 
 def as_html(
-    rows: Rows, caption: str = "", notes: Sequence[str] = (), align: Alignment = "right"
+    rows: Cells, caption: str = "", notes: Sequence[str] = (), align: Alignment = "right"
 ) -> str:
-    """All is escaped, so that a user's names stay text. The classes turn MathJax off."""
+    """Returns the rows as an HTML table, with a caption above and notes below.
+
+    All text is escaped, so that a user's names stay text. The classes turn MathJax off.
+    """
 
     def line(tag: str, row: Sequence[str]) -> str:
         cells = [f'<th style="text-align:left">{html.escape(row[0])}</th>']

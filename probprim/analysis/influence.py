@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
-from .._util import compat
+from .._util import stack
 from .._util.compat import Equation, Jaxpr
 from ..core.records import Noise, record_type
 from ..core.structure import may_hold_data
@@ -53,11 +53,14 @@ def steps_on_draws(jaxpr: Jaxpr, test: StepTest) -> list[tuple[Equation, set[str
 
 
 def causes(jaxpr: Jaxpr) -> dict[str, set[str]]:
+    """Returns, for each site, the names of the random sites whose values reach it."""
     by_site = influences(jaxpr).items()
     return {name: {x.name for x in marks if isinstance(x, Cause)} for name, marks in by_site}
 
 
 class _Influence(SiteFlow):
+    """A flow whose marks are `Parent`s and `Cause`s, which it gathers `by_site`."""
+
     def __init__(self, test: StepTest) -> None:
         self._is_step = test
         self.by_site: dict[str, Marks] = {}
@@ -86,16 +89,17 @@ class _Influence(SiteFlow):
 
 
 def is_step(eqn: Equation, result: Atom) -> bool:
-    """Whether the user's own code rounds or compares real numbers to make this result."""
+    """Returns whether the user's own code rounds or compares real numbers to make `result`."""
 
     def is_real(atom: Atom) -> bool:
         return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
 
     name = eqn.params["name"] if eqn.primitive is primitives.jit_p else eqn.primitive.name
     is_flat = name in _STEPS or (not is_real(result) and name not in _POINT_TESTS)
-    return is_flat and any(map(is_real, eqn.invars)) and compat.is_users_own_operation(eqn)
+    return is_flat and any(map(is_real, eqn.invars)) and stack.is_users_own_operation(eqn)
 
 
 def _stepped(eqn: Equation, marks: Marks) -> Marks:
-    source = compat.equation_source(eqn)
+    """Returns the marks, with the equation's line as the step of each `Cause` that has none."""
+    source = stack.equation_source(eqn)
     return frozenset(Cause(x.name, x.step or source) if isinstance(x, Cause) else x for x in marks)

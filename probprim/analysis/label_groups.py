@@ -1,4 +1,9 @@
-"""Gathers the columns, the side tables and the axes of sites that must share their labels."""
+"""Gathers the columns, the side tables and the axes of sites that must share their labels.
+
+Each finding of `LabelFlow` is a link, such as that between a column and the axis that it indexes,
+or between a side table and an axis that it meets. A group is a connected set of links. Its members
+are the places of columns among the data, and the `Origin`s of axes.
+"""
 
 import collections
 import itertools
@@ -20,6 +25,8 @@ from .side_tables import Side, Sources, chosen, read_by_position
 
 
 class SiteAxis(NamedTuple):
+    """An axis, counted from the end, of the array at `path` in a site that has this `role`."""
+
     path: str
     axis: int
     size: int
@@ -27,8 +34,11 @@ class SiteAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
-    """All that shares one row of labels. `columns` are by their places among the data."""
+class LabelGroup:
+    """The columns, axes of sites and side tables that share one row of labels.
+
+    The keys of `columns` are their places among the data.
+    """
 
     columns: dict[int, Coded]
     indexings: list[Indexing]
@@ -42,14 +52,13 @@ class Group:
 
     @property
     def name(self) -> str | None:
-        """That of the first column, or else of the first side table's index."""
-        names = [x.name for x in self.columns.values()] + [
-            x.index.name for x in self.sides.values()
-        ]
+        """Returns the name of the first column, or else of the first side table's index."""
+        names = [x.name for x in self.columns.values()]
+        names += [x.index.name for x in self.sides.values()]
         return names[0]
 
     def row_in(self, labels: Labels) -> Row | None:
-        """Returns the labels that a record has for one of its axes, or else one of its columns."""
+        """Returns a record's labels for one of the group's axes, or else one of its columns."""
         return _row_in(labels, self.axes, self.columns.values())
 
 
@@ -114,12 +123,16 @@ def groups_of(
     columns: dict[int, Coded],
     sources: Sources,
     watched: Mapping[int, list[Index]],
-) -> tuple[list[Group], list[tuple[list[Side], list[Side]]]]:
-    """Returns the groups, and the pairs of labelled axes that meet outside any group.
+) -> tuple[list[LabelGroup], list[tuple[list[Side], list[Side]]]]:
+    """Returns the groups, and the pairs of labelled axes that meet without both being in a group.
 
-    Each half of such a pair lists all the objects that have the numbers of its array.
+    The pairs are for `alignment.require_aligned` to check. Each half of a pair has a `Side` for
+    every object that has the numbers of that axis's array. `columns` and `watched` are keyed by
+    place among the data, and `watched` is what `watched_indexes` returns.
     """
     every = _candidates(program, flow, watched)
+    # An object's own index is tried first. An axis that no such index labels is `keyed` if a column
+    # of the table that its rows came from might label it instead.
     candidates = {x: plain for x in every if (plain := [y for y in every[x] if not y.index.key])}
     links: list[set[Hashable]] = [{slot, (x.name or slot, x.labels)} for slot, x in columns.items()]
     links += [{one.column, *one.origins} for one in flow.indexings]
@@ -175,7 +188,10 @@ def _by_columns(
     columns: dict[int, Coded],
     sources: Sources,
 ) -> dict[Origin, list[Side]]:
-    """Returns the members that a column of their table labels, with the labels of the others."""
+    """Returns the members whose table has a column with the labels of the other members.
+
+    Each comes with the `Side` of that column, in a list of one.
+    """
     own = [column for slot, column in columns.items() if slot in members]
     indexes = [sides[-1].index for origin, sides in labelling.items() if origin in members]
     used = used_labels(own)
@@ -194,7 +210,11 @@ def _by_columns(
 def _require_order_of_chains(
     flow: LabelFlow, sides: list[Side], columns: dict[int, Coded], sources: Sources
 ) -> None:
-    """Refuses rows in another order than a running sum's, which hides them from its index."""
+    """Refuses a table whose rows are in another order than the labels along a running sum.
+
+    The running sum stands between the table's rows and the column that indexes the sum, so the two
+    are in different groups, and the rows would be read by position.
+    """
     for one in (x for x in flow.indexings if not x.every_origin.isdisjoint(flow.ordered)):
         column = columns[one.column]
         side = labelling_side(sides, column.labels, {column.name}, sources)
@@ -240,7 +260,7 @@ def _group(
     members: set[Hashable],
     columns: dict[int, Coded],
     sides: dict[Origin, list[Side]],
-) -> list[Group]:
+) -> list[LabelGroup]:
     """Returns the group of these members in a list, which is empty if they need no labels."""
     own = {slot: column for slot, column in columns.items() if slot in members}
     indexings = [one for one in flow.indexings if one.column in own]
@@ -257,10 +277,11 @@ def _group(
     expected = expected or set(_row_in(notes.current().known, axes, ()) or ())  # type: ignore[arg-type]
     site_origins = frozenset(x for x in members if isinstance(x, Origin) and x.is_of_site)
     one_each = {origin: chosen(x, expected) for origin, x in sides.items()}
-    return [Group(own, indexings, axes, one_each, site_origins)]
+    return [LabelGroup(own, indexings, axes, one_each, site_origins)]
 
 
 def _site_axes(program: Program, flow: LabelFlow, members: set[Hashable]) -> list[SiteAxis]:
+    """Returns the axes of sites that have an origin among these members."""
     axes = []
     for (name, leaf, axis), origins in flow.site_axes.items():
         entry = program.sites[name]

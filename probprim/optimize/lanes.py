@@ -1,7 +1,9 @@
 """Does many like steps on small arrays as one step on their stack, each in its own lane.
 
-A Python loop over sites leaves a few operations for each. Past some hundreds, XLA takes far longer
-to compile each of them, and to start it, than to do its arithmetic.
+A Python loop over sites leaves a few operations for each site. Past some hundreds, XLA takes far
+longer to compile and to start each operation than to do its arithmetic. So steps are grouped if
+they apply the same equation to operands from the same earlier groups. No step then depends on
+another of its group, and a group can run as one step under `vmap`.
 """
 
 import collections
@@ -17,7 +19,7 @@ import numpy as np
 from .._util import compat
 from .._util.compat import Equation
 from .._util.fingerprint import signature
-from ..core import rows
+from ..core import stacking
 from ..flat.expressions import Expressions, Step, Value, upstream
 
 # Elementwise primitives are stackable too. A loop is not: all its lanes would wait for the longest.
@@ -27,7 +29,7 @@ _STACKABLE |= {"slice", "split", "cumsum", "iota", "jit", "cond", "custom_jvp_ca
 
 
 class _Lane(NamedTuple):
-    """A step, or one slice that it cuts from its operand, with that slice's starts and ends."""
+    """A step, or one slice that the step cuts from its operand. `piece` has its starts and ends."""
 
     step: Step
     results: list[Value]
@@ -35,7 +37,7 @@ class _Lane(NamedTuple):
 
 
 def in_lanes(expressions: Expressions, argument: Value, totals: list[Value]) -> list[Value]:
-    """Returns the `totals` again, by fewer steps if many of them are alike."""
+    """Returns values equal to `totals`, computed by fewer steps if many steps are alike."""
     if any(step.eqn.effects for step in expressions.steps):
         return totals
     steps, _ = upstream(totals, lambda x: x.is_known)
@@ -71,7 +73,7 @@ def _terms(total: Value, uses: Mapping[Value, int]) -> list[Value]:
 
 
 def _is_wide(group: list[_Lane]) -> bool:
-    return len(group) >= rows.SMALLEST_GROUP
+    return len(group) >= stacking.SMALLEST_GROUP
 
 
 def _grouped(
@@ -86,13 +88,13 @@ def _grouped(
 
     def kind(x: Value) -> Hashable:
         # A large array may be shared by the lanes, but is not worth stacking.
-        is_small = x.size <= rows.LARGEST_ROW and isinstance(x.aval.dtype, np.dtype)
+        is_small = x.size <= stacking.LARGEST_ROW and isinstance(x.aval.dtype, np.dtype)
         return (kinds.get(x), x.shape, x.aval.dtype) if is_small else x
 
     for lane in (lane for step in steps for lane in _lanes_of(step)):
         eqn, operands = lane.step.eqn, lane.step.operands
         key: Hashable = object()
-        if all(x.size <= rows.LARGEST_ROW for x in lane.results):
+        if all(x.size <= stacking.LARGEST_ROW for x in lane.results):
             if lane.piece:
                 key = (operands[0], lane.results[0].shape)
             elif _is_stackable(eqn):
@@ -104,10 +106,11 @@ def _grouped(
 
 
 def _lanes_of(step: Step) -> Iterator[_Lane]:
+    """Yields a step as one lane, or a lane for each result if the step is a long `split`."""
     operation, params = step.eqn.primitive.name, step.eqn.params
     if operation == "slice" and set(params["strides"] or ()) <= {1}:
         yield _Lane(step, step.results, (params["start_indices"], params["limit_indices"]))
-    elif operation == "split" and len(step.results) >= rows.SMALLEST_GROUP:
+    elif operation == "split" and len(step.results) >= stacking.SMALLEST_GROUP:
         starts = np.zeros(len(step.operands[0].shape), int)
         for x in step.results:
             yield _Lane(step, [x], (starts.tolist(), (starts + x.shape).tolist()))
@@ -117,15 +120,20 @@ def _lanes_of(step: Step) -> Iterator[_Lane]:
 
 
 def _is_stackable(eqn: Equation) -> bool:
+    """Returns whether an equation, with all that it calls, can run cheaply under `vmap`."""
     inner = [x for one in compat.inner_jaxprs(eqn) for x in compat.open_jaxpr(one)[0].eqns]
     is_plain = eqn.primitive.name in _STACKABLE or compat.is_elementwise(eqn)
     # Each lane would have its own copy of a large array inside.
     sizes = (var.aval.size for x in inner for var in (*x.invars, *x.outvars))
-    return is_plain and max(sizes, default=0) <= rows.LARGEST_ROW and all(map(_is_stackable, inner))
+    return (
+        is_plain
+        and max(sizes, default=0) <= stacking.LARGEST_ROW
+        and all(map(_is_stackable, inner))
+    )
 
 
 class _Stacks:
-    """The arrays of all the values that the groups make."""
+    """Runs the groups, and holds each result either alone or as a row of its group's stack."""
 
     def __init__(self, given: dict[Value, jax.Array], groups: list[list[_Lane]]):
         self._alone = given
@@ -142,6 +150,7 @@ class _Stacks:
                     self._alone.update(zip(lane.results, self._run_alone(lane)))
 
     def sum(self, terms: list[Value]) -> jax.Array:
+        """Returns the sum of scalar terms, with one reduction for each stack that holds some."""
         parts = collections.defaultdict(list)
         for x in terms:
             # Known terms are summed on their own, so that their sum is known too.
@@ -161,7 +170,7 @@ class _Stacks:
             starts = np.array([lane.piece[0] for lane in group if lane.piece])
             offsets = np.indices(shape).reshape(len(shape), 1, -1)
             places = np.ravel_multi_index(tuple(starts.T[..., None] + offsets), whole.shape)
-            return [rows.take(whole.ravel(), places.ravel()).reshape(len(group), *shape)]
+            return [stacking.take(whole.ravel(), places.ravel()).reshape(len(group), *shape)]
         columns = list(zip(*(lane.step.operands for lane in group)))
         axes = [0 if len(set(column)) > 1 else None for column in columns]
         operands = [self.one(c[0]) if a is None else self._stack(c) for a, c in zip(axes, columns)]
@@ -169,17 +178,19 @@ class _Stacks:
         return jax.vmap(apply, (axes,), axis_size=len(group))(operands)
 
     def one(self, value: Value) -> jax.Array:
+        """Returns the array of one value, and takes its stack apart if need be."""
         if value in self._places and value not in self._alone:
             stack, values = self._stacks[self._places[value][0]]
             self._alone.update(zip(values, jnp.unstack(stack)))
         return self._alone.get(value, value.known)
 
     def _stack(self, values: Sequence[Value]) -> jax.Array:
+        """Returns the stacked arrays of values that are all in one stack, or all in none."""
         if values[0] in self._places:
             stack, _ = self._stacks[self._places[values[0]][0]]
-            return rows.take(stack, np.array([self._places[x][1] for x in values]))
+            return stacking.take(stack, np.array([self._places[x][1] for x in values]))
         if all(x.is_literal for x in values):
             return jnp.asarray(np.array([x.known for x in values], values[0].aval.dtype))
         distinct = {x: i for i, x in enumerate(dict.fromkeys(values))}
         stack = jnp.stack([jnp.asarray(self.one(x), x.aval.dtype) for x in distinct])
-        return rows.take(stack, np.array([distinct[x] for x in values]))
+        return stacking.take(stack, np.array([distinct[x] for x in values]))

@@ -12,13 +12,13 @@ from ..core.staging import Model, compiled, require_model, stage
 from ..jaxpr.layout import PyTree
 from ..rewrites.conditionals import conditional, family_of
 from .condition import condition
-from .matching import stage_matched
+from .given_values import stage_matched
 
 _conditional = compiled(conditional)
 
 
 def complete_conditional(model: Model, name: str) -> Callable[..., Any]:
-    """A latent's distribution given all else, as a function `(values, *args)`.
+    """Returns a function `(values, *args)` that gives a latent's distribution given all else.
 
     The result is a NumPyro distribution: Normal, Gamma, InverseGamma, Beta or Dirichlet if the
     latent is conjugate to the sites that depend on it, or a finite one. It costs only those sites.

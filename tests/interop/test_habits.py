@@ -10,7 +10,6 @@ import numpy as np
 import numpyro.distributions as dist
 import numpyro_models
 import pytest
-from flax import nnx
 from helpers import KEY, MAX_Z, close, model_error, tolerated, z_independent, z_normal
 from numpyro import deterministic, handlers, optim, param, plate, sample, subsample
 from numpyro.contrib import module
@@ -124,9 +123,15 @@ def test_a_point_mass_finds_the_mode():
         fit.log_prob({"rate": 1.0})
 
 
+def linear_of_nnx():
+    # A release of Flax can lag behind JAX, whose private names its nnx imports.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return module.nnx_module("net", nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+
+
 NETWORKS = {
     "linen": lambda: module.flax_module("net", flax.linen.Dense(1), input_shape=(1,)),
-    "nnx": lambda: module.nnx_module("net", nnx.Linear(1, 1, rngs=nnx.Rngs(0))),
+    "nnx": linear_of_nnx,
 }
 
 
@@ -156,7 +161,8 @@ def test_a_network_with_a_prior_has_latents_and_no_parameters():
 
 @pytest.mark.slow
 def test_latents_that_are_marked_to_enumerate_are_summed_out_for_a_guide():
-    y = np.r_[RNG.normal(-4, 1, 150), RNG.normal(4, 1, 50)]
+    rng = np.random.default_rng(1)
+    y = np.r_[rng.normal(-4, 1, 150), rng.normal(4, 1, 50)]
 
     def model(y):
         share = sample("share", dist.Beta(1.0, 1.0))
@@ -251,7 +257,8 @@ def test_files_with_a_coordinate_for_every_entry_of_obs_mask_open_with_their_mod
 
 @pytest.mark.slow
 def test_a_mixture_on_a_torus_is_summed_out():
-    angles = RNG.uniform(-3, 3, (4, 2))
+    rng = np.random.default_rng(1)
+    angles = rng.uniform(-3, 3, (4, 2))
 
     def component(means, k):
         plain = dist.SineBivariateVonMises(

@@ -10,7 +10,7 @@ import numpy as np
 from .loop_order import loop_order
 from .nodes import Map, current_graph
 from .stacks import by_columns, cuts, full, known_value, segments, stacked
-from .views import View, whole
+from .views import StridedView, whole
 
 BOOL = np.dtype(bool)
 _COMPARISONS = {
@@ -22,7 +22,7 @@ _COMPARISONS = {
     "ge": np.greater_equal,
 }
 # These are the operations that indices and masks are made of, so they are done while compiling.
-_FOLDS = _COMPARISONS | {
+_FOLDS: dict[str, Any] = _COMPARISONS | {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -33,20 +33,23 @@ _FOLDS = _COMPARISONS | {
     "or": np.bitwise_or,
     "not": np.invert,
 }
-# A sum is taken piece by piece up to this many pieces. Beyond it, each sum would be slow to make.
+# A sum is taken piece by piece up to this many pieces, which is a round choice. With more, each sum
+# would be slow to make, and with fewer, more zeros would be added at run time.
 _MOST_SEGMENTS = 24
 
 
-def apply(operation: str, *operands: Any, dtype: Any = None) -> View:
+def apply(operation: str, *operands: Any, dtype: Any = None) -> StridedView:
     """Applies an elementwise operation. Arrays are broadcast, and numbers take the arrays' type.
 
     The result has the type of the last operand, unless it is a comparison or `dtype` is given.
     """
-    views = [x for x in operands if type(x) is View]
+    views = [x for x in operands if type(x) is StridedView]
     shape, kind = views[0].shape, views[-1].dtype
     if len(views) < len(operands) or any(view.shape != shape for view in views):
         shape = np.broadcast_shapes(*[view.shape for view in views])
-        views = [x.broadcast(shape) if type(x) is View else full(shape, x, kind) for x in operands]
+        views = [
+            x.broadcast(shape) if type(x) is StridedView else full(shape, x, kind) for x in operands
+        ]
     if dtype is None:
         dtype = BOOL if operation in _COMPARISONS else kind
     if 0 in shape:
@@ -54,11 +57,11 @@ def apply(operation: str, *operands: Any, dtype: Any = None) -> View:
     return by_columns(functools.partial(_simplified, operation, np.dtype(dtype)), *views)
 
 
-def convert(view: View, dtype: Any) -> View:
+def convert(view: StridedView, dtype: Any) -> StridedView:
     return view if view.dtype == dtype else apply("copy", view, dtype=dtype)
 
 
-def select(flag: View, if_true: Any, if_false: Any) -> View:
+def select(flag: StridedView, if_true: Any, if_false: Any) -> StridedView:
     return apply("select", flag, if_true, if_false)
 
 
@@ -75,7 +78,8 @@ def neutral(operation: str, dtype: np.dtype) -> Any:
     return np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min
 
 
-def _simplified(operation: str, dtype: np.dtype, *views: View) -> View:
+def _simplified(operation: str, dtype: np.dtype, *views: StridedView) -> StridedView:
+    """Returns the operation's result for one column, with no new node if it can be folded."""
     known = [known_value(view) for view in views]
     if all(value is not None for value in known):
         with np.errstate(all="ignore"):
@@ -90,13 +94,18 @@ def _simplified(operation: str, dtype: np.dtype, *views: View) -> View:
         for place, value in enumerate(known):
             if value is not None and value == neutral(operation, dtype):
                 return views[1 - place]
-    if operation == "add" and (total := _sum_in_segments(*views)):
-        return total
+    if operation == "add":
+        total = _sum_in_segments(*views)
+        if total is not None:
+            return total
     return map_node(operation, dtype, *views)
 
 
-def _sum_in_segments(x: View, y: View) -> View | None:
-    """Adds two vectors piece by piece if one is padded with zeros, as a slice's derivative is."""
+def _sum_in_segments(x: StridedView, y: StridedView) -> StridedView | None:
+    """Adds two vectors piece by piece if one is padded with zeros, and otherwise returns None.
+
+    The derivative of a slice is padded so, and adding its zeros then costs nothing.
+    """
     if not (hasattr(x.node, "starts") or hasattr(y.node, "starts")) or x.size not in x.shape:
         return None
     vectors = [view.transpose([x.shape.index(x.size)]) for view in (x, y)]
@@ -109,8 +118,8 @@ def _sum_in_segments(x: View, y: View) -> View | None:
     return stacked([apply("add", *pair) for pair in pairs], x.shape)
 
 
-def map_node(operation: str, dtype: np.dtype, *views: View) -> View:
-    """Makes one node, which holds its axes in the order of its loops."""
+def map_node(operation: str, dtype: np.dtype, *views: StridedView) -> StridedView:
+    """Returns a view of one `Map` node, which holds its axes in the order of its loops."""
     graph, shape = current_graph(), views[0].shape
     order = [axis for axis in range(len(shape)) if any(view.strides[axis] for view in views)]
     if order and operation != "gather":
@@ -129,7 +138,8 @@ def map_node(operation: str, dtype: np.dtype, *views: View) -> View:
     return whole(graph.shared(Map, operation, dtype, operands), shape, order)
 
 
-def _in_order(view: View, order: list[int]) -> View:
+def _in_order(view: StridedView, order: list[int]) -> StridedView:
+    """Returns a copy of `view` whose memory holds its varying axes in this order."""
     order = [axis for axis in order if view.strides[axis]]
     node = current_graph().shared(Map, "copy", view.dtype, (view.transpose(order),))
     return whole(node, view.shape, order)

@@ -14,20 +14,22 @@ from .arithmetic import apply, convert, map_node, neutral
 from .loop_order import memory_order
 from .nodes import Buffer, current_graph
 from .stacks import by_columns, column_indices, full, known_value, laid_out, resolved, stores
-from .views import View, whole
+from .views import StridedView, whole
 
+# The type of an offset, which counts elements.
 OFFSET = np.dtype(np.int32)
-# A reduction of this many numbers or fewer is written out, with no loop.
+# A reduction of this many numbers or fewer is written out, with no loop. It is a round choice: more
+# would lengthen the code, and fewer would make more tiny loops, each with a buffer.
 MOST_UNROLLED = 8
 
 
-def widened(index: View) -> View:
+def widened(index: StridedView) -> StridedView:
     """Returns an index in a type that can hold the length of any axis."""
     return convert(index, OFFSET) if index.dtype.itemsize < OFFSET.itemsize else index
 
 
-def _offsets(indexed: View, indices: Sequence[View]) -> View:
-    """Returns how many elements from its first choice the indices move each entry of a view."""
+def _offsets(indexed: StridedView, indices: Sequence[StridedView]) -> StridedView:
+    """Returns, for each entry, how many elements the clamped indices move it from index 0."""
     first, last = indexed.extent()
     assert first >= 0 and last < indexed.node.size
     total = full(indexed.shape[len(indices) :], 0, OFFSET)
@@ -38,18 +40,24 @@ def _offsets(indexed: View, indices: Sequence[View]) -> View:
     return total
 
 
-def _first_choice(indexed: View, offsets: View) -> tuple[View, View | None]:
-    """Drops the indexed axes of a view. An offset that is known becomes a part of the view."""
+def _first_choice(
+    indexed: StridedView, offsets: StridedView
+) -> tuple[StridedView, StridedView | None]:
+    """Returns the view at index 0 of its indexed axes, and the offsets that remain to be added.
+
+    An offset that is known becomes a part of the view, and None is returned in its place.
+    """
     view = indexed.transpose(range(indexed.ndim - offsets.ndim, indexed.ndim))
-    if (shift := known_value(resolved(offsets))) is None:
+    shift = known_value(resolved(offsets))
+    if shift is None:
         return view, offsets
     return view._replace(offset=view.offset + int(shift)), None
 
 
-def take(source: View, indices: Sequence[View]) -> View:
+def take(source: StridedView, indices: Sequence[StridedView]) -> StridedView:
     """Returns the array whose entry `p` is `source[indices[0][p], indices[1][p], ..., p]`."""
 
-    def take_column(source: View, *indices: View) -> View:
+    def take_column(source: StridedView, *indices: StridedView) -> StridedView:
         view, offsets = _first_choice(source, _offsets(source, indices))
         return view if offsets is None else map_node("gather", view.dtype, view, resolved(offsets))
 
@@ -60,13 +68,13 @@ def take(source: View, indices: Sequence[View]) -> View:
 
 
 def update(
-    base: View,
-    window: Callable[[View], View],
-    values: View,
-    indices: Sequence[View] = (),
-    mask: View | None = None,
+    base: StridedView,
+    window: Callable[[StridedView], StridedView],
+    values: StridedView,
+    indices: Sequence[StridedView] = (),
+    mask: StridedView | None = None,
     combine: str | None = None,
-) -> View:
+) -> StridedView:
     """Returns a copy of `base` with the values written where `take(window(base), indices)` reads.
 
     See `Store` for `mask` and `combine`.
@@ -83,7 +91,8 @@ def update(
     return result
 
 
-def reduce(operation: str, view: View, axes: Sequence[int]) -> View:
+def reduce(operation: str, view: StridedView, axes: Sequence[int]) -> StridedView:
+    """Returns `view` reduced along `axes` by a binary operation, such as "add"."""
     kept = [axis for axis in range(view.ndim) if axis not in axes]
     shape, dtype = tuple(view.shape[axis] for axis in kept), view.dtype
     if not view.size:
@@ -98,5 +107,9 @@ def reduce(operation: str, view: View, axes: Sequence[int]) -> View:
 
 
 def accumulator(operation: str, dtype: np.dtype) -> np.dtype:
-    """A long sum of float32 is taken in float64, since in turn it would lose more than XLA's."""
+    """Returns the type in which a long reduction keeps its total.
+
+    A sum of float32 is kept in float64, since adding its terms in turn would lose more than XLA
+    does.
+    """
     return np.dtype(np.float64) if operation == "add" and dtype == np.float32 else dtype

@@ -14,15 +14,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import Unsupported
-from .views import Shape, View
+from .views import Shape, StridedView
 
-# LLVM's time grows faster than the length of one function, so XLA is sooner with a longer program.
+# LLVM's time grows faster than the length of one function, so XLA compiles a longer program sooner.
+# The value is a round choice.
 _MOST_NODES = 40_000
 
 
 @dataclass(eq=False)
 class Region:
-    """The whole program, the body of a loop or one branch, with its nodes as they were made."""
+    """The whole program, a loop's body or one branch, with its nodes in order of creation.
+
+    `depth` counts the regions around it. Once it is no longer open, its nodes cannot be shared.
+    """
 
     depth: int
     nodes: list["Node"] = field(default_factory=list)
@@ -34,13 +38,16 @@ OUTSIDE = Region(-1)
 
 
 class Node:
+    """A flat run of `size` numbers of one type, which is computed in `region`."""
+
     dtype: np.dtype
     size: int
     region: Region = OUTSIDE
-    operands: Sequence[View] = ()
+    operands: Sequence[StridedView] = ()
 
     @property
     def writers(self) -> Sequence[Any]:
+        """Returns the steps that fill this node, in order."""
         return ()
 
 
@@ -61,7 +68,7 @@ class Map(Node):
     on, by as many elements as its second says.
     """
 
-    def __init__(self, operation: str, dtype: np.dtype, operands: tuple[View, ...]):
+    def __init__(self, operation: str, dtype: np.dtype, operands: tuple[StridedView, ...]):
         self.operation, self.dtype, self.operands = operation, dtype, operands
         self.domain = operands[0].shape
         self.size = math.prod(self.domain)
@@ -73,16 +80,17 @@ class Map(Node):
 
 @dataclass(eq=False)
 class Store:
-    """Writes `values` into `place`, which is a view of a buffer with the same shape.
+    """A step that writes `values` into `place`, which is a view of a buffer with the same shape.
 
-    Each goes `offsets` elements further on, and only where `mask` is true. With `combine`, such as
-    "add", the value is combined with what is there, so a place with a stride of 0 makes a sum.
+    Each value goes `offsets` elements further on, and only where `mask` is true. With `combine`,
+    such as "add", the value is combined with what is there, so a place with a stride of 0 makes a
+    sum.
     """
 
-    place: View
-    values: View
-    offsets: View | None = None
-    mask: View | None = None
+    place: StridedView
+    values: StridedView
+    offsets: StridedView | None = None
+    mask: StridedView | None = None
     combine: str | None = None
 
     @property
@@ -90,7 +98,7 @@ class Store:
         return self.place.shape
 
     @property
-    def operands(self) -> list[View]:
+    def operands(self) -> list[StridedView]:
         return [view for view in (self.values, self.offsets, self.mask) if view is not None]
 
 
@@ -100,7 +108,7 @@ class Buffer(Node):
     The base is contiguous or uniform. If nothing reads it later, its memory is taken over.
     """
 
-    def __init__(self, dtype: np.dtype, size: int, base: View | None = None):
+    def __init__(self, dtype: np.dtype, size: int, base: StridedView | None = None):
         self.dtype, self.size, self.base = dtype, size, base
         self.steps: list[Any] = []
 
@@ -115,7 +123,7 @@ class Result(Buffer):
     Its `sources` have its value at the end of each region of its writer.
     """
 
-    sources: Sequence[View] = ()
+    sources: Sequence[StridedView] = ()
 
 
 class Parameter(Node):
@@ -126,34 +134,37 @@ class Parameter(Node):
 
 
 @dataclass(eq=False)
-class Loop:
-    """Runs its one region while its first result is true."""
+class LoopNode:
+    """A step that runs its one region for as long as its first result is true."""
 
     results: list[Result]
     regions: list[Region]
     parameters: list[Parameter]
-    operands: Sequence[View] = ()
+    operands: Sequence[StridedView] = ()
 
 
 @dataclass(eq=False)
 class Branch:
-    """Runs the region that its operand numbers, or the last if there is no such region."""
+    """A step that runs the region which its operand numbers, or the last if there is none such."""
 
     results: list[Result]
     regions: list[Region]
-    operands: Sequence[View]
+    operands: Sequence[StridedView]
 
 
 @dataclass(eq=False)
-class Call:
-    """Calls a routine of BLAS or LAPACK, which is given the address of each argument."""
+class LibraryNode:
+    """A step that calls a routine of BLAS or LAPACK with the address of each argument.
+
+    The routine reads the arguments that are views, and writes those that are buffers.
+    """
 
     routine: str
-    arguments: list[View | Buffer]
+    arguments: list[StridedView | Buffer]
 
     @property
-    def operands(self) -> list[View]:
-        return [one for one in self.arguments if isinstance(one, View)]
+    def operands(self) -> list[StridedView]:
+        return [one for one in self.arguments if isinstance(one, StridedView)]
 
     @property
     def results(self) -> list[Buffer]:
@@ -161,10 +172,10 @@ class Call:
 
 
 _Node = TypeVar("_Node", bound=Node)
-_graph: contextvars.ContextVar["Graph"] = contextvars.ContextVar("graph")
+_graph: contextvars.ContextVar["NodeGraph"] = contextvars.ContextVar("graph")
 
 
-class Graph:
+class NodeGraph:
     """A program under construction. It merges equal nodes, and lifts each out of what loops it can.
 
     A node never leaves a branch, since it would then cost time when the branch is not taken.
@@ -172,12 +183,14 @@ class Graph:
 
     def __init__(self, most_elements: int):
         self.most_elements = most_elements
+        # `_outermost` is as far as a new node may be lifted: the nearest branch, or the root.
         self.root = self.region = self._outermost = Region(0)
         self._shared: dict[Hashable, Any] = {}
         self._num_nodes = 0
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
+        """Makes this the graph that `current_graph` returns, within a `with` block."""
         token = _graph.set(self)
         try:
             yield
@@ -186,6 +199,7 @@ class Graph:
 
     @contextlib.contextmanager
     def inner_region(self, is_branch: bool) -> Iterator[Region]:
+        """Opens the region of a loop's body or a branch, for the nodes made in a `with` block."""
         before = self.region, self._outermost
         self.region = Region(self.region.depth + 1)
         if is_branch:
@@ -194,7 +208,7 @@ class Graph:
         self.region.is_open = False
         self.region, self._outermost = before
 
-    def home(self, operands: Iterable[View]) -> Region:
+    def home(self, operands: Iterable[StridedView]) -> Region:
         """Returns the outermost region in which a node with these operands may be computed."""
         region = self._outermost
         for view in operands:
@@ -203,6 +217,7 @@ class Graph:
         return region
 
     def add(self, node: _Node, region: Region) -> _Node:
+        """Appends `node` to `region`, and raises `Unsupported` if the program is now too long."""
         self._num_nodes += 1
         if self._num_nodes > _MOST_NODES:
             raise Unsupported(f"it has over {_MOST_NODES:,} operations")
@@ -212,7 +227,8 @@ class Graph:
 
     def shared(self, kind: Callable[..., _Node], *arguments: Hashable) -> _Node:
         """Returns the node `kind(*arguments)`, which is made only if no equal one is in scope."""
-        node = self._shared.get(key := (kind, arguments))
+        key = (kind, arguments)
+        node = self._shared.get(key)
         if node is None or not node.region.is_open:
             node = self._shared[key] = kind(*arguments)
             self.add(node, self.home(node.operands))

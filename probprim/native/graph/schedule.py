@@ -10,32 +10,43 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .nodes import Branch, Buffer, Call, Loop, Map, Node, Parameter, Region, Result, Store
-from .views import Shape, View, row_major
+from .nodes import (
+    Branch,
+    Buffer,
+    LibraryNode,
+    LoopNode,
+    Map,
+    Node,
+    Parameter,
+    Region,
+    Result,
+    Store,
+)
+from .views import Shape, StridedView, row_major
 
 
 @dataclass(eq=False)
 class Nest:
-    """Maps and stores over one domain. A serial nest takes one element at a time, not a vector."""
+    """Maps and stores that share their loops. A serial nest takes scalars, and not vectors."""
 
     domain: Shape
     is_serial: bool
     members: list[Map | Store] = field(default_factory=list)
 
 
-Task = Nest | Loop | Branch | Call
+Task = Nest | LoopNode | Branch | LibraryNode
 
 
-class Schedule:
+class FusedSteps:
     """The order of a whole program's work. Whatever its outputs do not need is left out.
 
     Attributes:
         tasks: For each region, its tasks in order, each with the nodes that it is the last to read.
-        stored: The maps whose results go to memory.
+        stored: The nodes that are read outside their own task. A map among them goes to memory.
         in_place: The buffers that take over the memory of their base.
     """
 
-    def __init__(self, root: Region, outputs: list[View], is_serial: Callable[[str], bool]):
+    def __init__(self, root: Region, outputs: list[StridedView], is_serial: Callable[[str], bool]):
         self.tasks: dict[Region, list[tuple[Task, list[Node]]]] = {}
         self.stored: set[Node] = set()
         self.in_place: set[Buffer] = set()
@@ -43,8 +54,12 @@ class Schedule:
         self._is_serial = is_serial
         self._plan(root, outputs)
 
-    def _plan(self, region: Region, outputs: list[View]) -> set[Node]:
-        """Schedules a region, and returns the nodes that it reads from the regions around it."""
+    def _plan(self, region: Region, outputs: list[StridedView]) -> set[Node]:
+        """Schedules a region, and returns the nodes that it reads from the regions around it.
+
+        This fills in the region's entry of `tasks`, and adds to `stored` and `in_place`. The
+        `outputs` count as read at the region's end, so no task frees them.
+        """
         steps = {step: None for node in region.nodes if node in self.live for step in node.writers}
         uses = _Uses()
         for step in steps:
@@ -63,9 +78,11 @@ class Schedule:
                     tasks[key] = Nest(*(kind or ((), True)))
                 tasks[key].members.append(step)
             else:
-                tasks[key := step] = step
+                key = step
+                tasks[key] = step
             task_of[step] = tasks[key]
 
+        # A node is stored if it is read outside its own task, and freed after its last reader.
         places = {task: place for place, task in enumerate(tasks.values())}
         planned: list[tuple[Task, list[Node]]] = [(task, []) for task in places]
         for node, readers in uses.readers.items():
@@ -77,8 +94,11 @@ class Schedule:
         self.tasks[region] = planned
         return {node for node in uses.readers if node.region is not region}
 
-    def _reads(self, step: Any) -> list[tuple[Node, View | None]]:
-        """Returns each node that a step reads, with the view if it reads element by element."""
+    def _reads(self, step: Any) -> list[tuple[Node, StridedView | None]]:
+        """Returns each node that a step reads, with the view if it reads element by element.
+
+        For a loop or a branch, this also schedules the regions inside it.
+        """
         reads: list = [(view.node, view) for view in step.operands]
         if type(step) is Map and step.operation == "gather":
             reads[0] = (reads[0][0], None)
@@ -88,12 +108,17 @@ class Schedule:
         return reads
 
     def _targets(self, step: Any) -> list[Buffer]:
+        """Returns the buffers that a step writes, without the results that nothing needs."""
         if isinstance(step, Map | Store):
             return [step.place.node] if type(step) is Store else []
         return [result for result in step.results if result in self.live]
 
     def _kind(self, step: Any) -> tuple[Shape, bool] | None:
-        """Returns what a step must have in common with others in its nest, or None with no loop."""
+        """Returns the `(domain, is_serial)` of a step's nest, or None if it has no domain.
+
+        Only steps of one kind can be fused. A scalar step, a loop, a branch and a call have no
+        kind.
+        """
         if not getattr(step, "domain", None):
             return None
         if type(step) is Map:
@@ -103,11 +128,13 @@ class Schedule:
         return step.domain, is_scattered or not (step.place.strides[-1] or step.combine)
 
 
-def _needed_by(outputs: Iterable[View]) -> set[Node]:
+def _needed_by(outputs: Iterable[StridedView]) -> set[Node]:
+    """Returns every node on which `outputs` depend."""
     live: set[Node] = set()
     waiting = [view.node for view in outputs]
     while waiting:
-        if (node := waiting.pop()) in live:
+        node = waiting.pop()
+        if node in live:
             continue
         live.add(node)
         if isinstance(node, Parameter):
@@ -118,24 +145,30 @@ def _needed_by(outputs: Iterable[View]) -> set[Node]:
             waiting += [view.node for view in node.sources]
         for step in node.writers:
             waiting += [view.node for view in step.operands]
-            if isinstance(step, Loop | Call):
-                waiting += step.results if type(step) is Call else step.results[:1]
+            if isinstance(step, LoopNode | LibraryNode):
+                waiting += step.results if type(step) is LibraryNode else step.results[:1]
     return live
 
 
 class _Uses:
-    """Who reads what within one region. The step None stands for the end of the region."""
+    """A record of which steps read which nodes in one region. The step None is the region's end."""
 
     def __init__(self) -> None:
         self.kinds: dict[Any, Any] = {}
+        # Each node that a step reads comes with whether the two can be fused.
         self._reads: dict[Any, list[tuple[Node, bool]]] = {}
         self._targets: dict[Any, list[Buffer]] = {}
         # A reader comes with the buffer that begins as a copy of the node, if that is its use.
         self.readers: dict[Node, list[tuple[Any, Buffer | None]]] = collections.defaultdict(list)
 
     def record(
-        self, step: Any, reads: list[tuple[Node, View | None]], targets: list[Buffer], kind: Any
+        self,
+        step: Any,
+        reads: list[tuple[Node, StridedView | None]],
+        targets: list[Buffer],
+        kind: Any,
     ) -> None:
+        """Notes what a step reads and writes. Steps must be recorded in the program's order."""
         self.kinds[step], self._targets[step] = kind, targets
         self._reads[step] = [(node, self._can_fuse(view, kind)) for node, view in reads]
         for node, _ in reads:
@@ -145,13 +178,17 @@ class _Uses:
                 self._reads[step].append((target.base.node, False))
                 self.readers[target.base.node].append((step, target))
 
-    def _can_fuse(self, view: View | None, kind: Any) -> bool:
+    def _can_fuse(self, view: StridedView | None, kind: Any) -> bool:
+        """Returns whether a step of this kind can take `view` from a register of the same nest."""
         if kind is None or view is None or self.kinds.get(view.node) != kind:
             return False
         return view.offset == 0 and view.strides == row_major(view.shape)
 
     def heirs(self, region: Region) -> Iterable[Buffer]:
-        """Yields each buffer that is the last to use its base, and needs it for nothing else."""
+        """Yields each buffer that can take over the memory of its base.
+
+        Such a buffer is the last to use the base, and its writers do not also read the base.
+        """
         for node, readers in self.readers.items():
             heir = readers[-1][1]
             if heir is None or node.region is not region or not 1 < node.size == heir.size:
@@ -161,10 +198,15 @@ class _Uses:
                 yield heir
 
     def stages(self, in_place: set[Buffer]) -> dict[Any, int]:
-        """Returns each step's stage. Within a stage, the steps with no loop come first."""
+        """Returns each step's stage.
+
+        Within a stage, the steps that have no kind run first, so any step of that stage can read
+        their results.
+        """
         stages: dict[Any, int] = {}
         after: dict[Any, int] = {}  # The first stage in which a step or a buffer is complete.
         overwritten = set()
+        # Each step goes as early as it can. A write in place waits for the old contents' readers.
         for step, reads in self._reads.items():
             waits = [stages[node] if fuses else after.get(node, 0) for node, fuses in reads]
             for target in self._targets[step]:
@@ -189,5 +231,6 @@ class _Uses:
         return stages
 
     def _joinable(self, step: Map, stages: dict[Any, int]) -> set[int]:
+        """Returns the stages in which a step of the same kind reads this map."""
         readers = (reader for reader, _ in self.readers[step])
         return {stages[reader] for reader in readers if self.kinds[reader] == self.kinds[step]}

@@ -14,18 +14,24 @@ from ..graph.arithmetic import neutral
 from ..graph.loop_order import LANES
 from ..graph.nodes import Map, Node, Store
 from ..graph.schedule import Nest
-from ..graph.views import View, whole
-from .assembly import INDEX, Value, vector_of, where
+from ..graph.views import StridedView, whole
+from .assembly import INDEX, Register, vector_of, where
 from .operations import LONG, OPERATIONS
 from .storage import Address, Storage
 
-# A body of this few steps mostly waits for its last pass, so it takes two vectors at a time.
+# A body of this few steps mostly waits for its previous pass, so it takes two vectors at a time. It
+# is a judgement: doubling a longer body would lengthen the code for little gain.
 _SHORT_BODY = 6
-# A long operation, such as a logarithm, is about as much work as this many additions.
+# A long operation, such as a logarithm, is about as much work as this many additions. It is a round
+# estimate, and sets only the width of the vectors.
 _LONG_WORK = 20
 
 
 def write_nest(nest: Nest, storage: Storage, stored: set[Node], vector_bytes: int) -> None:
+    """Writes the code of one nest. Of its maps, only those in `stored` are written to memory.
+
+    A scalar's result stays in a register.
+    """
     if nest.domain:
         _Loops(nest, storage, stored, vector_bytes).write()
         return
@@ -38,6 +44,17 @@ def write_nest(nest: Nest, storage: Storage, stored: set[Node], vector_bytes: in
 
 
 class _Loops:
+    """The writer of one nest's loops.
+
+    Attributes:
+        outputs: The maps whose results go to memory, each with a view of that memory.
+        axes: The innermost axis of the domain in each loop, from the outermost loop inwards.
+        lengths: The number of elements that each loop covers.
+        counters: The counter of each loop that is open.
+        vectors: The register of each view that has been read or computed.
+        bases: For a pointer and strides in bytes, that pointer as the counters have moved it.
+    """
+
     def __init__(self, nest: Nest, storage: Storage, stored: set[Node], vector_bytes: int):
         self.nest, self.storage, self.function = nest, storage, storage.function
         self.maps = {step: None for step in nest.members if isinstance(step, Map)}
@@ -48,17 +65,19 @@ class _Loops:
         self.axes, self.lengths = _merged_axes(nest.domain, views)
 
         lanes = 1 if nest.is_serial else self._best_lanes(views, vector_bytes)
+        # The lanes are at most the largest power of two that fits in the innermost loop.
         self.lanes = min(lanes, 1 << (self.lengths[-1].bit_length() - 1))
 
-        self.counters: list[Value] = []
-        self.is_fresh: Value | None = None  # It is false in the lanes that come a second time.
-        self.vectors: dict[View, Value] = {}
+        self.counters: list[Register] = []
+        self.is_fresh: Register | None = None  # It is false in the lanes that come a second time.
+        self.vectors: dict[StridedView, Register] = {}
         self.bases: dict[tuple, str] = {}
 
-    def _best_lanes(self, views: list[View], vector_bytes: int) -> int:
-        """Elements that lie apart are moved one by one, in code that grows with the vector.
+    def _best_lanes(self, views: list[StridedView], vector_bytes: int) -> int:
+        """Returns how many elements the innermost loop should take at a time.
 
-        So such a loop takes narrow vectors, unless it has enough arithmetic to gain from wide ones.
+        Elements that lie apart are moved one by one, in code that grows with the vector. So a loop
+        that has those takes narrow vectors, unless it has enough arithmetic to gain from wide ones.
         """
         floats = (view.dtype.itemsize for view in views if view.dtype.kind == "f")
         lanes = vector_bytes // min(floats, default=4)
@@ -68,12 +87,16 @@ class _Loops:
         )
         work = len(self.stores) + sum(_LONG_WORK if x.operation in LONG else 1 for x in self.maps)
         if not num_apart:
-            return lanes * (
-                2 if len(self.nest.members) <= _SHORT_BODY and self.lengths[-1] >= 8 * lanes else 1
-            )
+            is_doubled = len(self.nest.members) <= _SHORT_BODY and self.lengths[-1] >= 8 * lanes
+            return 2 * lanes if is_doubled else lanes
         return min(lanes, max(LANES, 1 << (work // num_apart).bit_length()))
 
     def write(self) -> None:
+        """Writes the loops.
+
+        An operand that is constant along the innermost loop is read before that loop begins. A
+        reduction into a place that is constant along it is kept in a register, and stored after it.
+        """
         for node in self.outputs:
             self.storage.allocate(node)
         sums = [store for store in self.stores if store.combine and not self._varies(store)]
@@ -97,7 +120,8 @@ class _Loops:
                 self._finish_sum(store, total)
 
     @contextlib.contextmanager
-    def _inner_loop(self, totals: list[Value]) -> Iterator[list[Value]]:
+    def _inner_loop(self, totals: list[Register]) -> Iterator[list[Register]]:
+        """Opens the innermost loop, and yields the running totals for the caller to replace."""
         length, lanes, bases = self.lengths[-1], self.lanes, dict(self.bases)
         with self.function.counting(length, lanes, *totals) as carries:
             counter, *totals = carries
@@ -112,14 +136,15 @@ class _Loops:
         self.counters.pop()
         self.bases = bases
 
-    def _step_of(self, view: View) -> int:
+    def _step_of(self, view: StridedView) -> int:
         """Returns the view's stride along the innermost loop."""
         return view.strides[self.axes[-1]] if self.axes else 0
 
     def _varies(self, store: Store) -> bool:
+        """Returns whether the place that a store writes moves along the innermost loop."""
         return any(self._step_of(view) for view in (store.place, store.offsets) if view)
 
-    def _pointer(self, view: View, lane: int = 0, offsets: View | None = None) -> str:
+    def _pointer(self, view: StridedView, lane: int = 0, offsets: StridedView | None = None) -> str:
         """Returns the address of the view's element in this lane of the present pass."""
         base, offset = self.storage.address(view)
         size = view.dtype.itemsize
@@ -135,18 +160,21 @@ class _Loops:
             base = self._moved(base, self._lane(offsets, lane).astype(INDEX), size)
         return self.storage.pointer(Address(base, offset + lane * self._step_of(view) * size))
 
-    def _moved(self, pointer: str, count: Value, stride: int) -> str:
+    def _moved(self, pointer: str, count: Register, stride: int) -> str:
+        """Returns `pointer`, moved on by `count` steps of `stride` bytes."""
         count = count if stride > 0 else -count
         return self.function.assign(f"getelementptr [{abs(stride)} x i8], ptr {pointer}, {count}")
 
-    def _lane(self, view: View, lane: int) -> Value:
+    def _lane(self, view: StridedView, lane: int) -> Register:
+        """Returns the view's element in one lane of the present pass, as a scalar."""
         if view.is_uniform:
             return self.storage.scalar(view)
         if view.node in self.maps:
             return self.vectors[view].lane(lane)
         return self.function.load(self._pointer(view, lane), view.dtype)
 
-    def _read(self, view: View) -> Value:
+    def _read(self, view: StridedView) -> Register:
+        """Returns the view's vector in the present pass, which is loaded only on its first use."""
         if view not in self.vectors:
             if self._step_of(view):
                 self.vectors[view] = self._load(view)
@@ -154,7 +182,8 @@ class _Loops:
                 self.vectors[view] = self._lane(view, 0).repeated(self.lanes)
         return self.vectors[view]
 
-    def _load(self, view: View, offsets: View | None = None) -> Value:
+    def _load(self, view: StridedView, offsets: StridedView | None = None) -> Register:
+        """Loads a vector from memory: at once if its elements are neighbours, or else by lanes."""
         is_scattered = offsets is not None and self._step_of(offsets)
         if self.lanes == 1 or (self._step_of(view) == 1 and not is_scattered):
             return self.function.load(self._pointer(view, 0, offsets), view.dtype, self.lanes)
@@ -186,33 +215,35 @@ class _Loops:
             for lane in range(self.lanes):
                 self.function.store(value.lane(lane), self._pointer(place, lane, offsets))
 
-    def _neutral(self, store: Store) -> Value:
+    def _neutral(self, store: Store) -> Register:
         dtype = store.place.dtype
         return self.function.constant(neutral(str(store.combine), dtype), dtype, self.lanes)
 
-    def _combined(self, store: Store, total: Value) -> Value:
+    def _combined(self, store: Store, total: Register) -> Register:
+        """Returns `total` combined with the store's values, except in lanes that come twice."""
         value = self._read(store.values)
         if self.is_fresh is not None:
             value = where(self.is_fresh, value, self._neutral(store))
         return OPERATIONS[str(store.combine)](total, value)
 
-    def _finish_sum(self, store: Store, total: Value) -> None:
+    def _finish_sum(self, store: Store, total: Register) -> None:
         """Combines the lanes of a total with each other, and then with what is in its place."""
         combine = OPERATIONS[str(store.combine)]
-        while half := total.lanes // 2:
+        while total.lanes > 1:
+            half = total.lanes // 2
             total = combine(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
         pointer = self._pointer(store.place, 0, store.offsets)
         self.function.store(combine(self.function.load(pointer, total.dtype), total), pointer)
 
 
-def _elementwise_operands(step: Map | Store) -> list[View]:
+def _elementwise_operands(step: Map | Store) -> list[StridedView]:
     """Returns the operands that are read as vectors, which an offset and its source are not."""
     if isinstance(step, Store):
         return [view for view in (step.values, step.mask) if view]
     return [] if step.operation == "gather" else list(step.operands)
 
 
-def _merged_axes(domain: tuple[int, ...], views: list[View]) -> tuple[list[int], list[int]]:
+def _merged_axes(domain: tuple[int, ...], views: list[StridedView]) -> tuple[list[int], list[int]]:
     """Merges neighbouring axes through which every view runs evenly.
 
     Returns the innermost axis of each loop, and the loop's length.

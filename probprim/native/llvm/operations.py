@@ -10,12 +10,14 @@ from collections.abc import Callable
 import numpy as np
 
 from . import elementary
-from .assembly import BOOL, Value, subroutine, where
+from .assembly import BOOL, Register, subroutine, where
 from .libraries import libm, special
 
 
-def _extreme(for_floats: str, for_integers: str) -> Callable[[Value, Value], Value]:
-    def extreme(x: Value, y: Value) -> Value:
+def _extreme(for_floats: str, for_integers: str) -> Callable[[Register, Register], Register]:
+    """Returns the operation "max" or "min", given the stems of LLVM's names for it."""
+
+    def extreme(x: Register, y: Register) -> Register:
         if x.dtype == BOOL:
             return x | y if for_integers == "max" else x & y
         names = {"f": for_floats, "i": f"s{for_integers}", "u": f"u{for_integers}"}
@@ -24,50 +26,59 @@ def _extreme(for_floats: str, for_integers: str) -> Callable[[Value, Value], Val
     return extreme
 
 
-def _abs(x: Value) -> Value:
+def _abs(x: Register) -> Register:
     if x.dtype.kind == "f":
         return x.intrinsic("fabs")
     return x.intrinsic("abs", last=", i1 false") if x.dtype.kind == "i" else x
 
 
-def _sign(x: Value) -> Value:
+def _sign(x: Register) -> Register:
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
-def _safe_divisor(x: Value, y: Value) -> Value:
-    """Returns 1 in place of the divisors on which a processor would trap."""
+def _safe_divisor(x: Register, y: Register) -> Register:
+    """Returns `y`, with 1 in place of the divisors of `x` on which a processor would trap."""
     traps = y == 0
     if x.dtype.kind == "i":
         traps |= (x == np.iinfo(x.dtype).min) & (y == -1)
     return where(traps, 1, y)
 
 
-def _divide(x: Value, y: Value) -> Value:
+def _divide(x: Register, y: Register) -> Register:
+    """Returns x / y. As in XLA, an integer divided by 0 has all its bits set."""
     return x / y if x.dtype.kind == "f" else where(y == 0, -1, x / _safe_divisor(x, y))
 
 
-def _remainder(x: Value, y: Value) -> Value:
+def _remainder(x: Register, y: Register) -> Register:
+    """Returns the remainder of x / y. As in XLA, an integer divided by 0 leaves itself."""
     return x % y if x.dtype.kind == "f" else where(y == 0, x, x % _safe_divisor(x, y))
 
 
-def _logical_shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _logical_shift(
+    shift: Callable[[Register, Register], Register],
+) -> Callable[[Register, Register], Register]:
+    """Returns `shift` as an operation that gives 0 for a shift by the type's width or more."""
     return lambda x, y: where(y.view("u") < x.width, shift(x.view("u"), y), 0)
 
 
-def _shift_right_arithmetic(x: Value, y: Value) -> Value:
+def _shift_right_arithmetic(x: Register, y: Register) -> Register:
     return x.view("i") >> y.view("u").intrinsic("umin", x.width - 1)
 
 
-def _total_order(x: Value) -> Value:
+def _total_order(x: Register) -> Register:
     """Returns integers in the order of these floats, from -NaN by -0 and 0 to NaN."""
     bits = x.view("i")
     return where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 @subroutine
-def _threefry(key: Value, counter: Value) -> Value:
-    """Is Threefry-2x32 with 20 rounds (Salmon et al., 2011). Each pair of words is one number."""
-    (k0, k1), (x0, x1) = ([(x >> n).astype(np.uint32) for n in (0, 32)] for x in (key, counter))
+def _threefry(key: Register, counter: Register) -> Register:
+    """Returns the hash Threefry-2x32 of `counter`, with 20 rounds (Salmon et al. 2011).
+
+    Each pair of words is one 64-bit number. The constants are the paper's.
+    """
+    k0, k1 = [(key >> shift).astype(np.uint32) for shift in (0, 32)]
+    x0, x1 = [(counter >> shift).astype(np.uint32) for shift in (0, 32)]
     keys = [k0, k1, k0 ^ k1 ^ 0x1BD11BDA]
     x0, x1 = x0 + k0, x1 + k1
     for group in range(1, 6):
@@ -79,7 +90,7 @@ def _threefry(key: Value, counter: Value) -> Value:
 
 
 # These take one number at a time, so a nest that holds one is serial.
-SERIAL: dict[str, Callable[..., Value]] = {
+SERIAL: dict[str, Callable[..., Register]] = {
     "sin": libm("sin"),
     "cos": libm("cos"),
     "tan": libm("tan"),
@@ -105,7 +116,7 @@ SERIAL: dict[str, Callable[..., Value]] = {
 }
 
 # These take vectors, and some tens of instructions.
-LONG: dict[str, Callable[..., Value]] = {
+LONG: dict[str, Callable[..., Register]] = {
     "exp": elementary.exp,
     "exp2": lambda x: elementary.exp(x * math.log(2)),
     "expm1": elementary.expm1,
@@ -121,7 +132,7 @@ LONG: dict[str, Callable[..., Value]] = {
 }
 
 # A result is converted to its node's type afterwards, which is all that a conversion needs.
-OPERATIONS: dict[str, Callable[..., Value]] = {
+OPERATIONS: dict[str, Callable[..., Register]] = {
     **SERIAL,
     **LONG,
     "copy": lambda x: x,

@@ -4,10 +4,11 @@ import collections
 from typing import NamedTuple
 
 from ..graph.nodes import Constant, Node
-from ..graph.views import View
-from .assembly import Function, Value
+from ..graph.views import StridedView
+from .assembly import Function, Register
 
-# Each block begins on a line of the cache.
+# Each block begins on a multiple of this many bytes: a usual line of the cache, and the widest
+# vector.
 ALIGNMENT = 64
 
 
@@ -17,11 +18,14 @@ class Address(NamedTuple):
 
 
 class Storage:
-    """Gives out blocks of the arena while the code is written, and reuses those that are free."""
+    """The places of the nodes. It gives out blocks of the arena, and reuses those that are free.
+
+    All of this happens while the code is written, so nothing is allocated as the program runs.
+    """
 
     def __init__(self, function: Function, arena: str):
         self.function, self._arena = function, arena
-        self.registers: dict[Node, Value] = {}
+        self.registers: dict[Node, Register] = {}
         self.addresses: dict[Node, Address] = {}
         self.constants: list[Constant] = []
         self.arena_size = 0
@@ -39,15 +43,17 @@ class Storage:
         return address
 
     def hand_over(self, node: Node, heir: Node) -> None:
+        """Gives the memory of `node` to `heir`, which will change it in place."""
         self.addresses[heir] = self.addresses[node]
         if node in self._owned:
             self._owned[heir] = self._owned.pop(node)
 
     def release(self, node: Node) -> None:
+        """Frees the node's block, if it owns one, for a later node that needs the same size."""
         if node in self._owned:
             self._free[_block_size(node)].append(self._owned.pop(node))
 
-    def address(self, view: View) -> Address:
+    def address(self, view: StridedView) -> Address:
         """Returns the address of the view's first element."""
         node = view.node
         if type(node) is Constant and node not in self.addresses:
@@ -57,11 +63,12 @@ class Storage:
         return Address(base, offset + view.offset * node.dtype.itemsize)
 
     def pointer(self, address: Address) -> str:
+        """Returns LLVM's name for an address, and writes the instruction that adds any offset."""
         if not address.offset:
             return address.base
         return self.function.assign(f"getelementptr i8, ptr {address.base}, i64 {address.offset}")
 
-    def scalar(self, view: View) -> Value:
+    def scalar(self, view: StridedView) -> Register:
         """Returns the one element of a uniform view."""
         node = view.node
         if node in self.registers:
@@ -70,7 +77,7 @@ class Storage:
             return self.function.constant(node.values[view.offset], node.dtype)
         return self.function.load(self.pointer(self.address(view)), node.dtype)
 
-    def write(self, view: View, address: Address) -> None:
+    def write(self, view: StridedView, address: Address) -> None:
         """Writes an array, which is contiguous or uniform, from this address on."""
         function, size = self.function, view.size * view.dtype.itemsize
         if not view.is_uniform:
@@ -90,8 +97,9 @@ class Storage:
 
 
 def _block_size(node: Node) -> int:
+    """Returns the node's size in bytes, rounded up to a multiple of `ALIGNMENT`."""
     return -(-node.size * node.dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 
-def _bytes_of(uniform: View) -> bytes:
+def _bytes_of(uniform: StridedView) -> bytes:
     return uniform.node.values[uniform.offset].tobytes()

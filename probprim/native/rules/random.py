@@ -10,50 +10,56 @@ from ..._util import compat
 from ..._util.compat import Equation
 from ..graph.arithmetic import apply, convert
 from ..graph.stacks import full, iota, reshape, stack
-from ..graph.views import View
+from ..graph.views import StridedView
 from .translation import KEY, expand, is_key, rule
 
 _WORD = np.dtype(np.uint32)
 
 
-def _joined(first: View, second: View) -> View:
+def _joined(first: StridedView, second: StridedView) -> StridedView:
+    """Packs two arrays of 32-bit words into one of 64-bit numbers, with `first` in the low half."""
     return apply("or", convert(first, KEY), apply("shift_left", convert(second, KEY), 32))
 
 
-def _halves(pairs: View) -> list[View]:
+def _halves(pairs: StridedView) -> list[StridedView]:
+    """Returns the low and the high word of each 64-bit number."""
     return [convert(pairs, _WORD), convert(apply("shift_right_logical", pairs, 32), _WORD)]
 
 
 @rule("random_wrap")
-def _wrap(eqn: Equation, words: View) -> View:
+def _wrap(eqn: Equation, words: StridedView) -> StridedView:
     return _joined(*map(words.move_axis(-1, 0).row, range(2)))
 
 
 @rule("random_unwrap")
-def _unwrap(eqn: Equation, keys: View) -> View:
+def _unwrap(eqn: Equation, keys: StridedView) -> StridedView:
     return stack(_halves(keys), keys.ndim)
 
 
 @rule("threefry2x32")
-def _threefry(eqn: Equation, *words: View) -> list[View]:
+def _threefry(eqn: Equation, *words: StridedView) -> list[StridedView]:
     return _halves(apply("threefry", _joined(*words[:2]), _joined(*words[2:])))
 
 
 @rule("iota_2x32_shape")
-def _counters(eqn: Equation) -> list[View]:
-    """The high word of each counter is 0, since no array here has 2**32 entries."""
+def _counters(eqn: Equation) -> list[StridedView]:
+    """Returns the high and the low word of each entry's position in the array.
+
+    The high word is 0, since no array here has 2**32 entries.
+    """
     aval = eqn.outvars[0].aval
     return [full(aval.shape, 0, _WORD), reshape(iota(aval.size, _WORD), aval.shape)]
 
 
 @rule("random_seed", "random_split", "random_fold_in")
-def _new_keys(eqn: Equation, *operands: View) -> View:
+def _new_keys(eqn: Equation, *operands: StridedView) -> StridedView:
     arguments = (eqn.params["shape"],) if "shape" in eqn.params else ()
     static = (eqn.primitive.name.removeprefix("random_"), eqn.outvars[0].aval.dtype, arguments)
     return expand(_keys_of, static, operands, [atom.aval for atom in eqn.invars])[0]
 
 
 def _keys_of(method: str, dtype: Any, arguments: tuple, *operands: jax.Array) -> jax.Array:
+    """Returns the keys that a generator's `seed`, `split` or `fold_in` makes of each operand."""
     make = getattr(compat.generator_of(dtype), method)
     return jax.random.wrap_key_data(
         _on_each(lambda *x: make(*x, *arguments), operands), dtype=dtype
@@ -61,7 +67,7 @@ def _keys_of(method: str, dtype: Any, arguments: tuple, *operands: jax.Array) ->
 
 
 @rule("random_bits")
-def _bits(eqn: Equation, keys: View) -> View | list[View]:
+def _bits(eqn: Equation, keys: StridedView) -> StridedView | list[StridedView]:
     static = (eqn.params["bit_width"], eqn.params["shape"], len(eqn.outvars))
     streams = expand(_bits_of, static, [keys], [eqn.invars[0].aval])
     return streams if eqn.primitive.multiple_results else streams[0]
@@ -73,7 +79,7 @@ def _bits_of(width: int, shape: tuple, count: int, keys: jax.Array) -> list[jax.
 
 
 def _on_each(fun: Callable, operands: Sequence[jax.Array]) -> Any:
-    """Maps a function over all axes of the operands. It gets each key as its two words."""
+    """Maps `fun` over all axes of the operands, and passes each key to it as two words."""
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     for _ in shape:
         fun = jax.vmap(fun)

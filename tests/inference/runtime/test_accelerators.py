@@ -27,6 +27,7 @@ from probprim._util import memory
 from probprim.inference.results import summary
 from probprim.inference.runtime import executors, progress
 from probprim.inference.sampling import sampler, vectorised
+from probprim.inference.variational import descent
 
 
 @pytest.fixture
@@ -71,7 +72,8 @@ def test_chains_are_donated_and_the_host_reads_only_scalars_between_blocks(
     posterior = inference.mcmc(regression)(KEY, X, Y)
     sent, kept, read = np.transpose(transfers)
     state = memory.size_of(posterior.state.chains)
-    assert len(transfers) == 28 and not sent.any() and not kept[1:].any() and state > 20_000
+    assert len(transfers) == 28 and not sent.any() and state > 20_000
+    assert kept[1:].max() < 100  # The newest JAX does not take over a few counters.
     # The pilots are compared after the second call, and the block of draws is full after the last.
     assert np.delete(read, [1, -1]).max() < 0.01 * state
     assert z_normal(np.stack(posterior.samples["line"], -1), MEAN, SD) < MAX_Z
@@ -92,7 +94,8 @@ def test_other_loops_are_donated_too(method, in_short_calls, transfers):
     assert abs(row["mean"] - MEAN[0]) < 0.2 * SD[0]
     sent, kept, read = np.transpose(transfers)
     assert len(transfers) > 1 and not sent.any() and kept[1:].max() < 100
-    assert np.median(read[:-1]) < 200
+    # Beside a few scalars, vi reads the loss of each step of a block.
+    assert np.median(read[:-1]) < 200 + 4 * descent.BLOCK * (method.func is inference.vi)
 
 
 def test_an_interrupt_waits_for_the_call_that_holds_the_only_state(in_short_calls, monkeypatch):
