@@ -26,7 +26,7 @@ from .transformations.log_density import log_density
 from .transformations.marginalize import marginalize
 from .transformations.minibatch import minibatch
 from .transformations.noncenter import noncenter
-from .transformations.predict import predict
+from .transformations.predict.predict import predict
 from .transformations.scope import scope
 from .transformations.steps import Steps, steps
 from .transformations.substitute import substitute

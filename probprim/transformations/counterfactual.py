@@ -17,22 +17,25 @@ import jax.numpy as jnp
 from numpyro import distributions as dist
 
 from .._util import memory
+from .._util.errors import listed
 from .._util.keys import as_key
-from .._util.labels import unlabelled
+from .._util.labels import Labels, unlabelled
 from .._util.shards import on_each_shard
 from .._util.surrogates import with_value
 from ..analysis.audit import audit
+from ..analysis.by_label import paths_of
 from ..core.inventory import Entry
 from ..core.site import Named, Site
 from ..core.staging import Model, Program, compiled, require_model
 from ..core.walker import run_program
+from ..data import notes
 from ..data.masked import is_masked, unmasked
 from ..distributions import noise, parts, scoring
 from ..jaxpr.layout import PyTree
 from .given import stage_given
 from .given_values import matched
-from .predict import with_record
-from .predict_draws import Axes, is_missing_latent
+from .predict.draws import Axes, is_missing_latent
+from .predict.predict import with_record
 from .predictions import Predictions
 
 
@@ -61,7 +64,10 @@ def counterfactual(model: Model, changed: Model) -> Callable[..., Predictions]:
         if hasattr(samples, "stats") and not hasattr(samples, "log_weights"):  # It is a Posterior.
             samples = samples.samples
         kept = frozenset(samples if isinstance(samples, Mapping) else ())
-        actual, other = (stage_given(x, args, kwargs, samples, kept=kept) for x in (model, changed))
+        actual = stage_given(model, args, kwargs, samples, kept=kept)
+        own = actual.facts.labels
+        with notes.taking(known=notes.current().known | Labels(own.axes, own.columns)):
+            other = stage_given(changed, args, kwargs, samples, kept=kept)
         actual.sites.check_names(samples, "counterfactual", ("latent", "deterministic"))
         _require_same_sites(actual, other, samples)
         audit(actual)
@@ -93,13 +99,29 @@ def _require_same_sites(actual: Program, other: Program, samples: Mapping) -> No
         if before is None or before.spec.kind != "sample" or before.shapes != entry.shapes:
             raise entry.spec.error(
                 "is in the changed model, but the model has no random site of that name and shape.",
-                "Change only the distributions, or set a site with pp.intervene.",
+                "Change only the distributions, or set a site with pp.intervene. If a size comes "
+                "from the data, as with .nunique(), give the model the fit's as a number.",
             )
+        _require_same_labels(entry, actual.facts.labels, other.facts.labels)
     if factors := other.sites.names("factor"):
         raise other.sites[factors[0]].spec.error(
             "is a factor, so the changed model is no function of its noise.",
             "Write it as an observed site, or leave it out of the changed model.",
         )
+
+
+def _require_same_labels(entry: Entry, before: Labels, after: Labels) -> None:
+    """Refuses a site whose entries have other labels in the changed model, and so other noise."""
+    for path in paths_of(entry):
+        for axis, row in after.get(path, {}).items():
+            old = before.get(path, {}).get(axis, row)
+            if moved := [new for new, was in zip(row, old) if new not in (None, was)]:
+                unseen = [label for label in moved if label not in old]
+                kind = "that the model lacks" if unseen else "in other places"
+                raise entry.spec.error(
+                    f"has labels {kind} in the changed model: {listed(unseen or moved)}.",
+                    "Use the labels of the actual data, and keep the order of their rows.",
+                )
 
 
 class _Fact(NamedTuple):

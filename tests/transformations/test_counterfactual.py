@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from helpers import KEY, MAX_Z, close, model_error, z_independent, z_of_ranks
 from jax import lax
 from scipy import stats
 
 import probprim as pp
+from probprim._util.labels import labelled
 
 MANY = {"unused": np.zeros(4000)}
 
@@ -150,3 +152,24 @@ def test_a_zero_inflated_count_becomes_a_draw_of_the_changed_one():
     y = dist.ZeroInflatedPoisson(0.3, 2.0).sample(jax.random.key(5), (4000,))
     would = pp.counterfactual(model, lambda x, y: model(2 * x, y))(KEY, {}, 2.0, y)["y"]
     assert (would >= y).all() and z_independent(would, 0.7 * 4) < MAX_Z
+
+
+def arms(d):
+    effect = pp.sample("effect", dist.Normal(), sample_shape=3)
+    pp.sample("y", dist.Normal(effect[d.arm]), obs=d.y)
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_changed_column_keeps_the_labels_of_the_actual_one(has_record):
+    d = pd.DataFrame({"arm": list("abc"), "y": [0.5, 4.0, 9.0]})
+    draws = {"effect": jnp.array([0.0, 4.0, 9.0])}
+    draws = labelled(draws, pp.freeze(arms)(d).labels) if has_record else draws
+
+    def imagined(arm):
+        return pp.counterfactual(arms, lambda d: arms(d.assign(arm=list(arm))))(KEY, draws, d)["y"]
+
+    np.testing.assert_allclose(imagined("ccc"), [9.5, 9, 9], atol=1e-4)
+    np.testing.assert_allclose(imagined("cbb"), [9.5, 4, 4], atol=1e-4)
+    for arm in ("zbc", "zzz"):
+        with pytest.raises(pp.ModelError, match="'z'"):
+            imagined(arm)

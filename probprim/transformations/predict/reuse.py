@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from .._util.digests import UNKNOWN
-from .._util.labels import Labels, Name, labels_of
-from ..analysis.missing import known_gaps
-from ..analysis.roles import descendants, latent_of_gaps, missing_name, predictors_among
-from ..analysis.row_data import RAW, has_other_rows
-from ..core.staging import Program
+from ..._util.digests import UNKNOWN
+from ..._util.labels import Labels, Name, labels_of
+from ...analysis.missing import known_gaps
+from ...analysis.roles import descendants, latent_of_gaps, missing_name, predictors_among
+from ...analysis.row_data import RAW, has_other_rows
+from ...core.staging import Program
 
 
 @jax.tree_util.register_static

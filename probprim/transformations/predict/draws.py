@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
-from .._util import compat, memory
-from .._util.errors import ModelError, describe_first
-from ..analysis.roles import missing_name
-from ..core.inventory import Entry
-from ..core.site import Key, Named, Site
-from ..core.staging import Program, compiled
-from ..core.walker import run_program
-from ..data.masked import is_masked
-from ..distributions import means, parts, scoring, supports
-from ..jaxpr.layout import PyTree
-from .given_values import Given
-from .predict_extension import completed
-from .predict_reuse import Roles
+from ..._util import compat, memory
+from ..._util.errors import ModelError, describe_first
+from ...analysis.roles import missing_name
+from ...core.inventory import Entry
+from ...core.site import Key, Named, Site
+from ...core.staging import Program, compiled
+from ...core.walker import run_program
+from ...data.masked import is_masked
+from ...distributions import means, parts, scoring, supports
+from ...jaxpr.layout import PyTree
+from ..given_values import Given
+from .extension import completed
+from .reuse import Roles
 
 # Up to this many draws go side by side, and only their repeats are batched, since one draw with all
 # its repeats would be too large a part of the result to hold twice. The value is a judgement: more

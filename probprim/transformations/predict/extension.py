@@ -15,11 +15,11 @@ from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 from numpyro.distributions import transforms
 
-from .._util.errors import ModelError
-from ..core.site import Key, Site
-from ..distributions import parts
-from ..jaxpr.layout import PyTree
-from .given_values import Gap, Given
+from ..._util.errors import ModelError
+from ...core.site import Key, Site
+from ...distributions import parts
+from ...jaxpr.layout import PyTree
+from ..given_values import Gap, Given
 
 _GAUSSIANS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 _WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)

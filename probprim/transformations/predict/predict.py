@@ -8,25 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._util import compat, memory
-from .._util.errors import usage_error
-from .._util.keys import as_key
-from .._util.labels import labels_of, unlabelled
-from .._util.shards import on_each_shard
-from ..analysis.audit import audit
-from ..analysis.influence import causes
-from ..analysis.missing import known_gaps
-from ..analysis.pooling import Growth, require_unshifted
-from ..analysis.roles import missing_name
-from ..analysis.row_data import with_row_digests
-from ..core.site import Named
-from ..core.staging import Model, Program, require_model, restage
-from ..core.walker import remake
-from .given import stage_given
-from .given_values import Given, matched
-from .predict_draws import Axes, is_missing_latent, is_returned, require_finite_means, simulated
-from .predict_reuse import Roles, leading_axes, reused
-from .predictions import Predictions, Shapes
+from ..._util import compat, memory
+from ..._util.errors import usage_error
+from ..._util.keys import as_key
+from ..._util.labels import labels_of, unlabelled
+from ..._util.shards import on_each_shard
+from ...analysis.audit import audit
+from ...analysis.influence import causes
+from ...analysis.missing import known_gaps
+from ...analysis.pooling import Growth, require_unshifted
+from ...analysis.roles import missing_name
+from ...analysis.row_data import with_row_digests
+from ...core.site import Named
+from ...core.staging import Model, Program, require_model, restage
+from ...core.walker import remake
+from ..given import stage_given
+from ..given_values import Given, matched
+from ..predictions import Predictions, Shapes
+from .draws import Axes, is_missing_latent, is_returned, require_finite_means, simulated
+from .reuse import Roles, leading_axes, reused
 
 
 def predict(
