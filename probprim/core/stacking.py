@@ -58,9 +58,11 @@ def stack(column: Sequence[Any]) -> jax.Array:
         return take(origins[0].stacked, np.array([one.place for one in origins]))
     if all(map(_is_known, column)):
         return jnp.asarray(np.stack(column))
-    if all(x is column[0] for x in column):
+    distinct = {id(x): x for x in column}
+    if len(distinct) == 1:
         return jax.lax.broadcast(column[0], [len(column)])
-    return jnp.stack(column)
+    places = {number: i for i, number in enumerate(distinct)}
+    return take(jnp.stack(list(distinct.values())), np.array([places[id(x)] for x in column]))
 
 
 def unstack(stacked: jax.Array, *, as_outputs: bool = False) -> Sequence[jax.Array]:

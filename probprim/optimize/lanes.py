@@ -10,7 +10,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,8 @@ def in_lanes(expressions: Expressions, argument: Value, totals: list[Value]) -> 
         stacks = _Stacks(dict(zip(inputs, arrays)), groups)
         return [stacks.one(x) if x.shape else stacks.sum(terms) for x, terms in zip(totals, sums)]
 
-    return expressions.call(summed, *inputs)
+    with stacking.remembered():
+        return expressions.call(summed, *inputs)
 
 
 def _terms(total: Value, uses: Mapping[Value, int]) -> list[Value]:
@@ -133,28 +134,31 @@ def _is_stackable(eqn: Equation) -> bool:
 
 
 class _Stacks:
-    """Runs the groups, and holds each result either alone or as a row of its group's stack."""
+    """Runs the groups, and holds the array of each result.
+
+    The results of a wide group are rows that `stacking` remembers. So a later group gets their
+    stack back, and a row is cut out only if a lone step reads it.
+    """
 
     def __init__(self, given: dict[Value, jax.Array], groups: list[list[_Lane]]):
-        self._alone = given
-        self._stacks: list[tuple[jax.Array, list[Value]]] = []
-        self._places: dict[Value, tuple[int, int]] = {}
-        for group in groups:
+        self._arrays = given
+        self._columns: dict[Value, Hashable] = {}
+        for number, group in enumerate(groups):
             if _is_wide(group):
                 for i, stack in enumerate(self._run_stacked(group)):
                     values = [lane.results[i] for lane in group]
-                    self._places |= {x: (len(self._stacks), at) for at, x in enumerate(values)}
-                    self._stacks.append((stack, values))
+                    self._arrays.update(zip(values, stacking.unstack(stack)))
+                    self._columns |= dict.fromkeys(values, (number, i))
             else:
                 for lane in group:
-                    self._alone.update(zip(lane.results, self._run_alone(lane)))
+                    self._arrays.update(zip(lane.results, self._run_alone(lane)))
 
     def sum(self, terms: list[Value]) -> jax.Array:
         """Returns the sum of scalar terms, with one reduction for each stack that holds some."""
         parts = collections.defaultdict(list)
         for x in terms:
             # Known terms are summed on their own, so that their sum is known too.
-            parts[self._places[x][:1] if x in self._places else x.is_known].append(x)
+            parts[self._columns.get(x, x.is_known)].append(x)
         return functools.reduce(jnp.add, (self._stack(part).sum() for part in parts.values()))
 
     def _run_alone(self, lane: _Lane) -> list:
@@ -177,20 +181,11 @@ class _Stacks:
         apply = functools.partial(compat.rebind, first.step.eqn)
         return jax.vmap(apply, (axes,), axis_size=len(group))(operands)
 
-    def one(self, value: Value) -> jax.Array:
-        """Returns the array of one value, and takes its stack apart if need be."""
-        if value in self._places and value not in self._alone:
-            stack, values = self._stacks[self._places[value][0]]
-            self._alone.update(zip(values, jnp.unstack(stack)))
-        return self._alone.get(value, value.known)
+    def one(self, value: Value) -> Any:
+        """Returns the array of one value."""
+        if value.is_literal:
+            return np.asarray(value.known, value.aval.dtype)
+        return self._arrays[value]
 
     def _stack(self, values: Sequence[Value]) -> jax.Array:
-        """Returns the stacked arrays of values that are all in one stack, or all in none."""
-        if values[0] in self._places:
-            stack, _ = self._stacks[self._places[values[0]][0]]
-            return stacking.take(stack, np.array([self._places[x][1] for x in values]))
-        if all(x.is_literal for x in values):
-            return jnp.asarray(np.array([x.known for x in values], values[0].aval.dtype))
-        distinct = {x: i for i, x in enumerate(dict.fromkeys(values))}
-        stack = jnp.stack([jnp.asarray(self.one(x), x.aval.dtype) for x in distinct])
-        return stacking.take(stack, np.array([distinct[x] for x in values]))
+        return stacking.stack(list(map(self.one, values)))

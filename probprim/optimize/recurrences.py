@@ -124,7 +124,7 @@ def _with_scan(
         (new,) = evaluate(first.steps, leaves, [first.result])
         return new, new
 
-    stacks = [jnp.stack(list(map(array, columns[x]))) for x in varying]
+    stacks = [stacking.stack(list(map(array, columns[x]))) for x in varying]
     values = jax.lax.scan(advance, array(carried), stacks, len(chain))[1]
     given |= {link.result: values[i] for i, link in enumerate(chain)}
     return evaluate(upstream(totals, lambda x: x in given or x.is_known)[0], given, totals)
