@@ -34,6 +34,21 @@ class ModeKind(enum.IntEnum):
     COMPARABLE = 3
 
 
+def rough_log_mass(log_density: Any, scales: Any) -> Any:
+    """Returns the log of a density times the volume of a Gaussian, as in Laplace's formula.
+
+    `scales` holds the standard deviations along its last axis, or a Cholesky factor's diagonal.
+    """
+    return log_density + namespace(scales).log(abs(scales)).sum(-1)
+
+
+def kind_of(is_relabelling: Any, is_heavy: Any) -> Any:
+    """Returns the `ModeKind` of each mode that is left out. A relabelling's mass does not count."""
+    xp = namespace(is_heavy)
+    by_mass = xp.where(is_heavy, ModeKind.COMPARABLE, ModeKind.NEGLIGIBLE)
+    return xp.where(is_relabelling, ModeKind.RELABELLING, by_mass)
+
+
 @record("other_mode")
 class OtherMode(NamedTuple):
     """The `ModeKind` of a mode that a result lacks, and the number of a site that differs."""

@@ -14,7 +14,8 @@ import numpy as np
 from ..initialization.other_modes import (
     LEAST_LOG_SHARE,
     Cloud,
-    ModeKind,
+    kind_of,
+    rough_log_mass,
     unlabelled,
     worst_of,
 )
@@ -32,15 +33,6 @@ _LATEST_DRAWS, _MOST_MODES = 32, 8
 _ERROR_OF_A_MASS = 2
 # A chain's grade, in the order in which chains are chosen. Those from `_RELABELLED` on never are.
 _FIRST_IN_MODE, _HEAVY, _LIGHT, _RELABELLED, _NEGLIGIBLE, _LOST = range(6)
-# For each of those grades in turn, what it means if the mode of such a chain is left out.
-_KIND_OF_GRADE = (
-    ModeKind.COMPARABLE,
-    ModeKind.COMPARABLE,
-    ModeKind.NEGLIGIBLE,
-    ModeKind.RELABELLING,
-    ModeKind.NEGLIGIBLE,
-    ModeKind.NONE,
-)
 
 
 class Ranking(NamedTuple):
@@ -56,7 +48,7 @@ def mass_deficits(is_started: Any, log_density: Any, scales: Any) -> Any:
     A chain's mass is estimated as its density times the volume of its metric's scales.
     """
     xp = namespace(scales)
-    log_mass = xp.where(is_started, log_density + xp.log(scales).sum(-1), -xp.inf)
+    log_mass = xp.where(is_started, rough_log_mass(log_density, scales), -xp.inf)
     return xp.where(is_started, xp.where(is_started.any(), log_mass.max(), 0) - log_mass, xp.inf)
 
 
@@ -91,7 +83,8 @@ def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Run
     num_good = xp.maximum((grades < _RELABELLED).sum(), 1)
     chosen = xp.argsort(grades, stable=True)[xp.arange(count) % num_good]
     is_kept = (leaders[:, None] == leaders[chosen]).any(1) | (leaders < 0)
-    lost = xp.where(is_kept, 0, xp.asarray(_KIND_OF_GRADE, np.int32)[grades])
+    kinds = kind_of(grades == _RELABELLED, grades <= _HEAVY)
+    lost = xp.where(is_kept | (grades == _LOST), 0, kinds)
     other_mode = worst_of(target, lost, clouds.separation(take(clouds, chosen[0])))
     return chosen, dataclasses.replace(run, other_mode=other_mode)
 

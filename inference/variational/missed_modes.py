@@ -15,14 +15,15 @@ from jax import lax
 from probprim import Target
 
 from ..initialization import modes
-from ..initialization.approximations import Approximation, log_determinant
+from ..initialization.approximations import Approximation
 from ..initialization.modes import Mode
 from ..initialization.other_modes import (
     LEAST_LOG_SHARE,
     LEAST_SEPARATION,
     Cloud,
-    ModeKind,
     OtherMode,
+    kind_of,
+    rough_log_mass,
     unlabelled,
     worst_of,
 )
@@ -71,10 +72,8 @@ def _kinds(
         is_covered = q.log_prob(end.position[None])[0] > end.log_density - elbo - _MOST_SHORTFALL
         is_heavy = _log_mass(mode) - _log_mass(best) > LEAST_LOG_SHARE
         is_copy = target.has_mixture and ~around(mode).is_apart(around(best))
-        kind = jnp.select(
-            [is_copy, is_heavy], [ModeKind.RELABELLING, ModeKind.COMPARABLE], ModeKind.NEGLIGIBLE
-        )
-        return jnp.where(mode.is_peak & has_valley & ~is_covered, kind, 0).astype(jnp.int32)
+        is_missed = mode.is_peak & has_valley & ~is_covered
+        return jnp.where(is_missed, kind_of(is_copy, is_heavy), 0).astype(jnp.int32)
 
     def kind_if_far(row: tuple[jax.Array, Point]) -> jax.Array:
         return lax.cond(row[0] & row[1].is_finite, kind, lambda _: jnp.int32(0), row[1])
@@ -84,6 +83,5 @@ def _kinds(
 
 def _log_mass(mode: Mode) -> jax.Array:
     """Returns Laplace's estimate of the log of a mode's mass, up to a constant."""
-    if mode.dense is None:
-        return mode.point.log_density + jnp.log(mode.diagonal.scale).sum()
-    return mode.point.log_density + log_determinant(mode.dense.scale_tril)
+    scales = mode.diagonal.scale if mode.dense is None else jnp.diagonal(mode.dense.scale_tril)
+    return rough_log_mass(mode.point.log_density, scales)
