@@ -123,3 +123,15 @@ def test_the_choice_holds_in_its_own_block_and_thread():
         assert (dispatch.chosen(), seen) == ("native", ["auto"])
     with model_error("no compiler 'llvm'", "'native'"), pp.compiler("llvm"):
         pass
+
+
+@pytest.mark.slow
+def test_the_draws_of_hundreds_of_sites_are_native():
+    def walk():
+        x = 0.0
+        for i in range(400):
+            x = pp.sample(f"x{i}", dist.Normal(0.5 * x))
+
+    with pp.compiler("native"):  # XLA takes many minutes to compile these.
+        x = np.array(list(pp.trace(walk)(jax.random.key(0)).values.values()))
+    assert abs(x.var() - 4 / 3) < 0.5  # Four standard errors.

@@ -16,9 +16,10 @@ import numpy as np
 from ..errors import Unsupported
 from .views import Shape, StridedView
 
-# LLVM's time grows faster than the length of one function, so XLA compiles a longer program sooner.
-# The value is a round choice.
-_MOST_NODES = 40_000
+# LLVM's time grows faster than the length of one function: 110,000 operations take about 40 s.
+# XLA is slower still on the draws of hundreds of sites, so a lower value gains nothing there. This
+# one is a round choice, which bounds the memory that LLVM takes.
+_MOST_NODES = 400_000
 
 
 @dataclass(eq=False)
