@@ -13,6 +13,7 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -61,10 +62,14 @@ def calling_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def package_of(frame: FrameType) -> str:
+    """Returns the top-level package of the module whose code a frame runs."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _is_users(frame: FrameType) -> bool:
     # A generated `__init__` has no file, and a decorator's frame may be the standard library's.
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    is_plumbing = package in ("probprim", "contextlib", "dataclasses", "functools")
+    is_plumbing = package_of(frame) in ("probprim", "contextlib", "dataclasses", "functools")
     return not (is_plumbing or is_library(frame.f_code.co_filename))
 
 
@@ -73,6 +78,53 @@ def user_source() -> str:
     for frame in filter(_is_users, calling_frames()):
         return format_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     return "an unknown line"
+
+
+class EntryCall(NamedTuple):
+    """A call into some packages: the name of the function, its variables, and the caller's line."""
+
+    name: str
+    variables: Any
+    source: str
+
+
+def entry_call(frame: FrameType, packages: set[str]) -> EntryCall | None:
+    """Returns the call by which the stack entered these packages, on its way to `frame`.
+
+    Wrappers are passed over. The result is None if the packages' frames fill the whole stack.
+    """
+    outer: FrameType | None = frame
+    while outer and package_of(outer) in packages:
+        if "wrap" not in outer.f_code.co_name:
+            frame = outer
+        outer = outer.f_back
+    if outer is None:
+        return None
+    name = frame.f_code.co_qualname.removesuffix(".__init__").rpartition(".")[2]
+    source = format_source(outer.f_code.co_filename, outer.f_lineno, outer.f_code.co_name)
+    return EntryCall(name, frame.f_locals, source)
+
+
+class FailedCall(NamedTuple):
+    """A function that an error passed through, with its line and the values of its variables."""
+
+    module: str
+    filename: str
+    source: str
+    values: list
+
+
+def failed_calls(error: Exception) -> list[FailedCall]:
+    """Returns the calls that were running when an error was raised, the outermost first."""
+    return [
+        FailedCall(
+            str(frame.f_globals.get("__name__")),
+            frame.f_code.co_filename,
+            format_source(frame.f_code.co_filename, line, frame.f_code.co_name),
+            list(frame.f_locals.values()),
+        )
+        for frame, line in walk_tb(error.__traceback__)
+    ]
 
 
 def caller() -> FrameType:

@@ -2,16 +2,14 @@
 
 import copy
 import re
-import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._util.errors import ModelError, describe_first, usage_error
-from .._util.stack import format_source, is_library
+from .._util.stack import FailedCall, failed_calls, is_library
 from ..jaxpr.layout import PyTree
 from . import codes, columns, conversions
 from .arrays import Proxy, as_array, is_list_of_numbers, on_device, require_finite
@@ -143,9 +141,9 @@ def explain(error: Exception) -> None:
     is needed, and a NumPyro model that was not converted. For any other cause this function
     returns, and the caller raises the original error.
     """
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    is_users = [not _is_dependency(frame) for frame, _ in frames]
-    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    calls = failed_calls(error)
+    is_users = [not _is_dependency(call) for call in calls]
+    modules = {call.module for call in calls}
     is_unconverted = (
         modules & _NUMPYROS_STATEMENTS and "probprim.interop.from_numpyro" not in modules
     )
@@ -163,7 +161,7 @@ def explain(error: Exception) -> None:
     failed_on: list[Held] = getattr(error, FAILED_ON, [])
     if failed_on:
         _require_column(failed_on[0], error, source)
-    _require_rows([frame for frame, _ in frames], error, failure, source)
+    _require_rows(calls, error, failure, source)
     if failed_on:
         raise _failure_on(failed_on, error, failure, source) from error
     if "distribution got invalid" in text:
@@ -173,7 +171,7 @@ def explain(error: Exception) -> None:
         remedy = "Pass it as an argument of the model, in np.array(...) if it is of text."
         raise ModelError("a list is used as an index.", source, remedy) from error
     # The operands of the failed call are among the locals of the library's frames below the user's.
-    inner = [x for frame, _ in frames[last + 1 :] for x in list(frame.f_locals.values())]
+    inner = [x for call in calls[last + 1 :] for x in call.values]
     operands = [y for x in inner for y in (x if type(x) in (tuple, list) else (x,))]
     for held in (x.held for x in operands if isinstance(x, Proxy)):
         if "'scale' argument should be positive" in text:
@@ -197,22 +195,19 @@ def explain(error: Exception) -> None:
 
 def failing_line(error: Exception) -> str:
     """Returns the innermost line of the user's code that was running when an error was raised."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not _is_dependency(frame):
-            return format_source(frame.f_code.co_filename, line, frame.f_code.co_name)
-    return "an unknown line"
+    sources = [call.source for call in failed_calls(error) if not _is_dependency(call)]
+    return sources[-1] if sources else "an unknown line"
 
 
-def _is_dependency(frame: Any) -> bool:
-    """Returns whether a frame runs a library's code, and not the user's."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+def _is_dependency(call: FailedCall) -> bool:
+    """Returns whether a call ran a library's code, and not the user's."""
     others = ("numpy", "scipy", "contextlib", "functools", *columns.LIBRARIES)
-    return package in others or is_library(frame.f_code.co_filename)
+    return call.module.partition(".")[0] in others or is_library(call.filename)
 
 
-def _require_rows(frames: list[FrameType], error: Exception, failure: str, source: str) -> None:
+def _require_rows(calls: list[FailedCall], error: Exception, failure: str, source: str) -> None:
     """Blames an error on an empty argument of the model, if there is one."""
-    variables = (x for frame in frames for x in list(frame.f_locals.values()))
+    variables = (x for call in calls for x in call.values)
     for held in (x.held for x in variables if isinstance(x, Proxy)):
         is_table = columns.column_names(held.source) is not None
         is_about_size = re.search(r"empty|zero|\b0\b|positive|NaN|None", failure)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from .._util import stack
 from .._util.labels import Labels
-from .._util.stack import format_source
 from . import columns, kinds, notes, results, statistics
 from .conversions import FITTING_PACKAGES
 from .held import Held
@@ -57,29 +57,20 @@ def note_free_function(held: Held, frame: FrameType) -> bool:
     The function's result cannot be seen. So a function that codes is recorded by the labels that it
     is given, and any other by all its data. Returns whether `frame` belongs to one of `_PACKAGES`.
     """
-    if _package(frame) not in _PACKAGES:
+    if stack.package_of(frame) not in _PACKAGES:
         return False
-    # Climb to the package's outermost function that is no wrapper, which the user has called.
-    caller: FrameType | None = frame
-    while caller and _package(caller) in _PACKAGES | _HELPERS:
-        if "wrap" not in caller.f_code.co_name:
-            frame = caller
-        caller = caller.f_back
-    options = frame.f_locals
-    name = frame.f_code.co_qualname.removesuffix(".__init__").rpartition(".")[2]
-    if caller is None or not (name in _CODERS or _FITTERS.fullmatch(name)) or _has_state(options):
+    call = stack.entry_call(frame, _PACKAGES | _HELPERS)
+    if call is None:
         return True
-    source = format_source(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
+    name, options, source = call
+    if not (name in _CODERS or _FITTERS.fullmatch(name)) or _has_state(options):
+        return True
     own = (f"{name}()", held.what, source.partition(": ")[2])
     if all(one[:3] != own for one in notes.current().statistics):
         is_coder = name in _CODERS
         result = _levels(held.source, name, options) if is_coder else np.asarray(held.source)[None]
         statistics.heeded(own[0], held.what, result, source=source)
     return True
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _has_state(options: Any) -> bool:
