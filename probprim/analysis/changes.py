@@ -19,7 +19,7 @@ from ..core.staging import Program
 from ..core.structure import user_jaxprs
 from ..data import notes, results
 from ..data.notes import StatisticComparison
-from ..data.statistics import are_columns, is_repeated
+from ..data.statistics import RANDOM, are_columns, is_repeated
 
 Key = tuple  # The first four fields of a statistic.
 _EITHER_MEANING = (
@@ -168,6 +168,14 @@ def _ambiguous(key: Key, comparison: StatisticComparison) -> ModelError:
             comparison.source,
             "Let the function under jit, grad or vmap close over the data. Or compute that result "
             "outside the model, and pass it in.",
+        )
+    if key[1] == RANDOM:
+        return ModelError(
+            f"the model takes {_described(key)} over the rows, and the data are not the fit's. "
+            "Over these rows the result would be another, and would shift every row.",
+            comparison.source,
+            "Centre and scale the data before they meet a latent, as in b * (d.x - d.x.mean()), or "
+            "the latent before it is indexed, as in (a - a.mean())[d.g]. Then fit again.",
         )
     is_of_site = any(x and x[1].startswith("the value of") for x in (key, comparison.counterpart))
     return ModelError(

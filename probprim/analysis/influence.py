@@ -14,7 +14,7 @@ from ..jaxpr.dataflow import NO_MARKS, Marks
 from ..jaxpr.evaluation import Atom
 from .dependence import SiteFlow
 
-_STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "heaviside"}
+_STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "copysign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}
 # These are constant almost everywhere, so they do not count as steps.
 _POINT_TESTS = {"eq", "ne", "is_finite", "isnan", "isinf", "_isposneginf"}

@@ -9,7 +9,7 @@ The reductions of NumPy, pandas and polars are seen as they run, in `data/reduct
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -28,6 +28,8 @@ from ..data import notes, statistics
 from ..data.arrays import on_device
 from ..data.masked import Masked
 from ..jaxpr import calls
+from ..jaxpr.axes import pooled_axes
+from .random_centres import record_random_centres
 
 # The array to use for each variable that a reduction makes. Under the `id` of an equation is the
 # same for the jaxprs inside it.
@@ -40,6 +42,7 @@ def with_statistics(program: Program) -> Program:
     with notes.taking() as noted:
         notes.report(program.facts)
         results = _results(program, program.code.jaxpr, {})
+        record_random_centres(program)
     program = dataclasses.replace(program, facts=noted.facts)
     return restage(lambda: _Replacing(program, results).run()[0]) if results else program
 
@@ -115,7 +118,7 @@ def _results(program: Program, closed: Jaxpr, given: dict[Atom, _Data]) -> Resul
         variables = [x for x in eqn.invars if not isinstance(x, core.Literal)]
         is_data = all(x in data for x in variables) and not eqn.effects
         is_reducing = any(data[x].reducer for x in variables if x in data)
-        may_matter = is_data and (is_reducing or _reduced_axes(eqn)) and not may_hold_data(eqn)
+        may_matter = is_data and (is_reducing or pooled_axes(eqn)) and not may_hold_data(eqn)
         call = stack.library_call(eqn) if may_matter else None
         if not (is_data or is_reducing or may_hold_data(eqn)):
             continue
@@ -211,27 +214,10 @@ def _made(
         is_reduction |= call.name in _PRODUCTS
         is_reduction |= eqn.primitive.name == "scatter-add" and eqn.invars[1].aval.size > 1
     shape = max((x.aval.shape for x in eqn.invars), key=math.prod)
-    axes, source = _reduced_axes(eqn), stack.equation_source(eqn)
+    axes, source = pooled_axes(eqn), stack.equation_source(eqn)
     if is_reduction and statistics.is_over_rows(call.name, shape, made.num_rows or 0, axes, source):
         made.reducer = call
     return made
-
-
-def _reduced_axes(eqn: Equation) -> Sequence[int]:
-    """Returns the axes along which an equation, or the first inside it, sums, sorts or scatters."""
-    name = eqn.primitive.name
-    if name.startswith(("reduce_", "argm")) and name not in ("reduce_or", "reduce_and"):
-        return eqn.params.get("axes", ())
-    if name.startswith("cum") or name in ("sort", "scatter-add", "qr", "svd"):
-        return (eqn.params.get("axis", eqn.params.get("dimension", 0)),)
-    if name == "dot_general":  # A product with a matrix is more often a linear predictor.
-        return () if eqn.outvars[0].aval.ndim else (0,)
-    if name != "jit":
-        return ()
-    if eqn.params["name"] in ("diff", "_roll_dynamic", "_roll_static"):
-        return (0,) if eqn.invars[0].aval.ndim == 1 else ()
-    inner = (x for jaxpr in compat.inner_jaxprs(eqn) for x in jaxpr.eqns)
-    return next(filter(None, map(_reduced_axes, inner)), ())
 
 
 def _heeded(reduced: _Data, var: Atom, maker: Equation) -> _Data:

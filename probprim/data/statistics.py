@@ -36,6 +36,8 @@ _SYNONYMS = {"amin": "min", "amax": "max", "average": "mean"}
 UNKNOWN: results.Record = ("unknown",)
 # What stands for the name of the data that `jax.numpy` reduces.
 UNNAMED = "an array"
+# What stands for the name of a value that depends both on the data and on a site.
+RANDOM = "a random value"
 
 
 def is_centre(name: str) -> bool:

@@ -148,3 +148,20 @@ def _through_call(eqn: Equation, position: int, axis: int) -> int | None:
     # If the operand affects no result, then any axis of the right length will do.
     kept = set().union(*outs) or {axis}
     return kept.pop() if len(kept) == 1 else None
+
+
+def pooled_axes(eqn: Equation) -> Sequence[int]:
+    """Returns the axes along which an equation, or the first inside it, sums, sorts or scatters."""
+    name = eqn.primitive.name
+    if name.startswith(("reduce_", "argm")) and name not in ("reduce_or", "reduce_and"):
+        return eqn.params.get("axes", ())
+    if name.startswith("cum") or name in ("sort", "scatter-add", "qr", "svd"):
+        return (eqn.params.get("axis", eqn.params.get("dimension", 0)),)
+    if name == "dot_general":  # A product with a matrix is more often a linear predictor.
+        return () if eqn.outvars[0].aval.ndim else (0,)
+    if name != "jit":
+        return ()
+    if eqn.params["name"] in ("diff", "_roll_dynamic", "_roll_static"):
+        return (0,) if eqn.invars[0].aval.ndim == 1 else ()
+    inner = (x for jaxpr in compat.inner_jaxprs(eqn) for x in jaxpr.eqns)
+    return next(filter(None, map(pooled_axes, inner)), ())

@@ -421,3 +421,49 @@ def test_a_fit_keeps_its_centre_and_a_new_fit_learns_its_own(tmp_path):
         np.testing.assert_allclose(mean_at(samples, [10.0, 11, 12]), [20, 22, 24], atol=0.01)
         np.testing.assert_allclose(mean_at(samples, X + 1) - mean_at(samples, X), 2, atol=0.01)
     assert abs(second.samples["ab"][..., 0].mean() - 2 * later.x.mean()) < 0.01
+
+
+def shifted(shift):
+    def model(d):
+        a = pp.sample("a", dist.Normal(), sample_shape=3)
+        pp.sample("y", dist.Normal(shift(a, pp.sample("b", dist.Normal()), d)))
+
+    return model
+
+
+def centred(z):
+    return z - z.mean()
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda a, b, d: centred(b * d.x),
+        lambda a, b, d: centred(pp.deterministic("u", a[d.g])),
+        lambda a, b, d: b * d.x / jnp.std(b * d.x),
+        lambda a, b, d: jax.jit(centred)(b * jnp.asarray(d.x)),
+    ],
+)
+def test_a_centre_of_a_random_value_is_refused_on_other_rows(shift):
+    model = shifted(shift)
+    draws = draws_of(model, OLD, a=jnp.ones((1, 3)), b=jnp.ones(1))
+    assert pp.predict(model)(KEY, draws, OLD)["y"].shape == (1, 6)
+    for other in (NEW, pd.concat([OLD, NEW], ignore_index=True)):
+        with pytest.raises(pp.ModelError, match=r"(?s)random value over the rows.*test_statistics"):
+            pp.predict(model)(KEY, draws, other)
+
+
+@pytest.mark.parametrize(
+    ("shift", "expected"),
+    [
+        (lambda a, b, d: centred(a)[d.g], [1, 0, 1]),
+        (lambda a, b, d: b * centred(d.x), 2 * (NEW_X - X.mean())),
+        (lambda a, b, d: (b * d.x).mean(), 40),
+        (lambda a, b, d: (a[:2] * d[["x", "w"]].to_numpy()).mean(1), [17, 12, 11]),
+    ],
+)
+def test_a_centre_that_shifts_no_new_rows_is_allowed(shift, expected):
+    model = shifted(shift)
+    draws = draws_of(model, OLD, a=jnp.array([[1.0, 2, 3]]), b=jnp.array([2.0]))
+    y = pp.predict(model, num_samples=400)(KEY, draws, NEW)["y"]
+    np.testing.assert_allclose(y.mean((0, 1)), expected, atol=0.2)  # Four standard errors.

@@ -252,6 +252,8 @@ def test_mistakes():
 
     with model_error("may jump"):
         inference.vi(stepped)(KEY)
+    with model_error("may jump"):
+        inference.vi(lambda: pp.factor("f", jnp.copysign(1.0, pp.sample("x", dist.Normal()))))(KEY)
     with model_error("cannot start", "'f'"):
         inference.vi(lambda: pp.factor("f", jnp.log(-1 - pp.sample("x", dist.Normal()) ** 2)))(KEY)
     with model_error("nan"):
