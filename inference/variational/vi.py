@@ -44,8 +44,9 @@ def vi(
 ) -> Callable[..., Fit]:
     """Returns a pure function `(key, *args)` that makes a `Fit` by variational inference.
 
-    It raises an `InferenceWarning` if the fit has not converged, or is poor by Pareto k-hat. Under
-    `jit` or `vmap` that waits for `Fit.summary()`. An interrupt returns the fit so far.
+    It raises an `InferenceWarning` if the fit has not converged, or if its importance weights are
+    too uneven, by their Pareto k-hat and their effective number. Under `jit` or `vmap` that waits
+    for `Fit.summary()`. An interrupt returns the fit so far.
 
     Args:
         guide: By default `full_rank()` up to 300 coordinates, and `low_rank(8)` above. It may
