@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.nn import softplus
 from numpyro import distributions as dist
 from numpyro.distributions import truncated
+from numpyro.distributions.discrete import ZeroInflatedProbs
 
 from .._util.errors import usage_error
 from . import parts, supports
@@ -321,7 +322,7 @@ def _ordered_logistic(d: dist.OrderedLogistic, k: jax.Array, sign: Sign) -> jax.
     return log_sigmoid(sign * (jnp.where(is_next, d.cutpoints, 0).sum(-1) - d.predictor))
 
 
-@tail_of(dist.discrete.ZeroInflatedProbs)
+@tail_of(ZeroInflatedProbs)
 def _zero_inflated(d: dist.Distribution, k: jax.Array, sign: Sign) -> jax.Array:
     return _either(jnp.log1p(-real(d.gate)) + log_tail(d.base_dist, k, -1), False, sign)
 

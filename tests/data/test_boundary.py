@@ -132,3 +132,11 @@ pp.check(lambda y: pp.sample("y", dist.Normal(), obs=y))([1.0])
 assert not {"pandas", "xarray", "arviz"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_probprim_can_be_imported_after_arviz():
+    # ArviZ loads NumPyro lazily, which leaves its submodules out of `numpyro.distributions`.
+    pytest.importorskip("arviz")
+    script = "import arviz, numpyro.distributions, probprim.inference"
+    subprocess.run([sys.executable, "-c", script], check=True)
