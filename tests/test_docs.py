@@ -92,6 +92,7 @@ def test_a_benchmark_renews_only_the_cells_that_it_measured(monkeypatch, tmp_pat
     assert lines == ["Model,Ours,Theirs,Commit", 'a,"5,000",2,new', "b,3,4,old", "c,6,,new"]
 
 
+@pytest.mark.slow
 def test_eight_schools_prints_its_summary(capsys):
     row = runpy.run_path(f"{ROOT}/examples/eight_schools.py")["posterior"].summary()["mu"]
     assert "theta[7]" in capsys.readouterr().out

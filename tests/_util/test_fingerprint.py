@@ -132,6 +132,7 @@ call = jax.jit(operator.call)
 USES = [in_a_factor, in_a_log_prob, in_a_closure, by_its_key]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("way", PRODUCTS)
 def test_a_rebound_global_gives_the_new_value_and_gradient(way, use, rebind):

@@ -119,6 +119,7 @@ def assert_unbiased(found, truth):
     assert (np.abs(found.mean(0) - truth) < errors).all(), (found.mean(0), truth, errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "estimator"), CASES)
 def test_each_estimator_is_unbiased_at_the_orders_that_it_claims(name, estimator):
     (program, mean), order = DISCRETE[name], 1 if estimator == "measure_valued" else 2
@@ -182,13 +183,8 @@ def variance_of_one_row(program, num_rows):
     return jax.vmap(lambda key: jax.grad(mean, 1)(key, *data)[0])(KEYS[:2000]).var()
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        as_array,
-        *(pytest.param(x, marks=pytest.mark.slow) for x in (in_a_plate, in_a_scan, as_a_density)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [as_array, in_a_plate, in_a_scan, as_a_density])
 def test_the_variance_for_one_row_does_not_grow_with_the_rows(program):
     assert variance_of_one_row(program, 300) < 1.2 * variance_of_one_row(program, 1)
 

@@ -60,6 +60,7 @@ def amortised(y):
         sample("z", dist.Normal(loc + share * (subsample(y, 0) - loc), share**0.5))
 
 
+@pytest.mark.slow
 def test_a_guide_and_a_model_learn_their_parameters_from_minibatches(tmp_path):
     sizes = set()
 

@@ -132,6 +132,7 @@ def test_random_bits_are_xlas(shape, is_partitionable):
         assert_like_xla(fun, jax.random.key(1), np.int64(2**40 + 7), ulps=0)
 
 
+@pytest.mark.slow
 @each_float
 def test_samplers_give_xlas_draws(dtype):
     def fun(key, a):
@@ -165,6 +166,7 @@ def test_products(sizes, dtype):
     assert_like_xla(fun, normal((2, m, k), dtype), normal((2, k, n), dtype, 1), ulps=20, floor=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1), (3, 3), (2, 6, 6), (40, 40)], ids=str)
 @each_float
 def test_factorisations(shape, dtype):

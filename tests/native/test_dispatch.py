@@ -52,6 +52,7 @@ def test_the_usual_calls_give_xla_nothing_to_compile():
     assert set(names) == {"native"}
 
 
+@pytest.mark.slow
 def test_both_compilers_draw_the_same_values():
     with pp.compiler("xla"), compilations() as names:
         expected = pp.trace(schools)(KEY, 2 + X[:5], X[:5])

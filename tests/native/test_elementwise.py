@@ -121,6 +121,7 @@ def test_functions_are_accurate_over_their_whole_range(dtype):
             assert_same(results[name], expected, ulps, floor, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_have_xlas_special_values(dtype):
     names = " ".join([*ROUNDED, "exp2", "erf_inv"])
@@ -177,6 +178,7 @@ def test_the_tangent_of_an_integer_may_pass_through_a_program():
         natively(fun, x, n)
 
 
+@pytest.mark.slow
 def test_incomplete_functions_give_xlas_results():
     values = np.array([0, 1e-3, 0.3, 1, 2.5, 40, np.inf, -1, np.nan])
     a, x = all_tuples(values)

@@ -99,6 +99,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_optimised_gradient_is_right_to_a_tenth_of_a_standard_deviation(name):
     model, data, centre, sd = CASES[name]()

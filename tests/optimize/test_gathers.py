@@ -40,6 +40,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
 def test_a_gradient_by_group_has_no_scatter_and_no_sort(name, x64):
     def model():

@@ -25,6 +25,7 @@ UNALIKE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALIKE, *UNALIKE])
 def test_the_density_and_its_derivatives_are_unchanged(x64, name):
     def model(group, x, y):

@@ -13,6 +13,7 @@ def trees(count):
     return [{"a": jnp.full(2, float(i)), "b": (i, None)} for i in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3, 1000])
 def test_unstack_undoes_stack(count):
     stacked = pp.stack(trees(count))

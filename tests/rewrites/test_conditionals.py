@@ -87,13 +87,10 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "name"),
-    [
-        pytest.param(model, name, marks=[] if model is mixture else pytest.mark.slow)
-        for model, names in FAMILIES.items()
-        for name in names
-    ],
+    [(model, name) for model, names in FAMILIES.items() for name in names],
 )
 def test_a_conditional_is_the_joint_density_but_for_a_constant(model, name):
     values = dict(pp.trace(model)(KEY).values)
@@ -126,6 +123,7 @@ def work(fun, *args):
     return costs.total(used, costs.elements)
 
 
+@pytest.mark.slow
 def test_the_work_does_not_grow_with_data_outside_the_blanket():
     def works(size):
         data = np.ones(5), np.ones(size)

@@ -25,6 +25,7 @@ def schools():
     pp.sample("y", dist.Normal(theta, SIGMA), obs=Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tau", [1e-3, 3.0])
 def test_eight_schools_in_float32_down_the_funnel(tau):
     prior = stats.halfcauchy(scale=5).logpdf(tau)
@@ -149,6 +150,7 @@ def test_random_affine_models(steps):
     close(found({"s": 0.6}), by_quadrature(through(steps), np.linspace(-12, 12, 1537)), 1e-4)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from(AFFINE), max_size=2), st.sampled_from(LOOK_AFFINE), st.integers(0, 2)
 )

@@ -181,6 +181,7 @@ def test_one_group_at_a_time_in_float32_from_a_far_start():
     assert z_independent(squares, variances) < MAX_Z < z_independent(squares, 1.3 * variances)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "effect", [lambda s: s * normals("u", 10)[GROUP], lambda s: normals("u", 10, scale=s)[GROUP]]
 )

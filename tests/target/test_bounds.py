@@ -92,6 +92,7 @@ def test_no_bound_is_taken_from_a_function_that_turns():
     assert pp.unconstrain(model)().bounded == ()
 
 
+@pytest.mark.slow
 def test_a_width_is_bounded_given_the_start_before_it():
     def model():
         start = pp.sample("start", dist.Normal(0.0, 30.0))
@@ -105,6 +106,7 @@ def test_a_width_is_bounded_given_the_start_before_it():
     close(jax.grad(target.log_density)(point)[0], slope, 1e-2)
 
 
+@pytest.mark.slow
 def test_the_prior_stays_normalised_and_the_evidence_right():
     target = pp.unconstrain(upper_end)(Y[:3])
     grid = np.linspace(-15, 15, 2001)

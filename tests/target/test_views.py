@@ -125,6 +125,7 @@ def test_a_new_power_point_or_map_compiles_nothing(target):
     close(density(jax.jit(view)(0.0, X, X[:1])), prior(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("member", ["log_prior", "log_likelihood", "log_density"])
 @pytest.mark.parametrize("name", VIEWS)
 def test_precompute_leaves_no_work_on_the_rows(name, member):
@@ -145,6 +146,7 @@ def test_the_ends_of_a_path_ignore_what_has_no_weight(precompute):
     close(jax.value_and_grad(end.log_density)(-x), (stats.norm.logpdf(1) + 1, x / 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("power", [0.0, 0.25, 1.0])
 def test_redraw_draws_from_the_views_conditional(power):
     target, x = pp.unconstrain(switch, discrete="keep")(), jnp.array([0.5, 0.0])

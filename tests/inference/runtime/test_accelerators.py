@@ -82,6 +82,7 @@ def test_chains_are_donated_and_the_host_reads_only_scalars_between_blocks(
     close(again[0].samples, again[1].samples, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -98,6 +99,7 @@ def test_other_loops_are_donated_too(method, in_short_calls, transfers):
     assert np.median(read[:-1]) < 200 + 4 * descent.BLOCK * (method.func is inference.vi)
 
 
+@pytest.mark.slow
 def test_an_interrupt_waits_for_the_call_that_holds_the_only_state(in_short_calls, monkeypatch):
     whole, advance = inference.mcmc(regression)(KEY, X, Y), sampler.Sampler.advance
 
