@@ -37,6 +37,7 @@ from results import figure, record
 import probprim as pp
 from probprim import inference
 from probprim._util import cache, devices
+from probprim._util.points import Points
 from probprim.inference.results.pointwise import pointwise
 from probprim.inference.results.summary import summarize
 from probprim.inference.runtime import gpus, machine
@@ -112,7 +113,7 @@ def after_sampling(num_chains: int) -> None:
     model = functools.partial(models.logistic, pp, problem.source())
     works = (
         lambda: summarize(posterior.samples, posterior.active, 0),
-        lambda: pointwise(model, dict(posterior.samples), ("y",)),
+        lambda: pointwise(model, dict(posterior.samples), ("y",), Points()),
     )
     seconds = [sampling, *([timed(work)[0] for _ in range(2)][1] for work in works)]
     row = [DEVICE, f"{num_chains:,}", *map(figure, seconds)]

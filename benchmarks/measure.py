@@ -75,8 +75,11 @@ def in_new_process(problem: str, contender: str, root: Path, seeds: range, limit
 
 
 def peak_megabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+    """Returns the peak of this process's resident memory."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, `ru_maxrss` would start from the peak of the parent process.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
 def _measure(name: str, who: str, root: Path, seeds: range, cache: str, sender: Connection) -> None:
