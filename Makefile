@@ -21,9 +21,10 @@ test-slow: $(VENV)/.installed-test
 	$(PYTEST) -m "slow and not usual_compiler"
 	$(PYTEST) -m usual_compiler
 
-# A GPU gets XLA's code, so the samplers' statistical tests run under that compiler too.
+# A GPU gets XLA's code, so the samplers' statistical tests run under that compiler too. The
+# calibration of the transports and the test of two processes run once, in `test-slow`.
 test-xla: $(VENV)/.installed-test
-	$(PYTEST) --compiler xla -m "not usual_compiler" $(SAMPLERS)
+	$(PYTEST) --compiler xla -m "not usual_compiler" -k "not calibrated and not two_processes" $(SAMPLERS)
 
 sweep: $(VENV)/.installed-test
 	$(PYTEST) $(SWEEP)

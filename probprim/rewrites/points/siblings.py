@@ -34,7 +34,7 @@ class Rounds(NamedTuple):
 
 def rounds_for(schedule: SlotSchedule, groups: np.ndarray) -> Rounds:
     """Returns the rounds, given the group of each term of the schedule, or -1 where it has none."""
-    components = np.append(schedule.components, -1)[schedule.steps]
+    components = np.append(schedule.components, np.int64(-1))[schedule.steps]
     is_left_out = (groups >= 0) & (components >= 0)
     pairs, which = np.unique(
         np.stack([components, groups], 1)[is_left_out], axis=0, return_inverse=True
