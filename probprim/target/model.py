@@ -12,7 +12,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +19,11 @@ import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
-from .._util import compat, nans
-from .._util.cache import cached
 from .._util.errors import ModelError
-from ..analysis.derivatives import needs_forward_mode
-from ..analysis.missing import known_gaps, may_mask_nan
-from ..analysis.point_masses import require_one_measure
 from ..core import stacking
 from ..core.inventory import SCORED
-from ..core.sealing import sealed
 from ..core.site import Key, Named, Site, scaled, score
-from ..core.staging import Code, Program, compiled, restage
+from ..core.staging import Program, compiled
 from ..core.trace import Trace, record
 from ..core.walker import Frozen, run_program
 from ..distributions.bounded import Bounded
@@ -38,22 +31,15 @@ from ..jaxpr.forward_mode import by_forward_mode
 from ..jaxpr.layout import PyTree
 from ..jaxpr.unused_nan import ignoring_unused_nan
 from ..optimize.hoisting import hoist
-from ..optimize.like_rows import LikeRows, find_like_rows
+from ..optimize.like_rows import LikeRows
 from ..optimize.sufficient import Shortcuts
-from ..rewrites.angles import candidates, in_plane
-from ..rewrites.bounds import bounded_names, with_bounds
+from ..rewrites.bounds import bounded_names
 from ..rewrites.conditionals import conditional, family_of
-from ..rewrites.marginal import without
 from ..rewrites.protocol import dependents, with_moving_support
-from ..rewrites.ranges import discrete_names, finite_ranges
 from ..rewrites.terms import where_inactive
 from .redraw import Power, coordinates_of, pseudo_priors, redraw, resting_points
 
 Shapes = tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
-DiscreteOption = Literal["refuse", "sum", "keep"]
-# While NaN is being watched for, a new density is tried at this many random points. It is a round
-# choice: fewer would miss more NaN, and each point costs one run of the model.
-_NUM_WATCHED = 8
 
 
 @jax.tree_util.register_static
@@ -236,84 +222,6 @@ def _pieces(x: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
     return jax.lax.split(x, sizes) if len(sizes) > 1 else [x] * len(sizes)
 
 
-def density_of(
-    whole: Program, discrete: DiscreteOption, angles: Sequence[str] | None, bounds: bool = True
-) -> ModelDensity:
-    """Returns the density of a program, after the rewrites that `pp.unconstrain` describes.
-
-    `angles` names the latents that get coordinates in the plane. With None, they are found here.
-    """
-    whole.sites.require_fixed_size()
-    whole = sealed(whole)
-    require_one_measure(whole.code)
-    if angles is None:
-        circular, uniform = candidates(whole.code)
-        if uniform and all(map(compat.is_readable, whole.data)):
-            on_intervals = density_of(whole, discrete, (), bounds)
-            circular = circular + [name for name in uniform if _is_periodic(on_intervals, name)]
-        angles = circular
-    whole = in_plane(whole, angles)
-    whole = with_bounds(whole) if bounds else whole
-    ranges = {} if discrete == "refuse" else finite_ranges(whole)
-    is_summed = discrete == "sum" and bool(ranges)
-    program = restage(lambda: without(whole, list(ranges))) if is_summed else whole
-    names = discrete_names(program) if discrete == "keep" else []
-    kept_discrete = tuple((name, ranges.get(name)) for name in names)
-    shapes = _coordinate_shapes(program.code, program.data_types, kept_discrete)
-    kept = {
-        name: np.flatnonzero(_along(flags, dict(shapes)[name][0])).astype(np.int32)
-        for name, flags in known_gaps(program).items()
-    }
-    padding = int(len(shapes) == len(kept_discrete) and bool(program.sites.names("hidden")))
-    unsummed = whole if is_summed else None
-    needs = may_mask_nan(whole), needs_forward_mode(whole.code, whole.data_types)
-    like_rows = find_like_rows(program.data)
-    density = ModelDensity(
-        program, unsummed, shapes, kept, kept_discrete, padding, *needs, like_rows
-    )
-    if nans.is_watching() and compat.is_eager() and not kept_discrete:
-        # An algorithm's compiled code is not watched, so the model is tried at some points now.
-        for x in np.random.default_rng(0).uniform(-2, 2, (_NUM_WATCHED, density.size)):
-            density.trace(jnp.asarray(x, float))
-    return density
-
-
-def _is_periodic(density: ModelDensity, name: str) -> bool:
-    """Returns whether each term of the density is the same at both ends of a latent's interval.
-
-    The test is made at one arbitrary point of the other coordinates.
-    """
-
-    def heights(coordinate: float) -> np.ndarray:
-        x = 0.37 * np.cos(np.arange(density.size, dtype=jnp.result_type(float)))
-        x[density.slices[name]] = coordinate
-        with jax.core.eval_context():
-            log_probs = density.trace(jnp.asarray(x)).log_probs
-        return np.concatenate([np.ravel(terms) for terms in log_probs.values()])
-
-    # Coordinates of -15 and 15 lie within a millionth of the interval's ends. The ends must agree
-    # to a thousandth of the change from an end to two arbitrary points inside.
-    low, high, *inside = map(heights, (-15.0, 15.0, -1.0, 0.3))
-    with np.errstate(invalid="ignore"):
-        return bool(np.abs(high - low).max() < 1e-3 * np.abs(np.array(inside) - low).max())
-
-
-@cached
-def _coordinate_shapes(code: Code, data_types: tuple, discrete: tuple) -> Shapes:
-    """Returns the shapes of each latent's arrays of coordinates, in program order."""
-
-    def measure(site: Site, key: Key, value: PyTree) -> tuple[PyTree, PyTree]:
-        if code.sites[site.name].role != "latent":
-            return site.obs, None
-        coordinates = coordinates_of(site, dict(discrete))
-        zeros = coordinates.zeros()
-        return coordinates.constrain(zeros)[0], zeros
-
-    program = Program(list(data_types), code)
-    types = jax.eval_shape(lambda program: run_program(program, measure)[1], program)
-    return tuple((name, tuple(x.shape for x in types[name])) for name in code.sites.names("latent"))
-
-
 def _value(
     density: ModelDensity, site: Site, coordinates: list
 ) -> tuple[PyTree, jax.Array, jax.Array]:
@@ -364,7 +272,7 @@ def _log_mass_within_bounds(density: ModelDensity, coordinates: Named) -> jax.Ar
     return sum(jax.tree.leaves(masses), jnp.zeros(()))
 
 
-def _along(flags: jax.Array | np.ndarray, shape: tuple[int, ...]) -> jax.Array | np.ndarray:
+def per_coordinate(flags: jax.Array | np.ndarray, shape: tuple[int, ...]) -> jax.Array | np.ndarray:
     """Broadcasts a flag for each draw to a flag for each coordinate."""
     flags = flags.reshape(flags.shape + (1,) * (len(shape) - flags.ndim))
     return (np if isinstance(flags, np.ndarray) else jnp).broadcast_to(flags, shape)
@@ -431,7 +339,7 @@ def _locate(
         if value is None:
             return coordinates.constrain(given[1])[0], (given[1], jnp.array(True))
         if site._needed is not None:  # The entries that are not missing may hold anything.
-            needed = _along(site._needed, jnp.shape(value))
+            needed = per_coordinate(site._needed, jnp.shape(value))
             value = jnp.where(needed, value, coordinates.constrain(given[1])[0])
         placed = coordinates.completed(coordinates.unconstrain(value), given[1], key)
         return value, (placed, jnp.array(True))
@@ -447,7 +355,10 @@ def _locate(
             rest = resting_points(name, placed, dict(density._discrete))
         if not density.program.sites[name].in_branch:
             return placed
-        return [jnp.where(_along(is_active, x.shape), x, other) for x, other in zip(placed, rest)]
+        return [
+            jnp.where(per_coordinate(is_active, x.shape), x, other)
+            for x, other in zip(placed, rest)
+        ]
 
     given = {name: (values.get(name), part) for name, part in density.split(fill).items()}
     results = run_program(density.program, place, key, given)[1]

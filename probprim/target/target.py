@@ -27,7 +27,8 @@ from ..rewrites.angles import angle_names
 from ..rewrites.bounds import bounded_names
 from ..rewrites.ranges import has_mixture
 from . import views
-from .model import DiscreteOption, ModelDensity, Part, density_of
+from .building import DiscreteOption, density_of
+from .model import ModelDensity, Part
 from .transport import Collapsed, Reparameterization, Transported, transported
 
 
