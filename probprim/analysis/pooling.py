@@ -7,7 +7,7 @@ entry depends only on those before it.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,13 +15,12 @@ import numpy as np
 from jax.extend.core import primitives
 
 from .._util import compat, stack
-from .._util.compat import Atom, Equation, Jaxpr
+from .._util.compat import Atom, Equation
 from .._util.errors import ModelError
 from ..core.primitives import site_effect, vmapped_p
 from ..core.staging import Program
 from ..jaxpr.axes import ALONG_AXES, REMOVE_AXES, follow
 from ..jaxpr.dataflow import NO_MARKS, Marks
-from ..jaxpr.evaluation import evaluate_jaxpr
 from .dependence import SiteFlow
 
 _REDUCTIONS = REMOVE_AXES.keys() - {"squeeze", "unstack"}
@@ -82,18 +81,13 @@ class _Pooling(SiteFlow):
     def __init__(self, program: Program, growths: Sequence[Growth]):
         self._program, self._growths = program, growths
 
-    def run(self, closed: Jaxpr, args: Sequence[Marks], control: Marks = NO_MARKS) -> list[Marks]:
-        def constant(atom: Atom, array: object) -> Marks:
-            slots: Mapping[int, int] = self._program.code.slots
-            if atom.aval.ndim != 2:
-                return NO_MARKS
-            array = self._program.data[slots[id(atom)]] if id(atom) in slots else array
-            is_full = array is not None and compat.is_readable(array) and _is_full(array)
-            return NO_MARKS if is_full else Marks({_ORDERED})
-
-        return evaluate_jaxpr(
-            closed, args, lambda eqn, ins: self.through(control, eqn, ins), constant
-        )
+    def constant(self, atom: Atom, array: object) -> Marks:
+        if atom.aval.ndim != 2:
+            return NO_MARKS
+        slots = self._program.code.slots
+        array = self._program.data[slots[id(atom)]] if id(atom) in slots else array
+        is_full = array is not None and compat.is_readable(array) and _is_full(array)
+        return NO_MARKS if is_full else Marks({_ORDERED})
 
     def enters(self, eqn: Equation) -> bool:
         # A function with a derivative of its own, such as `jax.nn.softmax`, may pool too.

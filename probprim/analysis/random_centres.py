@@ -5,18 +5,16 @@ result to keep. Taken afresh over new rows, it would shift every prediction. So 
 behind it is recorded, and `changes.py` refuses a use of the draws with other data.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._util import compat, stack
-from .._util.compat import Atom, Equation, Jaxpr
+from .._util.compat import Atom, Equation
 from .._util.digests import UNKNOWN, digest
 from ..core.staging import Program
 from ..core.structure import may_hold_data, user_jaxprs
 from ..data import statistics
 from ..jaxpr.axes import pooled_axes
 from ..jaxpr.dataflow import NO_MARKS, Marks
-from ..jaxpr.evaluation import evaluate_jaxpr
 from .dependence import SiteFlow
 
 # The mark of a value that depends on a random site.
@@ -39,7 +37,7 @@ class _Centre(NamedTuple):
 
 
 def record_random_centres(program: Program) -> None:
-    """Records the data behind each random centre that a site reads beside the rows themselves."""
+    """Records the data behind each centre of a random value that enters a site with its rows."""
     eqns = (x for one in user_jaxprs(program.code.jaxpr) for x in compat.open_jaxpr(one)[0].eqns)
     if not any(map(_centre_name, eqns)):
         return
@@ -58,19 +56,16 @@ def _centre_name(eqn: Equation) -> str | None:
 
 
 class _Centres(SiteFlow):
-    """A flow of `_Column`s and `_Centre`s, which has `found` the centres that shift some rows."""
+    """Follows `_Column` and `_Centre` marks, and puts each centre that shifts rows in `found`."""
 
     def __init__(self, program: Program) -> None:
         self._slots = program.code.slots
         self.found: set[_Centre] = set()
 
-    def run(self, closed: Jaxpr, args: Sequence[Marks], control: Marks = NO_MARKS) -> list[Marks]:
-        def constant(atom: Atom, _: object) -> Marks:
-            if id(atom) not in self._slots or not atom.aval.ndim:
-                return NO_MARKS
-            return Marks({_Column(self._slots[id(atom)], atom.aval.shape[0])})
-
-        return evaluate_jaxpr(closed, args, lambda *x: self.through(control, *x), constant)
+    def constant(self, atom: Atom, array: object) -> Marks:
+        if id(atom) not in self._slots or not atom.aval.ndim:
+            return NO_MARKS
+        return Marks({_Column(self._slots[id(atom)], atom.aval.shape[0])})
 
     def enters(self, eqn: Equation) -> bool:
         return may_hold_data(eqn)

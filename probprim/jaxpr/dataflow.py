@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from jax.extend.core import primitives
 
 from .._util import compat
-from .._util.compat import Equation, Jaxpr
+from .._util.compat import Atom, Equation, Jaxpr
 from . import calls
 from .evaluation import evaluate_jaxpr
 
@@ -25,6 +25,10 @@ class Flow:
     def enters(self, eqn: Equation) -> bool:
         """Returns whether to follow the marks through the equation's inner jaxprs."""
         return calls.can_inline(eqn) or calls.is_control_flow(eqn)
+
+    def constant(self, atom: Atom, array: object) -> Marks:
+        """Returns the marks of a literal or a constant of the jaxpr, whose value is `array`."""
+        return NO_MARKS
 
     def apply(self, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         """Returns the marks of the results of an equation that is not entered."""
@@ -40,7 +44,7 @@ class Flow:
         `control` has the marks of the values that decide whether this jaxpr runs at all.
         """
         apply = functools.partial(self.through, control)
-        return evaluate_jaxpr(closed, args, apply, lambda *_: NO_MARKS)
+        return evaluate_jaxpr(closed, args, apply, self.constant)
 
     def through(self, control: Marks, eqn: Equation, ins: list[Marks]) -> list[Marks]:
         """Returns the marks of one equation's results, given those of its operands, `ins`.
