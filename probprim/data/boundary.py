@@ -155,7 +155,7 @@ def explain(error: Exception) -> None:
     if isinstance(error, ModelError) or not any(is_users):
         return
     last = max(i for i, flag in enumerate(is_users) if flag)
-    source = failing_line(error)
+    source = calls[last].source
     text = str(error).strip()
     failure = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}".rstrip(".") + "."
     failed_on: list[Held] = getattr(error, FAILED_ON, [])
