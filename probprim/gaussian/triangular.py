@@ -147,25 +147,28 @@ def _reciprocal(x: jax.Array) -> jax.Array:
 
 
 def _by_projection(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
-    """Projects one column of many rows out of the others."""
+    """Projects one column of many rows out of the others.
 
-    def inner(columns: list[jax.Array], number: int) -> Piece:
+    The column is normalised only after its products are summed, so that one pass makes them all.
+    """
+
+    def inner(number: int) -> Piece:
         terms = [
-            slab.sign * (column * slab.pieces[number]).sum(1, keepdims=True)
-            for column, slab in zip(columns, slabs)
+            slab.sign * (slab.pieces[0] * slab.pieces[number]).sum(1, keepdims=True)
+            for slab in slabs
             if slab.pieces[number] is not None
         ]
         return functools.reduce(lax.add, terms) if terms else None
 
-    square = inner([slab.pieces[0] for slab in slabs], 0)
-    inverse = inverse_root(square)
-    units = [slab.pieces[0] * inverse for slab in slabs]
-    top = [inner(units, number) for number in range(1, len(slabs[0].pieces))]
+    products = list(map(inner, range(len(slabs[0].pieces))))
+    inverse = inverse_root(products[0])
+    top = scaled(products, inverse)
+    fit = scaled(top[1:], inverse)
     left = [
-        Slab(_differences(slab.pieces[1:], scaled(top, unit)), slab.sign)
-        for slab, unit in zip(slabs, units)
+        Slab(_differences(slab.pieces[1:], scaled(fit, slab.pieces[0])), slab.sign)
+        for slab in slabs
     ]
-    return [square * inverse, *top], left
+    return top, left
 
 
 def _at_once(slabs: list[Slab]) -> tuple[list[Piece], list[Slab]]:
