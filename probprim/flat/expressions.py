@@ -20,6 +20,7 @@ from .._util.compat import Equation, Jaxpr
 from ..jaxpr.calls import body_of, can_inline
 from ..jaxpr.doubles import rebind_in_double
 from ..jaxpr.evaluation import Atom, equation_key, evaluate_jaxpr
+from ..jaxpr.layout import PyTree
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,6 +90,13 @@ class Expressions:
         With `rewrite`, each new equation that depends on the argument is offered to the simplifier.
         """
         return self.inline(jax.make_jaxpr(fun)(*(x.aval for x in args)), args, rewrite)
+
+    def call_with_trees(self, fun: Callable, *args: PyTree) -> PyTree:
+        """Does what `call` does, for a function that takes and returns pytrees."""
+        types = jax.tree.map(lambda x: x.aval, args)
+        closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*types)
+        results = self.inline(closed, jax.tree.leaves(args), rewrite=False)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def inline(self, closed: Jaxpr, args: Sequence[Value], rewrite: bool) -> list[Value]:
         """Does what `call` does, for a closed jaxpr."""

@@ -1,151 +1,140 @@
-"""On an accelerator, adds up by group with gathers, as in the gradient of `a[group]`.
+"""Gathers and scatter-adds whose sums by group, and those of their gradients, use `chunks.py`.
 
-Such a sum is otherwise a scatter. With atomic sums one key would not repeat its draws, and without
-them XLA sorts the rows of all the chains in every gradient. But the groups are data, so they can be
-sorted once. Each group's rows are cut into chunks of one width, and a gather and a sum add up all
-the chunks at once. The chunks' sums are then added up in the same way, until each group has one. No
-shape depends on the data, and a very large group costs no more than many small ones.
+Such a sum is otherwise a scatter. On a GPU, atomic sums would keep one key from repeating its
+draws, and without them XLA sorts the rows of all the chains in every gradient. But the groups are
+data, so they can be sorted once.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._util import compat, devices
 from .._util.compat import Equation
-from ..flat.expressions import Expressions, Value, is_stored, upstream
+from ..jaxpr.axes import follow
+from . import chunks
+from .chunks import Tables
 
-# Entries are numbered in floats, and float32 counts exactly up to here.
+# Groups are numbered in floats, and float32 counts exactly up to here.
 _MOST_ENTRIES = 2**24
-# A launch takes as long as reading about this many entries of each of a thousand chains.
-_ENTRIES_OF_A_LAUNCH = 2000
 
 
-def avoid_scatters(expressions: Expressions, results: list[Value]) -> None:
-    """Rewrites gathers and scatter-adds so that neither they nor their gradients scatter.
+class Grouping(NamedTuple):
+    """A gather from an array of `groups` to one of `rows`, or a scatter-add the other way.
 
-    This applies to the steps that `results` need whose indices are known and may repeat, and does
-    nothing on a CPU. The steps are changed in place, so this must run after every other rewrite.
+    Some axes pass whole from the one array to the other, as the columns do in `effects[group]`.
+    They are `whole_in_groups` and `whole_in_rows`. The other axes number the groups and the rows.
     """
-    if devices.platform() == "cpu":
-        return
-    for step in upstream(results, is_stored)[0]:
-        eqn, name = step.eqn, step.eqn.primitive.name
+
+    eqn: Equation
+    groups: jax.core.ShapedArray
+    rows: jax.core.ShapedArray
+    whole_in_groups: tuple[int, ...]
+    whole_in_rows: tuple[int, ...]
+
+    @staticmethod
+    def of(eqn: Equation) -> "Grouping | None":
+        """Returns None on a CPU, and unless the equation moves floats by indices that can recur."""
+        name = eqn.primitive.name
         if name not in ("gather", "scatter-add") or eqn.params["unique_indices"]:
-            continue
-        groups, indices, *updates = step.operands
-        rows = (updates or step.results)[0]
-        is_real = jnp.issubdtype(groups.aval.dtype, jnp.floating)
-        if is_real and indices.is_known and 0 < groups.size < _MOST_ENTRIES and rows.size:
-            plan = functools.partial(_tables_of, eqn, groups.aval, rows.aval)
-            operation = _as_scatter(eqn) if updates else _as_gather(eqn)
-            (new,) = expressions.call(operation, *step.operands, *expressions.call(plan, indices))
-            assert new.step is not None
-            step.eqn, step.operands = new.step.eqn, new.operands
+            return None
+        groups, _, rows, *_ = (x.aval for x in (*eqn.invars, *eqn.outvars))
+        is_real = jnp.issubdtype(groups.dtype, jnp.floating) and rows.size > 0
+        if devices.platform() == "cpu" or not (is_real and 0 < groups.size < _MOST_ENTRIES):
+            return None
+        numbers = eqn.params["dimension_numbers"]
+        if name == "gather":
+            moves = {axis: follow(eqn, 0, axis) for axis in range(groups.ndim)}
+            whole = {a: b for a, b in moves.items() if b is not None and b in numbers.offset_dims}
+        else:
+            moves = {axis: follow(eqn, 2, axis) for axis in numbers.update_window_dims}
+            whole = {b: a for a, b in moves.items() if b is not None}
+        return Grouping(eqn, groups, rows, tuple(whole), tuple(whole.values()))
+
+    @property
+    def is_gather(self) -> bool:
+        return self.eqn.primitive.name == "gather"
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.groups.shape[axis] for axis in self.whole_in_groups)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.whole_shape)
+
+    def as_rows(self, rows: jax.Array) -> jax.Array:
+        """Returns some or all of the `rows` as an array shaped (row, *whole_shape)."""
+        last = range(-len(self.whole_shape), 0)
+        return jnp.moveaxis(rows, self.whole_in_rows, last).reshape(-1, *self.whole_shape)
+
+    def as_groups(self, x: jax.Array) -> jax.Array:
+        """Returns an array shaped (group, *whole_shape) in the shape of the `groups`."""
+        others = [n for axis, n in enumerate(self.groups.shape) if axis not in self.whole_in_groups]
+        last = range(-len(self.whole_shape), 0)
+        return jnp.moveaxis(x.reshape(*others, *self.whole_shape), last, self.whole_in_groups)
+
+    def tables(self, indices: jax.Array) -> Tables:
+        """Returns the tables of `chunks.py` for these indices.
+
+        Each row's group is found by passing the groups' numbers through the equation.
+        """
+        count = self.groups.size // self.width
+        numbers = self.as_groups(jnp.arange(1, count + 1, dtype=jnp.float32).repeat(self.width))
+        if self.is_gather:
+            found = jax.jvp(lambda x: self._apply(x, indices), (numbers,), (numbers,))[1]
+        else:
+            options = {x: self.eqn.params[x] for x in ("dimension_numbers", "mode")}
+            add = functools.partial(jax.lax.scatter_add, 0 * numbers, indices, **options)
+            (found,) = jax.vjp(add, jnp.zeros(self.rows.shape, numbers.dtype))[1](numbers)
+        owners = self.as_rows(found).reshape(-1, self.width)[:, 0].astype(jnp.int32) - 1
+        return chunks.tables(jnp.where(owners < 0, count, owners), count)
+
+    def totals(self, rows: jax.Array, tables: Tables) -> jax.Array:
+        """Returns the sums of the `rows`, in the shape of the `groups`."""
+        sums_of = functools.partial(chunks.sums, self.as_rows(rows))
+        return self.as_groups(chunks.totals(sums_of, tables))
+
+    def gather(self) -> Callable:
+        """Returns the gather as a function of its operands and the `tables`.
+
+        Its derivative is the transpose of `totals`.
+        """
+        gather = jax.custom_jvp(lambda groups, indices, tables: self._apply(groups, indices))
+
+        @gather.defjvp
+        def _(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+            rows = gather(*primals)
+            spread = jax.linear_transpose(lambda x: self.totals(x, primals[2]), rows)
+            return rows, spread(tangents[0])[0]
+
+        return gather
+
+    def scatter(self, totals: Callable) -> Callable:
+        """Returns the scatter-add as a function of its operands and the tables.
+
+        `totals` takes the rows and those tables. The derivative remains a scatter-add, since that
+        transposes to a gather.
+        """
+        scatter = jax.custom_jvp(lambda groups, indices, *rest: groups + totals(*rest))
+
+        @scatter.defjvp
+        def _(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+            return scatter(*primals), self._apply(tangents[0], primals[1], tangents[2])
+
+        return scatter
+
+    def _apply(self, *operands: jax.Array) -> jax.Array:
+        return compat.rebind(self.eqn, operands)[0]
 
 
-def _apply(eqn: Equation, *operands: jax.Array) -> jax.Array:
-    return compat.rebind(eqn, operands)[0]
-
-
-def _tables_of(
-    eqn: Equation, groups: jax.core.ShapedArray, rows: jax.core.ShapedArray, indices: jax.Array
-) -> list[jax.Array]:
-    """Returns the `tables` for a gather or a scatter-add with these indices.
-
-    Each row's group is found by passing the groups' numbers through the equation.
-    """
-    numbers = jnp.arange(1, groups.size + 1, dtype=jnp.float32).reshape(groups.shape)
-    if eqn.primitive.name == "gather":
-        found = jax.jvp(lambda x: _apply(eqn, x, indices), (numbers,), (numbers,))[1]
-    else:
-        options = {x: eqn.params[x] for x in ("dimension_numbers", "mode")}
-        add = functools.partial(jax.lax.scatter_add, jnp.zeros_like(numbers), indices, **options)
-        (found,) = jax.vjp(add, jnp.zeros(rows.shape, numbers.dtype))[1](numbers)
-    owners = found.ravel().astype(jnp.int32) - 1
-    return tables(jnp.where(owners < 0, groups.size, owners), groups.size)
-
-
-def _num_chunks(num_rows: int, num_groups: int, width: int) -> list[int]:
-    """Returns the most chunks that each level can have. The last has one for each group."""
-    counts, largest = [num_rows], num_rows
-    while largest > width:
-        counts.append(min(counts[-1], counts[-1] // width + num_groups))
-        largest = math.ceil(largest / width)
-    return [*counts[1:], num_groups]
-
-
-def tables(owners: jax.Array, num_groups: int) -> list[jax.Array]:
-    """Returns the tables of indices with which `totals` adds up rows by group, one for each level.
-
-    `owners` has each row's group, or `num_groups` for a row that is in none. A table is shaped
-    (chunk, width), and has the places of the entries that each chunk adds up. The first table
-    indexes the rows, and each later one the chunks' sums from the level before. The place past the
-    end is padding. The last table has one chunk for each group.
-    """
-
-    def cost(width: int) -> int:
-        return sum(
-            x * width + _ENTRIES_OF_A_LAUNCH for x in _num_chunks(len(owners), num_groups, width)
-        )
-
-    width = min((min(2**power, len(owners)) for power in range(2, 12)), key=cost)
-    counts, made = _num_chunks(len(owners), num_groups, width), []
-    order, sizes = jnp.argsort(owners), jnp.bincount(owners, length=num_groups + 1)[:-1]
-    for level, count in enumerate(counts, 1):
-        chunks = -(-sizes // width) if level < len(counts) else jnp.ones_like(sizes)
-        # The spare chunks fall to the last group, past the end of its entries.
-        owner = jnp.repeat(jnp.arange(num_groups), chunks, total_repeat_length=count)
-        number = jnp.arange(count) - (jnp.cumsum(chunks) - chunks)[owner]
-        within = width * number[:, None] + jnp.arange(width)
-        places = order.take((jnp.cumsum(sizes) - sizes)[owner, None] + within, mode="clip")
-        made.append(jnp.where(within < sizes[owner, None], places, len(order)).astype(jnp.int32))
-        order, sizes = jnp.arange(count), chunks
-    return made
-
-
-def totals(rows: jax.Array, tables: tuple[jax.Array, ...]) -> jax.Array:
-    """Returns the sum of a vector's entries in each group."""
-    for table in tables:
-        # Only the padding is read twice, and its derivative is never used.
-        padded = jnp.pad(rows, (0, 1)).at[table]
-        rows = padded.get(
-            mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
-        ).sum(1)
-    return rows
-
-
-def _as_gather(eqn: Equation) -> Callable:
-    """Returns the gather, with a derivative whose transpose is `totals`."""
-    gather = jax.custom_jvp(lambda groups, indices, *tables: _apply(eqn, groups, indices))
-
-    @gather.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-        rows = gather(*primals)
-        like = jax.ShapeDtypeStruct((rows.size,), rows.dtype)
-        spread = jax.linear_transpose(lambda x: totals(x, primals[2:]), like)
-        return rows, spread(tangents[0].ravel())[0].reshape(rows.shape)
-
-    return gather
-
-
-def _as_scatter(eqn: Equation) -> Callable:
-    """Returns a function that computes the scatter-add with `totals`.
-
-    The derivative remains a scatter-add, since that transposes to a gather.
-    """
-
-    @jax.custom_jvp
-    def scatter(
-        groups: jax.Array, indices: jax.Array, rows: jax.Array, *tables: jax.Array
-    ) -> jax.Array:
-        return groups + totals(rows.ravel(), tables).reshape(groups.shape)
-
-    @scatter.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-        return scatter(*primals), _apply(eqn, tangents[0], primals[1], tangents[2])
-
-    return scatter
+def rebind_with_tables(eqn: Equation, operands: Sequence[Any]) -> list:
+    """Applies an equation. A gather first makes its tables, so that its gradient has no scatter."""
+    grouping = Grouping.of(eqn)
+    if grouping is None or not grouping.is_gather:
+        return compat.rebind(eqn, operands)
+    return [grouping.gather()(*operands, grouping.tables(operands[1]))]

@@ -16,10 +16,10 @@ from .._util import compat
 from .._util.compat import Equation
 from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, upstream
 from .exponentials import rewrite_exp
-from .gathers import avoid_scatters
 from .lanes import in_lanes
 from .parallel import side_by_side
 from .recurrences import rolled
+from .scatters import avoid_scatters
 from .stretches import scan_in_stretches
 from .sufficient import Shortcuts, rewrite_sum
 

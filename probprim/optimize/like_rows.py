@@ -15,8 +15,8 @@ import numpy as np
 
 from .._util import compat
 from ..flat.expressions import Expressions, Value
-from .blocks import RowSum, row_sum, weighted_sums
 from .narrowing import can_narrow, source_axis
+from .row_sums import RowSum, row_sum, weighted_sums
 
 # With fewer rows than this, merging saves less than a step of the sampler costs. A higher limit
 # would miss real savings. This is a round choice.
@@ -92,7 +92,7 @@ def sum_of_like_rows(
         return weighted_sums(block, pieces, count, lambda x: jnp.where(counts > 0, counts * x, 0))
 
     extra = map(into.constant, [counts.astype(rows.aval.dtype), *taken])
-    return into.call(row_sum(found, value_and_slopes), *found.inputs, *extra)[0]
+    return row_sum(into, found, value_and_slopes, *extra)
 
 
 def _follows(value: Value, axis: int, roots: set[int]) -> bool:

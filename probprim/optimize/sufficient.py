@@ -23,6 +23,7 @@ from ..jaxpr.doubles import in_double
 from . import factoring
 from .blocks import sum_in_blocks
 from .like_rows import LikeRows, sum_of_like_rows
+from .scatters import sum_with_gradient
 
 # Fewer rows than this are too cheap to be worth factoring. This is a round choice.
 _FEWEST_ROWS = 32
@@ -47,7 +48,7 @@ class Shortcuts(NamedTuple):
         if not self.may_factor:
             return None
         merged = self.like_rows and sum_of_like_rows(into, rows, self.data, self.like_rows)
-        return merged or sum_in_blocks(into, rows)
+        return merged or sum_in_blocks(into, rows) or sum_with_gradient(into, rows)
 
 
 def rewrite_sum(

@@ -1,5 +1,6 @@
 """Sums by group on an accelerator, against NumPy's and against the CPU's scatters."""
 
+import functools
 import re
 
 import jax
@@ -8,9 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from helpers import as_on_an_accelerator, close
+from jax.interpreters import partial_eval
 
 import probprim as pp
-from probprim.optimize import gathers
+from probprim.optimize import chunks
 
 RNG = np.random.default_rng(0)
 GROUP, Y = RNG.choice(5, 200, p=[0.9, 0.05, 0.05, 0, 0]), RNG.normal(size=200)
@@ -27,35 +29,83 @@ GROUP, Y = RNG.choice(5, 200, p=[0.9, 0.05, 0.05, 0, 0]), RNG.normal(size=200)
 )
 def test_the_tables_add_up_groups_of_any_sizes(owners, num_groups):
     rows = np.arange(len(owners)) % 7 + 1.0
-    found = jax.jit(lambda x: gathers.totals(rows, gathers.tables(x, num_groups)))(owners)
+    sums_of = functools.partial(chunks.sums, rows)
+    found = jax.jit(lambda x: chunks.totals(sums_of, chunks.tables(x, num_groups)))(owners)
     close(found, np.bincount(owners, rows, num_groups + 1)[:-1], 0)
 
 
-USES = {
-    "rows of a matrix": lambda effects: effects[GROUP - 2].prod(1),
+# With these uses of the effects, no sum by group reads stored rows.
+CHEAP = {
+    "one column": lambda effects: effects[:, 0][GROUP] + effects[0, 1] * Y[::-1],
+    "two columns": lambda effects: effects[GROUP, 0] + effects[GROUP, 1] * Y[::-1],
+    "crossed": lambda effects: jax.nn.softplus(effects[:, 0][GROUP] * effects[0][GROUP[::-1] % 2]),
     "out of range": lambda effects: effects[:, 0].at[GROUP + 3].get(mode="fill", fill_value=1.0),
     "segment sum": lambda effects: jax.ops.segment_sum(jnp.sin(effects[0, 0] * Y), GROUP, 5)[
         GROUP[::-1]
     ],
 }
+USES = CHEAP | {
+    "rows of a matrix": lambda effects: effects[GROUP - 2].prod(1),
+    "columns of a matrix": lambda effects: effects.T[:, GROUP].prod(0),
+    "part of each row": lambda effects: jnp.tile(effects, 2)[GROUP, 1:].prod(1),
+    "along an axis": lambda effects: jnp.take_along_axis(effects, GROUP.reshape(100, 2), 0).ravel(),
+    "segments of a matrix": lambda effects: jax.ops.segment_sum(
+        jnp.sin(Y[:, None] * effects[0]), GROUP, 5
+    )[GROUP[::-1]].prod(1),
+    "rows that mix": lambda effects: jnp.cumsum(effects[:, 0][GROUP]) / 200,
+}
+
+
+def cauchy(use, y):
+    effects = pp.sample("effects", dist.Logistic(), sample_shape=(5, 2))
+    pp.sample("y", dist.Cauchy(USES[use](effects)), obs=y)
+
+
+def compared_with_a_cpu(target):
+    """Checks an accelerator's gradients and Hessian, and returns the live steps of its gradient."""
+
+    def derivatives(density):
+        points = jnp.array(Y[:30]).reshape(3, 10)
+        return jax.vmap(jax.value_and_grad(density))(points), jax.hessian(density)(points[0])
+
+    expected = jax.device_get(jax.jit(lambda: derivatives(target.log_density))())
+    with as_on_an_accelerator():
+        ready = jax.jit(lambda x: x.precompute())(target)
+        close(jax.jit(lambda x: derivatives(x.log_density))(ready), expected, 1e-10)
+        jaxpr = jax.make_jaxpr(jax.grad(pp.Target.log_density, 1))(ready, Y[:10]).jaxpr
+    return str(partial_eval.dce_jaxpr(jaxpr, [True])[0])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", USES)
-def test_a_gradient_by_group_has_no_scatter_and_no_sort(name, x64):
-    def model():
-        effects = pp.sample("effects", dist.Logistic(), sample_shape=(5, 2))
-        pp.sample("y", dist.Cauchy(USES[name](effects)), obs=Y)
+@pytest.mark.parametrize("use", USES)
+def test_a_gradient_by_group_has_no_scatter_and_stores_only_dear_rows(use, x64):
+    steps = compared_with_a_cpu(pp.unconstrain(functools.partial(cauchy, use))(Y))
+    assert not re.search(r"= (scatter-add|sort)\[", steps)
+    # Rows that are stored get one more for the padding.
+    assert bool(re.search(r"f64\[[2346]01[],]", steps)) == (use not in CHEAP)
 
-    def derivatives():
-        density = pp.unconstrain(model)().precompute().log_density
-        text = str(jax.make_jaxpr(jax.grad(density))(Y[:10]))
-        both = jax.jit(lambda x: (jax.grad(density)(x), jax.hessian(density)(x)))(Y[:10])
-        return bool(re.search(r"= (scatter-add|sort)\[", text)), jax.device_get(both)
 
-    with jax.default_device("cpu"):
-        has_scatter, expected = derivatives()
+@pytest.mark.slow
+def test_like_rows_are_added_up_by_group_with_no_scatter(x64):
+    def model(group, y):
+        effects = pp.sample("effects", dist.Logistic(), sample_shape=10)
+        pp.sample("y", dist.Bernoulli(logits=effects[group]), obs=y)
+
+    steps = compared_with_a_cpu(pp.unconstrain(model)(GROUP.repeat(10), (Y > 0).repeat(10)))
+    assert "f64[6]" in steps  # Three groups have rows, and each has both answers.
+    assert not re.search(r"= (scatter-add|sort)\[", steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["one column", "segment sum"])
+def test_a_gradient_by_group_has_its_derivative_in_the_data(use, x64):
+    def slopes(prepare, y):
+        target = prepare(pp.unconstrain(functools.partial(cauchy, use))(y))
+        return jax.value_and_grad(target.log_density)(Y[:10])
+
+    def change(prepare):
+        return jax.jit(lambda: jax.jvp(functools.partial(slopes, prepare), (Y,), (Y[::-1],)))()
+
+    expected = jax.device_get(change(lambda target: target))
     with as_on_an_accelerator():
-        still_has, found = derivatives()
-    assert has_scatter and not still_has
-    close(found, expected, 1e-10)
+        close(change(pp.Target.precompute), expected, 1e-10)
