@@ -73,6 +73,19 @@ def unequal_groups(group: Any, y: Any) -> None:
     )
 
 
+def intercepts(group: Any, y: Any) -> None:
+    effects = pp.sample("effects", dist.Normal(), sample_shape=1000)
+    pp.sample("y", dist.Bernoulli(logits=effects[group]), obs=y)
+
+
+def varying_slopes(count: int, group: Any, y: Any) -> None:
+    """Each group has a polynomial with `count` coefficients."""
+    effects = pp.sample("effects", dist.Normal(), sample_shape=(1000, count))
+    x = np.linspace(-1, 1, len(y))
+    logits = sum(column * x**power for power, column in enumerate(effects[group].T))
+    pp.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+
 def unequal_rows() -> tuple[np.ndarray, np.ndarray]:
     """Returns 50,000 rows in 1,000 groups, of which the largest has about 6,700 rows."""
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, 1001)
@@ -107,15 +120,22 @@ ORDINARY: dict[str, Callable[[], tuple]] = {
     ),
     "13 states": lambda: (thirteen_states, SERIES),
 }
-GRADIENTS = ["unequal groups, as written", *ORDINARY, *CHAINS]
+# Models of the unequal groups that are not transported, so the gradient is mostly of `a[group]`.
+AS_WRITTEN: dict[str, Callable] = {
+    "unequal groups, as written": unequal_groups,
+    "intercepts alone": intercepts,
+    "2 coefficients a group": functools.partial(varying_slopes, 2),
+    "4 coefficients a group": functools.partial(varying_slopes, 4),
+}
+GRADIENTS = [*AS_WRITTEN, *ORDINARY, *CHAINS]
 
 
 def as_sampled(name: str) -> pp.Target:
     """Returns the precomputed target of one of the `GRADIENTS`, in its first form in `mcmc`."""
     if name in CHAINS:
         return jax.jit(lambda x: x.precompute())(CHAINS[name]())
-    model, *data = ORDINARY[name.removesuffix(", as written")]()
-    target = proposed(pp.unconstrain(model)(*data), not name.endswith("as written"), True)
+    model, *data = ORDINARY[name]() if name in ORDINARY else (AS_WRITTEN[name], *unequal_rows())
+    target = proposed(pp.unconstrain(model)(*data), name in ORDINARY, True)
     anchors = Coordinates.of(target).anchors
     return precomputed(target, vectorised=True, anchors=anchors)[1]()
 

@@ -15,6 +15,7 @@ from jax.extend.core import primitives
 from .._util import compat
 from .._util.compat import Equation
 from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, upstream
+from .columns import pick_before_gather
 from .exponentials import rewrite_exp
 from .lanes import in_lanes
 from .parallel import side_by_side
@@ -63,7 +64,8 @@ def _rewrite(
 ) -> list[Value] | None:
     if eqn.primitive is primitives.scan_p and not eqn.effects:
         return side_by_side(into, eqn, operands) or _out_of_scan(into, eqn, operands)
-    return rewrite_exp(into, eqn, operands) or rewrite_sum(into, eqn, operands, shortcuts)
+    cheaper = rewrite_exp(into, eqn, operands) or pick_before_gather(into, eqn, operands)
+    return cheaper or rewrite_sum(into, eqn, operands, shortcuts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -53,15 +53,21 @@ def narrowed(
         return None
 
     def apply(eqn: Equation, operands: list) -> list:
-        (result, *_), name = eqn.outvars, _SHAPES.get(eqn.primitive.name)
+        result = eqn.outvars[0]
         if result not in axes:
             return [None] * len(eqn.outvars)
-        if name is None or axes[result] is None:
-            return compat.rebind(eqn, operands)
-        shape = tuple(size if i == axes[result] else n for i, n in enumerate(result.aval.shape))
-        return compat.rebind(eqn.replace(params=eqn.params | {name: shape}), operands)
+        return compat.rebind(resized(eqn, axes[result], size), operands)
 
     return Narrowed(lambda *args: evaluate_jaxpr(flat, args, apply), [*map(axes.get, jaxpr.invars)])
+
+
+def resized(eqn: Equation, axis: int | None, size: int) -> Equation:
+    """Returns the equation for `size` entries along an axis of its result that it keeps whole."""
+    name = (_SHAPES | {"slice": "limit_indices"}).get(eqn.primitive.name)
+    if name is None or axis is None:
+        return eqn
+    shape = tuple(size if i == axis else n for i, n in enumerate(eqn.params[name]))
+    return eqn.replace(params=eqn.params | {name: shape})
 
 
 def _inlined(eqn: Equation, operands: list) -> list:

@@ -38,6 +38,10 @@ def test_the_tables_add_up_groups_of_any_sizes(owners, num_groups):
 CHEAP = {
     "one column": lambda effects: effects[:, 0][GROUP] + effects[0, 1] * Y[::-1],
     "two columns": lambda effects: effects[GROUP, 0] + effects[GROUP, 1] * Y[::-1],
+    "picked columns": lambda effects: effects[GROUP][:, 0] + effects.T[:, GROUP][1] * Y[::-1],
+    "unpacked columns": lambda effects: jnp.multiply(
+        *effects.at[GROUP + 3].get(mode="fill", fill_value=2.0).T
+    ),
     "crossed": lambda effects: jax.nn.softplus(effects[:, 0][GROUP] * effects[0][GROUP[::-1] % 2]),
     "out of range": lambda effects: effects[:, 0].at[GROUP + 3].get(mode="fill", fill_value=1.0),
     "segment sum": lambda effects: jax.ops.segment_sum(jnp.sin(effects[0, 0] * Y), GROUP, 5)[
@@ -52,6 +56,7 @@ USES = CHEAP | {
     "segments of a matrix": lambda effects: jax.ops.segment_sum(
         jnp.sin(Y[:, None] * effects[0]), GROUP, 5
     )[GROUP[::-1]].prod(1),
+    "picked rows": lambda effects: jnp.tile(effects[GROUP][100:, 0], 2),
     "rows that mix": lambda effects: jnp.cumsum(effects[:, 0][GROUP]) / 200,
 }
 
