@@ -21,7 +21,7 @@ from .row_sums import RowSum, row_sum
 
 # Each gather's gradient computes all the rows again, so rows with more gathers than this are stored
 # once instead. So are rows with any of the primitives in _DEAR. Both are judgements.
-_MOST_GATHERS = 3
+_MOST_GATHERS = 6
 _DEAR = {"dot_general", "lgamma", "digamma"}
 
 
