@@ -13,6 +13,7 @@ from ..core.structure import may_hold_data
 from ..jaxpr.dataflow import NO_MARKS, Marks
 from ..jaxpr.evaluation import Atom
 from .dependence import SiteFlow
+from .quotients import sizes_that_make_signs
 
 _STEPS = {"floor", "ceil", "round", "rint", "trunc", "sign", "copysign", "heaviside"}
 _STEPS |= {"rem", "remainder", "fmod", "floor_divide", "divmod"}
@@ -97,6 +98,12 @@ def is_step(eqn: Equation, result: Atom) -> bool:
     name = eqn.params["name"] if eqn.primitive is primitives.jit_p else eqn.primitive.name
     is_flat = name in _STEPS or (not is_real(result) and name not in _POINT_TESTS)
     return is_flat and any(map(is_real, eqn.invars)) and stack.is_users_own_operation(eqn)
+
+
+def jumps_in(jaxpr: Jaxpr) -> StepTest:
+    """Returns a test for this jaxpr's steps, and for the sizes by which its quotients are signs."""
+    sizes = sizes_that_make_signs(jaxpr)
+    return lambda eqn, result: id(eqn) in sizes or is_step(eqn, result)
 
 
 def _stepped(eqn: Equation, marks: Marks) -> Marks:

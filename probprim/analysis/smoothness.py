@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterator
 
 from numpyro import distributions as dist
 
-from .._util import compat, stack
+from .._util import stack
 from .._util.compat import Atom, Equation
 from .._util.errors import ModelError
 from ..core.staging import Program
-from ..jaxpr import calls
-from .influence import Cause, StepTest, influences, is_step
+from ..jaxpr.calls import function_name
+from .influence import Cause, StepTest, influences, jumps_in
 
 # Primitives and functions of `jax.numpy`. Libraries also use them to keep smooth functions stable.
 _KINKS = {"abs", "max", "min", "clamp", "clip", "fmax", "fmin", "_interp", "sort", "top_k"}
@@ -28,7 +28,7 @@ KINKED_DENSITIES = (dist.Laplace, dist.AsymmetricLaplace, dist.AsymmetricLaplace
 def require_smooth(program: Program, names: Collection[str], order: int) -> None:
     """Raises an error if a derivative of this order through draws of these latents is biased."""
     program.sites.check_names(dict.fromkeys(names), "smooth_in", ("latent",))
-    for site, cause in _causes(program, names, is_step):
+    for site, cause in _causes(program, names, jumps_in(program.code.jaxpr)):
         if cause.step:
             raise ModelError(
                 f"the density of site {site!r} may jump as {cause.name!r} changes, so a "
@@ -53,7 +53,8 @@ def require_smooth(program: Program, names: Collection[str], order: int) -> None
 
 def first_kink(program: Program, names: Collection[str]) -> tuple[str, str] | None:
     """Returns a site whose density or slope may jump with these latents, and its line, or None."""
-    jumps = ((site, x.step) for site, x in _causes(program, names, is_step) if x.step)
+    causes = _causes(program, names, jumps_in(program.code.jaxpr))
+    jumps = ((site, x.step) for site, x in causes if x.step)
     kinks = ((site, source) for site, _, source in _kinks(program, names))
     return next(itertools.chain(jumps, kinks), None)
 
@@ -81,8 +82,5 @@ def _causes(
 
 def is_kink(eqn: Equation, result: Atom) -> bool:
     """Returns whether an equation is a function whose slope jumps, such as `abs` or `relu`."""
-    is_call = calls.is_call(eqn)
-    name = compat.open_jaxpr(calls.body_of(eqn))[0].debug_info.func_name if is_call else None
-    if name in _KINKED_ACTIVATIONS:
-        return True
-    return (name or eqn.primitive.name) in _KINKS and stack.is_users_own_operation(eqn)
+    name = function_name(eqn)
+    return name in _KINKED_ACTIVATIONS or (name in _KINKS and stack.is_users_own_operation(eqn))

@@ -6,6 +6,7 @@ the draw's probability instead. `estimate.py` applies that to the terms.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from .._util.compat import Atom, Equation
 from .._util.errors import ModelError, listed
 from .._util.gradients import finite_or_zero, has_pathwise_gradient
 from .._util.refusals import Refusal, refuse_derivative_by
-from ..analysis.influence import is_step, steps_on_draws
+from ..analysis.influence import StepTest, jumps_in, steps_on_draws
 from ..analysis.smoothness import KINKED_DENSITIES, is_kink
 from ..core.site import Site
 from ..core.staging import Program
@@ -169,7 +170,7 @@ def choose(
     is_real = {x: any(y.dtype.kind == "f" for y in sites[x].spec.leaves) for x in parts_of}
     if check:
         # Jumps come second, so that an equation which is both refuses even a first derivative.
-        for order, test in ((2, is_kink), (1, _may_jump)):
+        for order, test in ((2, is_kink), (1, functools.partial(_may_jump, jumps_in(jaxpr)))):
             for eqn, names in steps_on_draws(jaxpr, test):
                 if names := {name for name in names if is_real[name]}:
                     refusals[id(eqn)] = _refusal(sorted(names), stack.equation_source(eqn), order)
@@ -196,7 +197,7 @@ def choose(
     return chosen, refusals
 
 
-def _may_jump(eqn: Equation, result: Atom) -> bool:
+def _may_jump(is_step: StepTest, eqn: Equation, result: Atom) -> bool:
     """Returns whether the equation's result may jump as its operands change.
 
     The score function is always safe, so this also counts functions that jump only in some places.

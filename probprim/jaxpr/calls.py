@@ -41,6 +41,12 @@ def body_of(eqn: Equation) -> Jaxpr:
     return compat.inner_jaxprs(eqn)[0]
 
 
+def function_name(eqn: Equation) -> str:
+    """Returns the name of the function that an equation calls, or else that of its primitive."""
+    name = compat.open_jaxpr(body_of(eqn))[0].debug_info.func_name if is_call(eqn) else None
+    return name or eqn.primitive.name
+
+
 def is_control_flow(eqn: Equation) -> bool:
     """Returns whether the equation is a loop or a branch, other than JAX's choice of platform."""
     return eqn.primitive in (scan_p, cond_p, while_p) and not eqn.params.get("branches_platforms")

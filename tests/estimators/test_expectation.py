@@ -323,6 +323,7 @@ def test_enumeration_has_the_derivative_by_a_chance_of_zero():
     [
         (jax.scipy.stats.uniform.pdf, norm.pdf(0.0) - norm.pdf(1.0)),
         (lambda x: jnp.arctan2(x, -1e6), 2 * np.pi * norm.pdf(0.0)),
+        (lambda x: x / abs(x), 2 * norm.pdf(0.0)),
     ],
 )
 def test_a_jump_inside_a_function_gets_the_score_function(function, truth):
