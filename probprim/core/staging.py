@@ -66,7 +66,7 @@ class Code:
     @functools.cached_property
     def _key(self) -> Fingerprint:
         operations = fingerprint(self.jaxpr, self.slots, structure.may_hold_data)
-        return Fingerprint(operations, self.output)
+        return Fingerprint(operations, self.output, structure.plain_indexing(self.jaxpr))
 
     def __hash__(self) -> int:
         return hash(self._key)

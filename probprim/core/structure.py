@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives as jax_primitives
 
-from .._util import compat
+from .._util import compat, stack
 from .._util.compat import Atom, Equation, Jaxpr
 from .._util.fingerprint import PROBES, is_float
 from ..data.arrays import on_device
@@ -111,6 +111,16 @@ def _may_be_an_index(x: Any) -> bool:
     return (
         compat.is_readable(x) and x.size > 1 and getattr(x.dtype, "kind", None) in ("i", "u", "b")
     )
+
+
+def plain_indexing(jaxpr: Jaxpr) -> tuple[bool, ...]:
+    """Returns, for each gather and dynamic slice, whether plain `x[i]` made it.
+
+    `check` tests only those, and `x.at[i].get()` makes the same equations.
+    """
+    eqns = (eqn for inner in user_jaxprs(jaxpr) for eqn in inner.eqns)
+    reads = (eqn for eqn in eqns if eqn.primitive.name in ("gather", "dynamic_slice"))
+    return tuple(map(stack.is_part_of_indexing, reads))
 
 
 def hides_users_code(jaxpr: Jaxpr) -> bool:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 
+from ..analysis.latent_indices import audit_latent_indices
 from ..core.coordinates import SiteMap, refuse_point_mass
 from ..core.language import deterministic
 from ..core.records import Absorbed, Noise
@@ -35,6 +36,7 @@ def without(program: Program, names: Sequence[str] | None, may_approximate: bool
     matches = choose(program, names, may_approximate)
     if not matches:
         return run_program(program, unchanged)[0]
+    audit_latent_indices(program)  # The marginal model no longer shows them.
     values, pseudo = _make_staying_sites(program, matches)
     # One match's latents reach no site of another, so any value can stand in for them there.
     values |= {name: sites[name].stacked(jnp.ones) for match in matches for name in match.names}

@@ -14,7 +14,8 @@ def check(model: Model, *, smooth_in: Collection[str] = (), order: int = 1) -> C
     """Returns a function of the model's arguments that raises a `ModelError` for bad data.
 
     It finds observations outside their support, NaN and infinities, invalid parameters, indices
-    out of range and values too large for 32 bits. Whatever depends on a latent is left alone.
+    out of range and values too large for 32 bits. Whatever depends on a latent is left alone,
+    except an index that a bounded latent can take out of range.
     Traced data have no values yet, so then only names and shapes are checked.
 
     Args:

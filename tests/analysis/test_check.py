@@ -116,6 +116,112 @@ def test_an_index_out_of_range(model):
         pp.check(model)([0, -1, 2])
 
 
+def classes(read, prior=None, shape=()):
+    """Returns a model with two means, which `read` picks from by a latent of three classes."""
+
+    def model(y):
+        z = pp.sample("z", prior or dist.Categorical(np.ones(3) / 3), sample_shape=shape)
+        pp.sample("y", dist.Normal(read(latent(2), z)), obs=y)
+
+    return model
+
+
+def states(y):
+    means = latent(2)
+
+    def step(state, one):
+        state = pp.sample("z", dist.Categorical(jnp.full((3, 3), 1 / 3)[state]))
+        pp.sample("y", dist.Normal(means[state]), obs=one)
+        return state, None
+
+    lax.scan(step, 0, y)
+
+
+@pytest.mark.parametrize(
+    ("model", "end", "index"),
+    [
+        (classes(lambda m, z: m[z], shape=3), "upper", 2),
+        (classes(lambda m, z: m[z], dist.DiscreteUniform(1, 2)), "upper", 2),
+        (classes(lambda m, z: m[3 - z], dist.DiscreteUniform(1, 3)), "lower", 2),
+        (classes(lambda m, z: m[z.astype(int)], dist.Uniform(0, 4)), "upper", 3),
+        (states, "upper", 2),
+    ],
+)
+def test_an_index_that_a_latent_takes_out_of_range(model, end, index):
+    with model_error(f"{end} end", "'z'", f"length 2 is indexed by {index}.", HERE):
+        pp.check(model)(np.zeros(3))
+
+
+def test_summing_a_latent_out_does_not_hide_its_index():
+    for call in (
+        lambda y: inference.mcmc(states)(KEY, y),
+        lambda y: pp.trace(pp.marginalize(states))(KEY, y),
+    ):
+        with model_error("'z'", "length 2 is indexed by 2.", HERE):
+            call(np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        classes(lambda m, z: m[z], dist.Bernoulli(0.5)),
+        classes(lambda m, z: m[z], dist.Categorical(np.array([0.5, 0.5, 0]))),
+        classes(lambda m, z: jnp.where(z < 2, m[z], 0), shape=3),
+        classes(lambda m, z: lax.cond(z < 2, lambda: m[z], lambda: 0.0)),
+        classes(lambda m, z: m.at[z].get(mode="clip")),
+        classes(lambda m, z: m[z - 2]),
+        classes(lambda m, z: m[z.astype(int)], dist.Uniform(0, 2)),
+    ],
+)
+def test_an_index_from_a_latent_passes_if_no_bad_one_is_used(model):
+    assert pp.check(model)(np.zeros(3)) is None
+
+
+def test_a_bad_code_beside_a_latent_index_is_blamed_on_the_data():
+    model = classes(lambda m, z: m[z % 2] + m[np.array([1, 2, 1])])
+    with model_error("indexed by 2 at index 1", "subtract 1"):
+        inference.mcmc(model)(KEY, np.zeros(3))
+
+
+def of_a_draw(function):
+    def model(c):
+        pp.factor("f", function(latent(), jnp.asarray(c)))
+
+    return pp.check(model, smooth_in=["m"])
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        lambda x, c: x / abs(x),
+        lambda x, c: c * jnp.abs(x - c) / (2 * (x - c)),
+        lambda x, c: x / jnp.sqrt(x * x),
+        lambda x, c: x * (x**2) ** -0.5,
+        lambda x, c: x**3 / abs(x) ** 3,
+        lambda x, c: jax.nn.relu(x) / x,
+        lambda x, c: jax.jit(lambda x: jnp.maximum(x, 0) / x)(x),
+    ],
+)
+def test_a_sign_made_by_arithmetic_is_a_jump(sign):
+    with model_error("'f' may jump", HERE):
+        of_a_draw(sign)(0.5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, c: x / (1 + abs(x)),
+        lambda x, c: x**2 / abs(x),
+        lambda x, c: x * c / abs(c),
+        lambda x, c: jnp.exp(x) / jnp.sqrt(jnp.exp(x)) ** 2,
+        lambda x, c: x / jnp.maximum(x, 1),
+        lambda x, c: jnp.sin(x) / x,
+    ],
+)
+def test_a_continuous_quotient_is_no_jump(function):
+    assert of_a_draw(function)(0.5) is None
+
+
 def test_an_index_far_below_zero():
     with model_error("-4 at index 0"):
         pp.check(LOOKUPS["array"])([-4, 0, 0])
