@@ -31,28 +31,36 @@ _NUM_POINTS, _STEP = 8, 0.3
 # A higher one lets a flat direction inflate the mass, and a lower one understates a mode that the
 # chain has not yet crossed.
 _WIDEST = 3
+# Unless a mode is Gaussian, its draws disagree about the height of its peak. The noise in its log
+# mass is at most this many times their standard deviation, over the number of distinct draws. That
+# is about three standard errors on products of 10 and 100 logistic, Student-t or gamma densities.
+_NOISE = 24
 
 
 def gradients_of_a_mass(size: int, num_draws: int) -> int:
     return num_draws + 2 * _NUM_POINTS * size
 
 
-def log_mass(run: Run, draws: Any) -> float:
-    """Returns the log mass around some draws, up to a constant, or NaN if they are near no peak."""
+def log_mass(run: Run, draws: Any) -> tuple[float, float]:
+    """Returns the log mass around some draws, up to a constant, and a bound on its noise.
+
+    Both are NaN if the draws are near no peak.
+    """
     executor = run.sampler.executor
     points = read(executor.call(anchors.transported, (), run.ready(), draws))
     ready = run.options.ready_at(run.target, Coordinates.of(run.target).at_draws(points).anchors)
     shape = read(executor.call(_local_shape, (), ready, points))
     heights, slopes, changes, steps = (np.asarray(x, float) for x in shape)
     if not np.isfinite(changes).all():
-        return np.nan
+        return np.nan, np.nan
     curvatures, directions = np.linalg.eigh(-(changes + changes.T) / 2)  # In units of the steps.
     curvatures = np.maximum(np.abs(curvatures), (_STEP / _WIDEST) ** 2)
     # Each draw tells the height of the peak, exactly so if the mode is Gaussian.
     rises = ((slopes * steps @ directions) ** 2 / curvatures).sum(1) / 2
     if not np.median(rises) < len(steps) + 5:  # A settled chain's draws have about half as much.
-        return np.nan
-    return np.median(heights + rises) + np.log(steps).sum() - np.log(curvatures).sum() / 2
+        return np.nan, np.nan
+    peaks, log_volume = heights + rises, np.log(steps).sum() - np.log(curvatures).sum() / 2
+    return np.median(peaks) + log_volume, _NOISE * peaks.std() / len(np.unique(draws, axis=0))
 
 
 def _local_shape(target: Target, points: jax.Array) -> tuple[jax.Array, ...]:

@@ -75,7 +75,7 @@ def select(run: Run, chains: Chain, deficits: Any, count: int) -> tuple[Any, Run
 
         ranking = executor.cond(has_several, without_relabellings, lambda: ranking)
     if executor.is_host and target.size <= LARGEST_WEIGHED and len(firsts := _firsts(ranking)) > 1:
-        ranking = _weighed(ranking, np.array([log_mass(run, x) for x in read(draws)[firsts]]))
+        ranking = _weighed(ranking, *np.transpose([log_mass(run, x) for x in read(draws)[firsts]]))
         spent = len(firsts) * gradients_of_a_mass(target.size, _LATEST_DRAWS)
         run = dataclasses.replace(run, num_spent=run.num_spent + spent)
     grades, leaders = ranking
@@ -95,15 +95,19 @@ def _firsts(ranking: Ranking) -> np.ndarray:
     return np.flatnonzero((leaders == np.arange(len(leaders))) & (grades < _RELABELLED))
 
 
-def _weighed(ranking: Ranking, masses: np.ndarray) -> Ranking:
-    """Grades the modes again by their log masses, of which those that are NaN are unknown."""
+def _weighed(ranking: Ranking, masses: np.ndarray, noises: np.ndarray) -> Ranking:
+    """Grades the modes again by their log masses, of which those that are NaN are unknown.
+
+    A mode is negligible only if it remains so wherever the masses lie within their `noises`.
+    """
     grades, leaders = ranking
     firsts = _firsts(ranking)
     if np.isnan(masses[grades[firsts] == _FIRST_IN_MODE]).all():
         return ranking
     grades = grades.copy()
-    for first, deficit in zip(firsts, np.nanmax(masses) - masses):
-        if deficit > -LEAST_LOG_SHARE + _ERROR_OF_A_MASS:
+    least_deficits = np.nanmax(masses - noises) - (masses + noises)
+    for first, deficit, least in zip(firsts, np.nanmax(masses) - masses, least_deficits):
+        if least > -LEAST_LOG_SHARE + _ERROR_OF_A_MASS:
             grades[leaders == first] = _NEGLIGIBLE
         elif deficit < -LEAST_LOG_SHARE:
             grades[leaders == first], grades[first] = _HEAVY, _FIRST_IN_MODE
