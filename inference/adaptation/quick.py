@@ -7,9 +7,9 @@ parallel sampler (LAPS; arXiv:2601.16696). The warm-up has two phases, each of s
 1. The chains find the posterior. They share a metric that is fitted to the better half of them, and
    each has its own step size. `chees` and `mams` take no accept step. The phase ends when the best
    log densities have stopped rising, and lie close together.
-2. The chains restart in superchains, with an exact kernel. The phase ends when they have forgotten
-   which superchain they are in, their means have stopped drifting, their step size has settled,
-   none is stranded, and they cover all the places that good pilots reached.
+2. The chains restart in superchains, with an exact kernel. A few may start at the places that
+   `outliers.py` finds. The phase ends when the chains have forgotten which superchain they are in,
+   their means have stopped drifting, their step size has settled, and none is stranded.
 
 A phase ends early by skipping to the iteration at which it would have ended anyway. So the loops
 around it need not know. One metric cannot serve chains that are spread over several modes or many
@@ -32,6 +32,7 @@ from ..runtime.point import Point
 from ..storage.records import record
 from .duration import DurationAdaptation, WarmupPhase
 from .ensemble import CHAINS, EnsembleAdaptation, fit_to_chains
+from .outliers import farthest
 from .step_size import DualAveraging, more_cautious
 from .tuning import GAVE_UP, NEVER, Transition, Tuning
 from .windows import Adaptation, Warmup, early_length
@@ -71,7 +72,7 @@ class Window(NamedTuple):
         first: The chain's position, and then its log density, at that fit.
         totals: The number of transitions, the sum of their acceptance rates, and the number of
             divergences.
-        reach: The least and the greatest position that the good pilots have had.
+        farthest: The farthest position at which this chain had a good density as a pilot, or NaN.
         log_density: The log density at the chain's latest position.
         target_acceptance: The acceptance rate that the chain aims at, which divergences raise.
         num_gradients: The gradients that the chain has taken since the run began.
@@ -86,7 +87,7 @@ class Window(NamedTuple):
     resumes_at: jax.Array
     target_acceptance: jax.Array
     num_gradients: jax.Array
-    reach: jax.Array
+    farthest: jax.Array
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,12 @@ class QuickAdaptation(EnsembleAdaptation):
     ) -> Warmup:
         warmup, zero = super().init(target, start, length, target_acceptance), jnp.int32(0)
         first = jnp.append(start.position, start.log_density)
-        # Chains that begin in new coordinates have no pilots there, so their reach is empty.
-        reach = jnp.array([[jnp.inf], [-jnp.inf]]) + jnp.zeros(target.size)
+        nowhere = jnp.full(target.size, jnp.nan)
         wanted = jnp.asarray(target_acceptance, float)
         scales = jnp.exp(lax.pmean(jnp.log(jnp.nan_to_num(warmup.metric.scales, nan=1.0)), CHAINS))
         return warmup._replace(
             next_fit=jnp.int32(1),
-            own=Window(first, start.log_density, jnp.zeros(3), zero, zero, wanted, zero, reach),
+            own=Window(first, start.log_density, jnp.zeros(3), zero, zero, wanted, zero, nowhere),
             shared=warmup.shared._replace(metric=warmup.shared.metric._replace(scales=scales)),
         )
 
@@ -148,7 +148,7 @@ class QuickAdaptation(EnsembleAdaptation):
         before, after = lax.all_gather((warmup.own.first, latest), CHAINS)
         wanted, has_settled = _reviewed_acceptance(warmup)
         has_mixed = has_settled & _have_forgotten(after) & _have_no_drift(before, after)
-        has_mixed &= _are_together(after) & _cover(after, warmup.own.reach)
+        has_mixed &= _are_together(after)
         has_passed = jnp.where(is_early, _have_arrived(before, after), has_mixed)
         num_passed = lax.pmax(has_passed * (warmup.own.num_passed + 1), CHAINS)
         end = jnp.where(is_early, early_length(length), length)
@@ -170,14 +170,13 @@ class QuickAdaptation(EnsembleAdaptation):
         elapsed = resumes_at - early_length(length)
         gap = jnp.maximum(jnp.where(num_passed > 0, elapsed, elapsed // 4), _WINDOW)
         next_fit = jnp.minimum(resumes_at + gap, jnp.where(shared.is_fitted, length, end))
-        zeros, reach = jnp.zeros_like(warmup.own.totals), warmup.own.reach
         own = warmup.own._replace(
             first=latest,
-            totals=zeros,
+            totals=jnp.zeros_like(warmup.own.totals),
             num_passed=num_passed * ~has_ended,
             resumes_at=jnp.where(is_spent & ~has_ended, GAVE_UP, resumes_at),
             target_acceptance=wanted,
-            reach=jnp.where(is_early, _widened(reach, before, after), reach),
+            farthest=_farthest_good_place(warmup.own, latest, before, after),
         )
         return warmup._replace(
             next_fit=jnp.where(is_last, NEVER, next_fit),
@@ -246,31 +245,23 @@ def _are_together(rows: jax.Array) -> jax.Array:
     return rows[:, -1].min() > jnp.median(rows[:, -1]) - 10 - 2 * rows.shape[1]
 
 
-def _widened(reach: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
-    """Adds the places of the pilots whose density is near the median's, or above it.
+def _farthest_good_place(
+    own: Window, latest: jax.Array, before: jax.Array, after: jax.Array
+) -> jax.Array:
+    """Returns this chain's farthest place whose density was near the median's or above, or NaN.
 
-    A lone pilot may leave its mode again, so earlier places count until the median rises.
+    A lone pilot may leave its mode again, so its earlier place counts until the median rises.
     """
-    rows, margin = jnp.concatenate([before, after]), 2 + _spread(after)
     old_median, median = (jnp.nanmedian(x[:, -1]) for x in (before, after))
-    is_good = rows[:, -1:] > median - margin
-    low, high = (jnp.where(is_good, rows[:, :-1], x) for x in (jnp.inf, -jnp.inf))
-    new = jnp.stack([low.min(0), high.max(0)])
-    both = jnp.stack([jnp.minimum(new[0], reach[0]), jnp.maximum(new[1], reach[1])])
-    return jnp.where(median - old_median > _CALM * _spread(after), new, both)
+    rows = jnp.stack([own.first, latest])
+    new = jnp.where(rows[:, -1:] > median - 2 - _spread(after), rows[:, :-1], jnp.nan)
+    earlier = jnp.where(median - old_median > _CALM * _spread(after), jnp.nan, own.farthest)
+    return farthest(jnp.vstack([new, earlier]), after[:, :-1])
 
 
 def _spread(rows: jax.Array) -> float:
     """Returns the standard deviation of the log density of a Gaussian of as many coordinates."""
     return (rows.shape[1] / 2) ** 0.5
-
-
-def _cover(rows: jax.Array, reach: jax.Array) -> jax.Array:
-    """Returns whether a typical superchain's range, made three times as wide, holds the reach."""
-    positions = _by_superchain(rows[:, :-1])
-    low, high = jnp.median(positions.min(0), 0), jnp.median(positions.max(0), 0)
-    margin = high - low
-    return ((low - margin <= reach[0]) & (reach[1] <= high + margin)).all()
 
 
 def _moments(rows: jax.Array, like: jax.Array) -> jax.Array:

@@ -4,21 +4,27 @@ More chains than are needed run the early part of warm-up, as pilots. Any that e
 best is replaced. `selection.py` says which go on.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from probprim import ModelError
 
+from ..adaptation.outliers import beyond_valleys
 from ..initialization.starts import explain_failure
 from ..results.posterior import Posterior
-from ..runtime.arrays import namespace, read, take
+from ..runtime.arrays import keep_rows, namespace, read, take
 from .chain import Chain
 from .runs import Run
 from .selection import has_mass, mass_deficits, select
 from .settling import settled
 from .starts import MAX_ROUNDS, Starts, replaced
 from .state import Pilots
+
+# At most this many superchains of a quick warm-up start at outlying places. This is a round choice.
+# One would be spent on a place that is no mode, and more take longer to forget.
+_MOST_OUTLIERS = 2
 
 
 class Round(NamedTuple):
@@ -83,6 +89,9 @@ class PilotLoop:
             else:
                 best = _started_first(read(chains.is_started))
             chains = self._executor.apply(_taken, (), chains, best[np.arange(count) % num_distinct])
+            if run.options.is_quick:
+                chains = self._moved_to_outliers(chains, state.chains)
+                run = dataclasses.replace(run, num_spent=run.num_spent + count)
 
         def error() -> ModelError:
             positions, is_started = read((chains.state.position, chains.is_started))
@@ -93,6 +102,18 @@ class PilotLoop:
         if not self._stop:
             return run, chains
         return settled(run, self._starts, chains)
+
+    def _moved_to_outliers(self, chains: Chain, pilots: Chain) -> Chain:
+        """Moves the last superchains to the pilots' farthest places that lie beyond a valley."""
+        target, options = self._run.ready(), self._run.options
+        places, positions = read((pilots.warmup.own.farthest, pilots.state.position))
+        tried, is_beyond = read(self._executor.call(beyond_valleys, (), target, places, positions))
+        places = places[tried[is_beyond][:_MOST_OUTLIERS]]
+        if not len(places):
+            return chains
+        from_last = -(np.arange(options.num_chains) + 1) % options.num_superchains
+        begun = self._starts.at(target, places[from_last % len(places)])
+        return self._executor.apply(_moved, (), from_last < len(places), begun, chains)
 
     def _iteration(self, chains: Chain) -> Any:
         """Returns the iteration of the slowest chain. One that did not start counts as finished."""
@@ -112,6 +133,13 @@ def _started_first(is_started: Any) -> Any:
     xp, count = namespace(is_started), len(is_started)
     num_good = xp.where(is_started.any(), is_started.sum(), count)
     return xp.argsort(~is_started, stable=True)[xp.arange(count) % num_good]
+
+
+def _moved(is_moved: Any, begun: Chain, chains: Chain) -> Chain:
+    """Moves some chains to the states of the first of `begun`. They keep their tuning."""
+    new = take((begun.state, begun.log_density), slice(len(is_moved)))
+    state, log_density = keep_rows(is_moved, new, (chains.state, chains.log_density))
+    return chains._replace(state=state, log_density=log_density)
 
 
 def _taken(chains: Chain, best: Any) -> Chain:

@@ -11,7 +11,7 @@ from helpers import KEY, MAX_Z, close, inference_warnings
 
 import probprim as pp
 from probprim import inference
-from probprim.inference.adaptation import quick
+from probprim.inference.adaptation import outliers, quick
 from probprim.inference.runtime import progress
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -90,15 +90,49 @@ def test_no_seed_leaves_chains_stranded_under_vague_priors():
 
 
 @pytest.mark.slow
-def test_no_seed_loses_a_mode_in_silence():
+@pytest.mark.parametrize(
+    ("distance", "num_others", "seeds"),
+    [(10.0, 0, range(12)), (7.0, 2, range(6, 10)), (10.0, 99, range(3, 6))],
+)
+def test_no_seed_loses_a_mode_in_silence(distance, num_others, seeds):
     def model():
-        modes = dist.Normal(jnp.array([0.0, 10.0]))
+        modes = dist.Normal(jnp.array([0.0, distance]))
         pp.sample("x", dist.MixtureSameFamily(dist.Categorical(jnp.array([0.7, 0.3])), modes))
+        if num_others:
+            pp.sample("others", dist.Logistic(), sample_shape=num_others)
 
-    for seed in range(12):
+    for seed in seeds:
         with inference_warnings() as texts:
             draws = run(model, inference.chees)(jax.random.key(seed)).samples["x"]
-        assert texts or abs(draws.mean() - 3) < 1.3
+        assert texts or abs(draws.mean() / distance - 0.3) < 0.13
+
+
+@pytest.mark.slow
+def test_pilots_that_stray_towards_a_scale_of_zero_do_not_spoil_a_hierarchy():
+    rng = np.random.default_rng(0)
+    group = rng.integers(30, size=300)
+    y = rng.poisson(np.exp(rng.normal(0, 0.7, 30)[group]))
+
+    def model():
+        effects = dist.Normal(0, pp.sample("scale", dist.HalfNormal()))
+        rates = jnp.exp(pp.sample("effects", effects, sample_shape=30))
+        pp.sample("y", dist.Poisson(rates[group]), obs=y)
+
+    for seed in range(4):
+        assert run(model, inference.chees)(jax.random.key(seed)).num_gradients / CHAINS < 400
+
+
+def test_an_outlying_place_counts_only_beyond_a_valley():
+    def model():
+        pp.sample("tail", dist.Cauchy())
+        modes = dist.Normal(jnp.array([0.0, 8.0]))
+        pp.sample("x", dist.MixtureSameFamily(dist.Categorical(jnp.array([0.9, 0.1])), modes))
+
+    positions = np.random.default_rng(0).normal(size=(32, 2))
+    places = np.full((32, 2), np.nan)
+    places[[3, 5, 7]] = [[0, 8], [50, 0], [1, 1]]
+    tried, is_beyond = jax.jit(outliers.beyond_valleys)(pp.unconstrain(model)(), places, positions)
+    assert tried[:3].tolist() == [5, 3, 7] and is_beyond.tolist() == [False, True, False, False]
 
 
 def normal():
