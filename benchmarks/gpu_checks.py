@@ -73,6 +73,13 @@ def unequal_groups(group: Any, y: Any) -> None:
     )
 
 
+def nested(parent: Any, group: Any, y: Any) -> None:
+    scales = pp.sample("scales", dist.HalfNormal(), sample_shape=2)
+    outer = pp.sample("outer", dist.Normal(0, scales[0]), sample_shape=50)
+    effects = pp.sample("effects", dist.Normal(outer[parent], scales[1]))
+    pp.sample("y", dist.Bernoulli(logits=effects[group]), obs=y)
+
+
 def intercepts(group: Any, y: Any) -> None:
     effects = pp.sample("effects", dist.Normal(), sample_shape=1000)
     pp.sample("y", dist.Bernoulli(logits=effects[group]), obs=y)
@@ -113,6 +120,7 @@ def _as_written(model: Callable) -> Callable:
 # Models of ordinary sizes, each with its data.
 ORDINARY: dict[str, Callable[[], tuple]] = {
     "unequal groups": lambda: (unequal_groups, *unequal_rows()),
+    "nested": lambda: (nested, np.arange(1000) ** 2 // 20_000, *unequal_rows()),
     "crossed": lambda: (_as_written(hierarchies.crossed), hierarchies.crossed_data()),
     "seasons": lambda: (
         _as_written(hierarchies.seasons),

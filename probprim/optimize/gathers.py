@@ -7,8 +7,8 @@ data, so they can be sorted once.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from .._util import compat, devices
 from .._util.compat import Equation
 from ..jaxpr.axes import follow
+from ..jaxpr.evaluation import evaluate_jaxpr
 from . import chunks
 from .chunks import Tables
 
@@ -132,9 +133,13 @@ class Grouping(NamedTuple):
         return compat.rebind(self.eqn, operands)[0]
 
 
-def rebind_with_tables(eqn: Equation, operands: Sequence[Any]) -> list:
-    """Applies an equation. A gather first makes its tables, so that its gradient has no scatter."""
-    grouping = Grouping.of(eqn)
-    if grouping is None or not grouping.is_gather:
-        return compat.rebind(eqn, operands)
-    return [grouping.gather()(*operands, grouping.tables(operands[1]))]
+def with_tables(fun: Callable, *args: jax.Array) -> jax.Array:
+    """Returns `fun(*args)`, in which each gather and scatter-add makes its tables as it runs."""
+
+    def apply(eqn: Equation, operands: list) -> list:
+        if (grouping := Grouping.of(eqn)) is None:
+            return compat.rebind(eqn, operands)
+        operation = grouping.gather() if grouping.is_gather else grouping.scatter(grouping.totals)
+        return [operation(*operands, grouping.tables(operands[1]))]
+
+    return evaluate_jaxpr(jax.make_jaxpr(fun)(*args), args, apply)[0]

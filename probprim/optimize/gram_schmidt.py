@@ -15,10 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._util import devices
 from ..jaxpr.doubles import in_double
+from .gathers import with_tables
 
 # A sum of more terms than this, added up in turn, loses two of float32's digits, since its error
-# grows as the root of their number. Longer sums are made in float64, which is slower.
+# grows as the root of their number. Longer sums are made in float64, which is slower, or on an
+# accelerator by chunks, which keeps the digits too.
 _MANY_ROWS = 10_000
 
 
@@ -69,7 +72,8 @@ def project_out_by_group(
 
     def by_block(x: jax.Array) -> jax.Array:
         arguments = (jnp.zeros((len(x), num_groups), x.dtype), x, group)
-        return in_double(add_up, *arguments) if len(group) > _MANY_ROWS else add_up(*arguments)
+        precisely = in_double if devices.platform() == "cpu" else with_tables
+        return precisely(add_up, *arguments) if len(group) > _MANY_ROWS else add_up(*arguments)
 
     return project_out(matrix, count, by_block, lambda x: x.take(group, 1, mode="clip")[:, None])
 

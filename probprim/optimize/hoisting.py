@@ -111,8 +111,8 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
     """Rewrites a scan so that work which needs no carry is done first, for all steps at once.
 
     That is the work on the data alone, and expensive work on the latents. The new scan also does
-    repeated work in its body only once, and runs in stretches if it is long. Returns the scan's
-    results, or None if there is nothing to gain.
+    repeated work in its body only once, avoids scatters on an accelerator, and runs in stretches if
+    it is long. Returns the scan's results, or None if there is nothing to gain.
     """
     consts, init, xs = compat.split_scan_operands(eqn, operands)
     body = eqn.params["jaxpr"]
@@ -137,10 +137,12 @@ def _out_of_scan(into: Expressions, eqn: Equation, operands: list[Value]) -> lis
         carry = args[len(consts) : len(consts) + len(init)]
         rows = [x for x in args[len(consts) + len(init) :] if not x.is_known]
         early = _made_early(inner, carry, rows, results)
+        had_scatters = avoid_scatters(inner, results)
         first, before = _remainder(inner, [x for x in unknown if x not in carry], early)
         second, after = _remainder(inner, [*unknown, *early], results)
         done = (step for step in inner.steps if step.results and step.results[0].is_known)
-        if early or _is_expensive(done) or inner.has_merged or length > _LONGEST_SCAN:
+        is_cheaper = early or _is_expensive(done) or inner.has_merged or had_scatters
+        if is_cheaper or length > _LONGEST_SCAN:
             halves.extend([first, second])
         arrays = [[x.known for x in before], [x.known for x in after]]
         return (

@@ -15,9 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from .._util import compat
 from ..flat.expressions import Expressions, Step, Value, evaluate, is_stored, upstream
-from ..jaxpr.evaluation import evaluate_jaxpr
 from ..jaxpr.layout import PyTree
-from .gathers import rebind_with_tables
+from .gathers import with_tables
 from .narrowing import Narrowed, can_narrow, narrowed
 
 
@@ -55,15 +54,12 @@ class RowSum(NamedTuple):
     def length(self) -> int:
         return self.rows.shape[self.axis]
 
-    def all_rows(self, apply: Callable = compat.rebind) -> Callable:
-        """Returns the function from `inputs` to `rows`, which runs each equation with `apply`.
-
-        Unlike the steps, it holds no data.
-        """
+    def all_rows(self) -> Callable:
+        """Returns the function from `inputs` to `rows`. Unlike the steps, it holds no data."""
         staged = jax.make_jaxpr(
             lambda *xs: evaluate(self.steps, dict(zip(self.inputs, xs)), [self.rows])
         )(*(x.aval for x in self.inputs))
-        return lambda *args: evaluate_jaxpr(staged, args, apply)[0]
+        return lambda *args: jax.core.eval_jaxpr(*compat.open_jaxpr(staged), *args)[0]
 
     def narrowed_rows(self, size: int) -> Narrowed | None:
         """Returns the function that gives `size` rows, or None if rows may depend on each other."""
@@ -108,10 +104,10 @@ def row_sum(into: Expressions, found: RowSum, quickly: Callable, *more: Value) -
     `quickly` returns the sum and its gradient in the latents. Any other derivative, such as a
     Hessian or one in the data, is computed from all the rows.
     """
-    all_rows, num_latents = found.all_rows(rebind_with_tables), found.num_latents
+    all_rows, num_latents = found.all_rows(), found.num_latents
 
     def plain(*args: jax.Array) -> jax.Array:
-        return all_rows(*args).sum()
+        return with_tables(all_rows, *args).sum()
 
     def curvature(primals: tuple, tangents: tuple) -> tuple:
         both = jax.value_and_grad(plain, tuple(range(num_latents)))

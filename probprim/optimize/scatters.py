@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._util import compat
 from ..flat.expressions import Expressions, Step, Value, is_stored, upstream
 from . import chunks
 from .chunks import Tables
@@ -38,15 +39,15 @@ def sum_with_gradient(into: Expressions, rows: Value) -> Value | None:
     return row_sum(into, found, jax.value_and_grad(lambda *xs: all_rows(*xs).sum(), latents))
 
 
-def avoid_scatters(expressions: Expressions, results: list[Value]) -> None:
+def avoid_scatters(expressions: Expressions, results: list[Value]) -> bool:
     """Rewrites the gathers and scatter-adds that `results` need, if their indices are known.
 
     The steps are changed in place, so this must run after every other rewrite. The last step is
-    changed first, so that each sees the earlier ones as they were.
+    changed first, so that each sees the earlier ones as they were. Returns whether any was changed.
     """
-    for step in reversed(upstream(results, is_stored)[0]):
-        if (grouping := _grouping(step)) is None:
-            continue
+    steps = upstream(results, is_stored)[0]
+    changed = [(step, grouping) for step in steps if (grouping := _grouping(step))]
+    for step, grouping in reversed(changed):
         tables = expressions.call_with_trees(grouping.tables, step.operands[1])
         if grouping.is_gather:
             operation = grouping.gather()
@@ -57,11 +58,17 @@ def avoid_scatters(expressions: Expressions, results: list[Value]) -> None:
             operation = grouping.scatter(grouping.totals)
         new = expressions.call_with_trees(operation, *step.operands, tables)
         step.eqn, step.operands = new.step.eqn, new.operands
+    return bool(changed)
 
 
 def _grouping(step: Step) -> Grouping | None:
+    """Returns the step's grouping, or None unless its tables can be made once, in little memory."""
     grouping = Grouping.of(step.eqn)
-    return grouping if grouping and step.operands[1].is_known else None
+    if grouping is None or not step.operands[1].is_known:
+        return None
+    # Indices that change in a scan need tables for every step, each with an entry for every group.
+    is_sparse = grouping.groups.size > grouping.rows.size
+    return None if is_sparse and compat.is_batched(step.operands[1].known) else grouping
 
 
 def _is_cheap(found: RowSum) -> bool:

@@ -12,7 +12,7 @@ from helpers import as_on_an_accelerator, close
 from jax.interpreters import partial_eval
 
 import probprim as pp
-from probprim.optimize import chunks
+from probprim.optimize import chunks, gram_schmidt
 
 RNG = np.random.default_rng(0)
 GROUP, Y = RNG.choice(5, 200, p=[0.9, 0.05, 0.05, 0, 0]), RNG.normal(size=200)
@@ -57,6 +57,14 @@ USES = CHEAP | {
         jnp.sin(Y[:, None] * effects[0]), GROUP, 5
     )[GROUP[::-1]].prod(1),
     "picked rows": lambda effects: jnp.tile(effects[GROUP][100:, 0], 2),
+    "fixed in a scan": lambda effects: jax.lax.scan(
+        lambda rows, column: (jnp.sin(rows) + column[GROUP], None), jnp.zeros(200), effects.T
+    )[0],
+    "changing in a scan": lambda effects: jax.lax.scan(
+        lambda rows, group: (jnp.sin(rows) + effects[group, 0], None),
+        jnp.zeros(200),
+        np.stack([GROUP, GROUP[::-1]]),
+    )[0],
     "rows that mix": lambda effects: jnp.cumsum(effects[:, 0][GROUP]) / 200,
 }
 
@@ -64,6 +72,10 @@ USES = CHEAP | {
 def cauchy(use, y):
     effects = pp.sample("effects", dist.Logistic(), sample_shape=(5, 2))
     pp.sample("y", dist.Cauchy(USES[use](effects)), obs=y)
+
+
+def live_steps(closed):
+    return str(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[0])
 
 
 def compared_with_a_cpu(target):
@@ -77,8 +89,7 @@ def compared_with_a_cpu(target):
     with as_on_an_accelerator():
         ready = jax.jit(lambda x: x.precompute())(target)
         close(jax.jit(lambda x: derivatives(x.log_density))(ready), expected, 1e-10)
-        jaxpr = jax.make_jaxpr(jax.grad(pp.Target.log_density, 1))(ready, Y[:10]).jaxpr
-    return str(partial_eval.dce_jaxpr(jaxpr, [True])[0])
+        return live_steps(jax.make_jaxpr(jax.grad(pp.Target.log_density, 1))(ready, Y[:10]))
 
 
 @pytest.mark.slow
@@ -99,6 +110,29 @@ def test_like_rows_are_added_up_by_group_with_no_scatter(x64):
     steps = compared_with_a_cpu(pp.unconstrain(model)(GROUP.repeat(10), (Y > 0).repeat(10)))
     assert "f64[6]" in steps  # Three groups have rows, and each has both answers.
     assert not re.search(r"= (scatter-add|sort)\[", steps)
+
+
+@pytest.mark.slow
+def test_the_transport_of_nested_effects_has_no_scatter(x64):
+    def model(parent, y):
+        scales = pp.sample("scales", dist.HalfNormal(), sample_shape=2)
+        outer = pp.sample("outer", dist.Normal(0, scales[0]), sample_shape=2)
+        inner = pp.sample("inner", dist.Normal(outer[parent], scales[1]))
+        pp.sample("y", dist.Normal(inner[GROUP]), obs=y)
+
+    target = pp.unconstrain(model)(np.array([0, 1, 1, 1, 0, 1]), Y).reparameterize()
+    assert not re.search(r"= (scatter-add|sort)\[", compared_with_a_cpu(target))
+
+
+@pytest.mark.slow
+def test_many_rows_are_projected_by_group_in_float32_with_no_scatter(accelerator):
+    rng = np.random.default_rng(0)
+    group, (x, y) = rng.integers(3, size=200_000), rng.normal(3, 1, (2, 200_000))
+    project = jax.jit(gram_schmidt.project_out_by_group, static_argnums=(1, 3))
+    arguments, lengths = (np.stack([x, y])[:, None], 1, group, 3), np.bincount(group, x * x) ** 0.5
+    expected = np.stack([lengths, np.bincount(group, x * y) / lengths])
+    close(project(*arguments)[0][:, 0], expected, 1e-6)
+    assert not re.search(r"f\d+\[\S+ = scatter-add", live_steps(project.trace(*arguments).jaxpr))
 
 
 @pytest.mark.slow
