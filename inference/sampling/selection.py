@@ -134,8 +134,11 @@ def _ranked(clouds: Cloud, without_labels: Cloud | None, deficits: Any) -> Ranki
     graded as a relabelling.
     """
     xp, size = namespace(deficits), clouds.centre.shape[-1]
-    # Within one mode, the log density of a draw varies with the square root of the size.
-    is_heavy = deficits < 7 + 2 * size**0.5
+    # Within one mode, the log density of a draw varies with the square root of the size. The best
+    # of an ensemble is far luckier than the best of eight pilots, so that luck is taken off.
+    spread = 2 * size**0.5
+    luck = xp.minimum(xp.sort(deficits)[(len(deficits) - 1) // 8], spread)
+    is_heavy = deficits - luck < 7 + spread
     numbers = xp.arange(len(deficits))
     grades = xp.where(is_heavy, _HEAVY, xp.where(has_mass(deficits, size), _LIGHT, _LOST))
     leaders = xp.full(len(deficits), -1)

@@ -12,7 +12,9 @@ from helpers import KEY, MAX_Z, close, inference_warnings
 import probprim as pp
 from probprim import inference
 from probprim.inference.adaptation import outliers, quick
+from probprim.inference.initialization.other_modes import Cloud
 from probprim.inference.runtime import progress
+from probprim.inference.sampling import selection
 
 pytestmark = pytest.mark.usefixtures("optimised")
 CHAINS = 256
@@ -120,6 +122,21 @@ def test_pilots_that_stray_towards_a_scale_of_zero_do_not_spoil_a_hierarchy():
 
     for seed in range(4):
         assert run(model, inference.chees)(jax.random.key(seed)).num_gradients / CHAINS < 400
+
+
+def test_a_lone_pilots_mode_is_not_judged_against_the_luckiest_of_an_ensemble():
+    size, rng = 200, np.random.default_rng(0)
+    log_masses = -rng.chisquare(size, (100, CHAINS)) / 2
+    centres = np.zeros((CHAINS, size))
+    centres[-1] = 10
+
+    def share_kept(loss):
+        clouds = Cloud(centres, np.ones_like(centres))
+        lower = log_masses - loss * (np.arange(CHAINS) == CHAINS - 1)
+        grades = [selection._ranked(clouds, None, x.max() - x).grades[-1] for x in lower]
+        return np.mean(np.array(grades) == selection._FIRST_IN_MODE)
+
+    assert share_kept(0) > 0.95 and share_kept(60) < 0.05
 
 
 def test_an_outlying_place_counts_only_beyond_a_valley():
