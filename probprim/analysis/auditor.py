@@ -46,6 +46,10 @@ class Auditor(Walker):
         has_loop = any(entry.in_while for entry in self.sites.values())
         return self.run(jax.random.key(0) if has_loop else None)[1]
 
+    def findings(self) -> dict[int, Finding]:
+        """Runs the program, and returns its findings by their number in program order."""
+        return {int(name[1:]): x for name, x in self.results().items() if name not in self.sites}
+
     def _score(self, one: Site, key: Key, _: PyTree) -> tuple[PyTree, PyTree]:
         """Returns a site's value and, if some finding may be spoiled, the site's log density."""
         entry = self.sites[one.name]
@@ -119,14 +123,10 @@ def _as_it_was(one: Site) -> Site:
 
 def about_data(program: Program) -> dict[int, Finding]:
     """Returns the findings that depend on no latent, by their number in program order."""
-
-    def run(probe: jax.Array) -> Named:
-        results = Auditor(program, probe).results()
-        return {name: x for name, x in results.items() if name not in program.sites}
-
-    return {int(name[1:]): finding for name, finding in independent_of(run).items()}
+    return independent_of(lambda probe: Auditor(program, probe).findings())
 
 
+# The findings of `about_data` in full, which are compiled only once some test has failed.
 details = compiled(about_data)
 
 

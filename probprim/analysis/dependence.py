@@ -35,7 +35,7 @@ class SiteFlow(Flow):
         return outs if len(outs) == len(eqn.outvars) else super().apply(eqn, outs)
 
 
-def independent_of(fun: Callable[[jax.Array], Named]) -> Named:
+def independent_of(fun: Callable[[jax.Array], dict]) -> dict:
     """Returns the entries of `fun(probe)` that do not depend on its scalar argument at all."""
     probe = jnp.zeros(())
     jaxpr, types = jax.make_jaxpr(fun, return_shape=True)(probe)

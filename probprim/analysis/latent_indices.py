@@ -69,8 +69,7 @@ def _indexing_latents(code: Code) -> tuple[str, ...]:
 @compiled
 def _indices(program: Program, is_upper: jax.Array) -> dict[int, Finding]:
     """Returns the findings about indices at one end, by their number in program order."""
-    results = _AtEnds(program, is_upper).results()
-    findings = {int(name[1:]): x for name, x in results.items() if name not in program.sites}
+    findings = _AtEnds(program, is_upper).findings()
     return {number: x for number, x in findings.items() if x.kind == "index"}
 
 
@@ -88,8 +87,8 @@ def audit_latent_indices(program: Program) -> None:
         for is_upper in (False, True):
             for number, finding in sorted(_indices(program, is_upper).items()):
                 is_bad = gathered(finding.is_bad)
-                is_latents = is_bad.any() and number not in details(program)
-                if is_latents and _matters(program, is_upper, number):
+                is_latents_fault = is_bad.any() and number not in details(program)
+                if is_latents_fault and _matters(program, is_upper, number):
                     problem = finding.problem.format(gathered(finding.values)[is_bad].flat[0])
                     raise ModelError(
                         f"at the {'upper' if is_upper else 'lower'} end of the support of "

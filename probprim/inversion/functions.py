@@ -62,9 +62,8 @@ IDENTITIES = ("copy", "stop_gradient", "convert_element_type", "name")
 
 def name_of(eqn: Equation) -> str:
     """Returns the name of the library's function that the equation calls, or of its primitive."""
-    if not calls.is_call(eqn) or compat.is_users_function(body := calls.body_of(eqn)):
-        return eqn.primitive.name
-    return compat.open_jaxpr(body)[0].debug_info.func_name
+    is_users = calls.is_call(eqn) and compat.is_users_function(calls.body_of(eqn))
+    return eqn.primitive.name if is_users else calls.function_name(eqn)
 
 
 def inverse_of(eqn: Equation, operands: list, is_positive: bool) -> Callable | None:
