@@ -176,7 +176,11 @@ class QuickAdaptation(EnsembleAdaptation):
             num_passed=num_passed * ~has_ended,
             resumes_at=jnp.where(is_spent & ~has_ended, GAVE_UP, resumes_at),
             target_acceptance=wanted,
-            farthest=_farthest_good_place(warmup.own, latest, before, after),
+            farthest=lax.cond(
+                is_early,
+                lambda: _farthest_good_place(warmup.own, latest, before, after),
+                lambda: warmup.own.farthest,
+            ),
         )
         return warmup._replace(
             next_fit=jnp.where(is_last, NEVER, next_fit),

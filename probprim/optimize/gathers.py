@@ -1,6 +1,6 @@
-"""Gathers and scatter-adds whose sums by group, and those of their gradients, use `chunks.py`.
+"""Does the sums by group of a scatter-add, and of a gather's gradient, as `chunks.py` describes.
 
-Such a sum is otherwise a scatter. On a GPU, atomic sums would keep one key from repeating its
+JAX would do each by a scatter. On a GPU, atomic sums would keep one key from repeating its
 draws, and without them XLA sorts the rows of all the chains in every gradient. But the groups are
 data, so they can be sorted once.
 """
@@ -39,7 +39,10 @@ class Grouping(NamedTuple):
 
     @staticmethod
     def of(eqn: Equation) -> "Grouping | None":
-        """Returns None on a CPU, and unless the equation moves floats by indices that can recur."""
+        """Returns the grouping of a gather or scatter-add of floats whose indices may repeat.
+
+        The result is None for any other equation, and on a CPU, where a scatter is quick.
+        """
         name = eqn.primitive.name
         if name not in ("gather", "scatter-add") or eqn.params["unique_indices"]:
             return None
@@ -65,7 +68,8 @@ class Grouping(NamedTuple):
         return tuple(self.groups.shape[axis] for axis in self.whole_in_groups)
 
     @property
-    def width(self) -> int:
+    def num_columns(self) -> int:
+        """The entries of one row, or of one group."""
         return math.prod(self.whole_shape)
 
     def as_rows(self, rows: jax.Array) -> jax.Array:
@@ -84,15 +88,17 @@ class Grouping(NamedTuple):
 
         Each row's group is found by passing the groups' numbers through the equation.
         """
-        count = self.groups.size // self.width
-        numbers = self.as_groups(jnp.arange(1, count + 1, dtype=jnp.float32).repeat(self.width))
+        count = self.groups.size // self.num_columns
+        numbers = self.as_groups(
+            jnp.arange(1, count + 1, dtype=jnp.float32).repeat(self.num_columns)
+        )
         if self.is_gather:
             found = jax.jvp(lambda x: self._apply(x, indices), (numbers,), (numbers,))[1]
         else:
             options = {x: self.eqn.params[x] for x in ("dimension_numbers", "mode")}
             add = functools.partial(jax.lax.scatter_add, 0 * numbers, indices, **options)
             (found,) = jax.vjp(add, jnp.zeros(self.rows.shape, numbers.dtype))[1](numbers)
-        owners = self.as_rows(found).reshape(-1, self.width)[:, 0].astype(jnp.int32) - 1
+        owners = self.as_rows(found).reshape(-1, self.num_columns)[:, 0].astype(jnp.int32) - 1
         return chunks.tables(jnp.where(owners < 0, count, owners), count)
 
     def totals(self, rows: jax.Array, tables: Tables) -> jax.Array:

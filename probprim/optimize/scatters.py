@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._util import compat
+from .._util import compat, devices
 from ..flat.expressions import Expressions, Step, Value, is_stored, upstream
 from . import chunks
 from .chunks import Tables
@@ -32,7 +32,7 @@ def sum_with_gradient(into: Expressions, rows: Value) -> Value | None:
     `avoid_scatters` can then see how the rows of each scatter-add are computed. The result is None
     on a CPU, and for other rows.
     """
-    found = RowSum.of(rows)
+    found = None if devices.platform() == "cpu" else RowSum.of(rows)
     if found is None or not (_is_cheap(found) and any(map(_grouping, found.steps))):
         return None
     all_rows, latents = found.all_rows(), tuple(range(found.num_latents))
@@ -62,7 +62,7 @@ def avoid_scatters(expressions: Expressions, results: list[Value]) -> bool:
 
 
 def _grouping(step: Step) -> Grouping | None:
-    """Returns the step's grouping, or None unless its tables can be made once, in little memory."""
+    """Returns the step's grouping if its tables can be made once, in little memory, else None."""
     grouping = Grouping.of(step.eqn)
     if grouping is None or not step.operands[1].is_known:
         return None
@@ -90,7 +90,7 @@ def _in_chunks(
     The result is None unless each row is cheap, and depends only on its own data and the latents.
     """
     found = RowSum.of(rows)
-    if found is None or grouping.width > 1 or not _is_cheap(found):
+    if found is None or grouping.num_columns > 1 or not _is_cheap(found):
         return None
     if (block := found.narrowed_rows(tables.of_rows[0].shape[1])) is None:
         return None
