@@ -135,7 +135,8 @@ def _ranked(clouds: Cloud, without_labels: Cloud | None, deficits: Any) -> Ranki
     """
     xp, size = namespace(deficits), clouds.centre.shape[-1]
     # Within one mode, the log density of a draw varies with the square root of the size. The best
-    # of an ensemble is far luckier than the best of eight pilots, so that luck is taken off.
+    # of hundreds of chains is high by luck, so deficits count from the chain that is an eighth of
+    # the way down. Among the usual eight pilots, that chain is the best.
     spread = 2 * size**0.5
     luck = xp.minimum(xp.sort(deficits)[(len(deficits) - 1) // 8], spread)
     is_heavy = deficits - luck < 7 + spread

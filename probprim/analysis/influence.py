@@ -101,7 +101,7 @@ def is_step(eqn: Equation, result: Atom) -> bool:
 
 
 def jumps_in(jaxpr: Jaxpr) -> StepTest:
-    """Returns a test for this jaxpr's steps, and for the sizes by which its quotients are signs."""
+    """Returns the test for a jump in this jaxpr: a step, or an `abs` as in `x / abs(x)`."""
     sizes = sizes_that_make_signs(jaxpr)
     return lambda eqn, result: id(eqn) in sizes or is_step(eqn, result)
 

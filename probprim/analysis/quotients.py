@@ -38,7 +38,7 @@ _Product = dict[int, _Factor]
 
 
 def sizes_that_make_signs(jaxpr: Jaxpr) -> set[int]:
-    """Returns the `id` of each equation, such as an `abs`, by which a quotient becomes a sign."""
+    """Returns the `id` of each equation that plays the part of the `abs` in `x / abs(x)`."""
     factors = (x for one in user_jaxprs(jaxpr) for x in _factors(compat.open_jaxpr(one)[0]))
     return {id(x.kink) for x in factors if x.is_odd and not x.degree}
 

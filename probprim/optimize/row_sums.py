@@ -120,7 +120,7 @@ def row_sum(into: Expressions, found: RowSum, quickly: Callable, *more: Value) -
         value, slopes = value_and_slopes(*primals)
         return value, sum((slopes[i] * tangent).sum() for i, tangent in moving.items())
 
-    # Both take the rows' inputs, and what `quickly` has made of them.
+    # These two only pass on what `quickly` has `made`, and give it derivatives in the rows' inputs.
     value_and_slopes = jax.custom_jvp(lambda args, made: made)
     total = jax.custom_jvp(lambda args, made: made[0])
     value_and_slopes.defjvp(curvature, symbolic_zeros=True)
